@@ -1,0 +1,337 @@
+/* convprim: convolution, pooling and activations on NVIDIA GPUs and on the host.
+ *
+ * C99, with no CUDA include. docs/api.md states what every call promises. Functions return a status, and after a
+ * failure convprimGetLastErrorMessage() names the cause. */
+#ifndef CONVPRIM_H
+#define CONVPRIM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define CONVPRIM_VERSION_MAJOR 0
+#define CONVPRIM_VERSION_MINOR 1
+#define CONVPRIM_VERSION_PATCH 0
+#define CONVPRIM_VERSION (CONVPRIM_VERSION_MAJOR * 10000 + CONVPRIM_VERSION_MINOR * 100 + CONVPRIM_VERSION_PATCH)
+
+#define CONVPRIM_DEVICE_HOST (-1)
+#define CONVPRIM_DEVICE_AUTO (-2) /* the current GPU, else the host */
+#define CONVPRIM_MAX_SPATIAL_RANK 3
+#define CONVPRIM_MAX_RANK 5
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
+
+/* ---- Types. Each enum's last value fixes its size and is no valid argument. ---- */
+
+typedef struct convprimHandle *convprimHandle_t;
+typedef struct convprimTensorDescriptor *convprimTensorDescriptor_t;
+typedef struct convprimConvolutionDescriptor *convprimConvolutionDescriptor_t;
+typedef struct convprimPoolingDescriptor *convprimPoolingDescriptor_t;
+typedef struct convprimActivationDescriptor *convprimActivationDescriptor_t;
+typedef struct convprimFusionDescriptor *convprimFusionDescriptor_t;
+
+typedef enum {
+  CONVPRIM_STATUS_SUCCESS = 0,
+  CONVPRIM_STATUS_BAD_PARAM = 1,     /* the caller's mistake */
+  CONVPRIM_STATUS_NOT_SUPPORTED = 2, /* a valid request that the library cannot serve */
+  CONVPRIM_STATUS_WORKSPACE_TOO_SMALL = 3,
+  CONVPRIM_STATUS_ALLOC_FAILED = 4,
+  CONVPRIM_STATUS_NO_DEVICE = 5,
+  CONVPRIM_STATUS_EXECUTION_FAILED = 6,
+  CONVPRIM_STATUS_INTERNAL_ERROR = 7,
+  CONVPRIM_STATUS_MAX_ENUM = 0x7fffffff
+} convprimStatus_t;
+
+typedef enum {
+  CONVPRIM_DATA_FLOAT = 0,
+  CONVPRIM_DATA_DOUBLE = 1,
+  CONVPRIM_DATA_HALF = 2,
+  CONVPRIM_DATA_BFLOAT16 = 3,
+  CONVPRIM_DATA_MAX_ENUM = 0x7fffffff
+} convprimDataType_t;
+
+typedef enum {
+  CONVPRIM_LAYOUT_NCHW = 0, /* channels first, at any rank */
+  CONVPRIM_LAYOUT_NHWC = 1, /* channels last, at any rank */
+  CONVPRIM_LAYOUT_MAX_ENUM = 0x7fffffff
+} convprimLayout_t;
+
+typedef enum {
+  CONVPRIM_ALGO_AUTO = 0, /* the fastest kernel that fits the workspace */
+  CONVPRIM_ALGO_DIRECT = 1,
+  CONVPRIM_ALGO_IM2COL = 2,
+  CONVPRIM_ALGO_IMPLICIT_GEMM = 3,
+  CONVPRIM_ALGO_FFT = 4,
+  CONVPRIM_ALGO_MAX_ENUM = 0x7fffffff
+} convprimAlgorithm_t;
+
+typedef enum {
+  CONVPRIM_PASS_FORWARD = 0,
+  CONVPRIM_PASS_BACKWARD_DATA = 1,
+  CONVPRIM_PASS_BACKWARD_FILTER = 2,
+  CONVPRIM_PASS_MAX_ENUM = 0x7fffffff
+} convprimPass_t;
+
+typedef enum {
+  CONVPRIM_MATH_DEFAULT = 0, /* float accuracy, by any means */
+  CONVPRIM_MATH_TF32 = 1,    /* also allows ten-bit products of floats */
+  CONVPRIM_MATH_STRICT = 2,  /* IEEE multiply-adds alone: no tensor cores, no FFT */
+  CONVPRIM_MATH_MAX_ENUM = 0x7fffffff
+} convprimMath_t;
+
+typedef enum {
+  CONVPRIM_MODE_CROSS_CORRELATION = 0, /* what neural networks call convolution */
+  CONVPRIM_MODE_CONVOLUTION = 1,       /* the filter is flipped along each spatial axis */
+  CONVPRIM_MODE_MAX_ENUM = 0x7fffffff
+} convprimConvolutionMode_t;
+
+typedef enum {
+  CONVPRIM_POOLING_MAX = 0,
+  CONVPRIM_POOLING_AVERAGE_INCLUDE_PADDING = 1,
+  CONVPRIM_POOLING_AVERAGE_EXCLUDE_PADDING = 2,
+  CONVPRIM_POOLING_MAX_ENUM = 0x7fffffff
+} convprimPoolingMode_t;
+
+typedef enum {
+  CONVPRIM_ACTIVATION_IDENTITY = 0,
+  CONVPRIM_ACTIVATION_RELU = 1,
+  CONVPRIM_ACTIVATION_LEAKY_RELU = 2,   /* parameter: the slope below 0 */
+  CONVPRIM_ACTIVATION_CLIPPED_RELU = 3, /* parameter: the ceiling, at least 0 */
+  CONVPRIM_ACTIVATION_SIGMOID = 4,
+  CONVPRIM_ACTIVATION_TANH = 5,
+  CONVPRIM_ACTIVATION_ELU = 6, /* parameter: the scale of exp(x) - 1 below 0 */
+  CONVPRIM_ACTIVATION_SILU = 7,
+  CONVPRIM_ACTIVATION_GELU = 8, /* the exact form, with erf */
+  CONVPRIM_ACTIVATION_MAX_ENUM = 0x7fffffff
+} convprimActivationMode_t;
+
+/* One line of a ranking. */
+typedef struct {
+  convprimAlgorithm_t algorithm;
+  convprimStatus_t status; /* SUCCESS, NOT_SUPPORTED, or WORKSPACE_TOO_SMALL for the limit given */
+  double microseconds;     /* estimated; infinity where not supported */
+  size_t workspace;        /* the preferred size within the limit */
+  size_t leastWorkspace;
+  char kernel[96];  /* "solver/variant"; names may change between versions */
+  char reason[160]; /* why the status is not SUCCESS */
+  uint64_t reserved[16];
+} convprimAlgorithmResult_t;
+
+/* ---- The library ---- */
+
+int convprimGetVersion(void); /* in the form of CONVPRIM_VERSION */
+const char *convprimGetErrorString(convprimStatus_t status);
+const char *convprimGetLastErrorMessage(void); /* this thread's last failure, as a sentence */
+
+/* ---- Handles. A handle serves one thread at a time. ---- */
+
+/* device: a CUDA ordinal, CONVPRIM_DEVICE_HOST or CONVPRIM_DEVICE_AUTO. */
+convprimStatus_t convprimCreate(convprimHandle_t *handle, int device);
+/* A handle that answers queries for "h100", "a100" or "rtx4090" with no GPU present, and runs nothing. */
+convprimStatus_t convprimCreateForCard(convprimHandle_t *handle, const char *card);
+convprimStatus_t convprimDestroy(convprimHandle_t handle);
+convprimStatus_t convprimGetDevice(convprimHandle_t handle, int *device);
+convprimStatus_t convprimSetStream(convprimHandle_t handle, void *cudaStream);
+convprimStatus_t convprimGetStream(convprimHandle_t handle, void **cudaStream);
+/* How many threads the host device uses; 0 restores OpenMP's default. Results do not depend on it. */
+convprimStatus_t convprimSetHostThreads(convprimHandle_t handle, int threads);
+convprimStatus_t convprimGetHostThreads(convprimHandle_t handle, int *threads);
+
+/* Conveniences, so that one program runs on either device. Any memory of that device will do for a tensor. */
+convprimStatus_t convprimMalloc(convprimHandle_t handle, void **pointer, size_t bytes);
+convprimStatus_t convprimFree(convprimHandle_t handle, void *pointer);
+/* Copies in any direction, in stream order, and waits. */
+convprimStatus_t convprimMemcpy(convprimHandle_t handle, void *to, const void *from, size_t bytes);
+convprimStatus_t convprimSynchronize(convprimHandle_t handle);
+
+/* ---- Tensors. dims are N, C, then 1 to 3 spatial axes (filters: K, C / groups, then the same). ---- */
+
+convprimStatus_t convprimCreateTensorDescriptor(convprimTensorDescriptor_t *tensor);
+convprimStatus_t convprimDestroyTensorDescriptor(convprimTensorDescriptor_t tensor);
+/* Strides count elements. */
+convprimStatus_t convprimSetTensorDescriptor(convprimTensorDescriptor_t tensor, convprimDataType_t type, int rank,
+                                             const int64_t *dims, const int64_t *strides);
+convprimStatus_t convprimSetPackedTensorDescriptor(convprimTensorDescriptor_t tensor, convprimLayout_t layout,
+                                                   convprimDataType_t type, int rank, const int64_t *dims);
+convprimStatus_t convprimSetTensor4dDescriptor(convprimTensorDescriptor_t tensor, convprimLayout_t layout,
+                                               convprimDataType_t type, int64_t n, int64_t c, int64_t h, int64_t w);
+/* In every descriptor's getter any output may be null, and an array needs room for the rank. */
+convprimStatus_t convprimGetTensorDescriptor(convprimTensorDescriptor_t tensor, convprimDataType_t *type, int *rank,
+                                             int64_t *dims, int64_t *strides);
+/* From the first element to the end of the last: what to allocate. */
+convprimStatus_t convprimGetTensorSizeInBytes(convprimTensorDescriptor_t tensor, size_t *bytes);
+
+/* y = alpha * x + beta * y, between any two layouts and types of equal dims. */
+convprimStatus_t convprimTransformTensor(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t xDesc,
+                                         const void *x, double beta, convprimTensorDescriptor_t yDesc, void *y);
+/* y = alpha * bias + beta * y. A bias has y's rank and channels, and size 1 on every other axis. */
+convprimStatus_t convprimAddBias(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t biasDesc,
+                                 const void *bias, double beta, convprimTensorDescriptor_t yDesc, void *y);
+/* dbias = alpha * (dy summed over all axes but the channels) + beta * dbias */
+convprimStatus_t convprimBiasBackward(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t dyDesc,
+                                      const void *dy, double beta, convprimTensorDescriptor_t dbiasDesc, void *dbias);
+
+/* ---- Convolution ---- */
+
+convprimStatus_t convprimCreateConvolutionDescriptor(convprimConvolutionDescriptor_t *conv);
+convprimStatus_t convprimDestroyConvolutionDescriptor(convprimConvolutionDescriptor_t conv);
+/* The two geometry setters leave the math, the mode and the kernel as they were. */
+convprimStatus_t convprimSetConvolutionDescriptor(convprimConvolutionDescriptor_t conv, int spatialRank,
+                                                  const int64_t *padBefore, const int64_t *padAfter,
+                                                  const int64_t *stride, const int64_t *dilation, int64_t groups);
+convprimStatus_t convprimSetConvolution2dDescriptor(convprimConvolutionDescriptor_t conv, int64_t padH, int64_t padW,
+                                                    int64_t strideH, int64_t strideW, int64_t dilationH,
+                                                    int64_t dilationW, int64_t groups);
+convprimStatus_t convprimSetConvolutionMath(convprimConvolutionDescriptor_t conv, convprimMath_t math);
+convprimStatus_t convprimSetConvolutionMode(convprimConvolutionDescriptor_t conv, convprimConvolutionMode_t mode);
+/* For tests and benchmarks: allows only one kernel of convprimListConvolutionKernels, or one solver (the part of the
+ * name before the slash). Null or "" allows all again. */
+convprimStatus_t convprimSetConvolutionKernel(convprimConvolutionDescriptor_t conv, const char *kernel);
+convprimStatus_t convprimGetConvolutionDescriptor(convprimConvolutionDescriptor_t conv, int *spatialRank,
+                                                  int64_t *padBefore, int64_t *padAfter, int64_t *stride,
+                                                  int64_t *dilation, int64_t *groups);
+convprimStatus_t convprimGetConvolutionMath(convprimConvolutionDescriptor_t conv, convprimMath_t *math);
+convprimStatus_t convprimGetConvolutionMode(convprimConvolutionDescriptor_t conv, convprimConvolutionMode_t *mode);
+
+/* The dims of y, as many as x has. */
+convprimStatus_t convprimGetConvolutionOutputDims(convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                                  convprimConvolutionDescriptor_t conv, int64_t *dims);
+/* The dims of dx, for backward-data as a transposed convolution of dy. outputPadding is null, or per spatial axis a
+ * number below the stride that is added to the least size. */
+convprimStatus_t convprimGetConvolutionInputDims(convprimTensorDescriptor_t dyDesc, convprimTensorDescriptor_t wDesc,
+                                                 convprimConvolutionDescriptor_t conv, const int64_t *outputPadding,
+                                                 int64_t *dims);
+
+/* In every query x, w and y also stand for their gradients. No query times anything. */
+convprimStatus_t convprimGetConvolutionWorkspaceSize(convprimHandle_t handle, convprimPass_t pass,
+                                                     convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                                     convprimConvolutionDescriptor_t conv,
+                                                     convprimTensorDescriptor_t yDesc, convprimAlgorithm_t algorithm,
+                                                     size_t *bytes);
+convprimStatus_t convprimGetConvolutionAlgorithm(convprimHandle_t handle, convprimPass_t pass,
+                                                 convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                                 convprimConvolutionDescriptor_t conv, convprimTensorDescriptor_t yDesc,
+                                                 size_t workspaceLimit, convprimAlgorithm_t *best);
+/* One result per algorithm, the fastest first and the refused last. *count is how many there are, and the first
+ * `capacity` of them are written. */
+convprimStatus_t convprimRankConvolutionAlgorithms(convprimHandle_t handle, convprimPass_t pass,
+                                                   convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                                   convprimConvolutionDescriptor_t conv,
+                                                   convprimTensorDescriptor_t yDesc, size_t workspaceLimit,
+                                                   int capacity, int *count, convprimAlgorithmResult_t *results);
+/* The same, with one result per candidate kernel and one per solver that refuses. */
+convprimStatus_t convprimListConvolutionKernels(convprimHandle_t handle, convprimPass_t pass,
+                                                convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                                convprimConvolutionDescriptor_t conv, convprimTensorDescriptor_t yDesc,
+                                                size_t workspaceLimit, int capacity, int *count,
+                                                convprimAlgorithmResult_t *results);
+
+/* out = alpha * result + beta * out. With beta = 0 the output is never read. */
+convprimStatus_t convprimConvolutionForward(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t xDesc,
+                                            const void *x, convprimTensorDescriptor_t wDesc, const void *w,
+                                            convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                            void *workspace, size_t bytes, double beta,
+                                            convprimTensorDescriptor_t yDesc, void *y);
+convprimStatus_t convprimConvolutionBackwardData(convprimHandle_t handle, double alpha,
+                                                 convprimTensorDescriptor_t wDesc, const void *w,
+                                                 convprimTensorDescriptor_t dyDesc, const void *dy,
+                                                 convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                                 void *workspace, size_t bytes, double beta,
+                                                 convprimTensorDescriptor_t dxDesc, void *dx);
+convprimStatus_t convprimConvolutionBackwardFilter(convprimHandle_t handle, double alpha,
+                                                   convprimTensorDescriptor_t xDesc, const void *x,
+                                                   convprimTensorDescriptor_t dyDesc, const void *dy,
+                                                   convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                                   void *workspace, size_t bytes, double beta,
+                                                   convprimTensorDescriptor_t dwDesc, void *dw);
+
+/* ---- Activations ---- */
+
+convprimStatus_t convprimCreateActivationDescriptor(convprimActivationDescriptor_t *activation);
+convprimStatus_t convprimDestroyActivationDescriptor(convprimActivationDescriptor_t activation);
+/* A mode without a parameter ignores it. */
+convprimStatus_t convprimSetActivationDescriptor(convprimActivationDescriptor_t activation,
+                                                 convprimActivationMode_t mode, double parameter);
+convprimStatus_t convprimGetActivationDescriptor(convprimActivationDescriptor_t activation,
+                                                 convprimActivationMode_t *mode, double *parameter);
+/* y = alpha * f(x) + beta * y. y may be x, with equal strides. */
+convprimStatus_t convprimActivationForward(convprimHandle_t handle, convprimActivationDescriptor_t activation,
+                                           double alpha, convprimTensorDescriptor_t xDesc, const void *x, double beta,
+                                           convprimTensorDescriptor_t yDesc, void *y);
+/* dx = alpha * dy * f'(x) + beta * dx. dx may be dy or x, with equal strides. For ReLU and clipped ReLU, and leaky ReLU
+ * of a positive slope, the forward output serves as x. */
+convprimStatus_t convprimActivationBackward(convprimHandle_t handle, convprimActivationDescriptor_t activation,
+                                            double alpha, convprimTensorDescriptor_t dyDesc, const void *dy,
+                                            convprimTensorDescriptor_t xDesc, const void *x, double beta,
+                                            convprimTensorDescriptor_t dxDesc, void *dx);
+
+/* ---- Pooling ---- */
+
+convprimStatus_t convprimCreatePoolingDescriptor(convprimPoolingDescriptor_t *pool);
+convprimStatus_t convprimDestroyPoolingDescriptor(convprimPoolingDescriptor_t pool);
+convprimStatus_t convprimSetPoolingDescriptor(convprimPoolingDescriptor_t pool, convprimPoolingMode_t mode,
+                                              int spatialRank, const int64_t *window, const int64_t *padBefore,
+                                              const int64_t *padAfter, const int64_t *stride, const int64_t *dilation,
+                                              int ceilMode);
+convprimStatus_t convprimGetPoolingDescriptor(convprimPoolingDescriptor_t pool, convprimPoolingMode_t *mode,
+                                              int *spatialRank, int64_t *window, int64_t *padBefore, int64_t *padAfter,
+                                              int64_t *stride, int64_t *dilation, int *ceilMode);
+convprimStatus_t convprimGetPoolingOutputDims(convprimPoolingDescriptor_t pool, convprimTensorDescriptor_t xDesc,
+                                              int64_t *dims);
+convprimStatus_t convprimPoolingForward(convprimHandle_t handle, convprimPoolingDescriptor_t pool, double alpha,
+                                        convprimTensorDescriptor_t xDesc, const void *x, double beta,
+                                        convprimTensorDescriptor_t yDesc, void *y);
+/* Average pooling reads no x, which may then be null. */
+convprimStatus_t convprimPoolingBackward(convprimHandle_t handle, convprimPoolingDescriptor_t pool, double alpha,
+                                         convprimTensorDescriptor_t dyDesc, const void *dy,
+                                         convprimTensorDescriptor_t xDesc, const void *x, double beta,
+                                         convprimTensorDescriptor_t dxDesc, void *dx);
+/* Max pooling that also says which tap won each window, counted with the last axis fastest (-1: the window meets only
+ * padding). indices has the dims and strides of y, or of dy. */
+convprimStatus_t convprimPoolingForwardWithIndices(convprimHandle_t handle, convprimPoolingDescriptor_t pool,
+                                                   double alpha, convprimTensorDescriptor_t xDesc, const void *x,
+                                                   double beta, convprimTensorDescriptor_t yDesc, void *y,
+                                                   int32_t *indices);
+convprimStatus_t convprimPoolingBackwardWithIndices(convprimHandle_t handle, convprimPoolingDescriptor_t pool,
+                                                    double alpha, convprimTensorDescriptor_t dyDesc, const void *dy,
+                                                    const int32_t *indices, double beta,
+                                                    convprimTensorDescriptor_t dxDesc, void *dx);
+
+/* ---- Fusion: y = pool(activation(alpha * conv(x, w) + beta * z + bias)) ---- */
+
+/* A new descriptor has no parts. Each setter copies the descriptor it is given, and null removes the part. */
+convprimStatus_t convprimCreateFusionDescriptor(convprimFusionDescriptor_t *fusion);
+convprimStatus_t convprimDestroyFusionDescriptor(convprimFusionDescriptor_t fusion);
+convprimStatus_t convprimSetFusionBias(convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t biasDesc);
+/* z has the dims of the convolution's output, before any pooling. */
+convprimStatus_t convprimSetFusionResidual(convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t zDesc);
+convprimStatus_t convprimSetFusionActivation(convprimFusionDescriptor_t fusion,
+                                             convprimActivationDescriptor_t activation);
+convprimStatus_t convprimSetFusionPooling(convprimFusionDescriptor_t fusion, convprimPoolingDescriptor_t pool);
+
+convprimStatus_t convprimGetFusedConvolutionWorkspaceSize(convprimHandle_t handle, convprimTensorDescriptor_t xDesc,
+                                                          convprimTensorDescriptor_t wDesc,
+                                                          convprimConvolutionDescriptor_t conv,
+                                                          convprimFusionDescriptor_t fusion,
+                                                          convprimTensorDescriptor_t yDesc,
+                                                          convprimAlgorithm_t algorithm, size_t *bytes);
+/* z and bias are null, and beta is 0, where the fusion lacks that part. Without pooling z may be y. */
+convprimStatus_t convprimFusedConvolutionForward(convprimHandle_t handle, double alpha,
+                                                 convprimTensorDescriptor_t xDesc, const void *x,
+                                                 convprimTensorDescriptor_t wDesc, const void *w,
+                                                 convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                                 void *workspace, size_t bytes, convprimFusionDescriptor_t fusion,
+                                                 double beta, const void *z, const void *bias,
+                                                 convprimTensorDescriptor_t yDesc, void *y);
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
+#ifdef __cplusplus
+}
+#endif
+#endif /* CONVPRIM_H */

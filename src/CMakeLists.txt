@@ -1,0 +1,32 @@
+# Every source under this folder is part of the library. Those named *.cu or *_gpu.cpp need the CUDA Toolkit.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+if(CONVPRIM_WITH_CUDA)
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cu)
+  convprim_set_architectures(${kernels})
+  list(APPEND sources ${kernels})
+  list(FILTER sources EXCLUDE REGEX "/no_cuda\\.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "_gpu\\.cpp$")
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Eigen3 REQUIRED NO_MODULE)
+
+add_library(convprim SHARED ${sources})
+add_library(convprim::convprim ALIAS convprim)
+target_include_directories(convprim
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(convprim PRIVATE OpenMP::OpenMP_CXX Eigen3::Eigen ${CMAKE_DL_LIBS})
+target_link_options(convprim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/convprim.map)
+set_target_properties(convprim PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION 0  # the ABI only grows, so this never changes
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/convprim.map
+  LINKER_LANGUAGE CXX
+  CXX_VISIBILITY_PRESET hidden
+  CUDA_VISIBILITY_PRESET hidden)
+if(CONVPRIM_WITH_CUDA)
+  target_compile_definitions(convprim PRIVATE CONVPRIM_WITH_CUDA $<$<CONFIG:Debug>:CONVPRIM_BOUNDED_WAITS>)
+  target_link_libraries(convprim PRIVATE CUDA::cudart_static)
+endif()

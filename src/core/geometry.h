@@ -1,0 +1,27 @@
+// A sliding window along one spatial axis, and the pooling made of three of them.
+#pragma once
+#include "core/tensor.h"
+
+namespace convprim {
+
+// Output o reads the inputs position(o, 0) to position(o, taps - 1). A position outside [0, input) is padding.
+struct Axis {
+  int64_t input = 1, output = 1, taps = 1;
+  int64_t stride = 1, dilation = 1, pad = 0;  // the padding before; that after follows from `output`
+
+  HOST_DEVICE int64_t position(int64_t o, int64_t tap) const { return o * stride - pad + tap * dilation; }
+  HOST_DEVICE int64_t reach() const { return (taps - 1) * dilation + 1; }
+  // Whether each output reads just the input of its own index.
+  HOST_DEVICE bool is_pointwise() const { return taps == 1 && stride == 1 && pad == 0 && input == output; }
+};
+
+enum class PoolingMode { kMax, kAverageIncludePadding, kAverageExcludePadding };
+
+// A window that meets only padding gives minus infinity (max) or 0 (average), and takes no gradient.
+struct Pooling {
+  PoolingMode mode = PoolingMode::kMax;
+  Axis axes[kSpatialRank];
+  int64_t pad_after[kSpatialRank] = {};  // in ceil mode a window may overhang this, and the overhang is not counted
+};
+
+}  // namespace convprim

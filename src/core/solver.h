@@ -1,0 +1,92 @@
+// A solver is one family of kernels. It looks at a request and either refuses it or offers plans.
+#pragma once
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/device_facts.h"
+#include "core/epilogue.h"
+#include "core/problem.h"
+
+namespace convprim {
+
+class Context;
+
+enum class Algorithm { kAuto, kDirect, kIm2col, kImplicitGemm, kFft };
+enum class Processor { kHost, kGpu };
+
+constexpr int kVectorBytes = 16;
+constexpr size_t kWorkspaceAlignment = 256;
+constexpr size_t kNoLimit = ~size_t(0) / 2;
+
+// The largest power of two, up to kVectorBytes, that divides each pointer. The residual counts with the output.
+// Queries plan for aligned pointers, so a solver that needs a workspace to run at all must not need more for others.
+struct Alignment {
+  int x = kVectorBytes, w = kVectorBytes, y = kVectorBytes;
+};
+
+// Pooling that follows the epilogue. Buffers::y then points to `pooled`, and Problem::y describes the residual alone.
+struct FusedPooling {
+  Pooling pooling;
+  Tensor pooled;
+};
+
+struct Request {
+  const Problem& problem;
+  const DeviceFacts& device;
+  Alignment alignment;
+  size_t workspace_limit = kNoLimit;
+  const FusedPooling* pooling = nullptr;  // given only to solvers that fuse pooling
+};
+
+struct Buffers {
+  void *x = nullptr, *w = nullptr, *y = nullptr;  // the pass writes one of them
+  char* workspace = nullptr;                      // aligned to kWorkspaceAlignment, and holding anything
+  Epilogue<double> epilogue;
+
+  void* output(Pass pass) const { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
+};
+
+// One way to run a request. A plan shrinks to the workspace limit if it can, and is offered at its least if it cannot.
+struct Plan {
+  std::string variant;  // tells a solver's plans apart, such as "128x64"; empty if there is one
+  double microseconds = 0;
+  size_t workspace = 0, least_workspace = 0;
+  std::function<void(const Buffers&, Context&)> run;  // owns a copy of all it needs
+};
+
+// Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.
+using Refusal = const char*;
+
+struct Solver {
+  const char* name;  // "backend.family"
+  Algorithm algorithm;
+  Processor processor;
+  // Pure, and quick: it runs on every new shape, for every solver. It calls no CUDA function.
+  Refusal (*plan)(const Request&, std::vector<Plan>&);
+  bool fuses_pooling = false;
+};
+
+// A solver joins the list through a Registration at namespace scope in its own file.
+struct Registration {
+  explicit Registration(const Solver& solver) noexcept;
+};
+
+// Sorted by name, so that ties do not depend on the link order.
+const std::vector<Solver>& solvers();
+
+// Hands out aligned slices of a workspace, as offsets.
+class WorkspaceLayout {
+ public:
+  size_t add(size_t bytes) {
+    const size_t offset = bytes_;
+    bytes_ += round_up(bytes, kWorkspaceAlignment);
+    return offset;
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  size_t bytes_ = 0;
+};
+
+}  // namespace convprim
