@@ -1,0 +1,64 @@
+// Threads, and the memory that each works in.
+#pragma once
+#include <omp.h>
+
+#include <algorithm>
+#include <memory>
+#include <new>
+
+#include "runtime/context.h"
+
+namespace convprim::cpu {
+
+constexpr size_t kCacheLineBytes = 64;
+
+// Memory that a handle keeps between calls, because fresh pages cost more than a small convolution does.
+class Scratch {
+ public:
+  // Aligned to a cache line, and holding anything. Valid until the next call.
+  char* reserve(size_t bytes) {
+    if (bytes > bytes_) {
+      memory_.reset();
+      bytes_ = 0;
+      memory_.reset(static_cast<char*>(::operator new(bytes, std::align_val_t(kCacheLineBytes))));
+      bytes_ = bytes;
+    }
+    return memory_.get();
+  }
+
+ private:
+  struct Free {
+    void operator()(char* memory) const { ::operator delete(memory, std::align_val_t(kCacheLineBytes)); }
+  };
+  std::unique_ptr<char, Free> memory_;
+  size_t bytes_ = 0;
+};
+
+// Splits [0, count) into one run for each thread, and calls body(begin, end, scratch) with `scratch_bytes` of that
+// thread's own. The body must not throw, and its results must not depend on where the runs are cut.
+template <class Body>
+void parallel_runs(Context& context, int64_t count, size_t scratch_bytes, const Body& body) {
+  const int threads = int(std::min<int64_t>(context.threads(), count));
+  const size_t share = round_up(scratch_bytes, kCacheLineBytes);
+  char* scratch = context.state<Scratch>().reserve(share * threads);
+  if (threads <= 1) {
+    if (count > 0) body(int64_t(0), count, scratch);
+    return;
+  }
+#pragma omp parallel num_threads(threads)
+  {
+    const int64_t team = omp_get_num_threads(), thread = omp_get_thread_num();
+    auto start = [&](int64_t index) { return count / team * index + count % team * index / team; };
+    body(start(thread), start(thread + 1), scratch + thread * share);
+  }
+}
+
+// Calls body(index) for each index in [0, count). The body must not throw.
+template <class Body>
+void parallel_for(Context& context, int64_t count, const Body& body) {
+  parallel_runs(context, count, 0, [&](int64_t begin, int64_t end, char* /*scratch*/) {
+    for (int64_t index = begin; index < end; ++index) body(index);
+  });
+}
+
+}  // namespace convprim::cpu
