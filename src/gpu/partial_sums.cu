@@ -1,0 +1,156 @@
+// A block owns a tile of two axes: the one along which the partial results are contiguous, and the output's nearest
+// other. A thread adds four neighbours over every slices-th split. The slices meet in shared memory, from where the
+// tile is written in the output's own order, so that both sides are coalesced even when their layouts differ.
+#include <algorithm>
+#include <cstdlib>
+
+#include "gpu/partial_sums.h"
+#include "runtime/launch.h"
+
+namespace convprim {
+namespace {
+
+constexpr int kThreads = 256, kRun = 4;
+constexpr int kMostSlices = 32;  // leaves eight threads to a slice, which read 128 bytes together
+constexpr int kSide = 32;        // of a tile that is transposed
+
+struct SumAxis {
+  int64_t size = 1, from_stride = 0, to_stride = 0;
+  int is_channel = 0;
+  int tile = 1;
+  Divisor tiles;
+};
+
+struct Sum {
+  SumAxis axes[kRank];  // the tile's two come first
+  int64_t elements;
+  int splits, slices;
+  Divisor lanes, runs;  // threads to a slice, and to a row of the tile
+  Divisor written_side;
+  bool transposes, reads_vectors, writes_vectors;
+};
+
+template <class T>
+struct alignas(kRun * sizeof(T) < 16 ? kRun * sizeof(T) : 16) Run {
+  T values[kRun];
+};
+
+template <class T, class Real = Accumulator<T>>
+__global__ void __launch_bounds__(kThreads)
+    add_partial_sums_kernel(const Sum sum, const Real* __restrict__ from, T* to, const Epilogue<Real> epilogue) {
+  __shared__ Run<Real> sums[kThreads];
+  int64_t offset = 0, channel = 0, left[2];
+  int block = int(blockIdx.x);
+#pragma unroll
+  for (int i = 0; i < kRank; ++i) {
+    const SumAxis& axis = sum.axes[i];
+    const int64_t first = int64_t(axis.tiles.peel(block)) * axis.tile;
+    from += first * axis.from_stride, offset += first * axis.to_stride, channel += first * axis.is_channel;
+    if (i < 2) left[i] = axis.size - first;
+  }
+  const SumAxis &inner = sum.axes[0], &outer = sum.axes[1];
+  const int columns = int(min(left[0], int64_t(inner.tile))), rows = int(min(left[1], int64_t(outer.tile)));
+
+  int slice = int(threadIdx.x), row = sum.lanes.peel(slice);
+  const int column = sum.runs.peel(row) * kRun;
+  const bool inside = row < rows && column < columns;
+  Run<Real> total{};
+  if (inside) {
+    from += row * outer.from_stride + column;
+#pragma unroll 4
+    for (int split = slice; split < sum.splits; split += sum.slices) {
+      const Real* source = from + split * sum.elements;
+      Run<Real> run;
+      if (sum.reads_vectors) {
+        run = *reinterpret_cast<const Run<Real>*>(source);
+      } else {
+        for (int i = 0; i < kRun; ++i) run.values[i] = column + i < columns ? source[i] : 0;
+      }
+      for (int i = 0; i < kRun; ++i) total.values[i] += run.values[i];
+    }
+  }
+  sums[threadIdx.x] = total;
+  for (int half = sum.slices / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (slice >= half) continue;
+    const Run<Real> other = sums[threadIdx.x + half * sum.lanes.value];
+    for (int i = 0; i < kRun; ++i) total.values[i] += other.values[i];
+    sums[threadIdx.x] = total;
+  }
+
+  if (sum.writes_vectors) {
+    Run<T> run;
+    for (int i = 0; i < kRun; ++i) run.values[i] = T(epilogue.alpha * total.values[i]);
+    if (inside && slice == 0) *reinterpret_cast<Run<T>*>(to + offset + row * outer.to_stride + column) = run;
+    return;
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int index = int(threadIdx.x); index < inner.tile * outer.tile; index += kThreads) {
+    int slow = index;
+    const int fast = sum.written_side.peel(slow);
+    const int i = sum.transposes ? slow : fast, j = sum.transposes ? fast : slow;
+    if (i >= columns || j >= rows) continue;
+    const int64_t at = offset + i * inner.to_stride + j * outer.to_stride;
+    const Real value = reinterpret_cast<const Real*>(sums)[j * inner.tile + i];
+    to[at] = epilogue.template finish<T>(value, at, channel + i * inner.is_channel + j * outer.is_channel);
+  }
+}
+
+// Lists the axes in the order of the partial results, and joins neighbours that the output too walks as one.
+void merge_axes(Sum& sum, const Tensor& partial, const Tensor& output, bool keeps_channel) {
+  int order[kRank] = {kN, kC, kD, kH, kW}, count = 0;
+  std::sort(order, order + kRank, [&](int a, int b) { return partial.strides[a] < partial.strides[b]; });
+  for (const int dim : order) {
+    if (output.dims[dim] == 1) continue;
+    const SumAxis axis{output.dims[dim], partial.strides[dim], output.strides[dim], keeps_channel && dim == kC, 1, {}};
+    SumAxis& last = sum.axes[std::max(count - 1, 0)];
+    if (count > 0 && last.is_channel + axis.is_channel == 0 && axis.to_stride == last.to_stride * last.size) {
+      last.size *= axis.size;
+    } else {
+      sum.axes[count++] = axis;
+    }
+  }
+  if (count < 2) return;
+  auto nearer = [](const SumAxis& a, const SumAxis& b) { return std::abs(a.to_stride) < std::abs(b.to_stride); };
+  std::swap(sum.axes[1], *std::min_element(sum.axes + 1, sum.axes + count, nearer));
+  sum.transposes = nearer(sum.axes[1], sum.axes[0]);
+}
+
+}  // namespace
+
+void add_partial_sums(Context& context, const Tensor& partial, const void* partials, int splits, const Tensor& output,
+                      void* to, const Epilogue<double>& epilogue) {
+  Sum sum{};
+  merge_axes(sum, partial, output, epilogue.bias != nullptr);
+  sum.elements = output.elements(), sum.splits = splits, sum.slices = 1;
+  // Slice until the card is half full of threads, while each still has two splits to add.
+  const int64_t wanted_threads = int64_t(context.facts.multiprocessors) * 1024;
+  while (sum.slices < kMostSlices && 4 * sum.slices <= splits && sum.elements / kRun * sum.slices < wanted_threads)
+    sum.slices *= 2;
+
+  SumAxis &inner = sum.axes[0], &outer = sum.axes[1];
+  const int lanes = kThreads / sum.slices;
+  const int64_t wanted_rows = sum.transposes ? std::min<int64_t>(outer.size, lanes * kRun / kSide) : 1;
+  const int64_t runs = ceil_div(inner.size, kRun);
+  sum.lanes = Divisor(lanes);
+  sum.runs = Divisor(ceil_div(runs, ceil_div(runs, lanes / wanted_rows)));
+  inner.tile = sum.runs.value * kRun, outer.tile = int(std::min<int64_t>(lanes / sum.runs.value, outer.size));
+  sum.written_side = Divisor(sum.transposes ? outer.tile : inner.tile);
+  sum.reads_vectors = inner.size % kRun == 0;
+  sum.writes_vectors = sum.reads_vectors && epilogue.only_scales() && inner.to_stride == 1 && uintptr_t(to) % 16 == 0;
+  unsigned blocks = 1;
+  for (SumAxis& axis : sum.axes) {
+    axis.tiles = Divisor(ceil_div(axis.size, axis.tile));
+    blocks *= axis.tiles.value;
+    if (&axis != &inner && axis.to_stride % kRun != 0) sum.writes_vectors = false;
+  }
+  with_type(output.type, [&](auto zero) {
+    using T = decltype(zero);
+    using Real = Accumulator<T>;
+    launch(context, add_partial_sums_kernel<T>, {blocks, kThreads}, sum, static_cast<const Real*>(partials),
+           static_cast<T*>(to), epilogue.as<Real>());
+  });
+}
+
+}  // namespace convprim
