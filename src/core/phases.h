@@ -11,7 +11,8 @@ struct Phase {
   // Its input is dy, and its output i is dx[residue + i * stride]. The padding may be negative. There may be no taps,
   // and the outputs must still be written.
   Axis axis;
-  int64_t first_tap, tap_step;  // tap j of the phase is tap first_tap + j * tap_step of the filter; the step is negative
+  int64_t first_tap,
+      tap_step;  // tap j of the phase is tap first_tap + j * tap_step of the filter; the step is negative
 };
 
 // A stride beyond the input leaves the later residues with no elements.

@@ -1,0 +1,115 @@
+// The C API: the three passes.
+#include "api/convolution.h"
+
+#include "select/run.h"
+
+namespace convprim {
+namespace {
+
+// A flipped filter has negative strides and starts at its last tap, this many bytes in.
+int64_t first_tap_offset(const Tensor& w) {
+  int64_t offset = 0;
+  for (int dim = kD; dim <= kW; ++dim)
+    if (w.strides[dim] < 0) offset -= (w.dims[dim] - 1) * w.strides[dim];
+  return offset * element_bytes(w.type);
+}
+
+struct Argument {
+  convprimTensorDescriptor_t descriptor;
+  const void* data;
+};
+
+convprimStatus_t run_pass(convprimHandle_t handle, Pass pass, Argument x, Argument w, Argument y,
+                          convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm, void* workspace,
+                          size_t bytes, double alpha, double beta) {
+  return guarded([&] {
+    Context& context = context_of(handle);
+    const Query query = checked_query(pass, x.descriptor, w.descriptor, conv, y.descriptor, algorithm);
+    Buffers buffers{const_cast<void*>(x.data),
+                    const_cast<void*>(w.data),
+                    const_cast<void*>(y.data),
+                    static_cast<char*>(workspace),
+                    {alpha, beta}};
+    if (beta != 0) buffers.epilogue.residual = buffers.output(pass);
+    run_checked(context, query, bytes, query.problem.output(), buffers);
+  });
+}
+
+}  // namespace
+
+Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
+                    convprimConvolutionDescriptor_t conv, const TensorDescriptor* y, convprimAlgorithm_t algorithm) {
+  const OperandNames names = operand_names(pass);
+  Query query;
+  Problem& problem = query.problem;
+  const TensorDescriptor expected = convolution_output(pass, x, w, conv, problem.axes);
+  require_dims(ready(y, pass == Pass::kForward ? "yDesc" : "dyDesc"), names.y, expected, "the convolution gives");
+  require_type(*w, names.w, *x, names.x, pass == Pass::kBackwardFilter);
+  require_type(*y, names.y, *x, names.x);
+  query.algorithm = checked_enum<Algorithm>(algorithm, CONVPRIM_ALGO_FFT, "algorithm");
+  query.kernel = conv->kernel;
+
+  problem.pass = pass, problem.math = conv->math, problem.groups = conv->groups;
+  problem.x = x->tensor, problem.w = w->tensor, problem.y = y->tensor;
+  if (conv->flipped) {
+    for (int dim = kD; dim <= kW; ++dim) problem.w.strides[dim] *= -1;
+    const int64_t bits = first_tap_offset(problem.w) | kVectorBytes;
+    query.alignment.w = int(bits & -bits);
+  }
+  return query;
+}
+
+void run_checked(Context& context, Query query, size_t workspace_bytes, const Tensor& residual, Buffers buffers) {
+  const Problem& problem = query.problem;
+  const OperandNames names = operand_names(problem.pass);
+  const Operand x{names.x, problem.x, buffers.x}, w{names.w, problem.w, buffers.w};
+  const Operand y{names.y, query.pooling ? query.pooling->pooled : problem.y, buffers.y};
+  if (problem.pass == Pass::kForward) check_operands({x, w}, y);
+  if (problem.pass == Pass::kBackwardData) check_operands({w, y}, x);
+  if (problem.pass == Pass::kBackwardFilter) check_operands({x, y}, w);
+  if (workspace_bytes > 0) {
+    require(buffers.workspace != nullptr, "workspace is null, but bytes is ", workspace_bytes);
+    for (const Operand& operand : {x, w, y, Operand{"z", residual, buffers.epilogue.residual}})
+      require(operand.data != buffers.workspace || operand.tensor.elements() == 0, "workspace and ", operand.name,
+              " are the same pointer");
+    require(buffers.epilogue.bias != buffers.workspace, "workspace and bias are the same pointer");
+  }
+
+  buffers.w = static_cast<char*>(buffers.w) + first_tap_offset(problem.w);
+  if (problem.pass == Pass::kBackwardFilter && buffers.epilogue.beta != 0) buffers.epilogue.residual = buffers.w;
+  query.workspace_limit = workspace_bytes;
+  run_convolution(context, query, residual, buffers);
+}
+
+}  // namespace convprim
+
+using namespace convprim;
+
+convprimStatus_t convprimConvolutionForward(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t xDesc,
+                                            const void* x, convprimTensorDescriptor_t wDesc, const void* w,
+                                            convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                            void* workspace, size_t bytes, double beta,
+                                            convprimTensorDescriptor_t yDesc, void* y) {
+  return run_pass(handle, Pass::kForward, {xDesc, x}, {wDesc, w}, {yDesc, y}, conv, algorithm, workspace, bytes, alpha,
+                  beta);
+}
+
+convprimStatus_t convprimConvolutionBackwardData(convprimHandle_t handle, double alpha,
+                                                 convprimTensorDescriptor_t wDesc, const void* w,
+                                                 convprimTensorDescriptor_t dyDesc, const void* dy,
+                                                 convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                                 void* workspace, size_t bytes, double beta,
+                                                 convprimTensorDescriptor_t dxDesc, void* dx) {
+  return run_pass(handle, Pass::kBackwardData, {dxDesc, dx}, {wDesc, w}, {dyDesc, dy}, conv, algorithm, workspace,
+                  bytes, alpha, beta);
+}
+
+convprimStatus_t convprimConvolutionBackwardFilter(convprimHandle_t handle, double alpha,
+                                                   convprimTensorDescriptor_t xDesc, const void* x,
+                                                   convprimTensorDescriptor_t dyDesc, const void* dy,
+                                                   convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                                   void* workspace, size_t bytes, double beta,
+                                                   convprimTensorDescriptor_t dwDesc, void* dw) {
+  return run_pass(handle, Pass::kBackwardFilter, {xDesc, x}, {dwDesc, dw}, {dyDesc, dy}, conv, algorithm, workspace,
+                  bytes, alpha, beta);
+}

@@ -1,0 +1,99 @@
+// The C API: versions, handles and memory.
+#include "api/descriptors.h"
+#include "runtime/device.h"
+
+using namespace convprim;
+
+int convprimGetVersion() { return CONVPRIM_VERSION; }
+
+const char* convprimGetErrorString(convprimStatus_t status) {
+  static constexpr const char* kNames[] = {"CONVPRIM_STATUS_SUCCESS",          "CONVPRIM_STATUS_BAD_PARAM",
+                                           "CONVPRIM_STATUS_NOT_SUPPORTED",    "CONVPRIM_STATUS_WORKSPACE_TOO_SMALL",
+                                           "CONVPRIM_STATUS_ALLOC_FAILED",     "CONVPRIM_STATUS_NO_DEVICE",
+                                           "CONVPRIM_STATUS_EXECUTION_FAILED", "CONVPRIM_STATUS_INTERNAL_ERROR"};
+  return unsigned(status) < std::size(kNames) ? kNames[status] : "an unknown status";
+}
+
+convprimStatus_t convprimCreate(convprimHandle_t* handle, int device) {
+  return guarded([&] {
+    non_null(handle, "handle");
+    require(device >= CONVPRIM_DEVICE_AUTO, "device is ", device,
+            ", but must be a CUDA ordinal, CONVPRIM_DEVICE_HOST or CONVPRIM_DEVICE_AUTO");
+    *handle = new convprimHandle{open_device(device)};
+  });
+}
+
+convprimStatus_t convprimCreateForCard(convprimHandle_t* handle, const char* card) {
+  return guarded([&] {
+    non_null(handle, "handle"), non_null(card, "card");
+    *handle = new convprimHandle{describe_card(card)};
+  });
+}
+
+convprimStatus_t convprimDestroy(convprimHandle_t handle) {
+  return guarded([&] {
+    const std::unique_ptr<convprimHandle> owner(handle);
+    if (handle == nullptr || handle->context->device() < 0) return;
+    const DeviceScope scope(*handle->context);  // cuBLAS and cuFFT free their memory on the current GPU
+    handle->context.reset();
+  });
+}
+
+convprimStatus_t convprimGetDevice(convprimHandle_t handle, int* device) {
+  return guarded([&] {
+    const Context& context = context_of(handle);
+    if (context.device() == kDescribedDevice) fail(CONVPRIM_STATUS_NO_DEVICE, "handle only describes a card");
+    non_null(device, "device") = context.device();
+  });
+}
+
+convprimStatus_t convprimSetStream(convprimHandle_t handle, void* cudaStream) {
+  return guarded([&] { context_of(handle).stream = cudaStream; });
+}
+
+convprimStatus_t convprimGetStream(convprimHandle_t handle, void** cudaStream) {
+  return guarded([&] { non_null(cudaStream, "cudaStream") = context_of(handle).stream; });
+}
+
+convprimStatus_t convprimSetHostThreads(convprimHandle_t handle, int threads) {
+  return guarded([&] {
+    constexpr int kMaxThreads = 1024;  // OpenMP ends the process when it cannot start a thread
+    require(threads >= 0 && threads <= kMaxThreads, "threads is ", threads, ", but must be from 0 to ", kMaxThreads);
+    context_of(handle).requested_threads = threads;
+  });
+}
+
+convprimStatus_t convprimGetHostThreads(convprimHandle_t handle, int* threads) {
+  return guarded([&] { non_null(threads, "threads") = context_of(handle).threads(); });
+}
+
+convprimStatus_t convprimMalloc(convprimHandle_t handle, void** pointer, size_t bytes) {
+  return guarded([&] {
+    const DeviceScope scope(context_of(handle));
+    non_null(pointer, "pointer");
+    *pointer = allocate(context_of(handle), bytes);
+  });
+}
+
+convprimStatus_t convprimFree(convprimHandle_t handle, void* pointer) {
+  return guarded([&] {
+    const DeviceScope scope(context_of(handle));
+    release(context_of(handle), pointer);
+  });
+}
+
+convprimStatus_t convprimMemcpy(convprimHandle_t handle, void* to, const void* from, size_t bytes) {
+  return guarded([&] {
+    const DeviceScope scope(context_of(handle));
+    if (bytes == 0) return;
+    require(to != nullptr && from != nullptr, to == nullptr ? "to" : "from", " is null, but bytes is ", bytes);
+    copy(context_of(handle), to, from, bytes);
+  });
+}
+
+convprimStatus_t convprimSynchronize(convprimHandle_t handle) {
+  return guarded([&] {
+    const DeviceScope scope(context_of(handle));
+    synchronize(context_of(handle));
+  });
+}

@@ -1,0 +1,90 @@
+#include "select/candidates.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+
+#include "core/error.h"
+#include "select/steps.h"
+
+namespace convprim {
+namespace {
+
+// Whatever the address, this much of a workspace is set aside for aligning it, so the address decides nothing.
+size_t usable_bytes(size_t bytes) { return std::min(kNoLimit, bytes - std::min(bytes, kWorkspaceAlignment)); }
+size_t callers_bytes(size_t usable) { return usable == 0 ? 0 : usable + kWorkspaceAlignment; }
+
+bool is_asked(const Solver& solver, const Query& query, const DeviceFacts& device) {
+  return (solver.processor == Processor::kGpu) == device.is_gpu() &&
+         (query.algorithm == Algorithm::kAuto || query.algorithm == solver.algorithm) &&
+         (query.kernel.empty() || query.kernel.substr(0, query.kernel.find('/')) == solver.name);
+}
+
+std::vector<Candidate> gather(const Query& query, const DeviceFacts& device) {
+  const Request request{query.problem, device, query.alignment, usable_bytes(query.workspace_limit),
+                        query.pooling ? &*query.pooling : nullptr};
+  const bool one_variant = query.kernel.find('/') != std::string_view::npos;
+  std::vector<Candidate> candidates;
+  std::vector<Plan> plans;
+  candidates.reserve(2 * solvers().size());
+  for (const Solver& solver : solvers()) {
+    if (!is_asked(solver, query, device)) continue;
+    plans.clear();
+    const Refusal refusal = plan_with_steps(solver, request, plans);
+    if (plans.empty()) {
+      candidates.push_back({&solver, CONVPRIM_STATUS_NOT_SUPPORTED, refusal ? refusal : "has no kernel that fits",
+                            Plan{{}, std::numeric_limits<double>::infinity()}});
+    }
+    for (Plan& plan : plans) {
+      const bool fits = plan.workspace <= request.workspace_limit;
+      plan.workspace = callers_bytes(plan.workspace), plan.least_workspace = callers_bytes(plan.least_workspace);
+      candidates.push_back(
+          {&solver, fits ? CONVPRIM_STATUS_SUCCESS : CONVPRIM_STATUS_WORKSPACE_TOO_SMALL, nullptr, std::move(plan)});
+      if (one_variant && candidates.back().kernel() != query.kernel) candidates.pop_back();
+    }
+  }
+  return candidates;
+}
+
+bool ranks_before(const Candidate& a, const Candidate& b) {
+  auto key = [](const Candidate& candidate) {
+    const bool runs = candidate.status == CONVPRIM_STATUS_SUCCESS;
+    return std::tuple(candidate.refusal != nullptr, runs ? 0 : candidate.plan.least_workspace, !runs,
+                      candidate.plan.microseconds);
+  };
+  return key(a) < key(b);
+}
+
+}  // namespace
+
+std::string Candidate::kernel() const { return text(solver->name, plan.variant.empty() ? "" : "/", plan.variant); }
+
+std::string Candidate::reason() const {
+  if (status == CONVPRIM_STATUS_SUCCESS) return {};
+  if (refusal != nullptr) return text(solver->name, " ", refusal);
+  return text(kernel(), " needs a workspace of at least ", plan.least_workspace, " bytes");
+}
+
+std::vector<Candidate> rank_candidates(const Query& query, const DeviceFacts& device) {
+  std::vector<Candidate> candidates = gather(query, device);
+  std::stable_sort(candidates.begin(), candidates.end(), ranks_before);
+  return candidates;
+}
+
+Candidate best_candidate(const Query& query, const DeviceFacts& device) {
+  std::vector<Candidate> candidates = gather(query, device);
+  if (candidates.empty()) {
+    if (query.kernel.empty()) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "this build has no such kernel for ", device.name);
+    fail(CONVPRIM_STATUS_NOT_SUPPORTED, "conv names the kernel \"", query.kernel,
+         "\", which is no candidate for this problem and algorithm: see convprimListConvolutionKernels");
+  }
+  Candidate& best = *std::min_element(candidates.begin(), candidates.end(), ranks_before);
+  if (best.status == CONVPRIM_STATUS_SUCCESS) return std::move(best);
+  if (best.refusal == nullptr)
+    fail(best.status, "workspace has ", query.workspace_limit, " bytes, but ", best.reason());
+  std::string reasons;
+  for (const Candidate& candidate : candidates) reasons += text(reasons.empty() ? "" : "; ", candidate.reason());
+  fail(best.status, reasons);
+}
+
+}  // namespace convprim

@@ -1,0 +1,41 @@
+#include "select/plan_cache.h"
+
+namespace convprim {
+namespace {
+
+template <class... Values>
+void append(std::string& key, const Values&... values) {
+  static_assert((std::has_unique_object_representations_v<Values> && ...), "padding bytes would differ between calls");
+  (key.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+}
+
+void append_tensor(std::string& key, const Tensor& tensor) { append(key, tensor.type, tensor.dims, tensor.strides); }
+
+void write_key(const Query& query, std::string& key) {
+  const Problem& problem = query.problem;
+  key.clear();
+  append(key, problem.pass, problem.math, problem.groups, problem.axes);
+  for (const Tensor* tensor : {&problem.x, &problem.w, &problem.y}) append_tensor(key, *tensor);
+  append(key, query.alignment, query.algorithm, query.workspace_limit, query.pooling.has_value());
+  if (query.pooling) {
+    append(key, query.pooling->pooling.mode, query.pooling->pooling.axes, query.pooling->pooling.pad_after);
+    append_tensor(key, query.pooling->pooled);
+  }
+  key += query.kernel;
+}
+
+}  // namespace
+
+const Candidate& PlanCache::best(const Query& query, const DeviceFacts& device) {
+  write_key(query, key_);
+  if (const auto found = recent_.find(key_); found != recent_.end()) return found->second;
+  auto old = older_.extract(key_);
+  Candidate candidate = old ? std::move(old.mapped()) : best_candidate(query, device);
+  if (recent_.size() == kGeneration) {
+    older_.swap(recent_);
+    recent_.clear();
+  }
+  return recent_.emplace(key_, std::move(candidate)).first->second;
+}
+
+}  // namespace convprim

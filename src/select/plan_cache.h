@@ -1,0 +1,22 @@
+// Each handle remembers the best candidate of its recent queries.
+#pragma once
+#include <unordered_map>
+
+#include "select/candidates.h"
+
+namespace convprim {
+
+class PlanCache {
+ public:
+  // The reference holds until the next call. Throws where best_candidate does.
+  const Candidate& best(const Query& query, const DeviceFacts& device);
+  void clear() { recent_.clear(), older_.clear(); }
+
+ private:
+  // When `recent_` is full it replaces `older_`, so a plan goes only after this many others were used without it.
+  static constexpr size_t kGeneration = 2048;
+  std::unordered_map<std::string, Candidate> recent_, older_;
+  std::string key_;  // kept for its capacity, so that a hit allocates nothing
+};
+
+}  // namespace convprim

@@ -1,0 +1,12 @@
+// Runs a convolution on the best plan for it.
+#pragma once
+#include "runtime/context.h"
+#include "select/candidates.h"
+
+namespace convprim {
+
+// `buffers` holds the caller's workspace, at any address, and `residual` describes the epilogue's residual.
+// The query's alignment is filled in from the pointers.
+void run_convolution(Context& context, Query query, const Tensor& residual, Buffers buffers);
+
+}  // namespace convprim
