@@ -1,0 +1,28 @@
+# Every source under this folder is part of one program. Those named *_gpu.cpp call the CUDA runtime.
+find_package(Catch2 QUIET)
+if(NOT Catch2_FOUND)
+  message(STATUS "convprim: not building the tests, which need Catch2 (2.13 or 3)")
+  return()
+endif()
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+if(NOT CONVPRIM_WITH_CUDA)
+  list(FILTER sources EXCLUDE REGEX "_gpu\\.cpp$")
+endif()
+add_executable(convprim_tests ${sources})
+# src/ is there for its header-only index arithmetic: the tests link only what the library exports.
+target_include_directories(convprim_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(convprim_tests PRIVATE convprim Catch2::Catch2 OpenMP::OpenMP_CXX Threads::Threads)
+if(CONVPRIM_WITH_CUDA)
+  target_link_libraries(convprim_tests PRIVATE CUDA::cudart_static)
+endif()
+
+# Optimising a test takes longer than running it. Only the loops over elements are worth it.
+target_compile_options(convprim_tests PRIVATE -O0)
+set_source_files_properties(harness/oracle.cpp harness/values.cpp harness/device.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
+add_test(NAME host COMMAND convprim_tests "~[gpu]~[.]")
+add_test(NAME gpu COMMAND convprim_tests "[gpu]~[.]")
+set_tests_properties(host gpu PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)

@@ -1,0 +1,141 @@
+#include "harness/check.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "harness/report.h"
+
+namespace test {
+namespace {
+
+bool starts_with(const std::string& text, const std::string& prefix) { return text.rfind(prefix, 0) == 0; }
+
+std::string chosen_kernel() {
+  const char* chosen = std::getenv("CONVPRIM_TEST_KERNEL");
+  return chosen != nullptr ? chosen : "";
+}
+
+bool is_wanted(const std::string& kernel, const std::string& prefix) {
+  return starts_with(kernel, prefix) && starts_with(kernel, chosen_kernel());
+}
+
+// Kernels are listed for aligned pointers.
+bool is_shifted(const Case& c) {
+  return c.x.shift != 0 || c.w.shift != 0 || c.y.shift != 0 || (c.z && c.z->shift != 0);
+}
+
+// Whether the route ran and was right.
+bool check_route(const Convolution& convolution, const Route& route, const Convolution::Expected& expected, Data data) {
+  const convprimStatus_t status = convolution.run(route);
+  const bool may_refuse = !route.kernel.empty() && is_shifted(convolution.problem());
+  if (may_refuse && (status == CONVPRIM_STATUS_NOT_SUPPORTED || status == CONVPRIM_STATUS_WORKSPACE_TOO_SMALL))
+    return false;
+  if (!expect(status == CONVPRIM_STATUS_SUCCESS,
+              std::string(convprimGetErrorString(status)) + ": " + convprimGetLastErrorMessage()))
+    return false;
+  const DeviceTensor& output = convolution.output();
+  const Buffer::Image image = output.buffer().download();
+  const std::string wrong =
+      output.mismatch(image, expected.exact, data == Data::kIntegers ? Tolerance{} : expected.tolerance);
+  if (!expect(wrong.empty(), wrong)) return false;
+  if (data == Data::kIntegers) return true;
+  ok(convolution.run(route));
+  return expect(output.buffer().download() == image, "a second run gave other bits");
+}
+
+Coverage check_pass(const Device& device, const Case& c, const std::string& prefix) {
+  Convolution convolution(device, c);
+  Coverage coverage;
+  for (const convprimAlgorithmResult_t& result : convolution.kernels())
+    if (result.status != CONVPRIM_STATUS_SUCCESS) coverage.refusals[result.kernel].insert(result.reason);
+  const std::vector<Route> routes = routes_of(convolution, prefix);
+  if (routes.empty()) return coverage;
+
+  std::set<std::string> ran, dropped;  // one failure is enough for a kernel
+  for (const Data data : {Data::kIntegers, Data::kReals}) {
+    convolution.randomize(data);
+    const Convolution::Expected expected = convolution.expected();
+    if (data == Data::kIntegers && !expected.is_exact_on_integers) continue;
+    for (const Route& route : routes) {
+      const bool may_transform = route.algorithm == CONVPRIM_ALGO_FFT || route.algorithm == CONVPRIM_ALGO_AUTO;
+      if ((data == Data::kIntegers && may_transform) || dropped.count(route.kernel) != 0) continue;
+      with_note(route.text() + (data == Data::kIntegers ? ", on integers" : ", on reals"), [&] {
+        try {
+          (check_route(convolution, route, expected, data) ? ran : dropped).insert(route.kernel);
+        } catch (const std::runtime_error& error) {
+          // A fault on a GPU is final, so this ends the test, and must name its cause.
+          throw std::runtime_error(route.text() + " on '" + c.text() + "': " + error.what());
+        }
+      });
+    }
+    expect(convolution.inputs_are_unchanged(), "a kernel wrote to an input");
+  }
+  for (const std::string& kernel : ran)
+    if (!kernel.empty()) ++coverage.runs[kernel];
+  return coverage;
+}
+
+}  // namespace
+
+Coverage& Coverage::operator+=(const Coverage& other) {
+  for (const auto& [kernel, count] : other.runs) runs[kernel] += count;
+  for (const auto& [solver, reasons] : other.refusals) refusals[solver].insert(reasons.begin(), reasons.end());
+  return *this;
+}
+
+int Coverage::count(const std::string& prefix) const {
+  int total = 0;
+  for (const auto& [kernel, count] : runs) total += starts_with(kernel, prefix) ? count : 0;
+  return total;
+}
+
+std::vector<Route> routes_of(const Convolution& convolution, const std::string& prefix) {
+  const Case& c = convolution.problem();
+  std::vector<Route> routes;
+  std::set<convprimAlgorithm_t> algorithms{CONVPRIM_ALGO_AUTO};
+  for (const convprimAlgorithmResult_t& result : convolution.kernels()) {
+    const bool listed = result.status == CONVPRIM_STATUS_SUCCESS;
+    // The list is for the plain call: a solver that it shows as refusing may take the call with pooling.
+    if (!is_wanted(result.kernel, prefix) || !(listed || c.pool)) continue;
+    Route route{result.algorithm, result.kernel, result.workspace};
+    if (c.is_fused() && convolution.query(route) == CONVPRIM_STATUS_NOT_SUPPORTED) continue;
+    routes.push_back(route);
+    if (!c.pool && !c.z && result.leastWorkspace < route.workspace)
+      routes.push_back({result.algorithm, result.kernel, result.leastWorkspace});
+    if (is_shifted(c)) algorithms.insert(result.algorithm);
+  }
+  if (!prefix.empty() || !chosen_kernel().empty()) return routes;
+  for (const convprimAlgorithm_t algorithm : algorithms) {
+    Route route{algorithm};
+    ok(convolution.query(route));
+    routes.push_back(route);
+    if (algorithm == CONVPRIM_ALGO_AUTO && route.workspace > 0) routes.emplace_back();
+  }
+  return routes;
+}
+
+Coverage check(const Device& device, const Case& c, const std::string& prefix) {
+  Coverage coverage;
+  for (const convprimPass_t pass : {kForward, kBackwardData, kBackwardFilter}) {
+    if (c.pass ? pass != *c.pass : c.is_fused() && pass != kForward) continue;
+    Case one = c;
+    one.pass = pass;
+    with_note("CONVPRIM_TEST_CASE='" + one.text() + "'", [&] { coverage += check_pass(device, one, prefix); });
+  }
+  return coverage;
+}
+
+void expect_every_solver_ran(const Coverage& coverage, const std::string& prefix) {
+  auto is_about_the_card = [](const std::string& reason) {
+    return reason.find("Hopper") != std::string::npos || reason.find("sm_") != std::string::npos;
+  };
+  for (const auto& [solver, reasons] : coverage.refusals) {
+    if (!is_wanted(solver, prefix) || std::all_of(reasons.begin(), reasons.end(), is_about_the_card)) continue;
+    std::string failure = solver + " passed no case. It refused with:";
+    for (const std::string& reason : reasons) failure += "\n  " + reason;
+    expect(coverage.runs.count(solver) != 0 || coverage.count(solver + "/") > 0, failure);
+  }
+}
+
+}  // namespace test
