@@ -1,0 +1,75 @@
+// Hopper's ways to synchronise: mbarriers, named barriers, proxies, and kernels that overlap the one before.
+#pragma once
+#include "gpu/shared_address.cuh"
+
+namespace convprim {
+
+// The shuffle tells the compiler that the value is uniform, so that what is derived from it (wgmma descriptors above
+// all) stays in uniform registers.
+DEVICE int warp_index() { return __shfl_sync(~0U, int(threadIdx.x / 32), 0); }
+
+// True in one lane of a converged warp.
+DEVICE bool elect_one() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen != 0;
+}
+
+DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+// Between initialising barriers and the block's first synchronisation.
+DEVICE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+// Arrives, and makes the phase wait for this many bytes of bulk copies too.
+DEVICE void barrier_expect_bytes(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// Arrives once this thread's earlier cp.async copies have landed.
+DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// A debug build bounds the wait, so that a protocol bug is a launch error and not a hung GPU.
+DEVICE void barrier_wait(uint32_t barrier, int parity) {
+#ifdef CONVPRIM_BOUNDED_WAITS
+#define CONVPRIM_WAIT_AGAIN "add.u32 spins, spins, 1; setp.lt.u32 p, spins, 1000000; @p bra AGAIN; trap;"
+#else
+#define CONVPRIM_WAIT_AGAIN "bra AGAIN;"
+#endif
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 spins; mov.u32 spins, 0;"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;" CONVPRIM_WAIT_AGAIN
+      "DONE: }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+#undef CONVPRIM_WAIT_AGAIN
+}
+
+// A named barrier, from 1 to 15, among kThreads threads.
+template <int kThreads = 128>
+DEVICE void sync_threads(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// Makes this thread's ordinary writes to shared memory visible to TMA and wgmma.
+DEVICE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A whole warpgroup gives registers up, or takes them.
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// For Grid::overlaps. The next kernel may start once every block has allowed it, and still waits for this one's end
+// before it touches memory.
+DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace convprim
