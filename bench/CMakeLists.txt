@@ -1,0 +1,33 @@
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(CLI11 REQUIRED)
+
+foreach(list layers more_layers h100_peer_times)
+  file(READ ${list}.csv ${list})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${list}.csv)
+endforeach()
+configure_file(built_in.cpp.in built_in.cpp @ONLY)
+
+# All but main and the peers, for the command and the tests to share.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+add_library(convprim_bench_core STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp)
+target_include_directories(convprim_bench_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(convprim_bench_core PUBLIC convprim::convprim PRIVATE Eigen3::Eigen ${CMAKE_DL_LIBS})
+# None of this code is timed, and it compiles in half the time.
+target_compile_options(convprim_bench_core PUBLIC $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CONFIG:Release>>:-O1>)
+if(CONVPRIM_WITH_CUDA)
+  convprim_set_architectures(${CMAKE_CURRENT_SOURCE_DIR}/gpu_device.cu)
+  target_sources(convprim_bench_core PRIVATE gpu_device.cu)
+  target_compile_definitions(convprim_bench_core PRIVATE CONVPRIM_WITH_CUDA)
+  target_link_libraries(convprim_bench_core PRIVATE CUDA::cudart_static)
+endif()
+
+add_executable(convprim_bench main.cpp)
+target_link_libraries(convprim_bench PRIVATE convprim_bench_core CLI11::CLI11)
+
+# A peer is a folder with a module of its own (see peer.h), which it builds where it finds its library.
+file(GLOB peers CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(peer IN LISTS peers)
+  cmake_path(GET peer PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()

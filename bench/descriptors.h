@@ -1,0 +1,59 @@
+// The C API's objects for a layer and a configuration, shared so that a row's closures can keep them.
+#pragma once
+#include <memory>
+#include <stdexcept>
+
+#include "layer.h"
+
+namespace bench {
+
+inline void check(convprimStatus_t status) {
+  if (status != CONVPRIM_STATUS_SUCCESS) throw std::runtime_error(convprimGetLastErrorMessage());
+}
+
+template <class Object>
+std::shared_ptr<Object> make_owned(convprimStatus_t (*create)(Object**), convprimStatus_t (*destroy)(Object*)) {
+  Object* object = nullptr;
+  check(create(&object));
+  return {object, destroy};
+}
+
+using Handle = std::shared_ptr<convprimHandle>;
+using Tensor = std::shared_ptr<convprimTensorDescriptor>;
+using Convolution = std::shared_ptr<convprimConvolutionDescriptor>;
+
+inline Tensor make_tensor(const Sizes& dims, const Configuration& configuration) {
+  Tensor tensor = make_owned(convprimCreateTensorDescriptor, convprimDestroyTensorDescriptor);
+  check(convprimSetPackedTensorDescriptor(tensor.get(), configuration.layout, configuration.type, int(dims.size()),
+                                          dims.data()));
+  return tensor;
+}
+
+inline Convolution make_convolution(const Layer& layer, const Configuration& configuration) {
+  Convolution conv = make_owned(convprimCreateConvolutionDescriptor, convprimDestroyConvolutionDescriptor);
+  check(convprimSetConvolutionDescriptor(conv.get(), int(layer.stride.size()), layer.pad_before.data(),
+                                         layer.pad_after.data(), layer.stride.data(), layer.dilation.data(),
+                                         layer.groups));
+  check(convprimSetConvolutionMath(conv.get(), configuration.math));
+  if (layer.flipped) check(convprimSetConvolutionMode(conv.get(), CONVPRIM_MODE_CONVOLUTION));
+  return conv;
+}
+
+// What convprimRankConvolutionAlgorithms or convprimListConvolutionKernels says of a problem.
+inline std::vector<convprimAlgorithmResult_t> query(decltype(convprimListConvolutionKernels)* function,
+                                                    convprimHandle_t handle, const Layer& layer,
+                                                    const Configuration& configuration, convprimPass_t pass,
+                                                    size_t workspace_limit) {
+  const Tensor x = make_tensor(layer.x, configuration), w = make_tensor(layer.w, configuration),
+               y = make_tensor(layer.y, configuration);
+  const Convolution conv = make_convolution(layer, configuration);
+  std::vector<convprimAlgorithmResult_t> results;
+  for (int count = 1; count > int(results.size());) {
+    results.resize(count);
+    check(
+        function(handle, pass, x.get(), w.get(), conv.get(), y.get(), workspace_limit, count, &count, results.data()));
+  }
+  return results;
+}
+
+}  // namespace bench

@@ -1,0 +1,30 @@
+// What a run measures. An empty list lets through what is scored.
+#pragma once
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace bench {
+
+struct Options {
+  std::string device = "auto";
+  int threads = 0;
+  std::string layers;                                                // a file to take instead of the built-in lists
+  int64_t batch = 0;                                                 // instead of each layer's own
+  std::vector<std::string> families, names, configurations, passes;  // shell patterns
+  std::vector<std::string> backends, kernels;
+  bool all_kernels = false;
+  double hopeless = 10;  // a candidate estimated at this many times the best estimate is not run
+  double slowest = 0;    // nor one estimated at more microseconds than this
+  size_t workspace = SIZE_MAX;
+  int bursts = 1;
+  std::string peer = "recorded";
+  double peer_seconds = 2;
+  std::string csv;
+  bool list = false;
+};
+
+// Returns the program's exit status.
+int run_benchmark(const Options& options);
+
+}  // namespace bench

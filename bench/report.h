@@ -1,0 +1,44 @@
+// Prints a line per measurement as it comes, writes the same to a CSV file, and sums up.
+#pragma once
+#include <cstdio>
+
+#include "comparison.h"
+
+namespace bench {
+
+struct Line {
+  std::string family, name, configuration, pass;
+  Measurement measurement;
+  PeerTime peer;
+  double floor = NAN;
+  bool chosen = true;  // the candidate with the lowest estimate
+
+  double speedup() const { return peer.microseconds / measurement.microseconds; }
+};
+
+class Report {
+ public:
+  explicit Report(const std::string& csv_path);
+
+  static void print_heading();
+  void add(const Line& line);
+  void print_summary() const;
+  int failures() const { return int(failed_.size()); }
+
+ private:
+  struct Result {
+    Line chosen;
+    double fastest;  // of all the row's candidates
+  };
+
+  void write_csv(const std::string& text);
+  void print_means() const;
+
+  std::string csv_path_;
+  std::unique_ptr<FILE, int (*)(FILE*)> csv_{nullptr, std::fclose};
+  std::vector<Result> results_;
+  std::vector<Line> failed_;
+  bool row_counts_ = false;  // the current row's chosen candidate is the last of the results
+};
+
+}  // namespace bench

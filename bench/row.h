@@ -1,0 +1,71 @@
+// A row is one operation on one shape in one configuration. Each kind of row says here what it reads and writes, how it
+// is run and what the answer is; measure.h does the rest.
+#pragma once
+#include <optional>
+
+#include "device.h"
+#include "options.h"
+
+namespace bench {
+
+// One of the sets of tensors that timing rotates over.
+struct Buffers {
+  std::array<const void*, 4> inputs{};
+  void* output = nullptr;
+  void* workspace = nullptr;
+};
+
+// One way to run a row. `run` throws std::runtime_error if it fails.
+struct Candidate {
+  std::string kernel;
+  double estimate = NAN;  // microseconds
+  size_t workspace = 0;
+  std::function<void(const Buffers&)> run;
+};
+
+// Some of the output's elements, and their true values.
+struct Samples {
+  Sizes offsets;
+  std::vector<double> values;
+};
+
+struct ConvolutionProblem {
+  Layer layer;
+  Configuration configuration;
+  convprimPass_t pass = CONVPRIM_PASS_FORWARD;
+};
+
+struct Row {
+  std::string family, name, pass;
+  Configuration configuration;
+  // Whether it runs when no filter names its family or name, its configuration, and its pass.
+  bool usual_layer = false, usual_configuration = true, usual_pass = true;
+
+  Sizes input_elements;  // packed tensors of random numbers, of the configuration's type
+  int64_t output_elements = 0;
+  convprimDataType_t output_type = CONVPRIM_DATA_FLOAT;
+  double operations = 0;
+  std::optional<ConvolutionProblem> convolution;  // what a peer can run in its place
+
+  // The library's own choice comes first. None means that the options leave nothing to run.
+  std::function<std::vector<Candidate>(Device&, const Options&)> candidates;
+  std::function<Samples(Device&, const Buffers&)> expected;
+
+  double bytes() const;
+  double h100_floor() const;  // microseconds
+};
+
+// The first and the last element of a tensor, and a fixed random choice of others. Lower ranks get leading spatial
+// axes of size 1.
+Operand packed_operand(const Sizes& dims, convprimLayout_t layout);
+std::vector<Index> sample_indices(const Operand& tensor, int64_t terms_each);
+
+// A call's two inputs are in the C API's order: x and w, w and dy, or x and dy.
+Row convolution_row(const ConvolutionProblem& problem);
+Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
+
+// Every row that the options select.
+std::vector<Row> select_rows(const Options& options, bool on_gpu);
+bool matches(const std::vector<std::string>& patterns, const std::string& text, const char* suffix = "");
+
+}  // namespace bench

@@ -1,0 +1,72 @@
+#include <chrono>
+#include <system_error>
+
+#include "report.h"
+
+namespace bench {
+namespace {
+
+// Returns false if the options leave the row no candidate.
+bool run_row(const Row& row, Device& device, const Comparison& comparison, const Options& options, Report& report) {
+  Line line{row.family, row.name, row.configuration.name(), row.pass};
+  if (device.is_h100()) line.floor = row.h100_floor();
+  Configuration output = row.configuration;
+  output.type = row.output_type;
+  try {
+    const std::vector<Candidate> candidates = row.candidates(device, options);
+    if (candidates.empty()) return false;
+    Workload workload(device, row);
+    line.peer = comparison.time(row, workload);
+    double best = INFINITY;
+    for (const Candidate& candidate : candidates) {
+      line.measurement = workload.measure(candidate, options.bursts, give_up_time(best), output.tolerance());
+      report.add(line);
+      line.chosen = false;
+      if (line.measurement.failure.empty()) {
+        best = std::min(best, line.measurement.microseconds);
+      } else if (!device.usable()) {
+        break;
+      }
+    }
+  } catch (const std::system_error&) {
+    throw;  // the report cannot be written
+  } catch (const std::runtime_error& error) {
+    line.measurement.failure = std::string("FAILED: ") + error.what();
+    report.add(line);
+  }
+  return true;
+}
+
+}  // namespace
+
+int run_benchmark(const Options& options) {
+  const auto start = std::chrono::steady_clock::now();
+  const std::unique_ptr<Device> device = naming("--device", [&] { return open_device(options.device); });
+  check(convprimSetHostThreads(device->handle(), options.threads));
+  const std::vector<Row> rows = select_rows(options, device->is_gpu());
+  if (options.list) {
+    for (const Row& row : rows)
+      std::printf("%s %s %s %s\n", row.family.c_str(), row.name.c_str(), row.configuration.name().c_str(),
+                  row.pass.c_str());
+    return 0;
+  }
+  const Comparison comparison(*device, options);
+  Report report(options.csv);
+  std::printf("%zu rows on %s; peer: %s\n", rows.size(), device->name().c_str(), comparison.name().c_str());
+  Report::print_heading();
+  int measured = 0, skipped = 0;
+  for (const Row& row : rows) {
+    ++(run_row(row, *device, comparison, options, report) ? measured : skipped);
+    if (device->usable()) continue;
+    std::printf("The GPU has faulted, and this process can run nothing more on it.\n");
+    break;
+  }
+  report.print_summary();
+  std::printf("\n%d rows in %.1f s", measured,
+              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  if (skipped > 0) std::printf(", and %d that no selected kernel takes", skipped);
+  std::printf("\n");
+  return report.failures() > 0 || measured == 0 ? 1 : 0;
+}
+
+}  // namespace bench

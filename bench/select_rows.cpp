@@ -1,0 +1,72 @@
+// Which rows there are, which of them are scored, and which the options select.
+#include <algorithm>
+
+#include "built_in.h"
+#include "row.h"
+
+namespace bench {
+namespace {
+
+bool is_scored(const std::string& family, const std::string& configuration) {
+  if (configuration == "f32_nchw") return !matches({"*thin", "*grouped", "*volume", "*sequence"}, family);
+  if (configuration == "bf16_nhwc" || configuration == "tf32_nchw") return family != "large_filter";
+  return configuration == "bf16_nchw";
+}
+
+void add_convolution_rows(std::vector<Row>& rows, std::vector<Layer> layers, bool usual, int64_t batch) {
+  for (Layer& layer : layers) {
+    if (batch > 0) layer.x[0] = layer.y[0] = batch;
+    for (const Configuration& configuration : configurations())
+      for (const auto pass : {CONVPRIM_PASS_FORWARD, CONVPRIM_PASS_BACKWARD_DATA, CONVPRIM_PASS_BACKWARD_FILTER}) {
+        Row& row = rows.emplace_back(convolution_row({layer, configuration, pass}));
+        row.usual_layer = usual;
+        row.usual_configuration = is_scored(layer.family, configuration.name());
+        row.usual_pass = pass == CONVPRIM_PASS_FORWARD || (layer.family != "batch1" && layer.family != "large_filter");
+      }
+  }
+}
+
+std::vector<Row> all_rows(const Options& options) {
+  std::vector<Row> rows;
+  if (!options.layers.empty()) {
+    add_convolution_rows(rows, read_layers(options.layers), true, options.batch);
+    return rows;
+  }
+  add_convolution_rows(rows, parse_layers(kScoredLayers), true, options.batch);
+  add_convolution_rows(rows, parse_layers(kMoreLayers), false, options.batch);
+  return rows;
+}
+
+// A misspelt filter would otherwise quietly shrink the run.
+template <class Field>
+void require_matches(const std::vector<Row>& rows, const char* flag, const std::vector<std::string>& patterns,
+                     Field field) {
+  for (const std::string& pattern : patterns)
+    if (std::none_of(rows.begin(), rows.end(), [&](const Row& row) { return matches({pattern}, field(row)); }))
+      throw std::runtime_error(flag + (": no row matches " + quote(pattern)));
+}
+
+}  // namespace
+
+std::vector<Row> select_rows(const Options& options, bool on_gpu) {
+  std::vector<Row> rows = all_rows(options);
+  require_matches(rows, "--family", options.families, [](const Row& row) { return row.family; });
+  require_matches(rows, "--name", options.names, [](const Row& row) { return row.name; });
+  require_matches(rows, "--config", options.configurations, [](const Row& row) { return row.configuration.name(); });
+  require_matches(rows, "--pass", options.passes, [](const Row& row) { return row.pass; });
+  auto unwanted = [&](const Row& row) {
+    auto passes = [](const std::vector<std::string>& patterns, const std::string& text, bool usual) {
+      return patterns.empty() ? usual : matches(patterns, text);
+    };
+    const std::string configuration = row.configuration.name();
+    return !(
+        passes(options.families, row.family, row.usual_layer || !options.names.empty()) &&
+        passes(options.names, row.name, true) && passes(options.passes, row.pass, row.usual_pass) &&
+        passes(options.configurations, configuration, on_gpu ? row.usual_configuration : configuration == "f32_nchw"));
+  };
+  rows.erase(std::remove_if(rows.begin(), rows.end(), unwanted), rows.end());
+  if (rows.empty()) throw std::runtime_error("no row passes all the filters");
+  return rows;
+}
+
+}  // namespace bench
