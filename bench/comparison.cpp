@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <chrono>
 
 #include "built_in.h"
 
@@ -57,7 +58,6 @@ std::string Comparison::name() const {
 
 PeerTime Comparison::time(const Row& row, Workload& workload) const {
   PeerTime time;
-  if (!row.convolution) return time;
   const auto found = recorded_.find(key(row.convolution->layer, row.configuration.name(), row.pass));
   if (found != recorded_.end()) time.recorded = found->second;
   if (!peer_) return {time.recorded, time.recorded, ""};
@@ -67,7 +67,11 @@ PeerTime Comparison::time(const Row& row, Workload& workload) const {
       peer_->candidates(*row.convolution, workload.first_set(), options_.peer_seconds);
   const Candidate* winner = nullptr;
   double best = INFINITY;
+  bool cut_short = false;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(options_.peer_seconds);
   for (const Candidate& candidate : candidates) {
+    cut_short = winner != nullptr && std::chrono::steady_clock::now() > deadline;
+    if (cut_short) break;
     const Measurement trial = workload.measure(candidate, 1, give_up_time(best / 2), tolerance);
     if (!trial.failure.empty() && !device_.usable()) throw std::runtime_error(candidate.kernel + " " + trial.failure);
     if (!trial.failure.empty() || trial.microseconds >= best) continue;
@@ -77,7 +81,7 @@ PeerTime Comparison::time(const Row& row, Workload& workload) const {
   if (winner == nullptr) return time;
   // Timed afresh, since the best of many trials is partly luck.
   time.microseconds = workload.measure(*winner, options_.bursts, INFINITY, tolerance).microseconds;
-  time.kernel = winner->kernel;
+  time.kernel = winner->kernel + (cut_short ? " (search cut short)" : "");
   return time;
 }
 

@@ -18,7 +18,7 @@ class Comparison {
   Comparison(Device& device, const Options& options);
 
   std::string name() const;
-  PeerTime time(const Row& row, Workload& workload) const;
+  PeerTime time(const Row& row, Workload& workload) const;  // of a row that is a convolution
 
  private:
   const Options& options_;

@@ -11,7 +11,8 @@ class Peer {
 
   virtual std::string name() const = 0;  // with its version
   // Every way that it has of running the problem, as far as it finds them in about `seconds`. The benchmark times and
-  // checks them as it does convprim's, and takes the fastest. A search may run on `buffers`, which has no workspace.
+  // checks them as it does convprim's, in this order and for as long again, and takes the fastest. A search may run on
+  // `buffers`, which has no workspace.
   virtual std::vector<Candidate> candidates(const ConvolutionProblem& problem, const Buffers& buffers,
                                             double seconds) = 0;
 };

@@ -46,6 +46,7 @@ struct Row {
   convprimDataType_t output_type = CONVPRIM_DATA_FLOAT;
   double operations = 0;
   std::optional<ConvolutionProblem> convolution;  // what a peer can run in its place
+  std::shared_ptr<Row> baseline;                  // or a simpler row, which stands in the peer's column
 
   // The library's own choice comes first. None means that the options leave nothing to run.
   std::function<std::vector<Candidate>(Device&, const Options&)> candidates;
@@ -63,6 +64,7 @@ std::vector<Index> sample_indices(const Operand& tensor, int64_t terms_each);
 // A call's two inputs are in the C API's order: x and w, w and dy, or x and dy.
 Row convolution_row(const ConvolutionProblem& problem);
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
+Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
 
 // Every row that the options select.
 std::vector<Row> select_rows(const Options& options, bool on_gpu);

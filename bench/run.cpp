@@ -6,6 +6,13 @@
 namespace bench {
 namespace {
 
+PeerTime time_baseline(const Row& row, Device& device, const Options& options) {
+  const Candidate candidate = row.candidates(device, options).at(0);
+  const Measurement alone =
+      Workload(device, row).measure(candidate, options.bursts, INFINITY, row.configuration.tolerance());
+  return {alone.failure.empty() ? alone.microseconds : NAN, NAN, alone.kernel + " alone"};
+}
+
 // Returns false if the options leave the row no candidate.
 bool run_row(const Row& row, Device& device, const Comparison& comparison, const Options& options, Report& report) {
   Line line{row.family, row.name, row.configuration.name(), row.pass};
@@ -15,8 +22,9 @@ bool run_row(const Row& row, Device& device, const Comparison& comparison, const
   try {
     const std::vector<Candidate> candidates = row.candidates(device, options);
     if (candidates.empty()) return false;
+    if (row.baseline) line.peer = time_baseline(*row.baseline, device, options);
     Workload workload(device, row);
-    line.peer = comparison.time(row, workload);
+    if (row.convolution) line.peer = comparison.time(row, workload);
     double best = INFINITY;
     for (const Candidate& candidate : candidates) {
       line.measurement = workload.measure(candidate, options.bursts, give_up_time(best), output.tolerance());

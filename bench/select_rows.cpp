@@ -16,13 +16,20 @@ bool is_scored(const std::string& family, const std::string& configuration) {
 void add_convolution_rows(std::vector<Row>& rows, std::vector<Layer> layers, bool usual, int64_t batch) {
   for (Layer& layer : layers) {
     if (batch > 0) layer.x[0] = layer.y[0] = batch;
-    for (const Configuration& configuration : configurations())
-      for (const auto pass : {CONVPRIM_PASS_FORWARD, CONVPRIM_PASS_BACKWARD_DATA, CONVPRIM_PASS_BACKWARD_FILTER}) {
-        Row& row = rows.emplace_back(convolution_row({layer, configuration, pass}));
-        row.usual_layer = usual;
-        row.usual_configuration = is_scored(layer.family, configuration.name());
-        row.usual_pass = pass == CONVPRIM_PASS_FORWARD || (layer.family != "batch1" && layer.family != "large_filter");
+    for (const Configuration& configuration : configurations()) {
+      const size_t first = rows.size();
+      if (layer.family == "fused") {
+        for (const bool pooled : {false, true}) rows.push_back(fused_row(layer, configuration, pooled));
+      } else {
+        for (const auto pass : {CONVPRIM_PASS_FORWARD, CONVPRIM_PASS_BACKWARD_DATA, CONVPRIM_PASS_BACKWARD_FILTER})
+          rows.push_back(convolution_row({layer, configuration, pass}));
       }
+      for (size_t i = first; i < rows.size(); ++i) {
+        rows[i].usual_layer = usual;
+        rows[i].usual_configuration = is_scored(layer.family, configuration.name());
+        rows[i].usual_pass = i == first || (layer.family != "batch1" && layer.family != "large_filter");
+      }
+    }
   }
 }
 
