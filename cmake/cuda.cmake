@@ -1,6 +1,11 @@
 # Finds the CUDA Toolkit, sets CONVPRIM_WITH_CUDA, and says which cards each kernel file is compiled for.
 set(CONVPRIM_WITH_CUDA OFF)
 if(CONVPRIM_CUDA)
+  # NVIDIA's installers leave nvcc off the path.
+  find_program(nvcc_on_path nvcc NO_CACHE)
+  if(NOT nvcc_on_path AND NOT DEFINED ENV{CUDACXX} AND EXISTS /usr/local/cuda/bin/nvcc)
+    set(ENV{CUDACXX} /usr/local/cuda/bin/nvcc)
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)

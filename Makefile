@@ -1,0 +1,37 @@
+# Installs missing packages and calls CMake, which also works alone: see docs/install.md.
+BUILD ?= build
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+
+.PHONY: all demo test lenet bench lint configure clean
+.NOTPARALLEL:
+build_target = cmake --build "$(BUILD)" --parallel $(JOBS) --target $(1)
+
+all: configure
+	$(call build_target,all)
+
+demo: configure
+	$(call build_target,convprim_installed convprim_demo)
+	"$(BUILD)/bin/convprim_demo"
+
+test: all
+	ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error
+
+lenet: configure
+	$(call build_target,lenet)
+	"$(BUILD)/bin/lenet" $(ARGS)
+
+bench: configure
+	$(call build_target,convprim_bench)
+	"$(BUILD)/bin/convprim_bench" $(ARGS)
+
+lint: configure
+	scripts/install-packages clang-format clang-tidy libomp-dev python3 git
+	scripts/lint --build "$(BUILD)" $(FILES)
+
+configure:
+	scripts/install-packages g++ cmake ninja-build libeigen3-dev libcli11-dev nlohmann-json3-dev catch2
+	cmake -S . -B "$(BUILD)" $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja) $(CMAKE_FLAGS)
+
+clean:
+	cmake --build "$(BUILD)" --target clean
