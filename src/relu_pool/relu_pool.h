@@ -4,19 +4,9 @@
 #include "core/activation.h"
 #include "core/geometry.h"
 #include "runtime/context.h"
+#include "transform/operands.h"
 
 namespace convprim {
-
-struct Input {
-  Tensor tensor;
-  const void* data = nullptr;
-};
-
-struct Output {
-  Tensor tensor;
-  void* data = nullptr;
-  double alpha = 1, beta = 0;
-};
 
 // The output may be an input, with equal strides.
 void activation_forward(Context& context, const Activation<double>& activation, const Input& x, const Output& y);

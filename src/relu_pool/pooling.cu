@@ -1,0 +1,101 @@
+// Pooling of any tensor, and the choice among the kernels. A thread owns one element of the output. Going backward it
+// looks at every window that holds its element, and so needs no atomics.
+#include "relu_pool/gpu.h"
+#include "relu_pool/window.h"
+#include "runtime/launch.h"
+#include "transform/coordinates.h"
+
+namespace convprim::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Job {
+  Pooling pooling;
+  Coordinates coordinates;  // of the output
+  Input x, dy;
+  Output output;
+};
+
+template <class T, class Real = Accumulator<T>>
+DEVICE Real pool(const Job& job, const Window& window, const int64_t (&at)[kRank], int32_t& winner) {
+  return window.pool<Real>(job.pooling.mode, winner, [&](int64_t d, int64_t h, int64_t w) {
+    return Real(static_cast<const T*>(job.x.data)[job.x.tensor.offset(at[kN], at[kC], d, h, w)]);
+  });
+}
+
+template <class T, class Real>
+DEVICE void blend(const Output& output, int64_t offset, Real value) {
+  T& element = static_cast<T*>(output.data)[offset];
+  value *= Real(output.alpha);
+  element = T(output.beta != 0 ? value + Real(output.beta) * Real(element) : value);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) pooling_forward_kernel(const __grid_constant__ Job job, int32_t* indices) {
+  int64_t at[kRank];
+  if (!job.coordinates.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at)) return;
+  const int64_t offset = job.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
+  int32_t winner;
+  blend<T>(job.output, offset, pool<T>(job, Window(job.pooling, at[kD], at[kH], at[kW]), at, winner));
+  if (indices != nullptr) indices[offset] = winner;
+}
+
+// Calls visit(output, tap) for each window along the axis that holds the input at `position`.
+template <class Visit>
+DEVICE void for_each_holder(const Axis& axis, int64_t position, const Visit& visit) {
+  const int64_t padded = position + axis.pad;
+#pragma unroll 1
+  for (int64_t output = min(padded / axis.stride, axis.output - 1); output >= 0; --output) {
+    const int64_t distance = padded - output * axis.stride;
+    if (distance >= axis.reach()) break;
+    const int64_t tap = axis.dilation == 1 ? distance : distance / axis.dilation;
+    if (tap * axis.dilation == distance) visit(output, tap);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    pooling_backward_kernel(const __grid_constant__ Job job, const int32_t* indices) {
+  using Real = Accumulator<T>;
+  int64_t at[kRank];
+  if (!job.coordinates.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at)) return;
+  const Axis* axes = job.pooling.axes;
+  Real sum = 0;
+  for_each_holder(axes[0], at[kD], [&](int64_t d, int64_t t) {
+    for_each_holder(axes[1], at[kH], [&](int64_t h, int64_t r) {
+      for_each_holder(axes[2], at[kW], [&](int64_t w, int64_t s) {
+        const int64_t offset = job.dy.tensor.offset(at[kN], at[kC], d, h, w);
+        const auto gradient = Real(static_cast<const T*>(job.dy.data)[offset]);
+        const Window window(job.pooling, d, h, w);
+        if (job.pooling.mode != PoolingMode::kMax) {
+          sum += gradient / Real(window.divisor());
+          return;
+        }
+        int32_t winner = indices != nullptr ? indices[offset] : 0;
+        if (indices == nullptr) pool<T>(job, window, at, winner);
+        if (winner == (t * axes[1].taps + r) * axes[2].taps + s) sum += gradient;
+      });
+    });
+  });
+  blend<T>(job.output, job.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]), sum);
+}
+
+Grid grid_for(const Output& output) { return {unsigned(ceil_div(output.tensor.elements(), kThreads)), kThreads}; }
+
+}  // namespace
+
+void pooling_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices) {
+  const Job job{pooling, Coordinates(y.tensor), x, {}, y};
+  with_type(y.tensor.type,
+            [&](auto zero) { launch(context, pooling_forward_kernel<decltype(zero)>, grid_for(y), job, indices); });
+}
+
+void pooling_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x, const int32_t* indices,
+                      const Output& dx) {
+  const Job job{pooling, Coordinates(dx.tensor), x, dy, dx};
+  with_type(dx.tensor.type,
+            [&](auto zero) { launch(context, pooling_backward_kernel<decltype(zero)>, grid_for(dx), job, indices); });
+}
+
+}  // namespace convprim::gpu

@@ -1,0 +1,156 @@
+// Conversion is elementwise where both tensors have the same innermost axis. Otherwise it is a transposition of tiles,
+// whose columns run along the output's innermost axis and whose rows along the input's: in registers if the tiles are
+// aligned copies, and else through shared memory.
+#include "transform/elementwise.cuh"
+#include "transform/gpu.h"
+
+namespace convprim::gpu {
+namespace {
+
+constexpr int kThreads = 256, kThreadBits = 8;
+
+struct Unchanged {
+  static constexpr int kInputs = 1;
+  template <class Values>
+  DEVICE void operator()(Values& /*a*/, const Values& /*b*/) const {}
+};
+
+// Operand 0 is the output and 1 the input. A tile has 2^column_bits columns and 2^row_bits rows.
+struct Transposition {
+  Walk tiles;
+  Walk::Axis columns, rows;
+  int column_bits, row_bits;
+
+  Transposition(const Walk& walk, int row_axis, int column_bits, int row_bits)
+      : tiles(walk.in_tiles(1 << column_bits, row_axis, 1 << row_bits)),
+        columns(walk.axes[0]),
+        rows(walk.axes[row_axis]),
+        column_bits(column_bits),
+        row_bits(row_bits) {}
+
+  DEVICE int width(const Walk::Place& tile) const {
+    return int(min(columns.size.value - (tile.inner[0] << column_bits), int64_t(1) << column_bits));
+  }
+  DEVICE int height(const Walk::Place& tile) const {
+    return int(min(rows.size.value - (tile.inner[1] << row_bits), int64_t(1) << row_bits));
+  }
+};
+
+// A warp owns a tile of 8 by 4 squares, and a thread one square, whose sides are packs.
+constexpr int kSquareColumnBits = 3, kSquareRowBits = 2;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) transpose_squares_kernel(const __grid_constant__ Transposition job,
+                                                                     T* __restrict__ to, const T* __restrict__ from) {
+  constexpr int kSide = kPackLanes<T>;
+  const int64_t index = int64_t(blockIdx.x) * (kThreads / 32) + threadIdx.x / 32;
+  if (index >= job.tiles.elements) return;
+  const Walk::Place tile = job.tiles.locate(index);
+  const int lane = int(threadIdx.x % 32);
+  const int column = lane % (1 << kSquareColumnBits) * kSide, row = (lane >> kSquareColumnBits) * kSide;
+  if (column >= job.width(tile) || row >= job.height(tile)) return;
+  from += tile.offsets[1] + column * job.columns.strides[1] + row;
+  to += tile.offsets[0] + row * job.rows.strides[0] + column;
+  Pack<T> square[kSide];
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) square[i] = Pack<T>::load(from + i * job.columns.strides[1]);
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) {
+    Pack<T> pack;
+#pragma unroll
+    for (int j = 0; j < kSide; ++j) pack.lanes[j] = square[j].lanes[i];
+    pack.store(to + i * job.rows.strides[0]);
+  }
+}
+
+// A block owns a tile of up to 2^kTileBits elements. A thread reads along one row and writes along one column.
+constexpr int kTileBits = 12, kSteps = (1 << kTileBits) / kThreads;
+
+template <class From, class To, class Real>
+__global__ void __launch_bounds__(kThreads)
+    transpose_tiles_kernel(const __grid_constant__ Transposition job, To* __restrict__ to,
+                           const From* __restrict__ from, Real alpha, Real beta) {
+  __shared__ Accumulator<From> shared[(1 << kTileBits) + kThreads];
+  const Walk::Place tile = job.tiles.locate(blockIdx.x);
+  const int width = job.width(tile), height = job.height(tile), thread = int(threadIdx.x);
+  const int pitch = (1 << job.row_bits) + 1;  // odd, against bank conflicts
+
+  int row = thread & ((1 << job.row_bits) - 1), column = thread >> job.row_bits, step = kThreads >> job.row_bits;
+  int steps = row < height ? (width - column + step - 1) >> (kThreadBits - job.row_bits) : 0;
+  from += tile.offsets[1] + row * job.rows.strides[1] + column * job.columns.strides[1];
+  From loaded[kSteps];
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i, from += step * job.columns.strides[1])
+    if (i < steps) loaded[i] = *from;
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i)
+    if (i < steps) shared[(column + i * step) * pitch + row] = Accumulator<From>(loaded[i]);
+  __syncthreads();
+
+  column = thread & ((1 << job.column_bits) - 1), row = thread >> job.column_bits, step = kThreads >> job.column_bits;
+  if (column >= width) return;
+  to += tile.offsets[0] + row * job.rows.strides[0] + column * job.columns.strides[0];
+#pragma unroll 4
+  for (; row < height; row += step, to += step * job.rows.strides[0]) {
+    Real value = alpha * shared[column * pitch + row];
+    if (beta != 0) value += beta * Accumulator<To>(*to);
+    *to = To(Accumulator<To>(value));
+  }
+}
+
+int bits_to_cover(int64_t size, int most) {
+  int bits = 0;
+  while (bits < most && (int64_t(1) << bits) < size) ++bits;
+  return bits;
+}
+
+// False if the tensors do not suit.
+bool transpose_squares(Context& context, const Walk& walk, int row_axis, const Input& from, const Output& to) {
+  const int bytes = element_bytes(to.tensor.type), side = kPackBytes / bytes;
+  Walk input_order = walk;
+  std::swap(input_order.axes[0], input_order.axes[row_axis]);
+  if (from.tensor.type != to.tensor.type || bytes == 8 || to.alpha != 1 || to.beta != 0 || !walk.has_runs(0, side) ||
+      !input_order.has_runs(1, side) || !is_aligned(from.data, kPackBytes) || !is_aligned(to.data, kPackBytes))
+    return false;
+  const int side_bits = bits_to_cover(side, kTileBits);
+  const Transposition job(walk, row_axis, side_bits + kSquareColumnBits, side_bits + kSquareRowBits);
+  auto run = [&](auto zero) {
+    using T = decltype(zero);
+    launch(context, transpose_squares_kernel<T>, {unsigned(ceil_div(job.tiles.elements, kThreads / 32)), kThreads}, job,
+           static_cast<T*>(to.data), static_cast<const T*>(from.data));
+  };
+  bytes == 2 ? run(uint16_t{}) : run(uint32_t{});
+  return true;
+}
+
+template <class From, class To>
+void transpose_tiles(Context& context, const Walk& walk, int row_axis, const Input& from, const Output& to) {
+  using Real = decltype(Accumulator<From>() + Accumulator<To>());
+  // Square, unless one axis is short and leaves room for more of the other.
+  const int least_row_bits = bits_to_cover(walk.size(row_axis), kTileBits / 2);
+  const int column_bits = bits_to_cover(walk.size(0), std::min(kThreadBits, kTileBits - least_row_bits));
+  const int row_bits = bits_to_cover(walk.size(row_axis), std::min(kThreadBits, kTileBits - column_bits));
+  const Transposition job(walk, row_axis, column_bits, row_bits);
+  launch(context, transpose_tiles_kernel<From, To, Real>, {unsigned(job.tiles.elements), kThreads}, job,
+         static_cast<To*>(to.data), static_cast<const From*>(from.data), Real(to.alpha), Real(to.beta));
+}
+
+}  // namespace
+
+void convert(Context& context, const Input& from, const Output& to) {
+  const Walk walk{to.tensor, from.tensor};
+  const int row_axis = from.data == nullptr ? 0 : walk.nearest_axis(1);
+  // A tile with fewer elements than threads gains nothing.
+  const bool transposes = row_axis != 0 && walk.size(0) * walk.size(row_axis) >= kThreads;
+  if (transposes && transpose_squares(context, walk, row_axis, from, to)) return;
+  with_type(from.tensor.type, [&](auto from_zero) {
+    with_type(to.tensor.type, [&](auto to_zero) {
+      using From = decltype(from_zero);
+      using To = decltype(to_zero);
+      if (transposes) return transpose_tiles<From, To>(context, walk, row_axis, from, to);
+      elementwise<From, To>(context, to, from, {from.tensor}, Unchanged{});
+    });
+  });
+}
+
+}  // namespace convprim::gpu

@@ -1,0 +1,125 @@
+// out = alpha * f(a, b) + beta * out. A thread owns a run of elements that are neighbours in the output's order, and
+// moves it with one instruction in each tensor where it is contiguous and aligned.
+#pragma once
+#include <algorithm>
+
+#include "runtime/launch.h"
+#include "transform/operands.h"
+#include "transform/pack.cuh"
+#include "transform/walk.h"
+
+namespace convprim::gpu {
+
+constexpr int kElementwiseThreads = 256;
+
+// How a thread reaches its run in one tensor.
+enum class Access { kAbsent, kFlat, kContiguous, kScattered };
+
+struct Elementwise {
+  Walk walk;  // of out, a and b
+  Access access[Walk::kOperands];
+  int run;  // never longer than the innermost axis, so a run lies in two rows at most
+  bool all_flat;
+};
+
+// One thread's elements.
+template <int kLanes>
+class Run {
+ public:
+  DEVICE Run(const Elementwise& job, int64_t index) : job_(job), index_(index) {
+    count_ = int(min(int64_t(job.run), job.walk.elements - index));
+    if (job.all_flat && count_ == kLanes) return;
+    place_ = job.walk.locate(index);
+    in_row_ = int(min(int64_t(count_), job.walk.size(0) - place_.inner[0]));
+    if (in_row_ < count_) next_ = job.walk.locate(index + in_row_);
+  }
+
+  template <int kOperand, class T>
+  DEVICE Pack<T, kLanes> load(const T* data) const {
+    if (is_whole<kOperand>()) return Pack<T, kLanes>::load(data + start<kOperand>());
+    Pack<T, kLanes> pack{};
+    if (job_.access[kOperand] != Access::kAbsent)
+      for_each_lane<kOperand>(data, [&](int lane, const T* element) { pack.lanes[lane] = *element; });
+    return pack;
+  }
+
+  template <class T>
+  DEVICE void store(T* data, const Pack<T, kLanes>& pack) const {
+    if (is_whole<0>()) return pack.store(data + start<0>());
+    for_each_lane<0>(data, [&](int lane, T* element) { *element = pack.lanes[lane]; });
+  }
+
+ private:
+  template <int kOperand>
+  DEVICE bool is_whole() const {
+    const Access access = job_.access[kOperand];
+    return count_ == kLanes && (access == Access::kFlat || access == Access::kContiguous);
+  }
+  template <int kOperand>
+  DEVICE int64_t start() const {
+    return job_.access[kOperand] == Access::kFlat ? index_ : place_.offsets[kOperand];
+  }
+  template <int kOperand, class T, class Visit>
+  DEVICE void for_each_lane(T* data, const Visit& visit) const {
+    T* element = data + place_.offsets[kOperand];
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane, element += job_.walk.axes[0].strides[kOperand]) {
+      if (lane == in_row_) element = data + next_.offsets[kOperand];
+      if (lane < count_) visit(lane, element);
+    }
+  }
+
+  const Elementwise& job_;
+  int64_t index_;
+  int count_, in_row_ = kLanes;
+  Walk::Place place_, next_;
+};
+
+// operation(a, b) takes arrays of Real and leaves f in `a`. Operation::kInputs says whether there is a `b`.
+template <class From, class To, class Real, int kLanes, class Operation>
+__global__ void __launch_bounds__(kElementwiseThreads)
+    elementwise_kernel(const __grid_constant__ Elementwise job, To* out, const From* a, const From* b, Real alpha,
+                       Real beta, const Operation operation) {
+  const int64_t index = (int64_t(blockIdx.x) * kElementwiseThreads + threadIdx.x) * job.run;
+  if (index >= job.walk.elements) return;
+  const Run<kLanes> run(job, index);
+  Pack<From, kLanes> second{};
+  Pack<To, kLanes> prior{};
+  if (beta != 0) prior = run.template load<0>(out);
+  const Pack<From, kLanes> first = run.template load<1>(a);
+  if constexpr (Operation::kInputs == 2) second = run.template load<2>(b);
+
+  Real values[kLanes], others[kLanes];
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) values[i] = first[i], others[i] = second[i];
+  operation(values, others);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) values[i] = beta != 0 ? alpha * values[i] + beta * prior[i] : alpha * values[i];
+  run.store(out, Pack<To, kLanes>::rounded(values));
+}
+
+// Null data reads as zeros.
+template <class From, class To, class Operation>
+void elementwise(Context& context, const Output& out, const Input& a, const Input& b, const Operation& operation) {
+  using Real = decltype(Accumulator<From>() + Accumulator<To>());
+  constexpr int kLanes = std::min(kPackLanes<From>, kPackLanes<To>);
+  Elementwise job{{out.tensor, a.tensor, b.tensor}};
+  const Walk& walk = job.walk;
+  job.run = int(std::min<int64_t>(kLanes, walk.size(0)));
+  job.all_flat = true;
+  const void* pointers[] = {out.data, a.data, b.data};
+  for (int i = 0; i < Walk::kOperands; ++i) {
+    const bool aligned = is_aligned(pointers[i], kLanes * (i == 0 ? sizeof(To) : sizeof(From)));
+    job.access[i] = pointers[i] == nullptr                ? Access::kAbsent
+                    : aligned && walk.is_flat(i)          ? Access::kFlat
+                    : aligned && walk.has_runs(i, kLanes) ? Access::kContiguous
+                                                          : Access::kScattered;
+    job.all_flat = job.all_flat && job.access[i] <= Access::kFlat;
+  }
+  const auto blocks = unsigned(ceil_div(walk.elements, int64_t(job.run) * kElementwiseThreads));
+  launch(context, elementwise_kernel<From, To, Real, kLanes, Operation>, {blocks, kElementwiseThreads}, job,
+         static_cast<To*>(out.data), static_cast<const From*>(a.data), static_cast<const From*>(b.data),
+         Real(out.alpha), Real(out.beta), operation);
+}
+
+}  // namespace convprim::gpu

@@ -1,0 +1,70 @@
+// Neighbouring elements that a thread moves with one instruction.
+#pragma once
+#include "core/data_type.h"
+
+namespace convprim::gpu {
+
+// Whether the card has instructions for pairs of both 16-bit types.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+
+constexpr int kPackBytes = 16;
+template <class T>
+constexpr int kPackLanes = kPackBytes / int(sizeof(T));
+
+template <class T, int kLanes = kPackLanes<T>>
+struct Pack {
+  static constexpr int kBytes = kLanes * int(sizeof(T));
+  using Bits =
+      std::conditional_t<kBytes == 16, uint4,
+                         std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+  T lanes[kLanes];
+
+  DEVICE static Pack load(const T* from) { return bit_cast<Pack>(Bits(*reinterpret_cast<const Bits*>(from))); }
+  DEVICE void store(T* to) const { *reinterpret_cast<Bits*>(to) = bit_cast<Bits>(*this); }
+  DEVICE Accumulator<T> operator[](int lane) const { return Accumulator<T>(lanes[lane]); }
+
+  // Conversions run at an eighth of the rate of arithmetic, so 16-bit lanes are rounded in pairs.
+  template <class Real>
+  DEVICE static Pack rounded(const Real (&values)[kLanes]) {
+    if constexpr (kHasPairs && sizeof(T) == 2 && kLanes > 1) {
+      uint32_t pairs[kLanes / 2];
+#pragma unroll
+      for (int i = 0; i < kLanes / 2; ++i) {
+        const float low = float(values[2 * i]), high = float(values[2 * i + 1]);
+        if constexpr (std::is_same_v<T, Half>) {
+          asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+        } else {
+          asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+        }
+      }
+      return bit_cast<Pack>(pairs);
+    } else {
+      Pack pack;
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) pack.lanes[i] = T(Accumulator<T>(values[i]));
+      return pack;
+    }
+  }
+};
+
+// to = alpha * values + beta * to
+template <class T, class Real, int kLanes>
+DEVICE void blend_pack(T* to, Real (&values)[kLanes], Real alpha, Real beta) {
+#pragma unroll
+  for (Real& value : values) value *= alpha;
+  if (beta != 0) {
+    const auto prior = Pack<T, kLanes>::load(to);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) values[i] += beta * prior[i];
+  }
+  Pack<T, kLanes>::rounded(values).store(to);
+}
+
+inline bool is_aligned(const void* pointer, size_t bytes) { return uintptr_t(pointer) % bytes == 0; }
+
+}  // namespace convprim::gpu
