@@ -12,6 +12,9 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Eigen3 REQUIRED NO_MODULE)
 
+# Whether an element falls in a vector or in the tail of a row depends on the threads, and must not change its rounding.
+set_source_files_properties(cpu/view.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
 add_library(convprim SHARED ${sources})
 add_library(convprim::convprim ALIAS convprim)
 target_include_directories(convprim

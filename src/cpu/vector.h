@@ -53,6 +53,7 @@ constexpr int vector_bytes(InstructionSet set) { return 16 << int(set); }
 
 // The sets as types. Set::run(body) calls body(Set{}) as a function of its own, compiled for the set.
 struct Baseline {
+  static constexpr InstructionSet kName = InstructionSet::kBaseline;
   static constexpr int kBytes = 16, kRegisters = 16;
   template <class Body>
   [[gnu::flatten, gnu::noinline]] static void run(Body&& body) {
@@ -60,6 +61,7 @@ struct Baseline {
   }
 };
 struct Avx2 {
+  static constexpr InstructionSet kName = InstructionSet::kAvx2;
   static constexpr int kBytes = 32, kRegisters = 16;
   template <class Body>
   [[VECTOR_TARGET("avx2,fma"), gnu::flatten, gnu::noinline]] static void run(Body&& body) {
@@ -67,6 +69,7 @@ struct Avx2 {
   }
 };
 struct Avx512 {
+  static constexpr InstructionSet kName = InstructionSet::kAvx512;
   static constexpr int kBytes = 64, kRegisters = 32;
   template <class Body>
   [[VECTOR_TARGET("avx2,fma,avx512f,avx512vl,avx512bw,avx512dq"), gnu::flatten, gnu::noinline]] static void run(
@@ -113,10 +116,22 @@ struct [[gnu::packed, gnu::may_alias]] Unaligned {
   V vector;
 };
 
-// Interleaves the lower (kHalf = 0) or upper halves of two vectors.
+// A part is 16 bytes of a vector. These two shuffles are one instruction each in every set.
+template <class V>
+constexpr int kPartLanes = 16 / sizeof(Element<V>);
+
+// Within each part, interleaves the lower (kHalf = 0) or upper halves of a and b.
 template <int kHalf, class V, size_t... kLane>
-VECTOR_INLINE V zip(const V& a, const V& b, std::index_sequence<kLane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (kLane / 2 + kHalf * kLanes<V> / 2 + kLane % 2 * kLanes<V>)...);
+VECTOR_INLINE V zip_lanes(const V& a, const V& b, std::index_sequence<kLane...> /*lanes*/) {
+  constexpr int kPart = kPartLanes<V>;
+  return __builtin_shufflevector(
+      a, b, (kLane / kPart * kPart + kLane % kPart / 2 + kHalf * kPart / 2 + kLane % 2 * kLanes<V>)...);
+}
+// The even (kOdd = 0) or odd parts of a, then those of b.
+template <int kOdd, class V, size_t... kLane>
+VECTOR_INLINE V unzip_parts(const V& a, const V& b, std::index_sequence<kLane...> /*lanes*/) {
+  constexpr int kPart = kPartLanes<V>;
+  return __builtin_shufflevector(a, b, ((kLane / kPart * 2 + kOdd) * kPart + kLane % kPart)...);
 }
 }  // namespace detail
 
@@ -133,14 +148,23 @@ VECTOR_INLINE void store(Element<V>* to, const V& vector) {
 // Transposes a square of as many vectors as each has lanes.
 template <class V>
 VECTOR_INLINE void transpose(V* rows) {
-  constexpr int kCount = kLanes<V>;
+  constexpr int kCount = kLanes<V>, kPart = detail::kPartLanes<V>;
+  constexpr std::make_index_sequence<kCount> kEachLane;
+  // The first rounds transpose the small squares that the parts make, and the rest move those squares into place.
 #pragma GCC unroll 4
   for (int round = 1; round < kCount; round *= 2) {
     V next[kCount];
 #pragma GCC unroll 8
     for (int i = 0; i < kCount / 2; ++i) {
-      next[2 * i] = detail::zip<0>(rows[i], rows[i + kCount / 2], std::make_index_sequence<kCount>{});
-      next[2 * i + 1] = detail::zip<1>(rows[i], rows[i + kCount / 2], std::make_index_sequence<kCount>{});
+      if (round < kPart) {
+        const int first = i / (kPart / 2) * kPart + i % (kPart / 2);
+        next[2 * i] = detail::zip_lanes<0>(rows[first], rows[first + kPart / 2], kEachLane);
+        next[2 * i + 1] = detail::zip_lanes<1>(rows[first], rows[first + kPart / 2], kEachLane);
+      } else {
+        const int first = i / kPart * 2 * kPart + i % kPart, second = (first + kPart) % kCount;
+        next[i] = detail::unzip_parts<0>(rows[first], rows[second], kEachLane);
+        next[i + kCount / 2] = detail::unzip_parts<1>(rows[first], rows[second], kEachLane);
+      }
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) rows[i] = next[i];

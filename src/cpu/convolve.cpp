@@ -1,0 +1,333 @@
+// A thread takes a run of tasks. For each summed block of a task it packs the two inputs, unless it reads them in
+// place, and runs one matrix product for each combination of the three axes' spans. Then it applies the epilogue.
+#include "cpu/convolve.h"
+
+#include <cstring>
+
+#include "cpu/gemm.h"
+#include "cpu/parallel.h"
+
+namespace convprim::cpu {
+namespace {
+
+constexpr int kLastAxis = kSpatialRank - 1;
+
+// What the threads of one call share.
+struct Call {
+  Call(const Schedule& given, const Buffers& buffers)
+      : schedule(given),
+        epilogue(buffers.epilogue),
+        tasks(given.count_blocks(false)),
+        blocks(given.count_blocks(true)),
+        blocks_per_flush(given.blocks_per_flush()),
+        real_bytes(element_bytes(given.real)),
+        keeps_filter(given.keeps_filter()) {
+    const bool transposed = schedule.pass == Pass::kBackwardData;
+    void* const pointers[kRoles] = {transposed ? buffers.y : buffers.x, buffers.w, transposed ? buffers.x : buffers.y};
+    WorkspaceLayout layout;
+    for (const Role role : {kImage, kFilter, kResult}) {
+      tensors[role] = view_of(role, pointers[role]);
+      if (!schedule.operands[role].packed) continue;
+      packings[role] = schedule.packing(role);
+      packed_at[role] = layout.add(bytes_of(role) * (role == kFilter && keeps_filter ? blocks : 1));
+    }
+    if (blocks > blocks_per_flush) totals_at = layout.add(packings[schedule.c].elements * sizeof(double));
+    for (int axis = 0; axis < kSpatialRank; ++axis) {
+      const int64_t most = schedule.axes[axis].most_spans(schedule.sizes[kPixelD + axis], schedule.sizes[kTapD + axis]);
+      spans_at[axis] = layout.add(most * sizeof(Span));
+    }
+    scratch_bytes = layout.bytes();
+  }
+
+  View view_of(Role role, const void* pointer) const {
+    const Operand& operand = schedule.operands[role];
+    char* data = static_cast<char*>(const_cast<void*>(pointer));  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+    return {data + operand.offset * element_bytes(operand.type), operand.type, operand.strides};
+  }
+  size_t bytes_of(Role role) const { return size_t(packings[role].elements) * real_bytes; }
+
+  const Schedule& schedule;
+  const Epilogue<double>& epilogue;
+  int64_t tasks, blocks, blocks_per_flush;
+  int real_bytes;
+  bool keeps_filter;
+  View tensors[kRoles];
+  Packing packings[kRoles];
+  size_t packed_at[kRoles] = {}, totals_at = 0, spans_at[kSpatialRank] = {}, scratch_bytes = 0;
+};
+
+class Worker {
+ public:
+  Worker(const Call& call, char* scratch) : call_(call), schedule_(call.schedule), scratch_(scratch) {}
+
+  // Lanes that packing leaves out are multiplied all the same, and stale bits there could be slow subnormal numbers.
+  void clear_spare_lanes() const {
+    for (const Role role : {schedule_.a, schedule_.b}) {
+      const int64_t copies = role == kFilter && call_.keeps_filter ? call_.blocks : 1;
+      if (call_.packings[role].has_spare_lanes) std::memset(packed(role), 0, call_.bytes_of(role) * copies);
+    }
+  }
+
+  char* packed(Role role) const { return scratch_ + call_.packed_at[role]; }
+
+  // `sums` holds the task's packed block, unless the output is written in place.
+  void start(int64_t task, char* sums) {
+    const Range group = ranges_[kGroup], channels = ranges_[kOut];
+    choose_block(task, false);
+    has_filter_ = call_.keeps_filter && group.begin == ranges_[kGroup].begin && channels.end == ranges_[kOut].end;
+    locate(schedule_.c, sums);
+    sums_ = sums;
+  }
+
+  void sum(Range blocks) {
+    const bool flushes = blocks.size() > call_.blocks_per_flush;
+    if (flushes) std::fill_n(totals(), call_.packings[schedule_.c].elements, 0.0);
+    if (!schedule_.overwrites) std::memset(sums_, 0, call_.bytes_of(schedule_.c));
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+      choose_block(block, true);
+      add_block(block, schedule_.overwrites && block == blocks.begin);
+      const bool last = block + 1 == blocks.end;
+      if (flushes && (last || (block + 1 - blocks.begin) % call_.blocks_per_flush == 0)) flush(last);
+    }
+  }
+
+  void finish() const {
+    const Epilogue<double>& epilogue = call_.epilogue;
+    const InstructionSet set = schedule_.set;
+    const Block& sums = blocks_[schedule_.c];
+    const View output = call_.tensors[schedule_.c].from(sums.corner);
+    if (epilogue.only_scales()) {
+      if (sums.view.data != output.data || epilogue.alpha != 1)
+        copy(set, sums.sizes, sums.view, output, epilogue.alpha);
+      return;
+    }
+    if (epilogue.alpha != 1) copy(set, sums.sizes, sums.view, sums.view, epilogue.alpha);
+    if (epilogue.residual != nullptr)
+      add(set, sums.sizes, call_.view_of(schedule_.c, epilogue.residual).from(sums.corner), sums.view, epilogue.beta);
+    if (epilogue.bias != nullptr) {
+      View bias{static_cast<char*>(const_cast<void*>(epilogue.bias)),  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+                epilogue.bias_is_float ? DataType::kFloat : output.type};
+      bias.strides[kGroupDim] = schedule_.extents[kOut] * epilogue.bias_stride;
+      bias.strides[kChannelDim] = epilogue.bias_stride;
+      add(set, sums.sizes, bias.from(sums.corner), sums.view);
+    }
+    if (epilogue.activation.mode != ActivationMode::kIdentity)
+      activate(set, sums.sizes, sums.view, epilogue.activation);
+    if (sums.view.data != output.data) copy(set, sums.sizes, sums.view, output);
+  }
+
+ private:
+  // The part of an operand in use. The view starts at the corner.
+  struct Block {
+    Sizes corner, sizes;
+    View view;
+  };
+
+  double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.totals_at); }
+
+  // Pixels count fastest, so that neighbouring tasks have the same part of the filter.
+  void choose_block(int64_t number, bool summed) {
+    for (const Index index : {kPixelW, kPixelH, kPixelD, kBatch, kTapW, kTapH, kTapD, kIn, kOut, kGroup}) {
+      if (schedule_.is_summed(index) != summed) continue;
+      const int64_t pieces = schedule_.pieces[index];
+      ranges_[index] = pieces == 1 ? Range{0, schedule_.extents[index]} : schedule_.piece(index, number % pieces);
+      if (pieces > 1) number /= pieces;
+    }
+  }
+
+  void locate(Role role, char* memory) {
+    Block& block = blocks_[role];
+    for (int dim = 0; dim < kViewRank; ++dim) {
+      const Range range =
+          role == kImage && dim > 0 && dim <= kSpatialRank ? inputs_[dim - 1] : ranges_[kIndexOf[role][dim]];
+      block.corner[dim] = range.begin, block.sizes[dim] = range.size();
+    }
+    const Packing& packing = call_.packings[role];
+    block.view = schedule_.operands[role].packed
+                     ? View{memory + packing.origin * call_.real_bytes, schedule_.real, packing.strides}
+                     : call_.tensors[role].from(block.corner);
+  }
+
+  void pack(Role role) const {
+    const Block& block = blocks_[role];
+    const View source = call_.tensors[role].from(block.corner);
+    if (role != schedule_.b || !schedule_.is_paneled()) return copy(schedule_.set, block.sizes, source, block.view);
+    const int dim = schedule_.operands[role].packed_order[0];
+    const int64_t panel_lanes = int64_t(schedule_.panel_vectors()) * schedule_.width();
+    Sizes sizes = block.sizes;
+    View panel = block.view;
+    for (int64_t lane = 0; lane < block.sizes[dim]; lane += panel_lanes) {
+      sizes[dim] = std::min(panel_lanes, block.sizes[dim] - lane);
+      copy(schedule_.set, sizes, source.from(dim, lane), panel);
+      panel.data += call_.packings[role].panel_stride * call_.real_bytes;
+    }
+  }
+
+  // Also finds the inputs that the spans read. Returns whether there are any.
+  bool list_spans() {
+    bool any = true;
+    for (int axis = 0; axis < kSpatialRank; ++axis) {
+      Span* first = reinterpret_cast<Span*>(scratch_ + call_.spans_at[axis]);
+      spans_[axis] = first;
+      spans_end_[axis] = schedule_.axes[axis].list_spans(ranges_[kPixelD + axis], ranges_[kTapD + axis], first);
+      Range read{schedule_.axes[axis].inputs(), 0};
+      for (const Span* span = first; span != spans_end_[axis]; ++span) {
+        if (span->outputs == 0 || span->taps == 0) continue;
+        const int64_t reach = (span->outputs - 1) * span->input_per_output + (span->taps - 1) * span->input_per_tap;
+        read = {std::min(read.begin, span->input), std::max(read.end, span->input + reach + 1)};
+      }
+      any = any && read.size() > 0;
+      inputs_[axis] = read.size() > 0 ? read : Range{};
+    }
+    return any;
+  }
+
+  void add_block(int64_t number, bool overwrites) {
+    const bool reads_image = list_spans();
+    for (const Role role : {schedule_.a, schedule_.b}) {
+      const bool kept = role == kFilter && call_.keeps_filter;
+      locate(role, packed(role) + (kept ? number * call_.bytes_of(role) : 0));
+      if (schedule_.operands[role].packed && (kept ? !has_filter_ : reads_image)) pack(role);
+    }
+    Product product;
+    product.panel_vectors = schedule_.panel_vectors();
+    product.panel_stride = schedule_.is_paneled() ? call_.packings[schedule_.b].panel_stride
+                                                  : int64_t(product.panel_vectors) * schedule_.width();
+    product.a_has_lanes = schedule_.lanes == Lanes::kGroups;
+    product.rows_overlap = schedule_.axes[kLastAxis].cut == Cut::kByInput;
+    product.overwrites = overwrites;
+    for (const Span* d = spans_[0]; d != spans_end_[0]; ++d)
+      for (const Span* h = spans_[1]; h != spans_end_[1]; ++h)
+        for (const Span* w = spans_[2]; w != spans_end_[2]; ++w) add_spans({d, h, w}, product);
+  }
+
+  void add_spans(const std::array<const Span*, kSpatialRank>& spans, Product& product) const {
+    int64_t counts[kIndices], strides[kIndices][kRoles] = {}, offsets[kRoles] = {};
+    for (const Role role : {kImage, kFilter, kResult}) {
+      for (const int dim : {0, kGroupDim, kChannelDim}) {
+        counts[kIndexOf[role][dim]] = blocks_[role].sizes[dim];
+        strides[kIndexOf[role][dim]][role] = blocks_[role].view.strides[dim];
+      }
+    }
+    bool empty = false;
+    for (int axis = 0; axis < kSpatialRank; ++axis) {
+      const Span& span = *spans[axis];
+      const int dim = axis + 1, pixel = kPixelD + axis, tap = kTapD + axis;
+      auto place = [&](Role role, int64_t position) {
+        offsets[role] += (position - blocks_[role].corner[dim]) * blocks_[role].view.strides[dim];
+        return blocks_[role].view.strides[dim];
+      };
+      const int64_t image_stride = place(kImage, span.outputs > 0 && span.taps > 0 ? span.input : inputs_[axis].begin);
+      counts[pixel] = span.outputs, counts[tap] = span.taps;
+      strides[pixel][kImage] = span.input_per_output * image_stride;
+      strides[tap][kImage] = span.input_per_tap * image_stride;
+      strides[pixel][kResult] = span.output_step * place(kResult, span.output);
+      strides[tap][kFilter] = span.tap_step * place(kFilter, span.tap);
+      empty = empty || span.outputs == 0 || span.taps == 0;
+    }
+    if (empty && !product.overwrites) return;
+
+    product.lanes = counts[schedule_.lane_index];
+    counts[schedule_.lane_index] = 1;
+    if (product.rows_overlap) product.lanes = schedule_.sizes[kOut] * ranges_[kTapW].size();
+    if (schedule_.lane_index == kIn && strides[kTapW][kImage] == product.lanes &&
+        strides[kTapW][kFilter] == product.lanes)
+      product.lanes *= std::exchange(counts[kTapW], 1);
+    product.rows.size = product.depth.size = product.batch.size = 0;
+    auto push = [&](int index) {
+      const Loop loop{counts[index], strides[index][schedule_.a], strides[index][schedule_.b],
+                      strides[index][schedule_.c]};
+      const bool is_row =
+          schedule_.c != kFilter ? index <= kPixelW : index != kGroup && (index == kOut) == (schedule_.a == kResult);
+      (schedule_.is_summed(index) ? product.depth : is_row ? product.rows : product.batch).push(loop);
+    };
+    for (const int index : {kGroup, kOut, kBatch, kPixelD, kPixelH, kPixelW}) push(index);
+    if (schedule_.taps_innermost) push(kIn);
+    for (const int index : {kTapD, kTapH, kTapW}) push(index);
+    if (!schedule_.taps_innermost) push(kIn);
+
+    auto start_of = [&](Role role) { return blocks_[role].view.data + offsets[role] * call_.real_bytes; };
+    product.a = start_of(schedule_.a), product.b = start_of(schedule_.b), product.c = start_of(schedule_.c);
+    multiply(schedule_.set, schedule_.real, product);
+  }
+
+  // Moves the float sums into the totals. The last time, it moves the totals back.
+  void flush(bool last) const {
+    auto* sums = reinterpret_cast<float*>(sums_);
+    double* total = totals();
+    for (int64_t i = 0; i < call_.packings[schedule_.c].elements; ++i) {
+      total[i] += sums[i];
+      sums[i] = last ? float(total[i]) : 0;
+    }
+  }
+
+  const Call& call_;
+  const Schedule& schedule_;
+  char *scratch_, *sums_ = nullptr;
+  Range ranges_[kIndices], inputs_[kSpatialRank];
+  Block blocks_[kRoles] = {};
+  const Span *spans_[kSpatialRank] = {}, *spans_end_[kSpatialRank] = {};
+  bool has_filter_ = false;  // from the task before
+};
+
+struct PartialSums : Scratch {};
+
+// Each split of each task leaves a packed block of sums. They are added in order, into those of the first split.
+void convolve_in_splits(const Call& call, Context& context) {
+  const Schedule& schedule = call.schedule;
+  const int64_t splits = schedule.splits, block_bytes = int64_t(call.bytes_of(schedule.c));
+  const int64_t split_elements = call.tasks * call.packings[schedule.c].elements;
+  char* const partial = context.state<PartialSums>().reserve(splits * call.tasks * block_bytes);
+  parallel_runs(context, splits * call.tasks, call.scratch_bytes, [&](int64_t begin, int64_t end, char* scratch) {
+    Worker worker(call, scratch);
+    worker.clear_spare_lanes();
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t split = item / call.tasks;
+      char* const sums = partial + item * block_bytes;
+      if (schedule.overwrites) std::memset(sums, 0, block_bytes);  // the gaps in it are added up too
+      worker.start(item % call.tasks, sums);
+      worker.sum({call.blocks * split / splits, call.blocks * (split + 1) / splits});
+    }
+  });
+  constexpr int64_t kShare = 1024;  // elements: worth a thread, and within its nearest cache
+  const View first{partial, schedule.real, {1, split_elements}};
+  parallel_for(context, ceil_div(split_elements, kShare), [&](int64_t share) {
+    const View sums = first.from(0, share * kShare);
+    const Sizes sizes{std::min(kShare, split_elements - share * kShare), 1, 1, 1, 1, 1};
+    for (int64_t split = 1; split < splits; ++split) add(schedule.set, sizes, sums.from(1, split), sums);
+  });
+  parallel_for(context, call.tasks, [&](int64_t task) {
+    Worker worker(call, nullptr);
+    worker.start(task, partial + task * block_bytes);
+    worker.finish();
+  });
+}
+
+}  // namespace
+
+void convolve(Schedule schedule, const Buffers& buffers, Context& context) {
+  // The residual may be the output, which must then outlast the sums.
+  if (buffers.epilogue.residual != nullptr) schedule.operands[schedule.c].packed = true;
+  schedule.share_among(context.threads());
+  const Call call(schedule, buffers);
+  if (schedule.splits > 1) return convolve_in_splits(call, context);
+  parallel_runs(context, call.tasks, call.scratch_bytes, [&](int64_t begin, int64_t end, char* scratch) {
+    Worker worker(call, scratch);
+    worker.clear_spare_lanes();
+    for (int64_t task = begin; task < end; ++task) {
+      worker.start(task, worker.packed(schedule.c));
+      worker.sum({0, call.blocks});
+      worker.finish();
+    }
+  });
+}
+
+void offer_plans(const Problem& problem, Lanes lanes, const char* prefix, std::vector<Plan>& plans) {
+  for_each_instruction_set([&](InstructionSet set) {
+    const Schedule schedule(problem, set, lanes);
+    plans.push_back({std::string(prefix) + set_name(set), schedule.microseconds(), 0, 0,
+                     [schedule](const Buffers& buffers, Context& context) { convolve(schedule, buffers, context); }});
+  });
+}
+
+}  // namespace convprim::cpu

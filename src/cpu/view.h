@@ -1,0 +1,36 @@
+// A box of elements with any strides, and what one thread does to such boxes: the packing that hides layout and type
+// from the micro-kernel.
+#pragma once
+#include <array>
+
+#include "core/activation.h"
+#include "cpu/vector.h"
+
+namespace convprim::cpu {
+
+// A tensor's five axes, and the groups as an axis of their own.
+constexpr int kViewRank = 6;
+using Sizes = std::array<int64_t, kViewRank>;
+
+struct View {
+  char* data = nullptr;
+  DataType type = DataType::kFloat;
+  Sizes strides = {};
+
+  View from(int dim, int64_t index) const { return {data + index * strides[dim] * element_bytes(type), type, strides}; }
+  View from(const Sizes& corner) const {
+    int64_t offset = 0;
+    for (int dim = 0; dim < kViewRank; ++dim) offset += corner[dim] * strides[dim];
+    return {data + offset * element_bytes(type), type, strides};
+  }
+};
+
+// to = scale * from, and to += scale * from. The types are both double, or one is float and the other is not double.
+// The two views are one and the same, or share no element.
+void copy(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale = 1);
+void add(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale = 1);
+
+// In place, on float or double.
+void activate(InstructionSet set, const Sizes& sizes, const View& view, const Activation<double>& activation);
+
+}  // namespace convprim::cpu

@@ -1,0 +1,75 @@
+// The host's solvers, at sizes where they cut a problem into blocks, split its sums and share it among threads.
+#include <cmath>
+
+#include "harness/harness.h"
+
+namespace {
+
+// Each is past some limit of one block. Random cases are too small for that.
+const char* const kCasesOfManyBlocks[] = {
+    "n=2 c=20 k=36 size=60x70 filter=1x2 pad=0x1",
+    "c=530 k=70 size=3x4 filter=3 pad=1 flip",
+    "n=2 c=3 k=5 size=101x120 filter=5x3 stride=2x3 pad=2",
+    "n=2 c=40 k=40 groups=40 size=50x60 filter=3 pad=1",
+    "c=36 k=72 groups=18 size=5x20x23 filter=2x3x2 stride=1x2x1 dilation=2x1x3 pad=1",
+    "c=2 k=2 size=3000 filter=700 pad=350",
+    "c=16 k=16 size=9x9 filter=7 pad=3",
+    "c=9 k=17 size=30000 filter=2 dilation=20000 stride=50 pad=400"};
+
+std::vector<Route> host_routes(const Convolution& convolution) {
+  std::vector<Route> routes;
+  for (const char* solver : {"direct.host", "im2col.host", "implicit_gemm.host"})
+    for (const Route& route : routes_of(convolution, solver)) routes.push_back(route);
+  return routes;
+}
+
+}  // namespace
+
+HOST_TEST("problems of many blocks", "[cpu]") {
+  const char* const variations[] = {"layout=nchw", "layout=nhwc type=bfloat16 alpha=2 beta=-1", "layout=nhwc"};
+  size_t turn = 0;
+  for (const Case c : kCasesOfManyBlocks) {
+    const Case varied = c.with(variations[turn++ % std::size(variations)]);
+    for (const char* solver : {"direct.host", "im2col.host", "implicit_gemm.host"})
+      CHECK(check(device, varied, solver).count() > 0);
+  }
+}
+
+HOST_TEST("results do not depend on the number of threads", "[cpu]") {
+  bool channels_last = false;
+  for (const Case c : kCasesOfManyBlocks) {
+    channels_last = !channels_last;
+    for (const char* pass : {"pass=forward bias beta=0.3", "pass=data", "pass=filter"}) {
+      Convolution convolution(device, c.with(pass).with(channels_last ? "layout=nhwc alpha=0.7" : "layout=nchw"));
+      convolution.randomize(Data::kReals);
+      for (const Route& route : host_routes(convolution)) {
+        if (route.algorithm == CONVPRIM_ALGO_IM2COL) continue;  // its GEMM is that of implicit GEMM
+        INFO(convolution.problem().text() << " on " << route.text());
+        Buffer::Image alone;
+        for (const int threads : {1, 7}) {
+          ok(convprimSetHostThreads(device, threads));
+          ok(convolution.run(route));
+          if (threads == 1) alone = convolution.output().buffer().download();
+        }
+        CHECK((convolution.output().buffer().download() == alone));
+      }
+    }
+  }
+  ok(convprimSetHostThreads(device, 0));
+}
+
+HOST_TEST("a long sum of equal terms does not drift", "[cpu]") {
+  for (const char* text :
+       {"pass=filter n=4 size=1000x1000", "pass=forward c=600000 size=1", "pass=data k=60000 size=9 filter=9 pad=4"}) {
+    Convolution convolution(device, text);
+    for (DeviceTensor* tensor : {&convolution.x, &convolution.w, &convolution.y})
+      tensor->write(Values(tensor->dims(), 0.1));
+    const Values exact = convolution.expected().exact;
+    for (const Route& route : host_routes(convolution)) {
+      if (route.algorithm == CONVPRIM_ALGO_IM2COL) continue;
+      INFO(text << " on " << route.text());
+      ok(convolution.run(route));
+      CHECK(mismatch(convolution.output().read(), exact, kFloat, {0, 5e-6}) == "");
+    }
+  }
+}
