@@ -1,0 +1,24 @@
+// The launchers of the depthwise kernels.
+#pragma once
+#include "core/solver.h"
+#include "direct/depthwise/job.h"
+
+namespace convprim::depthwise {
+
+// Which kernel runs a job, and on what grid.
+struct Launch {
+  DataType type = DataType::kFloat;
+  Core core = Core::kScalar;
+  int strip = 0;  // its length
+  int taps = 0;   // the length to which the scalar core pads segments in backward-filter
+  int blocks = 0, threads = 0, shared_bytes = 0;
+};
+
+// Forward and backward-data.
+void launch_data(Context& context, const Launch& how, const Job& job, const void* in, const void* w, void* out,
+                 const Epilogue<float>& epilogue);
+
+void launch_filter(Context& context, const Launch& how, const Job& job, const Reduction& reduction, const void* x,
+                   const void* dy, void* target, const Epilogue<float>& epilogue);
+
+}  // namespace convprim::depthwise

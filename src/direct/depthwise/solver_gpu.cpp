@@ -1,0 +1,68 @@
+// direct.depthwise: one channel of x in each group, in either layout, at the speed of memory.
+#include <algorithm>
+#include <memory>
+
+#include "core/error.h"
+#include "direct/depthwise/tiling.h"
+#include "gpu/partial_sums.h"
+
+namespace convprim::depthwise {
+namespace {
+
+void run(const Problem& problem, const Program& program, const Buffers& buffers, Context& context) {
+  const auto epilogue = buffers.epilogue.as<float>();
+  if (problem.pass != Pass::kBackwardFilter) {
+    const void* in = problem.pass == Pass::kForward ? buffers.x : buffers.y;
+    launch_data(context, program.launch, program.job, in, buffers.w, buffers.output(problem.pass), epilogue);
+    return;
+  }
+  const Reduction& reduction = program.reduction;
+  const bool is_split = reduction.splits > 1;
+  launch_filter(context, program.launch, program.job, reduction, buffers.x, buffers.y,
+                is_split ? buffers.workspace : buffers.w, is_split ? Epilogue<float>{} : epilogue);
+  if (is_split)
+    add_partial_sums(context, reduction.target, buffers.workspace, reduction.splits, problem.w, buffers.w,
+                     buffers.epilogue);
+}
+
+Refusal offer(const Request& request, Core core, int strip, const char* variant, std::vector<Plan>& plans) {
+  constexpr Refusal kTooLarge = "has a window too large for shared memory";
+  constexpr size_t kMostSplits = 1 << 16;
+  const Problem& problem = request.problem;
+  Shape shape;
+  if (const Refusal refusal = describe(request, core, strip, shape)) return refusal;
+  const size_t most_splits =
+      std::clamp<size_t>(request.workspace_limit / partial_sums_bytes(problem.w, 1), 1, kMostSplits);
+  const Choice choice = choose_tiling(shape, request.device, int(most_splits));
+  if (choice.microseconds == 0) return kTooLarge;
+  const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
+  if (program->launch.shared_bytes > request.device.shared_bytes) return kTooLarge;
+
+  Plan plan{variant, choice.microseconds};
+  if (choice.tiling.splits > 1) plan.workspace = partial_sums_bytes(problem.w, choice.tiling.splits);
+  plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };
+  plans.push_back(std::move(plan));
+  return nullptr;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  if (problem.group_channels() != 1) return "needs one input channel in each group";
+  if (problem.type() == DataType::kDouble) return "needs float or 16-bit data";
+  if (request.device.capability < 80) return "needs compute capability 8.0";
+  if (problem.math == Math::kStrict) return "multiplies by padding, which STRICT does not allow";
+  if (problem.type() == DataType::kFloat) {
+    const Refusal refusal = offer(request, Core::kScalar, 7, "scalar7", plans);
+    if (refusal == nullptr) offer(request, Core::kScalar, 14, "scalar14", plans);
+    return refusal;
+  }
+  const bool is_last = layout_of(problem) == Layout::kChannelsLast;
+  const Refusal refusal =
+      offer(request, is_last ? Core::kDiagonal : Core::kBanded, 7, is_last ? "diagonal" : "banded", plans);
+  return offer(request, Core::kScalar, 7, "scalar7", plans) == nullptr ? nullptr : refusal;
+}
+
+const Registration kRegistration({"direct.depthwise", Algorithm::kDirect, Processor::kGpu, plan});
+
+}  // namespace
+}  // namespace convprim::depthwise

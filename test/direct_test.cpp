@@ -1,0 +1,62 @@
+// The direct backend on the GPU, at the edges of its tiles, chunks and segments.
+#include "harness/harness.h"
+
+namespace {
+
+// Runs a depthwise layer in both layouts, in float and in a 16-bit type.
+void check_depthwise(const Device& device, int64_t channels, const std::string& words, int64_t multiplier = 1) {
+  Case c = words;
+  c.c = c.groups = channels, c.k = channels * multiplier;
+  for (const char* variant :
+       {"layout=nchw", "layout=nhwc", "layout=nchw type=bfloat16", "layout=nhwc type=half float_dw"}) {
+    INFO(c.with(variant).text());
+    CHECK(check(device, c.with(variant), "direct.depthwise").count() > 0);
+  }
+}
+
+}  // namespace
+
+GPU_TEST("the general direct kernels match the oracle on random cases", "[direct]") {
+  expect_every_solver_ran(sweep(device, {200, {}, "direct.general"}), "direct.general");
+}
+
+GPU_TEST("the depthwise kernels match the oracle on random cases", "[direct]") {
+  auto make_depthwise = [](Case& c, Random&) {
+    c.k = c.k / c.groups > 3 ? c.c : c.c * (c.k / c.groups);
+    c.groups = c.c;
+    return true;
+  };
+  const Sweep options{400,
+                      {Family::kDepthwise, Family::kAnything, Family::kDepthwise, Family::kSequence, Family::kVolume},
+                      "direct.depthwise",
+                      make_depthwise};
+  expect_every_solver_ran(sweep(device, options), "direct.depthwise");
+}
+
+GPU_TEST("depthwise planes of every alignment", "[direct]") {
+  check_depthwise(device, 40, "n=5 size=14x14 filter=7 pad=3");
+  check_depthwise(device, 24, "n=3 size=7x7 filter=13 pad=6");
+  check_depthwise(device, 54, "n=2 size=5x12x24 filter=3 pad=1");
+  check_depthwise(device, 7, "n=2 size=29x75 filter=5 pad=2 alpha=2 beta=-1");
+  check_depthwise(device, 8, "size=130x200 filter=3 pad=1 flip");
+}
+
+GPU_TEST("depthwise strides, dilations and multipliers", "[direct]") {
+  check_depthwise(device, 16, "n=2 size=56x56 filter=3 stride=2 pad=1");
+  check_depthwise(device, 16, "n=2 size=33x33 filter=3 dilation=12 pad=12");
+  check_depthwise(device, 8, "n=2 size=42x40 filter=7 dilation=3 pad=9");
+  check_depthwise(device, 8, "n=2 size=31x34 filter=2x11 stride=3x2 dilation=2x3 pad=4x17");
+  check_depthwise(device, 6, "n=2 size=20x22 filter=3 stride=2 pad=1", 3);
+}
+
+GPU_TEST("depthwise sequences", "[direct]") {
+  check_depthwise(device, 72, "n=2 size=2048 filter=4 pad=3");
+  check_depthwise(device, 32, "n=3 size=1000 filter=31 pad=15");
+  check_depthwise(device, 9, "size=777 filter=64 pad=63 after=0");
+  check_depthwise(device, 65536, "size=4 filter=2 pad=1 after=0");
+}
+
+GPU_TEST("depthwise epilogues", "[direct]") {
+  check_depthwise(device, 20, "n=2 size=15x18 filter=3 pad=1 bias beta=0.5 activation=relu");
+  check_depthwise(device, 20, "n=2 size=100 filter=4 pad=3 after=0 float_bias activation=silu");
+}
