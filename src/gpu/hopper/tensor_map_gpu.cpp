@@ -31,7 +31,8 @@ struct Encoding {
     type = view.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypes[int(view.type)];
     swizzle = view.swizzle_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CUtensorMapSwizzle(view.swizzle_bytes / 32);
     for (int i = 0; i < view.rank; ++i) dims[i] = view.dims[i];
-    for (int i = 1; i < view.rank; ++i) strides[i - 1] = view.strides[i] * element_bytes(view.type);
+    // An axis of size 1 has no stride to speak of, and gets the least that the driver accepts.
+    for (int i = 1; i < view.rank; ++i) strides[i - 1] = dims[i] > 1 ? view.strides[i] * element_bytes(view.type) : 16;
   }
 };
 

@@ -1,0 +1,386 @@
+// Forward and backward-data on wgmma, for half and bfloat16.
+//
+// A block stays on its multiprocessor and takes every gridDim-th item. Its first warpgroup produces: one ring holds
+// patches of the input, 64 channels each, and another holds the filter, one tap of 64 channels to a slot. The other
+// two warpgroups consume whole tiles in turn, with filters as wgmma's rows and pixels as its columns.
+//
+// A run of pixels gets one patch per tap, which the copy engine builds in im2col mode. A strip or a row gets one patch
+// with its halo for all the taps of a plane, and each tap is a shifted descriptor over it.
+#include "gpu/hopper/pipeline.cuh"
+#include "gpu/hopper/wgmma.cuh"
+#include "implicit_gemm/hopper/data_kernel.h"
+#include "implicit_gemm/hopper/load.cuh"
+#include "implicit_gemm/hopper/store.cuh"
+#include "runtime/launch.h"
+
+namespace convprim::hopper {
+namespace {
+
+constexpr int kThreads = 384, kProducerRegisters = 40, kConsumerRegisters = 232;
+constexpr int kFilterWarp = 3;  // the warps before it load patches
+
+// Calls body(item, phase) for this block's tiles, in the order that all its warps follow.
+template <class Body>
+DEVICE void for_each_tile(const Schedule& schedule, Body body) {
+#pragma unroll 1
+  for (int item = int(blockIdx.x); item < schedule.items; item += int(gridDim.x))
+#pragma unroll 1
+    for (int phase = 0; phase < schedule.phases; ++phase) body(item, phase);
+}
+
+// Calls body(d, channel) for each tap along D and each block of channels: the outer order of the reduction.
+template <class Body>
+DEVICE void for_each_plane(const DataParameters& parameters, const Work& work, Body body) {
+  if (work.taps[1].count == 0 || work.taps[2].count == 0) return;
+#pragma unroll 1
+  for (int d = 0; d < work.taps[0].count; ++d)
+#pragma unroll 1
+    for (int channel = 0; channel < parameters.group_channels; channel += kBlock) body(d, channel);
+}
+
+// ---- Producers ----
+
+DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, Ring ring) {
+  const Schedule& schedule = parameters.schedule;
+  const Walk* walks = schedule.walks;
+  for_each_tile(schedule, [&](int item, int phase) {
+    const Work work = schedule.work(item, phase);
+    Pixel start = schedule.tiles.pixel(work.pixel_tile, 0);
+#pragma unroll
+    for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * walks[i].stride + walks[i].lower;
+    for_each_plane(parameters, work, [&](int d, int channel) {
+      channel += work.group * parameters.group_channels;
+      const int depth = work.taps[0].first_offset + d * walks[0].dilation;
+      auto slot = [&] { return patches + ring.slot * parameters.patch_slot_bytes; };
+      if (schedule.tiles.shape != TileShape::kRun) {
+        tma_load(slot(), parameters.input_map, ring.acquire(parameters.patch_bytes),
+                 {channel, start.at[2], start.at[1], start.at[0] + depth, start.n});
+        ring.next();
+        return;
+      }
+#pragma unroll 1
+      for (int h = 0; h < work.taps[1].count; ++h)
+#pragma unroll 1
+        for (int w = 0; w < work.taps[2].count; ++w, ring.next())
+          load_im2col(slot(), parameters.input_map, parameters.im2col_rank, ring.acquire(parameters.patch_bytes),
+                      channel, start, depth, work.taps[1].first_offset + h * walks[1].dilation,
+                      work.taps[2].first_offset + w * walks[2].dilation);
+    });
+  });
+}
+
+// A filter of one tap over a channels-first input. Each warp loads one box of 64 pixels.
+DEVICE void produce_planes(const DataParameters& parameters, uint32_t patches, Ring ring, int warp) {
+  const Schedule& schedule = parameters.schedule;
+  for_each_tile(schedule, [&](int item, int phase) {
+    const Work work = schedule.work(item, phase);
+    const int first = work.group * parameters.group_channels;
+    for_each_plane(parameters, work, [&](int, int channel) {
+      ring.wait_empty();
+      load_planes<32>(patches + ring.slot * parameters.patch_slot_bytes + warp * kBoxBytes, parameters.planes,
+                      schedule.tiles, work.pixel_tile, warp * kBlock, first + channel,
+                      first + parameters.group_channels, int{kBlock}, int(threadIdx.x % 32));
+      barrier_arrive_after_copies(ring.full(ring.slot));
+      ring.next();
+    });
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
+}
+
+// The map is (C, taps, K, groups) in both passes. Backward-data reads the same boxes as an MN-major operand.
+template <int kBlocks>
+DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, Ring ring) {
+  const Schedule& schedule = parameters.schedule;
+  const Walk* walks = schedule.walks;
+  for_each_tile(schedule, [&](int item, int phase) {
+    if (parameters.resident && item != int(blockIdx.x)) return;
+    const Work work = schedule.work(item, phase);
+    const int first_tap = work.taps[0].first_tap + work.taps[1].first_tap + work.taps[2].first_tap;
+    for_each_plane(parameters, work, [&](int d, int channel) {
+#pragma unroll 1
+      for (int h = 0; h < work.taps[1].count; ++h)
+#pragma unroll 1
+        for (int w = 0; w < work.taps[2].count; ++w, ring.next()) {
+          const int tap = first_tap + d * walks[0].tap_step + h * walks[1].tap_step + w * walks[2].tap_step;
+          const uint32_t full = ring.acquire(kBlocks * kBoxBytes), slot = filters + ring.slot * kBlocks * kBoxBytes;
+          if (!parameters.backward) {
+            tma_load(slot, parameters.filter_map, full, {channel, tap, work.first_filter, work.group});
+            continue;
+          }
+#pragma unroll
+          for (int m = 0; m < kBlocks; ++m)
+            tma_load(slot + m * kBoxBytes, parameters.filter_map, full,
+                     {work.first_filter + m * kBlock, tap, channel, work.group});
+        }
+    });
+  });
+}
+
+// ---- Consumers ----
+
+// A tile's reduction: `patches` patches of `steps` steps each, whose taps lie in rows of `row_taps`.
+struct Reduction {
+  int patches, steps, row_taps;
+  int first_offset;  // bytes from the start of a patch to its first tap
+
+  DEVICE Reduction(const DataParameters& parameters, const Work& work) {
+    const int taps = work.taps[1].count * work.taps[2].count;
+    const bool halo = parameters.schedule.tiles.shape != TileShape::kRun;
+    patches = work.taps[0].count * ceil_div(parameters.group_channels, kBlock) * (halo ? min(taps, 1) : taps);
+    steps = halo ? taps : 1;
+    row_taps = work.taps[2].count;
+    first_offset =
+        halo ? work.taps[1].first_offset * parameters.patch_pitch + work.taps[2].first_offset * kRowBytes : 0;
+  }
+};
+
+struct Pipeline {
+  Ring patch_ring, filter_ring;
+  Turns turns;
+  uint32_t patches, filters;
+  int group;
+};
+
+template <class T, bool kBackward, bool kPlanes, int kBlocks, int kCount>
+DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
+                     Pipeline& pipeline) {
+  // In units of 16 bytes, from one slice of 16 channels to the next.
+  constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;
+  Ring &patch_ring = pipeline.patch_ring, &filter_ring = pipeline.filter_ring;
+  const Walk* walks = parameters.schedule.walks;
+  const int group_bytes = parameters.schedule.tiles.shape == TileShape::kStrip ? parameters.patch_pitch : 8 * kRowBytes;
+  int previous_patch = -1, previous_filter = -1;
+#pragma unroll 1
+  for (int patch = 0; patch < reduction.patches; ++patch, previous_patch = patch_ring.slot, patch_ring.next()) {
+    patch_ring.wait_full();
+    if constexpr (kPlanes) async_proxy_fence();
+    uint32_t row = pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset;
+    int column = 0;
+#pragma unroll 1
+    for (int step = 0; step < reduction.steps; ++step, previous_filter = filter_ring.slot, filter_ring.next()) {
+      filter_ring.wait_full();
+      const uint64_t a = shared_operand(pipeline.filters + filter_ring.slot * kBlocks * kBoxBytes);
+      const uint64_t b =
+          shared_operand(row + column * walks[2].dilation * kRowBytes, group_bytes, kPlanes ? kBoxBytes : 0);
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+#pragma unroll
+        for (int m = 0; m < kBlocks; ++m)
+          wgmma<T, kBackward, kPlanes>(d[m], a + (m * kBoxBytes / 16 + k * kFilterSlice), b + k * kPatchSlice,
+                                       k > 0 || previous_filter >= 0);
+      wgmma_commit();
+      if (++column == reduction.row_taps) column = 0, row += walks[1].dilation * parameters.patch_pitch;
+      wgmma_wait<1>();  // this step stays in flight, and the one before has left its slots
+      if (previous_filter >= 0 && !parameters.resident) filter_ring.release(previous_filter);
+      if (step == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
+    }
+  }
+  pipeline.turns.pass(pipeline.group);
+  wgmma_wait<0>();
+  pin_sums(d);
+  if (!parameters.resident) filter_ring.release(previous_filter);
+  patch_ring.release(previous_patch);
+}
+
+template <class T, class Sums>
+DEVICE void multiply_as(Sums& d, const DataParameters& parameters, const Reduction& reduction, Pipeline& pipeline) {
+  constexpr int kPixels = 2 * std::extent_v<Sums, 1>;
+  if constexpr (kPixels % kBlock == 0 && kPixels / kBlock <= kFilterWarp) {
+    if (parameters.planes.vector > 0) {
+      if (parameters.backward) return multiply<T, true, true>(d, parameters, reduction, pipeline);
+      return multiply<T, false, true>(d, parameters, reduction, pipeline);
+    }
+  }
+  if (parameters.backward) return multiply<T, true, false>(d, parameters, reduction, pipeline);
+  multiply<T, false, false>(d, parameters, reduction, pipeline);
+}
+
+// Applies what needs nothing but the sums and their filters. Returns whether the activation is still to come.
+template <int kBlocks, int kCount>
+DEVICE bool start_epilogue(float (&d)[kBlocks][kCount], const Destination& destination, int first_filter,
+                           int end_filter) {
+  const Epilogue<float>& epilogue = destination.epilogue;
+  if (epilogue.alpha != 1 || epilogue.bias != nullptr) {
+#pragma unroll
+    for (int row = 0; row < 2 * kBlocks; ++row) {
+      const int own =
+          first_filter + row / 2 * kBlock + row % 2 * 8 + int(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4);
+      const int filter = min(own, end_filter - 1);
+      const float bias =
+          destination.type == DataType::kHalf ? epilogue.bias_of<Half>(filter) : epilogue.bias_of<Bfloat16>(filter);
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        float& sum = d[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
+        sum = epilogue.alpha * sum + bias;
+      }
+    }
+  }
+  if (epilogue.activation.mode == ActivationMode::kIdentity) return false;
+  if (epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear()) return true;
+  // As a slope and two bounds it works in place, where a choice among modes would spill the sums.
+  const auto [mode, parameter] = epilogue.activation;
+  const float slope = mode == ActivationMode::kLeakyRelu ? parameter : 1;
+  const float floor = mode == ActivationMode::kLeakyRelu ? -INFINITY : 0;
+  const float ceiling = mode == ActivationMode::kClippedRelu ? parameter : INFINITY;
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i) {
+    asm volatile(
+        "{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1;"
+        "max.NaN.f32 %0, %0, %2; min.NaN.f32 %0, %0, %3; }"
+        : "+f"(d[i / kCount][i % kCount])
+        : "f"(slope), "f"(floor), "f"(ceiling));
+  }
+  return false;
+}
+
+// For a channels-last output: chunks of 32 pixels by 64 filters go through a ring of buffers to the copy engine.
+// stmatrix transposes them on the way.
+template <int kBlocks, int kCount>
+DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
+                         int first_filter, uint32_t staging, int& buffer, int group) {
+  constexpr int kChunkBytes = kChunkColumns * kRowBytes;
+  const PixelTiles& tiles = parameters.schedule.tiles;
+  const int lane = int(threadIdx.x % 32), octet = int(threadIdx.x / 32 % 4 * 2) + lane / 8 % 2;
+  const bool leader = threadIdx.x % 128 == 0, strip = tiles.shape == TileShape::kStrip;
+  const Pixel origin =
+      tiles.shape == TileShape::kRun ? Pixel{0, {0, 0, pixel_tile * tiles.pixels}} : tiles.pixel(pixel_tile, 0);
+#pragma unroll
+  for (int m = 0; m < kBlocks; ++m)
+#pragma unroll
+    for (int column = 0; column < 2 * kCount; column += kChunkColumns) {
+      const uint32_t chunk = staging + buffer;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float* sums = &d[m][column / 2 + 8 * half];
+        auto word = [&](int i) { return pack_pair_as(parameters.destination.type, sums[2 * i], sums[2 * i + 1]); };
+        const uint32_t address = chunk + (16 * half + lane / 16 * 8 + lane % 8) * kRowBytes + (octet ^ lane % 8) * 16;
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                     "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
+                     : "memory");
+      }
+      async_proxy_fence();
+      // The wait frees the next buffer, so one barrier to a chunk is enough.
+      if (leader && parameters.staging_bytes == 2 * kChunkBytes) wait_for_stores_to_read<0>();
+      if (leader) wait_for_stores_to_read<2>();
+      sync_threads(1 + group);
+      if (leader) {
+        tma_store(chunk, parameters.output_map,
+                  {first_filter + m * kBlock, origin.at[2] + (strip ? 0 : column),
+                   origin.at[1] + (strip ? column / kStripWidth : 0), origin.at[0], origin.n});
+        commit_stores();
+      }
+      buffer = (buffer + kChunkBytes) & (parameters.staging_bytes - 1);
+    }
+}
+
+DEVICE void fill_column_table(int* columns, const DataParameters& parameters, const Work& work, int group) {
+  const Schedule& schedule = parameters.schedule;
+  sync_threads(1 + group);  // every warp has finished with the last tile's table
+#pragma unroll 1
+  for (int column = int(threadIdx.x % 128); column < schedule.tiles.pixels; column += 128) {
+    Pixel pixel = schedule.tiles.pixel(work.pixel_tile, column);
+#pragma unroll
+    for (int i = 0; i < kSpatialRank; ++i)
+      pixel.at[i] = pixel.at[i] * schedule.walks[i].output_stride + work.residues[i];
+    columns[column] = parameters.output.contains(pixel) ? parameters.output.offset(pixel) : kNoOffset;
+  }
+  sync_threads(1 + group);
+}
+
+template <int kPixels, int kBlocks>
+DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
+  const Schedule& schedule = parameters.schedule;
+  const int group = pipeline.group;
+  int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
+  uint8_t* const staging = shared + kHeadBytes + group * parameters.staging_bytes;
+  int owner = 1, buffer = 0;
+  for_each_tile(schedule, [&](int item, int phase) {
+    const Work work = schedule.work(item, phase);
+    const Reduction reduction(parameters, work);
+    owner ^= 1;
+    if (owner != group) {
+      pipeline.patch_ring.skip(reduction.patches), pipeline.filter_ring.skip(reduction.patches * reduction.steps);
+      return;
+    }
+    if (!parameters.stores_by_map) fill_column_table(columns, parameters, work, group);
+    if (parameters.resident) pipeline.filter_ring.phase = 0;
+
+    float d[kBlocks][kPixels / 2];
+    pipeline.turns.take(group);
+    if (reduction.patches == 0) {
+      pipeline.turns.pass(group);
+#pragma unroll
+      for (int i = 0; i < kBlocks * kPixels / 2; ++i) d[i % kBlocks][i / kBlocks] = 0;
+    } else if (parameters.destination.type == DataType::kHalf) {
+      multiply_as<Half>(d, parameters, reduction, pipeline);
+    } else {
+      multiply_as<Bfloat16>(d, parameters, reduction, pipeline);
+    }
+
+    const int group_start = work.group * parameters.group_filters;
+    const int first_filter = group_start + work.first_filter, end_filter = group_start + parameters.group_filters;
+    const bool activates = start_epilogue(d, parameters.destination, first_filter, end_filter);
+    if (parameters.stores_by_map) {
+      store_by_map(d, parameters, work.pixel_tile, first_filter, shared_address(staging), buffer, group);
+    } else {
+      auto* const own = reinterpret_cast<float*>(staging + threadIdx.x / 32 % 4 * kWarpStagingBytes);
+      ChunkStore(parameters.destination, own, columns).run(d, first_filter, end_filter, activates);
+    }
+  });
+  if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them
+}
+
+template <int kPixels, int kBlocks>
+__global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_constant__ DataParameters parameters) {
+  extern __shared__ __align__(kSwizzlePeriod) uint8_t shared[];
+  const Ring patch_ring{shared_address(shared), parameters.patch_slots};
+  const Ring filter_ring{patch_ring.end(), parameters.filter_slots};
+  const Turns turns{filter_ring.end()};
+  const uint32_t patches = shared_address(shared) + kHeadBytes + 2 * parameters.staging_bytes;
+  const uint32_t filters = patches + parameters.patch_slots * parameters.patch_slot_bytes;
+  const int warp = warp_index();
+  const bool planes = parameters.planes.vector > 0;
+
+  if (warp == 0) {
+    patch_ring.init(4, planes ? kPixels / kBlock * 32 : 1), filter_ring.init(4), turns.init();
+    barrier_init_fence();
+  } else if (warp == 1 && elect_one()) {
+    if (!planes) prefetch_map(parameters.input_map);
+    prefetch_map(parameters.filter_map);
+    if (parameters.stores_by_map) prefetch_map(parameters.output_map);
+  }
+  __syncthreads();
+  allow_next_kernel();
+  wait_for_previous_kernel();
+
+  if (warp < 4) {
+    shrink_registers<kProducerRegisters>();
+    if (warp == kFilterWarp) {
+      if (elect_one()) produce_filters<kBlocks>(parameters, filters, filter_ring);
+    } else if (planes) {
+      if (warp < kPixels / kBlock) produce_planes(parameters, patches, patch_ring, warp);
+    } else if (warp == 0 && elect_one()) {
+      produce_patches(parameters, patches, patch_ring);
+    }
+  } else {
+    grow_registers<kConsumerRegisters>();
+    consume<kPixels, kBlocks>(parameters, shared, {patch_ring, filter_ring, turns, patches, filters, warp / 4 - 1});
+  }
+}
+
+template <size_t... kSizes>
+auto kernel_of(int size, std::index_sequence<kSizes...> /*all*/) {
+  constexpr void (*kKernels[])(DataParameters) = {
+      convolve_data<kDataTiles[kSizes].pixels, kDataTiles[kSizes].filters / kBlock>...};
+  return kKernels[size];
+}
+
+}  // namespace
+
+void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters) {
+  launch(context, kernel_of(size, std::make_index_sequence<std::size(kDataTiles)>()),
+         {dim3(blocks), kThreads, parameters.shared_bytes(), 1, true}, parameters);
+}
+
+}  // namespace convprim::hopper

@@ -1,0 +1,101 @@
+// The kernel of the forward and backward-data passes, as its plan sees it. Its "input" is x or dy, its "filters" are
+// the channels of the output, and its "channels" those of the input.
+#pragma once
+#include "gpu/hopper/tensor_map.h"
+#include "implicit_gemm/hopper/transfers.h"
+#include "runtime/context.h"
+
+namespace convprim::hopper {
+
+struct TileSize {
+  int pixels, filters;
+};
+
+// Enough pixel counts that some tile fills the last wave.
+constexpr TileSize kDataTiles[] = {{192, 128}, {160, 128}, {128, 128}, {96, 128}, {64, 128},
+                                   {256, 64},  {224, 64},  {128, 64},  {64, 64}};
+
+constexpr int kMaxPhases = 8;  // along one axis
+
+// Tap j of some taps along an axis reads the input at the output's position + first_offset + j * Walk::dilation, and
+// the filter at first_tap + j * Walk::tap_step.
+struct Taps {
+  int count, first_offset, first_tap;
+};
+
+// One axis. Forward has one phase. Output i of phase r is element i * stride + r of dx, and reads dy at unit stride.
+struct Walk {
+  int input, stride, lower;  // output i has the position i * stride + lower
+  int dilation, tap_step;
+  int output_stride;
+  Divisor phases;
+  Taps taps[kMaxPhases];
+
+  // Drops the taps at either end that meet only padding for the outputs from `first` to `last`.
+  HOST_DEVICE void trim(Taps& some, int first, int last) const {
+    for (; some.count > 0 && last * stride + lower + some.first_offset < 0; --some.count)
+      some.first_offset += dilation, some.first_tap += tap_step;
+    while (some.count > 0 && first * stride + lower + some.first_offset + (some.count - 1) * dilation >= input)
+      --some.count;
+  }
+};
+
+// One tile of one phase.
+struct Work {
+  int pixel_tile, group, first_filter;  // the filter counts within the group
+  int residues[kSpatialRank];
+  Taps taps[kSpatialRank];
+};
+
+// An item is a tile of pixels and filters in all its phases, which differ in cost. Filters vary fastest, so that blocks
+// running together share their input in L2.
+struct Schedule {
+  PixelTiles tiles;
+  Walk walks[kSpatialRank];
+  Divisor filter_tiles, groups;
+  int tile_filters, items, phases;
+  bool trims;  // whether to skip the taps that meet only padding
+
+  HOST_DEVICE Work work(int item, int phase) const {
+    Work work{};
+    work.first_filter = filter_tiles.peel(item) * tile_filters;
+    work.group = groups.peel(item);
+    work.pixel_tile = item;
+    for (int i = kSpatialRank - 1; i >= 0; --i) {
+      work.residues[i] = walks[i].phases.peel(phase);
+      work.taps[i] = walks[i].taps[work.residues[i]];
+    }
+    if (!trims) return work;
+    const Pixel first = tiles.pixel(item, 0), last = tiles.pixel(item, tiles.pixels - 1);
+    if (first.n != last.n) return work;
+    walks[0].trim(work.taps[0], first.at[0], last.at[0]);
+    if (first.at[0] == last.at[0]) walks[1].trim(work.taps[1], first.at[1], last.at[1]);
+    return work;
+  }
+};
+
+struct DataParameters {
+  CUtensorMap input_map, filter_map, output_map;
+  Schedule schedule;
+  Planes planes;
+  Destination destination;
+  SmallTensor output;
+  int group_channels, group_filters;
+  bool backward;       // the filter's rows then run along the reduction
+  bool stores_by_map;  // else through the destination
+  bool resident;       // the ring holds this block's whole filter tile: it is loaded once, and never released
+  int im2col_rank;     // for runs that the copy engine loads
+  int patch_pitch;     // bytes from one row of a strip's patch to the next
+  int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
+  int staging_bytes;  // of one consumer
+
+  int shared_bytes() const {
+    return kHeadBytes + 2 * staging_bytes + patch_slots * patch_slot_bytes +
+           filter_slots * schedule.tile_filters * kRowBytes;
+  }
+};
+
+// `size` is an index into kDataTiles.
+void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
+
+}  // namespace convprim::hopper

@@ -1,0 +1,313 @@
+// implicit_gemm.hopper: plans for the forward and backward-data passes on half and bfloat16.
+#include <algorithm>
+#include <memory>
+
+#include "core/error.h"
+#include "core/phases.h"
+#include "implicit_gemm/hopper/data_kernel.h"
+#include "implicit_gemm/hopper/operand.h"
+
+namespace convprim::hopper {
+namespace {
+
+constexpr int kMaxBox = 256;    // the copy engine's limit along an axis
+constexpr int kMaxSlots = 30;   // of a ring, so that the barriers of both fit
+constexpr int kLeastSlots = 3;  // of a ring whose slots last one step: two are in use, and one is loading
+
+// A pass as a convolution of `input`, the same for all tiles.
+struct Convolution {
+  bool backward;
+  Tensor input, filter, output;
+  int input_alignment, filter_alignment, output_alignment;
+  int64_t groups, group_channels, group_filters;
+  Walk walks[kSpatialRank];
+  Sweep sweeps[kSpatialRank];
+  int64_t sizes[kSpatialRank];  // the outputs of the largest phase
+  int phases = 1;
+  int64_t taps;          // of all phases together
+  double met = 1;        // the share of taps along D and H that meet the input
+  bool strided = false;  // in its output
+  Im2col im2col;
+};
+
+void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t tap_stride) {
+  Walk& walk = convolution.walks[i];
+  const int phases = convolution.backward ? int(phase_count(axis)) : 1;
+  Phase parts[kMaxPhases] = {{axis, 0, 1}};
+  int64_t pad = INT64_MIN, reach = 1;
+  for (int residue = 0; residue < phases; ++residue) {
+    if (convolution.backward) parts[residue] = phase_of(axis, residue);
+    if (parts[residue].axis.taps > 0) pad = std::max(pad, parts[residue].axis.pad);
+  }
+  if (pad == INT64_MIN) pad = 0;
+  // All phases share one traversal, which starts as early as any of them.
+  const Axis& first = parts[0].axis;
+  walk = {int(first.input),
+          int(first.stride),
+          int(-pad),
+          int(first.dilation),
+          int(parts[0].tap_step * tap_stride),
+          convolution.backward ? int(axis.stride) : 1,
+          Divisor(phases)};
+  for (int residue = 0; residue < phases; ++residue) {
+    const Axis& part = parts[residue].axis;
+    if (part.taps == 0) continue;
+    walk.taps[residue] = {int(part.taps), int(pad - part.pad), int(parts[residue].first_tap * tap_stride)};
+    reach = std::max(reach, pad - part.pad + part.reach());
+  }
+  convolution.sweeps[i] = {first.input, first.output, first.stride, -pad, reach};
+  convolution.sizes[i] = first.output;
+  convolution.phases *= phases;
+  convolution.strided |= walk.output_stride > 1;
+  // A padding of p, at dilation 1, costs p (p + 1) / 2 taps at each end.
+  const double ends = double(std::max<int64_t>(pad, 0)) * (double(pad) / double(first.dilation) + 1);
+  if (i < 2) convolution.met *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
+}
+
+Convolution describe(const Request& request) {
+  Problem problem = request.problem;
+  const Alignment& alignment = request.alignment;
+  const bool backward = problem.pass == Pass::kBackwardData;
+  if (!backward) subsample(problem.x, problem.axes);
+  Convolution convolution{backward,
+                          backward ? problem.y : problem.x,
+                          problem.w,
+                          problem.output(),
+                          backward ? alignment.y : alignment.x,
+                          alignment.w,
+                          backward ? alignment.x : alignment.y,
+                          problem.groups,
+                          backward ? problem.group_filters() : problem.group_channels(),
+                          backward ? problem.group_channels() : problem.group_filters()};
+  convolution.taps = 1;
+  for (int i = kSpatialRank - 1; i >= 0; --i) {
+    describe_axis(convolution, i, problem.axes[i], convolution.taps);
+    convolution.taps *= problem.axes[i].taps;
+  }
+  convolution.im2col = Im2col(convolution.sweeps);
+  return convolution;
+}
+
+// What distinguishes one plan of a convolution from another.
+struct Tiling {
+  int size;
+  TileShape shape;
+  int plane_vector;  // 0 unless the kernel reads a channels-first input itself
+  PixelTiles tiles;
+  int64_t filter_tiles, items;
+  int blocks;
+  int patch_width, patch_height;
+  int patch_bytes, patch_slots, filter_slots, staging_bytes;
+  bool resident, trims;
+  Operand input, filter;
+  size_t workspace;
+};
+
+// Shares shared memory between the two rings. False if they do not fit.
+bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
+  constexpr int kShallowStaging = 2 * kChunkColumns * kRowBytes;
+  const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
+  const int filter_bytes = kDataTiles[tiling.size].filters * kRowBytes;
+  const int room = device.shared_bytes - kHeadBytes - 2 * kShallowStaging;
+  const bool halo = tiling.shape != TileShape::kRun;
+  const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
+
+  tiling.resident = convolution.phases == 1 && tiling.items > tiling.blocks && steps <= kMaxSlots &&
+                    tiling.blocks % (tiling.filter_tiles * convolution.groups) == 0 &&
+                    steps * filter_bytes + (halo ? 2 : kLeastSlots + 1) * patch_bytes <= room;
+  if (tiling.resident) {
+    tiling.filter_slots = int(steps);
+    tiling.patch_slots = std::min(halo ? 3 : 7, (room - tiling.filter_slots * filter_bytes) / patch_bytes);
+  } else if (halo) {
+    tiling.patch_slots = 2;
+    tiling.filter_slots = std::min(12, (room - 2 * patch_bytes) / filter_bytes);
+    if (tiling.filter_slots < kLeastSlots) return false;
+  } else {
+    tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
+  }
+  const int spare = room - tiling.patch_slots * patch_bytes - tiling.filter_slots * filter_bytes;
+  tiling.staging_bytes = spare >= 2 * kShallowStaging ? 2 * kShallowStaging : kShallowStaging;
+  return true;
+}
+
+bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
+  const TileSize size = kDataTiles[tiling.size];
+  const Sweep* sweeps = convolution.sweeps;
+  tiling.tiles = PixelTiles(tiling.shape, size.pixels, convolution.input.dims[kN], convolution.sizes);
+  tiling.filter_tiles = ceil_div(convolution.group_filters, size.filters);
+  tiling.items = tiling.tiles.count * tiling.filter_tiles * convolution.groups;
+  if (tiling.items > INT32_MAX / 2) return false;
+  tiling.blocks = int(std::min<int64_t>(tiling.items, device.multiprocessors));
+  tiling.patch_bytes = size.pixels * kRowBytes;
+  if (tiling.shape != TileShape::kRun) {
+    const int64_t width = tiling.tiles.width + sweeps[2].reach - 1, height = tiling.tiles.height + sweeps[1].reach - 1;
+    if (width > kMaxBox || height > kMaxBox) return false;
+    tiling.patch_width = int(width), tiling.patch_height = int(height);
+    tiling.patch_bytes = int(width * height) * kRowBytes;
+  }
+  if (!fit_rings(tiling, convolution, device)) return false;
+  tiling.trims = !tiling.resident && convolution.met < 1;
+  return true;
+}
+
+bool can_store_by_map(const Convolution& convolution, TileShape shape) {
+  return !convolution.strided && suits_copy_engine(convolution.output, convolution.output_alignment) &&
+         (convolution.groups == 1 || convolution.group_filters % (2 * kBlock) == 0) &&
+         (shape != TileShape::kRun || has_flat_batch(convolution.output));
+}
+
+StoreVector store_vector(const Convolution& convolution, TileShape shape) {
+  const Tensor& output = convolution.output;
+  if (!convolution.strided && pixel_vector(output, convolution.output_alignment, shape) > 0)
+    return StoreVector::kColumns;
+  const bool rows = has_channel_vectors(output, convolution.output_alignment, 4) && convolution.group_filters % 4 == 0;
+  return rows ? StoreVector::kRows : StoreVector::kNone;
+}
+
+double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
+  constexpr double kSustainedClock = 0.87;  // of the peak, with the tensor cores busy
+  constexpr double kBytesPerCycle = 58;     // from L2 into one multiprocessor, when all are loading
+  constexpr double kStepCycles = 16, kTileCycles = 150, kStartMicroseconds = 2.2;
+  const TileSize size = kDataTiles[tiling.size];
+  const double channel_blocks = double(ceil_div(convolution.group_channels, kBlock));
+  const double waves = double(ceil_div(tiling.items, tiling.blocks));
+  const double steps = double(convolution.taps) * channel_blocks * (tiling.trims && waves > 2 ? convolution.met : 1);
+  const double patches = tiling.shape == TileShape::kRun
+                             ? steps
+                             : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
+  const double bytes = patches * tiling.patch_bytes + (tiling.resident ? 0 : steps * size.filters * kRowBytes);
+  const double multiply = std::max(steps * (size.pixels * size.filters / 32.0 + kStepCycles), bytes / kBytesPerCycle) +
+                          kTileCycles * convolution.phases;
+
+  const StoreVector vector = store_vector(convolution, tiling.shape);
+  const bool short_runs = tiling.shape == TileShape::kStrip && vector != StoreVector::kRows;
+  const double chunk_cycles = can_store_by_map(convolution, tiling.shape)
+                                  ? 110
+                                  : (vector == StoreVector::kNone ? 450 : 280) * (short_runs ? 1.5 : 1);
+  const double store = chunk_cycles * size.pixels / kChunkColumns * size.filters / kBlock;
+  // Each consumer multiplies and stores in turn, and only one multiplies at a time.
+  const double cycles = waves * std::max(multiply, (multiply + store * convolution.phases) / 2) + store;
+  const double traffic = double(convolution.input.bytes() + convolution.filter.bytes() + convolution.output.bytes());
+  const double compute = cycles / (kSustainedClock * device.cycles_per_us), memory = traffic / device.bytes_per_us;
+  return kStartMicroseconds + std::max(compute, memory) + 0.1 * std::min(compute, memory) +
+         staging_microseconds(device, tiling.input, tiling.filter);
+}
+
+// All but what depends on the pointers.
+DataParameters make_parameters(const Tiling& tiling, const Convolution& convolution) {
+  DataParameters parameters{};
+  Schedule& schedule = parameters.schedule;
+  schedule.tiles = tiling.tiles;
+  std::copy_n(convolution.walks, kSpatialRank, schedule.walks);
+  schedule.filter_tiles = Divisor(tiling.filter_tiles), schedule.groups = Divisor(convolution.groups);
+  schedule.tile_filters = kDataTiles[tiling.size].filters;
+  schedule.items = int(tiling.items), schedule.phases = convolution.phases, schedule.trims = tiling.trims;
+  parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
+  parameters.destination = {nullptr, convolution.output.type, int(convolution.output.strides[kC]),
+                            store_vector(convolution, tiling.shape)};
+  parameters.output = SmallTensor(convolution.output);
+  parameters.group_channels = int(convolution.group_channels),
+  parameters.group_filters = int(convolution.group_filters);
+  parameters.backward = convolution.backward, parameters.resident = tiling.resident;
+  parameters.im2col_rank = convolution.im2col.rank;
+  parameters.patch_pitch = tiling.patch_width * kRowBytes;
+  parameters.patch_bytes = tiling.patch_bytes,
+  parameters.patch_slot_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
+  parameters.patch_slots = tiling.patch_slots, parameters.filter_slots = tiling.filter_slots;
+  parameters.staging_bytes = tiling.staging_bytes;
+  return parameters;
+}
+
+CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters) {
+  const int64_t filters = w.dims[kN] / convolution.groups;
+  const TensorView view{w.type,
+                        4,
+                        {w.dims[kC], w.pixels(), filters, convolution.groups},
+                        {1, w.pixel_stride(), w.strides[kN], filters * w.strides[kN]}};
+  return tiled_map(view, data, {kBlock, 1, convolution.backward ? kBlock : tile_filters, 1});
+}
+
+void run(const Tiling& tiling, const Convolution& convolution, const Buffers& buffers, Context& context) {
+  const void* const given = convolution.backward ? buffers.y : buffers.x;
+  const void* const input = tiling.input.address(given, buffers.workspace);
+  void* const output = convolution.backward ? buffers.x : buffers.y;
+  const TileSize size = kDataTiles[tiling.size];
+  const Epilogue<double>& epilogue = buffers.epilogue;
+
+  DataParameters parameters = make_parameters(tiling, convolution);
+  parameters.planes.data = static_cast<const uint16_t*>(input);
+  parameters.destination.data = output, parameters.destination.epilogue = epilogue.as<float>();
+  if (tiling.shape != TileShape::kRun) {
+    parameters.input_map = tiled_map(channels_last_view(tiling.input.tensor), input,
+                                     {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
+  } else if (tiling.plane_vector == 0) {
+    parameters.input_map = im2col_map(channels_last_view(tiling.input.tensor, convolution.im2col.rank), input,
+                                      convolution.im2col.traversal, kBlock, size.pixels);
+  }
+  parameters.filter_map =
+      filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
+  parameters.stores_by_map = can_store_by_map(convolution, tiling.shape) && epilogue.residual == nullptr &&
+                             epilogue.activation.is_piecewise_linear();
+  if (parameters.stores_by_map) {
+    const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kChunkColumns;
+    const Tensor& tensor = convolution.output;
+    parameters.output_map = tiled_map(tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor),
+                                      output, {kBlock, width, kChunkColumns / width, 1, 1});
+  }
+  stage(context, tiling.filter, buffers.w, tiling.input, given, buffers.workspace);
+  launch_data_kernel(context, tiling.size, tiling.blocks, parameters);
+}
+
+// Offers each tile size of one shape.
+void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector,
+           const DeviceFacts& device, std::vector<Plan>& plans) {
+  constexpr int kMaxPlanePixels = 192;  // three warps load a box each
+  const Tensor& w = convolution->filter;
+  WorkspaceLayout workspace;
+  Tiling tiling{0, shape, plane_vector};
+  tiling.filter = Operand(w, suits_copy_engine(w, convolution->filter_alignment) && w.is_flat_from(kD), workspace);
+  tiling.input =
+      Operand(convolution->input,
+              plane_vector > 0 || suits_copy_engine(convolution->input, convolution->input_alignment), workspace);
+  const char* const kind = plane_vector > 0             ? "planes"
+                           : shape == TileShape::kRun   ? "run"
+                           : shape == TileShape::kStrip ? "strip"
+                                                        : "row";
+  for (; tiling.size < int(std::size(kDataTiles)); ++tiling.size) {
+    const TileSize size = kDataTiles[tiling.size];
+    if (size.filters > kBlock && convolution->group_filters <= kBlock) continue;
+    if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMaxPlanePixels)) continue;
+    if (!make_tiling(tiling, *convolution, device)) continue;
+    plans.push_back({text(kind, "_", size.pixels, "x", size.filters), estimate(tiling, *convolution, device),
+                     workspace.bytes(), workspace.bytes(),
+                     [tiling, convolution](const Buffers& buffers, Context& context) {
+                       run(tiling, *convolution, buffers, context);
+                     }});
+  }
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  if (problem.pass == Pass::kBackwardFilter) return "does not do backward-filter";
+  if (const Refusal refusal = check_request(request)) return refusal;
+  for (const Axis& axis : problem.axes)
+    if (axis.stride > kMaxPhases && problem.pass == Pass::kBackwardData) return "needs a stride of 8 or less";
+
+  const auto convolution = std::make_shared<const Convolution>(describe(request));
+  const Sweep* sweeps = convolution->sweeps;
+  const bool pointwise = convolution->taps == 1 && std::all_of(sweeps, sweeps + kSpatialRank, [](const Sweep& sweep) {
+                           return sweep.stride == 1 && sweep.lower == 0 && sweep.input == sweep.output;
+                         });
+  const int plane_vector =
+      pointwise ? pixel_vector(convolution->input, convolution->input_alignment, TileShape::kRun) : 0;
+  if (plane_vector > 0) offer(convolution, TileShape::kRun, plane_vector, request.device, plans);
+  if (convolution->im2col.rank > 0) offer(convolution, TileShape::kRun, 0, request.device, plans);
+  if (sweeps[0].stride * sweeps[1].stride * sweeps[2].stride == 1 && sweeps[1].reach * sweeps[2].reach > 1)
+    offer(convolution, convolution->sizes[1] > 1 ? TileShape::kStrip : TileShape::kRow, 0, request.device, plans);
+  return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
+}
+
+const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan});
+
+}  // namespace
+}  // namespace convprim::hopper

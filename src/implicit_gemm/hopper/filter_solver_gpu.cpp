@@ -1,0 +1,224 @@
+// implicit_gemm.hopper_filter: plans for the backward-filter pass on half and bfloat16.
+#include <algorithm>
+#include <memory>
+
+#include "core/error.h"
+#include "gpu/partial_sums.h"
+#include "implicit_gemm/hopper/filter_kernel.h"
+#include "implicit_gemm/hopper/operand.h"
+
+namespace convprim::hopper {
+namespace {
+
+constexpr int kMaxBox = 256;  // the copy engine's limit along an axis
+constexpr int kLeastSlots = 3, kMaxSlots = 12;
+constexpr size_t kMaxPartialBytes = size_t(60) << 20;
+
+// The problem with x subsampled, the same for all tiles.
+struct Gradient {
+  Problem problem;
+  Alignment alignment;
+  Im2col im2col;
+};
+
+struct Tiling {
+  int size;
+  int x_vector, dy_vector;  // 0 unless the kernel reads that tensor by planes
+  PixelTiles steps;
+  int64_t taps[kSpatialRank];  // or squares of them
+  int64_t filter_tiles, unit_tiles, tiles;
+  int splits;
+  int patch_width, patch_height, slot_bytes, slots;
+  Operand x, dy;
+  size_t partials;  // their offset in the workspace
+};
+
+int patch_bytes(const Tiling& tiling) { return tiling.patch_width * tiling.patch_height * kRowBytes; }
+
+bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& device) {
+  const FilterTile& tile = kFilterTiles[tiling.size];
+  tiling.steps =
+      PixelTiles(tile.square ? TileShape::kStrip : TileShape::kRun, tile.pixels, problem.batch(), problem.y.dims + kD);
+  int64_t units = ceil_div(problem.group_channels(), kBlock);
+  for (int i = 0; i < kSpatialRank; ++i)
+    units *= tiling.taps[i] = ceil_div(problem.axes[i].taps, tile.square && i > 0 ? kSquareSide : 1);
+  if (!tile.square && tile.units > units) return false;
+  tiling.unit_tiles = tile.square ? units : ceil_div(units, tile.units);
+  tiling.filter_tiles = ceil_div(problem.group_filters(), tile.filters());
+  tiling.tiles = tiling.unit_tiles * tiling.filter_tiles * problem.groups;
+  tiling.slot_bytes = tile.dy_bytes() + tile.units * kBoxBytes;
+  if (tile.square) {
+    const int64_t width = kStripWidth + (kSquareSide - 1) * problem.axes[2].dilation;
+    const int64_t height = tiling.steps.height + (kSquareSide - 1) * problem.axes[1].dilation;
+    if (width > kMaxBox || height > kMaxBox) return false;
+    tiling.patch_width = int(width), tiling.patch_height = int(height);
+    tiling.slot_bytes = tile.dy_bytes() + round_up(patch_bytes(tiling), kSwizzlePeriod);
+  }
+  tiling.slots = std::min(kMaxSlots, (device.shared_bytes - filter_fixed_bytes(tile)) / tiling.slot_bytes);
+  return tiling.slots >= kLeastSlots && tiling.tiles < INT32_MAX / 2;
+}
+
+// Where the kernel writes: dw itself, or partial sums that lie as its tiles do.
+Tensor written_tensor(const Problem& problem, int splits) {
+  if (splits == 1) return problem.w;
+  Tensor partial = problem.w.packed(Layout::kChannelsLast);
+  partial.type = DataType::kFloat;
+  return partial;
+}
+
+StoreVector store_vector(const Gradient& gradient, int splits) {
+  const Tensor output = written_tensor(gradient.problem, splits);
+  const int alignment = splits > 1 ? kVectorBytes : gradient.alignment.w * 2 / element_bytes(output.type);
+  return has_channel_vectors(output, alignment, 4) && output.dims[kC] % 4 == 0 ? StoreVector::kColumns
+                                                                               : StoreVector::kNone;
+}
+
+double estimate(const Tiling& tiling, int splits, const Gradient& gradient, const DeviceFacts& device) {
+  constexpr double kSustainedClock = 0.87;  // of the peak, with the tensor cores busy
+  constexpr double kBytesPerCycle = 58;     // from L2 into one multiprocessor, when all are loading
+  constexpr double kStartMicroseconds = 2.2;
+  const Problem& problem = gradient.problem;
+  const FilterTile& tile = kFilterTiles[tiling.size];
+  const int sums = tile.consumers() * kBlock * tile.units * kBlock;
+  const double bytes = tile.filters() * tile.pixels * 2 + (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes);
+  const double step = std::max(sums * tile.pixels / 2048.0, bytes / kBytesPerCycle);
+  const double store = sums * (store_vector(gradient, splits) == StoreVector::kColumns ? 0.09 : 0.6);
+  const double waves = double(ceil_div(tiling.tiles * splits, device.multiprocessors));
+  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store);
+  const double compute = cycles / (kSustainedClock * device.cycles_per_us),
+               memory = problem.bytes() / device.bytes_per_us;
+  return kStartMicroseconds + std::max(compute, memory) + 0.1 * std::min(compute, memory) +
+         (splits > 1 ? partial_sums_microseconds(device, problem.w, splits) : 0) +
+         staging_microseconds(device, tiling.x, tiling.dy);
+}
+
+// The best of no split and of the splits that fill one to four waves.
+int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, const DeviceFacts& device) {
+  const auto fitting = int64_t(std::min(room, kMaxPartialBytes) /
+                               round_up(partial_sums_bytes(gradient.problem.w, 1), kWorkspaceAlignment));
+  int best = 1;
+  double least = estimate(tiling, best, gradient, device);
+  for (int waves = 1; waves <= 4; ++waves) {
+    const int splits = int(std::min({waves * device.multiprocessors / tiling.tiles, tiling.steps.count, fitting}));
+    if (splits <= best) continue;
+    const double time = estimate(tiling, splits, gradient, device);
+    if (time < least) best = splits, least = time;
+  }
+  return best;
+}
+
+// All but what depends on the pointers.
+FilterParameters make_parameters(const Tiling& tiling, const Gradient& gradient) {
+  const Problem& problem = gradient.problem;
+  const Tensor output = written_tensor(problem, tiling.splits);
+  FilterParameters parameters{};
+  parameters.x_planes = {nullptr, SmallTensor(problem.x), tiling.x_vector};
+  parameters.dy_planes = {nullptr, SmallTensor(problem.y), tiling.dy_vector};
+  parameters.input_type = problem.type();
+  parameters.destination = {nullptr, output.type, int(output.strides[kN]), store_vector(gradient, tiling.splits)};
+  parameters.output = SmallTensor(output);
+  parameters.steps = tiling.steps;
+  parameters.filter_tiles = Divisor(tiling.filter_tiles), parameters.unit_tiles = Divisor(tiling.unit_tiles);
+  parameters.groups = Divisor(problem.groups);
+  parameters.items = int(tiling.tiles * tiling.splits), parameters.splits = tiling.splits;
+  parameters.split_stride = int(output.elements());
+  parameters.group_channels = int(problem.group_channels()), parameters.group_filters = int(problem.group_filters());
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Axis& axis = problem.axes[i];
+    parameters.taps[i] = Divisor(tiling.taps[i]);
+    parameters.stride[i] = int(axis.stride), parameters.pad[i] = int(axis.pad),
+    parameters.dilation[i] = int(axis.dilation);
+  }
+  parameters.im2col_rank = gradient.im2col.rank;
+  parameters.patch_pitch = tiling.patch_width * kRowBytes, parameters.patch_bytes = patch_bytes(tiling);
+  parameters.slot_bytes = tiling.slot_bytes, parameters.slots = tiling.slots;
+  return parameters;
+}
+
+void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers, Context& context) {
+  const Problem& problem = gradient.problem;
+  const void* const x = tiling.x.address(buffers.x, buffers.workspace);
+  const void* const dy = tiling.dy.address(buffers.y, buffers.workspace);
+  FilterParameters parameters = make_parameters(tiling, gradient);
+  parameters.x_planes.data = static_cast<const uint16_t*>(x),
+  parameters.dy_planes.data = static_cast<const uint16_t*>(dy);
+  parameters.destination.data = tiling.splits > 1 ? buffers.workspace + tiling.partials : buffers.w;
+  if (tiling.splits == 1) parameters.destination.epilogue = buffers.epilogue.as<float>();
+
+  const bool square = kFilterTiles[tiling.size].square;
+  if (square) {
+    parameters.x_map =
+        tiled_map(channels_last_view(tiling.x.tensor), x, {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
+  } else if (tiling.x_vector == 0) {
+    parameters.x_map = im2col_map(channels_last_view(tiling.x.tensor, gradient.im2col.rank), x,
+                                  gradient.im2col.traversal, kBlock, kBlock);
+  }
+  if (tiling.dy_vector == 0) {
+    parameters.dy_map =
+        square ? tiled_map(channels_last_view(tiling.dy.tensor), dy, {kBlock, kStripWidth, tiling.steps.height, 1, 1})
+               : tiled_map(flat_view(tiling.dy.tensor), dy, {kBlock, kBlock, 1, 1, 1});
+  }
+  stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
+  launch_filter_kernel(context, tiling.size, std::min(parameters.items, context.facts.multiprocessors), parameters);
+  if (tiling.splits == 1) return;
+  add_partial_sums(context, problem.w.packed(Layout::kChannelsLast), parameters.destination.data, tiling.splits,
+                   problem.w, buffers.w, buffers.epilogue);
+}
+
+void offer(const std::shared_ptr<const Gradient>& gradient, int size, bool by_planes, const Request& request,
+           std::vector<Plan>& plans) {
+  const Problem& problem = gradient->problem;
+  const Alignment& alignment = gradient->alignment;
+  const FilterTile& tile = kFilterTiles[size];
+  Tiling tiling{size};
+  if (by_planes) {
+    tiling.dy_vector = pixel_vector(problem.y, alignment.y, tile.square ? TileShape::kStrip : TileShape::kRun);
+    tiling.x_vector = problem.is_pointwise() ? pixel_vector(problem.x, alignment.x, TileShape::kRun) : 0;
+    if (tiling.dy_vector == 0) return;
+  }
+  if (!make_tiling(tiling, problem, request.device)) return;
+
+  WorkspaceLayout workspace;
+  const bool dy_suits = suits_copy_engine(problem.y, alignment.y) && (tile.square || has_flat_batch(problem.y));
+  tiling.x = Operand(problem.x, tiling.x_vector > 0 || suits_copy_engine(problem.x, alignment.x), workspace);
+  tiling.dy = Operand(problem.y, by_planes || dy_suits, workspace);
+  const size_t least = workspace.bytes();
+  tiling.splits = choose_splits(tiling, request.workspace_limit - std::min(request.workspace_limit, least), *gradient,
+                                request.device);
+  if (tiling.splits > 1) tiling.partials = workspace.add(partial_sums_bytes(problem.w, tiling.splits));
+
+  const std::string shape =
+      tile.square ? text("square_8x", tiling.steps.height) : text("run_", tile.filters(), "x", tile.units * kBlock);
+  plans.push_back({by_planes ? shape + "_planes" : shape, estimate(tiling, tiling.splits, *gradient, request.device),
+                   workspace.bytes(), least, [tiling, gradient](const Buffers& buffers, Context& context) {
+                     run(tiling, *gradient, buffers, context);
+                   }});
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  if (request.problem.pass != Pass::kBackwardFilter) return "does only backward-filter";
+  if (const Refusal refusal = check_request(request)) return refusal;
+  const auto gradient = std::make_shared<Gradient>(Gradient{request.problem, request.alignment});
+  Problem& problem = gradient->problem;
+  subsample(problem.x, problem.axes);
+  Sweep sweeps[kSpatialRank];
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Axis& axis = problem.axes[i];
+    sweeps[i] = {axis.input, axis.output, axis.stride, -axis.pad, axis.reach()};
+  }
+  gradient->im2col = Im2col(sweeps);
+
+  const Axis &rows = problem.axes[1], &columns = problem.axes[2];
+  const bool squares = rows.stride == 1 && columns.stride == 1 && rows.taps > 1 && columns.taps > 1;
+  for (int size = 0; size < int(std::size(kFilterTiles)); ++size) {
+    if (kFilterTiles[size].square ? !squares : gradient->im2col.rank == 0) continue;
+    offer(gradient, size, false, request, plans);
+    offer(gradient, size, true, request, plans);
+  }
+  return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
+}
+
+const Registration kSolver({"implicit_gemm.hopper_filter", Algorithm::kImplicitGemm, Processor::kGpu, plan});
+
+}  // namespace
+}  // namespace convprim::hopper

@@ -1,0 +1,57 @@
+// The inputs of the 16-bit Hopper kernels. The copy engine reads channels-last tensors; an input that is not one, and
+// that the kernel cannot read plane by plane, is first copied into the workspace.
+#pragma once
+#include "core/solver.h"
+#include "gpu/hopper/tensor_map.h"
+#include "implicit_gemm/hopper/pixel_tiles.h"
+
+namespace convprim::hopper {
+
+constexpr int kChannelAlignment = 8;  // the copy engine's 16 bytes
+
+struct Operand {
+  Tensor given, tensor;  // the caller's, and what the kernel reads
+  bool staged = false;
+  size_t offset = 0;  // of the copy, in the workspace
+
+  Operand() = default;
+  Operand(const Tensor& given, bool usable, WorkspaceLayout& workspace);
+  const void* address(const void* data, const char* workspace) const { return staged ? workspace + offset : data; }
+};
+
+bool suits_copy_engine(const Tensor& tensor, int alignment);
+
+// An axis with one tap and no padding reads every stride-th input: makes that a property of the tensor.
+void subsample(Tensor& x, Axis (&axes)[kSpatialRank]);
+
+// (C, W, H, D, N), without the spatial axes that a lower rank lacks.
+TensorView channels_last_view(const Tensor& tensor, int rank = kRank);
+// Whether all the pixels of the batch can be walked as one axis.
+bool has_flat_batch(const Tensor& tensor);
+// (C, pixels, 1, 1, 1)
+TensorView flat_view(const Tensor& tensor);
+
+// What an im2col copy needs to know of an axis: tap offsets from 0 to `reach` - 1 are added to positions that start
+// at `lower` and go in steps of `stride`, one for each output.
+struct Sweep {
+  int64_t input, output, stride, lower, reach;
+};
+
+// An im2col map of the lowest rank that describes the sweeps. The rank is 0 if they are beyond the copy engine.
+struct Im2col {
+  int rank = 0;
+  Traversal traversal;
+
+  Im2col() = default;
+  explicit Im2col(const Sweep (&sweeps)[kSpatialRank]);
+};
+
+// What all these kernels need. Null if the request has it.
+Refusal check_request(const Request& request);
+
+// Copies those of the two that are staged, in one launch.
+void stage(Context& context, const Operand& a, const void* a_data, const Operand& b, const void* b_data,
+           char* workspace);
+double staging_microseconds(const DeviceFacts& device, const Operand& a, const Operand& b);
+
+}  // namespace convprim::hopper

@@ -1,0 +1,37 @@
+// What the kernels are told of the two transfers that they do without the copy engine.
+#pragma once
+#include "core/epilogue.h"
+#include "implicit_gemm/hopper/pixel_tiles.h"
+
+namespace convprim::hopper {
+
+// A channels-first input that is read as it lies, into boxes whose rows are 64 pixels of one channel.
+struct Planes {
+  const uint16_t* data = nullptr;
+  SmallTensor tensor;
+  int vector = 0;  // pixels to a copy: 8 or 4, or 0 where the copy engine reads this input
+};
+
+// Which neighbours among the sums are also neighbours in the output, four at a time and aligned.
+enum class StoreVector { kColumns, kRows, kNone };
+
+// The sum at (row, column) goes to data[row * row_stride + the column's offset].
+struct Destination {
+  void* data = nullptr;
+  DataType type = DataType::kFloat;
+  int row_stride = 0;
+  StoreVector vector = StoreVector::kNone;
+  Epilogue<float> epilogue;
+};
+
+constexpr int kChunkColumns = 32;                          // sums leave the registers this many columns at a time
+constexpr int kWarpStagingBytes = 16 * kChunkColumns * 4;  // a warp's rows of one chunk, as floats
+constexpr int kMaxColumns = 256;
+constexpr int kNoOffset = INT32_MIN;  // of a column that is not stored; a flipped filter has negative ones
+
+// The head of shared memory: the barriers, then one table of column offsets for each of up to three consumers.
+// It keeps the tiles behind it aligned to the swizzle's period.
+constexpr int kBarrierBytes = 1024, kTableBytes = kMaxColumns * 4, kHeadBytes = kBarrierBytes + 3 * kTableBytes;
+constexpr int kSwizzlePeriod = 1024;
+
+}  // namespace convprim::hopper

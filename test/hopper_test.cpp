@@ -1,0 +1,67 @@
+// The 16-bit Hopper kernels: each loader and each store, at the edges of tiles and of the copy engine's ranges.
+#include "harness/harness.h"
+
+namespace {
+
+void check_layouts(Device& device, std::initializer_list<const char*> cases) {
+  for (const char* words : cases)
+    for (const char* storage : {"type=bfloat16 layout=nhwc", "type=half layout=nchw"})
+      check(device, std::string(storage) + " " + words, "implicit_gemm.hopper");
+}
+
+}  // namespace
+
+GPU_TEST("16-bit Hopper kernels at unit stride", "[hopper][unit]") {
+  check_layouts(device, {
+                            "n=3 c=64 k=128 size=16x24 filter=3 pad=1",
+                            "n=5 c=72 k=136 size=7x7 filter=3 pad=1 alpha=0.5 beta=2",
+                            "n=2 c=16 k=24 size=30x14 filter=5x4 pad=3x0 after=1x2 dilation=1x2 flip",
+                            "n=2 c=24 k=72 size=33x20 filter=3 pad=12 dilation=12 float_dw",
+                            "n=2 c=40 k=16 size=700 filter=11 pad=25 dilation=5",
+                            "n=2 c=16 k=72 size=3x18x8 filter=3 pad=1",
+                            "n=2 c=96 k=256 groups=2 size=9x12 filter=3 pad=1",
+                            "n=1 c=58 k=77 size=12x12 filter=2 pad=3",
+                        });
+}
+
+GPU_TEST("16-bit Hopper kernels at other strides", "[hopper][strided]") {
+  check_layouts(device, {
+                            "n=3 c=72 k=80 size=24x32 filter=3 pad=1 stride=2",
+                            "n=2 c=16 k=64 size=15x17 filter=4 pad=1 stride=2 beta=1",
+                            "n=2 c=16 k=24 size=32x29 filter=5x2 pad=1 stride=3 dilation=2x3",
+                            "n=3 c=136 k=72 size=12x16 filter=1 stride=2",
+                            "n=1 c=16 k=16 size=7x9x11 filter=3 pad=1 stride=2",
+                            "n=2 c=16 k=16 size=401 filter=3 pad=1 stride=8",
+                            "n=2 c=16 k=16 size=9x9 filter=1 pad=2 stride=2",
+                        });
+}
+
+GPU_TEST("16-bit Hopper kernels with one tap", "[hopper][pointwise]") {
+  check_layouts(device, {
+                            "n=3 c=264 k=136 size=8x11",
+                            "n=5 c=72 k=200 size=14x14 beta=-1 float_dw",
+                            "n=7 c=64 k=64 size=7x7",
+                            "n=3 c=48 k=48 groups=2 size=40 y=nhwc",
+                            "n=40 c=64 k=64 size=1",
+                        });
+}
+
+// More tiles than multiprocessors, so that rings wrap, consumers alternate and filters stay resident.
+GPU_TEST("16-bit Hopper kernels over several waves", "[hopper][waves]") {
+  check_layouts(device, {
+                            "n=9 c=8 k=8 size=64x64 filter=3 pad=1",
+                            "n=9 c=8 k=72 size=56x56",
+                            "n=16 c=8 k=8 size=96x96 filter=2x1 stride=2",
+                        });
+}
+
+GPU_TEST("16-bit Hopper kernels with each epilogue", "[hopper][epilogue]") {
+  check_layouts(device, {
+                            "n=3 c=16 k=136 size=12x16 filter=3 pad=1 bias activation=relu alpha=2",
+                            "n=3 c=16 k=72 size=12x16 filter=3 pad=1 float_bias activation=leaky parameter=0.25",
+                            "n=3 c=16 k=72 size=12x16 bias activation=clipped parameter=6 beta=1",
+                            "n=3 c=16 k=72 size=9x7 filter=3 bias activation=gelu z=nhwc beta=0.5",
+                            "n=3 c=16 k=72 size=9x7 filter=3 x=odd w=nchw,shift1 y=nhwc,shift1 beta=1",
+                            "n=3 c=16 k=72 size=9x8 filter=3 pad=1 x=nhwc,gap8 y=nhwc,gap8",
+                        });
+}
