@@ -32,7 +32,7 @@ struct Divisor {
   uint32_t magic = 1, shift = 0;
 
   Divisor() = default;
-  explicit Divisor(int64_t divisor) : value(int(divisor)) {
+  HOST_DEVICE explicit Divisor(int64_t divisor) : value(int(divisor)) {
     while ((int64_t(1) << shift) < divisor) ++shift;
     magic = uint32_t((((uint64_t(1) << shift) - divisor) << 32) / divisor + 1);
   }
