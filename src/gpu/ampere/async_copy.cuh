@@ -8,14 +8,17 @@ namespace convprim {
 // Only copies of 16 bytes can go round L1, as suits data that this multiprocessor does not read again.
 template <int kBytes, bool kKeepInL1 = (kBytes < 16)>
 DEVICE void copy_async(uint32_t to, const void* from, bool valid = true) {
-  const int read = valid ? kBytes : 0;
+#define CONVPRIM_COPY(LEVEL)                                                   \
+  asm volatile("{ .reg .pred zeros; setp.eq.u32 zeros, %3, 0; cp.async." LEVEL \
+               ".shared.global [%0], [%1], %2, zeros; }" ::"r"(to),            \
+               "l"(from), "n"(kBytes), "r"(int(valid))                         \
+               : "memory")
   if constexpr (kKeepInL1) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(read)
-                 : "memory");
+    CONVPRIM_COPY("ca");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(read)
-                 : "memory");
+    CONVPRIM_COPY("cg");
   }
+#undef CONVPRIM_COPY
 }
 
 // Makes a group of the copies that this thread has started since the last one.

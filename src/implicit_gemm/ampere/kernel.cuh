@@ -1,0 +1,207 @@
+// The implicit GEMM on mma.sync and cp.async, for any layout and all three passes, with no workspace.
+//
+// A block owns a tile of one group's and one phase's product (gpu/product.h), over one split of the depth. A warp owns
+// a part of the tile, and in small tiles a part of each step's depth. Shared memory holds a ring of steps of both
+// operands, and tables of what each row, column and depth adds to an element's address, so that a copy costs a few
+// additions.
+#pragma once
+#include "implicit_gemm/ampere/formats.cuh"
+#include "implicit_gemm/ampere/operand.cuh"
+#include "implicit_gemm/ampere/store.cuh"
+#include "runtime/launch.h"
+
+namespace convprim::ampere {
+
+// Tile gives kRows and kColumns, kWarpRows and kWarpColumns, kWarpSplits, kStepBytes and kStages.
+template <class Arithmetic, class Tile>
+struct Config : Tile {
+  using Format = Arithmetic;
+  using T = typename Format::Element;
+  using Tile::kColumns, Tile::kRows, Tile::kStages, Tile::kStepBytes, Tile::kWarpColumns, Tile::kWarpRows,
+      Tile::kWarpSplits;
+  static constexpr int kWarpsDown = kRows / kWarpRows, kWarpsAcross = kColumns / kWarpColumns;
+  static constexpr int kThreads = 32 * kWarpsDown * kWarpsAcross * kWarpSplits;
+  static constexpr int kStep = kStepBytes / sizeof(T);
+  static constexpr int kSlices = kStepBytes / 32 / kWarpSplits;  // of a warp in a step
+  static constexpr int kStageBytes = (kRows + kColumns) * kStepBytes;
+  static constexpr int kStagedBytes = kWarpSplits * (kRows + 8) * (kColumns + 8) * sizeof(float);
+  // Depths are decoded a batch ahead. Small tiles have room for long batches, which spare them barriers at the start.
+  static constexpr int kBatch = kWarpSplits > 1 ? kThreads : kStep;
+  // Tensor cores truncate as they add, so split floats move their sums to the float units every 16 slices.
+  static constexpr int kFoldSteps = 16 / kSlices;
+  using Sums = float[kWarpRows / 16][kWarpColumns / 8][4];
+
+  struct Shared {
+    char stages[kStages * kStageBytes];  // and in the end the sums
+    union {
+      DataTerm data_rows[kRows];
+      int output_rows[kRows];
+    };
+    DataTerm data_depths[2 * kBatch];
+    uint32_t filter_columns[kColumns], filter_depths[2 * kBatch];
+  };
+  static_assert(kStagedBytes <= sizeof(Shared::stages));
+
+  static DEVICE int warp_row() { return int(threadIdx.x / 32 % kWarpsDown) * kWarpRows; }
+  static DEVICE int warp_column() { return int(threadIdx.x / 32 / kWarpsDown % kWarpsAcross) * kWarpColumns; }
+  static DEVICE int warp_split() { return kWarpSplits == 1 ? 0 : int(threadIdx.x / 32 / kWarpsDown / kWarpsAcross); }
+};
+
+// The hooks through which a block works with others. This is for one that does not.
+struct Alone {
+  static constexpr bool kOverlaps = false;
+  static constexpr int kSharedBytes = 0;
+
+  DEVICE Alone(const Arguments&, int /*rank*/, int /*elements*/, uint32_t /*own_memory*/) {}
+  DEVICE void before_loading() const {}
+  DEVICE void after_multiplying() const {}
+  template <class Config>
+  DEVICE void exchange(Addends&, int& /*first*/, int& /*end*/) const {}
+};
+
+template <class C, bool kDataAlongDepth, bool kFilterAlongDepth>
+DEVICE void multiply_step(uint32_t stage, typename C::Sums& sums) {
+  const int first_slice = C::warp_split() * C::kSlices;
+  const typename Operand<C, C::kRows, kDataAlongDepth>::template Reader<false> data(stage, C::warp_row(), first_slice);
+  const typename Operand<C, C::kColumns, kFilterAlongDepth>::template Reader<true> filter(
+      stage + C::kRows * C::kStepBytes, C::warp_column(), first_slice);
+#pragma unroll
+  for (int slice = 0; slice < C::kSlices; ++slice) {
+    Fragments<C::kWarpRows / 16> a;
+    Fragments<C::kWarpColumns / 16> b;
+    data.read(a, slice), filter.read(b, slice);
+    C::Format::multiply(sums, a, b);
+  }
+}
+
+template <class C, int kIndices, class... Rest>
+DEVICE void copy_step(Access access, const Rest&... rest) {
+  if (access.inner == 1) return Operand<C, kIndices, true>::copy(access.bytes, rest...);
+  Operand<C, kIndices, false>::copy(access.bytes, rest...);
+}
+
+// Calls function(a, b) on each pair of like elements.
+template <int kRows, int kColumns, class Function>
+DEVICE void for_each_sum(float (&a)[kRows][kColumns][4], float (&b)[kRows][kColumns][4], Function function) {
+#pragma unroll
+  for (int i = 0; i < kRows * kColumns * 4; ++i)
+    function(a[i / 4 / kColumns][i / 4 % kColumns][i % 4], b[i / 4 / kColumns][i / 4 % kColumns][i % 4]);
+}
+
+template <class C, class Team>
+__global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __grid_constant__ Arguments arguments) {
+  using T = typename C::T;
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
+  const int thread = int(threadIdx.x);
+
+  int group = int(blockIdx.x);
+  const int rank = arguments.cluster.peel(group), first_column = arguments.column_tiles.peel(group) * C::kColumns;
+  const PhaseMap& phase = arguments.phases[arguments.phase_count.peel(group)];
+  const int first_row = arguments.row_tiles.peel(group) * C::kRows, split = arguments.splits.peel(group);
+  const int rows = phase.rows.size - first_row, columns = arguments.columns - first_column;
+  const int first_depth = (split * arguments.cluster.value + rank) * phase.split_depth;
+  const int depth = min(phase.depth.size - first_depth, phase.split_depth);
+  if (rows <= 0) return;
+  const Team team(arguments, rank, C::kRows * C::kColumns, shared_address(&shared + 1));
+
+  // Rows and columns past the end repeat the tile's first, which keeps vectors aligned, and are not stored.
+  uint32_t output_row = 0;
+  if (thread < C::kRows)
+    shared.data_rows[thread] = phase.rows.decode(first_row + (thread < rows ? thread : 0), output_row);
+  if (const int column = C::kThreads - 1 - thread; column < C::kColumns)
+    shared.filter_columns[column] = (first_column + (column < columns ? column : 0)) * arguments.column_strides.filter;
+  auto decode_batch = [&](int done) {
+    if (thread >= C::kBatch) return;
+    const int slot = done % (2 * C::kBatch) + thread;
+    uint32_t offset;
+    const DataTerm term = phase.depth.decode(first_depth + done + thread, offset);
+    const bool exists = done + thread < depth;
+    shared.data_depths[slot] = {term.offset, exists ? term.position : phase.depth.first.position + kLastGuard};
+    shared.filter_depths[slot] = exists ? offset : kNoOffset;
+  };
+  decode_batch(0);
+  const T* data = static_cast<const T*>(arguments.tensors.data) + group * arguments.group_strides.data;
+  const T* filter = static_cast<const T*>(arguments.tensors.filter) + group * arguments.group_strides.filter;
+  const PerTensor<Access> access = phase.access;
+  const Bounds bounds = phase.bounds;
+  __syncthreads();
+  team.before_loading();
+
+  typename C::Sums sums = {};
+  [[maybe_unused]] typename C::Sums totals = {};
+  const uint32_t ring = shared_address(shared.stages);
+  uint32_t stage = ring;
+  // A turn starts the copies of one step, and multiplies the oldest one in the ring.
+  const int steps = ceil_div(max(depth, 0), C::kStep);
+#pragma unroll 1
+  for (int turn = 0; turn < steps + C::kStages - 1; ++turn) {
+    const int done = turn * C::kStep, slot = done % (2 * C::kBatch);
+    const bool multiplies = turn >= C::kStages - 1, starts_batch = done % C::kBatch == 0;
+    wait_for_copies<C::kStages - 2>();
+    if (multiplies || (starts_batch && turn > 0)) __syncthreads();
+    if (turn < steps) {
+      copy_step<C, C::kColumns>(access.filter, stage + C::kRows * C::kStepBytes, filter, +shared.filter_columns,
+                                shared.filter_depths + slot, bounds);
+      copy_step<C, C::kRows>(access.data, stage, data, +shared.data_rows, shared.data_depths + slot, bounds);
+    }
+    commit_copies();
+    if (starts_batch && done + C::kBatch < depth) decode_batch(done + C::kBatch);
+    stage = stage == ring + (C::kStages - 1) * C::kStageBytes ? ring : stage + C::kStageBytes;
+    if (!multiplies) continue;
+    if (access.data.inner == 1) {
+      access.filter.inner == 1 ? multiply_step<C, true, true>(stage, sums) : multiply_step<C, true, false>(stage, sums);
+    } else {
+      access.filter.inner == 1 ? multiply_step<C, false, true>(stage, sums)
+                               : multiply_step<C, false, false>(stage, sums);
+    }
+    if (C::Format::kProducts == 2 && (turn - C::kStages + 2) % C::kFoldSteps == 0) {
+      // What the addition loses stays in the sum, so the error does not grow with the number of folds.
+      for_each_sum(sums, totals, [](float& sum, float& total) {
+        const float before = total;
+        total += sum, sum -= total - before;
+      });
+    }
+  }
+  if (C::Format::kProducts == 2) for_each_sum(sums, totals, [](float& sum, float total) { sum += total; });
+
+  __syncthreads();
+  team.after_multiplying();
+  if (thread < C::kRows) shared.output_rows[thread] = int(output_row);
+  auto* staged = reinterpret_cast<float*>(shared.stages);
+  Addends addends = access.output.inner == 1 ? stage_sums<C, true>(staged, sums) : stage_sums<C, false>(staged, sums);
+  __syncthreads();
+  int first = 0, end = C::kRows * C::kColumns;
+  team.template exchange<C>(addends, first, end);
+  const OutputTile tile{shared.output_rows,
+                        group * arguments.group_strides.output + split * arguments.split_stride +
+                            first_column * arguments.column_strides.output,
+                        group * arguments.columns + first_column,
+                        rows,
+                        columns,
+                        access.output};
+  if (sizeof(T) == 2 && !arguments.writes_floats)
+    return store_elements<T, C::kThreads>(arguments, tile, addends, first, end);
+  store_elements<float, C::kThreads>(arguments, tile, addends, first, end);
+}
+
+template <class C, class Team>
+void launch_product(Context& context, const Problem& problem, int launches, const Division& division,
+                    const PerTensor<void*>& tensors, const Epilogue<double>& epilogue) {
+  for (int i = 0; i < launches; ++i) {
+    unsigned blocks = 0;
+    const Arguments arguments = make_arguments(problem, division, tensors, epilogue, i * kPhasesPerLaunch, blocks);
+    const int bytes = int(sizeof(typename C::Shared)) + Team::kSharedBytes;
+    launch(context, mma_kernel<C, Team>, {blocks, C::kThreads, bytes, division.cluster, Team::kOverlaps}, arguments);
+  }
+}
+
+// Calls function(Format{}) with the problem's arithmetic.
+template <class Function>
+void with_format(const Problem& problem, Function&& function) {
+  if (problem.type() == DataType::kHalf) return function(Narrow<Half>{});
+  if (problem.type() == DataType::kBfloat16) return function(Narrow<Bfloat16>{});
+  problem.math == Math::kTf32 ? function(Tf32{}) : function(SplitFloat{});
+}
+
+}  // namespace convprim::ampere

@@ -1,0 +1,33 @@
+// The implicit GEMM on mma.sync, alone and in clusters.
+#include "harness/harness.h"
+
+namespace {
+
+void check_edges(const Device& device, const std::string& solver) {
+  Coverage coverage;
+  for (const char* format : {"type=half", "type=bfloat16", "math=tf32", "math=default"}) {
+    for (const char* text : {
+             "n=2 c=72 k=136 size=9x10 filter=3 pad=1 layout=nhwc",  // ragged tiles, whole vectors
+             "n=2 c=40 k=72 size=7x7 filter=3 pad=1 beta=0.5",       // single elements
+             "n=3 c=200 k=68 size=14x14 float_dw",                   // vectors of four along the pixels
+             "n=3 c=34 k=38 size=6x5 filter=2 layout=nhwc flip",     // vectors of two
+             "n=2 c=32 k=48 groups=2 size=9x11 filter=3x2 stride=3 pad=1 layout=nhwc,gap8",  // nine phases, three empty
+             "n=2 c=16 k=24 size=5x6x7 filter=3 stride=2 dilation=1x2x1 pad=2 x=nhwc y=nchw,shift1",
+             "n=1 c=520 k=64 size=4x4 filter=3 pad=1 pass=forward bias activation=relu z=nchw beta=1",  // many batches
+             "n=1 c=64 k=32 size=8x8 pass=forward float_bias activation=gelu layout=nhwc",
+         }) {
+      Case c = Case(text).with(format);
+      if (c.type == kFloat) c.float_dw = false;
+      coverage += check(device, c, solver);
+    }
+  }
+  expect_every_solver_ran(coverage, solver);
+}
+
+}  // namespace
+
+GPU_TEST("the mma.sync kernel at its edges", "[implicit_gemm][ampere]") { check_edges(device, "implicit_gemm.ampere"); }
+
+GPU_TEST("the cluster kernel at its edges", "[implicit_gemm][cluster]") {
+  check_edges(device, "implicit_gemm.cluster");
+}
