@@ -30,7 +30,7 @@ lint: configure
 	scripts/lint --build "$(BUILD)" $(FILES)
 
 configure:
-	scripts/install-packages g++ cmake ninja-build libeigen3-dev libcli11-dev nlohmann-json3-dev catch2
+	scripts/install-packages g++ cmake ninja-build libeigen3-dev libcli11-dev nlohmann-json3-dev catch2 python3
 	cmake -S . -B "$(BUILD)" $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja) $(CMAKE_FLAGS)
 
 clean:

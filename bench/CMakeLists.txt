@@ -25,6 +25,12 @@ endif()
 add_executable(convprim_bench main.cpp)
 target_link_libraries(convprim_bench PRIVATE convprim_bench_core CLI11::CLI11)
 
+if(CONVPRIM_TESTS)
+  add_executable(convprim_bench_test test/measure_test.cpp)
+  target_link_libraries(convprim_bench_test PRIVATE convprim_bench_core)
+  add_test(NAME benchmark COMMAND convprim_bench_test)
+endif()
+
 # A peer is a folder with a module of its own (see peer.h), which it builds where it finds its library.
 file(GLOB peers CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(peer IN LISTS peers)

@@ -19,8 +19,36 @@ Index spatial_index(const Sizes& sizes, int64_t otherwise) {
   return index;
 }
 
-Candidate make_candidate(convprimHandle_t handle, const ConvolutionProblem& problem,
-                         const convprimAlgorithmResult_t& result, bool forced) {
+std::vector<Candidate> candidates(const ConvolutionProblem& problem, Device& device, const Options& options) {
+  const auto results = query(convprimListConvolutionKernels, device.handle(), problem.layer, problem.configuration,
+                             problem.pass, options.workspace);
+  const bool filtered = !options.backends.empty() || !options.kernels.empty();
+  if (!filtered && results[0].status != CONVPRIM_STATUS_SUCCESS) throw std::runtime_error(results[0].reason);
+  std::vector<Candidate> list;
+  for (const convprimAlgorithmResult_t& result : results) {
+    if (result.status != CONVPRIM_STATUS_SUCCESS) continue;
+    if (!options.backends.empty() && !matches(options.backends, kAlgorithmNames.at(result.algorithm))) continue;
+    if (!options.kernels.empty() && !matches(options.kernels, result.kernel, "*")) continue;
+    if (options.slowest > 0 && result.microseconds > options.slowest) break;
+    if (!list.empty() && (!options.all_kernels || result.microseconds > options.hopeless * list[0].estimate)) break;
+    list.push_back(convolution_candidate(device.handle(), problem, result, filtered || !list.empty()));
+  }
+  return list;
+}
+
+Samples expected(const ConvolutionProblem& problem, Device& device, const Buffers& buffers) {
+  const Reference reference = convolution_reference(problem, buffers);
+  const Operand output = packed_operand(output_dims(problem), problem.configuration.layout);
+  const std::vector<Index> indices = sample_indices(output, reference.terms());
+  Samples samples{{}, device.evaluate(reference, indices)};
+  for (const Index& index : indices) samples.offsets.push_back(output.offset(index));
+  return samples;
+}
+
+}  // namespace
+
+Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProblem& problem,
+                                const convprimAlgorithmResult_t& result, bool forced) {
   const auto& [layer, configuration, pass] = problem;
   const Convolution conv = make_convolution(layer, configuration);
   if (forced) check(convprimSetConvolutionKernel(conv.get(), result.kernel));
@@ -37,34 +65,6 @@ Candidate make_candidate(convprimHandle_t handle, const ConvolutionProblem& prob
   };
   return {result.kernel, result.microseconds, result.workspace, run};
 }
-
-std::vector<Candidate> candidates(const ConvolutionProblem& problem, Device& device, const Options& options) {
-  const auto results = query(convprimListConvolutionKernels, device.handle(), problem.layer, problem.configuration,
-                             problem.pass, options.workspace);
-  const bool filtered = !options.backends.empty() || !options.kernels.empty();
-  if (!filtered && results[0].status != CONVPRIM_STATUS_SUCCESS) throw std::runtime_error(results[0].reason);
-  std::vector<Candidate> list;
-  for (const convprimAlgorithmResult_t& result : results) {
-    if (result.status != CONVPRIM_STATUS_SUCCESS) continue;
-    if (!options.backends.empty() && !matches(options.backends, kAlgorithmNames.at(result.algorithm))) continue;
-    if (!options.kernels.empty() && !matches(options.kernels, result.kernel, "*")) continue;
-    if (options.slowest > 0 && result.microseconds > options.slowest) break;
-    if (!list.empty() && (!options.all_kernels || result.microseconds > options.hopeless * list[0].estimate)) break;
-    list.push_back(make_candidate(device.handle(), problem, result, filtered || !list.empty()));
-  }
-  return list;
-}
-
-Samples expected(const ConvolutionProblem& problem, Device& device, const Buffers& buffers) {
-  const Reference reference = convolution_reference(problem, buffers);
-  const Operand output = packed_operand(output_dims(problem), problem.configuration.layout);
-  const std::vector<Index> indices = sample_indices(output, reference.terms());
-  Samples samples{{}, device.evaluate(reference, indices)};
-  for (const Index& index : indices) samples.offsets.push_back(output.offset(index));
-  return samples;
-}
-
-}  // namespace
 
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers) {
   const auto& [layer, configuration, pass] = problem;

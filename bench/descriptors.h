@@ -22,6 +22,16 @@ using Handle = std::shared_ptr<convprimHandle>;
 using Tensor = std::shared_ptr<convprimTensorDescriptor>;
 using Convolution = std::shared_ptr<convprimConvolutionDescriptor>;
 
+inline convprimDeviceProperties_t device_properties(const Handle& handle) {
+  convprimDeviceProperties_t properties{};
+  check(convprimGetDeviceProperties(handle.get(), &properties));
+  return properties;
+}
+
+inline bool is_h100(const convprimDeviceProperties_t& device) {
+  return std::string_view(device.name).find("H100") != std::string_view::npos;
+}
+
 inline Tensor make_tensor(const Sizes& dims, const Configuration& configuration) {
   Tensor tensor = make_owned(convprimCreateTensorDescriptor, convprimDestroyTensorDescriptor);
   check(convprimSetPackedTensorDescriptor(tensor.get(), configuration.layout, configuration.type, int(dims.size()),
@@ -47,12 +57,11 @@ inline std::vector<convprimAlgorithmResult_t> query(decltype(convprimListConvolu
   const Tensor x = make_tensor(layer.x, configuration), w = make_tensor(layer.w, configuration),
                y = make_tensor(layer.y, configuration);
   const Convolution conv = make_convolution(layer, configuration);
-  std::vector<convprimAlgorithmResult_t> results;
-  for (int count = 1; count > int(results.size());) {
-    results.resize(count);
-    check(
-        function(handle, pass, x.get(), w.get(), conv.get(), y.get(), workspace_limit, count, &count, results.data()));
-  }
+  int count = 0;
+  check(function(handle, pass, x.get(), w.get(), conv.get(), y.get(), workspace_limit, 0, &count, nullptr));
+  if (count == 0) throw std::runtime_error("this build of convprim has no kernel for the device");
+  std::vector<convprimAlgorithmResult_t> results(count);
+  check(function(handle, pass, x.get(), w.get(), conv.get(), y.get(), workspace_limit, count, &count, results.data()));
   return results;
 }
 

@@ -28,7 +28,7 @@ const char* Device::random_data(convprimDataType_t type, size_t bytes) {
   return data;
 }
 
-Handle open_handle(const std::string& device) {
+Handle open_handle(const std::string& device, const std::string& others) {
   const std::string name = lower(trim(device));
   int64_t ordinal = CONVPRIM_DEVICE_AUTO;
   if (name == "host" || name == "cpu") {
@@ -38,7 +38,7 @@ Handle open_handle(const std::string& device) {
   } else if (name != "auto") {
     const std::string digits = name.rfind("cuda:", 0) == 0 ? name.substr(name.find(':') + 1) : name;
     if (digits.empty() || digits.find_first_not_of("0123456789") != std::string::npos)
-      throw std::runtime_error(quote(device) + " is not auto, host or a GPU's number");
+      throw std::runtime_error(quote(device) + " is not auto, host" + others + " or a GPU's number");
     ordinal = std::min<int64_t>(parse_integer(digits), INT_MAX);
   }
   convprimHandle_t handle = nullptr;

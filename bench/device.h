@@ -17,9 +17,9 @@ class Device {
   virtual ~Device() = default;
 
   convprimHandle_t handle() const { return handle_.get(); }
-  virtual std::string name() const = 0;
-  virtual bool is_gpu() const = 0;
-  bool is_h100() const { return name().find("H100") != std::string::npos; }
+  std::string name() const { return properties_.name; }
+  bool is_gpu() const { return properties_.computeCapability > 0; }
+  bool is_h100() const { return bench::is_h100(properties_); }
 
   // Three kinds of memory that all rows share. A call may move what an earlier call of the same kind returned.
   const char* random_data(convprimDataType_t type, size_t bytes);  // never written by a row
@@ -50,12 +50,13 @@ class Device {
   };
 
   Handle handle_;
+  convprimDeviceProperties_t properties_ = device_properties(handle_);
   std::array<Arena, 4> random_;  // by type
   Arena outputs_, workspace_;
 };
 
-// "auto", "host" or a CUDA ordinal.
-Handle open_handle(const std::string& device);
+// "auto", "host" or a CUDA ordinal. `others` is what else the caller takes, for the message.
+Handle open_handle(const std::string& device, const std::string& others = "");
 std::unique_ptr<Device> open_device(const std::string& device);
 std::unique_ptr<Device> make_host_device(Handle handle);
 std::unique_ptr<Device> make_gpu_device(Handle handle, int ordinal);

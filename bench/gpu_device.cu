@@ -70,10 +70,7 @@ __global__ void reference_kernel(Reference reference, const Index* outputs, doub
 class GpuDevice final : public Device {
  public:
   GpuDevice(Handle owner, int ordinal) : Device(std::move(owner)) {
-    cudaDeviceProp properties{};
     check_cuda(cudaSetDevice(ordinal));
-    check_cuda(cudaGetDeviceProperties(&properties, ordinal));
-    name_ = properties.name;
     check_cuda(cudaStreamCreate(&stream_));
     check(convprimSetStream(handle(), stream_));
     for (cudaEvent_t& event : events_) check_cuda(cudaEventCreate(&event));
@@ -88,8 +85,6 @@ class GpuDevice final : public Device {
     cudaStreamDestroy(stream_);
   }
 
-  std::string name() const override { return name_; }
-  bool is_gpu() const override { return true; }
   bool usable() override {
     cudaGetLastError();
     return cudaDeviceSynchronize() == cudaSuccess;
@@ -190,7 +185,6 @@ class GpuDevice final : public Device {
     return {executable, cudaGraphExecDestroy};
   }
 
-  std::string name_;
   cudaStream_t stream_ = nullptr;
   std::array<cudaEvent_t, kReplays + 1> events_{};
   void* arguments_ = nullptr;

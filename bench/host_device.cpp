@@ -34,8 +34,6 @@ class HostDevice final : public Device {
  public:
   using Device::Device;
 
-  std::string name() const override { return "host"; }
-  bool is_gpu() const override { return false; }
   bool usable() override { return true; }
   void poison(void* data, size_t bytes) override { std::memset(data, 0xff, bytes); }
 

@@ -1,5 +1,6 @@
 #include "layer.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "descriptors.h"
@@ -9,6 +10,10 @@ namespace {
 
 // Padding is worked out before the library has checked anything, so these sizes must not overflow a product of two.
 constexpr int64_t kLargestWindow = int64_t(1) << 31;
+constexpr size_t kMostLayers = 10000;
+constexpr std::array<std::string_view, 14> kColumns = {"family", "name",    "n",        "c",        "k",
+                                                       "groups", "input",   "filter",   "stride",   "strides",
+                                                       "pad",    "padding", "dilation", "dilations"};
 
 Sizes per_axis(const std::string& text, size_t rank, int64_t least) {
   Sizes sizes = trim(text).empty() ? Sizes{least} : parse_sizes(text);
@@ -120,6 +125,12 @@ void complete_layer(Layer& layer, const WindowText& window, const std::string& p
 
 std::vector<Layer> parse_layers(std::string_view text) {
   const Table table = parse_table(text, {"n", "c", "k", "input", "filter"});
+  if (table.records.size() > kMostLayers)
+    throw std::runtime_error("there are more than the limit of " + std::to_string(kMostLayers) + " layers");
+  // A misspelt column would otherwise leave its default in place unseen.
+  for (const std::string& column : table.header)
+    if (!column.empty() && std::find(kColumns.begin(), kColumns.end(), column) == kColumns.end())
+      std::fprintf(stderr, "note: the column %s is not one of a layer list's, and is ignored\n", quote(column).c_str());
   std::vector<Layer> layers;
   layers.reserve(table.records.size());
   for (const Record& record : table.records)

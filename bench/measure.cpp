@@ -1,5 +1,7 @@
 #include "measure.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 namespace bench {
@@ -18,6 +20,10 @@ size_t aligned_bytes(int64_t elements, convprimDataType_t type) {
 
 Workload::Workload(Device& device, const Row& row)
     : device_(device), row_(row), sets_(size_t(std::min(std::ceil(kRotationBytes / row.bytes()), kMostSets))) {
+  // The host promises memory that it does not have, and ends the process that touches it.
+  if (!device.is_gpu() && row.bytes() > double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE)))
+    throw std::runtime_error(
+        format_number("the tensors take %.1f GB, which is more than the host has", row.bytes() / (1 << 30)));
   const convprimDataType_t type = row.configuration.type;
   const size_t output_bytes = aligned_bytes(row.output_elements, row.output_type);
   size_t input_bytes = 0;

@@ -1,9 +1,6 @@
 #include "report.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
-#include <system_error>
 
 namespace bench {
 namespace {
@@ -11,25 +8,19 @@ namespace {
 constexpr size_t kWorstShown = 10;
 constexpr const char* kColumns = "%-22s %-11s %-15s %9s %9s %9s %8s %8s %7s %7s %s\n";
 
-std::string number(const char* format, double value, const char* missing = "-") {
-  if (std::isnan(value)) return missing;
-  std::array<char, 32> text{};
-  std::snprintf(text.data(), text.size(), format, value);
-  return text.data();
-}
-
 void print(const Line& line) {
   const Measurement& own = line.measurement;
   std::string tail = (line.chosen ? "" : "  ") + own.kernel;
   if (!line.peer.kernel.empty() && line.chosen) tail += "  against " + line.peer.kernel;
   if (!line.peer.kernel.empty() && line.chosen && !std::isnan(line.peer.recorded))
-    tail += number(" (recorded %.1f)", line.peer.recorded);
+    tail += format_number(" (recorded %.1f)", line.peer.recorded);
   if (!own.failure.empty()) tail += "  " + own.failure;
   std::printf(kColumns, line.name.c_str(), line.configuration.c_str(), line.pass.c_str(),
-              number("%.1f", own.microseconds).c_str(), number("%.1f", own.estimate).c_str(),
-              number("%.1f", line.peer.microseconds).c_str(), number("%.2f", line.speedup()).c_str(),
-              number("%.1f", line.floor).c_str(), number("%.1f", double(own.workspace) / (1 << 20)).c_str(),
-              number("%.1e", own.error).c_str(), tail.c_str());
+              format_number("%.1f", own.microseconds).c_str(), format_number("%.1f", own.estimate).c_str(),
+              format_number("%.1f", line.peer.microseconds).c_str(), format_number("%.2f", line.speedup()).c_str(),
+              format_number("%.1f", line.floor).c_str(),
+              format_number("%.1f", double(own.workspace) / (1 << 20)).c_str(),
+              format_number("%.1e", own.error).c_str(), tail.c_str());
   std::fflush(stdout);
 }
 
@@ -40,7 +31,7 @@ class GeometricMean {
     logarithms_ += std::log(value);
     ++count_;
   }
-  std::string text() const { return number("%.2f", count_ == 0 ? NAN : std::exp(logarithms_ / count_)); }
+  std::string text() const { return format_number("%.2f", count_ == 0 ? NAN : std::exp(logarithms_ / count_)); }
 
  private:
   double logarithms_ = 0;
@@ -49,18 +40,9 @@ class GeometricMean {
 
 }  // namespace
 
-Report::Report(const std::string& csv_path) : csv_path_(csv_path) {
-  if (csv_path.empty()) return;
-  csv_.reset(std::fopen(csv_path.c_str(), "w"));
-  if (!csv_) throw std::system_error(errno, std::generic_category(), "--csv: " + csv_path);
-  write_csv(
-      "family,name,config,pass,kernel,chosen,us,estimate_us,peer_us,speedup,floor_us,workspace_bytes,error,"
-      "peer_kernel,recorded_peer_us,status\n");
-}
-
-void Report::write_csv(const std::string& text) {
-  if (csv_ && (std::fputs(text.c_str(), csv_.get()) < 0 || std::fflush(csv_.get()) != 0))
-    throw std::system_error(errno, std::generic_category(), "--csv: " + csv_path_);
+Report::Report(const Options& options) : csv_(options.csv, options.layers) {
+  csv_.write({"family", "name", "config", "pass", "kernel", "chosen", "us", "estimate_us", "peer_us", "speedup",
+              "floor_us", "workspace_bytes", "error", "peer_kernel", "recorded_peer_us", "status"});
 }
 
 void Report::print_heading() {
@@ -71,15 +53,11 @@ void Report::print_heading() {
 void Report::add(const Line& line) {
   const Measurement& own = line.measurement;
   print(line);
-  std::string text;
-  for (const std::string& cell : {line.family, line.name, line.configuration, line.pass, own.kernel})
-    text += csv_text(cell) + ",";
-  text += line.chosen ? "1," : "0,";
-  for (const double value : {own.microseconds, own.estimate, line.peer.microseconds, line.speedup(), line.floor})
-    text += number("%.3f", value, "") + ",";
-  write_csv(text + std::to_string(own.workspace) + "," + number("%.2e", own.error, "") + "," +
-            csv_text(line.peer.kernel) + "," + number("%.3f", line.peer.recorded, "") + "," +
-            csv_text(own.failure.empty() ? "ok" : own.failure) + "\n");
+  auto cell = [](double value) { return format_number("%.3f", value, ""); };
+  csv_.write({line.family, line.name, line.configuration, line.pass, own.kernel, line.chosen ? "1" : "0",
+              cell(own.microseconds), cell(own.estimate), cell(line.peer.microseconds), cell(line.speedup()),
+              cell(line.floor), std::to_string(own.workspace), format_number("%.2e", own.error, ""), line.peer.kernel,
+              cell(line.peer.recorded), own.failure.empty() ? "ok" : own.failure});
 
   if (line.chosen) row_counts_ = own.failure.empty();
   if (!own.failure.empty()) {
@@ -118,7 +96,7 @@ void Report::print_means() const {
   for (const auto& [key, group] : groups)
     std::printf(kFormat, key.first.c_str(), key.second.c_str(), std::to_string(group.rows).c_str(),
                 group.speedup.text().c_str(), group.by_pass[0].text().c_str(), group.by_pass[1].text().c_str(),
-                group.by_pass[2].text().c_str(), number("%.2f", group.least).c_str(),
+                group.by_pass[2].text().c_str(), format_number("%.2f", group.least).c_str(),
                 group.fastest_speedup.text().c_str(), group.over_floor.text().c_str(),
                 group.over_estimate.text().c_str());
 }

@@ -1,7 +1,5 @@
 // Prints a line per measurement as it comes, writes the same to a CSV file, and sums up.
 #pragma once
-#include <cstdio>
-
 #include "comparison.h"
 
 namespace bench {
@@ -18,7 +16,7 @@ struct Line {
 
 class Report {
  public:
-  explicit Report(const std::string& csv_path);
+  explicit Report(const Options& options);
 
   static void print_heading();
   void add(const Line& line);
@@ -31,11 +29,9 @@ class Report {
     double fastest;  // of all the row's candidates
   };
 
-  void write_csv(const std::string& text);
   void print_means() const;
 
-  std::string csv_path_;
-  std::unique_ptr<FILE, int (*)(FILE*)> csv_{nullptr, std::fclose};
+  CsvWriter csv_;
   std::vector<Result> results_;
   std::vector<Line> failed_;
   bool row_counts_ = false;  // the current row's chosen candidate is the last of the results

@@ -63,6 +63,9 @@ std::vector<Index> sample_indices(const Operand& tensor, int64_t terms_each);
 
 // A call's two inputs are in the C API's order: x and w, w and dy, or x and dy.
 Row convolution_row(const ConvolutionProblem& problem);
+// A call with AUTO and the result's workspace, which is held to the result's kernel if `forced`.
+Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProblem& problem,
+                                const convprimAlgorithmResult_t& result, bool forced);
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
 

@@ -59,7 +59,7 @@ int run_benchmark(const Options& options) {
     return 0;
   }
   const Comparison comparison(*device, options);
-  Report report(options.csv);
+  Report report(options);
   std::printf("%zu rows on %s; peer: %s\n", rows.size(), device->name().c_str(), comparison.name().c_str());
   Report::print_heading();
   int measured = 0, skipped = 0;

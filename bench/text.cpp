@@ -1,13 +1,13 @@
 #include "text.h"
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <charconv>
 #include <cmath>
-#include <cstdio>
 #include <cstring>
-#include <memory>
-#include <stdexcept>
+#include <filesystem>
+#include <system_error>
 
 namespace bench {
 namespace {
@@ -132,7 +132,7 @@ Sizes parse_sizes(const std::string& text) {
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(quote(text) + " is not a list of sizes such as 3x3: " + error.what());
     }
-    start = end + 1;
+    start = end < list.size() && list[end] == ' ' ? list.find_first_not_of(' ', end) : end + 1;
   }
   return sizes;
 }
@@ -198,9 +198,32 @@ std::string read_text_file(const std::string& path) {
   return text;
 }
 
-std::string csv_text(const std::string& text) {
-  const std::string safe = text.find_first_of("=+-@\t\r") == 0 ? "'" + text : text;
-  return safe.find_first_of(",;\"\t\r\n") == std::string::npos ? safe : '"' + replace_all(safe, "\"", "\"\"") + '"';
+std::string format_number(const char* format, double value, const char* if_not_finite) {
+  if (!std::isfinite(value)) return if_not_finite;
+  std::array<char, 64> text{};
+  std::snprintf(text.data(), text.size(), format, value);
+  return text.data();
+}
+
+CsvWriter::CsvWriter(const std::string& path, const std::string& input) : path_(path) {
+  if (path.empty()) return;
+  std::error_code absent;
+  if (std::filesystem::equivalent(path, input, absent))
+    throw std::runtime_error("--csv: " + path + " is the layer list, and would be overwritten");
+  file_.reset(std::fopen(path.c_str(), "w"));
+  if (!file_) throw std::system_error(errno, std::generic_category(), "--csv: " + path);
+}
+
+void CsvWriter::write(const std::vector<std::string>& cells) {
+  if (!file_) return;
+  std::string row;
+  for (const std::string& cell : cells) {
+    const std::string safe = cell.find_first_of("=+-@\t\r") == 0 ? "'" + cell : cell;
+    row += safe.find_first_of(",;\"\t\r\n") == std::string::npos ? safe : '"' + replace_all(safe, "\"", "\"\"") + '"';
+    row += &cell == &cells.back() ? '\n' : ',';
+  }
+  if (std::fputs(row.c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0)
+    throw std::system_error(errno, std::generic_category(), "--csv: " + path_);
 }
 
 }  // namespace bench

@@ -1,6 +1,8 @@
 // Reads what people type and what spreadsheets save. A mistake throws std::runtime_error with a line that names it.
 #pragma once
 #include <cstdint>
+#include <cstdio>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -47,7 +49,19 @@ struct Table {
 // table's. Rows above it and empty rows are left out.
 Table parse_table(std::string_view text, const std::vector<std::string>& required);
 std::string read_text_file(const std::string& path);
-// A cell that a spreadsheet shows as this text, never as a formula.
-std::string csv_text(const std::string& text);
+std::string format_number(const char* format, double value, const char* if_not_finite = "-");
+
+// Writes each row through at once, so that a run that is stopped keeps them. Throws std::system_error.
+class CsvWriter {
+ public:
+  // An empty path writes nothing. Refuses to write over `input`.
+  CsvWriter(const std::string& path, const std::string& input);
+  // A spreadsheet shows each cell as it is, never as a formula.
+  void write(const std::vector<std::string>& cells);
+
+ private:
+  std::string path_;
+  std::unique_ptr<FILE, int (*)(FILE*)> file_{nullptr, std::fclose};
+};
 
 }  // namespace bench

@@ -121,6 +121,19 @@ typedef struct {
   uint64_t reserved[16];
 } convprimAlgorithmResult_t;
 
+/* What the cost model knows of a device. Rates are peaks per second; the host has a name and zeros. */
+typedef struct {
+  char name[128];
+  int computeCapability; /* 10 * major + minor */
+  int multiprocessors;
+  size_t sharedMemoryBytes; /* the most that a block can have */
+  size_t l2CacheBytes;
+  double memoryBytesPerSecond; /* what a large copy reads and writes */
+  double floatFlops, doubleFlops;
+  double tensorFlops; /* 16-bit operands and float sums; TF32 has half of it */
+  uint64_t reserved[16];
+} convprimDeviceProperties_t;
+
 /* ---- The library ---- */
 
 int convprimGetVersion(void); /* in the form of CONVPRIM_VERSION */
@@ -135,6 +148,7 @@ convprimStatus_t convprimCreate(convprimHandle_t *handle, int device);
 convprimStatus_t convprimCreateForCard(convprimHandle_t *handle, const char *card);
 convprimStatus_t convprimDestroy(convprimHandle_t handle);
 convprimStatus_t convprimGetDevice(convprimHandle_t handle, int *device);
+convprimStatus_t convprimGetDeviceProperties(convprimHandle_t handle, convprimDeviceProperties_t *properties);
 convprimStatus_t convprimSetStream(convprimHandle_t handle, void *cudaStream);
 convprimStatus_t convprimGetStream(convprimHandle_t handle, void **cudaStream);
 /* How many threads the host device uses; 0 restores OpenMP's default. Results do not depend on it. */

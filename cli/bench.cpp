@@ -1,0 +1,152 @@
+// convprim bench: runs each algorithm by the benchmark's method.
+#include <unistd.h>
+
+#include "measure.h"
+#include "request.h"
+
+namespace cli {
+namespace {
+
+constexpr int kBursts = 3;
+
+// On standard error, and only where that is a terminal.
+class ProgressBar {
+ public:
+  void show(double share) const {
+    constexpr int kWidth = 40;
+    if (!visible_) return;
+    std::fflush(stdout);
+    std::fprintf(stderr, "\r[%-*s] %3d%%", kWidth, std::string(size_t(share * kWidth), '#').c_str(), int(100 * share));
+  }
+  void clear() const {
+    if (visible_) std::fputs("\r\033[K", stderr);
+  }
+
+ private:
+  bool visible_ = isatty(STDERR_FILENO) != 0;
+};
+
+struct Outcome {
+  convprimAlgorithmResult_t estimate;
+  std::string status, reason;
+  double microseconds = NAN, error = NAN;
+
+  bool is_fault() const { return status == "wrong" || status == "failed"; }
+};
+
+class Runner {
+ public:
+  Runner(bench::Device& device, const bench::ConvolutionProblem& problem)
+      : device_(device), problem_(problem), row_(bench::convolution_row(problem)) {}
+
+  Outcome run(const convprimAlgorithmResult_t& result, double max_seconds) {
+    if (result.status != CONVPRIM_STATUS_SUCCESS) return {result, to_json(result)["status"], result.reason};
+    if (result.microseconds > 1e6 * max_seconds)
+      return {result, "skipped",
+              bench::format_number("a call would take about %.3g s, which is over --max-seconds",
+                                   result.microseconds / 1e6)};
+    try {
+      if (!workload_) workload_.emplace(device_, row_);
+    } catch (const std::runtime_error& error) {
+      return {result, "failed", error.what()};
+    }
+    const bench::Measurement measured =
+        workload_->measure(bench::convolution_candidate(device_.handle(), problem_, result, true), kBursts, INFINITY,
+                           problem_.configuration.tolerance());
+    const char* status = measured.failure.empty() ? "ok" : measured.failure == "WRONG" ? "wrong" : "failed";
+    return {result, status, measured.failure, measured.microseconds, measured.error};
+  }
+
+ private:
+  bench::Device& device_;
+  const bench::ConvolutionProblem& problem_;
+  const bench::Row row_;
+  std::optional<bench::Workload> workload_;  // made when a first algorithm is run
+};
+
+const char* name_of(const Outcome& outcome) { return bench::kAlgorithmNames.at(outcome.estimate.algorithm); }
+
+void print_table(const bench::ConvolutionProblem& problem, const std::vector<Outcome>& outcomes, const char* best) {
+  using bench::format_number;
+  constexpr const char* kColumns = "%-14s %12s %13s %9s %11s %8s  %s\n";
+  std::printf("\n%s\n", describe(problem).c_str());
+  std::printf(kColumns, "algorithm", "time (us)", "estimate (us)", "TFLOP/s", "workspace", "error", "kernel");
+  for (const Outcome& outcome : outcomes)
+    std::printf(kColumns, name_of(outcome), format_number("%.1f", outcome.microseconds).c_str(),
+                format_number("%.1f", outcome.estimate.microseconds).c_str(),
+                format_number("%.3g", problem.layer.operations() / outcome.microseconds / 1e6).c_str(),
+                describe_bytes(double(outcome.estimate.workspace)).c_str(),
+                format_number("%.1e", outcome.error).c_str(),
+                outcome.reason.empty() ? outcome.estimate.kernel : outcome.reason.c_str());
+  std::printf("best: %s\n", best != nullptr ? best : "none");
+}
+
+Json to_json(const std::vector<Outcome>& outcomes) {
+  Json results = Json::array();
+  for (const Outcome& outcome : outcomes) {
+    Json& result = results.emplace_back(cli::to_json(outcome.estimate));
+    result["status"] = outcome.status;
+    if (!outcome.reason.empty()) result["reason"] = outcome.reason;
+    result["us"] = outcome.microseconds;
+    result["error"] = outcome.error;
+  }
+  return results;
+}
+
+void write_row(bench::CsvWriter& csv, const bench::ConvolutionProblem& problem, const Outcome& outcome) {
+  using bench::format_number;
+  csv.write({problem.layer.name, bench::join_sizes(problem.layer.x), bench::join_sizes(problem.layer.w),
+             problem.configuration.name(), bench::kPassNames.at(problem.pass), name_of(outcome),
+             outcome.estimate.kernel, format_number("%.3f", outcome.microseconds, ""),
+             format_number("%.3f", outcome.estimate.microseconds, ""), std::to_string(outcome.estimate.workspace),
+             format_number("%.2e", outcome.error, ""), outcome.status, outcome.reason});
+}
+
+}  // namespace
+
+int run_bench(const Arguments& arguments) {
+  const Request request(arguments);
+  if (request.problems[0].layer.x[0] == 0) throw std::runtime_error("--input: an empty batch has nothing to time");
+  if (is_card(arguments.device))
+    throw std::runtime_error("--device: " + bench::quote(arguments.device) +
+                             " is a card's description, for `query` alone: give auto, host or a GPU's number");
+  const auto device = bench::naming("--device", [&] { return bench::open_device(arguments.device); });
+  bench::check(convprimSetHostThreads(device->handle(), arguments.threads));
+  bench::CsvWriter csv(arguments.csv, arguments.layers);
+  csv.write({"name", "input", "filter", "config", "pass", "algorithm", "kernel", "us", "estimate_us", "workspace_bytes",
+             "error", "status", "reason"});
+  if (!arguments.json) std::printf("device: %s\n", device->name().c_str());
+
+  const ProgressBar progress;
+  Json answers = Json::array();
+  bool all_well = true;
+  for (size_t done = 0; done < request.problems.size(); ++done) {
+    const bench::ConvolutionProblem& problem = request.problems[done];
+    const Ranking ranking = request.rank(device->handle(), problem);
+    Runner runner(*device, problem);
+    std::vector<Outcome> outcomes;
+    const char* best = nullptr;
+    double fastest = INFINITY;
+    for (const convprimAlgorithmResult_t& result : ranking) {
+      progress.show((double(done) + double(outcomes.size()) / double(ranking.size())) /
+                    double(request.problems.size()));
+      const Outcome& outcome = outcomes.emplace_back(runner.run(result, arguments.max_seconds));
+      progress.clear();
+      write_row(csv, problem, outcome);
+      all_well = all_well && !outcome.is_fault();
+      if (outcome.status != "ok" || outcome.microseconds >= fastest) continue;
+      fastest = outcome.microseconds;
+      best = name_of(outcome);
+    }
+    all_well = all_well && best != nullptr;
+    if (!arguments.json) print_table(problem, outcomes, best);
+    answers.push_back({{"best", best != nullptr ? Json(best) : Json()},
+                       {"device", device->name()},
+                       {"problem", cli::to_json(problem)},
+                       {"algorithms", to_json(outcomes)}});
+  }
+  if (arguments.json) request.print_json(answers);
+  return all_well ? 0 : 1;
+}
+
+}  // namespace cli

@@ -1,0 +1,84 @@
+// The command `convprim`. docs/cli.md is its manual.
+#include <convprim.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "arguments.h"
+
+namespace {
+
+void add_problem_options(CLI::App& command, cli::Arguments& arguments) {
+  command.add_option("--input", arguments.input, "Batch, channels and 1 to 3 spatial sizes: 32x192x40x40");
+  command.add_option("--filter", arguments.filter, "Output channels, input channels per group, taps: 192x192x3x3");
+  command.add_option("--pad,--padding", arguments.pad, "1, 1x2, same, or before:after (default 0)");
+  command.add_option("--stride", arguments.stride, "2 or 2x1 (default 1)");
+  command.add_option("--dilation", arguments.dilation, "2 or 2x1 (default 1)");
+  command.add_option("--groups", arguments.groups, "How many (default 1)");
+  command.add_option("layers,--layers", arguments.layers, "A CSV file of layers, instead of the above");
+  command.add_flag("--flip", arguments.flip, "True convolution, instead of cross-correlation");
+  command.add_option("--type,--dtype", arguments.type, "f32, f64, f16 or bf16")->capture_default_str();
+  command.add_option("--layout", arguments.layout, "nchw or nhwc")->capture_default_str();
+  command.add_option("--pass", arguments.pass, "forward, backward_data, backward_filter or all")->capture_default_str();
+  command.add_option("--math", arguments.math, "default, tf32 or strict")->capture_default_str();
+  command
+      .add_option("--algorithm,--backend", arguments.algorithm,
+                  "direct, im2col, implicit_gemm, fft, all, or auto for the best alone")
+      ->capture_default_str();
+  command.add_option("--workspace", arguments.workspace, "The limit, such as 0 or 64MB")->capture_default_str();
+  command.add_option("--threads", arguments.threads, "Of the host device")->check(CLI::Range(1, 1024));
+  command.add_flag("--kernels", arguments.kernels, "Every kernel, instead of each algorithm's best");
+  command.add_flag("--json", arguments.json, "Print JSON");
+}
+
+// The shell splits an unquoted [32, 3, 224, 224] into words. CLI11 takes the words last first.
+std::vector<std::string> words_of(int argc, char** argv) {
+  std::vector<std::string> words;
+  for (int i = 1; i < argc; ++i) {
+    const bool continues = !words.empty() && !words.back().empty() && words.back().back() == ',' && argv[i][0] != '-';
+    (continues ? words.back() : words.emplace_back()) += argv[i];
+  }
+  return {words.rbegin(), words.rend()};
+}
+
+int run(int argc, char** argv) {
+  cli::Arguments arguments;
+  CLI::App app("Says which convolution algorithm suits a shape, and measures them.", "convprim");
+  app.set_version_flag("--version", "convprim " CONVPRIM_VERSION_TEXT);
+  app.require_subcommand(0, 1);
+  CLI::App* query = app.add_subcommand("query", "Rank the algorithms by the cost model, with nothing run");
+  CLI::App* bench = app.add_subcommand("bench", "Run the algorithms, check their results and time them");
+  CLI::App* info = app.add_subcommand("info", "Show the build and the devices");
+  for (CLI::App* command : {query, bench}) add_problem_options(*command, arguments);
+  query
+      ->add_option("--device", arguments.device,
+                   "auto, host, a GPU's number, or a card that need not be present: h100, a100, rtx4090")
+      ->capture_default_str();
+  bench->add_option("--device", arguments.device, "auto, host or a GPU's number")->capture_default_str();
+  bench->add_option("--max-seconds", arguments.max_seconds, "Skip an algorithm whose call is estimated to take longer")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  bench->add_option("--csv", arguments.csv, "Write the results to this file too");
+  info->add_flag("--json", arguments.json, "Print JSON");
+  try {
+    std::vector<std::string> words = words_of(argc, argv);
+    app.parse(words);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  }
+  if (query->parsed()) return cli::run_query(arguments);
+  if (bench->parsed()) return cli::run_bench(arguments);
+  if (info->parsed()) return cli::run_info(arguments);
+  throw std::runtime_error("name a subcommand: query, bench or info (--help says more)");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const int status = run(argc, argv);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw std::runtime_error("the output could not be written");
+  return status;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "convprim: %s\n", error.what());
+  return 2;
+}

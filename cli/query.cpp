@@ -1,0 +1,98 @@
+// convprim query: the cost model's ranking, and what bounds the layer.
+#include "request.h"
+
+namespace cli {
+namespace {
+
+// The least time that a device needs for the direct operation count, and for moving each tensor once. NaN on the host.
+struct Bounds {
+  double operations, bytes, compute_us = NAN, memory_us = NAN;
+
+  Bounds(const bench::ConvolutionProblem& problem, const convprimDeviceProperties_t& device)
+      : operations(problem.layer.operations()), bytes(bench::convolution_row(problem).bytes()) {
+    if (device.computeCapability == 0) return;
+    compute_us = 1e6 * operations / peak_rate(problem.configuration, device);
+    memory_us = 1e6 * bytes / device.memoryBytesPerSecond;
+  }
+
+  // Float accuracy takes two TF32 products.
+  static double peak_rate(const bench::Configuration& configuration, const convprimDeviceProperties_t& device) {
+    constexpr int kFirstWithTensorKernels = 80;
+    if (configuration.type == CONVPRIM_DATA_DOUBLE) return device.doubleFlops;
+    if (configuration.math == CONVPRIM_MATH_STRICT || device.computeCapability < kFirstWithTensorKernels)
+      return device.floatFlops;
+    if (configuration.type != CONVPRIM_DATA_FLOAT) return device.tensorFlops;
+    return std::max(device.floatFlops, device.tensorFlops / (configuration.math == CONVPRIM_MATH_TF32 ? 2 : 4));
+  }
+
+  const char* cause() const {
+    constexpr double kLaunchMicroseconds = 2;
+    if (std::isnan(compute_us)) return nullptr;
+    if (std::max(compute_us, memory_us) < kLaunchMicroseconds) return "launch";
+    return compute_us > memory_us ? "compute" : "memory";
+  }
+};
+
+bool has_best(const Ranking& ranking) { return !ranking.empty() && ranking[0].status == CONVPRIM_STATUS_SUCCESS; }
+
+void print_table(const Ranking& ranking, const Bounds& bounds) {
+  constexpr const char* kColumns = "%-14s %13s %11s %11s  %s\n";
+  std::printf(kColumns, "algorithm", "estimate (us)", "workspace", "least", "kernel");
+  for (const convprimAlgorithmResult_t& result : ranking) {
+    const bool runs = result.status == CONVPRIM_STATUS_SUCCESS;
+    std::printf(
+        kColumns, bench::kAlgorithmNames.at(result.algorithm),
+        runs ? bench::format_number("%.1f", result.microseconds).c_str() : "-",
+        runs ? describe_bytes(double(result.workspace)).c_str() : "-",
+        result.status == CONVPRIM_STATUS_NOT_SUPPORTED ? "-" : describe_bytes(double(result.leastWorkspace)).c_str(),
+        runs ? result.kernel : result.reason);
+  }
+  std::printf("best: %s\n", has_best(ranking) ? bench::kAlgorithmNames.at(ranking[0].algorithm) : "none");
+  std::printf("work: %.4g GFLOP on %s of tensors\n", bounds.operations / 1e9, describe_bytes(bounds.bytes).c_str());
+  if (bounds.cause() != nullptr)
+    std::printf("bound: %s (the arithmetic takes %.1f us at the card's peak, and the memory traffic %.1f us)\n",
+                bounds.cause(), bounds.compute_us, bounds.memory_us);
+}
+
+}  // namespace
+
+int run_query(const Arguments& arguments) {
+  const Request request(arguments);
+  const bench::Handle handle = is_card(arguments.device) ? open_card(arguments.device) : bench::naming("--device", [&] {
+    return bench::open_handle(arguments.device, ", h100, a100, rtx4090");
+  });
+  bench::check(convprimSetHostThreads(handle.get(), arguments.threads));
+  const convprimDeviceProperties_t device = bench::device_properties(handle);
+  const bool calibrated = bench::is_h100(device);
+  if (!arguments.json)
+    std::printf("device: %s%s\n", device.name,
+                calibrated ? "" : " (the cost model was not measured on it: `convprim bench` gives real times)");
+  Json answers = Json::array();
+  bool all_run = true;
+  for (const bench::ConvolutionProblem& problem : request.problems) {
+    const Ranking ranking = request.rank(handle.get(), problem);
+    const Bounds bounds(problem, device);
+    all_run = all_run && has_best(ranking);
+    if (!arguments.json) {
+      std::printf("\n%s\n", describe(problem).c_str());
+      print_table(ranking, bounds);
+      continue;
+    }
+    Json results = Json::array();
+    for (const convprimAlgorithmResult_t& result : ranking) results.push_back(to_json(result));
+    answers.push_back({{"best", has_best(ranking) ? results[0]["algorithm"] : Json()},
+                       {"device", device.name},
+                       {"calibrated", calibrated},
+                       {"problem", to_json(problem)},
+                       {"operations", bounds.operations},
+                       {"tensor_bytes", bounds.bytes},
+                       {"bound", bounds.cause() != nullptr ? Json(bounds.cause()) : Json()},
+                       {"compute_us", bounds.compute_us},
+                       {"memory_us", bounds.memory_us},
+                       {"algorithms", results}});
+  }
+  if (arguments.json) request.print_json(answers);
+  return all_run ? 0 : 1;
+}
+
+}  // namespace cli
