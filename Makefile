@@ -2,6 +2,8 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+# More for the Python tests: with `torch` they cover convprim.torch.
+PIP_PACKAGES ?=
 
 .PHONY: all demo test lenet bench lint configure clean
 .NOTPARALLEL:
@@ -14,7 +16,10 @@ demo: configure
 	$(call build_target,convprim_installed convprim_demo)
 	"$(BUILD)/bin/convprim_demo"
 
-test: all
+test: configure
+	scripts/install-packages python3-dev python3-venv
+	scripts/configure-python "$(BUILD)" $(PIP_PACKAGES)
+	$(call build_target,all)
 	ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error
 
 lenet: configure

@@ -1,0 +1,27 @@
+# The extension module. A wheel carries the library beside it; a plain build puts the package in python/ for the tests.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp)
+target_link_libraries(_core PRIVATE convprim::convprim)
+set_target_properties(_core PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/convprim
+  INSTALL_RPATH $ORIGIN)
+
+if(SKBUILD)
+  install(TARGETS _core DESTINATION convprim)
+  install(PROGRAMS $<TARGET_FILE:convprim> RENAME $<TARGET_SONAME_FILE_NAME:convprim> DESTINATION convprim)
+  return()
+endif()
+
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} convprim/*.py convprim/torch)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/convprim)
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${entry} ${CMAKE_CURRENT_BINARY_DIR}/${entry} SYMBOLIC)
+endforeach()
+if(CONVPRIM_TESTS)
+  add_test(NAME python COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test)
+  set_tests_properties(python PROPERTIES ENVIRONMENT "PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR};OMP_WAIT_POLICY=passive")
+endif()

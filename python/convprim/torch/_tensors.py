@@ -1,0 +1,70 @@
+"""What the operators share. They pass addresses to the library, which is several times quicker than DLPack."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from .._arguments import TYPES
+
+_TYPES = {getattr(torch, name): number for number, name in enumerate(TYPES)}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_LIBRARY = torch.library.Library("convprim", "DEF")
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any],
+    save: Callable[..., None],
+) -> None:
+    """Makes an operator that autograd and torch.compile know, at less cost per call than torch.library.custom_op."""
+    name = _LIBRARY.define(schema)
+    for key in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, run, key)
+    torch.library.register_fake(f"convprim::{name}", fake, lib=_LIBRARY)
+    torch.library.register_autograd(f"convprim::{name}", backward, setup_context=save, lib=_LIBRARY)
+
+
+def prefers_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() > 3 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+
+
+def _memory_format(rank: int, channels_last: bool) -> torch.memory_format:
+    return _CHANNELS_LAST[rank] if channels_last else torch.contiguous_format
+
+
+def packed(tensor: Tensor, channels_last: bool) -> Tensor:
+    """The library takes any strides, but its tuned kernels want all of a call's tensors in one layout."""
+    return tensor.contiguous(memory_format=_memory_format(tensor.dim(), channels_last))
+
+
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
+    layout = _memory_format(len(shape), channels_last)
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
+
+
+def view(tensor: Tensor) -> _core.Array:
+    """The caller keeps the tensor alive."""
+    if tensor.dtype not in _TYPES:
+        raise _core.Error(f"a tensor is {tensor.dtype}, but convprim takes {', '.join(TYPES)}")
+    return _core.Array(tensor.data_ptr(), _TYPES[tensor.dtype], tensor.get_device(), tensor.shape, tensor.stride())
+
+
+def stream(tensor: Tensor) -> int:
+    # torch.cuda.current_stream gives the same, in a Python object that takes microseconds to build.
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+def allocator(like: Tensor) -> Callable[[int], tuple[object, int, int]]:
+    def allocate(size: int) -> tuple[object, int, int]:
+        try:
+            workspace = like.new_empty(size, dtype=torch.uint8)
+        except torch.OutOfMemoryError:
+            return None, 0, 0  # the library then takes a kernel that needs none
+        return workspace, workspace.data_ptr(), size
+
+    return allocate

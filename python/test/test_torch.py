@@ -1,0 +1,211 @@
+"""convprim.torch against stock PyTorch in double on the host."""
+
+import copy
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.testing import assert_close
+
+import convprim
+import convprim.torch
+from convprim.torch import convert, functional
+
+HAS_GPU = torch.cuda.is_available() or "CONVPRIM_REQUIRE_GPU" in os.environ
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+MODULES = [
+    (nn.Conv1d(4, 6, 4, padding="same", dilation=3), (2, 4, 11)),
+    (nn.Conv1d(4, 4, 3, stride=2, padding=2, groups=4, padding_mode="circular"), (4, 9)),
+    (nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=(1, 0), groups=2, bias=False), (2, 4, 7, 6)),
+    (nn.Conv2d(3, 2, 2, padding="same", padding_mode="reflect"), (2, 3, 5, 4)),
+    (nn.Conv2d(3, 2, 3, padding=1, padding_mode="replicate"), (3, 5, 4)),
+    (nn.Conv2d(3, 2, 1, padding="valid"), (0, 3, 4, 4)),
+    (nn.Conv3d(2, 3, 2, stride=(1, 2, 1), padding=1), (1, 2, 3, 4, 3)),
+    (nn.ConvTranspose1d(4, 6, 3, stride=3, padding=1, output_padding=2, groups=2), (2, 4, 5)),
+    (nn.ConvTranspose2d(2, 3, 3, padding=(1, 3), dilation=3, output_padding=(2, 1)), (2, 2, 4, 3)),
+    (nn.ConvTranspose3d(2, 2, 2, stride=2, bias=False), (2, 2, 3, 2)),
+    (nn.MaxPool1d(3, 2, 1, dilation=2), (2, 3, 11)),
+    (nn.MaxPool2d(3, 2, 1, ceil_mode=True), (2, 3, 6, 7)),
+    (nn.MaxPool3d(2), (2, 4, 5, 4)),
+    (nn.AvgPool1d(3, 2, 1, count_include_pad=False), (2, 3, 8)),
+    (nn.AvgPool2d(3, 2, 1, ceil_mode=True), (2, 3, 6, 7)),
+    (nn.AvgPool2d(2, divisor_override=3), (2, 3, 4, 4)),
+    (nn.AvgPool3d((1, 2, 3)), (1, 2, 2, 4, 6)),
+]
+each_module = pytest.mark.parametrize(("module", "shape"), MODULES, ids=[repr(module) for module, _ in MODULES])
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def network():
+    layers = [nn.Conv2d(3, 16, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2), nn.Conv2d(16, 16, 3, groups=16)]
+    return nn.Sequential(*layers, nn.ConvTranspose2d(16, 8, 2, stride=2), nn.AvgPool2d(3, 2, ceil_mode=True))
+
+
+def derivatives(module, x):
+    """The output, and first and second derivatives of a function of it."""
+    x = x.detach().requires_grad_()
+    inputs, y = [x, *module.parameters()], module(x)
+    first = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
+    return [y, *first, *torch.autograd.grad(sum(part.square().sum() for part in first), inputs)]
+
+
+def step(model, x):
+    y = model(x)
+    return [y, *torch.autograd.grad(y.float().square().sum(), list(model.parameters()))]
+
+
+def relative_error(ours, exact):
+    return ((ours.cpu().double() - exact).norm() / exact.norm()).item()
+
+
+@on_both
+@each_module
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_matches_pytorch(device, module, shape, channels_last):
+    stock, x = copy.deepcopy(module).double(), torch.randn(shape, dtype=torch.double)
+    if channels_last:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    ours = convert(copy.deepcopy(stock)).to(device)
+    assert type(ours) is getattr(convprim.torch, type(stock).__name__)
+    assert_close(derivatives(ours, x.to(device)), derivatives(stock, x.contiguous()), check_device=False)
+
+
+@on_both
+def test_max_pool_gives_pytorchs_indices(device):
+    x = torch.randn(2, 3, 5, 9, 8).round()  # with ties
+    arguments = (2, 3, 2), (1, 2, 3), (1, 1, 0), (1, 2, 1), True, True
+    ours = functional.max_pool3d(x.to(device), *arguments)
+    assert_close(ours, nn.functional.max_pool3d(x, *arguments), check_device=False)
+
+
+def test_convert_keeps_the_model():
+    class Own(nn.Conv2d):
+        pass
+
+    model = nn.Sequential(network(), Own(8, 8, 1))
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    assert convert(convert(model)) is model and type(model[1]) is Own
+    assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
+    assert list(model.state_dict()) == keys
+    assert type(pickle.loads(pickle.dumps(model[0]))[0]) is convprim.torch.Conv2d
+
+
+def test_weight_norm():
+    stock, x = parametrizations.weight_norm(nn.Conv1d(3, 4, 3)).double(), torch.randn(2, 3, 8, dtype=torch.double)
+    ours = convert(copy.deepcopy(stock))
+    assert "convprim" in ours(x).grad_fn.name() and "convprim" not in stock(x).grad_fn.name()
+    assert_close(derivatives(ours, x), derivatives(stock, x))
+    assert type(parametrize.remove_parametrizations(ours, "weight")) is convprim.torch.Conv1d
+
+
+@on_both
+def test_autocast_and_channels_last(device):
+    stock, x = network(), torch.randn(4, 3, 16, 16)
+    ours = convert(copy.deepcopy(stock)).to(device, memory_format=torch.channels_last)
+    with torch.autocast(device, torch.bfloat16):
+        results = step(ours, x.to(device))
+    assert results[0].dtype is torch.bfloat16 and results[0].is_contiguous(memory_format=torch.channels_last)
+    assert results[1].dtype is torch.float32
+    assert relative_error(results[0], stock.double()(x.double())) < 2e-2
+
+
+@on_both
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_to_one_graph(device, dynamic):
+    torch.compiler.reset()
+    model = convert(network()).to(device)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for shape in [(2, 3, 12, 12), (3, 3, 16, 14)]:
+        x = torch.randn(shape, device=device)
+        assert_close(step(compiled, x), step(model, x))
+
+
+def test_operators_keep_pytorchs_rules():
+    x, w = torch.randn(2, 4, 6, 6, requires_grad=True), torch.randn(6, 2, 3, 3, requires_grad=True)
+    torch.library.opcheck(torch.ops.convprim.convolution, (x, w, None, [1, 0, 1, 2, 2, 1, 1, 1], 2, True))
+    torch.library.opcheck(torch.ops.convprim.pool, (x, True, [3, 3, 1, 1, 2, 2, 1, 1], 0, True, True))
+
+
+def test_mistakes_raise():
+    x, w = torch.randn(1, 3, 8, 8), torch.randn(4, 3, 3, 3)
+    for call, message in [
+        (lambda: functional.conv2d(x[:, :2], w), "channels"),
+        (lambda: functional.conv2d(x.long(), w.long()), "int64"),
+        (lambda: functional.conv1d(x, w), "axes"),
+        (lambda: functional.conv2d(x, w, stride=2, padding="same"), "stride of 1"),
+        (lambda: functional.conv_transpose2d(x, w.transpose(0, 1), output_padding=1), "output_padding"),
+        (lambda: functional.max_pool2d(x, 2, padding=2), "half"),
+        (lambda: convprim.convolution(x, w.clone().requires_grad_()), "requires a gradient"),
+    ]:
+        with pytest.raises(convprim.Error, match=message):
+            call()
+
+
+@on_both
+def test_plain_functions_take_tensors(device):
+    x, w, bias = (torch.randn(shape).bfloat16() for shape in [(2, 8, 9, 9), (8, 8, 3, 3), (8,)])
+    y = convprim.convolution(
+        x.to(device, memory_format=torch.channels_last), w.to(device), bias.to(device), algorithm="im2col"
+    )
+    assert y.device.type == device and y.is_contiguous(memory_format=torch.channels_last)
+    assert relative_error(y, nn.functional.conv2d(x.double(), w.double(), bias.double())) < 4e-3
+
+
+@needs_gpu
+def test_follows_the_tf32_flag():
+    x, w = torch.randn(16, 128, 28, 28), torch.randn(128, 128, 3, 3)
+    exact = nn.functional.conv2d(x.double(), w.double())
+    for allowed, least, most in [(False, 0, 5e-6), (True, 5e-5, 2e-3)]:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            assert least < relative_error(functional.conv2d(x.cuda(), w.cuda()), exact) < most
+
+
+@needs_gpu
+def test_replays_in_a_cuda_graph():
+    model, x, side = convert(network()).cuda(), torch.randn(4, 3, 16, 16, device="cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        step(model, x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        captured = step(model, x)
+    x.normal_()
+    graph.replay()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        assert_close(captured, step(model, x), rtol=0, atol=0)
+
+
+def test_two_processes_train_together():
+    example = Path(__file__).parents[2] / "examples" / "distributed" / "train.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run([*launcher, example], env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    lines = [line.split() for line in result.stdout.splitlines() if line.startswith("process")]
+    assert len(lines) == 2 and lines[0][-1] == lines[1][-1]  # the same weights, from different data
+    assert all(float(line[5]) < float(line[3]) / 2 for line in lines)
+
+
+@pytest.mark.skipif("CONVPRIM_TEST_PRETRAINED" not in os.environ, reason="it downloads a model")
+def test_pretrained_resnet_gives_the_same_logits():
+    import timm
+
+    model, x = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), torch.randn(2, 3, 224, 224)
+    with torch.no_grad():
+        expected = model(x)
+        assert_close(convert(model)(x), expected, rtol=0, atol=1e-4)
+    assert not any(type(module) in (nn.Conv2d, nn.MaxPool2d) for module in model.modules())
