@@ -110,10 +110,15 @@ int64_t parse_integer(const std::string& text) {
   int64_t value = 0;
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
   if (error == std::errc::result_out_of_range) throw std::runtime_error(quote(text) + " is too large");
-  // A column of numbers with a gap in it is saved by pandas as 3.0.
-  if (error != std::errc() || (end != digits.data() + digits.size() && std::string_view(end) != ".0"))
-    throw std::runtime_error(quote(text) + " is not a whole number");
-  return value;
+  const char* last = digits.data() + digits.size();
+  if (error == std::errc() && end == last) return value;
+  // Programs save whole numbers as 3.0 or 1.28E+03, but 48.000 may have a separator of thousands.
+  double real = 0;
+  const auto read = std::from_chars(digits.data(), last, real);
+  const bool grouped = std::strlen(end) == std::strlen(".000") && std::strpbrk(end, "eE") == nullptr;
+  if (read.ec != std::errc() || read.ptr != last || grouped || real != std::floor(real) || std::abs(real) > 0x1p53)
+    throw std::runtime_error(quote(text) + " is not a whole number in plain digits");
+  return int64_t(real);
 }
 
 Sizes parse_sizes(const std::string& text) {

@@ -154,6 +154,7 @@ class LayerLists(Case):
             CLEAN.replace(",", "\t").replace("\n", "\r"),
             "My layers; 2 of them,,\n\n" + CLEAN.replace("\n", ",,\n,,,,\n"),
             "\n".join(", ".join(f'"{cell}"' for cell in reversed(row)) for row in cells),
+            CLEAN.replace(",30,", ",3.0E+01,").replace(",8,", ",8.00,"),
             CLEAN.replace(HEADER, HEADER.upper()).replace("12x10", '"[12, 10]"').replace("3x3", "3"),
         ]:
             self.assertEqual(self.answer(f"query --device host --layers {self.file(text)}"), expected, text)
@@ -161,6 +162,7 @@ class LayerLists(Case):
     def test_names_the_row_of_a_mistake(self):
         for text, words in [
             (CLEAN + "\nbad,1,three,4,1,8,3,1,0,1\n", ["row 5", "c:", "three"]),
+            (CLEAN + "bad,1,3,4,1,48.000,3,1,0,1\n", ["row 4", "input", "48.000"]),
             (CLEAN + "bad,1,3,4,2,8,3,1,0,1\n", ["row 4", "groups"]),
             (CLEAN + "bad,1,3,4,1,8,8,3,3,1,0,1\n", ["row 4", "more cells"]),
             (CLEAN + "bad,1,3,4,1,8\n", ["row 4", "filter"]),
