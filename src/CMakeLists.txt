@@ -10,7 +10,6 @@ else()
 endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(Eigen3 REQUIRED NO_MODULE)
 
 # Whether an element falls in a vector or in the tail of a row depends on the threads, and must not change its rounding.
 set_source_files_properties(cpu/view.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
@@ -20,7 +19,7 @@ add_library(convprim::convprim ALIAS convprim)
 target_include_directories(convprim
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(convprim PRIVATE OpenMP::OpenMP_CXX Eigen3::Eigen ${CMAKE_DL_LIBS})
+target_link_libraries(convprim PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(convprim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/convprim.map)
 set_target_properties(convprim PROPERTIES
   VERSION ${PROJECT_VERSION}

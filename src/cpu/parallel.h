@@ -6,6 +6,7 @@
 #include <memory>
 #include <new>
 
+#include "core/arithmetic.h"
 #include "runtime/context.h"
 
 namespace convprim::cpu {

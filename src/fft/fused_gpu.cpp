@@ -1,0 +1,80 @@
+// The GPU solver for depthwise and few-channel filters. Only the filter's spectrum goes through the workspace: a block
+// transforms its tiles, multiplies them and transforms them back without their leaving shared memory.
+#include "fft/chunks.h"
+#include "fft/kernels.h"
+
+namespace convprim::fft {
+namespace {
+
+constexpr double kAmpleBytes = 256e6;
+
+int width_of(const Extent& size) { return int(std::max(size.n, size.k)); }
+
+// Chunks are whole groups.
+Choice choose(const Request& request, const Tiling& tiling, const TileShape& shape, const TileShape& filter_shape) {
+  const Problem& problem = request.problem;
+  const Extent& whole = tiling.extent;
+  const double group_bytes = double(whole.n * whole.k) * tiling.points() * 8,
+               group_planes = double(whole.m) * width_of(whole);
+  const double most_groups =
+      std::min(std::min(double(request.workspace_limit), kAmpleBytes) / group_bytes, kMostPlanes / group_planes);
+  const int64_t chunks = ceil_div(whole.groups, std::max<int64_t>(int64_t(most_groups), 1));
+  Choice choice{tiling, whole};
+  choice.chunk.groups = ceil_div(whole.groups, chunks);
+  const auto groups = double(choice.chunk.groups);
+  choice.workspace = groups * group_bytes, choice.least_workspace = group_bytes;
+  auto moved = [&](const Tensor& tensor) {
+    // With channels last, a block uses only its own group's part of each sector.
+    return double(tensor.elements()) * (tensor.nearest_layout() == Layout::kChannelsLast
+                                            ? std::max(64 / width_of(whole), 4)
+                                            : element_bytes(tensor.type));
+  };
+  const double bytes = (moved(problem.x) + moved(problem.y)) / double(chunks);
+  choice.microseconds =
+      double(chunks) * (tile_microseconds(filter_shape, request.device, groups * double(whole.n * whole.k),
+                                          shape.stages, choice.workspace) +
+                        tile_microseconds(shape, request.device, groups * group_planes, 2 * shape.stages + 1, bytes));
+  return choice;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  if (problem.pass == Pass::kBackwardFilter) return "does not do backward-filter";
+  const Lowering lowering(problem);
+  if (std::max(lowering.channels, lowering.filters) > kMostFusedChannels)
+    return "needs groups of at most 4 filters and 4 channels, counting each phase of a stride";
+  if (const Refusal refusal = refuse_tiles(request, lowering)) return refusal;
+
+  auto shape_of = [&](const Tiling& tiling, int unit) {
+    return TileShape(lowering, tiling, request.device, false, unit);
+  };
+  std::vector<Choice> choices;
+  for (const Tiling& tiling : shared_tilings(request, lowering)) {
+    const TileShape shape = shape_of(tiling, width_of(tiling.extent));
+    if (shape.planes == 0) break;
+    if (tiling.extent.m * width_of(tiling.extent) <= kMostPlanes)
+      choices.push_back(choose(request, tiling, shape, shape_of(tiling, 1)));
+  }
+  keep_best(choices, request.workspace_limit, 1);
+  for (const Choice& choice : choices) {
+    const TileShape shape = shape_of(choice.tiling, width_of(choice.chunk)), filter_shape = shape_of(choice.tiling, 1);
+    auto run = [problem, lowering, choice, shape, filter_shape](const Buffers& buffers, Context& context) {
+      const Operands operands(problem, lowering, choice.tiling, buffers);
+      Extent size = choice.chunk;
+      for (int64_t first = 0; first < lowering.groups; first += size.groups) {
+        size.groups = std::min(size.groups, lowering.groups - first);
+        const Spectrum kernel(buffers.workspace, {int(first), 0, 0, int(size.groups), int(size.n), int(size.k)},
+                              choice.tiling.points(), false);
+        run_tile_program(context, forward_program(filter_shape, operands.kernel, kernel));
+        run_tile_program(context, fused_program(shape, operands, int(first), size, kernel));
+      }
+    };
+    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run});
+  }
+  return choices.empty() ? kTooLargeForShared : nullptr;
+}
+
+const Registration kRegistration({"fft.fused", Algorithm::kFft, Processor::kGpu, plan});
+
+}  // namespace
+}  // namespace convprim::fft

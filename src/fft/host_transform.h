@@ -1,0 +1,56 @@
+// The host's transforms. A vector holds the same point of several planes, so no value ever changes lanes.
+//
+// A block is one vector of planes: for each point, the real parts and then the imaginary parts. It is transformed in
+// place, and its frequencies end up in an order of their own, which the inverse takes back.
+#pragma once
+#include "cpu/vector.h"
+#include "fft/butterfly.h"
+#include "fft/view.h"
+
+namespace convprim::fft {
+
+constexpr int kMostLanes = 16;
+
+// Lengths have no prime factor above 5.
+
+template <class Real>
+class HostTransform {
+ public:
+  HostTransform(const Tiling& tiling, int fold, cpu::InstructionSet set);
+
+  int lanes() const { return lanes_; }
+  // There is a plane for each lane. Blocks are aligned to their complex vectors.
+  void forward(const Operand& from, const Plane* planes, Real* block) const;
+  void inverse(Real* block, const Plane* planes, const Operand& to, const Epilogue<Real>& epilogue) const;
+
+  // Works on segments of radix * steps * inner points. A butterfly takes points that lie steps * inner apart.
+  struct Stage {
+    int radix, steps, inner;
+    std::vector<Complex<Real>> twiddles;  // [step][radix]
+  };
+
+ private:
+  // Neighbouring points of a row, which pass between the tensor and the block through one line for each plane and half.
+  struct Run {
+    int at[kSpatialRank];
+    int64_t first;
+    int count;
+  };
+
+  template <class Visit>
+  void for_each_run(const Visit& visit) const;
+  template <class Visit>
+  void for_each_line(const Run& run, const View& view, const Plane* planes, const Visit& visit) const;
+  template <int kSign>
+  void exchange(const Run& run, Real* lines, Real* block) const;
+  template <int kSign>
+  void run_stages(size_t first, Real* segment, int64_t points) const;
+
+  Tiling tiling_;
+  int fold_, lanes_;
+  cpu::InstructionSet set_;
+  std::vector<Stage> stages_;
+  std::vector<Complex<Real>> twists_;
+};
+
+}  // namespace convprim::fft

@@ -1,0 +1,237 @@
+// The GPU solvers that keep all three spectra in the workspace, chunk by chunk: fft.cufft, which takes anything, and
+// fft.shared, whose transforms run in shared memory and read and write the tensors themselves.
+#include <array>
+#include <cmath>
+
+#include "fft/butterfly.h"
+#include "fft/chunks.h"
+#include "fft/kernels.h"
+#include "runtime/cublas.h"
+#include "runtime/cufft.h"
+
+namespace convprim::fft {
+namespace {
+
+constexpr Budget kBudget{1 << 20, 256e6};
+constexpr int kMostCufftPoints = 1 << 28;
+
+enum class Multiplier { kPlain, kCublas, kTensorCores };
+
+// How a tiling is run.
+struct Method {
+  Method(const Request& request, const Lowering& lowering, const Tiling& tiling, bool uses_cufft)
+      : uses_cufft(uses_cufft),
+        is_double(request.problem.type() == DataType::kDouble),
+        tf32(request.problem.type() == DataType::kFloat && request.problem.math == Math::kTf32),
+        points(tiling.points()) {
+    const DeviceFacts& device = request.device;
+    if (is_deep(tiling.extent)) {
+      multiplier = device.is_hopper() && !uses_cufft ? Multiplier::kTensorCores
+                   : device.has_cublas               ? Multiplier::kCublas
+                                                     : Multiplier::kPlain;
+    }
+    if (!uses_cufft) shape = TileShape(lowering, tiling, device, by_frequency(), 1);
+  }
+
+  bool by_frequency() const { return multiplier != Multiplier::kPlain; }
+  double point_bytes() const { return is_double ? 16 : 8; }
+  double planes(int64_t groups, int64_t rows, int64_t columns) const {
+    return double(groups) * double(rows) * double(Spectrum::pitch_for(columns, by_frequency()));
+  }
+
+  // The sizes of the workspace's parts: the three spectra, and the work area that cuFFT and cuBLAS take turns in.
+  std::array<double, 4> parts(const Extent& chunk) const {
+    auto bytes = [&](int64_t rows, int64_t columns) {
+      return std::ceil(planes(chunk.groups, rows, columns) * points * point_bytes() / kWorkspaceAlignment) *
+             kWorkspaceAlignment;
+    };
+    const double signal = bytes(chunk.m, chunk.k), kernel = bytes(chunk.n, chunk.k), result = bytes(chunk.m, chunk.n);
+    const double work = std::max(uses_cufft ? cufft_work_bytes(std::max({signal, kernel, result})) : 0,
+                                 multiplier == Multiplier::kCublas ? double(kCublasWorkspaceBytes) : 0);
+    return {signal, kernel, result, work};
+  }
+
+  bool uses_cufft, is_double, tf32;
+  int points;
+  Multiplier multiplier = Multiplier::kPlain;
+  TileShape shape;
+};
+
+class GpuSteps {
+ public:
+  GpuSteps(Context& context, const Operands& operands, const Choice& choice, int fold, const Method& method,
+           char* workspace)
+      : context_(context), operands_(operands), tiling_(choice.tiling), fold_(fold), method_(method) {
+    const std::array<double, 4> parts = method.parts(choice.chunk);
+    signal_ = workspace;
+    kernel_ = signal_ + size_t(parts[0]);
+    result_ = kernel_ + size_t(parts[1]);
+    work_area_ = result_ + size_t(parts[2]);
+  }
+
+  void transform_signal(const Range& range) const { forward(operands_.signal, spectrum(signal_, range)); }
+  void transform_kernel(const Range& range) const { forward(operands_.kernel, spectrum(kernel_, range)); }
+
+  void transform_result(const Range& range) const {
+    const Spectrum from = spectrum(result_, range);
+    if (!method_.uses_cufft)
+      return run_tile_program(context_, inverse_program(method_.shape, from, operands_.result, operands_.epilogue));
+    run_cufft(from, kInverse);
+    unfold_tiles(context_, tiling_, fold_, from, operands_.result, operands_.epilogue);
+  }
+
+  void multiply(const Extent& size, bool accumulate) const {
+    auto matrices = [&](char* data, int64_t rows, int64_t columns) {
+      return spectrum(data, {0, 0, 0, int(size.groups), int(rows), int(columns)});
+    };
+    const Product product{matrices(signal_, size.m, size.k), matrices(kernel_, size.n, size.k),
+                          matrices(result_, size.m, size.n), accumulate};
+    if (method_.multiplier == Multiplier::kPlain) return multiply_plainly(context_, product, method_.is_double);
+    if (method_.multiplier == Multiplier::kTensorCores)
+      return multiply_on_tensor_cores(context_, product, method_.tf32);
+    // cuBLAS sees every matrix transposed.
+    auto operand = [](const Spectrum& spectrum, Transpose transpose) {
+      return GemmOperand{spectrum.data, spectrum.pitch.value, int64_t(spectrum.pitch.value) * spectrum.range.rows,
+                         transpose};
+    };
+    const DataType type = method_.is_double ? DataType::kDouble : DataType::kFloat;
+    const Gemm gemm{size.n,
+                    size.m,
+                    size.k,
+                    size.groups * method_.points,
+                    operand(product.kernel, Transpose::kConjugate),
+                    operand(product.signal, Transpose::kNo),
+                    operand(product.result, Transpose::kNo),
+                    type,
+                    type,
+                    true,
+                    method_.tf32 ? Math::kTf32 : Math::kDefault,
+                    1,
+                    accumulate ? 1.0 : 0.0};
+    convprim::multiply(context_, gemm, work_area_);
+  }
+
+ private:
+  Spectrum spectrum(char* data, const Range& range) const {
+    return {data, range, method_.points, method_.by_frequency()};
+  }
+
+  void forward(const Operand& from, const Spectrum& to) const {
+    if (!method_.uses_cufft) return run_tile_program(context_, forward_program(method_.shape, from, to));
+    fold_tiles(context_, tiling_, fold_, from, to);
+    run_cufft(to, kForward);
+  }
+
+  void run_cufft(const Spectrum& spectrum, int sign) const {
+    const int* lengths = tiling_.lengths;
+    const Transforms transforms{{lengths[0], lengths[1], lengths[2]},
+                                spectrum.planes(),
+                                spectrum.plane_stride(),
+                                spectrum.point_stride(),
+                                method_.is_double};
+    transform(context_, transforms, spectrum.data, sign, work_area_);
+  }
+
+  Context& context_;
+  const Operands& operands_;
+  const Tiling& tiling_;
+  int fold_;
+  const Method& method_;
+  char *signal_, *kernel_, *result_, *work_area_;
+};
+
+double product_microseconds(const Method& method, const DeviceFacts& device, const Extent& chunk) {
+  const double matrices = double(chunk.groups) * method.points;
+  const auto m = double(chunk.m), n = double(chunk.n), k = double(chunk.k);
+  const double memory = matrices * (m * k + n * k + m * n) * method.point_bytes() / (0.85 * device.bytes_per_us);
+  double compute = 0;
+  if (method.multiplier == Multiplier::kTensorCores) {
+    const int columns = product_columns(chunk.n);
+    const double tiles = matrices * double(ceil_div(chunk.m, kProductRows) * ceil_div(chunk.n, columns));
+    const double rows = double(round_up(chunk.m, kProductRows / 2)) / double(ceil_div(chunk.m, kProductRows));
+    const double rate = device.tensor_rate / device.multiprocessors * (method.tf32 ? 0.33 : 0.2);
+    compute = std::ceil(tiles / device.multiprocessors) * 8 * rows * (columns + 16) *
+              double(round_up(chunk.k, kProductDepth)) / rate;
+  } else if (method.multiplier == Multiplier::kCublas) {
+    const double rate = method.is_double ? device.double_rate : method.tf32 ? 2 * device.float_rate : device.float_rate;
+    compute = 8 * matrices * double(round_up(chunk.m, 64)) * double(round_up(chunk.n, 64)) * (k + 8) / (0.7 * rate);
+  } else {
+    // Both operands come from L2 for each multiply-add, eight at a time.
+    compute = std::max(matrices * m * n * k * 2 * method.point_bytes() / (1.5 * device.bytes_per_us), k / 8 * 0.7);
+  }
+  return 2 * kLaunchMicroseconds + std::max(compute, memory) + 0.2 * std::min(compute, memory);
+}
+
+double estimate(const Request& request, const Lowering& lowering, const Method& method, const Choice& choice) {
+  const Problem& problem = request.problem;
+  const DeviceFacts& device = request.device;
+  const Extent& chunk = choice.chunk;
+  const ChunkCounts counts(choice.tiling.extent, chunk);
+  auto transforms = [&](double calls, double repeats, const Tensor& tensor, int64_t rows, int64_t columns) {
+    const double planes = method.planes(chunk.groups, rows, columns),
+                 spectrum = planes * method.points * method.point_bytes();
+    // Planes of different tiles are far apart, so with channels last each element costs a whole sector.
+    const bool scattered = tensor.nearest_layout() == Layout::kChannelsLast && &tensor != &problem.w &&
+                           (problem.pass == Pass::kBackwardFilter || !method.by_frequency());
+    const double own = double(tensor.elements()) * (scattered ? 32 : element_bytes(tensor.type)) * repeats / calls;
+    if (!method.uses_cufft)
+      return calls * tile_microseconds(method.shape, device, planes, method.shape.stages, own + spectrum);
+    const int passes = lowering.rank();
+    return calls * ((2 + passes) * kLaunchMicroseconds + 2 * (own + (1 + 2 * passes) * spectrum) / device.bytes_per_us);
+  };
+  const bool backward_data = problem.pass == Pass::kBackwardData;
+  return transforms(counts.signals, counts.signal_repeats, backward_data ? problem.y : problem.x, chunk.m, chunk.k) +
+         transforms(counts.kernels, counts.kernel_repeats,
+                    problem.pass == Pass::kBackwardFilter ? problem.y : problem.w, chunk.n, chunk.k) +
+         transforms(counts.results, 1, problem.output(), chunk.m, chunk.n) +
+         counts.products * product_microseconds(method, device, chunk);
+}
+
+Refusal offer(const Request& request, const Lowering& lowering, const std::vector<Tiling>& candidates, bool uses_cufft,
+              std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  std::vector<Choice> choices;
+  for (const Tiling& tiling : candidates) {
+    const Method method(request, lowering, tiling, uses_cufft);
+    if (!uses_cufft && method.shape.planes == 0) break;
+    auto bytes = [&](const Extent& chunk) {
+      const std::array<double, 4> parts = method.parts(chunk);
+      return parts[0] + parts[1] + parts[2] + parts[3];
+    };
+    choices.push_back(fit_chunks(tiling, problem.pass, request.workspace_limit, kBudget, method.point_bytes(), bytes));
+    choices.back().microseconds = estimate(request, lowering, method, choices.back());
+  }
+  keep_best(choices, request.workspace_limit, 1);
+  for (const Choice& choice : choices) {
+    const Method method(request, lowering, choice.tiling, uses_cufft);
+    auto run = [problem, lowering, choice, method](const Buffers& buffers, Context& context) {
+      if (method.uses_cufft) load_cufft(context);
+      if (method.multiplier == Multiplier::kCublas) load_cublas(context);
+      const Operands operands(problem, lowering, choice.tiling, buffers);
+      const GpuSteps steps(context, operands, choice, lowering.fold, method, buffers.workspace);
+      run_chunks(choice.tiling.extent, choice.chunk, steps);
+    };
+    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run});
+  }
+  return !choices.empty() ? nullptr : uses_cufft ? kTooLarge : kTooLargeForShared;
+}
+
+Refusal plan_cufft(const Request& request, std::vector<Plan>& plans) {
+  if (request.problem.math == Math::kStrict) return kNotStrict;
+  if (!request.device.has_cufft) return "needs cuFFT, which could not be loaded";
+  static const std::vector<int> lengths = smooth_lengths({2, 3, 5}, kMostCufftPoints);
+  const Lowering lowering(request.problem);
+  return offer(request, lowering, tilings(lowering, lengths, lengths, kMostCufftPoints), true, plans);
+}
+
+Refusal plan_shared(const Request& request, std::vector<Plan>& plans) {
+  const Lowering lowering(request.problem);
+  if (const Refusal refusal = refuse_tiles(request, lowering)) return refusal;
+  return offer(request, lowering, shared_tilings(request, lowering), false, plans);
+}
+
+const Registration kCufft({"fft.cufft", Algorithm::kFft, Processor::kGpu, plan_cufft});
+const Registration kShared({"fft.shared", Algorithm::kFft, Processor::kGpu, plan_shared});
+
+}  // namespace
+}  // namespace convprim::fft
