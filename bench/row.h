@@ -68,6 +68,7 @@ Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProble
                                 const convprimAlgorithmResult_t& result, bool forced);
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
+void add_memory_rows(std::vector<Row>& rows, int64_t batch);  // 0 for each shape's own
 
 // Every row that the options select.
 std::vector<Row> select_rows(const Options& options, bool on_gpu);

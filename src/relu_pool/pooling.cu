@@ -19,7 +19,7 @@ struct Job {
 
 template <class T, class Real = Accumulator<T>>
 DEVICE Real pool(const Job& job, const Window& window, const int64_t (&at)[kRank], int32_t& winner) {
-  return window.pool<Real>(job.pooling.mode, winner, [&](int64_t d, int64_t h, int64_t w) {
+  return window.pool<Real>(winner, [&](int64_t d, int64_t h, int64_t w) {
     return Real(static_cast<const T*>(job.x.data)[job.x.tensor.offset(at[kN], at[kC], d, h, w)]);
   });
 }

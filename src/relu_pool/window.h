@@ -12,32 +12,33 @@ HOST_DEVICE auto beats(const Real& value, const Real& best) {
   return (value > best) | (value != value);  // NOLINT(misc-redundant-expression): vectors have no isnan
 }
 
-// The taps of one output along one axis that meet the input, and how many an average divides by.
-struct Span {
-  int64_t first, end, counted;
+// How many taps of one output lie before a position of the input.
+HOST_DEVICE int64_t taps_before(const Axis& axis, int64_t output, int64_t position) {
+  const int64_t start = axis.position(output, 0), distance = position > start ? position - start : 0;
+  const int64_t count = axis.dilation == 1 ? distance : ceil_div(distance, axis.dilation);
+  return count < axis.taps ? count : axis.taps;
+}
 
-  HOST_DEVICE Span(const Pooling& pooling, int index, int64_t output) {
-    const Axis& axis = pooling.axes[index];
-    const int64_t start = axis.position(output, 0);
-    auto taps_before = [&](int64_t position) {
-      const int64_t distance = position > start ? position - start : 0;
-      const int64_t count = axis.dilation == 1 ? distance : ceil_div(distance, axis.dilation);
-      return count < axis.taps ? count : axis.taps;
-    };
-    first = taps_before(0), end = taps_before(axis.input);
-    const bool counts_padding = pooling.mode == PoolingMode::kAverageIncludePadding;
-    counted = counts_padding ? taps_before(axis.input + pooling.pad_after[index]) : end - first;
-  }
+// The taps of one output that meet the input.
+struct Span {
+  int64_t first, end;
+
+  HOST_DEVICE Span(const Axis& axis, int64_t output)
+      : first(taps_before(axis, output, 0)), end(taps_before(axis, output, axis.input)) {}
 };
 
 class Window {
  public:
   HOST_DEVICE Window(const Pooling& pooling, int64_t d, int64_t h, int64_t w)
-      : axes_(pooling.axes), output_{d, h, w}, spans_{{pooling, 0, d}, {pooling, 1, h}, {pooling, 2, w}} {}
+      : pooling_(pooling), axes_(pooling.axes), output_{d, h, w}, spans_{{axes_[0], d}, {axes_[1], h}, {axes_[2], w}} {}
 
   // At least 1.
   HOST_DEVICE int64_t divisor() const {
-    const int64_t count = spans_[0].counted * spans_[1].counted * spans_[2].counted;
+    int64_t count = 1;
+    for (int i = 0; i < kSpatialRank; ++i)
+      count *= pooling_.mode == PoolingMode::kAverageIncludePadding
+                   ? taps_before(axes_[i], output_[i], axes_[i].input + pooling_.pad_after[i])
+                   : spans_[i].end - spans_[i].first;
     return count > 0 ? count : 1;
   }
 
@@ -60,8 +61,8 @@ class Window {
 
   // Pools read(d, h, w). For a max window, `winner` gets the tap.
   template <class Real, class Read>
-  HOST_DEVICE Real pool(PoolingMode mode, int32_t& winner, const Read& read) const {
-    const bool is_max = mode == PoolingMode::kMax;
+  HOST_DEVICE Real pool(int32_t& winner, const Read& read) const {
+    const bool is_max = pooling_.mode == PoolingMode::kMax;
     Real best = -INFINITY;
     double sum = 0;
     winner = first_tap();
@@ -78,6 +79,7 @@ class Window {
     return int32_t((t * axes_[1].taps + r) * axes_[2].taps + s);
   }
 
+  const Pooling& pooling_;
   const Axis* axes_;
   int64_t output_[kSpatialRank];
   Span spans_[kSpatialRank];
