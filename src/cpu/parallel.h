@@ -46,11 +46,12 @@ void parallel_runs(Context& context, int64_t count, size_t scratch_bytes, const 
     if (count > 0) body(int64_t(0), count, scratch);
     return;
   }
-#pragma omp parallel num_threads(threads)
+// Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and must start them again.
+#pragma omp parallel num_threads(context.threads())
   {
-    const int64_t team = omp_get_num_threads(), thread = omp_get_thread_num();
+    const int64_t team = std::min(threads, omp_get_num_threads()), thread = omp_get_thread_num();
     auto start = [&](int64_t index) { return count / team * index + count % team * index / team; };
-    body(start(thread), start(thread + 1), scratch + thread * share);
+    if (thread < team) body(start(thread), start(thread + 1), scratch + thread * share);
   }
 }
 
