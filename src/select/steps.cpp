@@ -55,10 +55,7 @@ Refusal plan_with_steps(const Solver& solver, const Request& request, std::vecto
     return nullptr;
   }
   if (request.pooling == nullptr) return solver.plan(request, plans);
-  if (solver.fuses_pooling) {
-    solver.plan(request, plans);
-    if (!plans.empty()) return nullptr;
-  }
+  if (solver.fuses_pooling) solver.plan(request, plans);
   return plan_then_pool(solver, request, plans);
 }
 
