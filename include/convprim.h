@@ -33,6 +33,10 @@ typedef struct convprimConvolutionDescriptor *convprimConvolutionDescriptor_t;
 typedef struct convprimPoolingDescriptor *convprimPoolingDescriptor_t;
 typedef struct convprimActivationDescriptor *convprimActivationDescriptor_t;
 typedef struct convprimFusionDescriptor *convprimFusionDescriptor_t;
+typedef struct convprimPlan *convprimPlan_t;
+
+/* `line` has no newline, and lasts until the callback returns. */
+typedef void (*convprimLogCallback_t)(const char *line, void *user);
 
 typedef enum {
   CONVPRIM_STATUS_SUCCESS = 0,
@@ -109,16 +113,23 @@ typedef enum {
   CONVPRIM_ACTIVATION_MAX_ENUM = 0x7fffffff
 } convprimActivationMode_t;
 
+typedef enum {
+  CONVPRIM_FILTER_AS_GIVEN = 0, /* each run reads w */
+  CONVPRIM_FILTER_PREPARED = 1, /* each run reads what convprimPrepareFilter made of w */
+  CONVPRIM_FILTER_MAX_ENUM = 0x7fffffff
+} convprimFilterForm_t;
+
 /* One line of a ranking. */
 typedef struct {
   convprimAlgorithm_t algorithm;
   convprimStatus_t status; /* SUCCESS, NOT_SUPPORTED, or WORKSPACE_TOO_SMALL for the limit given */
-  double microseconds;     /* estimated; infinity where not supported */
+  double microseconds;     /* estimated unless `measured`; infinity where not supported */
   size_t workspace;        /* the preferred size within the limit */
   size_t leastWorkspace;
   char kernel[96];  /* "solver/variant"; names may change between versions */
   char reason[160]; /* why the status is not SUCCESS */
-  uint64_t reserved[16];
+  int measured;     /* whether a timed search gave the time */
+  uint64_t reserved[15];
 } convprimAlgorithmResult_t;
 
 /* What the cost model knows of a device. Rates are peaks per second; the host has a name and zeros. */
@@ -139,6 +150,8 @@ typedef struct {
 int convprimGetVersion(void); /* in the form of CONVPRIM_VERSION */
 const char *convprimGetErrorString(convprimStatus_t status);
 const char *convprimGetLastErrorMessage(void); /* this thread's last failure, as a sentence */
+/* Sends the whole process's log to `callback`, one thread at a time. Null restores what CONVPRIM_LOG asks for. */
+convprimStatus_t convprimSetLogCallback(convprimLogCallback_t callback, void *user);
 
 /* ---- Handles. A handle serves one thread at a time. ---- */
 
@@ -341,6 +354,45 @@ convprimStatus_t convprimFusedConvolutionForward(convprimHandle_t handle, double
                                                  void *workspace, size_t bytes, convprimFusionDescriptor_t fusion,
                                                  double beta, const void *z, const void *bias,
                                                  convprimTensorDescriptor_t yDesc, void *y);
+
+/* ---- Tuning. A handle starts with the file that CONVPRIM_TUNING names. docs/tuning.md has the format. ---- */
+
+/* As convprimRankConvolutionAlgorithms, but it times the likely kernels for about `seconds` at most, on tensors of its
+ * own, and waits for them. The handle's later calls, queries and plans then choose by those times. */
+convprimStatus_t convprimFindConvolutionAlgorithms(convprimHandle_t handle, convprimPass_t pass,
+                                                   convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                                   convprimConvolutionDescriptor_t conv,
+                                                   convprimTensorDescriptor_t yDesc, size_t workspaceLimit,
+                                                   double seconds, int capacity, int *count,
+                                                   convprimAlgorithmResult_t *results);
+/* Adds the file's entries for this card and version to the handle. */
+convprimStatus_t convprimImportTuning(convprimHandle_t handle, const char *path);
+/* Adds the handle's entries to the file, atomically. A file that cannot be imported is left as it is. */
+convprimStatus_t convprimExportTuning(convprimHandle_t handle, const char *path);
+convprimStatus_t convprimClearTuning(convprimHandle_t handle);
+
+/* ---- Plans: one problem with its kernel fixed. Like a handle, a plan serves one thread at a time. ---- */
+
+/* pass is FORWARD, or BACKWARD_DATA for a transposed convolution. fusion is null, or goes with FORWARD. The plan copies
+ * the descriptors, and runs on any handle for the same model of card. */
+convprimStatus_t convprimCreatePlan(convprimHandle_t handle, convprimPass_t pass, convprimTensorDescriptor_t xDesc,
+                                    convprimTensorDescriptor_t wDesc, convprimConvolutionDescriptor_t conv,
+                                    convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t yDesc,
+                                    convprimAlgorithm_t algorithm, size_t workspaceLimit, convprimFilterForm_t form,
+                                    convprimPlan_t *plan);
+convprimStatus_t convprimDestroyPlan(convprimPlan_t plan);
+/* The kernel with the workspace that it needs, and the size of the prepared filter (0 for a filter as given). Either
+ * output may be null. */
+convprimStatus_t convprimGetPlan(convprimPlan_t plan, convprimAlgorithmResult_t *kernel, size_t *preparedBytes);
+/* Writes w to `prepared` in the form that the plan's kernel reads, which suits that plan alone. */
+convprimStatus_t convprimPrepareFilter(convprimHandle_t handle, convprimPlan_t plan, const void *w, void *workspace,
+                                       size_t bytes, void *prepared);
+/* input and output are x and y, or dy and dx, and `filter` is w or the prepared filter. These and z must be aligned to
+ * 16 bytes. With a fusion, beta, z and bias are as in the fused call; without, beta scales the output and both are
+ * null. */
+convprimStatus_t convprimRunPlan(convprimHandle_t handle, convprimPlan_t plan, double alpha, const void *input,
+                                 const void *filter, void *workspace, size_t bytes, double beta, const void *z,
+                                 const void *bias, void *output);
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

@@ -37,6 +37,7 @@ struct Request {
   Alignment alignment;
   size_t workspace_limit = kNoLimit;
   const FusedPooling* pooling = nullptr;  // given only to solvers that fuse pooling
+  bool prepares_filter = false;           // the caller will run many times on one filter: see Plan::prepare
 };
 
 struct Buffers {
@@ -53,6 +54,14 @@ struct Plan {
   double microseconds = 0;
   size_t workspace = 0, least_workspace = 0;
   std::function<void(const Buffers&, Context&)> run;  // owns a copy of all it needs
+  bool loads_library = false;  // cuBLAS or cuFFT, whose first call takes long: such a plan loses a near tie
+
+  // Where the request prepares its filter, a solver that repacks, splits or transforms it may do that here, once.
+  // `prepare` reads Buffers::w, may use the workspace, and writes `prepared_bytes` at an address aligned to
+  // kVectorBytes. `run` then finds that address in Buffers::w, and the estimate is for `run` alone.
+  // A solver that leaves this empty is offered packed copies of the filter instead.
+  size_t prepared_bytes = 0;
+  std::function<void(const Buffers&, void* prepared, Context&)> prepare;
 };
 
 // Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.
