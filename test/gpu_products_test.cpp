@@ -28,3 +28,5 @@ void check_edges(const Device& device, const std::string& solver) {
 GPU_TEST("the general implicit GEMM at its edges", "[implicit_gemm][general]") {
   check_edges(device, "implicit_gemm.general");
 }
+
+GPU_TEST("im2col through cuBLAS at its edges", "[im2col][cublas]") { check_edges(device, "im2col.cublas"); }
