@@ -136,29 +136,33 @@ struct Block {
   template <int kCount>
   struct Gather {
     static constexpr int kEach = kCount * kStep / kThreads;
-    const T* source;
-    bool along_depth;
     T values[kEach];
 
-    DEVICE int place() const { return int(along_depth ? threadIdx.x % kStep : threadIdx.x % kCount); }
-    DEVICE int line() const { return int(along_depth ? threadIdx.x / kStep : threadIdx.x / kCount); }
-    DEVICE int lines() const { return along_depth ? kThreads / kStep : kThreads / kCount; }
-
-    template <class Entry>
-    DEVICE void load(const Entry* indices, const Entry* depths, const int64_t* extents) {
-      const Entry fixed = (along_depth ? depths : indices)[place()];
-      const Entry* across = (along_depth ? indices : depths) + line();
+    template <bool kAlongDepth, class Entry>
+    DEVICE void load_along(const T* source, const Entry* indices, const Entry* depths, const int64_t* extents) {
+      constexpr int kLine = kAlongDepth ? kStep : kCount;
+      const Entry own = (kAlongDepth ? depths : indices)[threadIdx.x % kLine];
+      const Entry* across = (kAlongDepth ? indices : depths) + threadIdx.x / kLine;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        const Entry other = across[i * lines()];
-        values[i] = exists(fixed, other, extents) ? source[Index(fixed.offset + other.offset)] : T{};
+        const Entry other = across[i * (kThreads / kLine)];
+        values[i] = exists(own, other, extents) ? source[Index(own.offset + other.offset)] : T{};
       }
     }
-    DEVICE void store(Tile<kCount>& tile) const {
-      Real* to = along_depth ? &tile[place()][line()] : &tile[line()][place()];
-      const int stride = along_depth ? kThreads / kStep : kThreads / kCount * (kCount + kRun);
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) to[i * stride] = Real(values[i]);
+    template <class Entry>
+    DEVICE void load(bool along_depth, const T* source, const Entry* indices, const Entry* depths,
+                     const int64_t* extents) {
+      along_depth ? load_along<true>(source, indices, depths, extents)
+                  : load_along<false>(source, indices, depths, extents);
+    }
+    DEVICE void store(bool along_depth, Tile<kCount>& tile) const {
+      if (along_depth) {
+        for (int i = 0; i < kEach; ++i)
+          tile[threadIdx.x % kStep][threadIdx.x / kStep + i * (kThreads / kStep)] = Real(values[i]);
+      } else {
+        for (int i = 0; i < kEach; ++i)
+          tile[threadIdx.x / kCount + i * (kThreads / kCount)][threadIdx.x % kCount] = Real(values[i]);
+      }
     }
   };
 
@@ -171,9 +175,10 @@ struct Block {
     return kCount < kRun ? thread * kCount + i : i / kRun * kSlab + thread * kRun + i % kRun;
   }
 
-  DEVICE void multiply(int buffer, Sums& sums) const {
+  // Half a step.
+  DEVICE void multiply(int buffer, int half, Sums& sums) const {
 #pragma unroll
-    for (int k = 0; k < kStep; ++k) {
+    for (int k = half * kStep / 2; k < (half + 1) * kStep / 2; ++k) {
       Real a[kThreadRows], b[kThreadColumns];
       for (int i = 0; i < kThreadRows; ++i) a[i] = tiles.data[buffer][k][owned<kThreadRows>(thread_row(), i)];
       for (int j = 0; j < kThreadColumns; ++j)
@@ -223,20 +228,21 @@ DEVICE void Block<Element, Index, kRowCount, kColumnCount>::run(const Arguments<
   const Index first_depth = split * Index(arguments.split_depth);
   const Index depth = min(block.count(kDigits) - first_depth, Index(arguments.split_depth));
   if (rows <= 0) return;
-  if (thread < kRows)
+  if (thread < kRows) {
     block.output_rows[thread] = block.decode(0, first_row + (thread < rows ? thread : 0), block.data_rows[thread]);
+    block.data_rows[thread].offset += group * product.group_strides.data;
+  }
   if (thread < kColumns) {
     const Index column = first_column + (thread < columns ? thread : 0);
-    block.filter_columns[thread] = {Unsigned(column * product.column_strides.filter), {0}};
+    block.filter_columns[thread] = {
+        Unsigned(column * product.column_strides.filter + group * product.group_strides.filter), {0}};
   }
   const int decoder = thread - (kThreads - kTableDepth);
   if (decoder >= 0) block.decode_depth(decoder, first_depth, depth, decoder);
   __syncthreads();
 
-  Gather<kRows> data{static_cast<const T*>(arguments.tensors.data) + group * product.group_strides.data,
-                     arguments.data_along_depth};
-  Gather<kColumns> filter{static_cast<const T*>(arguments.tensors.filter) + group * product.group_strides.filter,
-                          arguments.filter_along_depth};
+  const T *data = static_cast<const T*>(arguments.tensors.data),
+          *filter = static_cast<const T*>(arguments.tensors.filter);
   Sums sums = {};
   // A long float sum is folded into totals, which are volatile to keep them out of the registers.
   volatile Real totals[kThreadRows * kThreadColumns];
@@ -245,18 +251,19 @@ DEVICE void Block<Element, Index, kRowCount, kColumnCount>::run(const Arguments<
   for (Index step = 0; step <= steps; ++step) {
     const Unsigned done = Unsigned(step) * kStep;
     const int slot = int(done % (2 * kTableDepth));
-    if (decoder >= 0 && done % kTableDepth == 0 && depth - Index(done) > kTableDepth)
+    if (decoder >= 0 && done % kTableDepth == 0 && depth - Index(done) > kTableDepth - kStep)
       block.decode_depth((slot ^ kTableDepth) + decoder, first_depth + done + kTableDepth, depth - done - kTableDepth,
                          decoder);
-    if (step < steps) {
-      data.load(block.data_rows, block.data_depths + slot, product.extents);
-      filter.load(block.filter_columns, block.filter_depths + slot, product.extents);
-    }
-    if (step > 0) block.multiply(int(~step & 1), sums);
-    if (step < steps) {
-      data.store(block.tiles.data[step & 1]);
-      filter.store(block.tiles.filter[step & 1]);
-    }
+    // One operand at a time is on its way, which saves registers. The last turn gathers zeros.
+    Gather<kRows> data_share;
+    data_share.load(arguments.data_along_depth, data, block.data_rows, block.data_depths + slot, product.extents);
+    if (step > 0) block.multiply(int(~step & 1), 0, sums);
+    data_share.store(arguments.data_along_depth, block.tiles.data[step & 1]);
+    Gather<kColumns> filter_share;
+    filter_share.load(arguments.filter_along_depth, filter, block.filter_columns, block.filter_depths + slot,
+                      product.extents);
+    if (step > 0) block.multiply(int(~step & 1), 1, sums);
+    filter_share.store(arguments.filter_along_depth, block.tiles.filter[step & 1]);
     if (std::is_same_v<Real, float> && done % kFoldDepth == 0 && step > 0 && step < steps) {
 #pragma unroll
       for (int i = 0; i < kThreadRows * kThreadColumns; ++i) {
@@ -292,7 +299,7 @@ DEVICE void Block<Element, Index, kRowCount, kColumnCount>::run(const Arguments<
       if (row >= rows || column >= columns) continue;
       Real sum = block.slab[line][column];
       if (arguments.strict && isnan(sum))
-        sum = block.sum_without_padding(data.source, filter.source, row, column, first_depth, depth, product.extents);
+        sum = block.sum_without_padding(data, filter, row, column, first_depth, depth, product.extents);
       const int64_t offset = origin + block.output_rows[row] + (first_column + column) * product.column_strides.output;
       if (arguments.writes_sums && !std::is_same_v<T, Real>) {
         // Partial results and a float dw have no bias and no activation.

@@ -6,7 +6,7 @@ namespace convprim::ampere {
 namespace {
 
 constexpr int kMostPhases = 64;
-constexpr int kPositionBits = 31;
+constexpr int kPositionBits = 30;
 
 // The width of an axis's field in the position word. No phase's positions reach further than the whole problem's.
 int field_bits(const Axis& axis) {
@@ -53,7 +53,7 @@ IndexMap map_of(const Digit (&digits)[kDigits], const uint32_t (&units)[kSpatial
 PhaseMap map_of(const Product& phase) {
   PhaseMap map{};
   uint32_t units[kSpatialRank] = {};  // the lowest bit of each field
-  map.bounds.guards = kLastGuard;
+  map.bounds.guards = kLastGuards;
   for (int axis = 0, shift = 0; axis < kSpatialRank; ++axis) {
     if (!phase.meets_padding(axis)) continue;
     units[axis] = 1U << shift;

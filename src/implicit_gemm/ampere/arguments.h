@@ -6,9 +6,9 @@
 namespace convprim::ampere {
 
 // The positions along the padded axes are bit fields of one word, each biased so that its top bit says "not negative".
-// Subtracting the word from a limit gives fields whose top bits say "inside the extent". Bit 31 is one more such guard,
-// which a depth past the end clears.
-constexpr uint32_t kLastGuard = 1U << 31;
+// Subtracting the word from a limit gives fields whose top bits say "inside the extent". The word's last two bits are
+// guards too, which a row or a depth past the end clears.
+constexpr uint32_t kRowGuard = 1U << 30, kDepthGuard = 1U << 31, kLastGuards = kRowGuard | kDepthGuard;
 
 // What a row or a depth adds to the data's offset and position word. Sums wrap round, and are right if the element
 // exists.

@@ -59,12 +59,8 @@ struct Alone {
   DEVICE void exchange(Addends&, int& /*first*/, int& /*end*/) const {}
 };
 
-template <class C, bool kDataAlongDepth, bool kFilterAlongDepth>
-DEVICE void multiply_step(uint32_t stage, typename C::Sums& sums) {
-  const int first_slice = C::warp_split() * C::kSlices;
-  const typename Operand<C, C::kRows, kDataAlongDepth>::template Reader<false> data(stage, C::warp_row(), first_slice);
-  const typename Operand<C, C::kColumns, kFilterAlongDepth>::template Reader<true> filter(
-      stage + C::kRows * C::kStepBytes, C::warp_column(), first_slice);
+template <class C, class DataReader, class FilterReader>
+DEVICE void multiply_step(const DataReader& data, const FilterReader& filter, typename C::Sums& sums) {
 #pragma unroll
   for (int slice = 0; slice < C::kSlices; ++slice) {
     Fragments<C::kWarpRows / 16> a;
@@ -72,12 +68,6 @@ DEVICE void multiply_step(uint32_t stage, typename C::Sums& sums) {
     data.read(a, slice), filter.read(b, slice);
     C::Format::multiply(sums, a, b);
   }
-}
-
-template <class C, int kIndices, class... Rest>
-DEVICE void copy_step(Access access, const Rest&... rest) {
-  if (access.inner == 1) return Operand<C, kIndices, true>::copy(access.bytes, rest...);
-  Operand<C, kIndices, false>::copy(access.bytes, rest...);
 }
 
 // Calls function(a, b) on each pair of like elements.
@@ -105,33 +95,38 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   if (rows <= 0) return;
   const Team team(arguments, rank, C::kRows * C::kColumns, shared_address(&shared + 1));
 
-  // Rows and columns past the end repeat the tile's first, which keeps vectors aligned, and are not stored.
   uint32_t output_row = 0;
-  if (thread < C::kRows)
-    shared.data_rows[thread] = phase.rows.decode(first_row + (thread < rows ? thread : 0), output_row);
-  if (const int column = C::kThreads - 1 - thread; column < C::kColumns)
-    shared.filter_columns[column] = (first_column + (column < columns ? column : 0)) * arguments.column_strides.filter;
+  if (thread < C::kRows) {
+    const DataTerm term = phase.rows.decode(first_row + thread, output_row);
+    shared.data_rows[thread] = {term.offset + group * arguments.group_strides.data,
+                                thread < rows ? term.position : kLastGuards - kRowGuard};
+  }
+  if (const int column = C::kThreads - 1 - thread; column < C::kColumns) {
+    const int offset =
+        (first_column + column) * arguments.column_strides.filter + group * arguments.group_strides.filter;
+    shared.filter_columns[column] = column < columns ? offset : kNoOffset;
+  }
   auto decode_batch = [&](int done) {
     if (thread >= C::kBatch) return;
     const int slot = done % (2 * C::kBatch) + thread;
     uint32_t offset;
     const DataTerm term = phase.depth.decode(first_depth + done + thread, offset);
     const bool exists = done + thread < depth;
-    shared.data_depths[slot] = {term.offset, exists ? term.position : phase.depth.first.position + kLastGuard};
+    shared.data_depths[slot] = {term.offset, exists ? term.position : kDepthGuard};
     shared.filter_depths[slot] = exists ? offset : kNoOffset;
   };
   decode_batch(0);
-  const T* data = static_cast<const T*>(arguments.tensors.data) + group * arguments.group_strides.data;
-  const T* filter = static_cast<const T*>(arguments.tensors.filter) + group * arguments.group_strides.filter;
-  const PerTensor<Access> access = phase.access;
+  const uint32_t ring = shared_address(shared.stages);
+  const AnyOperand<C, false> data(phase.access.data, ring, shared.data_rows, shared.data_depths);
+  const AnyOperand<C, true> filter(phase.access.filter, ring + C::kRows * C::kStepBytes, shared.filter_columns,
+                                   shared.filter_depths);
   const Bounds bounds = phase.bounds;
   __syncthreads();
   team.before_loading();
 
   typename C::Sums sums = {};
   [[maybe_unused]] typename C::Sums totals = {};
-  const uint32_t ring = shared_address(shared.stages);
-  uint32_t stage = ring;
+  int stage = 0;
   // A turn starts the copies of one step, and multiplies the oldest one in the ring.
   const int steps = ceil_div(max(depth, 0), C::kStep);
 #pragma unroll 1
@@ -141,20 +136,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
     wait_for_copies<C::kStages - 2>();
     if (multiplies || (starts_batch && turn > 0)) __syncthreads();
     if (turn < steps) {
-      copy_step<C, C::kColumns>(access.filter, stage + C::kRows * C::kStepBytes, filter, +shared.filter_columns,
-                                shared.filter_depths + slot, bounds);
-      copy_step<C, C::kRows>(access.data, stage, data, +shared.data_rows, shared.data_depths + slot, bounds);
+      filter.copy(stage, slot, arguments.tensors.filter, bounds);
+      data.copy(stage, slot, arguments.tensors.data, bounds);
     }
     commit_copies();
     if (starts_batch && done + C::kBatch < depth) decode_batch(done + C::kBatch);
-    stage = stage == ring + (C::kStages - 1) * C::kStageBytes ? ring : stage + C::kStageBytes;
+    stage = stage == (C::kStages - 1) * C::kStageBytes ? 0 : stage + C::kStageBytes;
     if (!multiplies) continue;
-    if (access.data.inner == 1) {
-      access.filter.inner == 1 ? multiply_step<C, true, true>(stage, sums) : multiply_step<C, true, false>(stage, sums);
-    } else {
-      access.filter.inner == 1 ? multiply_step<C, false, true>(stage, sums)
-                               : multiply_step<C, false, false>(stage, sums);
-    }
+    data.with_reader(stage, [&](auto a) { filter.with_reader(stage, [&](auto b) { multiply_step<C>(a, b, sums); }); });
     if (C::Format::kProducts == 2 && (turn - C::kStages + 2) % C::kFoldSteps == 0) {
       // What the addition loses stays in the sum, so the error does not grow with the number of folds.
       for_each_sum(sums, totals, [](float& sum, float& total) {
@@ -169,7 +158,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   team.after_multiplying();
   if (thread < C::kRows) shared.output_rows[thread] = int(output_row);
   auto* staged = reinterpret_cast<float*>(shared.stages);
-  Addends addends = access.output.inner == 1 ? stage_sums<C, true>(staged, sums) : stage_sums<C, false>(staged, sums);
+  Addends addends =
+      phase.access.output.inner == 1 ? stage_sums<C, true>(staged, sums) : stage_sums<C, false>(staged, sums);
   __syncthreads();
   int first = 0, end = C::kRows * C::kColumns;
   team.template exchange<C>(addends, first, end);
@@ -179,7 +169,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
                         group * arguments.columns + first_column,
                         rows,
                         columns,
-                        access.output};
+                        phase.access.output};
   if (sizeof(T) == 2 && !arguments.writes_floats)
     return store_elements<T, C::kThreads>(arguments, tile, addends, first, end);
   store_elements<float, C::kThreads>(arguments, tile, addends, first, end);

@@ -10,17 +10,28 @@
 
 namespace convprim::ampere {
 
-// The filter has no padding, so its terms are bare offsets. This one marks a depth past the end.
+// The filter has no padding, so its terms are bare offsets. This one marks a column or a depth past the end.
 constexpr uint32_t kNoOffset = 1U << 31;
 
-DEVICE bool locate(Bounds bounds, DataTerm index, DataTerm depth, int& offset) {
-  offset = int(index.offset + depth.offset);
-  return bounds.contain(index.position + depth.position);
+DEVICE bool locate(Bounds bounds, DataTerm a, DataTerm b, uint32_t& offset) {
+  offset = a.offset + b.offset;
+  return bounds.contain(a.position + b.position);
 }
-DEVICE bool locate(Bounds, uint32_t index, uint32_t depth, int& offset) {
-  offset = int(index + depth);
-  return depth != kNoOffset;
+DEVICE bool locate(Bounds, uint32_t a, uint32_t b, uint32_t& offset) {
+  offset = a + b;
+  return a != kNoOffset && b != kNoOffset;
 }
+
+template <class Term>
+DEVICE Term term_at(uint32_t address) {
+  return *static_cast<const Term*>(__cvta_shared_to_generic(address));
+}
+
+// A thread's addresses in shared memory, for the first stage and the first step of the depth's table.
+struct Cursor {
+  uint32_t index_terms, depth_terms, to;  // of its copies
+  uint32_t fragment;
+};
 
 template <class Config, int kIndices, bool kAlongDepth>
 struct Operand {
@@ -43,46 +54,58 @@ struct Operand {
   }
 
   // A thread keeps one place along the lines, and so one of its two terms.
-  template <int kBytes, class Term>
-  static DEVICE void copy_in_pieces(uint32_t tile, const T* source, const Term* indices, const Term* depths,
-                                    Bounds bounds) {
-    constexpr int kPerLine = kPitch / kBytes, kTogether = Config::kThreads / kPerLine, kPasses = kLines / kTogether;
-    constexpr int kBatch = kPasses < 16 ? kPasses : 16;
-    const uint32_t place = threadIdx.x % kPerLine, line = threadIdx.x / kPerLine;
-    const Term own = (kAlongDepth ? depths : indices)[place * (kBytes / kSize)];
-    const Term* across = (kAlongDepth ? indices : depths) + line;
-    uint32_t to = tile + offset(line, place * kBytes);
+  template <int kBytes>
+  struct Copy {
+    static constexpr int kPerLine = kPitch / kBytes, kTogether = Config::kThreads / kPerLine,
+                         kPasses = kLines / kTogether;
+    static constexpr int kBatch = kPasses < 16 ? kPasses : 16;
+
+    template <class Term>
+    static DEVICE void start(Cursor& cursor, uint32_t tile, const Term* indices, const Term* depths) {
+      const uint32_t place = threadIdx.x % kPerLine, line = threadIdx.x / kPerLine, element = place * (kBytes / kSize);
+      cursor.index_terms = shared_address(indices + (kAlongDepth ? line : element));
+      cursor.depth_terms = shared_address(depths + (kAlongDepth ? element : line));
+      cursor.to = tile + offset(line, place * kBytes);
+    }
+
+    template <class Term>
+    static DEVICE void step(const Cursor& cursor, int stage, int slot, const T* source, Bounds bounds) {
+      constexpr int kTermStride = kTogether * sizeof(Term);
+      const uint32_t depth_terms = cursor.depth_terms + slot * sizeof(Term);
+      const auto own = term_at<Term>(kAlongDepth ? depth_terms : cursor.index_terms);
+      uint32_t across = kAlongDepth ? cursor.index_terms : depth_terms, to = cursor.to + stage;
 #pragma unroll 1
-    for (int pass = 0; pass < kPasses;
-         pass += kBatch, across += kBatch * kTogether, to += kBatch * kTogether * kPitch) {
-      Term others[kBatch];
-      [[maybe_unused]] uint16_t values[kBatch];  // cp.async has no size for one 16-bit element
+      for (int pass = 0; pass < kPasses;
+           pass += kBatch, across += kBatch * kTermStride, to += kBatch * kTogether * kPitch) {
+        Term others[kBatch];
+        [[maybe_unused]] uint16_t values[kBatch];  // cp.async has no size for one 16-bit element
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) others[i] = across[i * kTogether];
+        for (int i = 0; i < kBatch; ++i) others[i] = term_at<Term>(across + i * kTermStride);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        int at;
-        const bool exists = kAlongDepth ? locate(bounds, others[i], own, at) : locate(bounds, own, others[i], at);
+        for (int i = 0; i < kBatch; ++i) {
+          uint32_t at;
+          const bool exists = locate(bounds, own, others[i], at);
+          if constexpr (kBytes == 2) {
+            values[i] = exists ? source[int(at)].bits : 0;
+          } else {
+            copy_async<kBytes>(moved(to, i * kTogether, 0), source + int(at), exists);
+          }
+        }
         if constexpr (kBytes == 2) {
-          values[i] = exists ? source[at].bits : 0;
-        } else {
-          copy_async<kBytes>(moved(to, i * kTogether, 0), source + at, exists);
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i)
+            asm volatile("st.shared.b16 [%0], %1;" ::"r"(moved(to, i * kTogether, 0)), "h"(values[i]) : "memory");
         }
       }
-      if constexpr (kBytes == 2) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i)
-          asm volatile("st.shared.b16 [%0], %1;" ::"r"(moved(to, i * kTogether, 0)), "h"(values[i]) : "memory");
-      }
     }
-  }
+  };
 
-  template <class... Rest>
-  static DEVICE void copy(int bytes, const Rest&... rest) {
-    if (bytes == 16) return copy_in_pieces<16>(rest...);
-    if (kSize == 2 && bytes == 8) return copy_in_pieces<8>(rest...);
-    if (kSize == 2 && bytes == 4) return copy_in_pieces<4>(rest...);
-    copy_in_pieces<kSize>(rest...);
+  template <class Function>
+  static DEVICE void with_copy(int bytes, Function function) {
+    if (bytes == 16) return function(Copy<16>{});
+    if (kSize == 2 && bytes == 8) return function(Copy<8>{});
+    if (kSize == 2 && bytes == 4) return function(Copy<4>{});
+    function(Copy<kSize>{});
   }
 
   // A fragment is four matrices: two halves of 16 indices by two halves of a slice. B has the slice's halves innermost.
@@ -95,12 +118,12 @@ struct Operand {
     static DEVICE constexpr int index_of(int matrix) { return 8 * (kIsB ? matrix / 2 : matrix % 2); }
     static DEVICE constexpr int depth_of(int matrix) { return kHalfSlice * (kIsB ? matrix % 2 : matrix / 2); }
 
-    DEVICE Reader(uint32_t tile, int first_index, int first_slice) {
+    static DEVICE uint32_t start(uint32_t tile, int first_index, int first_slice) {
       const int lane = int(threadIdx.x % 32), matrix = kByWords ? 0 : lane / 8;
       const int index = first_index + index_of(matrix), depth = first_slice * 2 * kHalfSlice + depth_of(matrix);
-      address = tile + (kAlongDepth ? offset(index + lane % 8, depth * kSize)
-                        : kByWords  ? offset(depth + lane % 4, (index + lane / 4) * kSize)
-                                    : offset(depth + lane % 8, index * kSize));
+      return tile + (kAlongDepth ? offset(index + lane % 8, depth * kSize)
+                     : kByWords  ? offset(depth + lane % 4, (index + lane / 4) * kSize)
+                                 : offset(depth + lane % 8, index * kSize));
     }
     DEVICE uint32_t at(int index, int depth) const {
       return kAlongDepth ? moved(address, index, depth * kSize) : moved(address, depth, index * kSize);
@@ -121,6 +144,39 @@ struct Operand {
       }
     }
   };
+};
+
+// The data (kIsB false) or the filter, whichever way it lies.
+template <class Config, bool kIsB>
+struct AnyOperand {
+  using Term = std::conditional_t<kIsB, uint32_t, DataTerm>;
+  template <bool kAlongDepth>
+  using Lying = Operand<Config, kIsB ? Config::kColumns : Config::kRows, kAlongDepth>;
+  Access access;
+  Cursor cursor;
+
+  DEVICE AnyOperand(Access access, uint32_t tile, const Term* indices, const Term* depths) : access(access) {
+    auto start = [&](auto lying) {
+      lying.with_copy(access.bytes, [&](auto copy) { copy.start(cursor, tile, indices, depths); });
+      cursor.fragment = decltype(lying)::template Reader<kIsB>::start(
+          tile, kIsB ? Config::warp_column() : Config::warp_row(), Config::warp_split() * Config::kSlices);
+    };
+    access.inner == 1 ? start(Lying<true>{}) : start(Lying<false>{});
+  }
+
+  // `stage` is in bytes from the first, and `slot` is where the step starts in the depth's table.
+  DEVICE void copy(int stage, int slot, const void* source, Bounds bounds) const {
+    auto step = [&](auto copy) {
+      copy.template step<Term>(cursor, stage, slot, static_cast<const typename Config::T*>(source), bounds);
+    };
+    access.inner == 1 ? Lying<true>::with_copy(access.bytes, step) : Lying<false>::with_copy(access.bytes, step);
+  }
+
+  template <class Function>
+  DEVICE void with_reader(int stage, Function function) const {
+    if (access.inner == 1) return function(typename Lying<true>::template Reader<kIsB>{cursor.fragment + stage});
+    function(typename Lying<false>::template Reader<kIsB>{cursor.fragment + stage});
+  }
 };
 
 }  // namespace convprim::ampere

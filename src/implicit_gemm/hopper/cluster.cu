@@ -94,10 +94,10 @@ void offer(const Request& request, const Shape& shape, std::vector<Plan>& plans)
   for (int cluster : {1, 2, 3, 4, 6, 8}) {
     const Division division{C::kRows, C::kColumns, cluster};
     const int64_t blocks = shape.tiles(division) * cluster;
-    if (cluster > 1 && (blocks > 270 || shape.depth < cluster * 32)) continue;
+    if (cluster > 1 && (blocks > 400 || shape.depth < cluster * 32)) continue;
     if (blocks < 48 && cluster < 8 && shape.depth > 256) continue;
     Plan& plan = plans.emplace_back();
-    plan.variant = text(C::kRows, "x", C::kColumns, "x", cluster);
+    plan.variant = text(C::kRows, "x", C::kColumns, "x", cluster, "s", C::kStages);
     plan.microseconds = microseconds(request, shape, division, {C::kStepBytes, C::kResident, C::Format::kProducts}) - 1;
     plan.run = [problem = request.problem, division, launches = shape.launches](const Buffers& buffers,
                                                                                 Context& context) {
@@ -115,7 +115,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     using Format = decltype(format);
     offer<Config<Format, SmallTile<64, 64, 3>>>(request, shape, plans);
     offer<Config<Format, SmallTile<32, 64, 4>>>(request, shape, plans);
-    offer<Config<Format, SmallTile<64, 32, 4>>>(request, shape, plans);
+    offer<Config<Format, SmallTile<32, 32, 4>>>(request, shape, plans);
   });
   return nullptr;
 }
