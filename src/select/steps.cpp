@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "relu_pool/relu_pool.h"
+#include "select/split.h"
 #include "transform/transform.h"
 
 namespace convprim {
@@ -30,7 +31,8 @@ Refusal plan_then_pool(const Solver& solver, const Request& request, std::vector
                                                       : bytes / kHostBytesPerMicrosecond;
 
   const size_t first = plans.size();
-  const Refusal refusal = solver.plan({inner, request.device, request.alignment, limit}, plans);
+  const Refusal refusal =
+      plan_any_size(solver, {inner, request.device, request.alignment, limit, nullptr, request.prepares_filter}, plans);
   for (size_t i = first; i < plans.size(); ++i) {
     Plan& plan = plans[i];
     plan.microseconds += pooling_time;
@@ -54,7 +56,7 @@ Refusal plan_with_steps(const Solver& solver, const Request& request, std::vecto
     plans.push_back(plan_empty_batch(request.problem));
     return nullptr;
   }
-  if (request.pooling == nullptr) return solver.plan(request, plans);
+  if (request.pooling == nullptr) return plan_any_size(solver, request, plans);
   if (solver.fuses_pooling) solver.plan(request, plans);
   return plan_then_pool(solver, request, plans);
 }

@@ -1,4 +1,5 @@
-// What any solver may need around it: an empty batch, a residual in another layout, pooling that it does not fuse.
+// What any solver may need around it: an empty batch, a huge one, a residual in another layout, pooling that it does
+// not fuse.
 #pragma once
 #include "core/solver.h"
 
