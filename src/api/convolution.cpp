@@ -6,14 +6,6 @@
 namespace convprim {
 namespace {
 
-// A flipped filter has negative strides and starts at its last tap, this many bytes in.
-int64_t first_tap_offset(const Tensor& w) {
-  int64_t offset = 0;
-  for (int dim = kD; dim <= kW; ++dim)
-    if (w.strides[dim] < 0) offset -= (w.dims[dim] - 1) * w.strides[dim];
-  return offset * element_bytes(w.type);
-}
-
 struct Argument {
   convprimTensorDescriptor_t descriptor;
   const void* data;
@@ -59,7 +51,7 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
   return query;
 }
 
-void run_checked(Context& context, Query query, size_t workspace_bytes, const Tensor& residual, Buffers buffers) {
+void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& residual, const Buffers& buffers) {
   const Problem& problem = query.problem;
   const OperandNames names = operand_names(problem.pass);
   const Operand x{names.x, problem.x, buffers.x}, w{names.w, problem.w, buffers.w};
@@ -74,7 +66,11 @@ void run_checked(Context& context, Query query, size_t workspace_bytes, const Te
               " are the same pointer");
     require(buffers.epilogue.bias != buffers.workspace, "workspace and bias are the same pointer");
   }
+}
 
+void run_checked(Context& context, Query query, size_t workspace_bytes, const Tensor& residual, Buffers buffers) {
+  const Problem& problem = query.problem;
+  check_buffers(query, workspace_bytes, residual, buffers);
   buffers.w = static_cast<char*>(buffers.w) + first_tap_offset(problem.w);
   if (problem.pass == Pass::kBackwardFilter && buffers.epilogue.beta != 0) buffers.epilogue.residual = buffers.w;
   query.workspace_limit = workspace_bytes;

@@ -10,6 +10,8 @@ convprimStatus_t set_part(convprimFusionDescriptor_t fusion, Part convprimFusion
   return guarded([&] { non_null(fusion, "fusion").*member = part != nullptr ? ready(part, name) : Part(); });
 }
 
+}  // namespace
+
 Query fused_query(convprimTensorDescriptor_t x, convprimTensorDescriptor_t w, convprimConvolutionDescriptor_t conv,
                   const convprimFusionDescriptor& fusion, const TensorDescriptor& y, convprimAlgorithm_t algorithm) {
   Axis axes[kSpatialRank];
@@ -57,7 +59,6 @@ Epilogue<double> checked_epilogue(const convprimFusionDescriptor& fusion, double
   return epilogue;
 }
 
-}  // namespace
 }  // namespace convprim
 
 using namespace convprim;

@@ -1,8 +1,18 @@
-// The C API: versions, handles and memory.
+// The C API: versions, the log, handles, their tuning, and memory.
 #include "api/descriptors.h"
 #include "runtime/device.h"
+#include "select/log.h"
+#include "select/tuning.h"
 
 using namespace convprim;
+
+namespace {
+
+convprimHandle_t new_handle(std::unique_ptr<Context> context) {
+  return new convprimHandle{std::move(context)};
+}
+
+}  // namespace
 
 int convprimGetVersion() { return CONVPRIM_VERSION; }
 
@@ -14,19 +24,23 @@ const char* convprimGetErrorString(convprimStatus_t status) {
   return unsigned(status) < std::size(kNames) ? kNames[status] : "an unknown status";
 }
 
+convprimStatus_t convprimSetLogCallback(convprimLogCallback_t callback, void* user) {
+  return guarded([&] { set_log_callback(callback, user); });
+}
+
 convprimStatus_t convprimCreate(convprimHandle_t* handle, int device) {
   return guarded([&] {
     non_null(handle, "handle");
     require(device >= CONVPRIM_DEVICE_AUTO, "device is ", device,
             ", but must be a CUDA ordinal, CONVPRIM_DEVICE_HOST or CONVPRIM_DEVICE_AUTO");
-    *handle = new convprimHandle{open_device(device)};
+    *handle = new_handle(open_device(device));
   });
 }
 
 convprimStatus_t convprimCreateForCard(convprimHandle_t* handle, const char* card) {
   return guarded([&] {
     non_null(handle, "handle"), non_null(card, "card");
-    *handle = new convprimHandle{describe_card(card)};
+    *handle = new_handle(describe_card(card));
   });
 }
 
@@ -65,6 +79,10 @@ convprimStatus_t convprimSetHostThreads(convprimHandle_t handle, int threads) {
 
 convprimStatus_t convprimGetHostThreads(convprimHandle_t handle, int* threads) {
   return guarded([&] { non_null(threads, "threads") = context_of(handle).threads(); });
+}
+
+convprimStatus_t convprimClearTuning(convprimHandle_t handle) {
+  return guarded([&] { forget_tuning(context_of(handle)); });
 }
 
 convprimStatus_t convprimMalloc(convprimHandle_t handle, void** pointer, size_t bytes) {

@@ -6,7 +6,7 @@ namespace convprim {
 
 SharedLibrary::SharedLibrary(const std::string& file) : file_(file), handle_(dlopen(file.c_str(), RTLD_LAZY)) {
   if (handle_ == nullptr) {
-    throw MissingLibrary(text("this algorithm needs ", file, ", which did not load (", dlerror(),
+    throw MissingLibrary(text("this kernel needs ", file, ", which did not load (", dlerror(),
                               "): add its folder to LD_LIBRARY_PATH, or use CONVPRIM_ALGO_AUTO"));
   }
 }

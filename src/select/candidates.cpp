@@ -5,7 +5,10 @@
 #include <tuple>
 
 #include "core/error.h"
+#include "select/calibration.h"
+#include "select/prepared.h"
 #include "select/steps.h"
+#include "select/tuning.h"
 
 namespace convprim {
 namespace {
@@ -20,22 +23,42 @@ bool is_asked(const Solver& solver, const Query& query, const DeviceFacts& devic
          (query.kernel.empty() || query.kernel.substr(0, query.kernel.find('/')) == solver.name);
 }
 
+// Loading cuBLAS or cuFFT costs a first call far more than a near tie can win back, so that counts as a tie.
+void level_near_ties(std::vector<Candidate>& candidates) {
+  constexpr double kNear = 1.05;
+  double own = std::numeric_limits<double>::infinity();
+  for (const Candidate& candidate : candidates)
+    if (candidate.status == CONVPRIM_STATUS_SUCCESS && !candidate.plan.loads_library)
+      own = std::min(own, candidate.plan.microseconds);
+  for (Candidate& candidate : candidates) {
+    double& microseconds = candidate.plan.microseconds;
+    if (candidate.plan.loads_library && microseconds < own && kNear * microseconds > own) microseconds = own;
+  }
+}
+
 std::vector<Candidate> gather(const Query& query, const DeviceFacts& device) {
-  const Request request{query.problem, device, query.alignment, usable_bytes(query.workspace_limit),
-                        query.pooling ? &*query.pooling : nullptr};
+  const Request request{query.problem,
+                        device,
+                        query.alignment,
+                        usable_bytes(query.workspace_limit),
+                        query.pooling ? &*query.pooling : nullptr,
+                        query.prepares_filter};
   const bool one_variant = query.kernel.find('/') != std::string_view::npos;
   std::vector<Candidate> candidates;
   std::vector<Plan> plans;
-  candidates.reserve(2 * solvers().size());
+  candidates.reserve(4 * solvers().size());
   for (const Solver& solver : solvers()) {
     if (!is_asked(solver, query, device)) continue;
     plans.clear();
-    const Refusal refusal = plan_with_steps(solver, request, plans);
+    const Refusal refusal = (query.prepares_filter ? plan_prepared : plan_with_steps)(solver, request, plans);
     if (plans.empty()) {
       candidates.push_back({&solver, CONVPRIM_STATUS_NOT_SUPPORTED, refusal ? refusal : "has no kernel that fits",
                             Plan{{}, std::numeric_limits<double>::infinity()}});
+      continue;
     }
+    const Correction corrected = correction_for(solver);
     for (Plan& plan : plans) {
+      plan.microseconds = corrected(query.problem.pass, plan.microseconds);
       const bool fits = plan.workspace <= request.workspace_limit;
       plan.workspace = callers_bytes(plan.workspace), plan.least_workspace = callers_bytes(plan.least_workspace);
       candidates.push_back(
@@ -43,6 +66,7 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device) {
       if (one_variant && candidates.back().kernel() != query.kernel) candidates.pop_back();
     }
   }
+  level_near_ties(candidates);
   return candidates;
 }
 
@@ -50,12 +74,19 @@ bool ranks_before(const Candidate& a, const Candidate& b) {
   auto key = [](const Candidate& candidate) {
     const bool runs = candidate.status == CONVPRIM_STATUS_SUCCESS;
     return std::tuple(candidate.refusal != nullptr, runs ? 0 : candidate.plan.least_workspace, !runs,
-                      candidate.plan.microseconds);
+                      candidate.plan.microseconds, !candidate.measured, candidate.plan.loads_library);
   };
   return key(a) < key(b);
 }
 
 }  // namespace
+
+int64_t first_tap_offset(const Tensor& w) {
+  int64_t offset = 0;
+  for (int dim = kD; dim <= kW; ++dim)
+    if (w.strides[dim] < 0) offset -= (w.dims[dim] - 1) * w.strides[dim];
+  return offset * element_bytes(w.type);
+}
 
 std::string Candidate::kernel() const { return text(solver->name, plan.variant.empty() ? "" : "/", plan.variant); }
 
@@ -65,14 +96,23 @@ std::string Candidate::reason() const {
   return text(kernel(), " needs a workspace of at least ", plan.least_workspace, " bytes");
 }
 
-std::vector<Candidate> rank_candidates(const Query& query, const DeviceFacts& device) {
+std::vector<Candidate> rank_candidates(const Query& query, Context& context) {
+  std::vector<Candidate> candidates = gather(query, context.facts);
+  context.state<Tuning>().apply(query, candidates);
+  std::stable_sort(candidates.begin(), candidates.end(), ranks_before);
+  return candidates;
+}
+
+std::vector<Candidate> rank_by_estimate(const Query& query, const DeviceFacts& device) {
   std::vector<Candidate> candidates = gather(query, device);
   std::stable_sort(candidates.begin(), candidates.end(), ranks_before);
   return candidates;
 }
 
-Candidate best_candidate(const Query& query, const DeviceFacts& device) {
+Candidate best_candidate(const Query& query, Context& context) {
+  const DeviceFacts& device = context.facts;
   std::vector<Candidate> candidates = gather(query, device);
+  context.state<Tuning>().apply(query, candidates);
   if (candidates.empty()) {
     if (query.kernel.empty()) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "this build has no such kernel for ", device.name);
     fail(CONVPRIM_STATUS_NOT_SUPPORTED, "conv names the kernel \"", query.kernel,

@@ -5,6 +5,7 @@
 
 #include "convprim.h"
 #include "core/solver.h"
+#include "runtime/context.h"
 
 namespace convprim {
 
@@ -16,23 +17,30 @@ struct Query {
   Algorithm algorithm = Algorithm::kAuto;
   size_t workspace_limit = kNoLimit;  // the caller's bytes, at any address
   std::string_view kernel;            // a solver or one of its kernels; empty for any
+  bool prepares_filter = false;
 };
+
+// A flipped filter has negative strides and starts at its last tap, this many bytes in.
+int64_t first_tap_offset(const Tensor& w);
 
 // One plan of a solver, or its refusal.
 struct Candidate {
   const Solver* solver = nullptr;
   convprimStatus_t status = CONVPRIM_STATUS_SUCCESS;
   Refusal refusal = nullptr;
-  Plan plan;  // its workspace sizes are the caller's: they include room to align the address
+  Plan plan;              // its workspace sizes are the caller's: they include room to align the address
+  bool measured = false;  // the plan's time is from a timed search
 
   std::string kernel() const;
   std::string reason() const;
 };
 
 // Those that run come first, fastest first; then those that need more workspace, least first; then the refusals.
-std::vector<Candidate> rank_candidates(const Query& query, const DeviceFacts& device);
+std::vector<Candidate> rank_candidates(const Query& query, Context& context);
+// The same, without what the handle has learnt from timed searches.
+std::vector<Candidate> rank_by_estimate(const Query& query, const DeviceFacts& device);
 
-// The first of that ranking. Throws unless it runs.
-Candidate best_candidate(const Query& query, const DeviceFacts& device);
+// The first of rank_candidates. Throws unless it runs.
+Candidate best_candidate(const Query& query, Context& context);
 
 }  // namespace convprim

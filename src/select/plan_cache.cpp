@@ -11,12 +11,12 @@ void append(std::string& key, const Values&... values) {
 
 void append_tensor(std::string& key, const Tensor& tensor) { append(key, tensor.type, tensor.dims, tensor.strides); }
 
-void write_key(const Query& query, std::string& key) {
+void write_key(const Query& query, size_t workspace_limit, std::string& key) {
   const Problem& problem = query.problem;
   key.clear();
   append(key, problem.pass, problem.math, problem.groups, problem.axes);
   for (const Tensor* tensor : {&problem.x, &problem.w, &problem.y}) append_tensor(key, *tensor);
-  append(key, query.alignment, query.algorithm, query.workspace_limit, query.pooling.has_value());
+  append(key, query.alignment, query.algorithm, workspace_limit, query.pooling.has_value());
   if (query.pooling) {
     append(key, query.pooling->pooling.mode, query.pooling->pooling.axes, query.pooling->pooling.pad_after);
     append_tensor(key, query.pooling->pooled);
@@ -26,11 +26,23 @@ void write_key(const Query& query, std::string& key) {
 
 }  // namespace
 
-const Candidate& PlanCache::best(const Query& query, const DeviceFacts& device) {
-  write_key(query, key_);
+// The size query and every call with at least that much workspace share one plan. A named kernel may exist only under
+// a limit, so it is always planned for its own.
+const Candidate& PlanCache::best(const Query& query, Context& context) {
+  if (query.kernel.empty()) {
+    const Candidate& preferred = find(query, kNoLimit, context);
+    if (preferred.plan.workspace <= query.workspace_limit) return preferred;
+  }
+  return find(query, query.workspace_limit, context);
+}
+
+const Candidate& PlanCache::find(const Query& query, size_t workspace_limit, Context& context) {
+  write_key(query, workspace_limit, key_);
   if (const auto found = recent_.find(key_); found != recent_.end()) return found->second;
   auto old = older_.extract(key_);
-  Candidate candidate = old ? std::move(old.mapped()) : best_candidate(query, device);
+  Query limited = query;
+  limited.workspace_limit = workspace_limit;
+  Candidate candidate = old ? std::move(old.mapped()) : best_candidate(limited, context);
   if (recent_.size() == kGeneration) {
     older_.swap(recent_);
     recent_.clear();

@@ -9,10 +9,12 @@ namespace convprim {
 class PlanCache {
  public:
   // The reference holds until the next call. Throws where best_candidate does.
-  const Candidate& best(const Query& query, const DeviceFacts& device);
+  const Candidate& best(const Query& query, Context& context);
   void clear() { recent_.clear(), older_.clear(); }
 
  private:
+  const Candidate& find(const Query& query, size_t workspace_limit, Context& context);
+
   // When `recent_` is full it replaces `older_`, so a plan goes only after this many others were used without it.
   static constexpr size_t kGeneration = 2048;
   std::unordered_map<std::string, Candidate> recent_, older_;

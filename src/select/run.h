@@ -9,4 +9,10 @@ namespace convprim {
 // The query's alignment is filled in from the pointers.
 void run_convolution(Context& context, Query query, const Tensor& residual, Buffers buffers);
 
+// Runs a candidate of the query, on the current device.
+void run_candidate(Context& context, const Query& query, const Candidate& candidate, const Tensor& residual,
+                   Buffers buffers);
+
+char* aligned_workspace(void* workspace);
+
 }  // namespace convprim

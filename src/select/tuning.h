@@ -1,0 +1,47 @@
+// What timed searches have found on a handle's card, and how that changes a ranking.
+#pragma once
+#include <map>
+#include <memory>
+
+#include "select/candidates.h"
+
+namespace convprim {
+
+// The fastest kernel of one algorithm.
+struct Winner {
+  std::string kernel;
+  size_t workspace = 0;
+  double microseconds = 0;
+};
+
+struct Finding {
+  size_t workspace_limit = kNoLimit;  // of the search: it saw no kernel that needs more
+  int threads = 1;                    // of the host; 1 on a GPU
+  std::vector<Winner> winners;
+};
+
+using Findings = std::map<std::string, Finding>;  // by tuning_key
+
+std::string tuning_key(const Problem& problem);
+
+// A handle's state. Handles that start from one file share its findings until they add their own.
+class Tuning {
+ public:
+  const Findings& findings() const { return *findings_; }
+  void add(const Findings& more);
+  void share(const Tuning& other) { findings_ = other.findings_; }
+
+  // Gives the winners their measured times, and lets nothing that the search passed over rank before them.
+  void apply(const Query& query, std::vector<Candidate>& candidates) const;
+
+ private:
+  std::shared_ptr<Findings> findings_ = std::make_shared<Findings>();
+};
+
+// Each of these three also empties the handle's plan cache.
+void learn(Context& context, const Findings& findings);
+void forget_tuning(Context& context);
+// Takes the findings in the file that CONVPRIM_TUNING names, which is read once per process and card.
+void adopt_environment_tuning(Context& context);
+
+}  // namespace convprim

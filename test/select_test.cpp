@@ -1,0 +1,182 @@
+// The timed search, the log, the plan cache, and the cutting of huge problems. cli/test_command.py has tuning files.
+#include <malloc.h>
+
+#include <array>
+#include <cmath>
+#include <set>
+
+#include "harness/harness.h"
+#include "select/cut.h"
+
+namespace {
+
+using Results = std::vector<convprimAlgorithmResult_t>;
+
+// A case's descriptors, with no memory.
+struct Shape {
+  Case c;
+  TensorDescriptor x = describe_tensor(c.type, c.x_dims(), strides_of(c.x_dims(), c.x));
+  TensorDescriptor w = describe_tensor(c.w_type(), c.w_dims(), strides_of(c.w_dims(), c.w));
+  TensorDescriptor y = describe_tensor(c.type, c.y_dims(), strides_of(c.y_dims(), c.y));
+  Owned<convprimConvolutionDescriptor_t> conv = c.describe();
+
+  template <class Function, class... Budget>
+  Results ask(Function function, convprimHandle_t handle, size_t limit, Budget... seconds) const {
+    Results results(4);
+    int count = 0;
+    ok(function(handle, *c.pass, x, w, conv, y, limit, seconds..., int(results.size()), &count, results.data()));
+    results.resize(count);
+    return results;
+  }
+  Results rank(convprimHandle_t handle) const { return ask(convprimRankConvolutionAlgorithms, handle, SIZE_MAX); }
+  Results find(convprimHandle_t handle, double seconds, size_t limit = SIZE_MAX) const {
+    return ask(convprimFindConvolutionAlgorithms, handle, limit, seconds);
+  }
+};
+
+struct CapturedLog {
+  std::vector<std::string> lines;
+
+  CapturedLog() {
+    ok(convprimSetLogCallback(
+        [](const char* line, void* log) { static_cast<CapturedLog*>(log)->lines.emplace_back(line); }, this));
+  }
+  ~CapturedLog() { convprimSetLogCallback(nullptr, nullptr); }
+  CapturedLog(const CapturedLog&) = delete;
+  CapturedLog& operator=(const CapturedLog&) = delete;
+};
+
+Owned<convprimHandle_t> describe_card(const char* card) { return {convprimCreateForCard, convprimDestroy, card}; }
+
+// The bytes of the heap after planning for so many more shapes.
+size_t heap_after(convprimHandle_t handle, int first, int count) {
+  const Case c = "c=8 k=8 size=8x8 filter=1";
+  const Shape shape{c};
+  for (int i = first; i < first + count; ++i) {
+    size_t bytes = 0;
+    ok(convprimSetTensor4dDescriptor(shape.x, CONVPRIM_LAYOUT_NCHW, kFloat, 1 + i / 10000, 8, 1 + i / 100 % 100,
+                                     1 + i % 100));
+    ok(convprimGetConvolutionWorkspaceSize(handle, kForward, shape.x, shape.w, shape.conv, shape.x, CONVPRIM_ALGO_AUTO,
+                                           &bytes));
+  }
+  return mallinfo2().uordblks;
+}
+
+void expect_bounded_memory(convprimHandle_t handle, int shapes) {
+  constexpr int kFull = 2 * 2048;
+  const size_t full = heap_after(handle, 0, kFull);
+  CHECK(heap_after(handle, kFull, shapes) <= full + (1 << 20));
+}
+
+}  // namespace
+
+DEVICE_TEST("a search teaches AUTO its winner", "[select]") {
+  for (const char* pass : {"pass=forward", "pass=data flip", "pass=filter"}) {
+    const Device tuned(device.ordinal());
+    const Shape shape{Case("type=half layout=nhwc n=2 c=32 k=32 size=14x14 filter=3 pad=1").with(pass)};
+    CHECK(shape.find(tuned, 0)[0].measured == 0);
+    const Results found = shape.find(tuned, 60);
+    CHECK((found.size() == 4 && found[0].measured == 1 && found[0].microseconds > 0));
+    for (size_t i = 1; i < found.size(); ++i) CHECK(found[i - 1].microseconds <= found[i].microseconds);
+
+    Convolution convolution(tuned, shape.c);
+    convolution.randomize(Data::kReals);
+    Route route;
+    ok(convolution.query(route));
+    const CapturedLog log;
+    ok(convolution.run(route));
+    CHECK(log.lines.at(0).find(std::string("# convprim: ") + found[0].kernel + ", tuned") != std::string::npos);
+    const Convolution::Expected expected = convolution.expected();
+    CHECK(convolution.output().mismatch(expected.exact, expected.tolerance).empty());
+
+    CHECK(shape.rank(device)[0].measured == 0);
+    ok(convprimClearTuning(tuned));
+    CHECK(shape.rank(tuned)[0].measured == 0);
+    const convprimAlgorithmResult_t lean = shape.find(tuned, 60, 0)[0];
+    CHECK((lean.measured == 1 && lean.workspace == 0));
+  }
+}
+
+HOST_TEST("a search refuses a wrong budget, and a card that is absent", "[select]") {
+  const Shape shape{"pass=forward c=4 k=4 size=8"};
+  CHECK_THROWS(shape.find(device, -1));
+  CHECK_THROWS(shape.find(device, NAN));
+  CHECK_THROWS(shape.find(describe_card("h100"), 1));
+}
+
+HOST_TEST("the log has a line per call, in the command's words", "[select]") {
+  const Convolution convolution(device,
+                                "pass=data type=half layout=nhwc n=2 c=4 k=6 groups=2 size=9x8 filter=3x2 "
+                                "stride=2x1 pad=1x0 after=1x1 dilation=1x2");
+  {
+    const CapturedLog log;
+    ok(convolution.run({CONVPRIM_ALGO_DIRECT}));
+    REQUIRE(log.lines.size() == 1);
+    CHECK(log.lines[0].rfind("--input 2x4x9x8 --filter 6x2x3x2 --pad 1x0:1x1 --stride 2x1 --dilation 1x2 --groups 2 "
+                             "--type f16 --layout nhwc --pass backward_data --workspace 0 --algorithm direct "
+                             "--device host # convprim: direct.",
+                             0) == 0);
+  }
+  ok(convolution.run({}));  // with no callback to call
+}
+
+HOST_TEST("many shapes leave memory bounded", "[select]") { expect_bounded_memory(device, 5 * 4096); }
+
+TEST_CASE("a million shapes leave memory bounded", "[.][million]") {
+  expect_bounded_memory(describe_card("h100"), 1000000);
+}
+
+TEST_CASE("the parts of a cut axis hold each product once", "[select]") {
+  using convprim::Pass;
+  Random random(1);
+  int whole_cuts = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    convprim::Axis axis{random.between(8, 40), 1, random.between(1, 4), random.between(1, 5), random.between(1, 2),
+                        random.between(0, 3)};
+    axis.output = (axis.input + axis.pad + random.between(0, 3) - axis.reach()) / axis.stride + 1;
+    const Pass pass = Pass(trial % 3);
+    // Each product is an input, an output and a tap.
+    std::multiset<std::array<int64_t, 3>> wanted, got;
+    const auto add = [](auto& products, const convprim::AxisPart& part) {
+      for (int64_t output = 0; output < part.axis.output; ++output)
+        for (int64_t tap = 0; tap < part.axis.taps; ++tap)
+          if (const int64_t input = part.axis.position(output, tap); input >= 0 && input < part.axis.input)
+            products.insert({part.first_input + input, part.first_output + output, tap});
+    };
+    add(wanted, {axis});
+    int64_t written = 0;
+    bool is_whole = true;
+    for (int64_t first = 0, step = random.between(1, 9); is_whole && first < axis.output; first += step) {
+      const auto part = cut_axis(axis, pass, first, std::min(first + step, axis.output));
+      is_whole = part.has_value();
+      if (!part) break;
+      REQUIRE(
+          (part->axis.pad >= 0 && (pass == Pass::kBackwardData ? part->first_input : part->first_output) == written));
+      written += pass == Pass::kBackwardData ? part->axis.input : part->axis.output;
+      add(got, *part);
+    }
+    if (is_whole) REQUIRE((got == wanted && written == (pass == Pass::kBackwardData ? axis.input : axis.output)));
+    whole_cuts += is_whole ? 1 : 0;
+  }
+  CHECK(whole_cuts > 2000);
+}
+
+TEST_CASE("huge problems are planned for the tuned kernels", "[select]") {
+  const auto h100 = describe_card("h100");
+  const Case layer = "type=bfloat16 c=128 k=128 filter=3 pad=1";
+  int kernels = 0;
+  const Shape small{layer.with("pass=forward size=8x8")};
+  ok(convprimListConvolutionKernels(h100, kForward, small.x, small.w, small.conv, small.y, 0, 0, &kernels, nullptr));
+  if (kernels == 0) return;  // a build without CUDA
+  for (const char* pass : {"pass=forward", "pass=data", "pass=filter"})
+    for (const char* layout : {"layout=nhwc", "layout=nchw"})
+      for (const char* size : {"n=3000 size=112x112", "size=24x1008x1792", "size=6000x6000", "size=40000000"}) {
+        INFO(pass << " " << layout << " " << size);
+        const Shape shape{layer.with(pass).with(layout).with(size)};
+        for (const convprimAlgorithmResult_t& result : shape.rank(h100)) {
+          if (result.algorithm != CONVPRIM_ALGO_IMPLICIT_GEMM) continue;
+          CHECK(std::string(result.kernel).find("/pieces") != std::string::npos);
+          CHECK(std::string(result.kernel).find("general") == std::string::npos);
+        }
+      }
+}
