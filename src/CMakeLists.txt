@@ -10,6 +10,14 @@ else()
 endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(nlohmann_json 3.9 QUIET)
+if(nlohmann_json_FOUND)
+  list(FILTER sources EXCLUDE REGEX "/no_tuning_file\\.cpp$")
+else()
+  message(STATUS "convprim: building without tuning files, which need nlohmann/json (3.9 or later)")
+  list(FILTER sources EXCLUDE REGEX "/tuning_file\\.cpp$")
+endif()
+set_source_files_properties(select/tuning_file.cpp PROPERTIES COMPILE_OPTIONS -O1)  # half the time to compile
 
 # Whether an element falls in a vector or in the tail of a row depends on the threads, and must not change its rounding.
 set_source_files_properties(cpu/view.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
@@ -19,7 +27,7 @@ add_library(convprim::convprim ALIAS convprim)
 target_include_directories(convprim
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(convprim PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(convprim PRIVATE OpenMP::OpenMP_CXX $<TARGET_NAME_IF_EXISTS:nlohmann_json::nlohmann_json> ${CMAKE_DL_LIBS})
 target_link_options(convprim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/convprim.map)
 set_target_properties(convprim PROPERTIES
   VERSION ${PROJECT_VERSION}

@@ -102,6 +102,8 @@ HOST_TEST("a search refuses a wrong budget, and a card that is absent", "[select
   CHECK_THROWS(shape.find(device, -1));
   CHECK_THROWS(shape.find(device, NAN));
   CHECK_THROWS(shape.find(describe_card("h100"), 1));
+  CHECK(convprimImportTuning(device, nullptr) == CONVPRIM_STATUS_BAD_PARAM);
+  CHECK(convprimExportTuning(device, "") == CONVPRIM_STATUS_BAD_PARAM);
 }
 
 HOST_TEST("the log has a line per call, in the command's words", "[select]") {

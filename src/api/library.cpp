@@ -2,14 +2,20 @@
 #include "api/descriptors.h"
 #include "runtime/device.h"
 #include "select/log.h"
-#include "select/tuning.h"
+#include "select/tuning_file.h"
 
 using namespace convprim;
 
 namespace {
 
 convprimHandle_t new_handle(std::unique_ptr<Context> context) {
+  adopt_environment_tuning(*context);
   return new convprimHandle{std::move(context)};
+}
+
+std::string checked_path(const char* path) {
+  require(non_null(path, "path") != '\0', "path is empty");
+  return path;
 }
 
 }  // namespace
@@ -79,6 +85,20 @@ convprimStatus_t convprimSetHostThreads(convprimHandle_t handle, int threads) {
 
 convprimStatus_t convprimGetHostThreads(convprimHandle_t handle, int* threads) {
   return guarded([&] { non_null(threads, "threads") = context_of(handle).threads(); });
+}
+
+convprimStatus_t convprimImportTuning(convprimHandle_t handle, const char* path) {
+  return guarded([&] {
+    Context& context = context_of(handle);
+    learn(context, read_tuning_file(checked_path(path), context.facts.name));
+  });
+}
+
+convprimStatus_t convprimExportTuning(convprimHandle_t handle, const char* path) {
+  return guarded([&] {
+    Context& context = context_of(handle);
+    write_tuning_file(checked_path(path), context.facts.name, context.state<Tuning>().findings());
+  });
 }
 
 convprimStatus_t convprimClearTuning(convprimHandle_t handle) {

@@ -9,6 +9,7 @@
 #include "select/log.h"
 #include "select/plan_cache.h"
 #include "select/problem_text.h"
+#include "select/tuning_file.h"
 
 namespace convprim {
 
@@ -60,6 +61,31 @@ void learn(Context& context, const Findings& findings) {
 
 void forget_tuning(Context& context) {
   context.state<Tuning>() = {};
+  context.state<PlanCache>().clear();
+}
+
+void adopt_environment_tuning(Context& context) {
+  const char* const path = secure_getenv("CONVPRIM_TUNING");
+  if (path == nullptr || *path == '\0') return;
+  static std::mutex mutex;
+  static std::map<std::pair<std::string, std::string>, Tuning> read;
+  const std::lock_guard lock(mutex);
+  const std::pair key(std::string(path), context.facts.name);
+  if (read.count(key) == 0) {
+    Tuning tuning;
+    try {
+      // The file may be one that `convprim tune` has yet to write.
+      if (tuning_file_exists(path)) {
+        tuning.add(read_tuning_file(path, context.facts.name));
+      } else {
+        log_remark(text("CONVPRIM_TUNING names ", path, ", which does not exist"));
+      }
+    } catch (const Error& error) {
+      fail(error.status(), "CONVPRIM_TUNING: ", error.what());
+    }
+    read.emplace(key, tuning);
+  }
+  context.state<Tuning>().share(read.at(key));
   context.state<PlanCache>().clear();
 }
 
