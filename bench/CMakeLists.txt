@@ -31,7 +31,7 @@ if(CONVPRIM_TESTS)
   add_test(NAME benchmark COMMAND convprim_bench_test)
 endif()
 
-# A peer is a folder with a module of its own (see peer.h), which it builds where it finds its library.
+# A folder holds a program of its own, or a peer: a module (see peer.h) that is built where its library is found.
 file(GLOB peers CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(peer IN LISTS peers)
   cmake_path(GET peer PARENT_PATH folder)

@@ -28,8 +28,14 @@ void add_options(CLI::App& app, bench::Options& options) {
         options.workspace = bench::naming("--workspace", [&] { return bench::parse_bytes(text); });
       },
       "The limit, such as 0 or 64MB");
-  app.add_option("--layers", options.layers, "A CSV file of layers, instead of the built-in lists");
+  app.add_flag("--prepared", options.prepared, "Run plans whose filters are prepared once, beside the plain call")
+      ->excludes("--all-kernels", "--kernel", "--backend");
   app.add_option("--batch", options.batch, "Instead of each layer's own")->check(CLI::Range(1, 1 << 20));
+  app.add_option("--layers", options.layers, "A CSV file of layers, instead of the built-in lists");
+  app.add_option("--random", options.random, "This many random problems, instead of the built-in lists")
+      ->check(CLI::Range(1, 100000))
+      ->excludes("--layers", "--batch");
+  app.add_option("--seed", options.seed, "Which random problems")->capture_default_str();
   app.add_option("--device", options.device, "auto, host or a GPU's number")->capture_default_str();
   app.add_option("--threads", options.threads, "Of the host device")->check(CLI::Range(1, 1024));
   app.add_option("--bursts", options.bursts, "Of timing per row; more are steadier")

@@ -45,7 +45,10 @@ Measurement Workload::measure(const Candidate& candidate, int bursts, double giv
   Measurement result{candidate.kernel, candidate.estimate, candidate.workspace};
   try {
     void* workspace = device_.workspace(candidate.workspace);
-    for (Buffers& set : sets_) set.workspace = workspace;
+    for (Buffers& set : sets_) {
+      set.workspace = workspace;
+      if (candidate.prepare) candidate.prepare(set);
+    }
     const Call call = [&](int set) { candidate.run(sets_[set]); };
     call(0);  // plans, and loads code
     device_.poison(sets_[0].output, row_.output_elements * element_bytes(row_.output_type));

@@ -40,7 +40,7 @@ class GeometricMean {
 
 }  // namespace
 
-Report::Report(const Options& options) : csv_(options.csv, options.layers) {
+Report::Report(const Options& options) : csv_(options.csv, options.layers), all_kernels_(options.all_kernels) {
   csv_.write({"family", "name", "config", "pass", "kernel", "chosen", "us", "estimate_us", "peer_us", "speedup",
               "floor_us", "workspace_bytes", "error", "peer_kernel", "recorded_peer_us", "status"});
 }
@@ -101,8 +101,23 @@ void Report::print_means() const {
                 group.over_estimate.text().c_str());
 }
 
+void Report::print_selection() const {
+  constexpr double kNear = 1.25;
+  double logarithms = 0, worst = 1;
+  int near = 0;
+  for (const auto& [line, fastest] : results_) {
+    const double ratio = line.measurement.microseconds / fastest;
+    logarithms += std::log(ratio), worst = std::max(worst, ratio), near += ratio <= kNear ? 1 : 0;
+  }
+  std::printf(
+      "\nThe untimed choice over the fastest kernel: %.3f on geometric average, within 25%% on %d of %zu rows, "
+      "%.2f at worst\n",
+      std::exp(logarithms / double(results_.size())), near, results_.size(), worst);
+}
+
 void Report::print_summary() const {
   if (results_.size() > 1) print_means();
+  if (results_.size() > 1 && all_kernels_) print_selection();
   std::vector<Line> compared;
   for (const Result& result : results_)
     if (!std::isnan(result.chosen.speedup())) compared.push_back(result.chosen);

@@ -30,8 +30,10 @@ class Report {
   };
 
   void print_means() const;
+  void print_selection() const;
 
   CsvWriter csv_;
+  bool all_kernels_;
   std::vector<Result> results_;
   std::vector<Line> failed_;
   bool row_counts_ = false;  // the current row's chosen candidate is the last of the results

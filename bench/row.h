@@ -21,6 +21,7 @@ struct Candidate {
   double estimate = NAN;  // microseconds
   size_t workspace = 0;
   std::function<void(const Buffers&)> run;
+  std::function<void(const Buffers&)> prepare;  // if there is one, it is called for each set first, and not timed
 };
 
 // Some of the output's elements, and their true values.
@@ -66,9 +67,14 @@ Row convolution_row(const ConvolutionProblem& problem);
 // A call with AUTO and the result's workspace, which is held to the result's kernel if `forced`.
 Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProblem& problem,
                                 const convprimAlgorithmResult_t& result, bool forced);
+// The same row through a plan with a prepared filter, which has the plain call as its baseline.
+Row prepared_row(const Row& plain);
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
 void add_memory_rows(std::vector<Row>& rows, int64_t batch);  // 0 for each shape's own
+
+// Layers of the kinds that networks have, each in one configuration and pass. A seed gives the same ones anywhere.
+std::vector<ConvolutionProblem> random_problems(int count, uint64_t seed);
 
 // Every row that the options select.
 std::vector<Row> select_rows(const Options& options, bool on_gpu);

@@ -35,6 +35,9 @@ void add_convolution_rows(std::vector<Row>& rows, std::vector<Layer> layers, boo
 
 std::vector<Row> all_rows(const Options& options) {
   std::vector<Row> rows;
+  for (const ConvolutionProblem& problem : random_problems(options.random, options.seed))
+    rows.emplace_back(convolution_row(problem)).usual_layer = true;
+  if (options.random > 0) return rows;
   if (!options.layers.empty()) {
     add_convolution_rows(rows, read_layers(options.layers), true, options.batch);
     return rows;
@@ -67,13 +70,15 @@ std::vector<Row> select_rows(const Options& options, bool on_gpu) {
       return patterns.empty() ? usual : matches(patterns, text);
     };
     const std::string configuration = row.configuration.name();
-    return !(
-        passes(options.families, row.family, row.usual_layer || !options.names.empty()) &&
-        passes(options.names, row.name, true) && passes(options.passes, row.pass, row.usual_pass) &&
-        passes(options.configurations, configuration, on_gpu ? row.usual_configuration : configuration == "f32_nchw"));
+    if (options.prepared && (!row.convolution || row.convolution->pass == CONVPRIM_PASS_BACKWARD_FILTER)) return true;
+    return !(passes(options.families, row.family, row.usual_layer || !options.names.empty()) &&
+             passes(options.names, row.name, true) && passes(options.passes, row.pass, row.usual_pass) &&
+             passes(options.configurations, configuration,
+                    on_gpu || options.random > 0 ? row.usual_configuration : configuration == "f32_nchw"));
   };
   rows.erase(std::remove_if(rows.begin(), rows.end(), unwanted), rows.end());
   if (rows.empty()) throw std::runtime_error("no row passes all the filters");
+  if (options.prepared) std::transform(rows.begin(), rows.end(), rows.begin(), prepared_row);
   return rows;
 }
 

@@ -1,0 +1,6 @@
+add_executable(convprim_host_time host_time.cpp)
+target_link_libraries(convprim_host_time PRIVATE convprim_bench_core)
+if(CONVPRIM_WITH_CUDA)
+  target_compile_definitions(convprim_host_time PRIVATE CONVPRIM_WITH_CUDA)
+  target_link_libraries(convprim_host_time PRIVATE CUDA::cudart_static)
+endif()
