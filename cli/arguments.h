@@ -14,11 +14,12 @@ struct Arguments {
   bool kernels = false;
   double max_seconds = 2;
   bool json = false;
-  std::string csv;
+  std::string csv, tuning;
 };
 
 int run_query(const Arguments& arguments);
 int run_bench(const Arguments& arguments);
+int run_tune(const Arguments& arguments);
 int run_info(const Arguments& arguments);
 
 }  // namespace cli

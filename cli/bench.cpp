@@ -1,30 +1,12 @@
 // convprim bench: runs each algorithm by the benchmark's method.
-#include <unistd.h>
-
 #include "measure.h"
+#include "progress.h"
 #include "request.h"
 
 namespace cli {
 namespace {
 
 constexpr int kBursts = 3;
-
-// On standard error, and only where that is a terminal.
-class ProgressBar {
- public:
-  void show(double share) const {
-    constexpr int kWidth = 40;
-    if (!visible_) return;
-    std::fflush(stdout);
-    std::fprintf(stderr, "\r[%-*s] %3d%%", kWidth, std::string(size_t(share * kWidth), '#').c_str(), int(100 * share));
-  }
-  void clear() const {
-    if (visible_) std::fputs("\r\033[K", stderr);
-  }
-
- private:
-  bool visible_ = isatty(STDERR_FILENO) != 0;
-};
 
 struct Outcome {
   convprimAlgorithmResult_t estimate;
@@ -106,12 +88,9 @@ void write_row(bench::CsvWriter& csv, const bench::ConvolutionProblem& problem, 
 
 int run_bench(const Arguments& arguments) {
   const Request request(arguments);
-  if (request.problems[0].layer.x[0] == 0) throw std::runtime_error("--input: an empty batch has nothing to time");
-  if (is_card(arguments.device))
-    throw std::runtime_error("--device: " + bench::quote(arguments.device) +
-                             " is a card's description, for `query` alone: give auto, host or a GPU's number");
+  request.require_runnable(arguments.device);
   const auto device = bench::naming("--device", [&] { return bench::open_device(arguments.device); });
-  bench::check(convprimSetHostThreads(device->handle(), arguments.threads));
+  configure(device->handle(), arguments);
   bench::CsvWriter csv(arguments.csv, arguments.layers);
   csv.write({"name", "input", "filter", "config", "pass", "algorithm", "kernel", "us", "estimate_us", "workspace_bytes",
              "error", "status", "reason"});

@@ -21,20 +21,25 @@ void add_problem_options(CLI::App& command, cli::Arguments& arguments) {
   command.add_option("--layout", arguments.layout, "nchw or nhwc")->capture_default_str();
   command.add_option("--pass", arguments.pass, "forward, backward_data, backward_filter or all")->capture_default_str();
   command.add_option("--math", arguments.math, "default, tf32 or strict")->capture_default_str();
+  command.add_option("--workspace", arguments.workspace, "The limit, such as 0 or 64MB")->capture_default_str();
+  command.add_option("--threads", arguments.threads, "Of the host device")->check(CLI::Range(1, 1024));
+  command.add_flag("--json", arguments.json, "Print JSON");
+}
+
+void add_ranking_options(CLI::App& command, cli::Arguments& arguments) {
   command
       .add_option("--algorithm,--backend", arguments.algorithm,
                   "direct, im2col, implicit_gemm, fft, all, or auto for the best alone")
       ->capture_default_str();
-  command.add_option("--workspace", arguments.workspace, "The limit, such as 0 or 64MB")->capture_default_str();
-  command.add_option("--threads", arguments.threads, "Of the host device")->check(CLI::Range(1, 1024));
   command.add_flag("--kernels", arguments.kernels, "Every kernel, instead of each algorithm's best");
-  command.add_flag("--json", arguments.json, "Print JSON");
+  command.add_option("--tuning", arguments.tuning, "Rank by the times in this tuning file");
 }
 
-// The shell splits an unquoted [32, 3, 224, 224] into words. CLI11 takes the words last first.
+// The shell splits an unquoted [32, 3, 224, 224] into words, and not every shell drops the remark that ends a line of
+// the log. CLI11 takes the words last first.
 std::vector<std::string> words_of(int argc, char** argv) {
   std::vector<std::string> words;
-  for (int i = 1; i < argc; ++i) {
+  for (int i = 1; i < argc && std::string_view(argv[i]) != "#"; ++i) {
     const bool continues = !words.empty() && !words.back().empty() && words.back().back() == ',' && argv[i][0] != '-';
     (continues ? words.back() : words.emplace_back()) += argv[i];
   }
@@ -48,17 +53,24 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   CLI::App* query = app.add_subcommand("query", "Rank the algorithms by the cost model, with nothing run");
   CLI::App* bench = app.add_subcommand("bench", "Run the algorithms, check their results and time them");
+  CLI::App* tune = app.add_subcommand("tune", "Time the likely kernels, and add the winners to a tuning file");
   CLI::App* info = app.add_subcommand("info", "Show the build and the devices");
-  for (CLI::App* command : {query, bench}) add_problem_options(*command, arguments);
+  for (CLI::App* command : {query, bench, tune}) add_problem_options(*command, arguments);
+  for (CLI::App* command : {query, bench}) add_ranking_options(*command, arguments);
   query
       ->add_option("--device", arguments.device,
                    "auto, host, a GPU's number, or a card that need not be present: h100, a100, rtx4090")
       ->capture_default_str();
-  bench->add_option("--device", arguments.device, "auto, host or a GPU's number")->capture_default_str();
+  for (CLI::App* command : {bench, tune})
+    command->add_option("--device", arguments.device, "auto, host or a GPU's number")->capture_default_str();
   bench->add_option("--max-seconds", arguments.max_seconds, "Skip an algorithm whose call is estimated to take longer")
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   bench->add_option("--csv", arguments.csv, "Write the results to this file too");
+  tune->add_option("-o,--output,--tuning", arguments.tuning, "The tuning file")->envname("CONVPRIM_TUNING");
+  tune->add_option("--max-seconds", arguments.max_seconds, "What the search may take per problem")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
   info->add_flag("--json", arguments.json, "Print JSON");
   try {
     std::vector<std::string> words = words_of(argc, argv);
@@ -68,8 +80,9 @@ int run(int argc, char** argv) {
   }
   if (query->parsed()) return cli::run_query(arguments);
   if (bench->parsed()) return cli::run_bench(arguments);
+  if (tune->parsed()) return cli::run_tune(arguments);
   if (info->parsed()) return cli::run_info(arguments);
-  throw std::runtime_error("name a subcommand: query, bench or info (--help says more)");
+  throw std::runtime_error("name a subcommand: query, bench, tune or info (--help says more)");
 }
 
 }  // namespace

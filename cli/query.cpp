@@ -45,7 +45,9 @@ void print_table(const Ranking& ranking, const Bounds& bounds) {
         runs ? bench::format_number("%.1f", result.microseconds).c_str() : "-",
         runs ? describe_bytes(double(result.workspace)).c_str() : "-",
         result.status == CONVPRIM_STATUS_NOT_SUPPORTED ? "-" : describe_bytes(double(result.leastWorkspace)).c_str(),
-        runs ? result.kernel : result.reason);
+        !runs                  ? result.reason
+        : result.measured != 0 ? (result.kernel + std::string(" (tuned)")).c_str()
+                               : result.kernel);
   }
   std::printf("best: %s\n", has_best(ranking) ? bench::kAlgorithmNames.at(ranking[0].algorithm) : "none");
   std::printf("work: %.4g GFLOP on %s of tensors\n", bounds.operations / 1e9, describe_bytes(bounds.bytes).c_str());
@@ -61,7 +63,7 @@ int run_query(const Arguments& arguments) {
   const bench::Handle handle = is_card(arguments.device) ? open_card(arguments.device) : bench::naming("--device", [&] {
     return bench::open_handle(arguments.device, ", h100, a100, rtx4090");
   });
-  bench::check(convprimSetHostThreads(handle.get(), arguments.threads));
+  configure(handle.get(), arguments);
   const convprimDeviceProperties_t device = bench::device_properties(handle);
   const bool calibrated = bench::is_h100(device);
   if (!arguments.json)

@@ -104,6 +104,13 @@ Ranking Request::rank(convprimHandle_t handle, const bench::ConvolutionProblem& 
   return ranking;
 }
 
+void Request::require_runnable(const std::string& device) const {
+  if (problems[0].layer.x[0] == 0) throw std::runtime_error("--input: an empty batch has nothing to time");
+  if (is_card(device))
+    throw std::runtime_error("--device: " + bench::quote(device) +
+                             " is a card's description, for `query` alone: give auto, host or a GPU's number");
+}
+
 void Request::print_json(const Json& answers) const { print(is_list ? answers : answers.at(0)); }
 
 bool is_card(const std::string& device) { return std::count(kCards.begin(), kCards.end(), plain(device)) > 0; }
@@ -112,6 +119,12 @@ bench::Handle open_card(const std::string& device) {
   convprimHandle_t handle = nullptr;
   bench::check(convprimCreateForCard(&handle, plain(device).c_str()));
   return {handle, convprimDestroy};
+}
+
+void configure(convprimHandle_t handle, const Arguments& arguments) {
+  bench::check(convprimSetHostThreads(handle, arguments.threads));
+  if (!arguments.tuning.empty())
+    naming("--tuning", [&] { bench::check(convprimImportTuning(handle, arguments.tuning.c_str())); });
 }
 
 std::string describe(const bench::ConvolutionProblem& problem) {
@@ -158,6 +171,7 @@ Json to_json(const convprimAlgorithmResult_t& result) {
                                                                             : "not_supported"},
           {"reason", runs ? Json() : Json(result.reason)},
           {"estimate_us", result.microseconds},
+          {"tuned", result.measured != 0},
           {"workspace_bytes", result.workspace},
           {"least_workspace_bytes", result.leastWorkspace}};
 }

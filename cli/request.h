@@ -1,4 +1,4 @@
-// What `query` and `bench` share: the problems that the arguments describe, their ranking, and how both are shown.
+// What the subcommands share: the problems that the arguments describe, their ranking, and how both are shown.
 #pragma once
 #include <nlohmann/json.hpp>
 
@@ -23,11 +23,14 @@ struct Request {
 
   // The fastest first, and the refused last.
   Ranking rank(convprimHandle_t handle, const bench::ConvolutionProblem& problem) const;
+  void require_runnable(const std::string& device) const;
   void print_json(const Json& answers) const;
 };
 
 bool is_card(const std::string& device);
 bench::Handle open_card(const std::string& device);
+// Applies --threads and --tuning.
+void configure(convprimHandle_t handle, const Arguments& arguments);
 
 std::string describe(const bench::ConvolutionProblem& problem);
 std::string describe_bytes(double bytes);

@@ -235,6 +235,37 @@ class Benchmark(Case):
         self.assertEqual({row["kernel"].split(".")[0] for row in rows if row["status"] == "ok"}, ALGORITHMS)
         self.assertEqual([row["chosen"] for row in rows], ["1"] + ["0"] * (len(rows) - 1))
 
+    def test_judges_the_choice_on_random_problems(self):
+        listed = [run(f"--random 30 --seed {seed} --list", "convprim_bench").stdout for seed in (1, 1, 2)]
+        self.assertTrue(listed[0] == listed[1] != listed[2] and listed[0].count("\n") == 30)
+        result = run(f"--device host --layers {self.file(CLEAN)} --all-kernels", "convprim_bench")
+        self.assertRegex(result.stdout, r"over the fastest kernel: \d+\.\d+ .* of 6 rows")
+
+    def test_times_prepared_filters_beside_the_plain_call(self):
+        line = f"--device host --layers {self.file(CLEAN)} --prepared --csv {self.folder}/out.csv"
+        self.assertEqual(run(line, "convprim_bench").returncode, 0)
+        rows = self.rows(self.folder / "out.csv")
+        self.assertEqual([row["pass"] for row in rows], ["forward", "backward_data"] * 2)
+        self.assertTrue(all(row["status"] == "ok" and row["peer_us"] for row in rows))
+
+
+class MissingLibraries(Case):
+    def test_auto_runs_without_cublas_and_cufft(self):
+        info = self.answer("info")
+        if not info["gpus"] and "CONVPRIM_REQUIRE_GPU" not in os.environ:
+            self.skipTest("there is no GPU")
+        for name in [f"lib{name}.so.{version}" for name in ("cublas", "cufft") for version in range(11, 20)]:
+            (self.folder / name).touch()  # the loader finds these first, and gives up
+        path = f"{self.folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+        broken = os.environ | {"LD_LIBRARY_PATH": path, "CONVPRIM_LOG": "stderr"}
+        layers = self.file(HEADER + "product,8,1024,1024,1,14x14,1,1,0,1\nwide,8,32,32,1,256x256,51,1,0,1\n")
+        result = run(f"--layers {layers} --config f64_nchw --pass forward", "convprim_bench", env=broken)
+        self.assertEqual(result.returncode, 0, result.stdout)
+        self.assertIn("another kernel runs", result.stderr)
+        named = run(f"bench {LAYER} --algorithm im2col", env=broken)
+        self.assertEqual(named.returncode, 1)
+        self.assertIn("LD_LIBRARY_PATH", named.stdout)
+
 
 class Info(Case):
     def test_shows_the_build(self):
