@@ -16,6 +16,12 @@ if(TARGET convprim_command)
   add_dependencies(convprim_installed convprim_command)
 endif()
 
+if(TARGET convprim_cudnn)
+  set_target_properties(convprim_cudnn PROPERTIES INSTALL_RPATH $ORIGIN)
+  install(TARGETS convprim_cudnn)
+  add_dependencies(convprim_installed convprim_cudnn)
+endif()
+
 # The library has no dependency that a client must find, so its export is the whole package file.
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/convprim)
 install(EXPORT convprim NAMESPACE convprim:: FILE convprim-config.cmake DESTINATION ${package_folder})

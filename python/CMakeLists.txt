@@ -24,4 +24,10 @@ endforeach()
 if(CONVPRIM_TESTS)
   add_test(NAME python COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test)
   set_tests_properties(python PROPERTIES ENVIRONMENT "PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR};OMP_WAIT_POLICY=passive")
+  if(TARGET convprim_cudnn)
+    add_test(NAME cudnn_preload_pytorch
+      COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider ${PROJECT_SOURCE_DIR}/compat/test)
+    set_tests_properties(cudnn_preload_pytorch PROPERTIES
+      LABELS gpu SKIP_REGULAR_EXPRESSION "1 skipped" ENVIRONMENT CONVPRIM_PRELOAD=$<TARGET_FILE:convprim_cudnn>)
+  endif()
 endif()
