@@ -1,0 +1,19 @@
+# CONVPRIM_SANITIZE and CONVPRIM_FUZZ. docs/fuzzing.md has the commands.
+if(CONVPRIM_SANITIZE)
+  set(flags -fsanitize=${CONVPRIM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
+  add_link_options(-fsanitize=${CONVPRIM_SANITIZE})
+  if(CONVPRIM_SANITIZE MATCHES undefined)
+    # nvcc's host compiler may not be the one that links, so its checks must need no runtime.
+    add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fsanitize=signed-integer-overflow;-Xcompiler=-fsanitize=float-cast-overflow;-Xcompiler=-fsanitize-undefined-trap-on-error>")
+  endif()
+endif()
+
+if(CONVPRIM_FUZZ)
+  if(NOT CMAKE_CXX_COMPILER_ID MATCHES Clang OR NOT CONVPRIM_SANITIZE OR NOT CONVPRIM_PROGRAMS)
+    message(FATAL_ERROR "CONVPRIM_FUZZ needs clang++, CONVPRIM_SANITIZE and CONVPRIM_PROGRAMS")
+  endif()
+  # Such a build plans for GPUs and never runs on one, so the kernels need no code.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fdevice-syntax-only>")
+  set(CONVPRIM_H100_ONLY ON)
+endif()
