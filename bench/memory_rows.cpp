@@ -1,5 +1,6 @@
 // The layers round a convolution, whose limit is the speed of memory: activations, bias, conversions and pooling.
 #include <algorithm>
+#include <utility>
 
 #include "row.h"
 
@@ -17,6 +18,18 @@ struct Shape {
   const char* name;
   Sizes dims;
 };
+
+// A device gathers only so many elements at a time.
+std::vector<double> gather_all(Device& device, convprimDataType_t type, const void* data, const Sizes& offsets) {
+  constexpr int64_t kAtATime = 16384;
+  std::vector<double> values;
+  for (auto next = offsets.begin(); next != offsets.end();) {
+    const auto first = std::exchange(next, next + std::min<int64_t>(kAtATime, offsets.end() - next));
+    const std::vector<double> part = device.gather(type, data, {first, next});
+    values.insert(values.end(), part.begin(), part.end());
+  }
+  return values;
+}
 
 class RowMaker {
  public:
@@ -54,7 +67,7 @@ class RowMaker {
                 [&](int input, const Index& at) { return offsets[input].push_back(operands[input].offset(at)), 0; });
       std::vector<std::vector<double>> values;
       for (size_t i = 0; i < operands.size(); ++i)
-        values.push_back(device.gather(from.type, buffers.inputs.at(i), offsets[i]));
+        values.push_back(gather_all(device, from.type, buffers.inputs.at(i), offsets[i]));
       Samples samples;
       std::vector<size_t> used(operands.size());
       for (const Index& index : indices) {

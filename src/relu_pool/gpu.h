@@ -12,4 +12,9 @@ void pooling_forward(Context& context, const Pooling& pooling, const Input& x, c
 void pooling_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x, const int32_t* indices,
                       const Output& dx);
 
+// These run nothing, and return false, if they have no kernel for the problem.
+bool small_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices);
+bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
+                            const int32_t* indices, const Output& dx);
+
 }  // namespace convprim::gpu

@@ -41,9 +41,7 @@ struct Task {
 template <class Real, int kLanes>
 class Planes {
  public:
-  using Tap = std::conditional_t<std::is_same_v<Real, float>, int32_t, int64_t>;
   using V = typename cpu::VectorOf<Real, kLanes>::Type;
-  using Taps = typename cpu::VectorOf<Tap, kLanes>::Type;
 
   Planes(const Pooling& pooling, Real* x) : pooling_(pooling), x_(x) {}
 
@@ -60,17 +58,39 @@ class Planes {
     return ((d * pooling_.axes[1].input + h) * pooling_.axes[2].input + w) * kLanes;
   }
 
-  void maximum(const Window& window, V& best, Taps& winners) const {
-    best = V{} - std::numeric_limits<Real>::infinity(), winners = Taps{} + window.first_tap();
+  // Plain loops, because a choice between vectors would be taken apart before the instruction set is known.
+  template <bool kFindsWinners>
+  void maximum(const Window& window, Real* __restrict best, int32_t* __restrict winners) const {
+    std::fill_n(best, kLanes, -std::numeric_limits<Real>::infinity());
+    std::fill_n(winners, kLanes, window.first_tap());
     window.for_each_tap([&](int32_t tap, int64_t d, int64_t h, int64_t w) {
-      const V value = cpu::load<V>(x_ + at(d, h, w));
-      winners = value > best ? Taps{} + tap : winners, best = value > best ? value : best;
-      winners = value != value ? Taps{} + tap : winners, best = value != value ? value : best;  // NOLINT
+      const Real* values = x_ + at(d, h, w);
+#pragma omp simd simdlen(kLanes)
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const Real value = values[lane], old = best[lane];
+        const int32_t winner = winners[lane];
+        if (kFindsWinners) winners[lane] = beats(value, old) ? tap : winner;
+        best[lane] = beats(value, old) ? value : old;
+      }
+    });
+  }
+
+  // Adds each lane's gradient to its winner, or to every tap if there are no winners.
+  void spread(const Window& window, const Real* gradients, const int32_t* winners, Real* sums) const {
+    const V share = cpu::load<V>(gradients) / Real(winners == nullptr ? window.divisor() : 1);
+    window.for_each_tap([&](int32_t tap, int64_t d, int64_t h, int64_t w) {
+      Real* sum = sums + at(d, h, w);
+      if (winners == nullptr) return cpu::store(sum, cpu::load<V>(sum) + share);
+#pragma omp simd simdlen(kLanes)
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const Real gradient = gradients[lane];
+        sum[lane] += winners[lane] == tap ? gradient : 0;
+      }
     });
   }
 
   // In two levels, because a window may be a whole image.
-  void average(const Window& window, V& mean) const {
+  void average(const Window& window, Real* mean) const {
     constexpr int kShortSum = 64;
     V sum{}, part{};
     int terms = 0;
@@ -78,7 +98,7 @@ class Planes {
       part += cpu::load<V>(x_ + at(d, h, w));
       if (++terms % kShortSum == 0) sum += part, part = V{};
     });
-    mean = (sum + part) / Real(window.divisor());
+    cpu::store(mean, (sum + part) / Real(window.divisor()));
   }
 
  private:
@@ -124,12 +144,13 @@ void pooling_forward(Context& context, const Pooling& pooling, const Input& x, c
     task.read(x, scratch);
     cpu::with_vectors(cpu::best_instruction_set(), [&](auto /*set*/) {
       planes.for_each_window([&](const Window& window, int64_t pixel, int64_t d, int64_t h, int64_t w) {
-        typename decltype(planes)::V result;
-        typename decltype(planes)::Taps winners{};
-        pooling.mode == PoolingMode::kMax ? planes.maximum(window, result, winners) : planes.average(window, result);
-        cpu::store(results + pixel * task.lanes, result);
-        for (int64_t lane = 0; indices != nullptr && lane < task.channels; ++lane)
-          indices[y.tensor.offset(task.image, task.channel + lane, d, h, w)] = int32_t(winners[lane]);
+        auto* result = results + pixel * task.lanes;
+        int32_t winners[kBlockLanes] = {};
+        if (pooling.mode != PoolingMode::kMax) return planes.average(window, result);
+        if (indices == nullptr) return planes.template maximum<false>(window, result, winners);
+        planes.template maximum<true>(window, result, winners);
+        for (int64_t lane = 0; lane < task.channels; ++lane)
+          indices[y.tensor.offset(task.image, task.channel + lane, d, h, w)] = winners[lane];
       });
     });
     task.write(y, results);
@@ -145,7 +166,6 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
   const bool is_max = pooling.mode == PoolingMode::kMax, reads_x = is_max && indices == nullptr;
   const int64_t inputs = dx.tensor.pixels(), pixels = (reads_x ? 2 : 1) * inputs + dy.tensor.pixels();
   for_each_task(context, pooling, dx.tensor, pixels, [&](const Task& task, auto planes, auto* scratch) {
-    using V = typename decltype(planes)::V;
     auto* sums = scratch + (reads_x ? inputs * task.lanes : 0);
     auto* gradients = sums + inputs * task.lanes;
     if (reads_x) task.read(x, scratch);
@@ -153,16 +173,12 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
     std::fill(sums, gradients, 0);
     cpu::with_vectors(cpu::best_instruction_set(), [&](auto /*set*/) {
       planes.for_each_window([&](const Window& window, int64_t pixel, int64_t d, int64_t h, int64_t w) {
-        V share = cpu::load<V>(gradients + pixel * task.lanes), best;
-        typename decltype(planes)::Taps winners{};
-        if (reads_x) planes.maximum(window, best, winners);
+        std::decay_t<decltype(*scratch)> best[kBlockLanes];
+        int32_t winners[kBlockLanes] = {};
+        if (reads_x) planes.template maximum<true>(window, best, winners);
         for (int64_t lane = 0; indices != nullptr && lane < task.channels; ++lane)
           winners[lane] = indices[dy.tensor.offset(task.image, task.channel + lane, d, h, w)];
-        if (!is_max) share /= cpu::Element<V>(window.divisor());
-        window.for_each_tap([&](int32_t tap, int64_t input_d, int64_t input_h, int64_t input_w) {
-          auto* sum = sums + planes.at(input_d, input_h, input_w);
-          cpu::store(sum, cpu::load<V>(sum) + (winners == (is_max ? tap : 0) ? share : V{}));
-        });
+        planes.spread(window, gradients + pixel * task.lanes, is_max ? winners : nullptr, sums);
       });
     });
     task.write(dx, sums);

@@ -1,9 +1,12 @@
 // Pooling of any tensor, and the choice among the kernels. A thread owns one element of the output. Going backward it
 // looks at every window that holds its element, and so needs no atomics.
+#include <algorithm>
+
 #include "relu_pool/gpu.h"
 #include "relu_pool/window.h"
 #include "runtime/launch.h"
 #include "transform/coordinates.h"
+#include "transform/gpu.h"
 
 namespace convprim::gpu {
 namespace {
@@ -81,11 +84,21 @@ __global__ void __launch_bounds__(kThreads)
   blend<T>(job.output, job.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]), sum);
 }
 
+bool is_global_average(const Pooling& pooling) {
+  auto is_whole = [](const Axis& axis) {
+    return axis.output == 1 && axis.taps == axis.input && axis.reach() == axis.input && axis.pad == 0;
+  };
+  return pooling.mode != PoolingMode::kMax && std::all_of(pooling.axes, pooling.axes + kSpatialRank, is_whole);
+}
+
 Grid grid_for(const Output& output) { return {unsigned(ceil_div(output.tensor.elements(), kThreads)), kThreads}; }
 
 }  // namespace
 
 void pooling_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices) {
+  if (is_global_average(pooling))
+    return sum(context, x, {y.tensor, y.data, y.alpha / double(x.tensor.pixels()), y.beta});
+  if (small_windows_forward(context, pooling, x, y, indices)) return;
   const Job job{pooling, Coordinates(y.tensor), x, {}, y};
   with_type(y.tensor.type,
             [&](auto zero) { launch(context, pooling_forward_kernel<decltype(zero)>, grid_for(y), job, indices); });
@@ -93,6 +106,12 @@ void pooling_forward(Context& context, const Pooling& pooling, const Input& x, c
 
 void pooling_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x, const int32_t* indices,
                       const Output& dx) {
+  if (is_global_average(pooling)) {
+    Input broadcast{dx.tensor, dy.data};
+    std::copy_n(dy.tensor.strides, kRank, broadcast.tensor.strides);
+    return convert(context, broadcast, {dx.tensor, dx.data, dx.alpha / double(dx.tensor.pixels()), dx.beta});
+  }
+  if (small_windows_backward(context, pooling, dy, x, indices, dx)) return;
   const Job job{pooling, Coordinates(dx.tensor), x, dy, dx};
   with_type(dx.tensor.type,
             [&](auto zero) { launch(context, pooling_backward_kernel<decltype(zero)>, grid_for(dx), job, indices); });

@@ -8,8 +8,8 @@ namespace convprim {
 
 // Whether `value` takes a max window from the best so far. As in PyTorch, the first maximum wins, or the last NaN.
 template <class Real>
-HOST_DEVICE auto beats(const Real& value, const Real& best) {
-  return (value > best) | (value != value);  // NOLINT(misc-redundant-expression): vectors have no isnan
+HOST_DEVICE bool beats(Real value, Real best) {
+  return (value > best) | std::isnan(value);
 }
 
 // How many taps of one output lie before a position of the input.

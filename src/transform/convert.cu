@@ -36,27 +36,27 @@ struct Transposition {
   }
 };
 
-// A warp owns a tile of 8 by 4 squares, and a thread one square, whose sides are packs.
-constexpr int kSquareColumnBits = 3, kSquareRowBits = 2;
+// A thread owns a square whose sides are packs, a warp 8 by 4 squares, and a block a tile of those.
+constexpr int kWarpColumnBits = 3, kWarpRowBits = 2;
 
-template <class T>
+template <class T, int kSideBits>
 __global__ void __launch_bounds__(kThreads) transpose_squares_kernel(const __grid_constant__ Transposition job,
                                                                      T* __restrict__ to, const T* __restrict__ from) {
-  constexpr int kSide = kPackLanes<T>;
-  const int64_t index = int64_t(blockIdx.x) * (kThreads / 32) + threadIdx.x / 32;
-  if (index >= job.tiles.elements) return;
-  const Walk::Place tile = job.tiles.locate(index);
-  const int lane = int(threadIdx.x % 32);
-  const int column = lane % (1 << kSquareColumnBits) * kSide, row = (lane >> kSquareColumnBits) * kSide;
+  constexpr int kSide = 1 << kSideBits;
+  const Walk::Place tile = job.tiles.locate(blockIdx.x);
+  const int lane = int(threadIdx.x % 32), warp = int(threadIdx.x / 32);
+  const int across_bits = job.column_bits - kSideBits - kWarpColumnBits;
+  const int column = ((warp & ((1 << across_bits) - 1)) << kWarpColumnBits | lane % (1 << kWarpColumnBits)) * kSide;
+  const int row = (warp >> across_bits << kWarpRowBits | lane >> kWarpColumnBits) * kSide;
   if (column >= job.width(tile) || row >= job.height(tile)) return;
   from += tile.offsets[1] + column * job.columns.strides[1] + row;
   to += tile.offsets[0] + row * job.rows.strides[0] + column;
-  Pack<T> square[kSide];
+  Pack<T, kSide> square[kSide];
 #pragma unroll
-  for (int i = 0; i < kSide; ++i) square[i] = Pack<T>::load(from + i * job.columns.strides[1]);
+  for (int i = 0; i < kSide; ++i) square[i] = Pack<T, kSide>::load(from + i * job.columns.strides[1]);
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
-    Pack<T> pack;
+    Pack<T, kSide> pack;
 #pragma unroll
     for (int j = 0; j < kSide; ++j) pack.lanes[j] = square[j].lanes[i];
     pack.store(to + i * job.rows.strides[0]);
@@ -104,22 +104,21 @@ int bits_to_cover(int64_t size, int most) {
   return bits;
 }
 
-// False if the tensors do not suit.
+// False if the tensors do not suit. T is any type of the elements' size.
+template <class T, int kSideBits>
 bool transpose_squares(Context& context, const Walk& walk, int row_axis, const Input& from, const Output& to) {
-  const int bytes = element_bytes(to.tensor.type), side = kPackBytes / bytes;
+  constexpr int kSide = 1 << kSideBits, kBytes = kSide * sizeof(T), kSideSquareBits = kThreadBits / 2;
   Walk input_order = walk;
   std::swap(input_order.axes[0], input_order.axes[row_axis]);
-  if (from.tensor.type != to.tensor.type || bytes == 8 || to.alpha != 1 || to.beta != 0 || !walk.has_runs(0, side) ||
-      !input_order.has_runs(1, side) || !is_aligned(from.data, kPackBytes) || !is_aligned(to.data, kPackBytes))
+  if (from.tensor.type != to.tensor.type || element_bytes(to.tensor.type) != sizeof(T) || to.alpha != 1 ||
+      to.beta != 0 || !walk.has_runs(0, kSide) || !input_order.has_runs(1, kSide) || !is_aligned(from.data, kBytes) ||
+      !is_aligned(to.data, kBytes))
     return false;
-  const int side_bits = bits_to_cover(side, kTileBits);
-  const Transposition job(walk, row_axis, side_bits + kSquareColumnBits, side_bits + kSquareRowBits);
-  auto run = [&](auto zero) {
-    using T = decltype(zero);
-    launch(context, transpose_squares_kernel<T>, {unsigned(ceil_div(job.tiles.elements, kThreads / 32)), kThreads}, job,
-           static_cast<T*>(to.data), static_cast<const T*>(from.data));
-  };
-  bytes == 2 ? run(uint16_t{}) : run(uint32_t{});
+  const int least_row_bits = std::max(bits_to_cover(walk.size(row_axis) / kSide, kSideSquareBits), kWarpRowBits);
+  const int column_bits = std::max(bits_to_cover(walk.size(0) / kSide, kThreadBits - least_row_bits), kWarpColumnBits);
+  const Transposition job(walk, row_axis, kSideBits + column_bits, kSideBits + kThreadBits - column_bits);
+  launch(context, transpose_squares_kernel<T, kSideBits>, {unsigned(job.tiles.elements), kThreads}, job,
+         static_cast<T*>(to.data), static_cast<const T*>(from.data));
   return true;
 }
 
@@ -142,7 +141,10 @@ void convert(Context& context, const Input& from, const Output& to) {
   const int row_axis = from.data == nullptr ? 0 : walk.nearest_axis(1);
   // A tile with fewer elements than threads gains nothing.
   const bool transposes = row_axis != 0 && walk.size(0) * walk.size(row_axis) >= kThreads;
-  if (transposes && transpose_squares(context, walk, row_axis, from, to)) return;
+  if (transposes && (transpose_squares<uint16_t, 3>(context, walk, row_axis, from, to) ||
+                     transpose_squares<uint16_t, 2>(context, walk, row_axis, from, to) ||
+                     transpose_squares<uint32_t, 2>(context, walk, row_axis, from, to)))
+    return;
   with_type(from.tensor.type, [&](auto from_zero) {
     with_type(to.tensor.type, [&](auto to_zero) {
       using From = decltype(from_zero);

@@ -38,8 +38,14 @@ class Run {
   DEVICE Pack<T, kLanes> load(const T* data) const {
     if (is_whole<kOperand>()) return Pack<T, kLanes>::load(data + start<kOperand>());
     Pack<T, kLanes> pack{};
-    if (job_.access[kOperand] != Access::kAbsent)
-      for_each_lane<kOperand>(data, [&](int lane, const T* element) { pack.lanes[lane] = *element; });
+    if (job_.access[kOperand] == Access::kAbsent) return pack;
+    if (job_.walk.axes[0].strides[kOperand] == 0) {
+      const T first = data[place_.offsets[kOperand]], second = data[next_.offsets[kOperand]];
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) pack.lanes[lane] = lane < in_row_ ? first : second;
+      return pack;
+    }
+    for_each_lane<kOperand>(data, [&](int lane, const T* element) { pack.lanes[lane] = *element; });
     return pack;
   }
 
@@ -94,7 +100,11 @@ __global__ void __launch_bounds__(kElementwiseThreads)
   for (int i = 0; i < kLanes; ++i) values[i] = first[i], others[i] = second[i];
   operation(values, others);
 #pragma unroll
-  for (int i = 0; i < kLanes; ++i) values[i] = beta != 0 ? alpha * values[i] + beta * prior[i] : alpha * values[i];
+  for (int i = 0; i < kLanes; ++i) values[i] *= alpha;
+  if (beta != 0) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) values[i] += beta * prior[i];
+  }
   run.store(out, Pack<To, kLanes>::rounded(values));
 }
 

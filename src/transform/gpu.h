@@ -7,6 +7,7 @@ namespace convprim::gpu {
 
 // Null data reads as zeros.
 void convert(Context& context, const Input& from, const Output& to);
-void bias_backward(Context& context, const Input& dy, const Output& dbias);
+// Sums over the pixels, and over the batch too if `to` has a batch of 1. `to` may be float for 16-bit data.
+void sum(Context& context, const Input& from, const Output& to);
 
 }  // namespace convprim::gpu

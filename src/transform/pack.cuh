@@ -52,19 +52,6 @@ struct Pack {
   }
 };
 
-// to = alpha * values + beta * to
-template <class T, class Real, int kLanes>
-DEVICE void blend_pack(T* to, Real (&values)[kLanes], Real alpha, Real beta) {
-#pragma unroll
-  for (Real& value : values) value *= alpha;
-  if (beta != 0) {
-    const auto prior = Pack<T, kLanes>::load(to);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) values[i] += beta * prior[i];
-  }
-  Pack<T, kLanes>::rounded(values).store(to);
-}
-
 inline bool is_aligned(const void* pointer, size_t bytes) { return uintptr_t(pointer) % bytes == 0; }
 
 }  // namespace convprim::gpu

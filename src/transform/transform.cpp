@@ -81,7 +81,7 @@ void bias_backward(Context& context, const Tensor& dy_tensor, const void* dy, co
   const Input input{dy_tensor, dy};
   const Output output{dbias_tensor, dbias, alpha, beta};
 #ifdef CONVPRIM_WITH_CUDA
-  if (context.is_gpu()) return gpu::bias_backward(context, input, output);
+  if (context.is_gpu()) return gpu::sum(context, input, output);
 #endif
   with_real(dy_tensor.type, dy_tensor.type,
             [&](auto real) { host_bias_backward<decltype(real)>(context, input, output); });

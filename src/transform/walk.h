@@ -51,13 +51,7 @@ struct Walk {
   HOST_DEVICE int64_t size(int axis) const { return axes[axis].size.value; }
   HOST_DEVICE Place locate(int64_t index) const {
     Place place;
-    for (int axis = 0; axis < kRank; ++axis) {
-      const bool is_last = axis + 1 >= rank;
-      const int64_t coordinate = is_last ? index : axes[axis].size.peel(index);
-      if (axis < 2) place.inner[axis] = coordinate;
-      for (int i = 0; i < kOperands; ++i) place.offsets[i] += coordinate * axes[axis].strides[i];
-      if (is_last) break;
-    }
+    add_axes<0>(index, place);
     return place;
   }
 
@@ -69,6 +63,19 @@ struct Walk {
   bool has_runs(int operand, int count) const;
   // The same walk over tiles of `first` elements along axis 0 and `second` along `axis`, which becomes axis 1.
   Walk in_tiles(int64_t first, int axis, int64_t second) const;
+
+ private:
+  // Recursive, so that the axis is a constant and a kernel keeps the place in registers.
+  template <int kAxis>
+  HOST_DEVICE void add_axes(int64_t index, Place& place) const {
+    const bool is_last = kAxis + 1 >= rank;
+    const int64_t coordinate = is_last ? index : axes[kAxis].size.peel(index);
+    if constexpr (kAxis < 2) place.inner[kAxis] = coordinate;
+    for (int i = 0; i < kOperands; ++i) place.offsets[i] += coordinate * axes[kAxis].strides[i];
+    if constexpr (kAxis + 1 < kRank) {
+      if (!is_last) add_axes<kAxis + 1>(index, place);
+    }
+  }
 };
 
 }  // namespace convprim

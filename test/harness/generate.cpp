@@ -139,8 +139,11 @@ Pool generate_pool(const Dims& size, Random& random) {
   while (true) {
     Pool pool;
     pool.mode = random.one_in(2) ? CONVPRIM_POOLING_MAX : convprimPoolingMode_t(random.between(1, 2));
-    pool.filter = {pick(random, {2, 2, 3})}, pool.stride = {2}, pool.pad = {pool.filter[0] - 2};
-    if (random.one_in(2)) {
+    pool.filter = {pick(random, {2, 2, 3})}, pool.stride = {pick(random, {2, 2, 1})};
+    pool.pad = {random.between(0, pool.filter[0] - 1)}, pool.ceil_mode = random.one_in(4);
+    if (rank == 3 && random.one_in(2)) pool.filter = {1, 3, 3}, pool.stride = {1, 2, 2}, pool.pad = {0, 1, 1};
+    if (random.one_in(8)) pool.filter = size, pool.pad = {0};
+    if (random.one_in(3)) {
       pool.filter = each_between(rank, 1, 4, random), pool.stride = each_between(rank, 1, 3, random);
       pool.dilation = each_between(rank, 1, pick(random, {1, 1, 3}), random);
       pool.pad = each_between(rank, 0, 2, random), pool.after = each_between(rank, 0, 2, random);

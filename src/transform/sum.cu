@@ -1,0 +1,165 @@
+// The sums behind the bias gradient and global average pooling. A block makes some of the sums over one split of their
+// terms: its threads are columns, which own sums, by rows, which take turns at the terms and meet in shared memory.
+// Threads and packs run along whichever of the two is contiguous. A second kernel adds the splits.
+#include <algorithm>
+#include <vector>
+
+#include "gpu/partial_sums.h"
+#include "runtime/gpu.h"
+#include "runtime/launch.h"
+#include "transform/gpu.h"
+#include "transform/pack.cuh"
+#include "transform/walk.h"
+
+namespace convprim::gpu {
+namespace {
+
+constexpr int kThreads = 256, kLoadsInFlight = 4;
+constexpr int kBlocksPerMultiprocessor = 6;
+constexpr int kLeastColumns = 16;  // where they are contiguous: 256 bytes of packs
+
+// The call has no workspace, so the handle keeps the splits' sums, apart for each stream. Memory comes several slots at
+// a time, so that a call on a new stream, as in a graph's capture, does not allocate.
+class SplitSums {
+ public:
+  static constexpr size_t kSlotBytes = 512 << 10, kSlotsAtATime = 16;
+
+  void* of_stream(void* stream) {
+    const size_t slot = std::find(streams_.begin(), streams_.end(), stream) - streams_.begin();
+    if (slot == memory_.size() * kSlotsAtATime) memory_.emplace_back(allocate(kSlotBytes * kSlotsAtATime), cudaFree);
+    if (slot == streams_.size()) streams_.push_back(stream);
+    return static_cast<char*>(memory_[slot / kSlotsAtATime].get()) + slot % kSlotsAtATime * kSlotBytes;
+  }
+
+ private:
+  std::vector<void*> streams_;
+  std::vector<std::shared_ptr<void>> memory_;
+};
+
+struct Reduction {
+  Walk sums;   // through the input, the output and one split's sums
+  Walk terms;  // through the input
+  int64_t share, sums_in_all;
+  int columns, rows;
+  Divisor fastest;  // the columns if the sums are innermost, else the rows
+  bool sums_innermost;
+  // Where a block's sums go: to the splits' sums, or else to the output.
+  void *split_sums, *output;
+  bool output_is_float;
+};
+
+template <class T, int kLanes, class Real = Accumulator<T>>
+__global__ void __launch_bounds__(kThreads)
+    sum_kernel(const __grid_constant__ Reduction job, const T* __restrict__ from, Real alpha, Real beta) {
+  __shared__ Real shared[kLanes][kThreads];
+  const int thread = int(threadIdx.x), owned = job.sums_innermost ? kLanes : 1;
+  int slow = thread;
+  const int fast = job.fastest.peel(slow);
+  const int row = job.sums_innermost ? slow : fast, column = job.sums_innermost ? fast : slow;
+  const int64_t index = int64_t(blockIdx.x) * job.columns + column;
+  const bool active = row < job.rows && column < job.columns && index < job.sums.elements;
+  const int64_t end = active ? min((blockIdx.y + 1) * job.share, job.terms.elements) : 0;
+  const Walk::Place place = job.sums.locate(index);
+  from += place.offsets[0];
+
+  Real sums[kLanes] = {};
+  auto add_terms = [&](const auto& offset_of) {
+    for (int64_t term = blockIdx.y * job.share + row; term < end;) {
+      Pack<T, kLanes> packs[kLoadsInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i, term += job.rows)
+        if (term < end) packs[i] = Pack<T, kLanes>::load(from + offset_of(term));
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) sums[i] += (packs[0][i] + packs[1][i]) + (packs[2][i] + packs[3][i]);
+    }
+  };
+  if (job.terms.rank <= 1) {
+    add_terms([&](int64_t term) { return term * job.terms.axes[0].strides[0]; });
+  } else {
+    add_terms([&](int64_t term) { return job.terms.locate(term).offsets[0]; });
+  }
+#pragma unroll
+  for (int i = 1; i < kLanes; ++i) sums[0] += job.sums_innermost ? 0 : sums[i];
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) shared[i][thread] = sums[i];
+  for (int rows = job.rows; rows > 1; rows = (rows + 1) / 2) {
+    __syncthreads();
+    const int partner = thread + (rows + 1) / 2 * (job.sums_innermost ? job.columns : 1);
+    for (int i = 0; active && row < rows / 2 && i < owned; ++i) shared[i][thread] += shared[i][partner];
+  }
+  if (!active || row != 0) return;
+#pragma unroll 1
+  for (int i = 0; i < owned; ++i) {
+    auto blend = [&](auto* output) {
+      auto& element = output[place.offsets[1] + i * (job.sums.axes[0].strides[1] / kLanes)];
+      element = std::decay_t<decltype(element)>(alpha * shared[i][thread] + (beta != 0 ? beta * Real(element) : 0));
+    };
+    if (job.split_sums != nullptr) {
+      const int64_t offset = place.offsets[2] + i * (job.sums.axes[0].strides[2] / kLanes);
+      static_cast<Real*>(job.split_sums)[blockIdx.y * job.sums_in_all + offset] = shared[i][thread];
+    } else {
+      job.output_is_float ? blend(static_cast<float*>(job.output)) : blend(static_cast<T*>(job.output));
+    }
+  }
+}
+
+// Turns the innermost axis into packs. False if the input has no such packs.
+bool find_packs(Reduction& job, const Input& from, int lanes) {
+  Walk &inner = job.sums_innermost ? job.sums : job.terms, &outer = job.sums_innermost ? job.terms : job.sums;
+  auto is_whole = [&](const Walk::Axis& axis) { return axis.strides[0] % lanes == 0; };
+  if (lanes > 1 && !(is_aligned(from.data, size_t(lanes) * element_bytes(from.tensor.type)) &&
+                     inner.has_runs(0, lanes) && std::all_of(outer.axes, outer.axes + kRank, is_whole)))
+    return false;
+  inner = inner.in_tiles(lanes, 1, 1);
+  return true;
+}
+
+// Sets the columns, the rows and the share.
+void divide_work(Reduction& job, int64_t wanted_blocks, int64_t most_splits) {
+  // As few rows as fill the card, because their sums must meet; where the terms are innermost, enough to coalesce.
+  const int64_t most_rows =
+      job.sums_innermost ? kThreads / std::min<int64_t>(job.sums.elements, kLeastColumns) : kThreads;
+  const int64_t turns = ceil_div(job.terms.elements, 2 * kLoadsInFlight);
+  const int64_t filling = ceil_div(wanted_blocks * kThreads, job.sums.elements);
+  const int64_t wanted_rows = std::min(turns, job.sums_innermost ? filling : std::max<int64_t>(filling, 32));
+  for (job.rows = 1; job.rows < wanted_rows && 2 * job.rows <= most_rows;) job.rows *= 2;
+  const int64_t blocks = ceil_div(job.sums.elements, kThreads / job.rows);
+  job.columns = int(ceil_div(job.sums.elements, blocks));
+  if (job.sums_innermost) job.rows = kThreads / job.columns;
+  job.fastest = Divisor(job.sums_innermost ? job.columns : job.rows);
+  const int64_t splits = std::min({wanted_blocks / blocks, turns / job.rows, most_splits});
+  job.share = round_up(ceil_div(job.terms.elements, std::max<int64_t>(splits, 1)), job.rows);
+}
+
+template <class T, int kLanes>
+void reduce(Context& context, Reduction job, const Input& from, const Output& to) {
+  using Real = Accumulator<T>;
+  if (!find_packs(job, from, kLanes)) {
+    if constexpr (kLanes > 1) reduce<T, kLanes / 2>(context, job, from, to);
+    return;
+  }
+  divide_work(job, int64_t(context.facts.multiprocessors) * kBlocksPerMultiprocessor,
+              int64_t(SplitSums::kSlotBytes / sizeof(Real)) / job.sums_in_all);
+  const int splits = int(ceil_div(job.terms.elements, job.share));
+  job.split_sums = splits > 1 ? context.state<SplitSums>().of_stream(context.stream) : nullptr;
+  launch(context, sum_kernel<T, kLanes>, {dim3(unsigned(ceil_div(job.sums.elements, job.columns)), splits), kThreads},
+         job, static_cast<const T*>(from.data), Real(to.alpha), Real(to.beta));
+  if (splits == 1) return;
+  add_partial_sums(context, to.tensor.packed(Layout::kChannelsLast), job.split_sums, splits, to.tensor, to.data,
+                   {to.alpha, to.beta, to.beta != 0 ? to.data : nullptr});
+}
+
+}  // namespace
+
+void sum(Context& context, const Input& from, const Output& to) {
+  Tensor kept = from.tensor, summed = from.tensor;
+  for (int dim = 0; dim < kRank; ++dim) (to.tensor.dims[dim] == 1 ? kept : summed).dims[dim] = 1;
+  Reduction job{{kept, to.tensor, to.tensor.packed(Layout::kChannelsLast)}, {summed}};
+  job.sums_in_all = to.tensor.elements();
+  job.sums_innermost = from.tensor.nearest_layout() == Layout::kChannelsLast;
+  job.output = to.data, job.output_is_float = to.tensor.type == DataType::kFloat;
+  with_type(from.tensor.type,
+            [&](auto zero) { reduce<decltype(zero), kPackLanes<decltype(zero)>>(context, job, from, to); });
+}
+
+}  // namespace convprim::gpu
