@@ -1,4 +1,4 @@
-# A user's project, in C alone.
+# A user's project, in C alone unless it asks for C++.
 cmake_minimum_required(VERSION 3.25)
 project(outside LANGUAGES C)
 
@@ -11,3 +11,11 @@ else()
 endif()
 add_executable(outside outside.c)
 target_link_libraries(outside PRIVATE convprim::convprim)
+
+if(WITH_CPP)
+  enable_language(CXX)
+  add_executable(outside_cpp outside.cpp)
+  target_compile_features(outside_cpp PRIVATE cxx_std_17)
+  target_compile_options(outside_cpp PRIVATE -Wall -Wextra -Wpedantic -Werror)
+  target_link_libraries(outside_cpp PRIVATE convprim::convprim)
+endif()
