@@ -20,9 +20,10 @@ test: configure
 	scripts/install-packages python3-dev python3-venv
 	scripts/configure-python "$(BUILD)" $(PIP_PACKAGES)
 	$(call build_target,all)
-	ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error
+	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
 
 lenet: configure
+	$(if $(findstring --data,$(ARGS)),,scripts/install-packages dataset-fashion-mnist)
 	$(call build_target,lenet)
 	"$(BUILD)/bin/lenet" $(ARGS)
 
@@ -35,7 +36,7 @@ lint: configure
 	scripts/lint --build "$(BUILD)" $(FILES)
 
 configure:
-	scripts/install-packages g++ cmake ninja-build libeigen3-dev libcli11-dev nlohmann-json3-dev catch2 python3
+	scripts/install-packages g++ cmake ninja-build libeigen3-dev libcli11-dev nlohmann-json3-dev zlib1g-dev catch2 python3
 	cmake -S . -B "$(BUILD)" $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja) $(CMAKE_FLAGS)
 
 clean:

@@ -1,0 +1,13 @@
+find_package(ZLIB QUIET)
+if(NOT ZLIB_FOUND)
+  message(STATUS "convprim: not building the LeNet example, which needs zlib")
+  return()
+endif()
+add_executable(lenet lenet.cpp dataset.cpp)
+target_link_libraries(lenet PRIVATE convprim::convprim ZLIB::ZLIB)
+
+find_package(Python3 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME lenet COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/test_lenet.py $<TARGET_FILE:lenet>)
+  set_tests_properties(lenet PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+endif()
