@@ -18,7 +18,7 @@ DEVICE_TEST("each part of a fusion, alone and with the others", "[fusion]") {
       coverage += check(device, c);
     }
   }
-  for (const char* backend : {"direct.pooled"}) {
+  for (const char* backend : {"direct.", "im2col.", "implicit_gemm.", "fft.", "direct.pooled"}) {
     INFO(backend);
     CHECK(coverage.count(backend) > 0);
   }
