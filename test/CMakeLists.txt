@@ -17,12 +17,18 @@ target_include_directories(convprim_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${
 target_link_libraries(convprim_tests PRIVATE convprim Catch2::Catch2 OpenMP::OpenMP_CXX Threads::Threads)
 if(CONVPRIM_WITH_CUDA)
   target_link_libraries(convprim_tests PRIVATE CUDA::cudart_static)
+  set_source_files_properties(promises_test.cpp PROPERTIES COMPILE_DEFINITIONS CONVPRIM_WITH_CUDA)
 endif()
 
 # Optimising a test takes longer than running it. Only the loops over elements are worth it.
 target_compile_options(convprim_tests PRIVATE -O0)
-set_source_files_properties(harness/oracle.cpp harness/values.cpp harness/device.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(harness/oracle.cpp harness/values.cpp harness/device.cpp harness/huge.cpp
+                            PROPERTIES COMPILE_OPTIONS -O2)
 
-add_test(NAME host COMMAND convprim_tests "~[gpu]~[.]")
-add_test(NAME gpu COMMAND convprim_tests "[gpu]~[.]")
-set_tests_properties(host gpu PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
+# One CTest test per case, so that they run side by side.
+include(Catch)
+set(properties SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
+catch_discover_tests(convprim_tests TEST_SPEC "~[gpu]~[.]" PROPERTIES ${properties} LABELS host)
+catch_discover_tests(convprim_tests TEST_SPEC "[gpu]~[huge]~[.]" PROPERTIES ${properties} LABELS gpu)
+# These take up to 30 GB each.
+catch_discover_tests(convprim_tests TEST_SPEC "[huge]" PROPERTIES ${properties} LABELS gpu RESOURCE_LOCK gpu_memory)

@@ -1,6 +1,7 @@
 #include "harness/check.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
 
@@ -16,32 +17,38 @@ std::string chosen_kernel() {
   return chosen != nullptr ? chosen : "";
 }
 
-bool is_wanted(const std::string& kernel, const std::string& prefix) {
-  return starts_with(kernel, prefix) && starts_with(kernel, chosen_kernel());
-}
-
 // Kernels are listed for aligned pointers.
 bool is_shifted(const Case& c) {
   return c.x.shift != 0 || c.w.shift != 0 || c.y.shift != 0 || (c.z && c.z->shift != 0);
 }
 
-// Whether the route ran and was right.
-bool check_route(const Convolution& convolution, const Route& route, const Convolution::Expected& expected, Data data) {
+// Not through Catch2, which would break it into several lines.
+void print_replay_line(const Device& device, const Case& c, const Route& route) {
+  std::printf("Replay: CONVPRIM_TEST_KERNEL='%s' CONVPRIM_TEST_CASE='%s' convprim_tests '[replay][%s]'\n",
+              route.kernel.c_str(), c.text().c_str(), device.is_gpu() ? "gpu" : "host");
+  std::fflush(stdout);
+}
+
+enum class Outcome { kRight, kRefused, kWrong };
+
+Outcome check_route(const Convolution& convolution, const Route& route, const Convolution::Expected& expected,
+                    Data data) {
   const convprimStatus_t status = convolution.run(route);
   const bool may_refuse = !route.kernel.empty() && is_shifted(convolution.problem());
   if (may_refuse && (status == CONVPRIM_STATUS_NOT_SUPPORTED || status == CONVPRIM_STATUS_WORKSPACE_TOO_SMALL))
-    return false;
+    return Outcome::kRefused;
   if (!expect(status == CONVPRIM_STATUS_SUCCESS,
               std::string(convprimGetErrorString(status)) + ": " + convprimGetLastErrorMessage()))
-    return false;
+    return Outcome::kWrong;
   const DeviceTensor& output = convolution.output();
   const Buffer::Image image = output.buffer().download();
   const std::string wrong =
       output.mismatch(image, expected.exact, data == Data::kIntegers ? Tolerance{} : expected.tolerance);
-  if (!expect(wrong.empty(), wrong)) return false;
-  if (data == Data::kIntegers) return true;
+  if (!expect(wrong.empty(), wrong)) return Outcome::kWrong;
+  if (data == Data::kIntegers) return Outcome::kRight;
   ok(convolution.run(route));
-  return expect(output.buffer().download() == image, "a second run gave other bits");
+  return expect(output.buffer().download() == image, "a second run gave other bits") ? Outcome::kRight
+                                                                                     : Outcome::kWrong;
 }
 
 Coverage check_pass(const Device& device, const Case& c, const std::string& prefix) {
@@ -62,9 +69,12 @@ Coverage check_pass(const Device& device, const Case& c, const std::string& pref
       if ((data == Data::kIntegers && may_transform) || dropped.count(route.kernel) != 0) continue;
       with_note(route.text() + (data == Data::kIntegers ? ", on integers" : ", on reals"), [&] {
         try {
-          (check_route(convolution, route, expected, data) ? ran : dropped).insert(route.kernel);
+          const Outcome outcome = check_route(convolution, route, expected, data);
+          (outcome == Outcome::kRight ? ran : dropped).insert(route.kernel);
+          if (outcome == Outcome::kWrong) print_replay_line(device, c, route);
         } catch (const std::runtime_error& error) {
           // A fault on a GPU is final, so this ends the test, and must name its cause.
+          print_replay_line(device, c, route);
           throw std::runtime_error(route.text() + " on '" + c.text() + "': " + error.what());
         }
       });
@@ -88,6 +98,10 @@ int Coverage::count(const std::string& prefix) const {
   int total = 0;
   for (const auto& [kernel, count] : runs) total += starts_with(kernel, prefix) ? count : 0;
   return total;
+}
+
+bool is_wanted(const std::string& kernel, const std::string& prefix) {
+  return starts_with(kernel, prefix) && starts_with(kernel, chosen_kernel());
 }
 
 std::vector<Route> routes_of(const Convolution& convolution, const std::string& prefix) {
@@ -121,7 +135,7 @@ Coverage check(const Device& device, const Case& c, const std::string& prefix) {
     if (c.pass ? pass != *c.pass : c.is_fused() && pass != kForward) continue;
     Case one = c;
     one.pass = pass;
-    with_note("CONVPRIM_TEST_CASE='" + one.text() + "'", [&] { coverage += check_pass(device, one, prefix); });
+    with_note(one.text(), [&] { coverage += check_pass(device, one, prefix); });
   }
   return coverage;
 }

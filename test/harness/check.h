@@ -17,6 +17,9 @@ struct Coverage {
   int count(const std::string& prefix = "") const;
 };
 
+// Whether a kernel's name starts with `prefix` and with $CONVPRIM_TEST_KERNEL.
+bool is_wanted(const std::string& kernel, const std::string& prefix);
+
 // Every way to run the convolution: each kernel whose name starts with `prefix` and with $CONVPRIM_TEST_KERNEL, at its
 // preferred and its least workspace. With neither prefix, also AUTO at its preferred workspace and at none.
 std::vector<Route> routes_of(const Convolution& convolution, const std::string& prefix = "");

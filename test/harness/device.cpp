@@ -10,7 +10,12 @@
 namespace test {
 namespace {
 
-constexpr size_t kGuardBytes = 4096;
+// A sanitizer sees every stray access, reads too, where there are no guards.
+size_t guard_bytes() {
+  static const size_t kBytes = from_environment("CONVPRIM_TEST_GUARDS", 1) != 0 ? 4096 : 0;
+  return kBytes;
+}
+
 constexpr unsigned char kBlank = 0xff;
 
 // Empty if every byte is blank. Places are counted from `origin`.
@@ -91,31 +96,32 @@ Dims strides_of(const Dims& dims, const Storage& storage) {
 }
 
 Buffer::Buffer(const Device& device, size_t bytes, size_t shift)
-    : device_(device), start_(kGuardBytes + shift), bytes_(bytes) {
+    : device_(device), start_(guard_bytes() + shift), bytes_(bytes) {
   void* memory = nullptr;
-  ok(convprimMalloc(device, &memory, start_ + bytes + kGuardBytes));
+  ok(convprimMalloc(device, &memory, start_ + bytes + guard_bytes()));
   memory_.reset(static_cast<char*>(memory), [device](char* pointer) { convprimFree(device, pointer); });
 }
 
 void Buffer::fill_with_nan() const {
   static const Image kSeed(size_t(1) << 20, kBlank);
-  const size_t total = start_ + bytes_ + kGuardBytes;
+  const size_t total = start_ + bytes_ + guard_bytes();
   ok(convprimMemcpy(device_, memory_.get(), kSeed.data(), std::min(total, kSeed.size())));
   for (size_t done = kSeed.size(); done < total; done *= 2)
     ok(convprimMemcpy(device_, memory_.get() + done, memory_.get(), std::min(done, total - done)));
 }
 
 std::string Buffer::damage() const {
-  Image guard(kGuardBytes);
-  for (const int64_t place : {-int64_t(kGuardBytes), int64_t(bytes_)}) {
-    ok(convprimMemcpy(device_, guard.data(), data() + place, kGuardBytes));
+  if (guard_bytes() == 0) return "";
+  Image guard(guard_bytes());
+  for (const int64_t place : {-int64_t(guard_bytes()), int64_t(bytes_)}) {
+    ok(convprimMemcpy(device_, guard.data(), data() + place, guard_bytes()));
     if (std::string stray = stray_bytes(guard, -place); !stray.empty()) return stray;
   }
   return "";
 }
 
 Buffer::Image Buffer::blank_image() const {
-  Image image(start_ + bytes_ + kGuardBytes, kBlank);
+  Image image(start_ + bytes_ + guard_bytes(), kBlank);
   return image;
 }
 

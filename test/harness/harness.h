@@ -2,8 +2,7 @@
 //
 //   GPU_TEST("depthwise kernels at their edges", "[direct]") {  // or HOST_TEST, or DEVICE_TEST for one of each
 //     // All three passes, on every kernel whose name starts with the prefix. case.h lists the words.
-//     CHECK(check(device, "type=half layout=nhwc n=2 c=24 k=24 groups=24 size=9x17 filter=3 pad=1",
-//     "direct.").count());
+//     CHECK(check(device, "type=half layout=nhwc c=24 k=24 groups=24 size=9x17 filter=3", "direct.").count() > 0);
 //
 //     Case c = "pass=forward type=bfloat16 c=8 k=8 size=5x5 bias activation=relu";  // a struct with those fields
 //     c.stride = {2, 1};
@@ -12,17 +11,7 @@
 //     expect_every_solver_ran(sweep(device, {100, {Family::kDepthwise}, "direct.depthwise"}), "direct.depthwise");
 //   }
 //
-// `convprim_tests "[direct][gpu]"` runs that test, and `convprim_tests "[sweep][host]"` random cases on every solver.
-// A failure prints CONVPRIM_TEST_CASE='...'. With that set, `convprim_tests "[replay][gpu]"` runs the case again.
-//
-//   CONVPRIM_TEST_KERNEL    runs only the kernels whose names start with this
-//   CONVPRIM_TEST_CASES     how many cases each sweep draws
-//   CONVPRIM_TEST_SEED      which ones
-//   CONVPRIM_TEST_SECONDS   ends each sweep after so long
-//   CONVPRIM_TEST_CASE      the cases of [replay], with semicolons between them
-//   CONVPRIM_REQUIRE_GPU=1  fails the GPU tests where there is no GPU, instead of skipping them
-//
-// On a busy machine, set OMP_WAIT_POLICY=passive, as CTest does.
+// docs/testing.md says how to run tests, replay a failure and steer the random cases.
 #pragma once
 #include "harness/catch.h"
 #include "harness/generate.h"
