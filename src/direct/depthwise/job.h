@@ -1,9 +1,11 @@
 // What a depthwise kernel is told. Layout, rank, filter size, stride, dilation and the pass are all data here.
 //
-// A block copies a tile of the input, with its halo and zeros for padding, to shared memory. A *strip* is a few outputs
-// in a line along the *slide* axis, which share most of their inputs. A *segment* is up to seven taps along that axis:
-// the inputs of a strip are loaded once for all of them. Backward-data has a list of segments for each stride phase.
-// "In" is x and "out" is y or dy, except in backward-data, where they are dy and dx.
+// A block keeps one tile of channels and streams tiles of pixels through shared memory, each with its halo and with
+// zeros for padding. It does its index arithmetic once, into tables that serve all its tiles.
+//
+// A *strip* is a few outputs in a line along the *slide* axis, which share most of their inputs. A *segment* is up to
+// seven taps along that axis: the inputs of a strip are loaded once for all of them. Backward-data has a list of
+// segments for each stride phase. "In" is x and "out" is y or dy, except in backward-data, where they are dy and dx.
 #pragma once
 #include "core/tensor.h"
 
@@ -18,7 +20,8 @@ enum class Core {
 
 constexpr int kWarp = 32;
 constexpr int kMostThreads = 256;
-constexpr int kSegmentTaps = 7;
+constexpr int kSegmentTaps = 7, kLongestStrip = 14;
+constexpr int kMostStages = 3;
 constexpr int kMostSegments = 64, kMostPhases = 16;
 constexpr int kGroupStrips = 16;  // the rows of a tensor-core product
 constexpr int kOctet = 8;         // its columns: 16 bytes of channels or of a row
@@ -34,7 +37,7 @@ struct Side {
 };
 
 // A copy between a tile of a tensor and shared memory. Sides are in memory order, innermost first.
-// Threads spread over all sides, and then each walks along one of them.
+// Threads take *starts*, which spread over all sides, and from each they walk along one side.
 struct Box {
   Side sides[kRank];
   int shared_offset = 0;
@@ -42,7 +45,14 @@ struct Box {
   int starts = 0;  // the product of the spreads
   int walk_side = 0, walk_extent = 1, walk_size = 1, walk_step = 1, walk_shared_stride = 0;
   int64_t walk_global_stride = 0;
+  int pixel_sizes[kRank - 1] = {};  // of the sides but that of the channels
+  int start_table = 0, origin_table = 0;
 };
+
+// The bytes of an entry in each table.
+constexpr int kStartBytes = 16, kOriginBytes = 32, kPlaceBytes = 8;
+constexpr int kOffsetBits = 18;  // enough for shared memory; the rest of a word can hold something else
+constexpr int kMostSpread = 1 << (31 - kOffsetBits);
 
 // Where a strip starts, as byte offsets in shared memory, and its channel within the tile.
 struct Place {
@@ -76,10 +86,12 @@ struct Lattice {
 };
 
 struct Segment {
-  int in;    // the byte offset of the first strip's first input
-  int tap;   // the first, as an index into a channel's filter
-  int taps;  // how many
-  int band;  // see Band
+  int in;       // the byte offset of the first strip's first input
+  int taps;     // how many
+  int last_alike;  // the last of the phase's segments that has as many
+  int weights;  // where they are in a unit's table, in bytes
+  int w;        // where the first is in a channel's filter, in elements
+  int band;     // see Band
 };
 
 struct PhaseRange {
@@ -100,38 +112,45 @@ struct Band {
 };
 
 struct Job {
-  Divisor tiles[kRank];  // in memory order
-  int channel_side = 0;
-  Box in, out, w;
-  int cleared_bytes = 0;  // shared memory is zero up to here wherever no box writes
+  // A block is a batch of segments (in backward-filter), a tile of channels, and every splits-th tile of pixels.
+  Divisor batches, channel_tiles, splits;
+  Divisor tiles[kRank];  // along each side, with one for the channels
+  int tile_count = 1, channel_side = 0;
+  int stages = 1, stage_bytes = 0;      // of the tiles that are loaded
+  int clear_begin = 0, clear_end = 0;   // shared memory that must be zero wherever no box writes
+  Box boxes[2];                         // in, out
 
   int channels = 0, tile_channels = 0;  // of the output
-  int w_offset = 0, w_pitch = 0;        // the filters in shared memory, and the bytes from one channel's to the next
-
   // Strips are numbered within a unit, which is the channel or octet of channels that a warp or thread works on.
   Lattice units, strips;
-  Divisor groups;                   // of the strips that one warp takes at once
-  int in_pitch = 0, out_pitch = 0;  // bytes along a strip
-  int tap_step = 0;                 // along a segment
+  Divisor groups;  // of the strips that one warp takes at once
+  int unit_table = 0, strip_table = 0;
+  // The byte offsets along a strip. As a list they need no additions.
+  int in_rows[kLongestStrip + kSegmentTaps - 1] = {}, out_rows[kLongestStrip] = {};
+
+  int weight_table = 0, weight_pitch = 0;                 // bytes for each unit; in backward-filter, the diagonal sums
+  int w_channel_stride = 0, w_tap_stride = 0, w_column_stride = 0;  // elements of w, dw or the partial sums
   Band band;
 
-  int phase_count = 0, segment_count = 0;
+  int phase_count = 0;
+  Divisor segment_count;
   PhaseRange phases[kMostPhases];
   Segment segments[kMostSegments];
 };
 
-// Backward-filter. A block owns one tile of channels and one batch of segments, and takes every splits-th tile.
+// The rest of backward-filter's job.
 struct Reduction {
-  Divisor channel_tiles, batches;
-  int splits = 1, tiles = 1;  // of one channel tile
   int batch_segments = 1;
   Divisor sharers;  // the threads (scalar core) or warps (banded core) that divide a unit's strips among them
-  int sums_offset = 0;
-
-  Divisor filter_width, filter_height;
-  int taps = 1;
-  Tensor target;  // dw, or one split's partial sums
+  int64_t split_elements = 0;
+  bool writes_float = false;
 };
+
+// The bytes that a segment's weights take in the table of one unit.
+HOST_DEVICE constexpr int segment_weight_bytes(Core core, int taps) {
+  if (core == Core::kScalar) return round_up(taps, 4) * 4;  // floats, in whole vectors
+  return core == Core::kDiagonal ? kOctet * 16 : taps * kWarp * 8;  // a vector for each channel; operand B for each tap
+}
 
 // The scalar core keeps this many segments' sums in registers, in its kernel for segments of `taps`.
 HOST_DEVICE constexpr int scalar_batch_segments(int taps) { return taps == 3 ? 9 : taps; }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <utility>
 
 #include "direct/depthwise/box.h"
 
@@ -64,7 +65,7 @@ class Banks {
 struct Region {
   Spans spans;
   int strides[kRank];  // bytes, by Dim
-  int bytes;
+  int bytes, offset;
 };
 
 Region region_of(const Shape& shape, const Tiling& tiling, bool is_in) {
@@ -99,25 +100,6 @@ Region region_of(const Shape& shape, const Tiling& tiling, bool is_in) {
   return region;
 }
 
-// The filters of a tile of channels, packed. The box's sides are those of a tensor with channels first.
-Region filter_region(const Shape& shape, const Tiling& tiling) {
-  const Tensor& w = shape.problem.w;
-  const Extent& channels = shape.extents[kC];
-  const int filters = tiling.units[kC] * std::max(channels.in_unit, channels.out_unit);
-  Region region{};
-  int64_t stride = shape.bytes;
-  constexpr int kOrder[] = {kW, kH, kD, kN};
-  for (int side = 0; side <= kSpatialRank; ++side) {
-    const int dim = kOrder[side];
-    const int64_t step = dim == kN && tiling.units[kC] < channels.units ? filters : 0;
-    region.spans.sides[side] = {w.dims[dim], dim == kN ? filters : w.dims[dim], step,
-                                0,           w.strides[dim] * shape.bytes,      stride};
-    stride *= region.spans.sides[side].extent;
-  }
-  region.bytes = int(round_up(stride, kVectorBytes));
-  return region;
-}
-
 void add_digit(Lattice& lattice, int count, const Place& step) {
   if (count == 1) return;
   lattice.digits[lattice.rank++] = {Divisor(count), step};
@@ -133,61 +115,76 @@ void number_strips(const Shape& shape, const Tiling& tiling, const Region& in, c
     add_digit(lattice, extent.interleave, cell);
     add_digit(lattice, tiling.units[dim],
               {extent.in_unit * in.strides[dim], extent.out_unit * out.strides[dim], dim == kC ? extent.out_unit : 0});
-    if (dim == shape.slide) job.in_pitch = cell.in * extent.interleave, job.out_pitch = cell.out * extent.interleave;
+    if (dim != shape.slide) continue;
+    for (int row = 0; row < int(std::size(job.in_rows)); ++row) job.in_rows[row] = row * cell.in * extent.interleave;
+    for (int row = 0; row < int(std::size(job.out_rows)); ++row) job.out_rows[row] = row * cell.out * extent.interleave;
   }
   job.groups = Divisor(ceil_div(job.strips.size, shape.core == Core::kScalar ? kWarp : kGroupStrips));
 }
 
-// Each phase gets every combination of its terms along the three axes, those of W innermost.
-void list_segments(const Shape& shape, const Region& in, int in_offset, const Region& out, int out_offset, Job& job) {
-  const int64_t* filter = shape.problem.w.dims;
-  const int tap_strides[kSpatialRank] = {int(filter[kH] * filter[kW]), int(filter[kW]), 1};
+// Each phase gets every combination of its terms along the three axes, in runs of equal length. The banded core's
+// windows stay side by side. `w` is the filter or where its gradient goes.
+void list_segments(const Shape& shape, const Tensor& w, const Region& in, const Region& out, Job& job) {
   const int sources = shape.is_backward_data() ? shape.multiplier : 1;
-  job.tap_step = shape.tap_step * tap_strides[shape.slide - kD];
+  job.w_channel_stride = int(w.strides[kN]) * sources, job.w_column_stride = int(w.strides[kW]);
+  job.w_tap_stride = shape.tap_step * int(w.strides[shape.slide]);
   job.phase_count = shape.phase_count();
+  int count = 0, weights = 0;
   for (int phase = 0; phase < job.phase_count; ++phase) {
-    int firsts[kSpatialRank], counts[kSpatialRank], first_out = out_offset;
+    int firsts[kSpatialRank], counts[kSpatialRank], first_out = out.offset;
     for (int a = kSpatialRank - 1, rest = phase; a >= 0; rest /= shape.axes[a--].phases) {
       const AxisTerms& list = shape.axes[a];
       const int residue = rest % list.phases;
       firsts[a] = residue == 0 ? 0 : list.ends[residue - 1], counts[a] = list.ends[residue] - firsts[a];
       first_out += residue * list.phase_out * out.strides[kD + a];
     }
+    Segment* const first = job.segments + count;
     for (int index = 0; index < sources * counts[0] * counts[1] * counts[2]; ++index) {
-      Segment segment{in_offset, 0, 1, 0};
+      Segment segment{in.offset, 1, 0, weights, 0, 0};
       int rest = index;
       for (int a = kSpatialRank - 1; a >= 0; rest /= counts[a--]) {
         const Term& term = shape.axes[a].terms[firsts[a] + rest % counts[a]];
-        segment.in += term.in * in.strides[kD + a], segment.tap += term.tap * tap_strides[a];
+        segment.in += term.in * in.strides[kD + a], segment.w += term.tap * int(w.strides[kD + a]);
         segment.taps *= term.taps, segment.band += term.band;
       }
-      segment.in += rest * in.strides[kC], segment.tap += rest * int(shape.problem.taps());
-      job.segments[job.segment_count++] = segment;
+      segment.in += rest * in.strides[kC], segment.w += rest * int(w.strides[kN]);
+      weights += segment_weight_bytes(shape.core, segment.taps);
+      Segment* end = job.segments + count++;
+      *end = segment;
+      std::rotate(std::find_if(first, end, [&](const Segment& other) { return other.taps < segment.taps; }), end, end + 1);
     }
-    job.phases[phase] = {first_out, job.segment_count};
+    for (int i = count - 1; job.segments + i >= first; --i) {
+      const bool ends_run = i == count - 1 || job.segments[i + 1].taps != job.segments[i].taps;
+      job.segments[i].last_alike = ends_run ? i : job.segments[i + 1].last_alike;
+    }
+    job.phases[phase] = {first_out, count};
   }
+  job.segment_count = Divisor(count);
 }
 
-// `tiles_end` is where the tiles end in shared memory.
-void plan_reduction(const Shape& shape, const Tiling& tiling, const Crew& crew, int tiles_end, Program& program) {
-  const Tensor& w = shape.problem.w;
-  Job& job = program.job;
-  Reduction& reduction = program.reduction;
-  reduction.channel_tiles = job.tiles[job.channel_side];
-  job.tiles[job.channel_side] = Divisor(1);
-  reduction.tiles = program.launch.blocks / reduction.channel_tiles.value, reduction.splits = tiling.splits;
-  reduction.batches = Divisor(crew.batches), reduction.batch_segments = crew.batch_segments;
-  reduction.sharers = Divisor(crew.sharers);
-  reduction.filter_width = Divisor(w.dims[kW]), reduction.filter_height = Divisor(w.dims[kH]);
-  reduction.taps = int(w.pixels());
-  reduction.target = w;
-  if (tiling.splits > 1) reduction.target = w.packed(Layout::kChannelsFirst), reduction.target.type = DataType::kFloat;
-
-  Launch& launch = program.launch;
-  launch.blocks = reduction.channel_tiles.value * crew.batches * tiling.splits;
-  launch.taps = crew.taps;
-  launch.shared_bytes = std::max(tiles_end, crew.sums_bytes);
+void number_blocks(const Shape& shape, const Tiling& tiling, int batches, Job& job) {
+  for (int side = 0; side < kRank; ++side) {
+    const int dim = shape.order[side];
+    const Divisor tiles(ceil_div(shape.extents[dim].units, tiling.units[dim]));
+    if (dim == kC) {
+      job.channel_side = side, job.channel_tiles = tiles;
+    } else {
+      job.tiles[side] = tiles, job.tile_count *= tiles.value;
+    }
+  }
+  job.batches = Divisor(batches), job.splits = Divisor(tiling.splits);
+  job.channels = shape.extents[kC].out_size, job.tile_channels = tiling.units[kC] * shape.extents[kC].out_unit;
 }
+
+// Hands out shared memory in whole vectors.
+class SharedLayout {
+ public:
+  int add(int bytes) { return std::exchange(end_, end_ + round_up(bytes, kVectorBytes)); }
+  int end() const { return end_; }
+
+ private:
+  int end_ = kZeroBytes;
+};
 
 }  // namespace
 
@@ -218,7 +215,7 @@ Crew crew_of(const Shape& shape, const Tiling& tiling) {
   } else if (shape.core == Core::kDiagonal) {
     crew.batch_segments = segments;
     crew.threads = tiling.threads;
-    crew.sums_bytes = segments * kSegmentTaps * units * kOctet * int(sizeof(float));
+    crew.sums_bytes = segments * (kSegmentTaps + 1) * units * kOctet * int(sizeof(float));
   } else {
     const int windows = shape.band.windows;
     divide_segments(std::max(warps / windows, 1) * windows, windows);
@@ -229,44 +226,55 @@ Crew crew_of(const Shape& shape, const Tiling& tiling) {
   return crew;
 }
 
-// Shared memory holds some zeros, then the filters or the diagonal core's sums, then the input and the output.
+int weight_pitch(const Shape& shape) {
+  const AxisTerms& list = shape.axes[shape.slide - kD];
+  int bytes = 0;
+  for (int i = 0; i < list.count(); ++i) bytes += segment_weight_bytes(shape.core, list.terms[i].taps);
+  bytes *= shape.segment_count() / list.count();
+  return shape.core == Core::kScalar ? bytes | kVectorBytes : bytes;  // lanes on different channels meet different banks
+}
+
 Program lay_out(const Shape& shape, const Tiling& tiling) {
   const bool reduces = shape.is_backward_filter();
   const Crew crew = reduces ? crew_of(shape, tiling) : Crew{};
-  const Region in = region_of(shape, tiling, true), out = region_of(shape, tiling, false);
-  const Region w = filter_region(shape, tiling);
-  const int in_offset = kZeroBytes + (!reduces ? w.bytes : shape.core == Core::kDiagonal ? crew.sums_bytes : 0);
-  const int out_offset = in_offset + in.bytes, end = out_offset + out.bytes;
-
+  const int threads = reduces ? crew.threads : tiling.threads;
   Program program;
-  Launch& launch = program.launch;
-  launch = {shape.problem.type(), shape.core, shape.strip, 0, 1, reduces ? crew.threads : tiling.threads, end};
   Job& job = program.job;
-  for (int side = 0; side < kRank; ++side) {
-    const int dim = shape.order[side];
-    job.tiles[side] = Divisor(ceil_div(shape.extents[dim].units, tiling.units[dim]));
-    launch.blocks *= job.tiles[side].value;
-    if (dim == kC) job.channel_side = side;
-  }
-  job.in = plan_box(in.spans, shape.bytes, shape.in_alignment, in_offset, launch.threads);
-  job.out = plan_box(out.spans, shape.bytes, shape.out_alignment, out_offset, launch.threads);
-  job.channels = shape.extents[kC].out_size, job.tile_channels = tiling.units[kC] * shape.extents[kC].out_unit;
-  job.band = shape.band;
+  number_blocks(shape, tiling, crew.batches, job);
+  Region in = region_of(shape, tiling, true), out = region_of(shape, tiling, false);
   number_strips(shape, tiling, in, out, job);
-  list_segments(shape, in, in_offset, out, out_offset, job);
+  job.band = shape.band;
 
-  if (reduces) {
-    job.cleared_bytes = out.spans.is_clipped() ? end : in.spans.is_clipped() ? out_offset : in_offset;
-    program.reduction.sums_offset = kZeroBytes;
-    // Short segments read on past the input, and drop what they find.
-    const int overrun = shape.core == Core::kScalar ? crew.taps - 1 : 1;
-    plan_reduction(shape, tiling, crew, std::max(end, out_offset + overrun * job.in_pitch), program);
-  } else {
-    job.cleared_bytes = in.spans.is_clipped() ? out_offset : w.spans.is_clipped() ? in_offset : 0;
-    job.w = plan_box(w.spans, shape.bytes, shape.w_alignment, kZeroBytes, launch.threads);
-    job.w_offset = kZeroBytes;
-    job.w_pitch = int(shape.problem.taps()) * shape.bytes * (shape.is_backward_data() ? shape.multiplier : 1);
+  // First comes all that may need clearing: the diagonal core's sums, and the stages, which in backward-filter have dy.
+  SharedLayout shared;
+  const int sums_bytes = shape.core == Core::kDiagonal ? crew.sums_bytes : 0;
+  job.weight_table = job.clear_begin = shared.add(sums_bytes);
+  job.stages = tiling.stages, job.stage_bytes = in.bytes + (reduces ? out.bytes : 0);
+  in.offset = shared.add(job.stages * job.stage_bytes);
+  job.clear_end = in.spans.is_clipped() || (reduces && out.spans.is_clipped()) ? shared.end() : in.offset;
+  // Backward-filter reads on past the input where a segment is short, and drops what it finds.
+  const int last_read = shared.end() + (reduces ? job.in_rows[shape.core == Core::kScalar ? crew.taps - 1 : 1] : 0);
+  out.offset = reduces ? in.offset + in.bytes : shared.add(out.bytes);
+  if (!reduces) {
+    job.weight_pitch = weight_pitch(shape);
+    job.weight_table = shared.add(unit_count(shape, tiling) * job.weight_pitch);
   }
+  job.unit_table = shared.add(job.units.size * kPlaceBytes);
+  job.strip_table = shared.add(round_up(job.strips.size, kWarp) * kPlaceBytes);
+  job.boxes[0] = plan_box(in.spans, shape.bytes, shape.in_alignment, in.offset, threads);
+  job.boxes[1] = plan_box(out.spans, shape.bytes, shape.out_alignment, out.offset, threads);
+  for (Box& box : job.boxes) {
+    box.start_table = shared.add(box.starts * kStartBytes);
+    box.origin_table = shared.add(ceil_div(job.tile_count, tiling.splits) * kOriginBytes);
+    for (int i = 0; i < kRank - 1; ++i) box.pixel_sizes[i] = box.sides[i + int(i >= job.channel_side)].size;
+  }
+
+  const Tensor& w = shape.problem.w;
+  const bool is_split = reduces && tiling.splits > 1;
+  list_segments(shape, is_split ? w.packed(Layout::kChannelsFirst) : w, in, out, job);
+  program.reduction = {crew.batch_segments, Divisor(crew.sharers), w.elements(), is_split || w.type == DataType::kFloat};
+  program.launch = {shape.problem.type(), shape.core, shape.strip, crew.taps, crew.batches * job.channel_tiles.value * tiling.splits,
+                    threads, std::max({shared.end(), last_read, crew.sums_bytes})};
   return program;
 }
 

@@ -8,7 +8,8 @@ namespace convprim::depthwise {
 struct Tiling {
   int units[kRank] = {1, 1, 1, 1, 1};  // of a tile, by Dim
   int threads = 0;                     // at most
-  int splits = 1;                      // of backward-filter's tiles
+  int stages = 1;
+  int splits = 1;  // the blocks that share a tile of channels
 };
 
 // How backward-filter's threads divide a tile among them.
@@ -25,6 +26,9 @@ int unit_count(const Shape& shape, const Tiling& tiling);
 int64_t strip_count(const Shape& shape, const Tiling& tiling);
 
 Crew crew_of(const Shape& shape, const Tiling& tiling);
+
+// What a unit's weights take in shared memory.
+int weight_pitch(const Shape& shape);
 
 struct Program {
   Launch launch;

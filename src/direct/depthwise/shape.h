@@ -65,6 +65,17 @@ inline Layout layout_of(const Problem& problem) {
   return (problem.pass == Pass::kBackwardData ? problem.y : problem.x).nearest_layout();
 }
 
+struct Variant {
+  Core core;
+  int strip;
+};
+
+// The kernels that are compiled for a problem's type and layout.
+inline std::vector<Variant> variants_of(const Problem& problem) {
+  if (problem.type() == DataType::kFloat) return {{Core::kScalar, 7}, {Core::kScalar, 14}};
+  return {{layout_of(problem) == Layout::kChannelsLast ? Core::kDiagonal : Core::kBanded, 7}, {Core::kScalar, 7}};
+}
+
 Refusal describe(const Request& request, Core core, int strip, Shape& shape);
 
 }  // namespace convprim::depthwise

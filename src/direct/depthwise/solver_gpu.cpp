@@ -17,11 +17,11 @@ void run(const Problem& problem, const Program& program, const Buffers& buffers,
     return;
   }
   const Reduction& reduction = program.reduction;
-  const bool is_split = reduction.splits > 1;
+  const bool is_split = program.job.splits.value > 1;
   launch_filter(context, program.launch, program.job, reduction, buffers.x, buffers.y,
                 is_split ? buffers.workspace : buffers.w, is_split ? Epilogue<float>{} : epilogue);
   if (is_split)
-    add_partial_sums(context, reduction.target, buffers.workspace, reduction.splits, problem.w, buffers.w,
+    add_partial_sums(context, problem.w.packed(Layout::kChannelsFirst), buffers.workspace, program.job.splits.value, problem.w, buffers.w,
                      buffers.epilogue);
 }
 
@@ -33,13 +33,14 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
   if (const Refusal refusal = describe(request, core, strip, shape)) return refusal;
   const size_t most_splits =
       std::clamp<size_t>(request.workspace_limit / partial_sums_bytes(problem.w, 1), 1, kMostSplits);
-  const Choice choice = choose_tiling(shape, request.device, int(most_splits));
+  const Choice choice = choose_tiling(shape, request.device, shape.is_backward_filter() ? int(most_splits) : INT32_MAX);
   if (choice.microseconds == 0) return kTooLarge;
   const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
-  if (program->launch.shared_bytes > request.device.shared_bytes) return kTooLarge;
+  const Box* boxes = program->job.boxes;
+  if (program->launch.shared_bytes > request.device.shared_bytes || std::max(boxes[0].starts, boxes[1].starts) > kMostSpread) return kTooLarge;
 
   Plan plan{variant, choice.microseconds};
-  if (choice.tiling.splits > 1) plan.workspace = partial_sums_bytes(problem.w, choice.tiling.splits);
+  if (shape.is_backward_filter() && choice.tiling.splits > 1) plan.least_workspace = plan.workspace = partial_sums_bytes(problem.w, choice.tiling.splits);
   plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };
   plans.push_back(std::move(plan));
   return nullptr;

@@ -1,16 +1,17 @@
-// Chooses a depthwise tile by a model of its time.
+// Searches for a depthwise kernel's quickest tile.
 #pragma once
-#include "direct/depthwise/layout.h"
+#include "direct/depthwise/model.h"
 
 namespace convprim::depthwise {
 
 struct Choice {
   Tiling tiling;
-  double microseconds = 0;  // 0 if no tile fits
-};
+  float microseconds = 0;  // 0 if no tile fits
 
-// Fills in the splits, of which the workspace allows `most_splits`.
-Choice assess(const Shape& shape, const Tiling& tiling, const DeviceFacts& device, int most_splits);
+  bool beats(const Choice& other) const {
+    return microseconds > 0 && (other.microseconds == 0 || microseconds < other.microseconds);
+  }
+};
 
 Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_splits);
 

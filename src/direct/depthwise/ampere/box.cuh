@@ -5,7 +5,6 @@
 
 namespace convprim::depthwise {
 
-// NOLINTNEXTLINE(modernize-avoid-c-arrays)
 extern __shared__ __align__(128) char shared_memory[];
 
 template <class T>
@@ -13,40 +12,69 @@ DEVICE T& shared_at(int offset) {
   return *reinterpret_cast<T*>(shared_memory + offset);
 }
 
-// A tile's index along each side.
-struct Tile {
-  int index[kRank];
-
-  DEVICE static Tile numbered(const Job& job, int number) {
-    Tile tile;
-#pragma unroll
-    for (int i = 0; i < kRank - 1; ++i) tile.index[i] = job.tiles[i].peel(number);
-    tile.index[kRank - 1] = number;
-    return tile;
-  }
+// Where a walk begins, relative to its tile.
+struct alignas(kStartBytes) Start {
+  int global;
+  uint32_t shared;  // with the position along the walk above kOffsetBits, and the top bit set past the last channel
+  uint64_t pixel;   // 16 bits for the position along each side but that of the channels
 };
 
-// A thread's way through a box.
-struct Walk {
-  int64_t global = 0;
-  int shared = 0;
-  int position = 0, end = 0;
-  unsigned size = 0;  // 0 if the whole walk lies outside the tensor
+// Where a tile lies in its tensor.
+struct alignas(16) Origin {
+  int64_t global;
+  int walk;
+  alignas(16) int pixel[kRank - 1];  // 0 along the walk, which has its own test
+};
+static_assert(sizeof(Start) == kStartBytes && sizeof(Origin) == kOriginBytes);
 
-  DEVICE Walk(const Box& box, const Tile& tile, int start) : shared(box.shared_offset), size(box.walk_size) {
+DEVICE Start find_start(const Job& job, const Box& box, int channel_tile, int number) {
+  Start start{0, uint32_t(box.shared_offset), 0};
 #pragma unroll
-    for (int i = 0; i < kRank; ++i) {
-      const Side& side = box.sides[i];
-      const int origin = tile.index[i] * side.step - side.lead;
-      const int digit = i == kRank - 1 ? start : side.spread.peel(start), at = origin + digit;
-      global += int64_t(at) * side.global_stride;
-      shared += digit * side.shared_stride;
-      if (i == box.walk_side) {
-        position = at, end = origin + box.walk_extent;
-      } else if (unsigned(at) >= unsigned(side.size)) {
-        size = 0;
-      }
+  for (int i = 0; i < kRank; ++i) {
+    const Side& side = box.sides[i];
+    const int at = side.spread.peel(number);
+    start.global += at * side.global_stride, start.shared += at * side.shared_stride;
+    if (i == box.walk_side) {
+      start.shared += at << kOffsetBits;
+    } else if (i != job.channel_side) {
+      start.pixel |= uint64_t(at) << 16 * (i - int(i > job.channel_side));
+    } else if (channel_tile * side.step + at >= side.size) {
+      start.shared |= 1U << 31;
     }
+  }
+  return start;
+}
+
+DEVICE void find_origin(const Job& job, const Box& box, int channel_tile, int number, Origin& origin) {
+  int64_t global = 0;
+#pragma unroll
+  for (int i = 0; i < kRank; ++i) {
+    const Side& side = box.sides[i];
+    const int at = (i == job.channel_side ? channel_tile : job.tiles[i].peel(number)) * side.step - side.lead;
+    global += int64_t(at) * side.global_stride;
+    if (i == box.walk_side) origin.walk = at;
+    if (i != job.channel_side) origin.pixel[i - int(i > job.channel_side)] = i == box.walk_side ? 0 : at;
+  }
+  origin.global = global;
+}
+
+// A thread's way through a box.
+template <class Byte>
+struct Walk {
+  Byte* global;
+  int shared, position, end;
+  unsigned size;  // 0 if the whole walk lies outside the tensor
+
+  DEVICE Walk(const Box& box, const Origin& origin, const Start& start, Byte* tensor, int stage)
+      : global(tensor + origin.global + start.global),
+        shared(stage + int(start.shared % (1U << kOffsetBits))),
+        position(origin.walk + int(start.shared >> kOffsetBits) % kMostSpread),
+        end(origin.walk + box.walk_extent) {
+    bool inside = int(start.shared) >= 0;
+#pragma unroll
+    for (int i = 0; i < kRank - 1; ++i)
+      inside &= unsigned(origin.pixel[i] + uint16_t(start.pixel >> 16 * i)) < unsigned(box.pixel_sizes[i]);
+    size = inside ? box.walk_size : 0;
   }
   DEVICE bool goes_on() const { return position < end; }
   DEVICE bool is_inside() const { return unsigned(position) < size; }
@@ -55,95 +83,74 @@ struct Walk {
   }
 };
 
-template <int kBytes>
-DEVICE void load_chunks(const Box& box, Walk walk, const char* tensor) {
-  const uint32_t base = shared_address(shared_memory);
-  const char* from = tensor + walk.global;
+// Calls move(walk, Chunk{}) for each of this thread's walks through the block's tile number `tile`.
+template <class T, class Byte, class Move>
+DEVICE void walk_box(const Box& box, int tile, Byte* tensor, int stage, Move&& move) {
+  const Origin origin = shared_at<Origin>(box.origin_table + tile * kOriginBytes);
 #pragma unroll 1
-  for (; walk.goes_on(); walk.advance(box), from += box.walk_global_stride)
-    copy_async<kBytes>(base + walk.shared, from, walk.is_inside());
-}
-
-// Two bytes cannot be copied asynchronously, so many loads must be in flight before the first is stored.
-DEVICE void load_elements(const Box& box, Walk walk, const char* tensor) {
-  constexpr int kInFlight = 16;
-#pragma unroll 1
-  while (walk.goes_on()) {
-    Walk behind = walk;
-    uint16_t values[kInFlight];
-#pragma unroll
-    for (uint16_t& value : values) {
-      value = walk.goes_on() && walk.is_inside() ? __ldg(reinterpret_cast<const uint16_t*>(tensor + walk.global)) : 0;
-      walk.advance(box);
-    }
-#pragma unroll
-    for (const uint16_t value : values) {
-      if (behind.goes_on()) shared_at<uint16_t>(behind.shared) = value;
-      behind.advance(box);
-    }
-  }
-}
-
-// Starts the copy. What lies outside the tensor becomes zero.
-template <class T>
-DEVICE void load_box(const Box& box, const Tile& tile, const void* tensor) {
-  const auto* bytes = static_cast<const char*>(tensor);
-#pragma unroll 1
-  for (int start = int(threadIdx.x); start < box.starts; start += int(blockDim.x)) {
-    const Walk walk(box, tile, start);
+  for (int number = int(threadIdx.x); number < box.starts; number += int(blockDim.x)) {
+    const auto start = bit_cast<Start>(uint4(shared_at<uint4>(box.start_table + number * kStartBytes)));
+    const Walk<Byte> walk(box, origin, start, tensor, stage);
     if (box.chunk == 16) {
-      load_chunks<16>(box, walk, bytes);
+      move(walk, uint4{});
     } else if (box.chunk == 8) {
-      load_chunks<8>(box, walk, bytes);
+      move(walk, uint2{});
     } else if (sizeof(T) == 4 || box.chunk == 4) {
-      load_chunks<4>(box, walk, bytes);
+      move(walk, uint32_t{});
     } else {
-      load_elements(box, walk, bytes);
+      move(walk, uint16_t{});
     }
   }
 }
 
-DEVICE void wait_for_boxes() {
-  commit_copies();
-  wait_for_copies<0>();
-  __syncthreads();
-}
-
-// An output box has no lead, so only its far end can lie outside the tensor.
-template <class Chunk>
-DEVICE void store_chunks(const Box& box, Walk walk, char* tensor) {
-  walk.end = min(walk.end, int(walk.size));
-  char* to = tensor + walk.global;
+// Starts the copy. What lies outside the tensor becomes zero. kUnroll trades code for speed.
+template <class T, int kUnroll = 4>
+DEVICE void load_box(const Box& box, int tile, const void* tensor, int stage) {
+  walk_box<T>(box, tile, static_cast<const char*>(tensor), stage, [&](Walk<const char> walk, auto chunk) {
+    if constexpr (sizeof(chunk) > 2) {
+      walk.shared += int(shared_address(shared_memory));
 #pragma unroll 1
-  for (; walk.goes_on(); walk.advance(box), to += box.walk_global_stride)
-    *reinterpret_cast<Chunk*>(to) = shared_at<Chunk>(walk.shared);
+      do {
+#pragma unroll
+        for (int i = 0; i < kUnroll; ++i, walk.advance(box))
+          if (walk.goes_on()) copy_async<sizeof(chunk)>(walk.shared, walk.global, walk.is_inside());
+      } while (walk.goes_on());
+    } else {
+      // Two bytes cannot be copied asynchronously, so many loads must be in flight before the first is stored.
+      walk.size = max(min(int(walk.size), walk.end), 0);
+#pragma unroll 1
+      do {
+        Walk behind = walk;
+        uint16_t values[4 * kUnroll];
+#pragma unroll
+        for (int i = 0; i < 4 * kUnroll; ++i, walk.advance(box))
+          values[i] = walk.is_inside() ? __ldg(reinterpret_cast<const uint16_t*>(walk.global)) : 0;
+#pragma unroll
+        for (int i = 0; i < 4 * kUnroll; ++i, behind.advance(box))
+          if (behind.goes_on()) shared_at<uint16_t>(behind.shared) = values[i];
+      } while (walk.goes_on());
+    }
+  });
 }
 
 template <class T>
-DEVICE void store_box(const Box& box, const Tile& tile, void* tensor) {
-  auto* bytes = static_cast<char*>(tensor);
+DEVICE void store_box(const Box& box, int tile, void* tensor) {
+  walk_box<T>(box, tile, static_cast<char*>(tensor), 0, [&](Walk<char> walk, auto chunk) {
+    using Chunk = decltype(chunk);
+    constexpr int kUnroll = 4;
+    walk.end = min(walk.end, int(walk.size));  // an output has no lead, so only its far end can lie outside
 #pragma unroll 1
-  for (int start = int(threadIdx.x); start < box.starts; start += int(blockDim.x)) {
-    const Walk walk(box, tile, start);
-    if (box.chunk == 16) {
-      store_chunks<uint4>(box, walk, bytes);
-    } else if (box.chunk == 8) {
-      store_chunks<uint2>(box, walk, bytes);
-    } else if (sizeof(T) == 4 || box.chunk == 4) {
-      store_chunks<uint32_t>(box, walk, bytes);
-    } else {
-      store_chunks<uint16_t>(box, walk, bytes);
+    while (walk.goes_on()) {
+      Walk ahead = walk;
+      Chunk chunks[kUnroll];
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i, ahead.advance(box))
+        chunks[i] = shared_at<Chunk>(ahead.goes_on() ? ahead.shared : 0);
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i, walk.advance(box))
+        if (walk.goes_on()) __stwb(reinterpret_cast<Chunk*>(walk.global), chunks[i]);
     }
-  }
-}
-
-// Zeroes the start of shared memory, ahead of the boxes that fill parts of it.
-DEVICE void clear_shared(int bytes) {
-  if (bytes == 0) return;
-#pragma unroll 2
-  for (int offset = int(threadIdx.x) * 16; offset < bytes; offset += int(blockDim.x) * 16)
-    shared_at<uint4>(offset) = {};
-  __syncthreads();
+  });
 }
 
 }  // namespace convprim::depthwise

@@ -1,7 +1,7 @@
 // Depthwise forward and backward-data.
 //
-// A block owns a tile of the output. Shared memory holds the input under it, its filters, and the output itself, which
-// starts as the residual and leaves in whole chunks. A warp takes a group of strips at a time, through every segment.
+// Shared memory holds a block's weights in the form that its core multiplies by, a ring of input tiles, and one output
+// tile, which starts as the residual and leaves in whole chunks. A warp takes a group of strips at a time, through every segment.
 #include "direct/depthwise/ampere/strips.cuh"
 #include "direct/depthwise/kernels.h"
 #include "runtime/launch.h"
@@ -9,37 +9,64 @@
 namespace convprim::depthwise {
 namespace {
 
+// The filter of one of a block's channels, or zeros past the last.
+template <class T>
+struct Filter {
+  const T* w;
+  bool exists;
+
+  DEVICE Filter(const Job& job, const void* filters, int channel)
+      : w(static_cast<const T*>(filters) + int64_t(channel) * job.w_channel_stride), exists(channel < job.channels) {}
+  DEVICE T tap(const Job& job, const Segment& segment, int t, int column = 0) const {
+    const bool is_tap = exists && t < segment.taps && column >= 0;
+    return is_tap ? w[segment.w + t * job.w_tap_stride + column * job.w_column_stride] : T{};
+  }
+};
+
+DEVICE uint32_t join(uint16_t low, uint16_t high) { return low | uint32_t(high) << 16; }
+
 // Each core has `sums`, of kStrip x kWidth values for a lane: kRuns runs of neighbours in the output.
+// list_weights fills the table for a channel and a segment, and is called kWeightLanes times for each.
 
 template <class T, int kStrip>
 struct ScalarCore {
-  static constexpr int kLength = kStrip, kWidth = 1, kRuns = 1;
+  static constexpr int kLength = kStrip, kWidth = 1, kRuns = 1, kGroup = kWarp, kWeightLanes = 1;
   using Run = T;
-  Place place;
-  bool exists;
+  PackedPlace place;
+  int in, weights;
   float sums[kStrip][kWidth];
 
-  DEVICE ScalarCore(const Job& job, int item) {
-    const int strip = item * kWarp + lane_index();
-    exists = strip < job.strips.size;
-    place = job.strips.locate(min(strip, job.strips.size - 1));
+  DEVICE static void list_weights(const Job& job, const Filter<T>& filter, int channel, const Segment& segment,
+                                  int /*lane*/) {
+    float taps[kSegmentTaps];
+#pragma unroll
+    for (int t = 0; t < kSegmentTaps; ++t) taps[t] = float(filter.tap(job, segment, t));
+    auto* to = &shared_at<float4>(job.weight_table + channel * job.weight_pitch + segment.weights);
+    to[0] = {taps[0], taps[1], taps[2], taps[3]};
+    if (segment.taps > 4) to[1] = {taps[4], taps[5], taps[6], 0};
   }
-  DEVICE int channel(int /*column*/) const { return place.channel; }
-  DEVICE int out_offset(int /*run*/) const { return exists ? place.out : -1; }
+
+  DEVICE ScalarCore(const Job& job, int item, int stage)
+      : place(place_at(job.strip_table, item * kWarp + lane_index())),
+        in(place.in + stage),
+        weights(job.weight_table + place.channel() * job.weight_pitch) {}
+  DEVICE int channel(int /*column*/) const { return place.channel(); }
+  DEVICE bool exists(int /*run*/) const { return place.exists(); }
+  DEVICE int out_offset(int /*run*/) const { return place.out(); }
   DEVICE static Run round(const float* values) { return T(*values); }
 
   template <int kTaps>
   DEVICE void add(const Job& job, const Segment& segment) {
-    const int w = job.w_offset + place.channel * job.w_pitch;
-    float weights[kTaps];
-#pragma unroll
-    for (int t = 0; t < kTaps; ++t) weights[t] = float(shared_at<T>(w + (segment.tap + t * job.tap_step) * sizeof(T)));
+    const auto* vectors = &shared_at<float4>(weights + segment.weights);
+    const float4 low = vectors[0], high = kTaps > 4 ? vectors[1] : float4{};
+    const float taps[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z};
+    const Rows rows(in + segment.in);
 #pragma unroll
     for (int row = 0; row < kStrip + kTaps - 1; ++row) {
-      const auto value = float(shared_at<T>(place.in + (segment.in + row * job.in_pitch)));
+      const auto value = float(rows.at<T>(job.in_rows[row]));
 #pragma unroll
       for (int t = 0; t < kTaps; ++t)
-        if (row - t >= 0 && row - t < kStrip) sums[row - t][0] += value * weights[t];
+        if (row - t >= 0 && row - t < kStrip) sums[row - t][0] += value * taps[t];
     }
   }
 };
@@ -47,61 +74,70 @@ struct ScalarCore {
 // The inputs are operand A, with a strip for each row. A lane addresses strip lane % 16 and holds sums of two others.
 template <class T, int kStrip>
 struct TensorCore {
-  static constexpr int kLength = kStrip, kWidth = 4, kRuns = 2;
+  static constexpr int kLength = kStrip, kWidth = 4, kRuns = 2, kGroup = kGroupStrips;
   using Run = uint32_t;
-  Place unit;
-  int in, outs[kRuns];
+  PackedPlace unit;
+  int first_strip, in, weights;
+  const Job& job;
   float sums[kStrip][kWidth];
 
-  DEVICE TensorCore(const Job& job, int item) {
-    const int strip = job.groups.peel(item) * kGroupStrips + lane_index() % kGroupStrips;
-    unit = job.units.locate(item);
-    const Place place = job.strips.locate(min(strip, job.strips.size - 1));
-    in = unit.in + place.in;
-    const int out = strip < job.strips.size ? unit.out + place.out : -kOctet * int(sizeof(T));
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      outs[run] = __shfl_sync(~0U, out, lane_index() / 4 + run * kOctet) + lane_index() % 4 * int(sizeof(Run));
+  DEVICE TensorCore(const Job& job, int item, int stage) : first_strip(job.groups.peel(item) * kGroupStrips), job(job) {
+    unit = place_at(job.unit_table, item);
+    in = stage + unit.in + place_at(job.strip_table, first_strip + lane_index() % kGroupStrips).in;
+    weights = job.weight_table + item * job.weight_pitch;
   }
-  DEVICE int out_offset(int run) const { return outs[run]; }
+  DEVICE PackedPlace held(int run) const {
+    return place_at(job.strip_table, first_strip + lane_index() / 4 + run * kOctet);
+  }
+  DEVICE bool exists(int run) const { return held(run).exists(); }
+  DEVICE int out_offset(int run) const { return unit.out() + held(run).out() + lane_index() % 4 * int(sizeof(Run)); }
   DEVICE static Run round(const float* values) { return pack_pair<T>(values[0], values[1]); }
 };
 
 // The depth of a product is 8 channels at two neighbouring places along the strip.
 template <class T, int kStrip>
 struct DiagonalCore : TensorCore<T, kStrip> {
+  static constexpr int kWeightLanes = 1;
   using TensorCore<T, kStrip>::TensorCore;
-  DEVICE int channel(int column) const { return this->unit.channel + lane_index() % 4 * 2 + column % 2; }
+
+  DEVICE static void list_weights(const Job& job, const Filter<T>& filter, int channel, const Segment& segment,
+                                  int /*lane*/) {
+    auto pair = [&](int t) { return join(filter.tap(job, segment, t).bits, filter.tap(job, segment, t + 1).bits); };
+    shared_at<uint4>(job.weight_table + channel / kOctet * job.weight_pitch + segment.weights + channel % kOctet * 16) =
+        {pair(0), pair(2), pair(4), pair(6)};
+  }
+  DEVICE int channel(int column) const { return this->unit.channel() + lane_index() % 4 * 2 + column % 2; }
 
   template <int kTaps>
   DEVICE void add(const Job& job, const Segment& segment) {
     constexpr int kRows = kStrip + kTaps - 1;
     const int lane = lane_index(), column = lane / 4;
-    const uint32_t on_diagonal = column / 2 == lane % 4 ? 1U << (column % 2 * 16) : 0;
-    const int w = job.w_offset + (this->unit.channel + column) * job.w_pitch;
-    uint32_t weights[kTaps];
-#pragma unroll
-    for (int t = 0; t < kTaps; ++t)
-      weights[t] = shared_at<uint16_t>(w + (segment.tap + t * job.tap_step) * sizeof(T)) * on_diagonal;
+    // Byte selectors that put the low half of a word where this lane meets the diagonal, if it does, among zeros.
+    const uint32_t low = column / 2 != lane % 4 ? 0x4444 : column % 2 == 0 ? 0x4410 : 0x1044;
+    const uint4 vector = shared_at<uint4>(this->weights + column * 16 + segment.weights);
+    const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
+    // A tap is in two of B's register pairs. Made once, it would be moved into place for each product.
+    const uint32_t selectors[2][2] = {{low, low | 0x2222}, {low | (low >> 2 & 0x1111), low | (low >> 2 & 0x1111) | 0x2222}};
+    auto tap = [&](int t, int half) { return __byte_perm(pairs[t / 2], 0, selectors[half][t % 2]); };
 
-    const int in = this->in + lane / kGroupStrips * job.in_pitch;
+    const Rows first(this->in + segment.in), both(this->in + lane / kGroupStrips * job.in_rows[1] + segment.in);
 #pragma unroll
     for (int row = 0; row < kRows; row += 2) {
       uint32_t inputs[4];
       if (row + 1 < kRows) {
-        load_matrices_at(inputs, in + (segment.in + row * job.in_pitch));
+        both.load(inputs, job.in_rows[row]);
       } else {
-        load_matrices_at(reinterpret_cast<uint32_t(&)[2]>(inputs), this->in + (segment.in + row * job.in_pitch));
+        first.load(reinterpret_cast<uint32_t(&)[2]>(inputs), job.in_rows[row]);
       }
 #pragma unroll
       for (int t = -1; t < kTaps; ++t) {
         if (row - t < 0 || row - t >= kStrip) continue;
         if (t == -1) {
-          half_mma<T>(this->sums[row - t], inputs[2], inputs[3], weights[0]);
+          half_mma<T>(this->sums[row - t], inputs[2], inputs[3], tap(0, 0));
         } else if (t == kTaps - 1) {
-          half_mma<T>(this->sums[row - t], inputs[0], inputs[1], weights[t]);
+          half_mma<T>(this->sums[row - t], inputs[0], inputs[1], tap(t, kTaps > 1));
         } else {
-          mma<T>(this->sums[row - t], inputs, weights[t], weights[t + 1]);
+          mma<T>(this->sums[row - t], inputs, tap(t, 0), tap(t + 1, 1));
         }
       }
     }
@@ -111,48 +147,58 @@ struct DiagonalCore : TensorCore<T, kStrip> {
 // The depth of a product is a window of 16 columns of one row.
 template <class T, int kStrip>
 struct BandedCore : TensorCore<T, kStrip> {
+  static constexpr int kWeightLanes = kWarp;
   using TensorCore<T, kStrip>::TensorCore;
-  DEVICE int channel(int /*column*/) const { return this->unit.channel; }
+
+  DEVICE static void list_weights(const Job& job, const Filter<T>& filter, int channel, const Segment& segment,
+                                  int lane) {
+    int columns[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) columns[i] = job.band.tap(segment, lane % 4 * 2 + i % 2 + i / 2 * kOctet, lane / 4);
+    uint2 operands[kSegmentTaps];
+#pragma unroll
+    for (int t = 0; t < kSegmentTaps; ++t) {
+      auto bits = [&](int i) { return filter.tap(job, segment, t, columns[i]).bits; };
+      operands[t] = {join(bits(0), bits(1)), join(bits(2), bits(3))};
+    }
+    auto* to = &shared_at<uint2>(job.weight_table + channel * job.weight_pitch + segment.weights) + lane;
+#pragma unroll
+    for (int t = 0; t < kSegmentTaps; ++t)
+      if (t < segment.taps) to[t * kWarp] = operands[t];
+  }
+  DEVICE int channel(int /*column*/) const { return this->unit.channel(); }
 
   template <int kTaps>
   DEVICE void add(const Job& job, const Segment& segment) {
     const int lane = lane_index();
-    const int w = job.w_offset + this->unit.channel * job.w_pitch + segment.tap * int(sizeof(T));
-    uint32_t weights[kTaps][2] = {};
+    uint2 taps[kTaps];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int tap = job.band.tap(segment, lane % 4 * 2 + i % 2 + i / 2 * kOctet, lane / 4);
-      const uint32_t in_band = tap >= 0 ? 1U << (i % 2 * 16) : 0;
-#pragma unroll
-      for (int t = 0; t < kTaps; ++t)
-        weights[t][i / 2] += shared_at<uint16_t>(w + max(tap, 0) * sizeof(T) + t * job.tap_step * sizeof(T)) * in_band;
-    }
-
-    const int in = this->in + lane / kGroupStrips * kOctet * int(sizeof(T));
+    for (int t = 0; t < kTaps; ++t) taps[t] = (&shared_at<uint2>(this->weights + segment.weights))[t * kWarp + lane];
+    const Rows rows(this->in + lane / kGroupStrips * kOctet * int(sizeof(T)) + segment.in);
 #pragma unroll
     for (int row = 0; row < kStrip + kTaps - 1; ++row) {
       uint32_t inputs[4];
-      load_matrices_at(inputs, in + (segment.in + row * job.in_pitch));
+      rows.load(inputs, job.in_rows[row]);
 #pragma unroll
       for (int t = 0; t < kTaps; ++t)
-        if (row - t >= 0 && row - t < kStrip) mma<T>(this->sums[row - t], inputs, weights[t][0], weights[t][1]);
+        if (row - t >= 0 && row - t < kStrip) mma<T>(this->sums[row - t], inputs, taps[t].x, taps[t].y);
     }
   }
 };
 
-// Everything after alpha, on the sums in place.
+// On the sums, in place.
 template <class T, class Core>
 DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int first_channel, int out, Core& core) {
   constexpr int kRunWidth = Core::kWidth / Core::kRuns, kSums = Core::kLength * Core::kWidth;
 #pragma unroll
   for (int column = 0; column < Core::kWidth; ++column) {
     const float bias = epilogue.bias_of<T>(min(first_channel + core.channel(column), job.channels - 1));
-    const int residual = out + max(core.out_offset(column / kRunWidth), 0) + column % kRunWidth * int(sizeof(T));
+    const int residual = out + core.out_offset(column / kRunWidth) + column % kRunWidth * int(sizeof(T));
 #pragma unroll
     for (int row = 0; row < Core::kLength; ++row) {
       float& value = core.sums[row][column];
-      if (epilogue.residual != nullptr) value += epilogue.beta * float(shared_at<T>(residual + row * job.out_pitch));
-      value += bias;
+      value = epilogue.alpha * value + bias;
+      if (epilogue.residual != nullptr) value += epilogue.beta * float(shared_at<T>(residual + job.out_rows[row]));
     }
   }
   if (epilogue.activation.mode == ActivationMode::kIdentity) return;
@@ -173,52 +219,63 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
   for (int i = 0; i < kSums; ++i) core.sums[i / Core::kWidth][i % Core::kWidth] = values[i];
 }
 
-template <class T, class Core>
-DEVICE void finish_strips(const Job& job, const Epilogue<float>& epilogue, int first_channel, int out, Core& core) {
-#pragma unroll
-  for (auto& row : core.sums)
-#pragma unroll
-    for (float& sum : row) sum *= epilogue.alpha;
-  if (!epilogue.only_scales()) apply_epilogue<T>(job, epilogue, first_channel, out, core);
+template <class Core>
+DEVICE void write_strips(const Job& job, int out, const Core& core) {
 #pragma unroll
   for (int run = 0; run < Core::kRuns; ++run) {
-    if (core.out_offset(run) < 0) continue;
+    if (!core.exists(run)) continue;
+    const Rows rows(out + core.out_offset(run));
 #pragma unroll
     for (int row = 0; row < Core::kLength; ++row)
-      shared_at<typename Core::Run>(core.out_offset(run) + (out + row * job.out_pitch)) =
-          Core::round(&core.sums[row][run * Core::kWidth / Core::kRuns]);
+      rows.at<typename Core::Run>(job.out_rows[row]) = Core::round(&core.sums[row][run * Core::kWidth / Core::kRuns]);
   }
 }
 
 template <class T, class Core>
-__global__ void __launch_bounds__(kMostThreads, 3)
-    depthwise_data_kernel(const __grid_constant__ Job job, const void* in, const void* w, void* out,
-                          const __grid_constant__ Epilogue<float> epilogue) {
-  const Tile tile = Tile::numbered(job, int(blockIdx.x));
-  const int channel_tile = job.channel_side == 0 ? tile.index[0] : tile.index[kSpatialRank];
-  clear_shared(job.cleared_bytes);
-  load_box<T>(job.in, tile, in);
-  if (epilogue.residual != nullptr) load_box<T>(job.out, tile, epilogue.residual);
-  load_box<T>(job.w, {{0, 0, 0, channel_tile, 0}}, w);
-  wait_for_boxes();
-
-  const int items = job.units.size * job.groups.value;
-  for (int item = warp_index(); item < items; item += warp_count()) {
-    Core core(job, item);
+DEVICE void compute_tile(const Job& job, const Epilogue<float>& epilogue, bool is_plain, int first_channel, int stage) {
+  for (int item = warp_index(); item < job.units.size * job.groups.value; item += warp_count()) {
+    Core core(job, item, stage);
     for (int phase = 0, next = 0; phase < job.phase_count; ++phase) {
 #pragma unroll
       for (auto& row : core.sums)
 #pragma unroll
         for (float& sum : row) sum = 0;
-      for (; next < job.phases[phase].end; ++next) {
-        const Segment& segment = job.segments[next];
-        with_taps(segment.taps, [&](auto taps) { core.template add<taps.value>(job, segment); });
+      const int end = job.phases[phase].end;
+      while (next < end) {
+        with_taps(job.segments[next].taps, [&](auto taps) {
+#pragma unroll 1
+          for (const int last = job.segments[next].last_alike; next <= last; ++next)
+            core.template add<taps.value>(job, job.segments[next]);
+        });
       }
-      finish_strips<T>(job, epilogue, channel_tile * job.tile_channels, job.phases[phase].out, core);
+      if (!is_plain) apply_epilogue<T>(job, epilogue, first_channel, job.phases[phase].out, core);
+      write_strips(job, job.phases[phase].out, core);
     }
   }
-  __syncthreads();
-  store_box<T>(job.out, tile, out);
+}
+
+template <class T, class Core>
+__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
+    depthwise_data_kernel(const __grid_constant__ Job job, const void* in, const void* w, void* out,
+                          const __grid_constant__ Epilogue<float> epilogue, bool is_plain) {
+  const Block block(job);
+  const int first_channel = block.channel_tile * job.tile_channels;
+  auto load = [&](int tile, int stage) { load_box<T>(job.boxes[0], tile, in, stage); };
+  auto list_weights = [&] {
+#pragma unroll 1
+    for (int i = int(threadIdx.x); i < job.tile_channels * job.segment_count.value * Core::kWeightLanes; i += int(blockDim.x)) {
+      int channel = i / Core::kWeightLanes;
+      const Segment segment = job.segments[job.segment_count.peel(channel)];
+      Core::list_weights(job, Filter<T>(job, w, first_channel + channel), channel, segment, i % Core::kWeightLanes);
+    }
+  };
+  auto compute = [&](int stage) { compute_tile<T, Core>(job, epilogue, is_plain, first_channel, stage); };
+  // A thread loads the next residual into just the chunks that it has stored, so no barrier lies between.
+  auto store = [&](int tile) {
+    if (tile >= 0) store_box<T>(job.boxes[1], tile, out);
+    if (epilogue.residual != nullptr && tile + 1 < block.tiles) load_box<T, 1>(job.boxes[1], tile + 1, epilogue.residual, 0);
+  };
+  stream_tiles(job, block, Core::kGroup, epilogue.residual != nullptr, load, list_weights, compute, store);
 }
 
 template <class T, int kStrip>
@@ -238,7 +295,7 @@ void launch_data(Context& context, const Launch& how, const Job& job, const void
                       : how.type == DataType::kBfloat16 ? data_kernel<Bfloat16, 7>(how.core)
                       : how.strip == 7                  ? data_kernel<float, 7>(how.core)
                                                         : data_kernel<float, 14>(how.core);
-  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes}, job, in, w, out, epilogue);
+  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, context.facts.is_hopper()}, job, in, w, out, epilogue, epilogue.only_scales() && epilogue.alpha == 1);
 }
 
 }  // namespace convprim::depthwise

@@ -1,7 +1,7 @@
 // Depthwise backward-filter.
 //
-// A block owns a tile of channels and a batch of segments, and walks over its share of the tiles of x and dy, one at a
-// time in shared memory. Each core keeps its sums apart until the end, and then adds them in a fixed order.
+// A block owns a tile of channels and a batch of segments, and streams its share of the tiles of x and dy through
+// shared memory. Each core keeps its sums apart until the end, and then adds them in a fixed order.
 #include "direct/depthwise/ampere/strips.cuh"
 #include "direct/depthwise/kernels.h"
 #include "runtime/launch.h"
@@ -9,7 +9,7 @@
 namespace convprim::depthwise {
 namespace {
 
-// A block's part of the job.
+// A block's batch of segments.
 struct Share {
   const Job& job;
   const Reduction& reduction;
@@ -20,7 +20,7 @@ struct Share {
 // A thread owns one channel, some of its strips, and all the segments. Those of fewer than kTaps run on, to no effect.
 template <class T, int kStrip, int kTaps>
 struct ScalarCore {
-  static constexpr int kSegments = scalar_batch_segments(kTaps);
+  static constexpr int kSegments = scalar_batch_segments(kTaps), kGroup = kWarp;
   int channel, sharer;
   float sums[kSegments][kTaps] = {};
 
@@ -37,23 +37,25 @@ struct ScalarCore {
     return channel >= share.job.units.size || sharer >= share.reduction.sharers.value;
   }
 
-  DEVICE void add_tile(const Share& share) {
+  DEVICE void add_tile(const Share& share, int stage) {
     const Job& job = share.job;
-    if (is_idle(share)) return;
-    const Place unit = job.units.locate(channel);
-    for (int strip = sharer; strip < job.strips.size; strip += share.reduction.sharers.value) {
-      const Place place = job.strips.locate(strip);
+    // Every lane makes every round, so that offsets can stay in the warp's uniform registers.
+    const PackedPlace unit = place_at(job.unit_table, is_idle(share) ? 0 : channel);
+    for (int first = 0; first < job.strips.size; first += share.reduction.sharers.value) {
+      const bool exists = !is_idle(share) && first + sharer < job.strips.size;
+      if (!__any_sync(~0U, exists)) break;
+      const PackedPlace place = place_at(job.strip_table, exists ? first + sharer : 0);
+      const Rows outs(stage + unit.out() + place.out() + job.phases[0].out);
       float gradients[kStrip];
 #pragma unroll
-      for (int row = 0; row < kStrip; ++row)
-        gradients[row] = float(shared_at<T>(unit.out + place.out + job.phases[0].out + row * job.out_pitch));
+      for (int row = 0; row < kStrip; ++row) gradients[row] = exists ? float(outs.at<T>(job.out_rows[row])) : 0;
 #pragma unroll
       for (int s = 0; s < kSegments; ++s) {
         if (s == share.segment_count) break;
-        const int in = unit.in + place.in + share.segments[s].in;
+        const Rows rows(stage + unit.in + place.in + share.segments[s].in);
 #pragma unroll
         for (int row = 0; row < kStrip + kTaps - 1; ++row) {
-          const auto value = float(shared_at<T>(in + row * job.in_pitch));
+          const auto value = float(rows.at<T>(job.in_rows[row]));
 #pragma unroll
           for (int t = 0; t < kTaps; ++t)
             if (row - t >= 0 && row - t < kStrip) sums[s][t] += value * gradients[row - t];
@@ -84,43 +86,44 @@ struct ScalarCore {
 // The depth of a product is a group of strips: x is operand A and dy operand B, both transposed as they are loaded.
 template <int kStrip>
 struct Operands {
-  int in;
+  Rows inputs;
   uint32_t gradients[kStrip][2];
 
-  // `second_half` leads from rows 0 to 7 of A to rows 8 to 15.
-  DEVICE Operands(const Job& job, const Place& unit, int group, int second_half) {
-    const int lane = lane_index(), strip = group * kGroupStrips + lane % kGroupStrips;
-    const bool exists = strip < job.strips.size;
-    const Place place = job.strips.locate(exists ? strip : 0);
-    in = __shfl_sync(~0U, unit.in + place.in, lane % kOctet + lane / kGroupStrips * kOctet) +
-         lane / kOctet % 2 * second_half;
-    const int out = exists ? unit.out + place.out + job.phases[0].out : 0, pitch = exists ? job.out_pitch : 0;
+  // `in` and `out` are those of the first strip. Lanes 8 to 15 and 24 to 31 address the second half of A's rows.
+  DEVICE Operands(const Job& job, int in, int out, int group)
+      : inputs(in + place_at(job.strip_table, group * kGroupStrips + lane_index() % kOctet + lane_index() / kGroupStrips * kOctet).in) {
+    const PackedPlace place = place_at(job.strip_table, group * kGroupStrips + lane_index() % kGroupStrips);
+    const Rows rows(place.exists() ? out + place.out() : 0);
+    const int pitch = place.exists() ? job.out_rows[1] : 0;
 #pragma unroll
-    for (int row = 0; row < kStrip; ++row) load_matrices_at<true>(gradients[row], out + row * pitch);
+    for (int row = 0; row < kStrip; ++row) rows.load<true>(gradients[row], row * pitch);
   }
 };
 
+DEVICE int operand_half() { return lane_index() / kOctet % 2; }
+
 // A warp takes an octet of channels and a segment at a time. A's rows are the octet at two neighbouring places along
-// the strip, so a product has two taps on its diagonals. They go to [segment][tap][channel] in shared memory.
+// the strip, so a product has two taps on its diagonals. They go to [octet][segment][channel][tap] in shared memory.
 template <class T, int kStrip>
 struct DiagonalCore {
+  static constexpr int kGroup = kGroupStrips;
+
   DEVICE explicit DiagonalCore(const Share& /*share*/) {}
 
-  DEVICE static float& sum_at(const Share& share, int channel, int segment, int t) {
-    return (&shared_at<float>(
-        share.reduction.sums_offset))[(segment * kSegmentTaps + t) * share.job.tile_channels + channel];
+  DEVICE static float* sums_of(const Job& job, int item, int channel) {
+    return &shared_at<float>(job.weight_table) + (item * kOctet + channel) * (kSegmentTaps + 1);
   }
 
   template <int kTaps>
-  DEVICE static void add_segment(const Share& share, const Place& unit, int segment) {
-    const Job& job = share.job;
+  DEVICE static void add_segment(const Job& job, int in, int out, int item) {
     float sums[kTaps + 1][4] = {};  // sums[t] has taps t - 1 and t
+#pragma unroll 1
     for (int group = 0; group < job.groups.value; ++group) {
-      const Operands<kStrip> operands(job, unit, group, job.in_pitch);
+      const Operands<kStrip> operands(job, in + operand_half() * job.in_rows[1], out, group);
 #pragma unroll
       for (int row = 0; row < kStrip + kTaps - 1; row += 2) {
         uint32_t inputs[4];
-        load_matrices_at<true>(inputs, operands.in + (share.segments[segment].in + row * job.in_pitch));
+        operands.inputs.template load<true>(inputs, job.in_rows[row]);
 #pragma unroll
         for (int t = -1; t < kTaps; ++t)
           if (row - t >= 0 && row - t < kStrip)
@@ -129,24 +132,28 @@ struct DiagonalCore {
     }
     const int row = lane_index() / 4;
     if (row / 2 != lane_index() % 4) return;
+    auto tap = [&](int t) { return t >= kTaps ? 0 : row % 2 == 0 ? sums[t + 1][0] + sums[t][2] : sums[t + 1][1] + sums[t][3]; };
+    auto* totals = reinterpret_cast<float4*>(sums_of(job, item, row));
 #pragma unroll
-    for (int t = 0; t < kTaps; ++t)
-      sum_at(share, unit.channel + row, segment, t) +=
-          row % 2 == 0 ? sums[t + 1][0] + sums[t][2] : sums[t + 1][1] + sums[t][3];
+    for (int t = 0; t < kTaps; t += 4) {
+      const float4 before = totals[t / 4];
+      totals[t / 4] = {before.x + tap(t), before.y + tap(t + 1), before.z + tap(t + 2), before.w + tap(t + 3)};
+    }
   }
 
-  DEVICE void add_tile(const Share& share) const {
-    const int octets = share.job.units.size;
-    for (int item = warp_index(); item < octets * share.segment_count; item += warp_count()) {
-      const int segment = item / octets;
-      const Place unit = share.job.units.locate(item - segment * octets);
-      with_taps(share.segments[segment].taps, [&](auto taps) { add_segment<taps.value>(share, unit, segment); });
+  DEVICE void add_tile(const Share& share, int stage) const {
+    const Job& job = share.job;
+    for (int item = warp_index(); item < job.units.size * job.segment_count.value; item += warp_count()) {
+      int octet = item;
+      const Segment& segment = job.segments[job.segment_count.peel(octet)];
+      const int unit = stage + octet * kOctet * int(sizeof(T));
+      with_taps(segment.taps, [&](auto taps) { add_segment<taps.value>(job, unit + segment.in, unit + job.phases[0].out, item); });
     }
   }
 
   DEVICE void publish(const Share& /*share*/) const {}
   DEVICE static float total(const Share& share, int channel, int segment, int t, int /*column*/) {
-    return sum_at(share, channel, segment, t);
+    return sums_of(share.job, channel / kOctet * share.segment_count + segment, channel % kOctet)[t];
   }
 };
 
@@ -154,7 +161,7 @@ struct DiagonalCore {
 // every column of an octet of dy, and a tap is the sum along one of its diagonals.
 template <class T, int kStrip>
 struct BandedCore {
-  static constexpr int kProduct = kWindow * kOctet;
+  static constexpr int kProduct = kWindow * kOctet, kGroup = kGroupStrips;
   int sharer, segment, channel;
   float sums[kSegmentTaps][4] = {};
 
@@ -165,16 +172,18 @@ struct BandedCore {
   }
 
   template <int kTaps>
-  DEVICE void add_segment(const Share& share) {
+  DEVICE void add_segment(const Share& share, int stage) {
     const Job& job = share.job;
-    const Place unit = job.units.locate(channel);
+    const PackedPlace unit = place_at(job.unit_table, channel);
+    const int in = stage + unit.in + share.segments[segment].in + operand_half() * kOctet * int(sizeof(T));
     float recent[kTaps][4] = {};  // tensor cores truncate, so their sums are kept short
+#pragma unroll 1
     for (int group = sharer; group < job.groups.value; group += share.reduction.sharers.value) {
-      const Operands<kStrip> operands(job, unit, group, kOctet * sizeof(T));
+      const Operands<kStrip> operands(job, in, stage + unit.out() + job.phases[0].out, group);
 #pragma unroll
       for (int row = 0; row < kStrip + kTaps - 1; ++row) {
         uint32_t inputs[4];
-        load_matrices_at<true>(inputs, operands.in + (share.segments[segment].in + row * job.in_pitch));
+        operands.inputs.template load<true>(inputs, job.in_rows[row]);
 #pragma unroll
         for (int t = 0; t < kTaps; ++t)
           if (row - t >= 0 && row - t < kStrip)
@@ -185,9 +194,9 @@ struct BandedCore {
     for (int i = 0; i < kTaps * 4; ++i) sums[i / 4][i % 4] += recent[i / 4][i % 4];
   }
 
-  DEVICE void add_tile(const Share& share) {
+  DEVICE void add_tile(const Share& share, int stage) {
     if (channel >= share.job.units.size || segment >= share.segment_count) return;
-    with_taps(share.segments[segment].taps, [&](auto taps) { add_segment<taps.value>(share); });
+    with_taps(share.segments[segment].taps, [&](auto taps) { add_segment<taps.value>(share, stage); });
   }
 
   // Shared memory gets [warp][tap][column of x][column of dy].
@@ -227,16 +236,14 @@ DEVICE void write_taps(const Share& share, int first_channel, int split, void* t
     if (t >= share.segments[segment].taps) continue;
     const float sum = Core::total(share, channel, segment, t, column);
 
-    int tap = share.segments[segment].tap + t * job.tap_step + column;
-    const int s = reduction.filter_width.peel(tap), r = reduction.filter_height.peel(tap);
-    const int64_t offset =
-        int64_t(split) * job.channels * reduction.taps + reduction.target.offset(first_channel + channel, 0, tap, r, s);
+    const int64_t offset = split * reduction.split_elements + int64_t(first_channel + channel) * job.w_channel_stride +
+                           share.segments[segment].w + t * job.w_tap_stride + column * job.w_column_stride;
     auto write = [&](auto* to) {
       using Out = std::remove_pointer_t<decltype(to)>;
       const auto* residual = static_cast<const Out*>(epilogue.residual);
       to[offset] = Out(epilogue.alpha * sum + (residual != nullptr ? epilogue.beta * float(residual[offset]) : 0));
     };
-    if (reduction.target.type == DataType::kFloat) {
+    if (reduction.writes_float) {
       write(static_cast<float*>(target));
     } else {
       write(static_cast<T*>(target));
@@ -248,29 +255,19 @@ template <class T, class Core>
 __global__ void __launch_bounds__(kMostThreads, 2)
     depthwise_filter_kernel(const __grid_constant__ Job job, const __grid_constant__ Reduction reduction, const void* x,
                             const void* dy, void* target, const __grid_constant__ Epilogue<float> epilogue) {
-  int split = int(blockIdx.x);
-  const int first_segment = reduction.batches.peel(split) * reduction.batch_segments;
-  const int channel_tile = reduction.channel_tiles.peel(split);
+  const Block block(job);
+  const int first_segment = block.batch * reduction.batch_segments;
   const Share share{job, reduction, job.segments + first_segment,
-                    min(reduction.batch_segments, job.segment_count - first_segment)};
-  clear_shared(job.cleared_bytes);
+                    min(reduction.batch_segments, job.segment_count.value - first_segment)};
   Core core(share);
-  for (int number = split; number < reduction.tiles; number += reduction.splits) {
-    Tile tile = Tile::numbered(job, number);
-    if (job.channel_side == 0) {
-      tile.index[0] = channel_tile;
-    } else {
-      tile.index[kSpatialRank] = channel_tile;
-    }
-    load_box<T>(job.in, tile, x);
-    load_box<T>(job.out, tile, dy);
-    wait_for_boxes();
-    core.add_tile(share);
-    __syncthreads();
-  }
+  auto load = [&](int tile, int stage) {
+    load_box<T>(job.boxes[0], tile, x, stage);
+    load_box<T>(job.boxes[1], tile, dy, stage);
+  };
+  stream_tiles(job, block, Core::kGroup, false, load, [] {}, [&](int stage) { core.add_tile(share, stage); }, [](int) {});
   core.publish(share);
   __syncthreads();
-  write_taps<T, Core>(share, channel_tile * job.tile_channels, split, target, epilogue);
+  write_taps<T, Core>(share, block.channel_tile * job.tile_channels, block.split, target, epilogue);
 }
 
 template <class T, int kStrip>
@@ -294,7 +291,7 @@ void launch_filter(Context& context, const Launch& how, const Job& job, const Re
                       : how.type == DataType::kBfloat16 ? filter_kernel<Bfloat16, 7>(how)
                       : how.strip == 7                  ? filter_kernel<float, 7>(how)
                                                         : filter_kernel<float, 14>(how);
-  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes}, job, reduction, x, dy, target,
+  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, context.facts.is_hopper()}, job, reduction, x, dy, target,
          epilogue);
 }
 

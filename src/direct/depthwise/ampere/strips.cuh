@@ -1,7 +1,8 @@
-// What the depthwise kernels of all passes share.
+// What the depthwise kernels of all passes share: the stream of tiles, and the tables that a block makes for it.
 #pragma once
 #include "direct/depthwise/ampere/box.cuh"
 #include "gpu/ampere/mma.cuh"
+#include "gpu/hopper/barriers.cuh"
 
 namespace convprim::depthwise {
 
@@ -18,15 +19,121 @@ DEVICE void with_taps(int taps, Function&& function) {
   }
 }
 
-DEVICE int lane_index() { return int(threadIdx.x) % kWarp; }
-// By a shuffle, which tells the compiler that the whole warp agrees.
-DEVICE int warp_index() { return __shfl_sync(~0U, int(threadIdx.x) / kWarp, 0); }
-DEVICE int warp_count() { return int(blockDim.x) / kWarp; }
+DEVICE int lane_index() { return int(threadIdx.x % kWarp); }
+DEVICE int warp_count() { return int(blockDim.x / kWarp); }
 
-template <bool kTransposed = false, int kCount>
-DEVICE void load_matrices_at(uint32_t (&to)[kCount], int offset) {
-  load_matrices<kTransposed>(to, shared_address(shared_memory) + offset);
+// A Place as a table holds it. A strip that only fills up its group has a negative `out`.
+struct alignas(kPlaceBytes) PackedPlace {
+  int in, out_and_channel;
+
+  DEVICE bool exists() const { return out_and_channel >= 0; }
+  DEVICE int out() const { return out_and_channel & ((1 << kOffsetBits) - 1); }
+  DEVICE int channel() const { return out_and_channel >> kOffsetBits & (kMostSpread - 1); }
+};
+
+DEVICE PackedPlace place_at(int table, int index) { return shared_at<PackedPlace>(table + index * kPlaceBytes); }
+
+DEVICE void list_places(const Lattice& lattice, int table, int count) {
+#pragma unroll 1
+  for (int index = int(threadIdx.x); index < count; index += int(blockDim.x)) {
+    const bool exists = index < lattice.size;
+    const Place place = lattice.locate(exists ? index : 0);
+    shared_at<PackedPlace>(table + index * kPlaceBytes) = {place.in,
+                                                           exists ? place.out | place.channel << kOffsetBits : INT32_MIN};
+  }
 }
+
+// A block's part of the job.
+struct Block {
+  int batch, channel_tile, split, tiles;
+
+  DEVICE explicit Block(const Job& job) : split(int(blockIdx.x)) {
+    batch = job.batches.peel(split);
+    channel_tile = job.channel_tiles.peel(split);
+    tiles = job.splits.quotient(job.tile_count - split - 1) + 1;
+  }
+};
+
+// Does what the first copy waits for.
+DEVICE void prepare_boxes(const Job& job, const Block& block) {
+  const int threads = int(blockDim.x), thread = int(threadIdx.x), in_starts = job.boxes[0].starts;
+#pragma unroll 1
+  for (int i = thread; i < in_starts + job.boxes[1].starts; i += threads) {
+    const Box& box = job.boxes[i < in_starts ? 0 : 1];
+    const int number = i < in_starts ? i : i - in_starts;
+    shared_at<Start>(box.start_table + number * kStartBytes) = find_start(job, box, block.channel_tile, number);
+  }
+  // From the last thread down, because the first have more starts.
+#pragma unroll 1
+  for (int i = threads - 1 - thread; i < 2 * block.tiles; i += threads) {
+    const Box& box = job.boxes[i % 2];
+    find_origin(job, box, block.channel_tile, block.split + i / 2 * job.splits.value,
+                shared_at<Origin>(box.origin_table + i / 2 * kOriginBytes));
+  }
+  if (thread == 0) shared_at<uint4>(0) = {};
+#pragma unroll 2
+  for (int offset = job.clear_begin + thread * 16; offset < job.clear_end; offset += threads * 16)
+    shared_at<uint4>(offset) = {};
+  __syncthreads();
+}
+
+// Runs a block's tiles through a ring of stages. load(tile, stage) starts copies, and `stage` is a byte offset.
+// While the first are in flight, prepare() runs. After compute(stage) for each tile, and once before the first with -1,
+// comes finish(tile), whose own copies are waited for if `finish_loads`.
+template <class Load, class Prepare, class Compute, class Finish>
+DEVICE void stream_tiles(const Job& job, const Block& block, int group_strips, bool finish_loads, Load&& load,
+                         Prepare&& prepare, Compute&& compute, Finish&& finish) {
+  prepare_boxes(job, block);
+#if __CUDA_ARCH__ >= 900
+  allow_next_kernel();
+  wait_for_previous_kernel();
+#endif
+  int stage = 0;
+#pragma unroll 1
+  for (int tile = -job.stages; tile < block.tiles; ++tile) {
+    if (tile >= 0) {
+      if (job.stages == 1 || finish_loads) {
+        commit_copies();
+        wait_for_copies<0>();
+      } else if (job.stages == 2) {
+        wait_for_copies<1>();
+      } else {
+        wait_for_copies<kMostStages - 1>();
+      }
+      __syncthreads();
+      compute(stage);
+      __syncthreads();
+    }
+    if (tile + job.stages < block.tiles) load(tile + job.stages, stage);
+    commit_copies();
+    stage = stage == (job.stages - 1) * job.stage_bytes ? 0 : stage + job.stage_bytes;
+    if (tile >= -1) finish(tile);
+    if (tile == -1) {
+      prepare();
+      list_places(job.strips, job.strip_table, job.groups.value * group_strips);
+      list_places(job.units, job.unit_table, job.units.size);
+    }
+  }
+}
+
+// A lane's place in shared memory, from which it reaches rows at offsets that the whole warp shares. An access adds
+// such an offset for nothing, if the compiler cannot take the place apart.
+class Rows {
+ public:
+  DEVICE explicit Rows(int offset) : address_(shared_address(shared_memory) + offset) { asm("" : "+r"(address_)); }
+
+  template <class T>
+  DEVICE T& at(int row) const {
+    return *static_cast<T*>(__cvta_shared_to_generic(address_ + row));
+  }
+  template <bool kTransposed = false, int kCount>
+  DEVICE void load(uint32_t (&matrices)[kCount], int row) const {
+    load_matrices<kTransposed>(matrices, address_ + row);
+  }
+
+ private:
+  uint32_t address_;
+};
 
 // d += a * b over four words: the first half of an mma.
 template <class T>
