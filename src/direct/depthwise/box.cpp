@@ -41,7 +41,7 @@ struct WalkChoice {
 
 // Finding a start costs as much as several steps, so walks should be long, with lanes on neighbouring chunks.
 WalkChoice choose_walk(const Spans& spans, int inner, int chunk, int threads) {
-  constexpr double kStepsPerStart = 5, kLineBytes = 128;
+  constexpr double kStepsPerStart = 8, kLineBytes = 128;
   int64_t chunks = 1;
   for (const Span& side : spans.sides) chunks *= side.extent;
   WalkChoice best;
@@ -50,7 +50,7 @@ WalkChoice choose_walk(const Spans& spans, int inner, int chunk, int threads) {
     const int64_t extent = spans.sides[i].extent, others = chunks / extent;
     const int64_t least_spread = i == inner ? int64_t(kLineBytes) / chunk : 1;
     const int64_t spread = std::min(std::max(threads / others, least_spread), extent);
-    const int64_t starts = others * spread, steps = round_up(ceil_div(extent, spread), 4);
+    const int64_t starts = others * spread, steps = ceil_div(extent, spread);
     const int64_t run = (i == inner ? spread : spans.sides[inner].extent) * chunk;
     // Short runs that are not neighbours cost more requests.
     const double scatter = i == inner + 1 && spread == 1 ? 1 + kLineBytes / 8 / double(run) : 1;

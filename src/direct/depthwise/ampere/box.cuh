@@ -2,6 +2,7 @@
 #pragma once
 #include "direct/depthwise/job.h"
 #include "gpu/ampere/async_copy.cuh"
+#include "gpu/ampere/mma.cuh"
 
 namespace convprim::depthwise {
 
@@ -58,15 +59,38 @@ DEVICE void find_origin(const Job& job, const Box& box, int channel_tile, int nu
   origin.global = global;
 }
 
+// A lane's place in shared memory, from which it reaches rows at offsets that the whole warp shares. An access adds
+// such an offset for nothing, if the compiler cannot take the place apart.
+class Rows {
+ public:
+  DEVICE explicit Rows(int offset) : address_(shared_address(shared_memory) + offset) { asm("" : "+r"(address_)); }
+
+  DEVICE uint32_t address(int row) const { return address_ + row; }
+  DEVICE void advance(int bytes) { address_ += bytes; }
+  template <class T>
+  DEVICE T& at(int row) const {
+    return *static_cast<T*>(__cvta_shared_to_generic(address(row)));
+  }
+  template <bool kTransposed = false, int kCount>
+  DEVICE void load(uint32_t (&matrices)[kCount], int row) const {
+    load_matrices<kTransposed>(matrices, address(row));
+  }
+
+ private:
+  uint32_t address_;
+};
+
 // A thread's way through a box.
-template <class Byte>
 struct Walk {
-  Byte* global;
-  int shared, position, end;
+  const Box& box;
+  uint64_t global;
+  Rows shared;
+  int position, end;
   unsigned size;  // 0 if the whole walk lies outside the tensor
 
-  DEVICE Walk(const Box& box, const Origin& origin, const Start& start, Byte* tensor, int stage)
-      : global(tensor + origin.global + start.global),
+  DEVICE Walk(const Box& box, const Origin& origin, const Start& start, const void* tensor, int stage)
+      : box(box),
+        global(uint64_t(tensor) + origin.global + start.global),
         shared(stage + int(start.shared % (1U << kOffsetBits))),
         position(origin.walk + int(start.shared >> kOffsetBits) % kMostSpread),
         end(origin.walk + box.walk_extent) {
@@ -76,21 +100,26 @@ struct Walk {
       inside &= unsigned(origin.pixel[i] + uint16_t(start.pixel >> 16 * i)) < unsigned(box.pixel_sizes[i]);
     size = inside ? box.walk_size : 0;
   }
-  DEVICE bool goes_on() const { return position < end; }
+  DEVICE bool has_steps(int steps) const { return position < end - (steps - 1) * box.walk_step; }
   DEVICE bool is_inside() const { return unsigned(position) < size; }
-  DEVICE void advance(const Box& box) {
-    position += box.walk_step, global += box.walk_global_stride, shared += box.walk_shared_stride;
+  template <class Chunk>
+  DEVICE Chunk* in_global() const {
+    return static_cast<Chunk*>(__cvta_global_to_generic(global));
+  }
+  DEVICE void advance() {
+    position += box.walk_step, global += box.walk_global_stride, shared.advance(box.walk_shared_stride);
+    asm("" : "+l"(global));  // or the compiler multiplies for each step
   }
 };
 
 // Calls move(walk, Chunk{}) for each of this thread's walks through the block's tile number `tile`.
-template <class T, class Byte, class Move>
-DEVICE void walk_box(const Box& box, int tile, Byte* tensor, int stage, Move&& move) {
+template <class T, class Move>
+DEVICE void walk_box(const Box& box, int tile, const void* tensor, int stage, Move&& move) {
   const Origin origin = shared_at<Origin>(box.origin_table + tile * kOriginBytes);
 #pragma unroll 1
   for (int number = int(threadIdx.x); number < box.starts; number += int(blockDim.x)) {
     const auto start = bit_cast<Start>(uint4(shared_at<uint4>(box.start_table + number * kStartBytes)));
-    const Walk<Byte> walk(box, origin, start, tensor, stage);
+    const Walk walk(box, origin, start, tensor, stage);
     if (box.chunk == 16) {
       move(walk, uint4{});
     } else if (box.chunk == 8) {
@@ -106,15 +135,19 @@ DEVICE void walk_box(const Box& box, int tile, Byte* tensor, int stage, Move&& m
 // Starts the copy. What lies outside the tensor becomes zero. kUnroll trades code for speed.
 template <class T, int kUnroll = 4>
 DEVICE void load_box(const Box& box, int tile, const void* tensor, int stage) {
-  walk_box<T>(box, tile, static_cast<const char*>(tensor), stage, [&](Walk<const char> walk, auto chunk) {
+  walk_box<T>(box, tile, tensor, stage, [&](Walk walk, auto chunk) {
     if constexpr (sizeof(chunk) > 2) {
-      walk.shared += int(shared_address(shared_memory));
+      auto copy = [&] {
+        copy_async<sizeof(chunk)>(walk.shared.address(0), walk.in_global<char>(), walk.is_inside());
+        walk.advance();
+      };
 #pragma unroll 1
-      do {
+      while (kUnroll > 1 && walk.has_steps(kUnroll)) {
 #pragma unroll
-        for (int i = 0; i < kUnroll; ++i, walk.advance(box))
-          if (walk.goes_on()) copy_async<sizeof(chunk)>(walk.shared, walk.global, walk.is_inside());
-      } while (walk.goes_on());
+        for (int i = 0; i < kUnroll; ++i) copy();
+      }
+#pragma unroll 1
+      while (walk.has_steps(1)) copy();
     } else {
       // Two bytes cannot be copied asynchronously, so many loads must be in flight before the first is stored.
       walk.size = max(min(int(walk.size), walk.end), 0);
@@ -123,33 +156,34 @@ DEVICE void load_box(const Box& box, int tile, const void* tensor, int stage) {
         Walk behind = walk;
         uint16_t values[4 * kUnroll];
 #pragma unroll
-        for (int i = 0; i < 4 * kUnroll; ++i, walk.advance(box))
-          values[i] = walk.is_inside() ? __ldg(reinterpret_cast<const uint16_t*>(walk.global)) : 0;
+        for (int i = 0; i < 4 * kUnroll; ++i, walk.advance())
+          values[i] = walk.is_inside() ? __ldg(walk.in_global<uint16_t>()) : 0;
 #pragma unroll
-        for (int i = 0; i < 4 * kUnroll; ++i, behind.advance(box))
-          if (behind.goes_on()) shared_at<uint16_t>(behind.shared) = values[i];
-      } while (walk.goes_on());
+        for (int i = 0; i < 4 * kUnroll; ++i, behind.advance())
+          if (behind.has_steps(1)) behind.shared.at<uint16_t>(0) = values[i];
+      } while (walk.has_steps(1));
     }
   });
 }
 
+template <int kSteps, class Chunk>
+DEVICE void store_steps(Walk& walk) {
+#pragma unroll 1
+  while (walk.has_steps(kSteps)) {
+    Chunk chunks[kSteps];
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) chunks[i] = walk.shared.at<Chunk>(i * walk.box.walk_shared_stride);
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i, walk.advance()) *walk.in_global<Chunk>() = chunks[i];
+  }
+}
+
 template <class T>
 DEVICE void store_box(const Box& box, int tile, void* tensor) {
-  walk_box<T>(box, tile, static_cast<char*>(tensor), 0, [&](Walk<char> walk, auto chunk) {
-    using Chunk = decltype(chunk);
-    constexpr int kUnroll = 4;
+  walk_box<T>(box, tile, tensor, 0, [&](Walk walk, auto chunk) {
     walk.end = min(walk.end, int(walk.size));  // an output has no lead, so only its far end can lie outside
-#pragma unroll 1
-    while (walk.goes_on()) {
-      Walk ahead = walk;
-      Chunk chunks[kUnroll];
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i, ahead.advance(box))
-        chunks[i] = shared_at<Chunk>(ahead.goes_on() ? ahead.shared : 0);
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i, walk.advance(box))
-        if (walk.goes_on()) __stwb(reinterpret_cast<Chunk*>(walk.global), chunks[i]);
-    }
+    store_steps<4, decltype(chunk)>(walk);
+    store_steps<1, decltype(chunk)>(walk);
   });
 }
 

@@ -1,7 +1,6 @@
 // What the depthwise kernels of all passes share: the stream of tiles, and the tables that a block makes for it.
 #pragma once
 #include "direct/depthwise/ampere/box.cuh"
-#include "gpu/ampere/mma.cuh"
 #include "gpu/hopper/barriers.cuh"
 
 namespace convprim::depthwise {
@@ -115,25 +114,6 @@ DEVICE void stream_tiles(const Job& job, const Block& block, int group_strips, b
     }
   }
 }
-
-// A lane's place in shared memory, from which it reaches rows at offsets that the whole warp shares. An access adds
-// such an offset for nothing, if the compiler cannot take the place apart.
-class Rows {
- public:
-  DEVICE explicit Rows(int offset) : address_(shared_address(shared_memory) + offset) { asm("" : "+r"(address_)); }
-
-  template <class T>
-  DEVICE T& at(int row) const {
-    return *static_cast<T*>(__cvta_shared_to_generic(address_ + row));
-  }
-  template <bool kTransposed = false, int kCount>
-  DEVICE void load(uint32_t (&matrices)[kCount], int row) const {
-    load_matrices<kTransposed>(matrices, address_ + row);
-  }
-
- private:
-  uint32_t address_;
-};
 
 // d += a * b over four words: the first half of an mma.
 template <class T>
