@@ -152,15 +152,8 @@ class Worker {
     const Block& block = blocks_[role];
     const View source = call_.tensors[role].from(block.corner);
     if (role != schedule_.b || !schedule_.is_paneled()) return copy(schedule_.set, block.sizes, source, block.view);
-    const int dim = schedule_.operands[role].packed_order[0];
-    const int64_t panel_lanes = int64_t(schedule_.panel_vectors()) * schedule_.width();
-    Sizes sizes = block.sizes;
-    View panel = block.view;
-    for (int64_t lane = 0; lane < block.sizes[dim]; lane += panel_lanes) {
-      sizes[dim] = std::min(panel_lanes, block.sizes[dim] - lane);
-      copy(schedule_.set, sizes, source.from(dim, lane), panel);
-      panel.data += call_.packings[role].panel_stride * call_.real_bytes;
-    }
+    copy_to_panels(schedule_.set, block.sizes, source, block.view, schedule_.operands[role].packed_order[0],
+                   int64_t(schedule_.panel_vectors()) * schedule_.width(), call_.packings[role].panel_stride);
   }
 
   // Also finds the inputs that the spans read. Returns whether there are any.

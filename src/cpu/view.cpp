@@ -12,17 +12,21 @@ struct Walk {
   int64_t count = 1, from = 0, to = 0;  // a length and the two strides
 };
 
-// The axes of a box, without those of size 1, merged where both views allow it, in the order of their strides in `to`.
+// The axes of a box, without those of size 1, merged where both views allow it. They are in the order of the view that
+// is spread more widely, which is the caller's tensor, so that the processor's prefetcher can follow.
 class Walks {
  public:
-  Walks(const Sizes& sizes, const Sizes& from, const Sizes& to) {
-    for (int dim = 0; dim < kViewRank; ++dim) {
-      if (sizes[dim] == 1) continue;
-      int place = count_++;
-      for (; place > 0 && std::abs(walks_[place - 1].to) > std::abs(to[dim]); --place)
-        walks_[place] = walks_[place - 1];
-      walks_[place] = {sizes[dim], from[dim], to[dim]};
+  Walks(const Sizes& sizes, const Sizes& from, const Sizes& to, const Walk& another = {}) {
+    int64_t lead = 0;
+    for (int dim = 0; dim <= kViewRank; ++dim) {
+      const Walk walk = dim < kViewRank ? Walk{sizes[dim], from[dim], to[dim]} : another;
+      if (walk.count == 1) continue;
+      walks_[count_++] = walk;
+      lead += (walk.count - 1) * (std::abs(walk.from) - std::abs(walk.to));
     }
+    auto distance = [&](const Walk& walk) { return std::abs(lead > 0 ? walk.from : walk.to); };
+    for (int i = 1; i < count_; ++i)
+      for (int j = i; j > 0 && distance(walks_[j - 1]) > distance(walks_[j]); --j) std::swap(walks_[j - 1], walks_[j]);
     for (int i = count_ - 1; i > 0; --i) {
       Walk& inner = walks_[i - 1];
       if (walks_[i].from == inner.from * inner.count && walks_[i].to == inner.to * inner.count)
@@ -42,7 +46,7 @@ class Walks {
   // Calls function(from offset, to offset) at each position along the axes that are left.
   template <class Function>
   void for_each(const Function& function) const {
-    int64_t index[kViewRank] = {}, from = 0, to = 0;
+    int64_t index[kViewRank + 1] = {}, from = 0, to = 0;
     for (int i = 0; i < std::max(count_, 1);) {
       function(from, to);
       for (i = 0; i < std::max(count_, 1); ++i) {
@@ -62,7 +66,7 @@ class Walks {
     return walk;
   }
 
-  Walk walks_[kViewRank];
+  Walk walks_[kViewRank + 1];
   int count_ = 0;
 };
 
@@ -227,8 +231,7 @@ void move_box(InstructionSet set, const Walks& all, const Move<From, To>& move) 
   }
 }
 
-void move_view(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale, bool adds) {
-  const Walks walks(sizes, from.strides, to.strides);
+void move_view(InstructionSet set, const Walks& walks, const View& from, const View& to, double scale, bool adds) {
   auto between = [&](auto from_type, auto to_type) {
     using From = decltype(from_type);
     using To = decltype(to_type);
@@ -259,11 +262,22 @@ void activate_rows(InstructionSet set, Walks walks, Real* data, const Activation
 }  // namespace
 
 void copy(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale) {
-  move_view(set, sizes, from, to, scale, false);
+  move_view(set, {sizes, from.strides, to.strides}, from, to, scale, false);
 }
 
 void add(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale) {
-  move_view(set, sizes, from, to, scale, true);
+  move_view(set, {sizes, from.strides, to.strides}, from, to, scale, true);
+}
+
+void copy_to_panels(InstructionSet set, Sizes sizes, const View& from, const View& to, int dim, int64_t width,
+                    int64_t panel_stride) {
+  const int64_t whole = sizes[dim] / width, rest = sizes[dim] % width;
+  sizes[dim] = width;
+  if (whole > 0)
+    move_view(set, {sizes, from.strides, to.strides, {whole, width * from.strides[dim], panel_stride}}, from, to, 1, false);
+  sizes[dim] = rest;
+  const View last{to.data + whole * panel_stride * element_bytes(to.type), to.type, to.strides};
+  if (rest > 0) copy(set, sizes, from.from(dim, whole * width), last);
 }
 
 void activate(InstructionSet set, const Sizes& sizes, const View& view, const Activation<double>& activation) {

@@ -30,6 +30,10 @@ struct View {
 void copy(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale = 1);
 void add(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale = 1);
 
+// As copy, but `to` holds each `width` positions along `dim` as a panel, and the panels lie `panel_stride` apart.
+void copy_to_panels(InstructionSet set, Sizes sizes, const View& from, const View& to, int dim, int64_t width,
+                    int64_t panel_stride);
+
 // In place, on float or double.
 void activate(InstructionSet set, const Sizes& sizes, const View& view, const Activation<double>& activation);
 
