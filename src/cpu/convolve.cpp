@@ -21,7 +21,7 @@ struct Call {
         blocks(given.count_blocks(true)),
         blocks_per_flush(given.blocks_per_flush()),
         real_bytes(element_bytes(given.real)),
-        keeps_filter(given.keeps_filter()) {
+        keeps_filter(given.keeps_filter()), steps(given.steps()) {
     const bool transposed = schedule.pass == Pass::kBackwardData;
     void* const pointers[kRoles] = {transposed ? buffers.y : buffers.x, buffers.w, transposed ? buffers.x : buffers.y};
     WorkspaceLayout layout;
@@ -51,10 +51,51 @@ struct Call {
   int64_t tasks, blocks, blocks_per_flush;
   int real_bytes;
   bool keeps_filter;
-  View tensors[kRoles];
+ double steps;
+ View tensors[kRoles];
   Packing packings[kRoles];
   size_t packed_at[kRoles] = {}, totals_at = 0, spans_at[kSpatialRank] = {}, scratch_bytes = 0;
 };
+
+// The part of an operand in use. The view starts at the corner.
+struct Block {
+  Sizes corner, sizes;
+  View view;
+};
+
+// A block's range of each index.
+struct Position {
+  Range ranges[kIndices];
+
+  // Sets the summed indices or the kept ones. Pixels count fastest, so that neighbouring tasks share their filter.
+  void move_to(const Schedule& schedule, int64_t number, bool summed) {
+    for (const Index index : {kPixelW, kPixelH, kPixelD, kBatch, kTapW, kTapH, kTapD, kIn, kOut, kGroup}) {
+      if (schedule.is_summed(index) != summed) continue;
+      const int64_t pieces = schedule.pieces[index];
+      ranges[index] = pieces == 1 ? Range{0, schedule.extents[index]} : schedule.piece(index, number % pieces);
+      if (pieces > 1) number /= pieces;
+    }
+  }
+
+  bool has_filter_of(const Position& other) const {
+    return ranges[kGroup].end == other.ranges[kGroup].end && ranges[kOut].end == other.ranges[kOut].end;
+  }
+
+  // In the caller's tensor.
+  Block block_of(const Call& call, Role role) const {
+    Block block{};
+    for (int dim = 0; dim < kViewRank; ++dim) {
+      Range range = ranges[kIndexOf[role][dim]];
+      if (role == kImage && dim > 0 && dim <= kSpatialRank)
+        range = call.schedule.axes[dim - 1].inputs_of(range, ranges[kTapD + dim - 1]);
+      block.corner[dim] = range.begin, block.sizes[dim] = range.size();
+    }
+    block.view = call.tensors[role].from(block.corner);
+    return block;
+  }
+};
+
+bool is_empty(const Block& block) { return std::find(block.sizes.begin(), block.sizes.end(), 0) != block.sizes.end(); }
 
 class Worker {
  public:
@@ -72,26 +113,30 @@ class Worker {
 
   // `sums` holds the task's packed block, unless the output is written in place.
   void start(int64_t task, char* sums) {
-    const Range group = ranges_[kGroup], channels = ranges_[kOut];
-    choose_block(task, false);
-    has_filter_ = call_.keeps_filter && group.begin == ranges_[kGroup].begin && channels.end == ranges_[kOut].end;
+    const Position before = position_;
+    position_.move_to(schedule_, task, false);
+    has_filter_ = call_.keeps_filter && position_.has_filter_of(before);
     locate(schedule_.c, sums);
     sums_ = sums;
   }
 
-  void sum(Range blocks) {
+  // The task that follows, if there is one, is worth prefetching.
+  void sum(Range blocks, int64_t next_task) {
     const bool flushes = blocks.size() > call_.blocks_per_flush;
     if (flushes) std::fill_n(totals(), call_.packings[schedule_.c].elements, 0.0);
-    if (!schedule_.overwrites) std::memset(sums_, 0, call_.bytes_of(schedule_.c));
+    has_filter_ = has_filter_ && blocks.begin == first_block_;
+ first_block_ = blocks.begin;
+ if (!schedule_.overwrites) std::memset(sums_, 0, call_.bytes_of(schedule_.c));
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      choose_block(block, true);
-      add_block(block, schedule_.overwrites && block == blocks.begin);
       const bool last = block + 1 == blocks.end;
+      position_.move_to(schedule_, block, true);
+      look_ahead(last, next_task, last ? blocks.begin : block + 1);
+      add_block(block, schedule_.overwrites && block == blocks.begin);
       if (flushes && (last || (block + 1 - blocks.begin) % call_.blocks_per_flush == 0)) flush(last);
     }
   }
 
-  void finish() const {
+void finish() const {
     const Epilogue<double>& epilogue = call_.epilogue;
     const InstructionSet set = schedule_.set;
     const Block& sums = blocks_[schedule_.c];
@@ -117,38 +162,36 @@ class Worker {
   }
 
  private:
-  // The part of an operand in use. The view starts at the corner.
-  struct Block {
-    Sizes corner, sizes;
-    View view;
-  };
-
-  double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.totals_at); }
-
-  // Pixels count fastest, so that neighbouring tasks have the same part of the filter.
-  void choose_block(int64_t number, bool summed) {
-    for (const Index index : {kPixelW, kPixelH, kPixelD, kBatch, kTapW, kTapH, kTapD, kIn, kOut, kGroup}) {
-      if (schedule_.is_summed(index) != summed) continue;
-      const int64_t pieces = schedule_.pieces[index];
-      ranges_[index] = pieces == 1 ? Range{0, schedule_.extents[index]} : schedule_.piece(index, number % pieces);
-      if (pieces > 1) number /= pieces;
-    }
-  }
+double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.totals_at); }
 
   void locate(Role role, char* memory) {
-    Block& block = blocks_[role];
-    for (int dim = 0; dim < kViewRank; ++dim) {
-      const Range range =
-          role == kImage && dim > 0 && dim <= kSpatialRank ? inputs_[dim - 1] : ranges_[kIndexOf[role][dim]];
-      block.corner[dim] = range.begin, block.sizes[dim] = range.size();
-    }
     const Packing& packing = call_.packings[role];
-    block.view = schedule_.operands[role].packed
-                     ? View{memory + packing.origin * call_.real_bytes, schedule_.real, packing.strides}
-                     : call_.tensors[role].from(block.corner);
+    blocks_[role] = position_.block_of(call_, role);
+    if (schedule_.operands[role].packed)
+      blocks_[role].view = {memory + packing.origin * call_.real_bytes, schedule_.real, packing.strides};
   }
 
-  void pack(Role role) const {
+  void look_ahead(bool ends_task, int64_t next_task, int64_t next_block) {
+    auto fetch = [&](const Position& position, Role role) {
+      const Block block = position.block_of(call_, role);
+      const int mask = int(knob('p', 15)) >> (role == schedule_.c ? 2 : 0) >> (schedule_.operands[role].packed ? 0 : 1);
+      if (!is_empty(block) && (mask & 1)) enqueue(block.sizes, block.view, queue_);
+    };
+    queue_.clear();
+    const bool packs_output = schedule_.operands[schedule_.c].packed;
+    if (ends_task && packs_output && schedule_.splits == 1) fetch(position_, schedule_.c);
+    if (!ends_task || next_task < call_.tasks) {
+      Position next = position_;
+      if (ends_task) next.move_to(schedule_, next_task, false);
+      next.move_to(schedule_, next_block, true);
+      fetch(next, schedule_.a);
+      if (!(ends_task ? call_.keeps_filter && next.has_filter_of(position_) : has_filter_)) fetch(next, schedule_.b);
+      if (ends_task && !packs_output) fetch(next, schedule_.c);
+    }
+    queue_.spread_over(call_.steps * knob('s', 8) / 10);
+  }
+
+void pack(Role role) const {
     const Block& block = blocks_[role];
     const View source = call_.tensors[role].from(block.corner);
     if (role != schedule_.b || !schedule_.is_paneled()) return copy(schedule_.set, block.sizes, source, block.view);
@@ -156,45 +199,30 @@ class Worker {
                    int64_t(schedule_.panel_vectors()) * schedule_.width(), call_.packings[role].panel_stride);
   }
 
-  // Also finds the inputs that the spans read. Returns whether there are any.
-  bool list_spans() {
-    bool any = true;
-    for (int axis = 0; axis < kSpatialRank; ++axis) {
-      Span* first = reinterpret_cast<Span*>(scratch_ + call_.spans_at[axis]);
-      spans_[axis] = first;
-      spans_end_[axis] = schedule_.axes[axis].list_spans(ranges_[kPixelD + axis], ranges_[kTapD + axis], first);
-      Range read{schedule_.axes[axis].inputs(), 0};
-      for (const Span* span = first; span != spans_end_[axis]; ++span) {
-        if (span->outputs == 0 || span->taps == 0) continue;
-        const int64_t reach = (span->outputs - 1) * span->input_per_output + (span->taps - 1) * span->input_per_tap;
-        read = {std::min(read.begin, span->input), std::max(read.end, span->input + reach + 1)};
-      }
-      any = any && read.size() > 0;
-      inputs_[axis] = read.size() > 0 ? read : Range{};
-    }
-    return any;
-  }
-
   void add_block(int64_t number, bool overwrites) {
-    const bool reads_image = list_spans();
     for (const Role role : {schedule_.a, schedule_.b}) {
       const bool kept = role == kFilter && call_.keeps_filter;
       locate(role, packed(role) + (kept ? number * call_.bytes_of(role) : 0));
-      if (schedule_.operands[role].packed && (kept ? !has_filter_ : reads_image)) pack(role);
+      if (schedule_.operands[role].packed && !(kept && has_filter_) && !is_empty(blocks_[role])) pack(role);
     }
-    Product product;
+    Span *spans[kSpatialRank], *ends[kSpatialRank];
+    for (int axis = 0; axis < kSpatialRank; ++axis) {
+      spans[axis] = reinterpret_cast<Span*>(scratch_ + call_.spans_at[axis]);
+      ends[axis] = schedule_.axes[axis].list_spans(position_.ranges[kPixelD + axis], position_.ranges[kTapD + axis], spans[axis]);
+    }
+Product product;
     product.panel_vectors = schedule_.panel_vectors();
     product.panel_stride = schedule_.is_paneled() ? call_.packings[schedule_.b].panel_stride
                                                   : int64_t(product.panel_vectors) * schedule_.width();
     product.a_has_lanes = schedule_.lanes == Lanes::kGroups;
     product.rows_overlap = schedule_.axes[kLastAxis].cut == Cut::kByInput;
     product.overwrites = overwrites;
-    for (const Span* d = spans_[0]; d != spans_end_[0]; ++d)
-      for (const Span* h = spans_[1]; h != spans_end_[1]; ++h)
-        for (const Span* w = spans_[2]; w != spans_end_[2]; ++w) add_spans({d, h, w}, product);
+    for (const Span* d = spans[0]; d != ends[0]; ++d)
+      for (const Span* h = spans[1]; h != ends[1]; ++h)
+        for (const Span* w = spans[2]; w != ends[2]; ++w) add_spans({d, h, w}, product);
   }
 
-  void add_spans(const std::array<const Span*, kSpatialRank>& spans, Product& product) const {
+  void add_spans(const std::array<const Span*, kSpatialRank>& spans, Product& product) {
     int64_t counts[kIndices], strides[kIndices][kRoles] = {}, offsets[kRoles] = {};
     for (const Role role : {kImage, kFilter, kResult}) {
       for (const int dim : {0, kGroupDim, kChannelDim}) {
@@ -210,7 +238,7 @@ class Worker {
         offsets[role] += (position - blocks_[role].corner[dim]) * blocks_[role].view.strides[dim];
         return blocks_[role].view.strides[dim];
       };
-      const int64_t image_stride = place(kImage, span.outputs > 0 && span.taps > 0 ? span.input : inputs_[axis].begin);
+      const int64_t image_stride = place(kImage, span.outputs > 0 && span.taps > 0 ? span.input : blocks_[kImage].corner[dim]);
       counts[pixel] = span.outputs, counts[tap] = span.taps;
       strides[pixel][kImage] = span.input_per_output * image_stride;
       strides[tap][kImage] = span.input_per_tap * image_stride;
@@ -222,7 +250,7 @@ class Worker {
 
     product.lanes = counts[schedule_.lane_index];
     counts[schedule_.lane_index] = 1;
-    if (product.rows_overlap) product.lanes = schedule_.sizes[kOut] * ranges_[kTapW].size();
+    if (product.rows_overlap) product.lanes = schedule_.sizes[kOut] * position_.ranges[kTapW].size();
     if (schedule_.lane_index == kIn && strides[kTapW][kImage] == product.lanes &&
         strides[kTapW][kFilter] == product.lanes)
       product.lanes *= std::exchange(counts[kTapW], 1);
@@ -241,7 +269,7 @@ class Worker {
 
     auto start_of = [&](Role role) { return blocks_[role].view.data + offsets[role] * call_.real_bytes; };
     product.a = start_of(schedule_.a), product.b = start_of(schedule_.b), product.c = start_of(schedule_.c);
-    multiply(schedule_.set, schedule_.real, product);
+    multiply(schedule_.set, schedule_.real, product, queue_);
   }
 
   // Moves the float sums into the totals. The last time, it moves the totals back.
@@ -257,10 +285,11 @@ class Worker {
   const Call& call_;
   const Schedule& schedule_;
   char *scratch_, *sums_ = nullptr;
-  Range ranges_[kIndices], inputs_[kSpatialRank];
-  Block blocks_[kRoles] = {};
-  const Span *spans_[kSpatialRank] = {}, *spans_end_[kSpatialRank] = {};
-  bool has_filter_ = false;  // from the task before
+  Position position_;
+ Block blocks_[kRoles] = {};
+ PrefetchQueue queue_;
+ int64_t first_block_ = 0;
+bool has_filter_ = false;  // from the task before
 };
 
 struct PartialSums : Scratch {};
@@ -279,7 +308,7 @@ void convolve_in_splits(const Call& call, Context& context) {
       char* const sums = partial + item * block_bytes;
       if (schedule.overwrites) std::memset(sums, 0, block_bytes);  // the gaps in it are added up too
       worker.start(item % call.tasks, sums);
-      worker.sum({call.blocks * split / splits, call.blocks * (split + 1) / splits});
+      worker.sum({call.blocks * split / splits, call.blocks * (split + 1) / splits}, item + 1 < end ? item % call.tasks + 1 : call.tasks);
     }
   });
   constexpr int64_t kShare = 1024;  // elements: worth a thread, and within its nearest cache
@@ -309,7 +338,7 @@ void convolve(Schedule schedule, const Buffers& buffers, Context& context) {
     worker.clear_spare_lanes();
     for (int64_t task = begin; task < end; ++task) {
       worker.start(task, worker.packed(schedule.c));
-      worker.sum({0, call.blocks});
+      worker.sum({0, call.blocks}, task + 1 < end ? task + 1 : call.tasks);
       worker.finish();
     }
   });

@@ -42,6 +42,7 @@ struct Row {
 };
 struct Stretch {
   int64_t count, a, b;
+ int64_t lines; // to prefetch
 };
 
 // Tiles of one shape, one below another.
@@ -51,7 +52,8 @@ struct Tiles {
   Real* c;
   const Row *rows, *rows_end;
   const Stretch *depth, *depth_end;
-  int64_t a_step, b_step;  // within a stretch
+  PrefetchQueue* queue;
+ int64_t a_step, b_step;  // within a stretch
   int last_lanes;          // in use in the last vector
   bool overwrites;
 };
@@ -95,7 +97,8 @@ VECTOR_INLINE void multiply_tile(const Tiles<Element<V>>& tiles, const Row* rows
     for (int column = 0; column < kVectors; ++column) sums[row][column] = V{};
   }
   for (const Stretch* stretch = tiles.depth; stretch != tiles.depth_end; ++stretch) {
-    const Real* b = tiles.b + stretch->b;
+    if (stretch->lines != 0) tiles.queue->issue(stretch->lines);
+const Real* b = tiles.b + stretch->b;
     int64_t at = stretch->a, left = stretch->count;
     do {
       V line[kVectors];
@@ -154,11 +157,11 @@ constexpr int kRowsAtOnce = 16 * kTileRows, kRowsAtOnceWithLanes = 4 * kTileRows
 template <class Real>
 class Multiplication {
  public:
-  Multiplication(InstructionSet set, const Product& product)
+  Multiplication(InstructionSet set, const Product& product, PrefetchQueue& queue)
       : product_(product),
         kernels_(kernels_for<Real>(set, product.a_has_lanes)),
         width_(vector_bytes(set) / int(sizeof(Real))),
-        panel_lanes_(int64_t(product.panel_vectors) * width_) {}
+        panel_lanes_(int64_t(product.panel_vectors) * width_) { tiles_.queue = &queue; }
 
   void run() {
     Cursor depth(product_.depth);
@@ -166,15 +169,20 @@ class Multiplication {
     tiles_.depth = stretches_;
     tiles_.overwrites = product_.overwrites;
     int64_t left = product_.depth.count();
-    const int64_t chain = left <= kLongestChain ? left : ceil_div(left, ceil_div(left, kLongestChain));
+    const int64_t longest = knob('c', kLongestChain);
+    const int64_t chain = left <= longest ? left : ceil_div(left, ceil_div(left, longest));
     do {
       Stretch* end = stretches_;
+      const double rate = std::min(tiles_.queue->lines_per_step(), product_.a_has_lanes ? knob('m', 8) : knob('n', 10) / 10);
+      const int64_t stretch_limit = rate * double(chain) > knob('b', 16) ? std::max<int64_t>(16, knob('b', 16) / rate) : chain;
+      double owed = 0.99;
       for (int64_t wanted = std::min(chain, left); wanted > 0; ++end) {
-        const Loop stretch = depth.next(wanted);
-        *end = {stretch.count, stretch.a, stretch.b};
-        wanted -= stretch.count, left -= stretch.count;
+        const Loop stretch = depth.next(std::min(wanted, stretch_limit));
+        owed += rate * double(stretch.count);
+        *end = {stretch.count, stretch.a, stretch.b, int64_t(owed)};
+        owed -= double(end->lines), wanted -= stretch.count, left -= stretch.count;
       }
-      tiles_.depth_end = end;
+tiles_.depth_end = end;
       const int64_t lanes_at_once = product_.rows_overlap ? panel_lanes_ : product_.lanes;
       for (int64_t lane = 0; lane < product_.lanes; lane += lanes_at_once)
         sweep_rows(lane, std::min(product_.lanes, lane + lanes_at_once));
@@ -184,7 +192,7 @@ class Multiplication {
 
  private:
   void sweep_rows(int64_t first_lane, int64_t end_lane) {
-    const int at_once = product_.a_has_lanes ? kRowsAtOnceWithLanes : kRowsAtOnce;
+    const int at_once = product_.a_has_lanes ? knob('q', kRowsAtOnceWithLanes) : knob('r', kRowsAtOnce);
     const int64_t first_panel = first_lane == 0 ? 0 : first_lane / panel_lanes_ * product_.panel_stride;
     Cursor rows(product_.rows);
     for (int64_t left = product_.rows.count(); left > 0;) {
@@ -230,15 +238,14 @@ class Multiplication {
   int width_;
   int64_t panel_lanes_;
   Tiles<Real> tiles_;
-  Row rows_[kRowsAtOnce + kTileRows];
+  Row rows_[4 * kRowsAtOnce + kTileRows];
   Stretch stretches_[kLongestChain];
 };
 
 }  // namespace
 
-void multiply(InstructionSet set, DataType type, const Product& product) {
-  if (type == DataType::kDouble) return Multiplication<double>(set, product).run();
-  Multiplication<float>(set, product).run();
+void multiply(InstructionSet set, DataType type, const Product& product, PrefetchQueue& queue) { if (type == DataType::kDouble) return Multiplication<double>(set, product, queue).run();
+  Multiplication<float>(set, product, queue).run();
 }
 
 }  // namespace convprim::cpu

@@ -3,7 +3,9 @@
 // Rows and depth are each a nest of loops with any strides, so A can be an image that is read in place as the data
 // matrix Dm. Lanes are neighbours in B and in C.
 #pragma once
+#include "cpu/prefetch.h"
 #include "cpu/vector.h"
+#include "cpu/knob.h"
 
 namespace convprim::cpu {
 
@@ -59,6 +61,6 @@ struct Product {
 };
 
 // `type` is float or double. The order of each sum depends on nothing but the number of its terms.
-void multiply(InstructionSet set, DataType type, const Product& product);
+void multiply(InstructionSet set, DataType type, const Product& product, PrefetchQueue& queue);
 
 }  // namespace convprim::cpu

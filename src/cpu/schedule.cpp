@@ -12,7 +12,7 @@ namespace {
 constexpr int kLastAxis = kSpatialRank - 1, kWidthDim = 3;
 
 // The three blocks of a product should stay in a core's second-level cache.
-constexpr double block_bytes_limit(InstructionSet set) { return set == InstructionSet::kAvx512 ? 1 << 20 : 1 << 19; }
+double block_bytes_limit(InstructionSet set) { return 1024 * knob('l', set == InstructionSet::kAvx512 ? 1024 : 512); }
 constexpr double kKeptFilterBytes = 1 << 20;
 // Terms of one sum in a block, and additions to one float: with kLongestChain, they bound the rounding error.
 constexpr double kDeepestBlock = 16 * kLongestChain, kMostAdditions = 256;
@@ -69,12 +69,15 @@ double moving_cycles(const Schedule& schedule, Role role) {
                          : operand.order[0] == inner                                  ? kCopyCycles
                                                                                       : kTransposeCycles;
   const double scale = element_bytes(schedule.real) / 4.0 * (schedule.set == InstructionSet::kAvx512 ? 1 : 1.1);
-  const double each = (operand.packed ? copying : kInPlaceCycles) * scale + (run > 1 ? kRunCycles / double(run) : 1);
+  const double each = (operand.packed ? copying : kInPlaceCycles) * scale + (run > 1 ? knob('u', 60) / double(run) : 1);
   return product_of(sizes) * each;
 }
 
 // The matrix products of one block.
-double multiplying_cycles(const Schedule& schedule) {
+struct Multiplying {
+ double steps, cycles;
+};
+Multiplying multiplying(const Schedule& schedule) {
   const int64_t* sizes = schedule.sizes;
   const bool writes_filter = schedule.c == kFilter, folds = schedule.lanes == Lanes::kTaps;
   double terms = double(sizes[kBatch]) * double(sizes[kGroup]) * double(sizes[kIn]) * double(sizes[kOut]);
@@ -109,7 +112,7 @@ double multiplying_cycles(const Schedule& schedule) {
   const double step = std::max({multiplies / 2, loads / 2, 4.0, tile_width * vector_bytes(schedule.set) / 32});
   const double steps = terms / lanes * panels / tile_height;
   const double tile_cycles = kTileCycles + tile_width * tile_height;
-  return steps * (step + tile_cycles / std::min<double>(depth, kLongestChain)) + products * kProductCycles;
+  return {steps, steps * (step + tile_cycles / std::min<double>(depth, kLongestChain)) + products * kProductCycles};
 }
 
 // Until the last thread is done.
@@ -120,7 +123,7 @@ double cycles(const Schedule& schedule, int threads) {
   double filter_uses = 1;
   if (schedule.keeps_filter())
     filter_uses = std::min(own_tasks, tasks / double(schedule.pieces[kGroup] * schedule.pieces[kOut]));
-  const double block = kBlockCycles + multiplying_cycles(schedule) + moving_cycles(schedule, schedule.a) +
+  const double block = kBlockCycles + multiplying(schedule).cycles + moving_cycles(schedule, schedule.a) +
                        moving_cycles(schedule, schedule.b) / filter_uses;
   return own_tasks * (blocks * block + moving_cycles(schedule, schedule.c)) +
          std::min<double>(tasks, threads) * kThreadCycles / 16;
@@ -217,13 +220,13 @@ void choose_cuts(Schedule& schedule) {
 
     if (schedule.c == kFilter) {
       // Rows must come from the taps where the channels are too few to fill tiles.
-      const bool by_tap = schedule.lanes == Lanes::kTaps ? index != kLastAxis : extents[kIn] >= 2 * kTileRows;
+      const bool by_tap = schedule.lanes == Lanes::kTaps ? index != kLastAxis : extents[kIn] >= knob('z', 12);
       if (by_tap || axis.taps == 1) cut.cut = Cut::kByTap;
       schedule.overwrites = schedule.overwrites && cut.cut == Cut::kByTap;
     } else {
       // Where most pixels are at a border, few have the same taps, and the tiles would be short.
       const bool by_tap =
-          index == kLastAxis && 2 * borders > outputs && extents[kIn] >= 16 && extents[kBatch] < kTileRows;
+          index == kLastAxis && 2 * borders > outputs && extents[kIn] >= knob('y', 16) && extents[kBatch] < kTileRows;
       if (by_tap && cut.cut == Cut::kByOutput) cut.cut = Cut::kByTap;
       schedule.overwrites = schedule.overwrites && cut.cut == Cut::kByOutput;
     }
@@ -241,8 +244,8 @@ void choose_packing(Schedule& schedule, Role role) {
   if (lane_dim == kViewRank) {
     // A is read one element at a time, so it needs packing only to bring the terms of a sum together.
     const bool planes = operand.order[0] != kChannelDim && operand.order[0] != kGroupDim;
-    const bool transposes = planes && schedule.c != kFilter && schedule.extents[kIn] > 8;
-    operand.packed = !is_real || transposes;
+    const bool transposes = planes && schedule.c != kFilter && schedule.extents[kIn] > 8 && knob('t', 1);
+    operand.packed = !is_real || transposes || (knob('a', 0) && schedule.extents[kIn] > 8);
     operand.packed_order = operand.order;
     if (transposes) operand.packed_order = {kChannelDim, kGroupDim, 3, 2, 1, 0};
     schedule.taps_innermost = planes && !transposes && schedule.extents[kTapW] >= schedule.extents[kIn] &&
@@ -273,13 +276,14 @@ void cut_into_blocks(Schedule& schedule) {
   auto bytes = [&] { return block_bytes(schedule); };
   auto is_summed = [&](int index) { return schedule.is_summed(index); };
   int64_t splits = 1;
-  if (schedule.c == kFilter) {
+  if (schedule.c == kFilter || (knob('f', 1) && schedule.lanes == Lanes::kFilters)) {
     const auto elements = double(round_up(schedule.extents[schedule.lane_index], schedule.width())) /
-                          double(schedule.extents[schedule.lane_index]) * product_of(schedule.block(kFilter));
-    const double most = std::min({double(kMostSplits), kPartialSumElements / elements, depth() / kLeastSplitPixels});
+                          double(schedule.extents[schedule.lane_index]) * product_of(schedule.block(schedule.c));
+    const double room = schedule.c == kFilter ? knob('w', 600) * 1e3 : knob('v', 250) * 1e3;
+    const double most = std::min({double(kMostSplits), room / elements, depth() / knob('d', kLeastSplitPixels)});
     while (double(2 * splits) <= most) splits *= 2;
   }
-  while (depth() > kDeepestBlock || schedule.count_blocks(true) < splits) {
+while (depth() > kDeepestBlock || schedule.count_blocks(true) < splits) {
     if (halve(schedule, 1, is_summed, depth)) continue;
     if (schedule.granules[kIn] == 1) break;
     schedule.granules[kIn] = 1;
@@ -305,7 +309,7 @@ Schedule::Schedule(const Problem& problem, InstructionSet set, Lanes lanes)
   if (lanes == Lanes::kTaps && c != kFilter) fold_taps(*this);
   choose_cuts(*this);
   std::fill_n(granules, kIndices, 1);
-  if (lanes != Lanes::kGroups) granules[kIn] = 8;  // a square to transpose
+  if (lanes != Lanes::kGroups) granules[kIn] = knob('g', 16);  // a square to transpose
   if (axes[kLastAxis].cut != Cut::kByInput)
     granules[lane_index] = width() * (extents[lane_index] > 2 * width() ? 2 : 1);
   for (int index = 0; index < kIndices; ++index) set_pieces(*this, index, 1);
@@ -330,7 +334,9 @@ void Schedule::share_among(int threads) {
   }
 }
 
-double Schedule::microseconds() const { return cycles(*this, 1) / kCyclesPerMicrosecond; }
+double Schedule::microseconds() const { return cycles(*this, 1) / kCyclesPerMicrosecond * (lanes == Lanes::kTaps ? 1.15 : 1); }
+
+double Schedule::steps() const { return multiplying(*this).steps; }
 
 int64_t Schedule::count_blocks(bool summed) const {
   int64_t count = 1;
@@ -393,7 +399,7 @@ bool Schedule::keeps_filter() const {
   Sizes box = block(kFilter);
   int64_t& lane_count = box[dim_of(kFilter, lane_index)];
   lane_count = round_up(lane_count, width());
-  return product_of(box) * double(count_blocks(true)) * element_bytes(real) <= kKeptFilterBytes;
+  return product_of(box) * double(count_blocks(true)) * element_bytes(real) <= knob('k', 1024) * 1024;
 }
 
 int64_t Schedule::blocks_per_flush() const {

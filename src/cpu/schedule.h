@@ -50,6 +50,8 @@ struct Schedule {
   void share_among(int threads);
 
   double microseconds() const;
+  // About how many steps of depth the micro-kernel takes in a block, over all tiles.
+  double steps() const;
 
   bool is_summed(int index) const {
     return c == kFilter ? index <= kPixelW : index == kIn || (index >= kTapD && index <= kTapW);

@@ -54,6 +54,13 @@ struct CutAxis {
   }
   int64_t most_spans(int64_t outputs, int64_t taps) const { return cut == Cut::kByOutput ? outputs : taps; }
 
+  // From the first input that these outputs and taps can read to the last.
+  Range inputs_of(Range outputs, Range taps) const {
+    const int64_t first = taps.begin * axis.dilation - axis.pad, last = (taps.end - 1) * axis.dilation - axis.pad;
+    if (transposed) return inside(last - outputs.begin, axis.stride, outputs.size() + last - first, {0, axis.output});
+    return inside(-first - outputs.begin * axis.stride, 1, (outputs.size() - 1) * axis.stride + last - first + 1, {0, axis.input});
+  }
+
   // Returns the end of the list.
   Span* list_spans(Range outputs, Range taps, Span* spans) const;
 };

@@ -280,6 +280,15 @@ void copy_to_panels(InstructionSet set, Sizes sizes, const View& from, const Vie
   if (rest > 0) copy(set, sizes, from.from(dim, whole * width), last);
 }
 
+void enqueue(const Sizes& sizes, const View& view, PrefetchQueue& queue) {
+  Walks walks(sizes, view.strides, view.strides);
+  const Walk run = walks.take_first();
+  const int64_t size = element_bytes(view.type), reach = (run.count - 1) * run.to;
+  if (std::abs(run.to) * size > PrefetchQueue::kLineBytes) return;
+  const char* first = view.data + std::min<int64_t>(reach, 0) * size;
+  walks.for_each([&](int64_t /*from*/, int64_t offset) { queue.push(first + offset * size, (std::abs(reach) + 1) * size); });
+}
+
 void activate(InstructionSet set, const Sizes& sizes, const View& view, const Activation<double>& activation) {
   const Walks walks(sizes, view.strides, view.strides);
   if (view.type == DataType::kDouble)

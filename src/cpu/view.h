@@ -4,7 +4,9 @@
 #include <array>
 
 #include "core/activation.h"
+#include "cpu/prefetch.h"
 #include "cpu/vector.h"
+#include "cpu/knob.h"
 
 namespace convprim::cpu {
 
@@ -33,6 +35,9 @@ void add(InstructionSet set, const Sizes& sizes, const View& from, const View& t
 // As copy, but `to` holds each `width` positions along `dim` as a panel, and the panels lie `panel_stride` apart.
 void copy_to_panels(InstructionSet set, Sizes sizes, const View& from, const View& to, int dim, int64_t width,
                     int64_t panel_stride);
+
+// Does nothing if the box has no runs of neighbours.
+void enqueue(const Sizes& sizes, const View& view, PrefetchQueue& queue);
 
 // In place, on float or double.
 void activate(InstructionSet set, const Sizes& sizes, const View& view, const Activation<double>& activation);
