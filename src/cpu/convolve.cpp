@@ -31,7 +31,8 @@ struct Call {
       packings[role] = schedule.packing(role);
       packed_at[role] = layout.add(bytes_of(role) * (role == kFilter && keeps_filter ? blocks : 1));
     }
-    if (blocks > blocks_per_flush) totals_at = layout.add(packings[schedule.c].elements * sizeof(double));
+    if (schedule.splits > 1) split_at = layout.add(bytes_of(schedule.c));
+if (blocks > blocks_per_flush) totals_at = layout.add(packings[schedule.c].elements * sizeof(double));
     for (int axis = 0; axis < kSpatialRank; ++axis) {
       const int64_t most = schedule.axes[axis].most_spans(schedule.sizes[kPixelD + axis], schedule.sizes[kTapD + axis]);
       spans_at[axis] = layout.add(most * sizeof(Span));
@@ -44,7 +45,8 @@ struct Call {
     char* data = static_cast<char*>(const_cast<void*>(pointer));  // NOLINT(cppcoreguidelines-pro-type-const-cast)
     return {data + operand.offset * element_bytes(operand.type), operand.type, operand.strides};
   }
-  size_t bytes_of(Role role) const { return size_t(packings[role].elements) * real_bytes; }
+  Range blocks_of(int64_t split) const { return {blocks * split / schedule.splits, blocks * (split + 1) / schedule.splits}; }
+size_t bytes_of(Role role) const { return size_t(packings[role].elements) * real_bytes; }
 
   const Schedule& schedule;
   const Epilogue<double>& epilogue;
@@ -54,7 +56,7 @@ struct Call {
  double steps;
  View tensors[kRoles];
   Packing packings[kRoles];
-  size_t packed_at[kRoles] = {}, totals_at = 0, spans_at[kSpatialRank] = {}, scratch_bytes = 0;
+  size_t packed_at[kRoles] = {}, split_at = 0, totals_at = 0, spans_at[kSpatialRank] = {}, scratch_bytes = 0;
 };
 
 // The part of an operand in use. The view starts at the corner.
@@ -109,30 +111,56 @@ class Worker {
     }
   }
 
-  char* packed(Role role) const { return scratch_ + call_.packed_at[role]; }
+  
 
-  // `sums` holds the task's packed block, unless the output is written in place.
-  void start(int64_t task, char* sums) {
-    const Position before = position_;
-    position_.move_to(schedule_, task, false);
-    has_filter_ = call_.keeps_filter && position_.has_filter_of(before);
-    locate(schedule_.c, sums);
-    sums_ = sums;
+  // Runs all the splits of a task, and writes its output.
+  void run_task(int64_t task, int64_t next_task) {
+    start(task, 0);
+    for (int64_t split = 0; split < schedule_.splits; ++split) {
+      const bool last = split + 1 == schedule_.splits;
+      const Range blocks = call_.blocks_of(split);
+      sum(blocks, split == 0 ? packed(schedule_.c) : scratch_ + call_.split_at, last ? next_task : task, last ? 0 : blocks.end, last);
+      if (split == 0) continue;
+      const View part = blocks_[schedule_.c].view;
+      locate(schedule_.c, packed(schedule_.c));
+      add(schedule_.set, blocks_[schedule_.c].sizes, part, blocks_[schedule_.c].view);
+    }
+    finish();
   }
 
-  // The task that follows, if there is one, is worth prefetching.
-  void sum(Range blocks, int64_t next_task) {
+  // Leaves one split of a task as a packed block.
+  void run_split(int64_t task, int64_t split, int64_t next_task, char* sums) {
+    const Range blocks = call_.blocks_of(split);
+    start(task, split);
+    sum(blocks, sums, next_task, blocks.begin, false);
+  }
+
+  void finish_splits(int64_t task, char* sums) {
+    start(task, 0);
+    locate(schedule_.c, sums);
+    finish();
+  }
+
+ private:
+  void start(int64_t task, int64_t split) {
+    const Position before = position_;
+    position_.move_to(schedule_, task, false);
+    has_filter_ = call_.keeps_filter && position_.has_filter_of(before) && split == split_;
+    task_ = task, split_ = split;
+  }
+
+  // `sums` is for the packed block, unless the output is written in place. The rest says what is worth prefetching.
+  void sum(Range blocks, char* sums, int64_t next_task, int64_t next_block, bool finishes) {
     const bool flushes = blocks.size() > call_.blocks_per_flush;
+    locate(schedule_.c, sums);
     if (flushes) std::fill_n(totals(), call_.packings[schedule_.c].elements, 0.0);
-    has_filter_ = has_filter_ && blocks.begin == first_block_;
- first_block_ = blocks.begin;
- if (!schedule_.overwrites) std::memset(sums_, 0, call_.bytes_of(schedule_.c));
+    if (!schedule_.overwrites) std::memset(sums, 0, call_.bytes_of(schedule_.c));
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       const bool last = block + 1 == blocks.end;
       position_.move_to(schedule_, block, true);
-      look_ahead(last, next_task, last ? blocks.begin : block + 1);
+      look_ahead(last ? next_task : task_, last ? next_block : block + 1, last && finishes);
       add_block(block, schedule_.overwrites && block == blocks.begin);
-      if (flushes && (last || (block + 1 - blocks.begin) % call_.blocks_per_flush == 0)) flush(last);
+      if (flushes && (last || (block + 1 - blocks.begin) % call_.blocks_per_flush == 0)) flush(sums, last);
     }
   }
 
@@ -161,7 +189,7 @@ void finish() const {
     if (sums.view.data != output.data) copy(set, sums.sizes, sums.view, output);
   }
 
- private:
+ char* packed(Role role) const { return scratch_ + call_.packed_at[role]; }
 double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.totals_at); }
 
   void locate(Role role, char* memory) {
@@ -171,7 +199,8 @@ double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.total
       blocks_[role].view = {memory + packing.origin * call_.real_bytes, schedule_.real, packing.strides};
   }
 
-  void look_ahead(bool ends_task, int64_t next_task, int64_t next_block) {
+  void look_ahead(int64_t next_task, int64_t next_block, bool finishes) {
+const bool ends_task = next_task != task_;
     auto fetch = [&](const Position& position, Role role) {
       const Block block = position.block_of(call_, role);
       const int mask = int(knob('p', 15)) >> (role == schedule_.c ? 2 : 0) >> (schedule_.operands[role].packed ? 0 : 1);
@@ -179,8 +208,8 @@ double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.total
     };
     queue_.clear();
     const bool packs_output = schedule_.operands[schedule_.c].packed;
-    if (ends_task && packs_output && schedule_.splits == 1) fetch(position_, schedule_.c);
-    if (!ends_task || next_task < call_.tasks) {
+    if (finishes && packs_output) fetch(position_, schedule_.c);
+    if (next_task < call_.tasks) {
       Position next = position_;
       if (ends_task) next.move_to(schedule_, next_task, false);
       next.move_to(schedule_, next_block, true);
@@ -273,8 +302,7 @@ Product product;
   }
 
   // Moves the float sums into the totals. The last time, it moves the totals back.
-  void flush(bool last) const {
-    auto* sums = reinterpret_cast<float*>(sums_);
+  void flush(char* memory, bool last) const { auto* sums = reinterpret_cast<float*>(memory);
     double* total = totals();
     for (int64_t i = 0; i < call_.packings[schedule_.c].elements; ++i) {
       total[i] += sums[i];
@@ -284,13 +312,27 @@ Product product;
 
   const Call& call_;
   const Schedule& schedule_;
-  char *scratch_, *sums_ = nullptr;
+  char* scratch_;
   Position position_;
  Block blocks_[kRoles] = {};
  PrefetchQueue queue_;
- int64_t first_block_ = 0;
+ int64_t task_ = 0, split_ = 0;
 bool has_filter_ = false;  // from the task before
 };
+
+// Calls body(worker, item, the item likely to follow) for each item in [0, count).
+template <class Body>
+void share_out(const Call& call, Context& context, int64_t count, const Body& body) {
+  const int threads = int(std::min<int64_t>(context.threads(), count));
+  WorkQueue queue(count, threads);
+  parallel_runs(context, threads, call.scratch_bytes, [&](int64_t first, int64_t /*end*/, char* scratch) {
+    const int thread = int(first);
+    Worker worker(call, scratch);
+    worker.clear_spare_lanes();
+    for (int64_t item = queue.take(thread); item < count; item = queue.take(thread))
+      body(worker, item, queue.guess_after(item, thread));
+  });
+}
 
 struct PartialSums : Scratch {};
 
@@ -300,18 +342,13 @@ void convolve_in_splits(const Call& call, Context& context) {
   const int64_t splits = schedule.splits, block_bytes = int64_t(call.bytes_of(schedule.c));
   const int64_t split_elements = call.tasks * call.packings[schedule.c].elements;
   char* const partial = context.state<PartialSums>().reserve(splits * call.tasks * block_bytes);
-  parallel_runs(context, splits * call.tasks, call.scratch_bytes, [&](int64_t begin, int64_t end, char* scratch) {
-    Worker worker(call, scratch);
-    worker.clear_spare_lanes();
-    for (int64_t item = begin; item < end; ++item) {
-      const int64_t split = item / call.tasks;
-      char* const sums = partial + item * block_bytes;
-      if (schedule.overwrites) std::memset(sums, 0, block_bytes);  // the gaps in it are added up too
-      worker.start(item % call.tasks, sums);
-      worker.sum({call.blocks * split / splits, call.blocks * (split + 1) / splits}, item + 1 < end ? item % call.tasks + 1 : call.tasks);
-    }
+  share_out(call, context, splits * call.tasks, [&](Worker& worker, int64_t item, int64_t next) {
+    const int64_t split = item / call.tasks;
+    char* const sums = partial + item * block_bytes;
+    if (schedule.overwrites) std::memset(sums, 0, block_bytes);  // the gaps in it are added up too
+    worker.run_split(item % call.tasks, split, next - split * call.tasks, sums);
   });
-  constexpr int64_t kShare = 1024;  // elements: worth a thread, and within its nearest cache
+constexpr int64_t kShare = 1024;  // elements: worth a thread, and within its nearest cache
   const View first{partial, schedule.real, {1, split_elements}};
   parallel_for(context, ceil_div(split_elements, kShare), [&](int64_t share) {
     const View sums = first.from(0, share * kShare);
@@ -319,10 +356,8 @@ void convolve_in_splits(const Call& call, Context& context) {
     for (int64_t split = 1; split < splits; ++split) add(schedule.set, sizes, sums.from(1, split), sums);
   });
   parallel_for(context, call.tasks, [&](int64_t task) {
-    Worker worker(call, nullptr);
-    worker.start(task, partial + task * block_bytes);
-    worker.finish();
-  });
+    Worker(call, nullptr).finish_splits(task, partial + task * block_bytes);
+});
 }
 
 }  // namespace
@@ -332,16 +367,8 @@ void convolve(Schedule schedule, const Buffers& buffers, Context& context) {
   if (buffers.epilogue.residual != nullptr) schedule.operands[schedule.c].packed = true;
   schedule.share_among(context.threads());
   const Call call(schedule, buffers);
-  if (schedule.splits > 1) return convolve_in_splits(call, context);
-  parallel_runs(context, call.tasks, call.scratch_bytes, [&](int64_t begin, int64_t end, char* scratch) {
-    Worker worker(call, scratch);
-    worker.clear_spare_lanes();
-    for (int64_t task = begin; task < end; ++task) {
-      worker.start(task, worker.packed(schedule.c));
-      worker.sum({0, call.blocks}, task + 1 < end ? task + 1 : call.tasks);
-      worker.finish();
-    }
-  });
+  if (schedule.shares_splits) return convolve_in_splits(call, context);
+  share_out(call, context, call.tasks, [](Worker& worker, int64_t task, int64_t next) { worker.run_task(task, next); });
 }
 
 void offer_plans(const Problem& problem, Lanes lanes, const char* prefix, std::vector<Plan>& plans) {

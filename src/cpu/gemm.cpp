@@ -54,8 +54,8 @@ struct Tiles {
   const Stretch *depth, *depth_end;
   PrefetchQueue* queue;
  int64_t a_step, b_step;  // within a stretch
-  int last_lanes;          // in use in the last vector
-  bool overwrites;
+  const Real* last_mask;  // 0 for the lanes of the last vector that add nothing
+bool overwrites;
 };
 
 template <class V, int kRows, int kVectors>
@@ -71,12 +71,11 @@ VECTOR_INLINE void write_tile(const Tiles<Element<V>>& tiles, const Row* rows, V
     }
     return;
   }
-  static constexpr Element<V> kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const auto last_lanes = Element<V>(tiles.last_lanes);
+  const V mask = load<V>(tiles.last_mask);
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
     Element<V>* const line = c + rows[row].c;
-    sums[row][kVectors - 1] = load<V>(kLaneNumbers) < last_lanes ? sums[row][kVectors - 1] : V{};
+    sums[row][kVectors - 1] = mask != 0 ? sums[row][kVectors - 1] : V{};
 #pragma GCC unroll 4
     for (int column = 0; column < kVectors; ++column)
       store(line + column * kWidth, load<V>(line + column * kWidth) + sums[row][column]);
@@ -209,17 +208,24 @@ tiles_.depth_end = end;
         for (int64_t lane = first_lane; lane < end_lane; lane += panel_lanes_, tiles_.b += product_.panel_stride) {
           tiles_.a = reinterpret_cast<const Real*>(product_.a) + start.a + (product_.a_has_lanes ? lane : 0);
           tiles_.c = reinterpret_cast<Real*>(product_.c) + start.c + lane;
-          sweep_panel(count, int(std::min(panel_lanes_, end_lane - lane)));
+          const int lanes = int(std::min(panel_lanes_, end_lane - lane)), ragged = lanes & (width_ - 1);
+          if (ragged == 0 || !product_.a_has_lanes || product_.lanes < width_) {
+            sweep_panel(count, lanes, kMasks + kWidest + (ragged == 0 ? 0 : kWidest - ragged));
+            continue;
+          }
+          if (lanes > width_) sweep_panel(count, lanes - ragged, kMasks + kWidest);
+          tiles_.a += lanes - width_, tiles_.b += lanes - width_, tiles_.c += lanes - width_;
+          sweep_panel(count, width_, kMasks + kWidest - width_ + ragged);
         }
       }
     }
   }
 
-  // A tile of few rows waits on its own additions, so a short last tile shares rows with the one before it.
-  void sweep_panel(int rows, int lanes) {
+// A tile of few rows waits on its own additions, so a short last tile shares rows with the one before it.
+  void sweep_panel(int rows, int lanes, const Real* last_mask) {
     const Kernel<Real>* kernels = kernels_;
     for (; lanes > width_; lanes -= width_) kernels += kTileRows;
-    tiles_.last_lanes = lanes;
+    tiles_.last_mask = last_mask;
     tiles_.rows_end = rows_;
     auto run_tiles = [&](int count, int height) {
       if (count == 0) return;
@@ -233,7 +239,10 @@ tiles_.depth_end = end;
     run_tiles(last, last);
   }
 
-  const Product& product_;
+  static constexpr int kWidest = 16;
+static constexpr Real kMasks[3 * kWidest] = {0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1};
+
+const Product& product_;
   const Kernel<Real>* kernels_;
   int width_;
   int64_t panel_lanes_;

@@ -50,7 +50,8 @@ struct Product {
   const char *a = nullptr, *b = nullptr;
   char* c = nullptr;
   Loops rows, depth, batch;  // the batch is a set of independent products
-  // B and C are read, and C is written, in whole vectors. Lanes past the last keep their values unless `overwrites`.
+  // B is read and C is written in whole vectors: lanes past the last keep their values unless `overwrites`. But where A
+  // has lanes, and they fill a vector, the last vector overlaps the one before, and nothing past the end is touched.
   int64_t lanes = 0;
   // B is cut into panels of this many vectors, at most tile_vectors(), that lie this many elements apart.
   int panel_vectors = 0;

@@ -3,11 +3,14 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "core/arithmetic.h"
 #include "runtime/context.h"
+#include "cpu/knob.h"
 
 namespace convprim::cpu {
 
@@ -54,6 +57,44 @@ void parallel_runs(Context& context, int64_t count, size_t scratch_bytes, const 
     if (thread < team) body(start(thread), start(thread + 1), scratch + thread * share);
   }
 }
+
+// Hands out the items in [0, count). A thread starts with a run of its own, so that its items are neighbours, and then
+// helps with the other runs: items differ in cost, and cores in speed.
+class WorkQueue {
+ public:
+  WorkQueue(int64_t count, int threads) : count_(count), runs_(threads) {
+    for (int run = 0; run < threads; ++run) runs_[run].next = start_of(run);
+  }
+
+  // `count` once there are none left.
+  int64_t take(int thread) {
+    const int threads = int(runs_.size());
+    for (int& finished = runs_[thread].runs_finished; finished < threads; ++finished) {
+      const int run = (thread + finished) % threads;
+      if (finished > 0 && !knob('x', 1)) break;
+if (runs_[run].next.load(std::memory_order_relaxed) >= start_of(run + 1)) continue;
+const int64_t item = runs_[run].next.fetch_add(1, std::memory_order_relaxed);
+      if (item < start_of(run + 1)) return item;
+    }
+    return count_;
+  }
+  // What the thread is likely to take next, or `count`.
+  int64_t guess_after(int64_t item, int thread) const { return item + 1 < start_of(thread + 1) && item >= start_of(thread) ? item + 1 : count_; }
+
+ private:
+  struct alignas(kCacheLineBytes) Run {
+    std::atomic<int64_t> next;
+    int runs_finished = 0;  // by the thread that starts here
+  };
+
+  int64_t start_of(int run) const {
+    const auto threads = int64_t(runs_.size());
+    return count_ / threads * run + count_ % threads * run / threads;
+  }
+
+  int64_t count_;
+  std::vector<Run> runs_;
+};
 
 // Calls body(index) for each index in [0, count). The body must not throw.
 template <class Body>

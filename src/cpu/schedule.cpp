@@ -12,7 +12,7 @@ namespace {
 constexpr int kLastAxis = kSpatialRank - 1, kWidthDim = 3;
 
 // The three blocks of a product should stay in a core's second-level cache.
-double block_bytes_limit(InstructionSet set) { return 1024 * knob('l', set == InstructionSet::kAvx512 ? 1024 : 512); }
+double block_bytes_limit(InstructionSet set) { return 1024 * knob('l', set == InstructionSet::kAvx512 ? 600 : 400); }
 constexpr double kKeptFilterBytes = 1 << 20;
 // Terms of one sum in a block, and additions to one float: with kLongestChain, they bound the rounding error.
 constexpr double kDeepestBlock = 16 * kLongestChain, kMostAdditions = 256;
@@ -26,9 +26,10 @@ constexpr int64_t kAliasingBytes = 512;
 
 // The cost model, in cycles.
 constexpr double kCyclesPerMicrosecond = 3000;
-constexpr double kBlockCycles = 800, kProductCycles = 250, kTileCycles = 20, kThreadCycles = 3000;
-constexpr double kRunCycles = 30;  // to start on a run of neighbouring elements in a tensor
-constexpr double kInPlaceCycles = 0.15, kCopyCycles = 0.35, kTransposeCycles = 0.6, kGatherCycles = 1.5;  // an element
+constexpr double kBlockCycles = 800, kProductCycles = 250, kTileCycles = 20, kBarrierCycles = 6000;
+constexpr double kCopyCycles = 0.2, kTransposeCycles = 0.45, kGatherCycles = 1.5;  // to pack an element
+// To wait for an element of the caller's, and for the start of a run of them. Multiplying hides most of it.
+constexpr double kFetchCycles = 0.8, kRunCycles = 60, kHiddenShare = 0.75;
 
 double product_of(const Sizes& sizes) { return std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies<>()); }
 
@@ -58,8 +59,11 @@ double block_bytes(const Schedule& schedule) {
 }
 
 // To bring one block of an operand in, or to send it out.
-double moving_cycles(const Schedule& schedule, Role role) {
-  const Operand& operand = schedule.operands[role];
+struct Moving {
+ double packing, waiting;
+};
+Moving moving(const Schedule& schedule, Role role) {
+const Operand& operand = schedule.operands[role];
   const Sizes sizes = schedule.block(role);
   int64_t run = 1;
   for (const int dim : operand.order)
@@ -68,9 +72,8 @@ double moving_cycles(const Schedule& schedule, Role role) {
   const double copying = std::min(run, sizes[inner]) < 4 && operand.order[0] != inner ? kGatherCycles
                          : operand.order[0] == inner                                  ? kCopyCycles
                                                                                       : kTransposeCycles;
-  const double scale = element_bytes(schedule.real) / 4.0 * (schedule.set == InstructionSet::kAvx512 ? 1 : 1.1);
-  const double each = (operand.packed ? copying : kInPlaceCycles) * scale + (run > 1 ? knob('u', 60) / double(run) : 1);
-  return product_of(sizes) * each;
+  const double elements = product_of(sizes), floats = elements * element_bytes(schedule.real) / 4;
+  return {operand.packed ? floats * copying : 0, floats * kFetchCycles + elements * (run > 1 ? knob('u', kRunCycles) / double(run) : 1)};
 }
 
 // The matrix products of one block.
@@ -112,21 +115,27 @@ Multiplying multiplying(const Schedule& schedule) {
   const double step = std::max({multiplies / 2, loads / 2, 4.0, tile_width * vector_bytes(schedule.set) / 32});
   const double steps = terms / lanes * panels / tile_height;
   const double tile_cycles = kTileCycles + tile_width * tile_height;
-  return {steps, steps * (step + tile_cycles / std::min<double>(depth, kLongestChain)) + products * kProductCycles};
+  const double stretch = schedule.lanes == Lanes::kGroups || writes_filter ? depth : double(std::max(sizes[kIn], sizes[kTapW]));
+return {steps, steps * (step + 3 / stretch + tile_cycles / std::min<double>(depth, kLongestChain)) + products * kProductCycles};
 }
 
 // Until the last thread is done.
 double cycles(const Schedule& schedule, int threads) {
-  const double tasks = double(schedule.count_blocks(false)) * double(schedule.splits);
-  const double own_tasks = std::ceil(tasks / threads),
-               blocks = double(schedule.count_blocks(true)) / double(schedule.splits);
+  const auto splits = double(schedule.splits), shared = schedule.shares_splits ? splits : 1;
+  const double items = double(schedule.count_blocks(false)) * shared, own_items = std::ceil(items / threads);
+  const double blocks = own_items * double(schedule.count_blocks(true)) / shared;
   double filter_uses = 1;
   if (schedule.keeps_filter())
-    filter_uses = std::min(own_tasks, tasks / double(schedule.pieces[kGroup] * schedule.pieces[kOut]));
-  const double block = kBlockCycles + multiplying(schedule).cycles + moving_cycles(schedule, schedule.a) +
-                       moving_cycles(schedule, schedule.b) / filter_uses;
-  return own_tasks * (blocks * block + moving_cycles(schedule, schedule.c)) +
-         std::min<double>(tasks, threads) * kThreadCycles / 16;
+    filter_uses = std::min(own_items, items / shared / double(schedule.pieces[kGroup] * schedule.pieces[kOut]));
+  const Moving a = moving(schedule, schedule.a), b = moving(schedule, schedule.b), c = moving(schedule, schedule.c);
+  const double products = blocks * multiplying(schedule).cycles;
+  const double packing = blocks * (kBlockCycles + a.packing + b.packing / filter_uses) + own_items * c.packing * splits / shared;
+  // Nothing hides the wait for the first block.
+  const double first_wait = a.waiting + b.waiting;
+  const double waiting = blocks * (a.waiting + b.waiting / filter_uses) + own_items * c.waiting - first_wait;
+  const double sharing = schedule.shares_splits ? 2 * (kBarrierCycles + own_items * c.waiting) : 0;
+  const double joining = threads > 1 && items > 1 ? kBarrierCycles : 0;
+  return first_wait + products + packing + waiting - kHiddenShare * std::min(waiting, products) + sharing + joining;
 }
 
 void set_pieces(Schedule& schedule, int index, int64_t pieces) {
@@ -233,6 +242,14 @@ void choose_cuts(Schedule& schedule) {
   }
 }
 
+// Groups that do not fill whole vectors can still be read in place, as long as the block holds them all.
+bool overlaps_last_vector(const Schedule& schedule) {
+  constexpr int64_t kMostGroups = 256;
+  const int64_t groups = schedule.extents[kGroup];
+  return schedule.lanes == Lanes::kGroups && groups % schedule.width() != 0 && groups > schedule.width() && groups <= kMostGroups &&
+         (schedule.operands[kImage].strides[kGroupDim] == 1 || schedule.operands[kResult].strides[kGroupDim] == 1);
+}
+
 void choose_packing(Schedule& schedule, Role role) {
   Operand& operand = schedule.operands[role];
   const Sizes sizes = schedule.block(role);
@@ -260,7 +277,7 @@ void choose_packing(Schedule& schedule, Role role) {
   std::rotate(operand.packed_order.begin(), lane, lane + 1);
 
   const int64_t lanes = sizes[lane_dim];
-  const bool has_vectors = is_real && operand.strides[lane_dim] == 1 && lanes % schedule.width() == 0;
+  const bool has_vectors = is_real && operand.strides[lane_dim] == 1 && (lanes % schedule.width() == 0 || overlaps_last_vector(schedule));
   const bool one_panel = lanes <= tile_vectors(schedule.set) * schedule.width();
   operand.packed = !has_vectors || schedule.axes[kLastAxis].cut == Cut::kByInput ||
                    (role == schedule.c ? !schedule.overwrites
@@ -309,28 +326,35 @@ Schedule::Schedule(const Problem& problem, InstructionSet set, Lanes lanes)
   if (lanes == Lanes::kTaps && c != kFilter) fold_taps(*this);
   choose_cuts(*this);
   std::fill_n(granules, kIndices, 1);
-  if (lanes != Lanes::kGroups) granules[kIn] = knob('g', 16);  // a square to transpose
+  if (lanes != Lanes::kGroups) granules[kIn] = knob('g', 8);  // a square to transpose
   if (axes[kLastAxis].cut != Cut::kByInput)
     granules[lane_index] = width() * (extents[lane_index] > 2 * width() ? 2 : 1);
-  for (int index = 0; index < kIndices; ++index) set_pieces(*this, index, 1);
+  if (overlaps_last_vector(*this)) granules[kGroup] = extents[kGroup];
+for (int index = 0; index < kIndices; ++index) set_pieces(*this, index, 1);
   for (const Role role : {a, b, c}) choose_packing(*this, role);
   cut_into_blocks(*this);
 }
 
 void Schedule::share_among(int threads) {
-  constexpr int kEnoughTasks = 8;  // for each thread: shares then differ by an eighth at most
+  constexpr int kEnoughTasks = 4;  // for each thread
   // The spans depend on the taps of a block, and the folded lanes on its channels.
   auto changes_no_sum = [&](int index) {
     return !is_summed(index) && (index < kTapD || index > kTapW) &&
            (index != kOut || axes[kLastAxis].cut != Cut::kByInput);
   };
   if (threads == 1) return;
-  Schedule trial = *this;
-  auto share = [&] { return 1 / double(trial.count_blocks(false)); };
-  for (double least = cycles(trial, threads); trial.count_blocks(false) * splits < int64_t(kEnoughTasks) * threads;) {
-    if (trial.count_blocks(false) * splits % threads == 0 || !halve(trial, threads, changes_no_sum, share)) break;
-    const double now = cycles(trial, threads);
-    if (now < least) least = now, *this = trial;
+  const Schedule alone = *this;
+  double least = cycles(alone, 1);
+  for (const bool shares : {false, true}) {
+    if (shares && splits == 1) break;
+    Schedule trial = alone;
+    trial.shares_splits = shares;
+    auto items = [&] { return double(trial.count_blocks(false)) * double(shares ? splits : 1); };
+    do {
+      // A thread that falls behind holds the others up for part of an item.
+      const double now = cycles(trial, threads) * (1 + knob('e', 15) / 100 * std::min(1.0, threads / items()));
+      if (now < least) least = now, *this = trial;
+    } while (items() < kEnoughTasks * threads && halve(trial, threads, changes_no_sum, [&] { return 1 / items(); }));
   }
 }
 
