@@ -122,7 +122,8 @@ class OnednnPeer final : public Peer {
           description.query_md(dnnl::query::exec_arg_md, kArgumentsOf[problem.pass][kY]) != plain[kY];
       const std::string kernel = description.impl_info_str() + std::string(reorders_image ? "+reorders" : "");
       auto is_same = [&](const Candidate& other) { return other.kernel == kernel; };
-      if (std::any_of(list.begin(), list.end(), is_same) || (!list.empty() && kernel.rfind("ref", 0) == 0)) continue;
+      const bool is_reference = kernel.find("ref:") != std::string::npos;  // alone, or inside another kernel
+      if (std::any_of(list.begin(), list.end(), is_same) || (!list.empty() && is_reference)) continue;
       auto sequence = std::make_shared<Sequence>(engine_, problem.pass, description, plain);
       list.push_back({kernel, NAN, 0, [sequence](const Buffers& buffers) { sequence->run(buffers); }});
     }
