@@ -21,7 +21,8 @@ struct Call {
         blocks(given.count_blocks(true)),
         blocks_per_flush(given.blocks_per_flush()),
         real_bytes(element_bytes(given.real)),
-        keeps_filter(given.keeps_filter()), steps(given.steps()) {
+        keeps_filter(given.keeps_filter()),
+        steps(given.steps()) {
     const bool transposed = schedule.pass == Pass::kBackwardData;
     void* const pointers[kRoles] = {transposed ? buffers.y : buffers.x, buffers.w, transposed ? buffers.x : buffers.y};
     WorkspaceLayout layout;
@@ -32,7 +33,7 @@ struct Call {
       packed_at[role] = layout.add(bytes_of(role) * (role == kFilter && keeps_filter ? blocks : 1));
     }
     if (schedule.splits > 1) split_at = layout.add(bytes_of(schedule.c));
-if (blocks > blocks_per_flush) totals_at = layout.add(packings[schedule.c].elements * sizeof(double));
+    if (blocks > blocks_per_flush) totals_at = layout.add(packings[schedule.c].elements * sizeof(double));
     for (int axis = 0; axis < kSpatialRank; ++axis) {
       const int64_t most = schedule.axes[axis].most_spans(schedule.sizes[kPixelD + axis], schedule.sizes[kTapD + axis]);
       spans_at[axis] = layout.add(most * sizeof(Span));
@@ -45,16 +46,18 @@ if (blocks > blocks_per_flush) totals_at = layout.add(packings[schedule.c].eleme
     char* data = static_cast<char*>(const_cast<void*>(pointer));  // NOLINT(cppcoreguidelines-pro-type-const-cast)
     return {data + operand.offset * element_bytes(operand.type), operand.type, operand.strides};
   }
-  Range blocks_of(int64_t split) const { return {blocks * split / schedule.splits, blocks * (split + 1) / schedule.splits}; }
-size_t bytes_of(Role role) const { return size_t(packings[role].elements) * real_bytes; }
+  Range blocks_of(int64_t split) const {
+    return {blocks * split / schedule.splits, blocks * (split + 1) / schedule.splits};
+  }
+  size_t bytes_of(Role role) const { return size_t(packings[role].elements) * real_bytes; }
 
   const Schedule& schedule;
   const Epilogue<double>& epilogue;
   int64_t tasks, blocks, blocks_per_flush;
   int real_bytes;
   bool keeps_filter;
- double steps;
- View tensors[kRoles];
+  double steps;
+  View tensors[kRoles];
   Packing packings[kRoles];
   size_t packed_at[kRoles] = {}, split_at = 0, totals_at = 0, spans_at[kSpatialRank] = {}, scratch_bytes = 0;
 };
@@ -111,15 +114,14 @@ class Worker {
     }
   }
 
-  
-
   // Runs all the splits of a task, and writes its output.
   void run_task(int64_t task, int64_t next_task) {
     start(task, 0);
     for (int64_t split = 0; split < schedule_.splits; ++split) {
       const bool last = split + 1 == schedule_.splits;
       const Range blocks = call_.blocks_of(split);
-      sum(blocks, split == 0 ? packed(schedule_.c) : scratch_ + call_.split_at, last ? next_task : task, last ? 0 : blocks.end, last);
+      sum(blocks, split == 0 ? packed(schedule_.c) : scratch_ + call_.split_at, last ? next_task : task,
+          last ? 0 : blocks.end, last);
       if (split == 0) continue;
       const View part = blocks_[schedule_.c].view;
       locate(schedule_.c, packed(schedule_.c));
@@ -164,7 +166,7 @@ class Worker {
     }
   }
 
-void finish() const {
+  void finish() const {
     const Epilogue<double>& epilogue = call_.epilogue;
     const InstructionSet set = schedule_.set;
     const Block& sums = blocks_[schedule_.c];
@@ -189,8 +191,8 @@ void finish() const {
     if (sums.view.data != output.data) copy(set, sums.sizes, sums.view, output);
   }
 
- char* packed(Role role) const { return scratch_ + call_.packed_at[role]; }
-double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.totals_at); }
+  char* packed(Role role) const { return scratch_ + call_.packed_at[role]; }
+  double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.totals_at); }
 
   void locate(Role role, char* memory) {
     const Packing& packing = call_.packings[role];
@@ -200,7 +202,7 @@ double* totals() const { return reinterpret_cast<double*>(scratch_ + call_.total
   }
 
   void look_ahead(int64_t next_task, int64_t next_block, bool finishes) {
-const bool ends_task = next_task != task_;
+    const bool ends_task = next_task != task_;
     auto fetch = [&](const Position& position, Role role) {
       const Block block = position.block_of(call_, role);
       const int mask = int(knob('p', 15)) >> (role == schedule_.c ? 2 : 0) >> (schedule_.operands[role].packed ? 0 : 1);
@@ -220,7 +222,7 @@ const bool ends_task = next_task != task_;
     queue_.spread_over(call_.steps * knob('s', 8) / 10);
   }
 
-void pack(Role role) const {
+  void pack(Role role) const {
     const Block& block = blocks_[role];
     const View source = call_.tensors[role].from(block.corner);
     if (role != schedule_.b || !schedule_.is_paneled()) return copy(schedule_.set, block.sizes, source, block.view);
@@ -237,9 +239,10 @@ void pack(Role role) const {
     Span *spans[kSpatialRank], *ends[kSpatialRank];
     for (int axis = 0; axis < kSpatialRank; ++axis) {
       spans[axis] = reinterpret_cast<Span*>(scratch_ + call_.spans_at[axis]);
-      ends[axis] = schedule_.axes[axis].list_spans(position_.ranges[kPixelD + axis], position_.ranges[kTapD + axis], spans[axis]);
+      ends[axis] = schedule_.axes[axis].list_spans(position_.ranges[kPixelD + axis], position_.ranges[kTapD + axis],
+                                                   spans[axis]);
     }
-Product product;
+    Product product;
     product.panel_vectors = schedule_.panel_vectors();
     product.panel_stride = schedule_.is_paneled() ? call_.packings[schedule_.b].panel_stride
                                                   : int64_t(product.panel_vectors) * schedule_.width();
@@ -267,7 +270,8 @@ Product product;
         offsets[role] += (position - blocks_[role].corner[dim]) * blocks_[role].view.strides[dim];
         return blocks_[role].view.strides[dim];
       };
-      const int64_t image_stride = place(kImage, span.outputs > 0 && span.taps > 0 ? span.input : blocks_[kImage].corner[dim]);
+      const int64_t image_stride =
+          place(kImage, span.outputs > 0 && span.taps > 0 ? span.input : blocks_[kImage].corner[dim]);
       counts[pixel] = span.outputs, counts[tap] = span.taps;
       strides[pixel][kImage] = span.input_per_output * image_stride;
       strides[tap][kImage] = span.input_per_tap * image_stride;
@@ -302,7 +306,8 @@ Product product;
   }
 
   // Moves the float sums into the totals. The last time, it moves the totals back.
-  void flush(char* memory, bool last) const { auto* sums = reinterpret_cast<float*>(memory);
+  void flush(char* memory, bool last) const {
+    auto* sums = reinterpret_cast<float*>(memory);
     double* total = totals();
     for (int64_t i = 0; i < call_.packings[schedule_.c].elements; ++i) {
       total[i] += sums[i];
@@ -314,10 +319,10 @@ Product product;
   const Schedule& schedule_;
   char* scratch_;
   Position position_;
- Block blocks_[kRoles] = {};
- PrefetchQueue queue_;
- int64_t task_ = 0, split_ = 0;
-bool has_filter_ = false;  // from the task before
+  Block blocks_[kRoles] = {};
+  PrefetchQueue queue_;
+  int64_t task_ = 0, split_ = 0;
+  bool has_filter_ = false;  // from the task before
 };
 
 // Calls body(worker, item, the item likely to follow) for each item in [0, count).
@@ -348,16 +353,15 @@ void convolve_in_splits(const Call& call, Context& context) {
     if (schedule.overwrites) std::memset(sums, 0, block_bytes);  // the gaps in it are added up too
     worker.run_split(item % call.tasks, split, next - split * call.tasks, sums);
   });
-constexpr int64_t kShare = 1024;  // elements: worth a thread, and within its nearest cache
+  constexpr int64_t kShare = 1024;  // elements: worth a thread, and within its nearest cache
   const View first{partial, schedule.real, {1, split_elements}};
   parallel_for(context, ceil_div(split_elements, kShare), [&](int64_t share) {
     const View sums = first.from(0, share * kShare);
     const Sizes sizes{std::min(kShare, split_elements - share * kShare), 1, 1, 1, 1, 1};
     for (int64_t split = 1; split < splits; ++split) add(schedule.set, sizes, sums.from(1, split), sums);
   });
-  parallel_for(context, call.tasks, [&](int64_t task) {
-    Worker(call, nullptr).finish_splits(task, partial + task * block_bytes);
-});
+  parallel_for(context, call.tasks,
+               [&](int64_t task) { Worker(call, nullptr).finish_splits(task, partial + task * block_bytes); });
 }
 
 }  // namespace

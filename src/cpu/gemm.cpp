@@ -42,7 +42,7 @@ struct Row {
 };
 struct Stretch {
   int64_t count, a, b;
- int64_t lines; // to prefetch
+  int64_t lines;  // to prefetch
 };
 
 // Tiles of one shape, one below another.
@@ -53,9 +53,9 @@ struct Tiles {
   const Row *rows, *rows_end;
   const Stretch *depth, *depth_end;
   PrefetchQueue* queue;
- int64_t a_step, b_step;  // within a stretch
-  const Real* last_mask;  // 0 for the lanes of the last vector that add nothing
-bool overwrites;
+  int64_t a_step, b_step;  // within a stretch
+  const Real* last_mask;   // 0 for the lanes of the last vector that add nothing
+  bool overwrites;
 };
 
 template <class V, int kRows, int kVectors>
@@ -97,7 +97,7 @@ VECTOR_INLINE void multiply_tile(const Tiles<Element<V>>& tiles, const Row* rows
   }
   for (const Stretch* stretch = tiles.depth; stretch != tiles.depth_end; ++stretch) {
     if (stretch->lines != 0) tiles.queue->issue(stretch->lines);
-const Real* b = tiles.b + stretch->b;
+    const Real* b = tiles.b + stretch->b;
     int64_t at = stretch->a, left = stretch->count;
     do {
       V line[kVectors];
@@ -160,7 +160,9 @@ class Multiplication {
       : product_(product),
         kernels_(kernels_for<Real>(set, product.a_has_lanes)),
         width_(vector_bytes(set) / int(sizeof(Real))),
-        panel_lanes_(int64_t(product.panel_vectors) * width_) { tiles_.queue = &queue; }
+        panel_lanes_(int64_t(product.panel_vectors) * width_) {
+    tiles_.queue = &queue;
+  }
 
   void run() {
     Cursor depth(product_.depth);
@@ -172,8 +174,10 @@ class Multiplication {
     const int64_t chain = left <= longest ? left : ceil_div(left, ceil_div(left, longest));
     do {
       Stretch* end = stretches_;
-      const double rate = std::min(tiles_.queue->lines_per_step(), product_.a_has_lanes ? knob('m', 8) : knob('n', 10) / 10);
-      const int64_t stretch_limit = rate * double(chain) > knob('b', 16) ? std::max<int64_t>(16, knob('b', 16) / rate) : chain;
+      const double rate =
+          std::min(tiles_.queue->lines_per_step(), product_.a_has_lanes ? knob('m', 8) : knob('n', 10) / 10);
+      const int64_t stretch_limit =
+          rate * double(chain) > knob('b', 16) ? std::max<int64_t>(16, knob('b', 16) / rate) : chain;
       double owed = 0.99;
       for (int64_t wanted = std::min(chain, left); wanted > 0; ++end) {
         const Loop stretch = depth.next(std::min(wanted, stretch_limit));
@@ -181,7 +185,7 @@ class Multiplication {
         *end = {stretch.count, stretch.a, stretch.b, int64_t(owed)};
         owed -= double(end->lines), wanted -= stretch.count, left -= stretch.count;
       }
-tiles_.depth_end = end;
+      tiles_.depth_end = end;
       const int64_t lanes_at_once = product_.rows_overlap ? panel_lanes_ : product_.lanes;
       for (int64_t lane = 0; lane < product_.lanes; lane += lanes_at_once)
         sweep_rows(lane, std::min(product_.lanes, lane + lanes_at_once));
@@ -221,7 +225,7 @@ tiles_.depth_end = end;
     }
   }
 
-// A tile of few rows waits on its own additions, so a short last tile shares rows with the one before it.
+  // A tile of few rows waits on its own additions, so a short last tile shares rows with the one before it.
   void sweep_panel(int rows, int lanes, const Real* last_mask) {
     const Kernel<Real>* kernels = kernels_;
     for (; lanes > width_; lanes -= width_) kernels += kTileRows;
@@ -240,9 +244,10 @@ tiles_.depth_end = end;
   }
 
   static constexpr int kWidest = 16;
-static constexpr Real kMasks[3 * kWidest] = {0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1};
+  static constexpr Real kMasks[3 * kWidest] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+                                               1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
 
-const Product& product_;
+  const Product& product_;
   const Kernel<Real>* kernels_;
   int width_;
   int64_t panel_lanes_;
@@ -253,7 +258,8 @@ const Product& product_;
 
 }  // namespace
 
-void multiply(InstructionSet set, DataType type, const Product& product, PrefetchQueue& queue) { if (type == DataType::kDouble) return Multiplication<double>(set, product, queue).run();
+void multiply(InstructionSet set, DataType type, const Product& product, PrefetchQueue& queue) {
+  if (type == DataType::kDouble) return Multiplication<double>(set, product, queue).run();
   Multiplication<float>(set, product, queue).run();
 }
 

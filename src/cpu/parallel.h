@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/arithmetic.h"
-#include "runtime/context.h"
 #include "cpu/knob.h"
+#include "runtime/context.h"
 
 namespace convprim::cpu {
 
@@ -72,14 +72,16 @@ class WorkQueue {
     for (int& finished = runs_[thread].runs_finished; finished < threads; ++finished) {
       const int run = (thread + finished) % threads;
       if (finished > 0 && !knob('x', 1)) break;
-if (runs_[run].next.load(std::memory_order_relaxed) >= start_of(run + 1)) continue;
-const int64_t item = runs_[run].next.fetch_add(1, std::memory_order_relaxed);
+      if (runs_[run].next.load(std::memory_order_relaxed) >= start_of(run + 1)) continue;
+      const int64_t item = runs_[run].next.fetch_add(1, std::memory_order_relaxed);
       if (item < start_of(run + 1)) return item;
     }
     return count_;
   }
   // What the thread is likely to take next, or `count`.
-  int64_t guess_after(int64_t item, int thread) const { return item + 1 < start_of(thread + 1) && item >= start_of(thread) ? item + 1 : count_; }
+  int64_t guess_after(int64_t item, int thread) const {
+    return item + 1 < start_of(thread + 1) && item >= start_of(thread) ? item + 1 : count_;
+  }
 
  private:
   struct alignas(kCacheLineBytes) Run {

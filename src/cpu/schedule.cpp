@@ -60,10 +60,10 @@ double block_bytes(const Schedule& schedule) {
 
 // To bring one block of an operand in, or to send it out.
 struct Moving {
- double packing, waiting;
+  double packing, waiting;
 };
 Moving moving(const Schedule& schedule, Role role) {
-const Operand& operand = schedule.operands[role];
+  const Operand& operand = schedule.operands[role];
   const Sizes sizes = schedule.block(role);
   int64_t run = 1;
   for (const int dim : operand.order)
@@ -73,12 +73,13 @@ const Operand& operand = schedule.operands[role];
                          : operand.order[0] == inner                                  ? kCopyCycles
                                                                                       : kTransposeCycles;
   const double elements = product_of(sizes), floats = elements * element_bytes(schedule.real) / 4;
-  return {operand.packed ? floats * copying : 0, floats * kFetchCycles + elements * (run > 1 ? knob('u', kRunCycles) / double(run) : 1)};
+  return {operand.packed ? floats * copying : 0,
+          floats * kFetchCycles + elements * (run > 1 ? knob('u', kRunCycles) / double(run) : 1)};
 }
 
 // The matrix products of one block.
 struct Multiplying {
- double steps, cycles;
+  double steps, cycles;
 };
 Multiplying multiplying(const Schedule& schedule) {
   const int64_t* sizes = schedule.sizes;
@@ -115,8 +116,10 @@ Multiplying multiplying(const Schedule& schedule) {
   const double step = std::max({multiplies / 2, loads / 2, 4.0, tile_width * vector_bytes(schedule.set) / 32});
   const double steps = terms / lanes * panels / tile_height;
   const double tile_cycles = kTileCycles + tile_width * tile_height;
-  const double stretch = schedule.lanes == Lanes::kGroups || writes_filter ? depth : double(std::max(sizes[kIn], sizes[kTapW]));
-return {steps, steps * (step + 3 / stretch + tile_cycles / std::min<double>(depth, kLongestChain)) + products * kProductCycles};
+  const double stretch =
+      schedule.lanes == Lanes::kGroups || writes_filter ? depth : double(std::max(sizes[kIn], sizes[kTapW]));
+  return {steps, steps * (step + 3 / stretch + tile_cycles / std::min<double>(depth, kLongestChain)) +
+                     products * kProductCycles};
 }
 
 // Until the last thread is done.
@@ -129,7 +132,8 @@ double cycles(const Schedule& schedule, int threads) {
     filter_uses = std::min(own_items, items / shared / double(schedule.pieces[kGroup] * schedule.pieces[kOut]));
   const Moving a = moving(schedule, schedule.a), b = moving(schedule, schedule.b), c = moving(schedule, schedule.c);
   const double products = blocks * multiplying(schedule).cycles;
-  const double packing = blocks * (kBlockCycles + a.packing + b.packing / filter_uses) + own_items * c.packing * splits / shared;
+  const double packing =
+      blocks * (kBlockCycles + a.packing + b.packing / filter_uses) + own_items * c.packing * splits / shared;
   // Nothing hides the wait for the first block.
   const double first_wait = a.waiting + b.waiting;
   const double waiting = blocks * (a.waiting + b.waiting / filter_uses) + own_items * c.waiting - first_wait;
@@ -246,7 +250,8 @@ void choose_cuts(Schedule& schedule) {
 bool overlaps_last_vector(const Schedule& schedule) {
   constexpr int64_t kMostGroups = 256;
   const int64_t groups = schedule.extents[kGroup];
-  return schedule.lanes == Lanes::kGroups && groups % schedule.width() != 0 && groups > schedule.width() && groups <= kMostGroups &&
+  return schedule.lanes == Lanes::kGroups && groups % schedule.width() != 0 && groups > schedule.width() &&
+         groups <= kMostGroups &&
          (schedule.operands[kImage].strides[kGroupDim] == 1 || schedule.operands[kResult].strides[kGroupDim] == 1);
 }
 
@@ -277,7 +282,8 @@ void choose_packing(Schedule& schedule, Role role) {
   std::rotate(operand.packed_order.begin(), lane, lane + 1);
 
   const int64_t lanes = sizes[lane_dim];
-  const bool has_vectors = is_real && operand.strides[lane_dim] == 1 && (lanes % schedule.width() == 0 || overlaps_last_vector(schedule));
+  const bool has_vectors =
+      is_real && operand.strides[lane_dim] == 1 && (lanes % schedule.width() == 0 || overlaps_last_vector(schedule));
   const bool one_panel = lanes <= tile_vectors(schedule.set) * schedule.width();
   operand.packed = !has_vectors || schedule.axes[kLastAxis].cut == Cut::kByInput ||
                    (role == schedule.c ? !schedule.overwrites
@@ -300,7 +306,7 @@ void cut_into_blocks(Schedule& schedule) {
     const double most = std::min({double(kMostSplits), room / elements, depth() / knob('d', kLeastSplitPixels)});
     while (double(2 * splits) <= most) splits *= 2;
   }
-while (depth() > kDeepestBlock || schedule.count_blocks(true) < splits) {
+  while (depth() > kDeepestBlock || schedule.count_blocks(true) < splits) {
     if (halve(schedule, 1, is_summed, depth)) continue;
     if (schedule.granules[kIn] == 1) break;
     schedule.granules[kIn] = 1;
@@ -330,7 +336,7 @@ Schedule::Schedule(const Problem& problem, InstructionSet set, Lanes lanes)
   if (axes[kLastAxis].cut != Cut::kByInput)
     granules[lane_index] = width() * (extents[lane_index] > 2 * width() ? 2 : 1);
   if (overlaps_last_vector(*this)) granules[kGroup] = extents[kGroup];
-for (int index = 0; index < kIndices; ++index) set_pieces(*this, index, 1);
+  for (int index = 0; index < kIndices; ++index) set_pieces(*this, index, 1);
   for (const Role role : {a, b, c}) choose_packing(*this, role);
   cut_into_blocks(*this);
 }
@@ -358,7 +364,9 @@ void Schedule::share_among(int threads) {
   }
 }
 
-double Schedule::microseconds() const { return cycles(*this, 1) / kCyclesPerMicrosecond * (lanes == Lanes::kTaps ? 1.15 : 1); }
+double Schedule::microseconds() const {
+  return cycles(*this, 1) / kCyclesPerMicrosecond * (lanes == Lanes::kTaps ? 1.15 : 1);
+}
 
 double Schedule::steps() const { return multiplying(*this).steps; }
 

@@ -82,8 +82,8 @@ struct Schedule {
   int64_t extents[kIndices] = {}, granules[kIndices] = {}, pieces[kIndices] = {};
   int64_t sizes[kIndices] = {};  // of the largest piece
   int64_t splits = 1;            // backward-filter shares a task's summed blocks among this many partial sums
-  bool shares_splits = false;  // among threads, or else one thread runs them all
- double live_fraction[kSpatialRank] = {}, span_count[kSpatialRank] = {};  // of pairs of a pixel and a tap; uncut
+  bool shares_splits = false;    // among threads, or else one thread runs them all
+  double live_fraction[kSpatialRank] = {}, span_count[kSpatialRank] = {};  // of pairs of a pixel and a tap; uncut
 };
 
 }  // namespace convprim::cpu

@@ -41,7 +41,7 @@ Span* CutAxis::list_spans(Range outputs, Range taps, Span* spans) const {
   if (!transposed) return list_phase(cut, {axis, 0, 1}, 0, 1, outputs, taps, spans);
   if (cut == Cut::kByInput) {
     const Range used = inputs_of(outputs, taps);
-*spans = {used.size(), 1, axis.position(used.begin, taps.begin), taps.begin, used.begin, axis.stride, 0, 1, 0};
+    *spans = {used.size(), 1, axis.position(used.begin, taps.begin), taps.begin, used.begin, axis.stride, 0, 1, 0};
     return spans + 1;
   }
   for (int64_t first = outputs.begin; first < outputs.end && first - outputs.begin < axis.stride; ++first) {

@@ -58,7 +58,8 @@ struct CutAxis {
   Range inputs_of(Range outputs, Range taps) const {
     const int64_t first = taps.begin * axis.dilation - axis.pad, last = (taps.end - 1) * axis.dilation - axis.pad;
     if (transposed) return inside(last - outputs.begin, axis.stride, outputs.size() + last - first, {0, axis.output});
-    return inside(-first - outputs.begin * axis.stride, 1, (outputs.size() - 1) * axis.stride + last - first + 1, {0, axis.input});
+    return inside(-first - outputs.begin * axis.stride, 1, (outputs.size() - 1) * axis.stride + last - first + 1,
+                  {0, axis.input});
   }
 
   // Returns the end of the list.

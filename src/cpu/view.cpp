@@ -274,7 +274,8 @@ void copy_to_panels(InstructionSet set, Sizes sizes, const View& from, const Vie
   const int64_t whole = sizes[dim] / width, rest = sizes[dim] % width;
   sizes[dim] = width;
   if (whole > 0)
-    move_view(set, {sizes, from.strides, to.strides, {whole, width * from.strides[dim], panel_stride}}, from, to, 1, false);
+    move_view(set, {sizes, from.strides, to.strides, {whole, width * from.strides[dim], panel_stride}}, from, to, 1,
+              false);
   sizes[dim] = rest;
   const View last{to.data + whole * panel_stride * element_bytes(to.type), to.type, to.strides};
   if (rest > 0) copy(set, sizes, from.from(dim, whole * width), last);
@@ -286,7 +287,8 @@ void enqueue(const Sizes& sizes, const View& view, PrefetchQueue& queue) {
   const int64_t size = element_bytes(view.type), reach = (run.count - 1) * run.to;
   if (std::abs(run.to) * size > PrefetchQueue::kLineBytes) return;
   const char* first = view.data + std::min<int64_t>(reach, 0) * size;
-  walks.for_each([&](int64_t /*from*/, int64_t offset) { queue.push(first + offset * size, (std::abs(reach) + 1) * size); });
+  walks.for_each(
+      [&](int64_t /*from*/, int64_t offset) { queue.push(first + offset * size, (std::abs(reach) + 1) * size); });
 }
 
 void activate(InstructionSet set, const Sizes& sizes, const View& view, const Activation<double>& activation) {

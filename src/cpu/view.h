@@ -4,9 +4,9 @@
 #include <array>
 
 #include "core/activation.h"
+#include "cpu/knob.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"
-#include "cpu/knob.h"
 
 namespace convprim::cpu {
 
