@@ -10,8 +10,6 @@
 namespace convprim::cpu {
 namespace {
 
-constexpr int kLastAxis = kSpatialRank - 1;
-
 // What the threads of one call share.
 struct Call {
   Call(const Schedule& given, const Buffers& buffers)

@@ -1,4 +1,4 @@
-// A schedule starts as one block, and halves one index at a time, whichever a small cost model finds cheapest.
+// A schedule starts as one block, and halves one index at a time, whichever the cost model finds cheapest.
 #include "cpu/schedule.h"
 
 #include <cmath>
@@ -8,8 +8,6 @@
 
 namespace convprim::cpu {
 namespace {
-
-constexpr int kLastAxis = kSpatialRank - 1, kWidthDim = 3;
 
 // The three blocks of a product should stay in a core's second-level cache.
 double block_bytes_limit(InstructionSet set) { return 1024 * knob('l', set == InstructionSet::kAvx512 ? 600 : 400); }
@@ -23,15 +21,6 @@ constexpr double kPartialSumElements = 600e3, kLeastSplitPixels = 384;
 constexpr int64_t kMostFoldedLanes = 256;
 // A packed row of a multiple of this many bytes gets a gap, or its neighbours would all compete for a few cache sets.
 constexpr int64_t kAliasingBytes = 512;
-
-// The cost model, in cycles.
-constexpr double kCyclesPerMicrosecond = 3000;
-constexpr double kBlockCycles = 800, kProductCycles = 250, kTileCycles = 20, kBarrierCycles = 6000;
-constexpr double kCopyCycles = 0.2, kTransposeCycles = 0.45, kGatherCycles = 1.5;  // to pack an element
-// To wait for an element of the caller's, and for the start of a run of them. Multiplying hides most of it.
-constexpr double kFetchCycles = 0.8, kRunCycles = 60, kHiddenShare = 0.75;
-
-double product_of(const Sizes& sizes) { return std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies<>()); }
 
 int dim_of(Role role, Index index) {
   return int(std::find(kIndexOf[role], kIndexOf[role] + kViewRank, index) - kIndexOf[role]);
@@ -58,90 +47,6 @@ double block_bytes(const Schedule& schedule) {
   return elements * element_bytes(schedule.real) + spans * sizeof(Span) / 4;  // most of the table is never touched
 }
 
-// To bring one block of an operand in, or to send it out.
-struct Moving {
-  double packing, waiting;
-};
-Moving moving(const Schedule& schedule, Role role) {
-  const Operand& operand = schedule.operands[role];
-  const Sizes sizes = schedule.block(role);
-  int64_t run = 1;
-  for (const int dim : operand.order)
-    if (std::abs(operand.strides[dim]) == run) run *= sizes[dim];
-  const int inner = operand.packed_order[0];
-  const double copying = std::min(run, sizes[inner]) < 4 && operand.order[0] != inner ? kGatherCycles
-                         : operand.order[0] == inner                                  ? kCopyCycles
-                                                                                      : kTransposeCycles;
-  const double elements = product_of(sizes), floats = elements * element_bytes(schedule.real) / 4;
-  return {operand.packed ? floats * copying : 0,
-          floats * kFetchCycles + elements * (run > 1 ? knob('u', kRunCycles) / double(run) : 1)};
-}
-
-// The matrix products of one block.
-struct Multiplying {
-  double steps, cycles;
-};
-Multiplying multiplying(const Schedule& schedule) {
-  const int64_t* sizes = schedule.sizes;
-  const bool writes_filter = schedule.c == kFilter, folds = schedule.lanes == Lanes::kTaps;
-  double terms = double(sizes[kBatch]) * double(sizes[kGroup]) * double(sizes[kIn]) * double(sizes[kOut]);
-  double products = 1, rows = double(writes_filter ? sizes[folds ? kOut : kIn] : sizes[kBatch]);
-  auto lanes = double(sizes[schedule.lane_index]);
-  double depth = double(sizes[writes_filter ? kBatch : kIn]);
-  for (int axis = 0; axis < kSpatialRank; ++axis) {
-    const CutAxis& cut = schedule.axes[axis];
-    const auto pixels = double(sizes[kPixelD + axis]), taps = double(sizes[kTapD + axis]);
-    const double phases = cut.transposed ? std::min(pixels, double(cut.axis.stride)) : 1;
-    const double borders = (schedule.span_count[axis] - phases) / double(schedule.pieces[kPixelD + axis]);
-    const double spans = cut.cut == Cut::kByOutput ? phases + borders : cut.cut == Cut::kByTap ? taps : 1;
-    const double pairs = pixels * taps * schedule.live_fraction[axis];
-    const bool in_lanes =
-        folds && axis == kLastAxis && (writes_filter ? cut.axis.dilation == 1 : cut.cut == Cut::kByInput);
-    const double span_taps =
-        cut.cut == Cut::kByTap ? 1 : std::max(1.0, cut.cut == Cut::kByInput ? taps : pairs / pixels);
-    const double span_pixels = std::max(1.0, pairs / spans / span_taps);
-    terms *= pairs, products *= spans;
-    (writes_filter ? depth : rows) *= span_pixels;
-    if (in_lanes) {
-      lanes *= span_taps;
-    } else if (!writes_filter || !folds) {
-      (writes_filter ? rows : depth) *= span_taps;
-    }
-  }
-  const double vectors = std::ceil(lanes / schedule.width()), panels = std::ceil(vectors / tile_vectors(schedule.set));
-  const double tile_width = vectors / panels, tile_height = rows / std::ceil(rows / kTileRows);
-  const double loads = tile_width + tile_height * (schedule.lanes == Lanes::kGroups ? tile_width : 1);
-  const double multiplies = tile_width * tile_height * (schedule.set == InstructionSet::kBaseline ? 1.7 : 1);
-  // Two loads and two multiply-adds a cycle; a multiply-add waits four for the one before; B comes from further away.
-  const double step = std::max({multiplies / 2, loads / 2, 4.0, tile_width * vector_bytes(schedule.set) / 32});
-  const double steps = terms / lanes * panels / tile_height;
-  const double tile_cycles = kTileCycles + tile_width * tile_height;
-  const double stretch =
-      schedule.lanes == Lanes::kGroups || writes_filter ? depth : double(std::max(sizes[kIn], sizes[kTapW]));
-  return {steps, steps * (step + 3 / stretch + tile_cycles / std::min<double>(depth, kLongestChain)) +
-                     products * kProductCycles};
-}
-
-// Until the last thread is done.
-double cycles(const Schedule& schedule, int threads) {
-  const auto splits = double(schedule.splits), shared = schedule.shares_splits ? splits : 1;
-  const double items = double(schedule.count_blocks(false)) * shared, own_items = std::ceil(items / threads);
-  const double blocks = own_items * double(schedule.count_blocks(true)) / shared;
-  double filter_uses = 1;
-  if (schedule.keeps_filter())
-    filter_uses = std::min(own_items, items / shared / double(schedule.pieces[kGroup] * schedule.pieces[kOut]));
-  const Moving a = moving(schedule, schedule.a), b = moving(schedule, schedule.b), c = moving(schedule, schedule.c);
-  const double products = blocks * multiplying(schedule).cycles;
-  const double packing =
-      blocks * (kBlockCycles + a.packing + b.packing / filter_uses) + own_items * c.packing * splits / shared;
-  // Nothing hides the wait for the first block.
-  const double first_wait = a.waiting + b.waiting;
-  const double waiting = blocks * (a.waiting + b.waiting / filter_uses) + own_items * c.waiting - first_wait;
-  const double sharing = schedule.shares_splits ? 2 * (kBarrierCycles + own_items * c.waiting) : 0;
-  const double joining = threads > 1 && items > 1 ? kBarrierCycles : 0;
-  return first_wait + products + packing + waiting - kHiddenShare * std::min(waiting, products) + sharing + joining;
-}
-
 void set_pieces(Schedule& schedule, int index, int64_t pieces) {
   const int64_t granule = schedule.granules[index], units = ceil_div(schedule.extents[index], granule);
   schedule.pieces[index] = std::min(pieces, units);
@@ -151,7 +56,7 @@ void set_pieces(Schedule& schedule, int index, int64_t pieces) {
 // Halves the allowed index that lowers measure() at the least cost. Returns whether there was one.
 template <class Allowed, class Measure>
 bool halve(Schedule& schedule, int threads, const Allowed& allowed, const Measure& measure) {
-  const double old_measure = measure(), old_cycles = cycles(schedule, threads);
+  const double old_measure = measure(), old_cycles = schedule.cycles(threads);
   int best = -1;
   double best_price = 0;
   for (int index = 0; index < kIndices; ++index) {
@@ -160,7 +65,7 @@ bool halve(Schedule& schedule, int threads, const Allowed& allowed, const Measur
     set_pieces(schedule, index, 2 * pieces);
     const double gain = std::max(1 - measure() / old_measure, 1e-9);
     // The constant settles near ties in favour of the larger gain.
-    const double loss = cycles(schedule, threads) / old_cycles - 1 + 1e-3, price = loss > 0 ? loss / gain : loss;
+    const double loss = schedule.cycles(threads) / old_cycles - 1 + 1e-3, price = loss > 0 ? loss / gain : loss;
     if (best < 0 || price < best_price) best = index, best_price = price;
     schedule.pieces[index] = pieces, schedule.sizes[index] = size;
   }
@@ -350,7 +255,7 @@ void Schedule::share_among(int threads) {
   };
   if (threads == 1) return;
   const Schedule alone = *this;
-  double least = cycles(alone, 1);
+  double least = alone.cycles(1);
   for (const bool shares : {false, true}) {
     if (shares && splits == 1) break;
     Schedule trial = alone;
@@ -358,17 +263,11 @@ void Schedule::share_among(int threads) {
     auto items = [&] { return double(trial.count_blocks(false)) * double(shares ? splits : 1); };
     do {
       // A thread that falls behind holds the others up for part of an item.
-      const double now = cycles(trial, threads) * (1 + knob('e', 15) / 100 * std::min(1.0, threads / items()));
+      const double now = trial.cycles(threads) * (1 + knob('e', 15) / 100 * std::min(1.0, threads / items()));
       if (now < least) least = now, *this = trial;
     } while (items() < kEnoughTasks * threads && halve(trial, threads, changes_no_sum, [&] { return 1 / items(); }));
   }
 }
-
-double Schedule::microseconds() const {
-  return cycles(*this, 1) / kCyclesPerMicrosecond * (lanes == Lanes::kTaps ? 1.15 : 1);
-}
-
-double Schedule::steps() const { return multiplying(*this).steps; }
 
 int64_t Schedule::count_blocks(bool summed) const {
   int64_t count = 1;

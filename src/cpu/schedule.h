@@ -15,7 +15,8 @@ enum Index { kBatch, kPixelD, kPixelH, kPixelW, kTapD, kTapH, kTapW, kGroup, kIn
 enum Role { kImage, kFilter, kResult, kRoles };
 
 // The index along each axis of an operand's views. The image's spatial axes follow both the pixel and the tap.
-constexpr int kGroupDim = 4, kChannelDim = 5;
+constexpr int kLastAxis = kSpatialRank - 1;
+constexpr int kWidthDim = 3, kGroupDim = 4, kChannelDim = 5;
 constexpr Index kIndexOf[kRoles][kViewRank] = {{kBatch, kPixelD, kPixelH, kPixelW, kGroup, kIn},
                                                {kOut, kTapD, kTapH, kTapW, kGroup, kIn},
                                                {kBatch, kPixelD, kPixelH, kPixelW, kGroup, kOut}};
@@ -49,7 +50,9 @@ struct Schedule {
   // Cuts more of the kept indices, which changes no result, until the threads have even shares.
   void share_among(int threads);
 
-  double microseconds() const;
+  // Until the last thread is done.
+  double cycles(int threads) const;
+  double microseconds() const;  // on one thread
   // About how many steps of depth the micro-kernel takes in a block, over all tiles.
   double steps() const;
 

@@ -2,6 +2,8 @@
 // from the micro-kernel.
 #pragma once
 #include <array>
+#include <functional>
+#include <numeric>
 
 #include "core/activation.h"
 #include "cpu/knob.h"
@@ -13,6 +15,10 @@ namespace convprim::cpu {
 // A tensor's five axes, and the groups as an axis of their own.
 constexpr int kViewRank = 6;
 using Sizes = std::array<int64_t, kViewRank>;
+
+inline double product_of(const Sizes& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies<>());
+}
 
 struct View {
   char* data = nullptr;
