@@ -1,0 +1,109 @@
+// The Hopper kernels for float data, at the edges of their tiles, patches and phases.
+#include <cfloat>
+#include <cmath>
+
+#include "harness/harness.h"
+#include "implicit_gemm/float/pixel_map.h"
+
+namespace {
+
+constexpr const char* kKernels = "implicit_gemm.float";
+
+void check_both_maths(Device& device, std::initializer_list<const char*> cases) {
+  Coverage coverage;
+  for (const Case c : cases)
+    for (const char* math : {"math=tf32", "math=default"}) coverage += check(device, c.with(math), kKernels);
+  expect_every_solver_ran(coverage, kKernels);
+}
+
+// Runs every kernel on the convolution's own values.
+void expect_within(const Convolution& convolution, const Values& exact, const Tolerance& tolerance) {
+  for (const Route& route : routes_of(convolution, kKernels)) {
+    INFO(route.text());
+    ok(convolution.run(route));
+    CHECK(convolution.output().mismatch(exact, tolerance) == "");
+  }
+}
+
+}  // namespace
+
+TEST_CASE("a run of pixels stays within its planned span", "[float_gemm][host]") {
+  Random random(1);
+  for (int trial = 0; trial < 300; ++trial) {
+    convprim::Axis axes[convprim::kSpatialRank];
+    for (convprim::Axis& axis : axes)
+      if (!random.one_in(3)) axis = {random.between(1, 9), random.between(1, 9), 1, random.between(1, 3)};
+    const int images = int(random.between(1, 3)), run = random.pick({4, 32, 192});
+    const convprim::float_gemm::PixelMap map(axes, images);
+    const int64_t slack = map.slack(images > 1), span = map.span(run, images > 1);
+    int outside = 0;
+    for (int index = 0; index < map.pixels; ++index) {
+      const int distance = map.home(map.pixel(index)) - map.home(map.pixel(index / run * run));
+      outside += int(distance < -slack || distance > span + slack);
+    }
+    CHECK(outside == 0);
+  }
+}
+
+GPU_TEST("float kernels read planes where they lie", "[float_gemm][planes]") {
+  check_both_maths(device,
+                   {"n=3 c=64 k=128 size=14x14 filter=3 pad=1", "n=2 c=40 k=136 size=10x12 filter=3",
+                    "n=1 c=32 k=32 size=6x300 filter=3 pad=1", "n=5 c=80 k=264 size=8x8", "n=2 c=272 k=48 size=12x12",
+                    "n=2 c=96 k=64 groups=2 size=12x10 filter=5 pad=2 flip", "n=2 c=32 k=32 size=4x6x10 filter=3 pad=1",
+                    "n=2 c=32 k=48 size=700 filter=7 dilation=5 pad=15", "n=3 c=16 k=16 size=6x6 filter=3 pad=4",
+                    "n=40 c=32 k=32 size=2x2 filter=3 pad=1"});
+}
+
+GPU_TEST("float kernels follow strides and dilations", "[float_gemm][strides]") {
+  check_both_maths(
+      device,
+      {"n=3 c=48 k=64 size=20x20 filter=3 stride=2 pad=1", "n=2 c=32 k=32 size=15x13 filter=3 stride=2",
+       "n=4 c=32 k=80 size=12x12 stride=2", "n=2 c=32 k=32 size=16x16 filter=4 stride=2 pad=1",
+       "n=2 c=16 k=24 size=17x20 filter=2x5 stride=4x3 dilation=1x2 pad=0x3",
+       "n=2 c=32 k=32 size=33x33 filter=3 dilation=12 pad=12", "n=1 c=32 k=32 size=8x8 filter=3 dilation=200 pad=200",
+       "n=2 c=32 k=32 size=600 filter=3 stride=2 pad=1"});
+}
+
+GPU_TEST("float kernels copy other layouts and apply the epilogue", "[float_gemm][layouts]") {
+  check_both_maths(
+      device, {"n=9 c=72 k=136 size=7x7 filter=3 pad=1 alpha=2 beta=-0.5",
+               "layout=nhwc n=3 c=64 k=128 size=9x11 filter=3 pad=1",
+               "layout=nhwc n=3 c=58 k=77 size=9x11 filter=3 stride=2 beta=1",
+               "layout=nchw,shift1 n=2 c=32 k=32 size=8x8 filter=3", "layout=nhwc n=2 c=96 k=160 groups=2 size=12x12",
+               "n=1 c=640 k=32 size=6x6 filter=3 pad=1 alpha=0.5 beta=2",
+               "n=40 c=32 k=136 size=28x28 bias z=nchw beta=1 activation=relu",
+               "n=2 c=32 k=72 size=12x12 filter=3 bias activation=gelu"});
+}
+
+GPU_TEST("float kernels take random layers", "[float_gemm][random]") {
+  const auto as_float = [](Case& c, Random&) {
+    if (c.type != kFloat) c.math = c.type == CONVPRIM_DATA_HALF ? CONVPRIM_MATH_TF32 : CONVPRIM_MATH_DEFAULT;
+    c.type = kFloat, c.float_dw = false;
+    return c.math != CONVPRIM_MATH_STRICT && std::min(c.c, c.k) >= 16 * c.groups;
+  };
+  const Sweep options{60, {Family::kDense, Family::kPointwise, Family::kSequence, Family::kVolume}, kKernels, as_float};
+  expect_every_solver_ran(sweep(device, options), kKernels);
+}
+
+GPU_TEST("split products keep the largest floats finite", "[float_gemm][numbers]") {
+  for (const bool in_filter : {false, true}) {
+    Convolution convolution(device, "pass=forward c=16 k=16 size=4x4");
+    const double x = in_filter ? 0x1p-6 : FLT_MAX, w = in_filter ? FLT_MAX : 0x1p-6;
+    convolution.x.write(Values(convolution.x.dims(), x));
+    convolution.w.write(Values(convolution.w.dims(), w));
+    expect_within(convolution, Values(convolution.y.dims(), 16 * x * w), {0, 5e-6});
+  }
+}
+
+GPU_TEST("split products do not drift on positive terms", "[float_gemm][numbers]") {
+  Random random(2);
+  for (const Case c : {"pass=filter n=100 c=16 k=16 size=64x64", "pass=forward c=4096 k=16 size=4x4 filter=3"}) {
+    Convolution convolution(device, c);
+    for (DeviceTensor* tensor : {&convolution.x, &convolution.w, &convolution.y}) {
+      Values values = random_values(tensor->dims(), Data::kReals, kFloat, random);
+      for (double& value : values.data) value = std::abs(value);
+      tensor->write(values);
+    }
+    expect_within(convolution, convolution.expected().exact, {0, 5e-6});
+  }
+}
