@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kMaxThreads)
         const int slab_first = first_bundle * gather.bundle_inputs, skipped = chunk * gather.chunk_units * kUnitBytes / int(sizeof(T));
         const int channels = min(min(gather.slab_inputs, gather.inputs - slab_first) - skipped, gather.patch_units * kUnitBytes / int(sizeof(T)));
         const T* from = input + (slab_first + skipped) * gather.patch.strides.channel;
-        PatchLoader<Format>(gather.patch, tile, from, channels, gather.patch_units, patch).start();
+        PatchLoader<Format, 32>(gather.patch, tile, from, channels, gather.patch_units, patch).start();
         if (chunk == 0) fill_row_table(gather, tile, table);
         wait_for_patches();
       }

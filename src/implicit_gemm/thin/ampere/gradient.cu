@@ -49,20 +49,20 @@ struct StepReader {
   // The element of its tile that a lane's sums d[2 half] and d[2 half + 1] belong to.
   static DEVICE int window_element(int lane, int half) { return kFloat ? lane / 4 * 2 + half : lane / 4 + 8 * half; }
 
-  static DEVICE void read_window(uint32_t (&a)[4], const char* unit, Slots slots) {
+  static DEVICE void read_window(uint32_t (&a)[4], uint32_t unit, Slots slots) {
     if constexpr (kFloat) {
-      const auto low = *reinterpret_cast<const uint2*>(unit + slots.at[0]);
-      const auto high = *reinterpret_cast<const uint2*>(unit + slots.at[1]);
+      const auto low = read_shared<uint2>(unit + slots.at[0]);
+      const auto high = read_shared<uint2>(unit + slots.at[1]);
       a[0] = low.x, a[1] = low.y, a[2] = high.x, a[3] = high.y;
     } else {
-      load_matrices<true>(a, shared_address(unit + slots.at[0]));
+      load_matrices<true>(a, unit + slots.at[0]);
     }
   }
-  static DEVICE void read_plain(uint32_t (&b)[2], const char* unit) {
+  static DEVICE void read_plain(uint32_t (&b)[2], uint32_t unit) {
     if constexpr (kFloat) {
-      b[0] = *reinterpret_cast<const uint32_t*>(unit), b[1] = *reinterpret_cast<const uint32_t*>(unit + kUnitBytes);
+      b[0] = read_shared<uint32_t>(unit), b[1] = read_shared<uint32_t>(unit + kUnitBytes);
     } else {
-      load_matrices<true>(b, shared_address(unit));
+      load_matrices<true>(b, unit);
     }
   }
 };
@@ -73,8 +73,8 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
   using Reader = StepReader<Format>;
   constexpr int kUnitElements = kUnitBytes / sizeof(typename Format::Element);
   const Patch &window = gradient.patches[0], &plain = gradient.patches[1];
-  const char* shared = shared_memory();
-  const char* units[kMaxWarpTiles];
+  const uint32_t shared = kept(shared_address(shared_memory()));
+  uint32_t units[kMaxWarpTiles];
 #pragma unroll
   for (int i = 0; i < kMaxWarpTiles; ++i) {
     int jump = share.window_element / kUnitElements + i * Reader::kTileUnits + Reader::window_unit(lane);
@@ -83,12 +83,12 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
                Reader::window_byte(lane);
   }
   const int first_unit = (share.bundle * gradient.bundle_channels[1] + share.plain_channel) / kUnitElements;
-  const char* channels = shared + gradient.starts[1] + Reader::plain_byte(lane) +
+  const uint32_t channels = shared + gradient.starts[1] + Reader::plain_byte(lane) +
                          (first_unit + (Reader::kFloat ? lane / 16 : 0)) * plain.plane_bytes();
   const int tile_bytes = kPlainTile / kUnitElements * plain.plane_bytes();
-  const int* slots = reinterpret_cast<const int*>(shared) + Reader::window_pixel(lane);
+  const uint32_t slots = shared + Reader::window_pixel(lane) * 4;
   int pixel = member * Reader::kPixels;
-  auto next = *reinterpret_cast<const typename Reader::Slots*>(slots + min(pixel, gradient.rows));
+  auto next = read_shared<typename Reader::Slots>(slots + min(pixel, gradient.rows) * 4);
 #pragma unroll 1
   while (pixel < gradient.rows) {
     typename Format::template Fragment<4> a[kMaxWarpTiles];
@@ -99,7 +99,7 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
       if (i == 0 || i < gradient.window_tiles) Reader::read_window(a[i].words, units[i], next);
     }
     pixel += gradient.team_warps * Reader::kPixels;
-    next = *reinterpret_cast<const typename Reader::Slots*>(slots + min(pixel, gradient.rows));
+    next = read_shared<typename Reader::Slots>(slots + min(pixel, gradient.rows) * 4);
 #pragma unroll
     for (auto& fragment : b) fragment.prepare(false);
 #pragma unroll
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       const Patch& patch = gradient.patches[side];
       const T* from = (side == 0 ? window : plain) + (first + skipped) * patch.strides.channel;
       auto* to = reinterpret_cast<Unit*>(shared + gradient.starts[side]);
-      PatchLoader<Format>(patch, tile, from, channels, gradient.units[side], to).start();
+      PatchLoader<Format, 16>(patch, tile, from, channels, gradient.units[side], to).start();
     }
     wait_for_patches();
     multiply_tile<Format>(sums, gradient, share, member, lane);

@@ -17,7 +17,19 @@ DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
-template <class Format>
+// Hides how an address was made, or the compiler saves a register by making it again in every step of a mainloop.
+DEVICE uint32_t kept(uint32_t address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+template <class Value>
+DEVICE Value read_shared(uint32_t address) {
+  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+}
+
+// A thread has up to kRegisters words on their way at once.
+template <class Format, int kRegisters>
 class PatchLoader {
   using T = typename Format::Element;
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
@@ -152,7 +164,7 @@ class PatchLoader {
   template <int kRun>
   DEVICE void transpose_runs() const {
     constexpr int kUnits = kItemSlots / kRun;
-    constexpr int kBatch = sizeof(T) * kRun == 2 ? 1 : 2;  // 32 registers
+    constexpr int kBatch = sizeof(T) * kRun == 2 ? 1 : kRegisters / 16;
     const int bits = patch_.lane_bits;
     const int items = plane_items() * ceil_div((units_ - 1 >> bits) + 1, kUnits) << bits;
 #pragma unroll 1
@@ -207,7 +219,7 @@ class PatchLoader {
 
   // An item is one point, with all its units.
   DEVICE void gather_folded() const {
-    constexpr int kBatch = 4;
+    constexpr int kBatch = kRegisters / 8;
     const int items = plane_items();
 #pragma unroll 1
     for (int first = int(threadIdx.x); first < items; first += kBatch * int(blockDim.x)) {
