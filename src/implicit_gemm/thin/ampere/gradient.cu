@@ -89,10 +89,11 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
   const uint32_t slots = shared + Reader::window_pixel(lane) * 4;
   int pixel = member * Reader::kPixels;
   auto next = read_shared<typename Reader::Slots>(slots + min(pixel, gradient.rows) * 4);
+  // Left unset, the fragments that a narrow strip never reads would hold their registers through the loaders.
+  typename Format::template Fragment<4> a[kMaxWarpTiles] = {};
+  typename Format::template Fragment<2> b[kMaxWarpTiles] = {};
 #pragma unroll 1
   while (pixel < gradient.rows) {
-    typename Format::template Fragment<4> a[kMaxWarpTiles];
-    typename Format::template Fragment<2> b[kMaxWarpTiles];
 #pragma unroll
     for (int i = 0; i < kMaxWarpTiles; ++i) {
       if (i == 0 || i < gradient.plain_tiles) Reader::read_plain(b[i].words, channels + i * tile_bytes + pixel * kUnitBytes);

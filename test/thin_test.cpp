@@ -1,0 +1,52 @@
+// The patch kernels for layers with few channels to a group.
+#include "harness/harness.h"
+
+namespace {
+
+const std::string kSolver = "implicit_gemm.thin";
+
+const char* const kLayers[] = {
+    // Folded channels; backward-data in stride phases.
+    "n=3 c=3 k=64 size=40x56 filter=7 stride=2 pad=3",
+    "n=2 c=3 k=96 size=47x51 filter=11 stride=4",
+    "n=2 c=3 k=40 size=32x48 filter=16 stride=16",
+    "n=2 c=1 k=72 size=3001 filter=10 stride=5",
+    "c=3 k=32 size=5x20x24 filter=3x7x7 stride=2 pad=1x3x3 flip",
+    "n=5 c=6 k=16 size=14x14 filter=5 dilation=2 pad=4",
+    // Few outputs, with channels in chunks; the filter gradient mirrored.
+    "c=200 k=3 size=40x44 filter=3 pad=1",
+    "c=64 k=1 size=21x33 filter=5x3 dilation=1x3 pad=0x2 after=3x0",
+    // Bundles of groups, and slabs that end early.
+    "n=2 c=40 k=40 groups=10 size=28x28 filter=3 pad=1",
+    "n=9 c=80 k=80 groups=5 size=14x14 filter=3 pad=1",
+    "n=2 c=72 k=144 groups=3 size=27x28 filter=3 stride=2 pad=1",
+    "c=15 k=10 groups=5 size=9x70 filter=1x4 stride=1x3",
+    // Channels that fill no whole unit, and phases with no taps.
+    "n=2 c=58 k=58 size=13x28 filter=3 pad=1",
+    "c=32 k=32 size=9x12x20 filter=3 pad=1",
+    "n=2 c=9 k=24 size=23x30 filter=2x1 stride=3 pad=4",
+};
+
+}  // namespace
+
+GPU_TEST("thin layers in every format and layout", "[thin]") {
+  for (const Case c : kLayers)
+    for (const char* type : {"type=bfloat16", "type=half", "math=tf32", "math=default"})
+      for (const char* layout : {"layout=nchw", "layout=nhwc"})
+        CHECK(check(device, c.with(type).with(layout), kSolver).count() >= 3);
+}
+
+GPU_TEST("thin layers with epilogues and awkward tensors", "[thin]") {
+  const char* const variations[] = {"type=bfloat16 layout=nhwc bias activation=leaky parameter=0.25 alpha=2",
+                                    "math=tf32 layout=nchw float_bias activation=silu z=nchw beta=1",
+                                    "type=half layout=nhwc,shift1 alpha=0.5 beta=-1",
+                                    "type=bfloat16 x=nchw,gap8 y=nhwc,gap8 w=odd float_dw pass=filter"};
+  for (const Case c : kLayers)
+    for (const char* variation : variations) CHECK(check(device, c.with(variation), kSolver).count() > 0);
+}
+
+GPU_TEST("thin kernels on random cases", "[thin]") {
+  const std::vector families = {Family::kThin, Family::kSmallGroups, Family::kSequence, Family::kVolume,
+                                Family::kAnything};
+  expect_every_solver_ran(sweep(device, {200, families, kSolver}), kSolver);
+}
