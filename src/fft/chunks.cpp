@@ -2,26 +2,33 @@
 
 namespace convprim::fft {
 
-bool shrink(Extent& chunk, Pass pass) {
+bool shrink(const Extent& whole, Extent& chunk, Pass pass) {
   // Groups share nothing, and tiles share only the filter's spectrum, so cutting either repeats no transform. Fewer
   // tiles than this would leave the product too thin.
-  constexpr int64_t kEnoughTiles = 128, kAlignment = 16;
-  int64_t* index = pass == Pass::kBackwardFilter ? &chunk.k : &chunk.m;
+  constexpr int64_t kEnoughTiles = 128;
+  int64_t Extent::*index = pass == Pass::kBackwardFilter ? &Extent::k : &Extent::m;
   if (chunk.groups > 1) {
-    index = &chunk.groups;
-  } else if (*index <= kEnoughTiles) {
-    for (int64_t* other : {&chunk.n, &chunk.m, &chunk.k})
-      if (*other > *index) index = other;
+    index = &Extent::groups;
+  } else if (chunk.*index <= kEnoughTiles) {
+    for (int64_t Extent::*other : {&Extent::n, &Extent::m, &Extent::k})
+      if (chunk.*other > chunk.*index) index = other;
   }
-  if (*index == 1) return false;
-  *index = round_up(ceil_div(*index, 2), *index > kAlignment ? kAlignment : 1);
+  if (chunk.*index == 1) return false;
+  const int64_t parts = ceil_div(whole.*index, chunk.*index), even = ceil_div(whole.*index, parts + ceil_div(parts, 3));
+  // Whole tiles of the product, or else whole vectors, if that is still smaller.
+  for (const int64_t multiple : {64, 16, 1}) {
+    if (round_up(even, multiple) >= chunk.*index) continue;
+    chunk.*index = round_up(even, multiple);
+    break;
+  }
   return true;
 }
 
 ChunkCounts::ChunkCounts(const Extent& whole, const Extent& chunk) {
   const auto groups = double(ceil_div(whole.groups, chunk.groups)), m = double(ceil_div(whole.m, chunk.m)),
              n = double(ceil_div(whole.n, chunk.n)), k = double(ceil_div(whole.k, chunk.k));
-  signal_repeats = m * k > 1 ? n : 1;
+  mean = {ceil_div(whole.groups, int64_t(groups)), ceil_div(whole.m, int64_t(m)), ceil_div(whole.n, int64_t(n)), ceil_div(whole.k, int64_t(k))};
+signal_repeats = m * k > 1 ? n : 1;
   kernel_repeats = k > 1 ? m : 1;
   results = groups * m * n;
   products = results * k;

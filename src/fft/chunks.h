@@ -17,14 +17,15 @@ inline bool is_deep(const Extent& size) {
   return std::min({size.m * size.n, size.m * size.k, size.n * size.k}) > kSmallMatrix;
 }
 
-// Halves the index whose cut costs least. False if the chunk is a single plane.
-bool shrink(Extent& chunk, Pass pass);
+// Cuts the index that costs least to cut into more parts. False if the chunk is a single plane.
+bool shrink(const Extent& whole, Extent& chunk, Pass pass);
 
 // How much work a way of chunking leads to.
 struct ChunkCounts {
   ChunkCounts(const Extent& whole, const Extent& chunk);
 
-  double products, signals, kernels, results;  // calls
+  Extent mean;
+double products, signals, kernels, results;  // calls
   double signal_repeats, kernel_repeats;       // how often each plane is transformed
 };
 
@@ -81,7 +82,7 @@ Choice fit_chunks(const Tiling& tiling, Pass pass, size_t limit, const Budget& b
   choice.workspace = bytes(choice.chunk);
   choice.least_workspace = std::min(choice.workspace, bytes(Extent{1, 1, 1, 1}) + budget.floor);
   const double allowed = std::max(std::min(double(limit), wanted), choice.least_workspace);
-  while (choice.workspace > allowed && shrink(choice.chunk, pass)) choice.workspace = bytes(choice.chunk);
+  while (choice.workspace > allowed && shrink(whole, choice.chunk, pass)) choice.workspace = bytes(choice.chunk);
   choice.workspace = std::max(choice.workspace, choice.least_workspace);
   return choice;
 }

@@ -187,8 +187,8 @@ double estimate(const Problem& problem, const Choice& choice, const Layout& layo
   constexpr double kElement = 0.6;  // an element moved between a tensor and a lane
   constexpr double kProduct = 1.1;  // a complex multiply-add of vectors
   constexpr double kPlane = 40, kCall = 300, kTwiddle = 40;
-  const Extent &whole = choice.tiling.extent, &chunk = choice.chunk;
-  const ChunkCounts counts(whole, chunk);
+  const ChunkCounts counts(choice.tiling.extent, choice.chunk);
+const Extent &whole = choice.tiling.extent, &chunk = counts.mean;
   const double vectors = counts.signals * layout.vectors(chunk.groups, chunk.m, chunk.k) +
                          counts.kernels * layout.vectors(chunk.groups, chunk.n, chunk.k) +
                          counts.results * layout.vectors(chunk.groups, chunk.m, chunk.n);

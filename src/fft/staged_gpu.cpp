@@ -6,6 +6,7 @@
 #include "fft/butterfly.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
+#include "fft/tune.h"
 #include "runtime/cublas.h"
 #include "runtime/cufft.h"
 
@@ -165,8 +166,8 @@ double product_microseconds(const Method& method, const DeviceFacts& device, con
 double estimate(const Request& request, const Lowering& lowering, const Method& method, const Choice& choice) {
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
-  const Extent& chunk = choice.chunk;
-  const ChunkCounts counts(choice.tiling.extent, chunk);
+  const ChunkCounts counts(choice.tiling.extent, choice.chunk);
+const Extent& chunk = counts.mean;
   auto transforms = [&](double calls, double repeats, const Tensor& tensor, int64_t rows, int64_t columns) {
     const double planes = method.planes(chunk.groups, rows, columns),
                  spectrum = planes * method.points * method.point_bytes();
@@ -198,10 +199,12 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
       const std::array<double, 4> parts = method.parts(chunk);
       return parts[0] + parts[1] + parts[2] + parts[3];
     };
-    choices.push_back(fit_chunks(tiling, problem.pass, request.workspace_limit, kBudget, method.point_bytes(), bytes));
+    Budget budget = kBudget;
+    budget.ample = tune("AMPLE", 256) * 1e6;
+    choices.push_back(fit_chunks(tiling, problem.pass, request.workspace_limit, budget, method.point_bytes(), bytes));
     choices.back().microseconds = estimate(request, lowering, method, choices.back());
   }
-  keep_best(choices, request.workspace_limit, 1);
+  keep_best(choices, request.workspace_limit, uses_cufft ? 1 : tune("KEEP", 1));
   for (const Choice& choice : choices) {
     const Method method(request, lowering, choice.tiling, uses_cufft);
     auto run = [problem, lowering, choice, method](const Buffers& buffers, Context& context) {
@@ -211,7 +214,8 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
       const GpuSteps steps(context, operands, choice, lowering.fold, method, buffers.workspace);
       run_chunks(choice.tiling.extent, choice.chunk, steps);
     };
-    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run});
+    plans.push_back({tiling_name(lowering, choice.tiling), choice.microseconds,
+                     size_t(choice.workspace), size_t(choice.least_workspace), run});
   }
   return !choices.empty() ? nullptr : uses_cufft ? kTooLarge : kTooLargeForShared;
 }
@@ -231,7 +235,7 @@ Refusal plan_shared(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kCufft({"fft.cufft", Algorithm::kFft, Processor::kGpu, plan_cufft});
-const Registration kShared({"fft.shared", Algorithm::kFft, Processor::kGpu, plan_shared});
+const Registration kShared({"fft.shared", Algorithm::kFft, Processor::kGpu, with_variants<plan_shared>});
 
 }  // namespace
 }  // namespace convprim::fft

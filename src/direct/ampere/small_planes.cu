@@ -1,0 +1,248 @@
+// Depthwise forward and backward-data on channels-first planes of at most 64 pixels. Most taps of a large filter meet
+// only padding there, so a channel is better seen as one dense matrix from its input pixels to its output pixels.
+//
+// A block owns 8 neighbouring channels of 32 images, which are whole vectors of each image, and a warp owns a channel.
+// Shared memory holds the planes, their sums, and each channel's weights by the distance between two pixels, from which
+// a warp gathers its matrix. TF32 holds 16-bit data exactly, and float takes three products.
+#include <algorithm>
+#include <cmath>
+
+#include "core/solver.h"
+#include "gpu/ampere/async_copy.cuh"
+#include "gpu/ampere/mma.cuh"
+#include "runtime/launch.h"
+
+namespace convprim::direct {
+namespace {
+
+constexpr int kChannels = 8, kThreads = 32 * kChannels, kImageTiles = 2, kImages = 16 * kImageTiles;
+constexpr int kMostPixels = 64, kPixelTiles = kMostPixels / 8;
+
+// The planes that are read, or those that are written.
+struct Side {
+  int pixels, image_stride;
+  int pitch;                     // between images in shared memory, in bytes
+  int16_t places[kMostPixels];  // those of two pixels add up to the index of the weight between them
+};
+
+struct Job {
+  Side in, out;
+  int batch, channels, distances;
+  Divisor channel_blocks, spans[kSpatialRank], dilations[kSpatialRank];
+  int first_distance[kSpatialRank], taps[kSpatialRank], tap_strides[kSpatialRank], filter_stride;
+
+  HOST_DEVICE int sums_start() const { return kImages * in.pitch; }
+  HOST_DEVICE int weights_start() const { return sums_start() + kImages * out.pitch; }
+  int shared_bytes() const { return weights_start() + kChannels * distances * int(sizeof(float)); }
+};
+
+template <class T>
+DEVICE float weight_at(const Job& job, const T* filter, int index) {
+  bool is_tap = true;
+  int offset = 0;
+#pragma unroll
+  for (int axis = kSpatialRank - 1; axis >= 0; --axis) {
+    const int distance = job.spans[axis].peel(index) + job.first_distance[axis];
+    int tap = max(distance, 0);
+    const int rest = job.dilations[axis].peel(tap);
+    is_tap = is_tap && distance >= 0 && rest == 0 && tap < job.taps[axis];
+    offset += min(tap, job.taps[axis] - 1) * job.tap_strides[axis];
+  }
+  const auto weight = float(filter[offset]);
+  return is_tap ? weight : 0;
+}
+
+DEVICE uint32_t beyond_tf32(uint32_t word) {
+  return __float_as_uint(__uint_as_float(word) - __uint_as_float(word & 0xffffe000));
+}
+
+// `planes` and `sums` are this warp's channel of the first image.
+template <class T>
+DEVICE void multiply(const Job& job, const T* planes, const float* weights, float* sums) {
+  const int lane = int(threadIdx.x % 32), row = lane / 4, word = lane % 4;
+  const int in_pitch = job.in.pitch / int(sizeof(T)), out_pitch = job.out.pitch / int(sizeof(float));
+  const float* columns[kPixelTiles];
+#pragma unroll
+  for (int tile = 0; tile < kPixelTiles; ++tile) columns[tile] = weights + job.out.places[8 * tile + row];
+  float d[kPixelTiles][kImageTiles][4] = {};
+  for (int pixel = word; pixel - word < job.in.pixels; pixel += 8) {
+    uint32_t a[kImageTiles][4], a_rest[kImageTiles][4];
+#pragma unroll
+    for (int i = 0; i < 4 * kImageTiles; ++i) {
+      const int image = i / 4 * 16 + i % 2 * 8 + row, at = pixel + i % 4 / 2 * 4;
+      a[i / 4][i % 4] = at < job.in.pixels ? __float_as_uint(float(planes[image * in_pitch + at])) : 0;
+      a_rest[i / 4][i % 4] = beyond_tf32(a[i / 4][i % 4]);
+    }
+    const int first = job.in.places[pixel], second = job.in.places[pixel + 4];
+#pragma unroll
+    for (int tile = 0; tile < kPixelTiles; ++tile) {
+      if (8 * tile >= job.out.pixels) break;
+      const uint32_t b0 = __float_as_uint(columns[tile][first]), b1 = __float_as_uint(columns[tile][second]);
+#pragma unroll
+      for (int part = 0; part < kImageTiles; ++part) {
+        if constexpr (std::is_same_v<T, float>) {
+          mma<float>(d[tile][part], a_rest[part], b0, b1);
+          mma<float>(d[tile][part], a[part], beyond_tf32(b0), beyond_tf32(b1));
+        }
+        mma<float>(d[tile][part], a[part], b0, b1);
+      }
+    }
+  }
+#pragma unroll
+  for (int tile = 0; tile < kPixelTiles; ++tile)
+#pragma unroll
+    for (int i = 0; i < 4 * kImageTiles; ++i) {
+      const int image = i / 4 * 16 + i % 4 / 2 * 8 + row, pixel = 8 * tile + 2 * word + i % 2;
+      if (pixel < job.out.pixels) sums[image * out_pitch + pixel] = d[tile][i / 4][i % 4];
+    }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    small_planes_kernel(const __grid_constant__ Job job, const T* input, const T* filter, T* output,
+                        const Epilogue<float> epilogue) {
+  constexpr int kVector = kVectorBytes / sizeof(T);
+  extern __shared__ float4 shared_vectors[];
+  char* shared = reinterpret_cast<char*>(shared_vectors);
+  const int warp = int(threadIdx.x / 32), lane = int(threadIdx.x % 32);
+  int first_image = int(blockIdx.x);
+  const int first_channel = job.channel_blocks.peel(first_image) * kChannels;
+  first_image *= kImages;
+  const int channels = min(kChannels, job.channels - first_channel), images = min(kImages, job.batch - first_image);
+
+  for (int image = warp; image < images; image += kChannels) {
+    const T* from = input + (first_image + image) * job.in.image_stride + first_channel * job.in.pixels;
+    for (int at = lane * kVector; at < channels * job.in.pixels; at += 32 * kVector)
+      copy_async<kVectorBytes>(shared_address(shared + image * job.in.pitch + at * sizeof(T)), from + at);
+  }
+  commit_copies();
+  float* weights = reinterpret_cast<float*>(shared + job.weights_start()) + warp * job.distances;
+  filter += (first_channel + min(warp, channels - 1)) * job.filter_stride;
+  constexpr int kInFlight = 8;
+  for (int first = lane; first < job.distances; first += 32 * kInFlight) {
+    float loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = weight_at(job, filter, first + 32 * i);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      if (first + 32 * i < job.distances) weights[first + 32 * i] = loaded[i];
+  }
+  wait_for_copies<0>();
+  __syncthreads();
+
+  // Images and channels past the last hold anything, and so do their sums, which are not stored.
+  multiply(job, reinterpret_cast<const T*>(shared) + warp * job.in.pixels, weights,
+           reinterpret_cast<float*>(shared + job.sums_start()) + warp * job.out.pixels);
+  __syncthreads();
+
+  for (int image = warp; image < images; image += kChannels) {
+    const auto* sums = reinterpret_cast<const float*>(shared + job.sums_start() + image * job.out.pitch);
+    const int start = (first_image + image) * job.out.image_stride + first_channel * job.out.pixels;
+    if (!epilogue.only_scales()) {
+#pragma unroll 1
+      for (int at = lane; at < channels * job.out.pixels; at += 32)
+        output[start + at] = epilogue.finish<T>(sums[at], start + at, first_channel + at / job.out.pixels);
+      continue;
+    }
+    for (int at = lane * kVector; at < channels * job.out.pixels; at += 32 * kVector) {
+      struct alignas(kVectorBytes) Sums {
+        float values[kVector];
+      };
+      const Sums from = *reinterpret_cast<const Sums*>(sums + at);
+      T to[kVector];
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) to[i] = T(epilogue.alpha * from.values[i]);
+      *reinterpret_cast<uint4*>(output + start + at) = bit_cast<uint4>(to);
+    }
+  }
+}
+
+// A step along an axis moves a pixel's place by that axis's step.
+Side side_of(const Tensor& tensor, int element_size, const int64_t (&steps)[kSpatialRank], int64_t first_place) {
+  // An odd number of vectors spreads the rows of a tile over the banks.
+  const int pixels = int(tensor.pixels()), vectors = kChannels * pixels * element_size / kVectorBytes;
+  Side side{pixels, int(tensor.strides[kN]), (vectors | 1) * kVectorBytes, {}};
+  int16_t* place = side.places;
+  for (int d = 0; d < tensor.dims[kD]; ++d)
+    for (int h = 0; h < tensor.dims[kH]; ++h)
+      for (int w = 0; w < tensor.dims[kW]; ++w)
+        *place++ = int16_t(first_place + d * steps[0] + h * steps[1] + w * steps[2]);
+  return side;
+}
+
+int64_t span_of(const Axis& axis) { return axis.input + (axis.output - 1) * axis.stride; }
+
+Job job_of(const Problem& problem) {
+  Job job{};
+  int64_t x_steps[kSpatialRank], y_steps[kSpatialRank], first_y_place = 0, distances = 1;
+  for (int index = kSpatialRank - 1; index >= 0; --index) {
+    const Axis& axis = problem.axes[index];
+    x_steps[index] = distances, y_steps[index] = -axis.stride * distances;
+    first_y_place += (axis.output - 1) * axis.stride * distances;
+    distances *= span_of(axis);
+    job.spans[index] = Divisor(span_of(axis)), job.dilations[index] = Divisor(axis.dilation);
+    job.first_distance[index] = int(axis.pad - (axis.output - 1) * axis.stride);
+    job.taps[index] = int(axis.taps), job.tap_strides[index] = int(problem.w.strides[kD + index]);
+  }
+  const bool forward = problem.pass == Pass::kForward;
+  const int bytes = element_bytes(problem.type()), sum_bytes = sizeof(float);
+  (forward ? job.in : job.out) = side_of(problem.x, forward ? bytes : sum_bytes, x_steps, 0);
+  (forward ? job.out : job.in) = side_of(problem.y, forward ? sum_bytes : bytes, y_steps, first_y_place);
+  job.batch = int(problem.batch()), job.channels = int(problem.channels()), job.distances = int(distances);
+  job.channel_blocks = Divisor(ceil_div(job.channels, kChannels));
+  job.filter_stride = int(problem.w.strides[kN]);
+  return job;
+}
+
+bool has_whole_vectors(const Tensor& tensor, int alignment) {
+  return tensor.is_packed(Layout::kChannelsFirst) && alignment == kVectorBytes &&
+         tensor.dims[kC] * tensor.pixels() * element_bytes(tensor.type) % kVectorBytes == 0;
+}
+
+double estimate(const Problem& problem, const DeviceFacts& device, const Job& job, int blocks) {
+  // Cycles of a multiprocessor: to start and to finish, for a block, and for its product of 8 by 8 pixels.
+  constexpr double kLatencyCycles = 4000, kBlockCycles = 900;
+  const double tile_cycles = problem.type() == DataType::kFloat ? 90 : 35;
+  const double each = ceil_div(blocks, device.multiprocessors);
+  const double tiles = ceil_div(job.in.pixels, 8) * ceil_div(job.out.pixels, 8);
+  return (kLatencyCycles + each * (kBlockCycles + tiles * tile_cycles)) / device.cycles_per_us +
+         problem.bytes() / device.bytes_per_us;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  if (problem.channels() != problem.groups || problem.filters() != problem.groups)
+    return "needs one filter and one channel in each group";
+  if (std::max(problem.x.pixels(), problem.y.pixels()) > kMostPixels) return "needs planes of at most 64 pixels";
+  if (problem.pass == Pass::kBackwardFilter) return "does not do backward-filter";
+  if (request.device.capability < 80) return "needs compute capability 8.0 or later";
+  if (problem.type() == DataType::kDouble || problem.math == Math::kStrict) return "does not take double or STRICT math";
+  if (!has_whole_vectors(problem.x, request.alignment.x) || !has_whole_vectors(problem.y, request.alignment.y))
+    return "needs packed channels-first images that start on 16 bytes";
+  if (!problem.fits_32_bits()) return "needs offsets below 2^31";
+  constexpr double kMostDistances = 1024;
+  double distances = 1;
+  for (const Axis& axis : problem.axes) distances *= double(span_of(axis));
+  if (distances > kMostDistances) return "needs shorter strides";
+  const Job job = job_of(problem);
+  if (job.shared_bytes() > request.device.shared_bytes) return "needs more shared memory";
+
+  const int blocks = job.channel_blocks.value * ceil_div(job.batch, kImages);
+  auto run = [job, blocks, type = problem.type(), pass = problem.pass](const Buffers& buffers, Context& context) {
+    with_type(type, [&](auto element) {
+      using T = decltype(element);
+      if constexpr (!std::is_same_v<T, double>) {
+        launch(context, small_planes_kernel<T>, {dim3(blocks), kThreads, job.shared_bytes()}, job,
+               static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y), static_cast<const T*>(buffers.w),
+               static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>());
+      }
+    });
+  };
+  plans.push_back({"", estimate(problem, request.device, job, blocks), 0, 0, run});
+  return nullptr;
+}
+
+const Registration kRegistration({"direct.small_planes", Algorithm::kDirect, Processor::kGpu, plan});
+
+}  // namespace
+}  // namespace convprim::direct
