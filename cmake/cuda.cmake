@@ -29,7 +29,7 @@ function(convprim_set_architectures)
       set(flags -gencode=arch=compute_90a,code=sm_90a)
     else()
       set(flags -gencode=arch=compute_80,code=sm_90)
-      if(path MATCHES "/depthwise/")  # portable, but on Hopper its kernels overlap the one before
+      if(path MATCHES "^src/(gpu|direct/depthwise)/")  # portable, but on Hopper they overlap the kernel before
         set(flags -gencode=arch=compute_90,code=sm_90)
       endif()
       if(NOT CONVPRIM_H100_ONLY)

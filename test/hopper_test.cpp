@@ -65,3 +65,13 @@ GPU_TEST("16-bit Hopper kernels with each epilogue", "[hopper][epilogue]") {
                             "n=3 c=16 k=72 size=9x8 filter=3 pad=1 x=nhwc,gap8 y=nhwc,gap8",
                         });
 }
+
+GPU_TEST("16-bit Hopper kernels that pool", "[hopper][pooled]") {
+  check_layouts(
+      device, {
+                  "n=3 c=16 k=136 size=36x16 filter=3 pad=1 bias activation=relu pool=max pool_filter=2 pool_stride=2",
+                  "n=2 c=72 k=24 size=13x19 filter=3 alpha=-1 pool=max pool_filter=2 pool_stride=2",
+                  "n=2 c=16 k=72 size=2x10x12 beta=1 z=nchw pool=max pool_filter=1x2x2 pool_stride=1x2x2",
+                  "n=2 c=16 k=72 size=10x12 beta=1 z=nhwc pool=max pool_filter=2 pool_stride=2",
+              });
+}

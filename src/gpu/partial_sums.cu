@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "gpu/hopper/barriers.cuh"
 #include "gpu/partial_sums.h"
 #include "runtime/launch.h"
 
@@ -37,7 +38,7 @@ struct alignas(kRun * sizeof(T) < 16 ? kRun * sizeof(T) : 16) Run {
 
 template <class T, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads)
-    add_partial_sums_kernel(const Sum sum, const Real* __restrict__ from, T* to, const Epilogue<Real> epilogue) {
+    add_partial_sums_kernel(const Sum sum, const Real* from, T* to, const Epilogue<Real> epilogue) {
   __shared__ Run<Real> sums[kThreads];
   int64_t offset = 0, channel = 0, left[2];
   int block = int(blockIdx.x);
@@ -48,6 +49,10 @@ __global__ void __launch_bounds__(kThreads)
     from += first * axis.from_stride, offset += first * axis.to_stride, channel += first * axis.is_channel;
     if (i < 2) left[i] = axis.size - first;
   }
+#if __CUDA_ARCH__ == 900
+  allow_next_kernel();
+  wait_for_previous_kernel();
+#endif
   const SumAxis &inner = sum.axes[0], &outer = sum.axes[1];
   const int columns = int(min(left[0], int64_t(inner.tile))), rows = int(min(left[1], int64_t(outer.tile)));
 
@@ -148,8 +153,8 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
   with_type(output.type, [&](auto zero) {
     using T = decltype(zero);
     using Real = Accumulator<T>;
-    launch(context, add_partial_sums_kernel<T>, {blocks, kThreads}, sum, static_cast<const Real*>(partials),
-           static_cast<T*>(to), epilogue.as<Real>());
+    launch(context, add_partial_sums_kernel<T>, {blocks, kThreads, 0, 1, context.facts.is_hopper()}, sum,
+           static_cast<const Real*>(partials), static_cast<T*>(to), epilogue.as<Real>());
   });
 }
 

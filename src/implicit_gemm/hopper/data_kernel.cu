@@ -77,9 +77,9 @@ DEVICE void produce_planes(const DataParameters& parameters, uint32_t patches, R
     const int first = work.group * parameters.group_channels;
     for_each_plane(parameters, work, [&](int, int channel) {
       ring.wait_empty();
-      load_planes<32>(patches + ring.slot * parameters.patch_slot_bytes + warp * kBoxBytes, parameters.planes,
-                      schedule.tiles, work.pixel_tile, warp * kBlock, first + channel,
-                      first + parameters.group_channels, int{kBlock}, int(threadIdx.x % 32));
+      load_planes(patches + ring.slot * parameters.patch_slot_bytes + warp * kBoxBytes, parameters.planes,
+                  schedule.tiles, work.pixel_tile, warp * kBlock, first + channel, first + parameters.group_channels,
+                  kBlock);
       barrier_arrive_after_copies(ring.full(ring.slot));
       ring.next();
     });
@@ -121,12 +121,14 @@ DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, 
 // A tile's reduction: `patches` patches of `steps` steps each, whose taps lie in rows of `row_taps`.
 struct Reduction {
   int patches, steps, row_taps;
+  int repeats;       // patches to a block of channels
   int first_offset;  // bytes from the start of a patch to its first tap
 
   DEVICE Reduction(const DataParameters& parameters, const Work& work) {
     const int taps = work.taps[1].count * work.taps[2].count;
     const bool halo = parameters.schedule.tiles.shape != TileShape::kRun;
-    patches = work.taps[0].count * ceil_div(parameters.group_channels, kBlock) * (halo ? min(taps, 1) : taps);
+    repeats = halo ? min(taps, 1) : taps;
+    patches = work.taps[0].count * ceil_div(parameters.group_channels, kBlock) * repeats;
     steps = halo ? taps : 1;
     row_taps = work.taps[2].count;
     first_offset =
@@ -150,26 +152,37 @@ DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& paramete
   const Walk* walks = parameters.schedule.walks;
   const int group_bytes = parameters.schedule.tiles.shape == TileShape::kStrip ? parameters.patch_pitch : 8 * kRowBytes;
   int previous_patch = -1, previous_filter = -1;
+  int channels = parameters.group_channels, repeats = reduction.repeats;  // left in this plane, and of this block
 #pragma unroll 1
   for (int patch = 0; patch < reduction.patches; ++patch, previous_patch = patch_ring.slot, patch_ring.next()) {
     patch_ring.wait_full();
     if constexpr (kPlanes) async_proxy_fence();
     uint32_t row = pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset;
     int column = 0;
+    const bool whole = channels > kBlock / 2;  // else the block's second half is zeros
+    if (--repeats == 0)
+      repeats = reduction.repeats, channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
 #pragma unroll 1
     for (int step = 0; step < reduction.steps; ++step, previous_filter = filter_ring.slot, filter_ring.next()) {
       filter_ring.wait_full();
       const uint64_t a = shared_operand(pipeline.filters + filter_ring.slot * kBlocks * kBoxBytes);
       const uint64_t b =
           shared_operand(row + column * walks[2].dilation * kRowBytes, group_bytes, kPlanes ? kBoxBytes : 0);
-      wgmma_fence();
+      auto multiply_slices = [&](auto slices) {
+        wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < 4; ++k)
+        for (int k = 0; k < slices; ++k)
 #pragma unroll
-        for (int m = 0; m < kBlocks; ++m)
-          wgmma<T, kBackward, kPlanes>(d[m], a + (m * kBoxBytes / 16 + k * kFilterSlice), b + k * kPatchSlice,
-                                       k > 0 || previous_filter >= 0);
-      wgmma_commit();
+          for (int m = 0; m < kBlocks; ++m)
+            wgmma<T, kBackward, kPlanes>(d[m], a + (m * kBoxBytes / 16 + k * kFilterSlice), b + k * kPatchSlice,
+                                         k > 0 || previous_filter >= 0);
+        wgmma_commit();
+      };
+      if (kPlanes || whole) {
+        multiply_slices(std::integral_constant<int, 4>());
+      } else {
+        multiply_slices(std::integral_constant<int, 2>());
+      }
       if (++column == reduction.row_taps) column = 0, row += walks[1].dilation * parameters.patch_pitch;
       wgmma_wait<1>();  // this step stays in flight, and the one before has left its slots
       if (previous_filter >= 0 && !parameters.resident) filter_ring.release(previous_filter);
@@ -196,69 +209,24 @@ DEVICE void multiply_as(Sums& d, const DataParameters& parameters, const Reducti
   multiply<T, false, false>(d, parameters, reduction, pipeline);
 }
 
-// Applies what needs nothing but the sums and their filters. Returns whether the activation is still to come.
-template <int kBlocks, int kCount>
-DEVICE bool start_epilogue(float (&d)[kBlocks][kCount], const Destination& destination, int first_filter,
-                           int end_filter) {
-  const Epilogue<float>& epilogue = destination.epilogue;
-  if (epilogue.alpha != 1 || epilogue.bias != nullptr) {
-#pragma unroll
-    for (int row = 0; row < 2 * kBlocks; ++row) {
-      const int own =
-          first_filter + row / 2 * kBlock + row % 2 * 8 + int(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4);
-      const int filter = min(own, end_filter - 1);
-      const float bias =
-          destination.type == DataType::kHalf ? epilogue.bias_of<Half>(filter) : epilogue.bias_of<Bfloat16>(filter);
-#pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) {
-        float& sum = d[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
-        sum = epilogue.alpha * sum + bias;
-      }
-    }
-  }
-  if (epilogue.activation.mode == ActivationMode::kIdentity) return false;
-  if (epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear()) return true;
-  // As a slope and two bounds it works in place, where a choice among modes would spill the sums.
-  const auto [mode, parameter] = epilogue.activation;
-  const float slope = mode == ActivationMode::kLeakyRelu ? parameter : 1;
-  const float floor = mode == ActivationMode::kLeakyRelu ? -INFINITY : 0;
-  const float ceiling = mode == ActivationMode::kClippedRelu ? parameter : INFINITY;
-#pragma unroll
-  for (int i = 0; i < kBlocks * kCount; ++i) {
-    asm volatile(
-        "{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1;"
-        "max.NaN.f32 %0, %0, %2; min.NaN.f32 %0, %0, %3; }"
-        : "+f"(d[i / kCount][i % kCount])
-        : "f"(slope), "f"(floor), "f"(ceiling));
-  }
-  return false;
-}
-
-// For a channels-last output: chunks of 32 pixels by 64 filters go through a ring of buffers to the copy engine.
-// stmatrix transposes them on the way.
+// For a channels-last output with no epilogue: short chunks go through a ring of buffers to the copy engine.
 template <int kBlocks, int kCount>
 DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
                          int first_filter, uint32_t staging, int& buffer, int group) {
-  constexpr int kChunkBytes = kChunkColumns * kRowBytes;
+  constexpr int kChunkBytes = kMapColumns * kRowBytes;
   const PixelTiles& tiles = parameters.schedule.tiles;
-  const int lane = int(threadIdx.x % 32), octet = int(threadIdx.x / 32 % 4 * 2) + lane / 8 % 2;
+
   const bool leader = threadIdx.x % 128 == 0, strip = tiles.shape == TileShape::kStrip;
   const Pixel origin =
       tiles.shape == TileShape::kRun ? Pixel{0, {0, 0, pixel_tile * tiles.pixels}} : tiles.pixel(pixel_tile, 0);
 #pragma unroll
   for (int m = 0; m < kBlocks; ++m)
 #pragma unroll
-    for (int column = 0; column < 2 * kCount; column += kChunkColumns) {
+    for (int column = 0; column < 2 * kCount; column += kMapColumns) {
       const uint32_t chunk = staging + buffer;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float* sums = &d[m][column / 2 + 8 * half];
-        auto word = [&](int i) { return pack_pair_as(parameters.destination.type, sums[2 * i], sums[2 * i + 1]); };
-        const uint32_t address = chunk + (16 * half + lane / 16 * 8 + lane % 8) * kRowBytes + (octet ^ lane % 8) * 16;
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                     "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
-                     : "memory");
-      }
+      for (int j = 0; j < kMapColumns / 16; ++j)
+        store_fragment(chunk + fragment_offset(true, j), true, parameters.destination.type, &d[m][column / 2 + 8 * j]);
       async_proxy_fence();
       // The wait frees the next buffer, so one barrier to a chunk is enough.
       if (leader && parameters.staging_bytes == 2 * kChunkBytes) wait_for_stores_to_read<0>();
@@ -278,12 +246,19 @@ DEVICE void fill_column_table(int* columns, const DataParameters& parameters, co
   const Schedule& schedule = parameters.schedule;
   sync_threads(1 + group);  // every warp has finished with the last tile's table
 #pragma unroll 1
-  for (int column = int(threadIdx.x % 128); column < schedule.tiles.pixels; column += 128) {
+  for (int column = int(threadIdx.x % 128); column < round_up(schedule.tiles.pixels, kBlock); column += 128) {
     Pixel pixel = schedule.tiles.pixel(work.pixel_tile, column);
 #pragma unroll
     for (int i = 0; i < kSpatialRank; ++i)
       pixel.at[i] = pixel.at[i] * schedule.walks[i].output_stride + work.residues[i];
-    columns[column] = parameters.output.contains(pixel) ? parameters.output.offset(pixel) : kNoOffset;
+    columns[column] = column < schedule.tiles.pixels && parameters.output.contains(pixel)
+                          ? parameters.output.offset(pixel)
+                          : kNoOffset;
+    if (parameters.destination.pooled_vector == 0 || (pixel.at[1] | pixel.at[2]) % 2 != 0) continue;
+    pixel.at[1] /= 2, pixel.at[2] /= 2;
+    columns[kMaxColumns + column / 16 * 4 + column % 8 / 2] =
+        column < schedule.tiles.pixels && parameters.pooled.contains(pixel) ? parameters.pooled.offset(pixel)
+                                                                            : kNoOffset;
   }
   sync_threads(1 + group);
 }
@@ -292,7 +267,7 @@ template <int kPixels, int kBlocks>
 DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
   const Schedule& schedule = parameters.schedule;
   const int group = pipeline.group;
-  int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
+  int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kPoolingTableBytes);
   uint8_t* const staging = shared + kHeadBytes + group * parameters.staging_bytes;
   int owner = 1, buffer = 0;
   for_each_tile(schedule, [&](int item, int phase) {
@@ -303,7 +278,13 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
       pipeline.patch_ring.skip(reduction.patches), pipeline.filter_ring.skip(reduction.patches * reduction.steps);
       return;
     }
-    if (!parameters.stores_by_map) fill_column_table(columns, parameters, work, group);
+    const int group_start = work.group * parameters.group_filters, first_filter = group_start + work.first_filter;
+    const ChunkStore<true> store(parameters.destination, staging, columns, group_start + parameters.group_filters,
+                                 1 + group);
+    if (!parameters.stores_by_map) {
+      fill_column_table(columns, parameters, work, group);
+      store.prefetch_residual(first_filter, kBlocks * kBlock, kPixels);
+    }
     if (parameters.resident) pipeline.filter_ring.phase = 0;
 
     float d[kBlocks][kPixels / 2];
@@ -318,14 +299,10 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
       multiply_as<Bfloat16>(d, parameters, reduction, pipeline);
     }
 
-    const int group_start = work.group * parameters.group_filters;
-    const int first_filter = group_start + work.first_filter, end_filter = group_start + parameters.group_filters;
-    const bool activates = start_epilogue(d, parameters.destination, first_filter, end_filter);
     if (parameters.stores_by_map) {
       store_by_map(d, parameters, work.pixel_tile, first_filter, shared_address(staging), buffer, group);
     } else {
-      auto* const own = reinterpret_cast<float*>(staging + threadIdx.x / 32 % 4 * kWarpStagingBytes);
-      ChunkStore(parameters.destination, own, columns).run(d, first_filter, end_filter, activates);
+      store.run(d, first_filter);
     }
   });
   if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them

@@ -15,7 +15,8 @@ struct TileSize {
 constexpr TileSize kDataTiles[] = {{192, 128}, {160, 128}, {128, 128}, {96, 128}, {64, 128},
                                    {256, 64},  {224, 64},  {128, 64},  {64, 64}};
 
-constexpr int kMaxPhases = 8;  // along one axis
+constexpr int kMapColumns = 32;  // pixels to a store by the copy engine
+constexpr int kMaxPhases = 8;    // along one axis
 
 // Tap j of some taps along an axis reads the input at the output's position + first_offset + j * Walk::dilation, and
 // the filter at first_tap + j * Walk::tap_step.
@@ -79,7 +80,7 @@ struct DataParameters {
   Schedule schedule;
   Planes planes;
   Destination destination;
-  SmallTensor output;
+  SmallTensor output, pooled;
   int group_channels, group_filters;
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_map;  // else through the destination

@@ -28,6 +28,8 @@ struct Convolution {
   double met = 1;        // the share of taps along D and H that meet the input
   bool strided = false;  // in its output
   Im2col im2col;
+  Tensor pooled;          // the maxima of the output's 2x2 windows,
+  int pooled_vector = 0;  // if this is not 0: see Destination
 };
 
 void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t tap_stride) {
@@ -64,6 +66,22 @@ void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t ta
   if (i < 2) convolution.met *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
 }
 
+// 0 unless the store can do this pooling.
+int pooled_vector(const FusedPooling& fused, const Convolution& convolution) {
+  const auto& [depth, height, width] = fused.pooling.axes;
+  auto halves = [](const Axis& a) {
+    return a.taps == 2 && a.stride == 2 && a.dilation == 1 && a.pad == 0 && 2 * a.output <= a.input;
+  };
+  const Tensor& pooled = fused.pooled;
+  if (fused.pooling.mode != PoolingMode::kMax || !depth.is_pointwise() || !halves(height) || !halves(width) ||
+      pooled.span() > INT32_MAX)
+    return 0;
+  if (convolution.output.nearest_layout() == Layout::kChannelsFirst)
+    return pixel_vector(pooled, convolution.output_alignment, TileShape::kStrip) > 0 ? 4 : 1;
+  const bool whole = convolution.group_filters % kChannelAlignment == 0;
+  return whole && has_channel_vectors(pooled, convolution.output_alignment, kChannelAlignment) ? kChannelAlignment : 0;
+}
+
 Convolution describe(const Request& request) {
   Problem problem = request.problem;
   const Alignment& alignment = request.alignment;
@@ -85,6 +103,9 @@ Convolution describe(const Request& request) {
     convolution.taps *= problem.axes[i].taps;
   }
   convolution.im2col = Im2col(convolution.sweeps);
+  if (request.pooling != nullptr)
+    convolution.pooled = request.pooling->pooled,
+    convolution.pooled_vector = pooled_vector(*request.pooling, convolution);
   return convolution;
 }
 
@@ -105,10 +126,10 @@ struct Tiling {
 
 // Shares shared memory between the two rings. False if they do not fit.
 bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr int kShallowStaging = 2 * kChunkColumns * kRowBytes;
+  constexpr int kShallowStaging = 2 * kMapColumns * kRowBytes;
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = kDataTiles[tiling.size].filters * kRowBytes;
-  const int room = device.shared_bytes - kHeadBytes - 2 * kShallowStaging;
+  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * kShallowStaging;
   const bool halo = tiling.shape != TileShape::kRun;
   const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
 
@@ -151,22 +172,31 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
 }
 
 bool can_store_by_map(const Convolution& convolution, TileShape shape) {
-  return !convolution.strided && suits_copy_engine(convolution.output, convolution.output_alignment) &&
+  return !convolution.strided && convolution.pooled_vector == 0 &&
+         suits_copy_engine(convolution.output, convolution.output_alignment) &&
          (convolution.groups == 1 || convolution.group_filters % (2 * kBlock) == 0) &&
          (shape != TileShape::kRun || has_flat_batch(convolution.output));
 }
 
-StoreVector store_vector(const Convolution& convolution, TileShape shape) {
+Destination destination_of(const Convolution& convolution, TileShape shape) {
   const Tensor& output = convolution.output;
-  if (!convolution.strided && pixel_vector(output, convolution.output_alignment, shape) > 0)
-    return StoreVector::kColumns;
-  const bool rows = has_channel_vectors(output, convolution.output_alignment, 4) && convolution.group_filters % 4 == 0;
-  return rows ? StoreVector::kRows : StoreVector::kNone;
+  Destination destination{nullptr, output.type, int(output.strides[kC]),
+                          output.nearest_layout() == Layout::kChannelsLast};
+  if (destination.along_rows) {
+    const bool whole = convolution.group_filters % kChannelAlignment == 0;
+    if (whole && has_channel_vectors(output, convolution.output_alignment, kChannelAlignment))
+      destination.vector = kChannelAlignment;
+  } else if (!convolution.strided) {
+    destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
+  }
+  destination.pooled_row_stride = int(convolution.pooled.strides[kC]);
+  destination.pooled_vector = convolution.pooled_vector;
+  return destination;
 }
 
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr double kSustainedClock = 0.87;  // of the peak, with the tensor cores busy
-  constexpr double kBytesPerCycle = 58;     // from L2 into one multiprocessor, when all are loading
+  constexpr double kSustainedClock = 0.86;  // of the peak, with the tensor cores busy
+  constexpr double kBytesPerCycle = 46;     // from L2 into one multiprocessor, when all are loading
   constexpr double kStepCycles = 16, kTileCycles = 150, kStartMicroseconds = 2.2;
   const TileSize size = kDataTiles[tiling.size];
   const double channel_blocks = double(ceil_div(convolution.group_channels, kBlock));
@@ -176,18 +206,20 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                              ? steps
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
   const double bytes = patches * tiling.patch_bytes + (tiling.resident ? 0 : steps * size.filters * kRowBytes);
-  const double multiply = std::max(steps * (size.pixels * size.filters / 32.0 + kStepCycles), bytes / kBytesPerCycle) +
-                          kTileCycles * convolution.phases;
+  const double filled = double(round_up(convolution.group_channels, kBlock / 2)) / (kBlock * channel_blocks);
+  const double multiply =
+      std::max(steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles), bytes / kBytesPerCycle) +
+      kTileCycles * convolution.phases;
 
-  const StoreVector vector = store_vector(convolution, tiling.shape);
-  const bool short_runs = tiling.shape == TileShape::kStrip && vector != StoreVector::kRows;
-  const double chunk_cycles = can_store_by_map(convolution, tiling.shape)
-                                  ? 110
-                                  : (vector == StoreVector::kNone ? 450 : 280) * (short_runs ? 1.5 : 1);
-  const double store = chunk_cycles * size.pixels / kChunkColumns * size.filters / kBlock;
+  const Destination destination = destination_of(convolution, tiling.shape);
+  const bool short_runs = tiling.shape == TileShape::kStrip && !destination.along_rows;
+  const double chunk_cycles =
+      can_store_by_map(convolution, tiling.shape) ? 220 : (destination.vector == 1 ? 900 : 400) * (short_runs ? 3 : 1);
+  const double store = chunk_cycles * size.pixels / kBlock * size.filters / kBlock;
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double cycles = waves * std::max(multiply, (multiply + store * convolution.phases) / 2) + store;
-  const double traffic = double(convolution.input.bytes() + convolution.filter.bytes() + convolution.output.bytes());
+  const Tensor& written = convolution.pooled_vector > 0 ? convolution.pooled : convolution.output;
+  const double traffic = double(convolution.input.bytes() + convolution.filter.bytes() + written.bytes());
   const double compute = cycles / (kSustainedClock * device.cycles_per_us), memory = traffic / device.bytes_per_us;
   return kStartMicroseconds + std::max(compute, memory) + 0.1 * std::min(compute, memory) +
          staging_microseconds(device, tiling.input, tiling.filter);
@@ -203,9 +235,8 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   schedule.tile_filters = kDataTiles[tiling.size].filters;
   schedule.items = int(tiling.items), schedule.phases = convolution.phases, schedule.trims = tiling.trims;
   parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
-  parameters.destination = {nullptr, convolution.output.type, int(convolution.output.strides[kC]),
-                            store_vector(convolution, tiling.shape)};
-  parameters.output = SmallTensor(convolution.output);
+  parameters.destination = destination_of(convolution, tiling.shape);
+  parameters.output = SmallTensor(convolution.output), parameters.pooled = SmallTensor(convolution.pooled);
   parameters.group_channels = int(convolution.group_channels),
   parameters.group_filters = int(convolution.group_filters);
   parameters.backward = convolution.backward, parameters.resident = tiling.resident;
@@ -246,13 +277,13 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   }
   parameters.filter_map =
       filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
-  parameters.stores_by_map = can_store_by_map(convolution, tiling.shape) && epilogue.residual == nullptr &&
-                             epilogue.activation.is_piecewise_linear();
+  parameters.stores_by_map =
+      can_store_by_map(convolution, tiling.shape) && epilogue.only_scales() && epilogue.alpha == 1;
   if (parameters.stores_by_map) {
-    const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kChunkColumns;
+    const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kMapColumns;
     const Tensor& tensor = convolution.output;
     parameters.output_map = tiled_map(tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor),
-                                      output, {kBlock, width, kChunkColumns / width, 1, 1});
+                                      output, {kBlock, width, kMapColumns / width, 1, 1});
   }
   stage(context, tiling.filter, buffers.w, tiling.input, given, buffers.workspace);
   launch_data_kernel(context, tiling.size, tiling.blocks, parameters);
@@ -269,10 +300,11 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
   tiling.input =
       Operand(convolution->input,
               plane_vector > 0 || suits_copy_engine(convolution->input, convolution->input_alignment), workspace);
-  const char* const kind = plane_vector > 0             ? "planes"
-                           : shape == TileShape::kRun   ? "run"
-                           : shape == TileShape::kStrip ? "strip"
-                                                        : "row";
+  const char* const kind = convolution->pooled_vector > 0 ? "pooled"
+                           : plane_vector > 0             ? "planes"
+                           : shape == TileShape::kRun     ? "run"
+                           : shape == TileShape::kStrip   ? "strip"
+                                                          : "row";
   for (; tiling.size < int(std::size(kDataTiles)); ++tiling.size) {
     const TileSize size = kDataTiles[tiling.size];
     if (size.filters > kBlock && convolution->group_filters <= kBlock) continue;
@@ -298,16 +330,21 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const bool pointwise = convolution->taps == 1 && std::all_of(sweeps, sweeps + kSpatialRank, [](const Sweep& sweep) {
                            return sweep.stride == 1 && sweep.lower == 0 && sweep.input == sweep.output;
                          });
+  const bool halo = sweeps[0].stride * sweeps[1].stride * sweeps[2].stride == 1;
+  if (request.pooling != nullptr) {
+    if (halo && convolution->pooled_vector > 0) offer(convolution, TileShape::kStrip, 0, request.device, plans);
+    return plans.empty() ? "fuses only 2x2 max pooling, after a stride of 1" : nullptr;
+  }
   const int plane_vector =
       pointwise ? pixel_vector(convolution->input, convolution->input_alignment, TileShape::kRun) : 0;
   if (plane_vector > 0) offer(convolution, TileShape::kRun, plane_vector, request.device, plans);
   if (convolution->im2col.rank > 0) offer(convolution, TileShape::kRun, 0, request.device, plans);
-  if (sweeps[0].stride * sweeps[1].stride * sweeps[2].stride == 1 && sweeps[1].reach * sweeps[2].reach > 1)
+  if (halo && sweeps[1].reach * sweeps[2].reach > 1)
     offer(convolution, convolution->sizes[1] > 1 ? TileShape::kStrip : TileShape::kRow, 0, request.device, plans);
   return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
 }
 
-const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan});
+const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});
 
 }  // namespace
 }  // namespace convprim::hopper

@@ -15,6 +15,8 @@
 namespace convprim::hopper {
 namespace {
 
+constexpr int kPlaneWarps = 3;  // the fourth producer warp drives the copy engine
+
 template <int kSize>
 struct Configuration {
   static constexpr FilterTile kTile = kFilterTiles[kSize];
@@ -71,33 +73,42 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint3
   }
 }
 
-// Run by thread 0 alone, or by the whole warpgroup if an input is read by planes.
 template <class C>
-DEVICE void produce(const FilterParameters& parameters, uint32_t slots, Ring ring, bool by_planes) {
-  const int thread = int(threadIdx.x);
+DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, Ring ring) {
   for_each_item<C>(parameters, [&](const Item& item) {
-    const int filter_start = item.group * parameters.group_filters,
-              channel_start = item.group * parameters.group_channels;
-    const int filter = filter_start + item.first_filter;
     Unit units[C::kSquare ? 1 : C::kUnits];
 #pragma unroll
     for (int i = 0; i < int(std::size(units)); ++i) units[i] = parameters.unit(item.first_unit + i);
 #pragma unroll 1
     for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
+      ring.wait_empty();
+      load_by_map<C>(parameters, slots + ring.slot * parameters.slot_bytes, ring.full(ring.slot), step,
+                     item.group * parameters.group_filters + item.first_filter, item.group * parameters.group_channels,
+                     units);
+    }
+  });
+}
+
+// The plane warps take steps in turn, since one warp needs longer than a step to start its copies. The ring has at
+// least as many slots as there are of them, so none can get a lap ahead.
+template <class C>
+DEVICE void produce_by_planes(const FilterParameters& parameters, uint32_t slots, Ring ring, int warp) {
+  int wait = warp;
+  for_each_item<C>(parameters, [&](const Item& item) {
+    const int filters = item.group * parameters.group_filters, channels = item.group * parameters.group_channels;
+#pragma unroll 1
+    for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
+      if (wait-- > 0) continue;
+      wait = kPlaneWarps - 1;
       const uint32_t slot = slots + ring.slot * parameters.slot_bytes;
       ring.wait_empty();
-      if (thread == 0) load_by_map<C>(parameters, slot, ring.full(ring.slot), step, filter, channel_start, units);
-      if (!by_planes) continue;
-      if (parameters.dy_planes.vector > 0) {
-#pragma unroll
-        for (int column = 0; column < C::kPixels; column += kBlock)
-          load_planes<128>(slot + column * kRowBytes, parameters.dy_planes, parameters.steps, step, column, filter,
-                           filter_start + parameters.group_filters, int{C::kFilters}, thread);
-      }
+#pragma unroll 1
+      for (int column = 0; column < C::kPixels; column += kBlock)
+        load_planes(slot + column * kRowBytes, parameters.dy_planes, parameters.steps, step, column,
+                    filters + item.first_filter, filters + parameters.group_filters, C::kFilters);
       if (!C::kSquare && parameters.x_planes.vector > 0) {
-        load_planes<128>(slot + C::kDyBytes, parameters.x_planes, parameters.steps, step, 0,
-                         channel_start + units[0].channel, channel_start + parameters.group_channels,
-                         C::kUnits * kBlock, thread);
+        load_planes(slot + C::kDyBytes, parameters.x_planes, parameters.steps, step, 0,
+                    channels + item.first_unit * kBlock, channels + parameters.group_channels, C::kUnits * kBlock);
       }
       barrier_arrive_after_copies(ring.full(ring.slot));
     }
@@ -162,10 +173,26 @@ DEVICE void fill_column_table(int* columns, const FilterParameters& parameters, 
   sync_threads(1 + group);
 }
 
+// Straight from the registers: a quad of lanes fills a sector.
+template <int kCount>
+DEVICE void store_partial_sums(const float (&d)[kCount], const Destination& destination, const int* columns,
+                               int first_row, int end_row) {
+  const int lane = int(threadIdx.x % 32), row = first_row + int(threadIdx.x / 32 % 4) * 16 + lane / 4;
+  float* const upper = static_cast<float*>(destination.data) + int64_t(row) * destination.row_stride;
+  float* const lower = upper + 8 * destination.row_stride;
+#pragma unroll
+  for (int j = 0; j < kCount / 4; ++j) {
+    const int offset = columns[8 * j + lane % 4 * 2];
+    if (offset != kNoOffset && row < end_row) *reinterpret_cast<float2*>(upper + offset) = {d[4 * j], d[4 * j + 1]};
+    if (offset != kNoOffset && row + 8 < end_row)
+      *reinterpret_cast<float2*>(lower + offset) = {d[4 * j + 2], d[4 * j + 3]};
+  }
+}
+
 template <class C>
 DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_t slots, Ring ring, int group) {
   int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
-  auto* const staging = reinterpret_cast<float*>(shared + kHeadBytes + (threadIdx.x / 32 - 4) * kWarpStagingBytes);
+  uint8_t* const staging = shared + kHeadBytes + group * kBoxBytes;
   for_each_item<C>(parameters, [&](const Item& item) {
     fill_column_table<C>(columns, parameters, item, group);
     float d[1][C::kUnits * kBlock / 2];
@@ -174,13 +201,13 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
     } else {
       multiply_as<C, Bfloat16>(parameters, d, parameters, item.split, slots, ring, group);
     }
-    if (const float alpha = parameters.destination.epilogue.alpha; alpha != 1) {
-#pragma unroll
-      for (float& sum : d[0]) sum *= alpha;
+    const int start = item.group * parameters.group_filters, end_row = start + parameters.group_filters;
+    const int first_row = start + item.first_filter + (C::kSquare ? 0 : group * kBlock);
+    if (parameters.destination.type == DataType::kFloat) {
+      store_partial_sums(d[0], parameters.destination, columns, first_row, end_row);
+    } else {
+      ChunkStore<false>(parameters.destination, staging, columns, end_row, 1 + group).run(d, first_row);
     }
-    const int start = item.group * parameters.group_filters;
-    ChunkStore(parameters.destination, staging, columns)
-        .run(d, start + item.first_filter + (C::kSquare ? 0 : group * kBlock), start + parameters.group_filters, false);
   });
 }
 
@@ -193,7 +220,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
   const bool by_planes = parameters.dy_planes.vector > 0;
 
   if (warp == 0) {
-    ring.init(4 * C::kConsumers, by_planes ? 129 : 1);
+    ring.init(4 * C::kConsumers, by_planes ? 33 : 1);
     barrier_init_fence();
   } else if (warp == 1 && elect_one()) {
     if (parameters.x_planes.vector == 0) prefetch_map(parameters.x_map);
@@ -205,7 +232,11 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
 
   if (warp < 4) {
     shrink_registers<56>();
-    if (by_planes || threadIdx.x == 0) produce<C>(parameters, slots, ring, by_planes);
+    if (warp == kPlaneWarps) {
+      if (elect_one()) produce_by_map<C>(parameters, slots, ring);
+    } else if (by_planes) {
+      produce_by_planes<C>(parameters, slots, ring, warp);
+    }
   } else {
     grow_registers<C::kSquare ? 152 : 224>();
     consume<C>(parameters, shared, slots, ring, warp / 4 - 1);

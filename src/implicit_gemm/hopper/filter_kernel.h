@@ -56,7 +56,7 @@ struct FilterParameters {
 
 // What precedes the ring in shared memory.
 HOST_DEVICE constexpr int filter_fixed_bytes(const FilterTile& tile) {
-  return kHeadBytes + tile.consumers() * 4 * kWarpStagingBytes;
+  return kHeadBytes + tile.consumers() * kBoxBytes;
 }
 
 // `size` is an index into kFilterTiles.

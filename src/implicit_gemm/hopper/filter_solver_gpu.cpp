@@ -6,6 +6,7 @@
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/hopper/filter_kernel.h"
 #include "implicit_gemm/hopper/operand.h"
+#include "transform/transform.h"
 
 namespace convprim::hopper {
 namespace {
@@ -21,6 +22,13 @@ struct Gradient {
   Im2col im2col;
 };
 
+// How the sums reach dw.
+enum class Route {
+  kDirect,
+  kTransposed,  // through a channels-last copy, because the kernel would scatter single elements over dw
+  kPartials,    // as floats, one channels-last result per split
+};
+
 struct Tiling {
   int size;
   int x_vector, dy_vector;  // 0 unless the kernel reads that tensor by planes
@@ -28,9 +36,10 @@ struct Tiling {
   int64_t taps[kSpatialRank];  // or squares of them
   int64_t filter_tiles, unit_tiles, tiles;
   int splits;
+  Route route;
   int patch_width, patch_height, slot_bytes, slots;
   Operand x, dy;
-  size_t partials;  // their offset in the workspace
+  size_t result;  // its offset in the workspace, unless the route is direct
 };
 
 int patch_bytes(const Tiling& tiling) { return tiling.patch_width * tiling.patch_height * kRowBytes; }
@@ -54,41 +63,41 @@ bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& devi
     tiling.patch_width = int(width), tiling.patch_height = int(height);
     tiling.slot_bytes = tile.dy_bytes() + round_up(patch_bytes(tiling), kSwizzlePeriod);
   }
-  tiling.slots = std::min(kMaxSlots, (device.shared_bytes - filter_fixed_bytes(tile)) / tiling.slot_bytes);
+  tiling.slots = std::min(
+      kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) - filter_fixed_bytes(tile)) /
+                     tiling.slot_bytes);
   return tiling.slots >= kLeastSlots && tiling.tiles < INT32_MAX / 2;
 }
 
-// Where the kernel writes: dw itself, or partial sums that lie as its tiles do.
-Tensor written_tensor(const Problem& problem, int splits) {
-  if (splits == 1) return problem.w;
-  Tensor partial = problem.w.packed(Layout::kChannelsLast);
-  partial.type = DataType::kFloat;
-  return partial;
+Route route_of(const Problem& problem, int splits, size_t room) {
+  if (splits > 1 || problem.w.type == DataType::kFloat) return Route::kPartials;
+  const bool fits = round_up(problem.w.bytes(), kWorkspaceAlignment) <= room;
+  return !problem.w.has_unit_stride(kC) && fits ? Route::kTransposed : Route::kDirect;
 }
 
-StoreVector store_vector(const Gradient& gradient, int splits) {
-  const Tensor output = written_tensor(gradient.problem, splits);
-  const int alignment = splits > 1 ? kVectorBytes : gradient.alignment.w * 2 / element_bytes(output.type);
-  return has_channel_vectors(output, alignment, 4) && output.dims[kC] % 4 == 0 ? StoreVector::kColumns
-                                                                               : StoreVector::kNone;
+Tensor written_tensor(const Problem& problem, Route route) {
+  Tensor tensor = route == Route::kDirect ? problem.w : problem.w.packed(Layout::kChannelsLast);
+  if (route == Route::kPartials) tensor.type = DataType::kFloat;
+  return tensor;
 }
 
-double estimate(const Tiling& tiling, int splits, const Gradient& gradient, const DeviceFacts& device) {
+double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
   constexpr double kSustainedClock = 0.87;  // of the peak, with the tensor cores busy
-  constexpr double kBytesPerCycle = 58;     // from L2 into one multiprocessor, when all are loading
+  constexpr double kBytesPerCycle = 52;     // from L2 into one multiprocessor, when all are loading
   constexpr double kStartMicroseconds = 2.2;
   const Problem& problem = gradient.problem;
   const FilterTile& tile = kFilterTiles[tiling.size];
   const int sums = tile.consumers() * kBlock * tile.units * kBlock;
   const double bytes = tile.filters() * tile.pixels * 2 + (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes);
   const double step = std::max(sums * tile.pixels / 2048.0, bytes / kBytesPerCycle);
-  const double store = sums * (store_vector(gradient, splits) == StoreVector::kColumns ? 0.09 : 0.6);
+  const double store = sums * (route == Route::kDirect && !problem.w.has_unit_stride(kC) ? 1.5 : 0.07);
   const double waves = double(ceil_div(tiling.tiles * splits, device.multiprocessors));
   const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store);
   const double compute = cycles / (kSustainedClock * device.cycles_per_us),
                memory = problem.bytes() / device.bytes_per_us;
   return kStartMicroseconds + std::max(compute, memory) + 0.1 * std::min(compute, memory) +
-         (splits > 1 ? partial_sums_microseconds(device, problem.w, splits) : 0) +
+         (route == Route::kPartials ? partial_sums_microseconds(device, problem.w, splits) : 0) +
+         (route == Route::kTransposed ? kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us : 0) +
          staging_microseconds(device, tiling.x, tiling.dy);
 }
 
@@ -97,25 +106,28 @@ int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, c
   const auto fitting = int64_t(std::min(room, kMaxPartialBytes) /
                                round_up(partial_sums_bytes(gradient.problem.w, 1), kWorkspaceAlignment));
   int best = 1;
-  double least = estimate(tiling, best, gradient, device);
+  double least = estimate(tiling, best, route_of(gradient.problem, best, room), gradient, device);
   for (int waves = 1; waves <= 4; ++waves) {
     const int splits = int(std::min({waves * device.multiprocessors / tiling.tiles, tiling.steps.count, fitting}));
     if (splits <= best) continue;
-    const double time = estimate(tiling, splits, gradient, device);
+    const double time = estimate(tiling, splits, Route::kPartials, gradient, device);
     if (time < least) best = splits, least = time;
   }
   return best;
 }
 
 // All but what depends on the pointers.
-FilterParameters make_parameters(const Tiling& tiling, const Gradient& gradient) {
+FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradient& gradient) {
   const Problem& problem = gradient.problem;
-  const Tensor output = written_tensor(problem, tiling.splits);
+  const Tensor output = written_tensor(problem, route);
   FilterParameters parameters{};
   parameters.x_planes = {nullptr, SmallTensor(problem.x), tiling.x_vector};
   parameters.dy_planes = {nullptr, SmallTensor(problem.y), tiling.dy_vector};
   parameters.input_type = problem.type();
-  parameters.destination = {nullptr, output.type, int(output.strides[kN]), store_vector(gradient, tiling.splits)};
+  const int alignment = route == Route::kDirect ? gradient.alignment.w : kVectorBytes;
+  const bool vectors =
+      has_channel_vectors(output, alignment, kChannelAlignment) && output.dims[kC] % kChannelAlignment == 0;
+  parameters.destination = {nullptr, output.type, int(output.strides[kN]), false, vectors ? kChannelAlignment : 1};
   parameters.output = SmallTensor(output);
   parameters.steps = tiling.steps;
   parameters.filter_tiles = Divisor(tiling.filter_tiles), parameters.unit_tiles = Divisor(tiling.unit_tiles);
@@ -139,11 +151,14 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
   const Problem& problem = gradient.problem;
   const void* const x = tiling.x.address(buffers.x, buffers.workspace);
   const void* const dy = tiling.dy.address(buffers.y, buffers.workspace);
-  FilterParameters parameters = make_parameters(tiling, gradient);
+  // A copy would round the sums before beta * dw is added.
+  const Route route = tiling.route == Route::kTransposed && buffers.epilogue.beta != 0 ? Route::kDirect : tiling.route;
+  FilterParameters parameters = make_parameters(tiling, route, gradient);
   parameters.x_planes.data = static_cast<const uint16_t*>(x),
   parameters.dy_planes.data = static_cast<const uint16_t*>(dy);
-  parameters.destination.data = tiling.splits > 1 ? buffers.workspace + tiling.partials : buffers.w;
-  if (tiling.splits == 1) parameters.destination.epilogue = buffers.epilogue.as<float>();
+  void* const result = parameters.destination.data =
+      route == Route::kDirect ? buffers.w : buffers.workspace + tiling.result;
+  parameters.destination.epilogue = buffers.epilogue.as<float>();
 
   const bool square = kFilterTiles[tiling.size].square;
   if (square) {
@@ -160,9 +175,10 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
   }
   stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
   launch_filter_kernel(context, tiling.size, std::min(parameters.items, context.facts.multiprocessors), parameters);
-  if (tiling.splits == 1) return;
-  add_partial_sums(context, problem.w.packed(Layout::kChannelsLast), parameters.destination.data, tiling.splits,
-                   problem.w, buffers.w, buffers.epilogue);
+  const Tensor packed = problem.w.packed(Layout::kChannelsLast);
+  if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
+  if (route == Route::kPartials)
+    add_partial_sums(context, packed, result, tiling.splits, problem.w, buffers.w, buffers.epilogue);
 }
 
 void offer(const std::shared_ptr<const Gradient>& gradient, int size, bool by_planes, const Request& request,
@@ -182,22 +198,26 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, bool by_pl
   const bool dy_suits = suits_copy_engine(problem.y, alignment.y) && (tile.square || has_flat_batch(problem.y));
   tiling.x = Operand(problem.x, tiling.x_vector > 0 || suits_copy_engine(problem.x, alignment.x), workspace);
   tiling.dy = Operand(problem.y, by_planes || dy_suits, workspace);
-  const size_t least = workspace.bytes();
-  tiling.splits = choose_splits(tiling, request.workspace_limit - std::min(request.workspace_limit, least), *gradient,
-                                request.device);
-  if (tiling.splits > 1) tiling.partials = workspace.add(partial_sums_bytes(problem.w, tiling.splits));
+  const size_t staged = workspace.bytes(), room = request.workspace_limit - std::min(request.workspace_limit, staged);
+  const size_t least =
+      staged + (problem.w.type == DataType::kFloat ? round_up(problem.w.bytes(), kWorkspaceAlignment) : 0);
+  tiling.splits = choose_splits(tiling, room, *gradient, request.device);
+  tiling.route = route_of(problem, tiling.splits, room);
+  if (tiling.route != Route::kDirect)
+    tiling.result = workspace.add(written_tensor(problem, tiling.route).bytes() * tiling.splits);
 
   const std::string shape =
       tile.square ? text("square_8x", tiling.steps.height) : text("run_", tile.filters(), "x", tile.units * kBlock);
-  plans.push_back({by_planes ? shape + "_planes" : shape, estimate(tiling, tiling.splits, *gradient, request.device),
-                   workspace.bytes(), least, [tiling, gradient](const Buffers& buffers, Context& context) {
-                     run(tiling, *gradient, buffers, context);
-                   }});
+  plans.push_back(
+      {by_planes ? shape + "_planes" : shape, estimate(tiling, tiling.splits, tiling.route, *gradient, request.device),
+       workspace.bytes(), least,
+       [tiling, gradient](const Buffers& buffers, Context& context) { run(tiling, *gradient, buffers, context); }});
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (request.problem.pass != Pass::kBackwardFilter) return "does only backward-filter";
   if (const Refusal refusal = check_request(request)) return refusal;
+  if (request.problem.group_channels() % 2 != 0) return "needs an even number of channels";  // they are stored in pairs
   const auto gradient = std::make_shared<Gradient>(Gradient{request.problem, request.alignment});
   Problem& problem = gradient->problem;
   subsample(problem.x, problem.axes);

@@ -18,29 +18,32 @@ DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t 
   }
 }
 
-// kThreads threads, of which this is number `thread`, fill `rows` swizzled rows: row i gets 64 columns of a tile from
-// channel first_channel + i. Pixels outside the tensor, and channels from end_channel on, become zeros.
-template <int kThreads, int kVector>
+// A warp fills `rows` swizzled rows, a multiple of 32: row i gets 64 columns of a tile from channel first_channel + i.
+// Pixels outside the tensor, and channels from end_channel on, become zeros.
+template <int kVector>
 DEVICE void load_plane_rows(uint32_t to, const Planes& planes, const PixelTiles& tiles, int tile, int first_column,
-                            int first_channel, int end_channel, int rows, int thread) {
-  constexpr int kRowThreads = kBlock / kVector, kPassRows = kThreads / kRowThreads;
-  const int column = thread % kRowThreads * kVector;
+                            int first_channel, int end_channel, int rows) {
+  constexpr int kRowLanes = kBlock / kVector, kPassRows = 32 / kRowLanes, kBatchRows = 32;
+  const int lane = int(threadIdx.x % 32), column = lane % kRowLanes * kVector, row = lane / kRowLanes;
   const Pixel pixel = tiles.pixel(tile, first_column + column);
   const bool inside = planes.tensor.contains(pixel) && first_column + column < tiles.pixels;
-  const int channels = inside ? end_channel - first_channel : 0, stride = planes.tensor.strides[kC];
-  int row = thread / kRowThreads;
-  const uint16_t* from = planes.data + planes.tensor.offset(pixel) + int64_t(first_channel + row) * stride;
-#pragma unroll 4
-  for (; row < rows; row += kPassRows, from += int64_t(kPassRows) * stride)
-    copy_async<2 * kVector>(to + row * kRowBytes + (2 * column ^ row % 8 * 16), from, row < channels);
+  const int64_t stride = planes.tensor.strides[kC];
+  const uint16_t* from = planes.data + planes.tensor.offset(pixel) + (first_channel + row) * stride;
+  int channels = inside ? end_channel - first_channel - row : 0;
+  to += row * kRowBytes + (2 * column ^ row * 16);
+#pragma unroll 1
+  for (; rows > 0; rows -= kBatchRows, channels -= kBatchRows, to += kBatchRows * kRowBytes)
+#pragma unroll
+    for (int i = 0; i < kBatchRows; i += kPassRows, from += kPassRows * stride)
+      copy_async<2 * kVector>((to ^ i % 8 * 16) + i * kRowBytes, from, i < channels);
 }
 
-template <int kThreads, class... Arguments>
-DEVICE void load_planes(uint32_t to, const Planes& planes, const Arguments&... arguments) {
+DEVICE void load_planes(uint32_t to, const Planes& planes, const PixelTiles& tiles, int tile, int first_column,
+                        int first_channel, int end_channel, int rows) {
   if (planes.vector == 8) {
-    load_plane_rows<kThreads, 8>(to, planes, arguments...);
+    load_plane_rows<8>(to, planes, tiles, tile, first_column, first_channel, end_channel, rows);
   } else {
-    load_plane_rows<kThreads, 4>(to, planes, arguments...);
+    load_plane_rows<4>(to, planes, tiles, tile, first_column, first_channel, end_channel, rows);
   }
 }
 

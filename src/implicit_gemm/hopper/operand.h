@@ -49,6 +49,11 @@ struct Im2col {
 // What all these kernels need. Null if the request has it.
 Refusal check_request(const Request& request);
 
+// Copies of 8 bytes wait in L1, which is what shared memory leaves of the multiprocessor's 256 KB.
+inline int usable_shared_bytes(const DeviceFacts& device, int plane_vector) {
+  return plane_vector == 4 ? (163 << 10) : device.shared_bytes;
+}
+
 // Copies those of the two that are staged, in one launch.
 void stage(Context& context, const Operand& a, const void* a_data, const Operand& b, const void* b_data,
            char* workspace);

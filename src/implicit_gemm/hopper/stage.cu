@@ -1,7 +1,7 @@
 // Copies two 16-bit tensors of any strides into channels-last ones, in one launch.
 //
-// A thread moves 4 pixels of 8 channels: it loads along the pixels and stores along the channels, so the transposition
-// happens in its registers. A warp covers 32 pixels of 32 channels, and a block 128 of 64.
+// A block moves 128 pixels of 64 channels. A warp loads 8 of the channels, with its lanes along the pixels, so that
+// each thread ends up with those channels of 4 pixels. They meet in shared memory, and leave as whole lines.
 #include "gpu/hopper/barriers.cuh"
 #include "implicit_gemm/hopper/operand.h"
 #include "runtime/launch.h"
@@ -17,52 +17,69 @@ struct Copy {
   SmallTensor source;
   PixelTiles tiles;
   Divisor channel_blocks;
-  int blocks = 0, pixel_stride = 0;
-  bool vectors = false;  // a thread's pixels are neighbours, else they lie 8 apart
+  int blocks = 0, pixels = 0, pixel_stride = 0;
+  bool vectors = false;  // a thread's pixels are neighbours, else they lie 32 apart
 };
 
-DEVICE void copy_block(const Copy& copy, int block) {
-  const int lane = int(threadIdx.x % 32), warp = int(threadIdx.x / 32);
-  const int channel = copy.channel_blocks.peel(block) * kBlock + (warp % 2 * 4 + lane / 8) * kChannelAlignment;
-  const int channels = copy.source.dims[kC] - channel, channel_stride = copy.source.strides[kC];
-  const int first = warp / 2 * 32 + lane % 8 * (copy.vectors ? kThreadPixels : 1), step = copy.vectors ? 1 : 8;
-  if (channels <= 0) return;
-  const uint16_t* const from = copy.from + channel * channel_stride;
+using Lines = uint4[kBlockPixels][kBlock / kChannelAlignment];
 
-  uint32_t words[kThreadPixels][kChannelAlignment / 2];
-  bool inside[kThreadPixels];
-  if (copy.vectors) {
-    const Pixel pixel = copy.tiles.pixel(block, first);
-    if (!copy.source.contains(pixel)) return;
-    const uint16_t* const start = from + copy.source.offset(pixel);
-    uint2 rows[kChannelAlignment];
+// The swizzle spreads over the banks both 8 neighbouring pixels and 8 that lie 4 apart.
+DEVICE uint4& cell(Lines& lines, int pixel, int octet) { return lines[pixel][octet ^ (pixel + pixel / 8) % 8]; }
+
+DEVICE void load_vectors(Lines& lines, const Copy& copy, int tile, const uint16_t* from, int channels) {
+  const int first = int(threadIdx.x % 32) * kThreadPixels;
+  const Pixel pixel = copy.tiles.pixel(tile, first);
+  if (!copy.source.contains(pixel)) return;
+  from += copy.source.offset(pixel);
+  uint2 rows[kChannelAlignment];
 #pragma unroll
-    for (int c = 0; c < kChannelAlignment; ++c)
-      rows[c] = c < channels ? __ldcs(reinterpret_cast<const uint2*>(start + c * channel_stride)) : uint2{};
+  for (int c = 0; c < kChannelAlignment; ++c, from += copy.source.strides[kC])
+    rows[c] = c < channels ? __ldcs(reinterpret_cast<const uint2*>(from)) : uint2{};
 #pragma unroll
-    for (int p = 0; p < kThreadPixels; ++p) {
-      inside[p] = true;
+  for (int p = 0; p < kThreadPixels; ++p) {
+    auto pair = [&](int c) {
+      return __byte_perm(p < 2 ? rows[c].x : rows[c].y, p < 2 ? rows[c + 1].x : rows[c + 1].y,
+                         p % 2 == 0 ? 0x5410 : 0x7632);
+    };
+    cell(lines, first + p, int(threadIdx.x / 32)) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+DEVICE void load_elements(Lines& lines, const Copy& copy, int tile, const uint16_t* from, int channels) {
+  const int lane = int(threadIdx.x % 32);
+  uint32_t values[kThreadPixels][kChannelAlignment];
 #pragma unroll
-      for (int c = 0; c < kChannelAlignment; c += 2) {
-        const uint32_t low = p < 2 ? rows[c].x : rows[c].y, high = p < 2 ? rows[c + 1].x : rows[c + 1].y;
-        words[p][c / 2] = __byte_perm(low, high, p % 2 == 0 ? 0x5410 : 0x7632);
-      }
-    }
-  } else {
+  for (int p = 0; p < kThreadPixels; ++p) {
+    const Pixel pixel = copy.tiles.pixel(tile, 32 * p + lane);
+    const int present = copy.source.contains(pixel) ? channels : 0;
+    const uint16_t* element = from + copy.source.offset(pixel);
 #pragma unroll
-    for (int p = 0; p < kThreadPixels; ++p) {
-      const Pixel pixel = copy.tiles.pixel(block, first + p * step);
-      inside[p] = copy.source.contains(pixel);
-      const uint16_t* const start = from + copy.source.offset(pixel);
-      auto load = [&](int c) -> uint32_t { return inside[p] && c < channels ? start[c * channel_stride] : 0; };
-#pragma unroll
-      for (int c = 0; c < kChannelAlignment; c += 2) words[p][c / 2] = load(c) | load(c + 1) << 16;
-    }
+    for (int c = 0; c < kChannelAlignment; ++c, element += copy.source.strides[kC])
+      values[p][c] = c < present ? __ldca(element) : 0;
   }
 #pragma unroll
   for (int p = 0; p < kThreadPixels; ++p) {
-    uint16_t* const to = copy.to + int64_t(block * kBlockPixels + first + p * step) * copy.pixel_stride + channel;
-    if (inside[p]) *reinterpret_cast<uint4*>(to) = {words[p][0], words[p][1], words[p][2], words[p][3]};
+    auto pair = [&](int c) { return __byte_perm(values[p][c], values[p][c + 1], 0x5410); };
+    cell(lines, 32 * p + lane, int(threadIdx.x / 32)) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
+  const int first_channel = copy.channel_blocks.peel(tile) * kBlock;
+  const int loaded = first_channel + int(threadIdx.x / 32) * kChannelAlignment;
+  const uint16_t* const from = copy.from + int64_t(loaded) * copy.source.strides[kC];
+  if (copy.vectors) {
+    load_vectors(lines, copy, tile, from, copy.source.dims[kC] - loaded);
+  } else {
+    load_elements(lines, copy, tile, from, copy.source.dims[kC] - loaded);
+  }
+  __syncthreads();
+  const int octet = int(threadIdx.x % 8), stored = first_channel + octet * kChannelAlignment;
+#pragma unroll
+  for (int i = 0; i < kThreadPixels; ++i) {
+    const int line = 32 * i + int(threadIdx.x / 8), pixel = tile * kBlockPixels + line;
+    if (pixel < copy.pixels && stored < copy.pixel_stride)
+      *reinterpret_cast<uint4*>(copy.to + int64_t(pixel) * copy.pixel_stride + stored) = cell(lines, line, octet);
   }
 }
 
@@ -71,13 +88,14 @@ struct Copies {
 };
 
 __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const __grid_constant__ Copies copies) {
+  __shared__ Lines lines;
   allow_next_kernel();
   wait_for_previous_kernel();
   const int later = int(blockIdx.x) - copies.parts[0].blocks;
   if (later < 0) {
-    copy_block(copies.parts[0], int(blockIdx.x));
+    copy_block(lines, copies.parts[0], int(blockIdx.x));
   } else {
-    copy_block(copies.parts[1], later);
+    copy_block(lines, copies.parts[1], later);
   }
 }
 
@@ -93,6 +111,7 @@ Copy describe(const Operand& operand, const void* data, char* workspace) {
           tiles,
           Divisor(channel_blocks),
           int(tiles.count * channel_blocks),
+          int(given.dims[kN] * given.pixels()),
           int(round_up(given.dims[kC], kChannelAlignment)),
           pixel_vector(given, alignment, TileShape::kRun) > 0};
 }

@@ -1,9 +1,10 @@
-// Sums to an output of any type and strides, through the residual and the activation.
+// A warpgroup's sums to a 16-bit output of any strides, through the whole epilogue.
 //
-// Each warp works alone. It puts a chunk of its sums, 16 rows by 32 columns, into shared memory as floats, and takes
-// them out again four to a lane, in whichever direction makes the warp's stores coalesce.
+// A chunk of 64 rows by 64 columns at a time passes through shared memory, as 64 swizzled lines that run along the
+// output's contiguous axis: stmatrix transposes if that is the rows. The residual comes in by the same way.
 #pragma once
 #include "gpu/ampere/mma.cuh"
+#include "gpu/hopper/barriers.cuh"
 #include "implicit_gemm/hopper/transfers.h"
 
 namespace convprim::hopper {
@@ -16,150 +17,260 @@ DEVICE float widen(DataType type, uint32_t bits) {
   return type == DataType::kHalf ? float(bit_cast<Half>(uint16_t(bits))) : float(bit_cast<Bfloat16>(uint16_t(bits)));
 }
 
+// Of each half of the words. NaN wins.
+DEVICE uint32_t max_pair(DataType type, uint32_t a, uint32_t b) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p max.NaN.f16x2 %0, %0, %1; @!p max.NaN.bf16x2 %0, %0, %1; }"
+      : "+r"(a)
+      : "r"(b), "r"(int(type == DataType::kHalf)));
+  return a;
+}
+
+// Where this lane points stmatrix or ldmatrix for the 16 columns from 16 j of a chunk.
+DEVICE uint32_t fragment_offset(bool transposed, int j) {
+  const int lane = int(threadIdx.x % 32), warp = int(threadIdx.x / 32 % 4);
+  const int line = transposed ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
+  const int octet = transposed ? 2 * warp + lane / 8 % 2 : 2 * j + lane / 16;
+  return line * kRowBytes + (octet ^ lane % 8) * 16;
+}
+
+// Rounds and stores the eight sums that a thread has of 16 columns.
+DEVICE void store_fragment(uint32_t address, bool transposed, DataType type, const float* sums) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = pack_pair_as(type, sums[2 * i], sums[2 * i + 1]);
+#define CONVPRIM_STORE_MATRICES(TRANS)                                                                     \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])                                  \
+               : "memory")
+  if (transposed) {
+    CONVPRIM_STORE_MATRICES(".trans");
+  } else {
+    CONVPRIM_STORE_MATRICES("");
+  }
+#undef CONVPRIM_STORE_MATRICES
+}
+
+// kFuses is false where there is never a bias or an activation.
+template <bool kFuses>
 class ChunkStore {
  public:
-  // `columns` has each column's offset in the output.
-  DEVICE ChunkStore(const Destination& destination, float* staging, const int* columns)
-      : destination_(destination), staging_(staging), columns_(columns) {}
+  // `columns` has each column's offset in the output, through whole chunks. Rows exist below end_row.
+  DEVICE ChunkStore(const Destination& destination, uint8_t* staging, const int* columns, int end_row, int barrier)
+      : destination_(destination), staging_(staging), columns_(columns), end_row_(end_row), barrier_(barrier) {}
 
-  // d already holds alpha and the bias. Its block m has the rows from first_row + 64 m, which exist below end_row.
+  // Block m of d has the rows from first_row + 64 m.
   template <int kBlocks, int kCount>
-  DEVICE void run(const float (&d)[kBlocks][kCount], int first_row, int end_row, bool activates) const {
-    constexpr int kChunks = 2 * kCount / kChunkColumns;
-    const int warp_row = first_row + int(threadIdx.x / 32 % 4) * 16;
-    // Registers have no run-time index, so only the choice of them is unrolled.
+  DEVICE void run(const float (&d)[kBlocks][kCount], int first_row) const {
+    constexpr int kChunks = ceil_div(kCount, kValues);
+    // Registers have no run-time index, so the choice of them is unrolled, and nothing else. The first chunk is taken
+    // before the loop, which frees its registers.
+    float values[kValues];
+    take<0>(values, d, 0);
 #pragma unroll 1
     for (int chunk = 0; chunk < kBlocks * kChunks; ++chunk) {
+      const int row = first_row + chunk / kChunks * kBlock, column = chunk % kChunks * kBlock;
+      if (row >= end_row_) break;
+      if (!destination_.epilogue.only_scales()) finish(values, row, column);
+      sync_threads(barrier_);  // the last chunk has left
 #pragma unroll
-      for (int i = 0; i < kBlocks * kChunks; ++i)
-        if (i == chunk) put(&d[i / kChunks][i % kChunks * kChunkColumns / 2]);
-      __syncwarp();
-      const int row = warp_row + chunk / kChunks * kBlock, column = chunk % kChunks * kChunkColumns;
-      if (destination_.vector == StoreVector::kColumns) {
-        finish<StoreVector::kColumns>(row, end_row, column, activates);
-      } else if (destination_.vector == StoreVector::kRows) {
-        finish<StoreVector::kRows>(row, end_row, column, activates);
+      for (int j = 0; j < 4; ++j)
+        store_fragment(shared_address(staging_) + fragment_offset(destination_.along_rows, j), destination_.along_rows,
+                       destination_.type, values + 8 * j);
+      sync_threads(barrier_);
+      if (kFuses && destination_.pooled_vector > 0) {
+        store_maxima(row, columns_ + kMaxColumns + column / kWindowPixels);
       } else {
-        finish<StoreVector::kNone>(row, end_row, column, activates);
+        transfer<true>(row, column);
       }
-      __syncwarp();
+      take<1>(values, d, chunk + 1);
+    }
+  }
+
+  // Brings the residual's lines of some rows into L2, ahead of their use.
+  DEVICE void prefetch_residual(int first_row, int rows, int columns) const {
+    if (destination_.epilogue.residual == nullptr) return;
+#pragma unroll 1
+    for (int line = int(threadIdx.x % 128); line < rows * ceil_div(columns, kBlock); line += 128) {
+      const int chunk = line / kBlock, within = line % kBlock;
+      const int row = first_row + chunk % (rows / kBlock) * kBlock + (destination_.along_rows ? 0 : within);
+      const int start = columns_[chunk / (rows / kBlock) * kBlock + (destination_.along_rows ? within : 0)];
+      if (row >= end_row_ || start == kNoOffset) continue;
+      const uint16_t* address =
+          static_cast<const uint16_t*>(destination_.epilogue.residual) + start + row * destination_.row_stride;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
     }
   }
 
  private:
-  static constexpr int kItems = 4;  // of four sums, to a lane
+  static constexpr int kValues = kBlock / 2;  // of a chunk, in one thread
 
-  // The swizzle spreads over the banks both four neighbouring rows and four rows that lie four apart.
-  DEVICE float* at(int row, int column) const {
-    return staging_ + row * kChunkColumns + (column ^ (row ^ row / 4) % 4 * 8);
-  }
-
-  DEVICE void put(const float* d) const {
-    const int lane = int(threadIdx.x % 32);
+  // Chunk number `wanted`, which is kChunk or later, times alpha.
+  template <int kChunk, int kBlocks, int kCount>
+  DEVICE void take(float (&values)[kValues], const float (&d)[kBlocks][kCount], int wanted) const {
+    constexpr int kChunks = ceil_div(kCount, kValues);
+    if constexpr (kChunk < kBlocks * kChunks) {
+      if (wanted != kChunk) return take<kChunk + 1>(values, d, wanted);
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      *reinterpret_cast<float2*>(at(lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2)) = {d[2 * i], d[2 * i + 1]};
-  }
-
-  // Four sums: along the columns for kColumns, otherwise along the rows.
-  template <StoreVector kVector>
-  struct Item {
-    int row, column;
-    int offset, count;  // in the output, and how many of the four exist (0 or less for none)
-
-    DEVICE Item(const ChunkStore& store, int i, int first_row, int end_row, int first_column) {
-      const int lane = int(threadIdx.x % 32);
-      if constexpr (kVector == StoreVector::kColumns) row = lane / 8 + 4 * i, column = lane % 8 * 4;
-      if constexpr (kVector == StoreVector::kRows) row = lane % 4 * 4, column = lane / 4 + 8 * i;
-      if constexpr (kVector == StoreVector::kNone) row = 4 * i, column = lane;
-      const int start = store.columns_[first_column + column];
-      offset = start + (first_row + row) * store.destination_.row_stride;
-      count = start == kNoOffset ? 0 : end_row - first_row - row;
-    }
-    DEVICE float* staged(const ChunkStore& store, int e) const {
-      return kVector == StoreVector::kColumns ? store.at(row, column) + e : store.at(row + e, column);
-    }
-  };
-
-  template <StoreVector kVector>
-  DEVICE float4 read(const Item<kVector>& item) const {
-    const DataType type = destination_.type;
-    const auto* floats = static_cast<const float*>(destination_.epilogue.residual) + item.offset;
-    const auto* shorts = static_cast<const uint16_t*>(destination_.epilogue.residual) + item.offset;
-    if constexpr (kVector == StoreVector::kNone) {
-      auto one = [&](int e) {
-        const int offset = e * destination_.row_stride;
-        return e >= item.count ? 0 : type == DataType::kFloat ? floats[offset] : widen(type, shorts[offset]);
-      };
-      return {one(0), one(1), one(2), one(3)};
-    } else {
-      if (type == DataType::kFloat) return item.count > 0 ? *reinterpret_cast<const float4*>(floats) : float4{};
-      const uint2 words = item.count > 0 ? *reinterpret_cast<const uint2*>(shorts) : uint2{};
-      return {widen(type, words.x), widen(type, words.x >> 16), widen(type, words.y), widen(type, words.y >> 16)};
-    }
-  }
-
-  template <StoreVector kVector>
-  DEVICE void write(const Item<kVector>& item, const float4& sums) const {
-    const DataType type = destination_.type;
-    auto* floats = static_cast<float*>(destination_.data) + item.offset;
-    auto* shorts = static_cast<uint16_t*>(destination_.data) + item.offset;
-    const uint2 words{pack_pair_as(type, sums.x, sums.y), pack_pair_as(type, sums.z, sums.w)};
-    if constexpr (kVector == StoreVector::kNone) {
-      const float values[] = {sums.x, sums.y, sums.z, sums.w};
-      const uint32_t rounded[] = {words.x, words.x >> 16, words.y, words.y >> 16};
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        if (e < item.count && type == DataType::kFloat) floats[e * destination_.row_stride] = values[e];
-        if (e < item.count && type != DataType::kFloat) shorts[e * destination_.row_stride] = uint16_t(rounded[e]);
-      }
-    } else {
-      if (item.count > 0 && type == DataType::kFloat) *reinterpret_cast<float4*>(floats) = sums;
-      if (item.count > 0 && type != DataType::kFloat) *reinterpret_cast<uint2*>(shorts) = words;
-    }
-  }
-
-  // A lane touches only its own items here, so the steps need no synchronisation between them.
-  template <StoreVector kVector>
-  DEVICE void finish(int first_row, int end_row, int first_column, bool activates) const {
-    auto item = [&](int i) { return Item<kVector>(*this, i, first_row, end_row, first_column); };
-    const Epilogue<float>& epilogue = destination_.epilogue;
-    if (epilogue.residual != nullptr) {
-#pragma unroll 2
-      for (int i = 0; i < kItems; ++i) {
-        const float4 z = read(item(i));
-        const float values[] = {z.x, z.y, z.z, z.w};
-#pragma unroll
-        for (int e = 0; e < 4; ++e) *item(i).staged(*this, e) += epilogue.beta * values[e];
+      for (int j = 0; j < kValues; ++j) {
+        // Volatile, or the products would be moved out of the loop, beside the sums.
+        asm volatile("mul.f32 %0, %1, %2;"
+                     : "=f"(values[j])
+                     : "f"(d[kChunk / kChunks][(kChunk % kChunks * kValues + j) % kCount]),
+                       "f"(destination_.epilogue.alpha));
       }
     }
-    if (activates) activate();
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      const Item<kVector> own = item(i);
-      auto sum = [&](int e) { return *own.staged(*this, e); };
-      write(own, kVector == StoreVector::kColumns ? *reinterpret_cast<const float4*>(own.staged(*this, 0))
-                                                  : float4{sum(0), sum(1), sum(2), sum(3)});
-    }
   }
 
-  DEVICE void activate() const {
-    const Activation<float> activation = destination_.epilogue.activation;
-    float* const own = staging_ + threadIdx.x % 32;
-    __syncwarp();
-    if (activation.is_piecewise_linear()) {
-#pragma unroll 4
-      for (int i = 0; i < 4 * kItems; ++i) own[32 * i] = activation.piecewise_linear(own[32 * i]);
-    } else {
+  // Between the staged chunk and the output (kStores) or the residual, kVector elements to a thread.
+  template <bool kStores, bool kAlongRows, int kVector>
+  DEVICE void transfer_as(int first_row, int first_column) const {
+    using Word = std::conditional_t<kVector == 8, uint4, std::conditional_t<kVector == 4, uint2, uint16_t>>;
+    constexpr int kLineThreads = kBlock / kVector, kPassLines = 128 / kLineThreads, kBatch = kVector == 8 ? 4 : 8;
+    const int thread = int(threadIdx.x % 128), position = thread % kLineThreads * kVector;
+    const int64_t stride = destination_.row_stride;
+    auto* const tensor =
+        static_cast<uint16_t*>(kStores ? destination_.data : const_cast<void*>(destination_.epilogue.residual));
+    const int own_column = kAlongRows ? 0 : columns_[first_column + position];
+    if (own_column == kNoOffset) return;
 #pragma unroll 1
-      for (int i = 0; i < 4 * kItems; ++i) own[32 * i] = activation.smooth(own[32 * i]);
+    for (int first = thread / kLineThreads; first < kBlock; first += kBatch * kPassLines) {
+      uint16_t* const base = tensor + own_column + (first_row + (kAlongRows ? position : first)) * stride;
+      Word words[kBatch];
+      // All reads come before all writes, so that their latencies overlap.
+#pragma unroll
+      for (int step = 0; step < 2 * kBatch; ++step) {
+        const int i = step % kBatch, line = first + i * kPassLines;
+        const int start = kAlongRows ? columns_[first_column + line] : 0;
+        const bool exists = start != kNoOffset && first_row + (kAlongRows ? position : line) < end_row_;
+        auto* const far = reinterpret_cast<Word*>(base + (kAlongRows ? start : i * kPassLines * stride));
+        auto* const near = reinterpret_cast<Word*>(staging_ + line * kRowBytes + (2 * position ^ line % 8 * 16));
+        if (step < kBatch) {
+          words[i] = kStores ? *near : exists ? *far : Word{};
+        } else if (!kStores || exists) {
+          *(kStores ? far : near) = words[i];
+        }
+      }
     }
-    __syncwarp();
+  }
+
+  template <bool kStores>
+  DEVICE void transfer(int row, int column) const {
+    if (kFuses && destination_.along_rows) {
+      if (destination_.vector == 8) return transfer_as<kStores, true, 8>(row, column);
+      return transfer_as<kStores, true, 1>(row, column);
+    }
+    if (destination_.vector == 8) return transfer_as<kStores, false, 8>(row, column);
+    if (destination_.vector == 4) return transfer_as<kStores, false, 4>(row, column);
+    transfer_as<kStores, false, 1>(row, column);
+  }
+
+  // The maximum of two staged cells of 16 bytes.
+  DEVICE uint4 max_cells(int line, int octet, int other_line, int other_octet) const {
+    auto cell = [&](int i, int j) { return *reinterpret_cast<uint4*>(staging_ + i * kRowBytes + (j ^ i % 8) * 16); };
+    return max_vectors(cell(line, octet), cell(other_line, other_octet));
+  }
+  DEVICE uint4 max_vectors(uint4 a, uint4 b) const {
+    const DataType type = destination_.type;
+    return {max_pair(type, a.x, b.x), max_pair(type, a.y, b.y), max_pair(type, a.z, b.z), max_pair(type, a.w, b.w)};
+  }
+
+  // A chunk is 8 by 8 pixels, and `windows` has the offsets of its 4 by 4 windows.
+  DEVICE void store_maxima(int first_row, const int* windows) const {
+    const int thread = int(threadIdx.x % 128);
+    auto* const output = static_cast<uint16_t*>(destination_.data);
+    if (destination_.along_rows) {
+      const int window = thread / 8, line = window / 4 * 16 + window % 4 * 2, octet = thread % 8;
+      const uint4 maxima =
+          max_vectors(max_cells(line, octet, line + 1, octet), max_cells(line + 8, octet, line + 9, octet));
+      const int start = windows[window], row = first_row + 8 * octet;
+      if (start != kNoOffset && row < end_row_) *reinterpret_cast<uint4*>(output + start + row) = maxima;
+      return;
+    }
+    const int height = thread % 4;
+    windows += 4 * height;
+#pragma unroll 1
+    for (int line = thread / 4; line < min(kBlock, end_row_ - first_row); line += 32) {
+      const uint4 pairs = max_cells(line, 2 * height, line, 2 * height + 1);
+      auto halve = [&](uint32_t a, uint32_t b) {
+        return max_pair(destination_.type, __byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632));
+      };
+      const uint2 maxima{halve(pairs.x, pairs.y), halve(pairs.z, pairs.w)};
+      uint16_t* const plane = output + (first_row + line) * destination_.pooled_row_stride;
+      if (destination_.pooled_vector == 4) {
+        if (windows[0] != kNoOffset) *reinterpret_cast<uint2*>(plane + windows[0]) = maxima;
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (windows[i] != kNoOffset) plane[windows[i]] = uint16_t((i < 2 ? maxima.x : maxima.y) >> i % 2 * 16);
+    }
+  }
+
+  DEVICE void finish(float (&values)[kValues], int first_row, int first_column) const {
+    const Epilogue<float>& epilogue = destination_.epilogue;
+    const DataType type = destination_.type;
+    float bias[2] = {};
+    if constexpr (kFuses) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = min(first_row + int(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * half, end_row_ - 1);
+        bias[half] = type == DataType::kHalf ? epilogue.bias_of<Half>(row) : epilogue.bias_of<Bfloat16>(row);
+      }
+    }
+    if (epilogue.residual != nullptr) {
+      sync_threads(barrier_);
+      transfer<false>(first_row, first_column);
+      sync_threads(barrier_);
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] += bias[i / 2 % 2];
+    if (epilogue.residual != nullptr) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t address = shared_address(staging_) + fragment_offset(destination_.along_rows, j);
+        uint32_t words[4];
+        if (destination_.along_rows) {
+          load_matrices<true>(words, address);
+        } else {
+          load_matrices<false>(words, address);
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[8 * j + i] += epilogue.beta * widen(type, words[i / 2] >> i % 2 * 16);
+      }
+    }
+    if constexpr (kFuses) activate(values, epilogue.activation);
+  }
+
+  static DEVICE void activate(float (&values)[kValues], const Activation<float>& activation) {
+    if (activation.mode == ActivationMode::kIdentity) return;
+    if (activation.is_piecewise_linear()) {
+      // As a slope and two bounds it takes four instructions and no registers.
+      const float slope = activation.mode == ActivationMode::kLeakyRelu ? activation.parameter : 1;
+      const float floor = activation.mode == ActivationMode::kLeakyRelu ? -INFINITY : 0;
+      const float ceiling = activation.mode == ActivationMode::kClippedRelu ? activation.parameter : INFINITY;
+#pragma unroll
+      for (float& value : values) {
+        asm("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;"
+            "min.NaN.f32 %0, %0, %3; }"
+            : "+f"(value)
+            : "f"(slope), "f"(floor), "f"(ceiling));
+      }
+      return;
+    }
+    // The values rotate past two copies of the long functions.
+#pragma unroll 1
+    for (int turn = 0; turn < kValues / 2; ++turn) {
+      const float first = activation.smooth(values[0]), second = activation.smooth(values[1]);
+#pragma unroll
+      for (int i = 0; i < kValues - 2; ++i) values[i] = values[i + 2];
+      values[kValues - 2] = first, values[kValues - 1] = second;
+    }
   }
 
   const Destination& destination_;
-  float* staging_;
+  uint8_t* staging_;
   const int* columns_;
+  int end_row_, barrier_;
 };
 
 }  // namespace convprim::hopper
