@@ -41,6 +41,16 @@ DEVICE void tma_load(uint32_t shared, const CUtensorMap& map, uint32_t barrier, 
   CONVPRIM_TMA_LOAD(5, "", "");
 }
 
+// The same for data that is not read again, and may leave L2 first.
+DEVICE void tma_load_once(uint32_t shared, const CUtensorMap& map, uint32_t barrier, const int (&at)[5]) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], policy; }" ::"r"(shared),
+      "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
 // `at` is the channel and the first position of the traversal. The tap's offsets, along W, H and D, move the reads.
 template <int kRank>
 DEVICE void tma_load_im2col(uint32_t shared, const CUtensorMap& map, uint32_t barrier, const int (&at)[kRank], int w,

@@ -10,14 +10,15 @@
 #include "gpu/hopper/wgmma.cuh"
 #include "implicit_gemm/hopper/data_kernel.h"
 #include "implicit_gemm/hopper/load.cuh"
-#include "implicit_gemm/hopper/store.cuh"
+#include "implicit_gemm/hopper/pair_store.cuh"
+#include "implicit_gemm/hopper/stream.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::hopper {
 namespace {
 
 constexpr int kThreads = 384, kProducerRegisters = 40, kConsumerRegisters = 232;
-constexpr int kFilterWarp = 3;  // the warps before it load patches
+constexpr int kFilterWarp = 3;  // the warps before it load patches, or copy a streamed input
 
 // Calls body(item, phase) for this block's tiles, in the order that all its warps follow.
 template <class Body>
@@ -43,8 +44,15 @@ DEVICE void for_each_plane(const DataParameters& parameters, const Work& work, B
 DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, Ring ring) {
   const Schedule& schedule = parameters.schedule;
   const Walk* walks = schedule.walks;
+  int ready = 0;
   for_each_tile(schedule, [&](int item, int phase) {
     const Work work = schedule.work(item, phase);
+    __syncwarp();
+    if (parameters.streams.boxes > 0) {
+      wait_for_stream(parameters.streams.inputs[0], schedule.tiles.pixel(work.pixel_tile, schedule.tiles.pixels - 1),
+                      ready);
+    }
+    if (!elect_one()) return;  // always the same lane, which alone moves along the ring
     Pixel start = schedule.tiles.pixel(work.pixel_tile, 0);
 #pragma unroll
     for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * walks[i].stride + walks[i].lower;
@@ -140,12 +148,25 @@ struct Pipeline {
   Ring patch_ring, filter_ring;
   Turns turns;
   uint32_t patches, filters;
-  int group;
+  int group, owner = 1;
+
+  // Whether the next tile is this consumer's; if not, moves past it. A tile with no patches takes no turn.
+  DEVICE bool owns(int patch_count, int step_count) {
+    owner ^= int(patch_count > 0);
+    if (owner != group) patch_ring.skip(patch_count), filter_ring.skip(step_count);
+    return owner == group;
+  }
 };
+
+template <int kBlocks, int kCount>
+DEVICE void clear(float (&d)[kBlocks][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i) d[i % kBlocks][i / kBlocks] = 0;
+}
 
 template <class T, bool kBackward, bool kPlanes, int kBlocks, int kCount>
 DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
-                     Pipeline& pipeline) {
+                     Pipeline& pipeline, bool passes_turn = true) {
   // In units of 16 bytes, from one slice of 16 channels to the next.
   constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;
   Ring &patch_ring = pipeline.patch_ring, &filter_ring = pipeline.filter_ring;
@@ -189,7 +210,7 @@ DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& paramete
       if (step == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
     }
   }
-  pipeline.turns.pass(pipeline.group);
+  if (passes_turn) pipeline.turns.pass(pipeline.group);
   wgmma_wait<0>();
   pin_sums(d);
   if (!parameters.resident) filter_ring.release(previous_filter);
@@ -264,20 +285,51 @@ DEVICE void fill_column_table(int* columns, const DataParameters& parameters, co
 }
 
 template <int kPixels, int kBlocks>
+DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_t* staging, Pipeline pipeline) {
+  const Schedule& schedule = parameters.schedule;
+  for_each_tile(schedule, [&](int item, int phase) {
+    if (phase % 2 != 0) return;
+    const Work work = schedule.work(item, phase);
+    const Reduction first(parameters, work), second(parameters, schedule.work(item, phase + 1));
+    const int patches = first.patches + second.patches;
+    if (!pipeline.owns(patches, first.patches * first.steps + second.patches * second.steps)) return;
+    fill_column_table(columns, parameters, work, pipeline.group);
+    if (patches > 0) pipeline.turns.take(pipeline.group);
+
+    uint32_t even[kBlocks][kPixels / 4], odd[kBlocks][kPixels / 4];
+    auto sum = [&](auto& words, const Reduction& reduction, bool last) {
+      float d[kBlocks][kPixels / 2];
+      if (reduction.patches == 0) {
+        clear(d);
+      } else if (parameters.destination.type == DataType::kHalf) {
+        multiply<Half, true, false>(d, parameters, reduction, pipeline, last);
+      } else {
+        multiply<Bfloat16, true, false>(d, parameters, reduction, pipeline, last);
+      }
+      round_sums(words, d, parameters.destination);
+    };
+    sum(even, first, second.patches == 0);
+    sum(odd, second, true);
+    const int group_start = work.group * parameters.group_filters;
+    store_pairs(even, odd, parameters.destination, staging, columns, group_start + work.first_filter,
+                group_start + parameters.group_filters);
+  });
+}
+
+template <int kPixels, int kBlocks>
 DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
   const Schedule& schedule = parameters.schedule;
   const int group = pipeline.group;
   int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kPoolingTableBytes);
   uint8_t* const staging = shared + kHeadBytes + group * parameters.staging_bytes;
-  int owner = 1, buffer = 0;
+  if constexpr (can_pair(kPixels, kBlocks * kBlock)) {
+    if (parameters.stores_pairs) return consume_pairs<kPixels, kBlocks>(parameters, columns, staging, pipeline);
+  }
+  int buffer = 0;
   for_each_tile(schedule, [&](int item, int phase) {
     const Work work = schedule.work(item, phase);
     const Reduction reduction(parameters, work);
-    owner ^= 1;
-    if (owner != group) {
-      pipeline.patch_ring.skip(reduction.patches), pipeline.filter_ring.skip(reduction.patches * reduction.steps);
-      return;
-    }
+    if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
     const int group_start = work.group * parameters.group_filters, first_filter = group_start + work.first_filter;
     const ChunkStore<true> store(parameters.destination, staging, columns, group_start + parameters.group_filters,
                                  1 + group);
@@ -288,11 +340,9 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
     if (parameters.resident) pipeline.filter_ring.phase = 0;
 
     float d[kBlocks][kPixels / 2];
-    pipeline.turns.take(group);
+    if (reduction.patches > 0) pipeline.turns.take(group);
     if (reduction.patches == 0) {
-      pipeline.turns.pass(group);
-#pragma unroll
-      for (int i = 0; i < kBlocks * kPixels / 2; ++i) d[i % kBlocks][i / kBlocks] = 0;
+      clear(d);
     } else if (parameters.destination.type == DataType::kHalf) {
       multiply_as<Half>(d, parameters, reduction, pipeline);
     } else {
@@ -314,13 +364,14 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   const Ring patch_ring{shared_address(shared), parameters.patch_slots};
   const Ring filter_ring{patch_ring.end(), parameters.filter_slots};
   const Turns turns{filter_ring.end()};
-  const uint32_t patches = shared_address(shared) + kHeadBytes + 2 * parameters.staging_bytes;
+  const uint32_t patches = shared_address(shared) + parameters.fixed_bytes();
   const uint32_t filters = patches + parameters.patch_slots * parameters.patch_slot_bytes;
   const int warp = warp_index();
   const bool planes = parameters.planes.vector > 0;
 
   if (warp == 0) {
     patch_ring.init(4, planes ? kPixels / kBlock * 32 : 1), filter_ring.init(4), turns.init();
+    if (threadIdx.x < kDataStreamWarps) barrier_init(turns.end() + 8 * threadIdx.x, 1);
     barrier_init_fence();
   } else if (warp == 1 && elect_one()) {
     if (!planes) prefetch_map(parameters.input_map);
@@ -337,8 +388,10 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
       if (elect_one()) produce_filters<kBlocks>(parameters, filters, filter_ring);
     } else if (planes) {
       if (warp < kPixels / kBlock) produce_planes(parameters, patches, patch_ring, warp);
-    } else if (warp == 0 && elect_one()) {
+    } else if (warp == 0) {
       produce_patches(parameters, patches, patch_ring);
+    } else if (parameters.streams.boxes > 0) {
+      copy_streams(parameters.streams, patches - warp * kBoxBytes, turns.end() + 8 * (warp - 1));
     }
   } else {
     grow_registers<kConsumerRegisters>();

@@ -1,7 +1,7 @@
 // The kernel of the forward and backward-data passes, as its plan sees it. Its "input" is x or dy, its "filters" are
 // the channels of the output, and its "channels" those of the input.
 #pragma once
-#include "gpu/hopper/tensor_map.h"
+#include "implicit_gemm/hopper/stream.h"
 #include "implicit_gemm/hopper/transfers.h"
 #include "runtime/context.h"
 
@@ -17,6 +17,10 @@ constexpr TileSize kDataTiles[] = {{192, 128}, {160, 128}, {128, 128}, {96, 128}
 
 constexpr int kMapColumns = 32;  // pixels to a store by the copy engine
 constexpr int kMaxPhases = 8;    // along one axis
+constexpr int kDataStreamWarps = 2;
+
+// Whether a consumer has the registers to hold one phase of a tile, rounded, while it sums the next.
+HOST_DEVICE constexpr bool can_pair(int pixels, int filters) { return pixels * filters <= 128 * 128; }
 
 // Tap j of some taps along an axis reads the input at the output's position + first_offset + j * Walk::dilation, and
 // the filter at first_tap + j * Walk::tap_step.
@@ -77,6 +81,7 @@ struct Schedule {
 
 struct DataParameters {
   CUtensorMap input_map, filter_map, output_map;
+  Streams streams;
   Schedule schedule;
   Planes planes;
   Destination destination;
@@ -84,15 +89,19 @@ struct DataParameters {
   int group_channels, group_filters;
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_map;  // else through the destination
+  bool stores_pairs;   // see pair_store.cuh
   bool resident;       // the ring holds this block's whole filter tile: it is loaded once, and never released
   int im2col_rank;     // for runs that the copy engine loads
   int patch_pitch;     // bytes from one row of a strip's patch to the next
   int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
   int staging_bytes;  // of one consumer
 
+  // What precedes the rings in shared memory.
+  HOST_DEVICE int fixed_bytes() const {
+    return kHeadBytes + 2 * staging_bytes + (streams.boxes > 0 ? kDataStreamWarps * kBoxBytes : 0);
+  }
   int shared_bytes() const {
-    return kHeadBytes + 2 * staging_bytes + patch_slots * patch_slot_bytes +
-           filter_slots * schedule.tile_filters * kRowBytes;
+    return fixed_bytes() + patch_slots * patch_slot_bytes + filter_slots * schedule.tile_filters * kRowBytes;
   }
 };
 

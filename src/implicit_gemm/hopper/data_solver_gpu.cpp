@@ -10,7 +10,6 @@
 namespace convprim::hopper {
 namespace {
 
-constexpr int kMaxBox = 256;    // the copy engine's limit along an axis
 constexpr int kMaxSlots = 30;   // of a ring, so that the barriers of both fit
 constexpr int kLeastSlots = 3;  // of a ring whose slots last one step: two are in use, and one is loading
 
@@ -129,7 +128,8 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   constexpr int kShallowStaging = 2 * kMapColumns * kRowBytes;
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = kDataTiles[tiling.size].filters * kRowBytes;
-  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * kShallowStaging;
+  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * kShallowStaging -
+                   (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0);
   const bool halo = tiling.shape != TileShape::kRun;
   const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
 
@@ -178,6 +178,15 @@ bool can_store_by_map(const Convolution& convolution, TileShape shape) {
          (shape != TileShape::kRun || has_flat_batch(convolution.output));
 }
 
+bool can_store_pairs(const Tiling& tiling, const Convolution& convolution) {
+  const Walk& walk = convolution.walks[2];
+  const Tensor& dx = convolution.output;
+  const int64_t bits = convolution.output_alignment / 2 | dx.dims[kW] | dx.strides[kN] | dx.strides[kC] |
+                       dx.strides[kD] | dx.strides[kH];
+  return walk.output_stride == 2 && walk.phases.value == 2 && dx.strides[kW] == 1 && bits % 2 == 0 &&
+         tiling.plane_vector == 0 && can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
+}
+
 Destination destination_of(const Convolution& convolution, TileShape shape) {
   const Tensor& output = convolution.output;
   Destination destination{nullptr, output.type, int(output.strides[kC]),
@@ -213,8 +222,10 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
 
   const Destination destination = destination_of(convolution, tiling.shape);
   const bool short_runs = tiling.shape == TileShape::kStrip && !destination.along_rows;
-  const double chunk_cycles =
-      can_store_by_map(convolution, tiling.shape) ? 220 : (destination.vector == 1 ? 900 : 400) * (short_runs ? 3 : 1);
+  const double chunk_cycles = can_store_by_map(convolution, tiling.shape) ? 220
+                              : can_store_pairs(tiling, convolution)
+                                  ? 400
+                                  : (destination.vector == 1 ? 900 : 400) * (short_runs ? 1.5 : 1);
   const double store = chunk_cycles * size.pixels / kBlock * size.filters / kBlock;
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double cycles = waves * std::max(multiply, (multiply + store * convolution.phases) / 2) + store;
@@ -279,6 +290,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
       filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
   parameters.stores_by_map =
       can_store_by_map(convolution, tiling.shape) && epilogue.only_scales() && epilogue.alpha == 1;
+  parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
+  parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
   if (parameters.stores_by_map) {
     const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kMapColumns;
     const Tensor& tensor = convolution.output;
@@ -291,7 +304,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
 
 // Offers each tile size of one shape.
 void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector,
-           const DeviceFacts& device, std::vector<Plan>& plans) {
+           const DeviceFacts& device, std::vector<Plan>& plans, bool streams = false) {
+  if (!streams) offer(convolution, shape, plane_vector, device, plans, true);
   constexpr int kMaxPlanePixels = 192;  // three warps load a box each
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
@@ -300,6 +314,7 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
   tiling.input =
       Operand(convolution->input,
               plane_vector > 0 || suits_copy_engine(convolution->input, convolution->input_alignment), workspace);
+  if (streams && !tiling.input.stream(convolution->input_alignment, workspace)) return;
   const char* const kind = convolution->pooled_vector > 0 ? "pooled"
                            : plane_vector > 0             ? "planes"
                            : shape == TileShape::kRun     ? "run"
@@ -310,8 +325,8 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
     if (size.filters > kBlock && convolution->group_filters <= kBlock) continue;
     if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMaxPlanePixels)) continue;
     if (!make_tiling(tiling, *convolution, device)) continue;
-    plans.push_back({text(kind, "_", size.pixels, "x", size.filters), estimate(tiling, *convolution, device),
-                     workspace.bytes(), workspace.bytes(),
+    plans.push_back({text(kind, "_", size.pixels, "x", size.filters, streams ? "_streamed" : ""),
+                     estimate(tiling, *convolution, device), workspace.bytes(), workspace.bytes(),
                      [tiling, convolution](const Buffers& buffers, Context& context) {
                        run(tiling, *convolution, buffers, context);
                      }});
@@ -339,8 +354,11 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
       pointwise ? pixel_vector(convolution->input, convolution->input_alignment, TileShape::kRun) : 0;
   if (plane_vector > 0) offer(convolution, TileShape::kRun, plane_vector, request.device, plans);
   if (convolution->im2col.rank > 0) offer(convolution, TileShape::kRun, 0, request.device, plans);
-  if (halo && sweeps[1].reach * sweeps[2].reach > 1)
-    offer(convolution, convolution->sizes[1] > 1 ? TileShape::kStrip : TileShape::kRow, 0, request.device, plans);
+  if (halo && sweeps[1].reach * sweeps[2].reach > 1) {
+    if (convolution->sizes[1] > 1) offer(convolution, TileShape::kStrip, 0, request.device, plans);
+    if (convolution->sizes[1] == 1 || convolution->sizes[2] >= kBlock)
+      offer(convolution, TileShape::kRow, 0, request.device, plans);
+  }
   return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
 }
 

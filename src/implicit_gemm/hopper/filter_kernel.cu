@@ -10,19 +10,18 @@
 #include "implicit_gemm/hopper/filter_kernel.h"
 #include "implicit_gemm/hopper/load.cuh"
 #include "implicit_gemm/hopper/store.cuh"
+#include "implicit_gemm/hopper/stream.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::hopper {
 namespace {
-
-constexpr int kPlaneWarps = 3;  // the fourth producer warp drives the copy engine
 
 template <int kSize>
 struct Configuration {
   static constexpr FilterTile kTile = kFilterTiles[kSize];
   static constexpr int kUnits = kTile.units, kPixels = kTile.pixels, kFilters = kTile.filters();
   static constexpr int kConsumers = kTile.consumers(), kThreads = 128 * (1 + kConsumers);
-  static constexpr int kDyBytes = kTile.dy_bytes(), kFixedBytes = filter_fixed_bytes(kTile);
+  static constexpr int kDyBytes = kTile.dy_bytes();
   static constexpr bool kSquare = kTile.square;
 };
 
@@ -75,12 +74,21 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint3
 
 template <class C>
 DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, Ring ring) {
+  int ready[2] = {};
   for_each_item<C>(parameters, [&](const Item& item) {
     Unit units[C::kSquare ? 1 : C::kUnits];
 #pragma unroll
     for (int i = 0; i < int(std::size(units)); ++i) units[i] = parameters.unit(item.first_unit + i);
 #pragma unroll 1
     for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
+      __syncwarp();
+      if (parameters.streams.boxes > 0) {
+        const Pixel last = parameters.steps.pixel(step, C::kPixels - 1);
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          if (parameters.streams.inputs[i].to != nullptr) wait_for_stream(parameters.streams.inputs[i], last, ready[i]);
+      }
+      if (!elect_one()) continue;
       ring.wait_empty();
       load_by_map<C>(parameters, slots + ring.slot * parameters.slot_bytes, ring.full(ring.slot), step,
                      item.group * parameters.group_filters + item.first_filter, item.group * parameters.group_channels,
@@ -99,7 +107,7 @@ DEVICE void produce_by_planes(const FilterParameters& parameters, uint32_t slots
 #pragma unroll 1
     for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
       if (wait-- > 0) continue;
-      wait = kPlaneWarps - 1;
+      wait = kHelperWarps - 1;
       const uint32_t slot = slots + ring.slot * parameters.slot_bytes;
       ring.wait_empty();
 #pragma unroll 1
@@ -214,13 +222,15 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_constant__ FilterParameters parameters) {
   extern __shared__ __align__(kSwizzlePeriod) uint8_t shared[];
+  constexpr FilterTile kTile = C::kTile;
   const Ring ring{shared_address(shared), parameters.slots};
-  const uint32_t slots = shared_address(shared) + C::kFixedBytes;
+  const uint32_t slots = shared_address(shared) + filter_fixed_bytes(kTile, parameters.streams.boxes > 0);
   const int warp = warp_index();
   const bool by_planes = parameters.dy_planes.vector > 0;
 
   if (warp == 0) {
     ring.init(4 * C::kConsumers, by_planes ? 33 : 1);
+    if (threadIdx.x < kHelperWarps) barrier_init(ring.end() + 8 * threadIdx.x, 1);
     barrier_init_fence();
   } else if (warp == 1 && elect_one()) {
     if (parameters.x_planes.vector == 0) prefetch_map(parameters.x_map);
@@ -232,10 +242,12 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
 
   if (warp < 4) {
     shrink_registers<56>();
-    if (warp == kPlaneWarps) {
-      if (elect_one()) produce_by_map<C>(parameters, slots, ring);
+    if (warp == kHelperWarps) {
+      produce_by_map<C>(parameters, slots, ring);
     } else if (by_planes) {
       produce_by_planes<C>(parameters, slots, ring, warp);
+    } else if (parameters.streams.boxes > 0) {
+      copy_streams(parameters.streams, slots - (warp + 1) * kBoxBytes, ring.end() + 8 * warp);
     }
   } else {
     grow_registers<C::kSquare ? 152 : 224>();
@@ -253,7 +265,8 @@ auto kernel_of(int size, std::index_sequence<kSizes...> /*all*/) {
 
 void launch_filter_kernel(Context& context, int size, int blocks, const FilterParameters& parameters) {
   const FilterTile& tile = kFilterTiles[size];
-  const int shared_bytes = filter_fixed_bytes(tile) + parameters.slots * parameters.slot_bytes;
+  const int shared_bytes =
+      filter_fixed_bytes(tile, parameters.streams.boxes > 0) + parameters.slots * parameters.slot_bytes;
   launch(context, kernel_of(size, std::make_index_sequence<std::size(kFilterTiles)>()),
          {dim3(blocks), 128 * (1 + tile.consumers()), shared_bytes, 1, true}, parameters);
 }

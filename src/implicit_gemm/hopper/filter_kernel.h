@@ -2,7 +2,7 @@
 //
 // dw is cut into units: 64 channels of one tap. A block sums some filters by some units over its share of the pixels.
 #pragma once
-#include "gpu/hopper/tensor_map.h"
+#include "implicit_gemm/hopper/stream.h"
 #include "implicit_gemm/hopper/transfers.h"
 #include "runtime/context.h"
 
@@ -22,6 +22,7 @@ struct FilterTile {
 };
 
 constexpr int kSquareSide = 3;
+constexpr int kHelperWarps = 3;  // they load planes or copy streams; the fourth producer warp drives the copy engine
 constexpr FilterTile kFilterTiles[] = {{4, 64, false}, {3, 64, false}, {2, 64, false}, {1, 64, false},
                                        {3, 128, true}, {3, 112, true}, {3, 64, true}};
 
@@ -32,6 +33,7 @@ struct Unit {
 
 struct FilterParameters {
   CUtensorMap x_map, dy_map;
+  Streams streams;             // x and dy, unless dy is read by planes
   Planes x_planes, dy_planes;  // x is read by planes only if dy is
   DataType input_type;
   Destination destination;
@@ -55,8 +57,8 @@ struct FilterParameters {
 };
 
 // What precedes the ring in shared memory.
-HOST_DEVICE constexpr int filter_fixed_bytes(const FilterTile& tile) {
-  return kHeadBytes + tile.consumers() * kBoxBytes;
+HOST_DEVICE constexpr int filter_fixed_bytes(const FilterTile& tile, bool streams) {
+  return kHeadBytes + (tile.consumers() + (streams ? kHelperWarps : 0)) * kBoxBytes;
 }
 
 // `size` is an index into kFilterTiles.

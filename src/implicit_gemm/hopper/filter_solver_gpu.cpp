@@ -11,7 +11,6 @@
 namespace convprim::hopper {
 namespace {
 
-constexpr int kMaxBox = 256;  // the copy engine's limit along an axis
 constexpr int kLeastSlots = 3, kMaxSlots = 12;
 constexpr size_t kMaxPartialBytes = size_t(60) << 20;
 
@@ -19,8 +18,12 @@ constexpr size_t kMaxPartialBytes = size_t(60) << 20;
 struct Gradient {
   Problem problem;
   Alignment alignment;
+  Sweep x_sweeps[kSpatialRank], dy_sweeps[kSpatialRank];
   Im2col im2col;
 };
+
+// How inputs that are not channels-last reach the kernel.
+enum class Feed { kStaged, kPlanes, kStreamed };
 
 // How the sums reach dw.
 enum class Route {
@@ -63,9 +66,9 @@ bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& devi
     tiling.patch_width = int(width), tiling.patch_height = int(height);
     tiling.slot_bytes = tile.dy_bytes() + round_up(patch_bytes(tiling), kSwizzlePeriod);
   }
-  tiling.slots = std::min(
-      kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) - filter_fixed_bytes(tile)) /
-                     tiling.slot_bytes);
+  tiling.slots = std::min(kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) -
+                                      filter_fixed_bytes(tile, tiling.x.streamed() || tiling.dy.streamed())) /
+                                         tiling.slot_bytes);
   return tiling.slots >= kLeastSlots && tiling.tiles < INT32_MAX / 2;
 }
 
@@ -173,6 +176,8 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
         square ? tiled_map(channels_last_view(tiling.dy.tensor), dy, {kBlock, kStripWidth, tiling.steps.height, 1, 1})
                : tiled_map(flat_view(tiling.dy.tensor), dy, {kBlock, kBlock, 1, 1, 1});
   }
+  parameters.streams = join_streams(stream_of(tiling.x, gradient.x_sweeps, buffers.x, buffers.workspace),
+                                    stream_of(tiling.dy, gradient.dy_sweeps, buffers.y, buffers.workspace));
   stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
   launch_filter_kernel(context, tiling.size, std::min(parameters.items, context.facts.multiprocessors), parameters);
   const Tensor packed = problem.w.packed(Layout::kChannelsLast);
@@ -181,23 +186,28 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
     add_partial_sums(context, packed, result, tiling.splits, problem.w, buffers.w, buffers.epilogue);
 }
 
-void offer(const std::shared_ptr<const Gradient>& gradient, int size, bool by_planes, const Request& request,
+void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed, const Request& request,
            std::vector<Plan>& plans) {
   const Problem& problem = gradient->problem;
   const Alignment& alignment = gradient->alignment;
   const FilterTile& tile = kFilterTiles[size];
+  const bool by_planes = feed == Feed::kPlanes;
   Tiling tiling{size};
   if (by_planes) {
     tiling.dy_vector = pixel_vector(problem.y, alignment.y, tile.square ? TileShape::kStrip : TileShape::kRun);
     tiling.x_vector = problem.is_pointwise() ? pixel_vector(problem.x, alignment.x, TileShape::kRun) : 0;
     if (tiling.dy_vector == 0) return;
   }
-  if (!make_tiling(tiling, problem, request.device)) return;
 
   WorkspaceLayout workspace;
   const bool dy_suits = suits_copy_engine(problem.y, alignment.y) && (tile.square || has_flat_batch(problem.y));
   tiling.x = Operand(problem.x, tiling.x_vector > 0 || suits_copy_engine(problem.x, alignment.x), workspace);
   tiling.dy = Operand(problem.y, by_planes || dy_suits, workspace);
+  if (feed == Feed::kStreamed) {
+    tiling.x.stream(alignment.x, workspace), tiling.dy.stream(alignment.y, workspace);
+    if (!tiling.x.streamed() && !tiling.dy.streamed()) return;
+  }
+  if (!make_tiling(tiling, problem, request.device)) return;
   const size_t staged = workspace.bytes(), room = request.workspace_limit - std::min(request.workspace_limit, staged);
   const size_t least =
       staged + (problem.w.type == DataType::kFloat ? round_up(problem.w.bytes(), kWorkspaceAlignment) : 0);
@@ -209,8 +219,10 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, bool by_pl
   const std::string shape =
       tile.square ? text("square_8x", tiling.steps.height) : text("run_", tile.filters(), "x", tile.units * kBlock);
   plans.push_back(
-      {by_planes ? shape + "_planes" : shape, estimate(tiling, tiling.splits, tiling.route, *gradient, request.device),
-       workspace.bytes(), least,
+      {shape + (by_planes                 ? "_planes"
+                : feed == Feed::kStreamed ? "_streamed"
+                                          : ""),
+       estimate(tiling, tiling.splits, tiling.route, *gradient, request.device), workspace.bytes(), least,
        [tiling, gradient](const Buffers& buffers, Context& context) { run(tiling, *gradient, buffers, context); }});
 }
 
@@ -221,19 +233,18 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const auto gradient = std::make_shared<Gradient>(Gradient{request.problem, request.alignment});
   Problem& problem = gradient->problem;
   subsample(problem.x, problem.axes);
-  Sweep sweeps[kSpatialRank];
   for (int i = 0; i < kSpatialRank; ++i) {
     const Axis& axis = problem.axes[i];
-    sweeps[i] = {axis.input, axis.output, axis.stride, -axis.pad, axis.reach()};
+    gradient->x_sweeps[i] = {axis.input, axis.output, axis.stride, -axis.pad, axis.reach()};
+    gradient->dy_sweeps[i] = {axis.output, axis.output, 1, 0, 1};
   }
-  gradient->im2col = Im2col(sweeps);
+  gradient->im2col = Im2col(gradient->x_sweeps);
 
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
   const bool squares = rows.stride == 1 && columns.stride == 1 && rows.taps > 1 && columns.taps > 1;
   for (int size = 0; size < int(std::size(kFilterTiles)); ++size) {
     if (kFilterTiles[size].square ? !squares : gradient->im2col.rank == 0) continue;
-    offer(gradient, size, false, request, plans);
-    offer(gradient, size, true, request, plans);
+    for (const Feed feed : {Feed::kStaged, Feed::kPlanes, Feed::kStreamed}) offer(gradient, size, feed, request, plans);
   }
   return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
 }

@@ -1,21 +1,25 @@
 // The inputs of the 16-bit Hopper kernels. The copy engine reads channels-last tensors; an input that is not one, and
-// that the kernel cannot read plane by plane, is first copied into the workspace.
+// that the kernel cannot read plane by plane, is copied into the workspace: beforehand, or in a stream (stream.h).
 #pragma once
 #include "core/solver.h"
-#include "gpu/hopper/tensor_map.h"
-#include "implicit_gemm/hopper/pixel_tiles.h"
+#include "implicit_gemm/hopper/stream.h"
 
 namespace convprim::hopper {
 
 constexpr int kChannelAlignment = 8;  // the copy engine's 16 bytes
+constexpr int kMaxBox = 256;          // and its limit along an axis
 
 struct Operand {
   Tensor given, tensor;  // the caller's, and what the kernel reads
   bool staged = false;
-  size_t offset = 0;  // of the copy, in the workspace
+  size_t offset = 0, counters = 0;  // of the copy and of its stream's counters, in the workspace
+  int groups = 0;                   // of the stream; 0 if there is none
 
   Operand() = default;
   Operand(const Tensor& given, bool usable, WorkspaceLayout& workspace);
+  // Makes the copy a stream, if there is a copy and the input allows it.
+  bool stream(int alignment, WorkspaceLayout& workspace);
+  bool streamed() const { return groups > 0; }
   const void* address(const void* data, const char* workspace) const { return staged ? workspace + offset : data; }
 };
 
@@ -46,6 +50,10 @@ struct Im2col {
   explicit Im2col(const Sweep (&sweeps)[kSpatialRank]);
 };
 
+// The sweeps tell how the outputs read the operand. Either of the two may be one that is not streamed.
+Stream stream_of(const Operand& operand, const Sweep (&sweeps)[kSpatialRank], const void* data, char* workspace);
+Streams join_streams(const Stream& first, const Stream& second = {});
+
 // What all these kernels need. Null if the request has it.
 Refusal check_request(const Request& request);
 
@@ -54,7 +62,7 @@ inline int usable_shared_bytes(const DeviceFacts& device, int plane_vector) {
   return plane_vector == 4 ? (163 << 10) : device.shared_bytes;
 }
 
-// Copies those of the two that are staged, in one launch.
+// Copies those of the two that are staged, or clears their streams' counters, in one launch.
 void stage(Context& context, const Operand& a, const void* a_data, const Operand& b, const void* b_data,
            char* workspace);
 double staging_microseconds(const DeviceFacts& device, const Operand& a, const Operand& b);

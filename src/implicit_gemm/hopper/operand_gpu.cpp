@@ -11,6 +11,49 @@ Operand::Operand(const Tensor& given, bool usable, WorkspaceLayout& workspace)
   tensor.dims[kC] = given.dims[kC];
 }
 
+bool Operand::stream(int alignment, WorkspaceLayout& workspace) {
+  const int64_t* strides = given.strides;
+  const int64_t bits = alignment / 2 | strides[kN] | strides[kC] | given.dims[kC] | given.pixels();
+  if (!staged || given.pixel_stride() != 1 || !given.is_flat_from(kD) || bits % kChannelAlignment != 0 ||
+      given.pixels() < kBlock || strides[kC] == 0 || (strides[kN] == 0 && given.dims[kN] > 1))
+    return false;
+  groups = int(ceil_div(given.dims[kN] * ceil_div(given.pixels(), kBlock), kGroupBoxes));
+  counters = workspace.add((kCounterHead + groups + kCounterTail) * sizeof(int));
+  return true;
+}
+
+Stream stream_of(const Operand& operand, const Sweep (&sweeps)[kSpatialRank], const void* data, char* workspace) {
+  Stream stream{};
+  if (!operand.streamed()) return stream;
+  const Tensor& given = operand.given;
+  const int64_t plane = given.strides[kC];
+  const TensorView view{given.type,
+                        kRank,
+                        {given.pixels(), 2, given.dims[kC] / 8, 4, given.dims[kN]},
+                        {1, plane, 8 * plane, 2 * plane, given.strides[kN]}};
+  stream.map = tiled_map(view, data, {kBlock, 2, 8, 4, 1});
+  stream.to = reinterpret_cast<uint16_t*>(workspace + operand.offset);
+  stream.counters = reinterpret_cast<int*>(workspace + operand.counters) + kCounterHead;
+  stream.channel_blocks = Divisor(ceil_div(given.dims[kC], kBlock));
+  stream.image_boxes = Divisor(ceil_div(given.pixels(), kBlock));
+  stream.batch = int(given.dims[kN]), stream.pixels = int(given.pixels()), stream.channels = int(given.dims[kC]);
+  stream.groups = operand.groups;
+  while (sweeps[stream.axis].input == 1 && sweeps[stream.axis].output == 1) ++stream.axis;
+  const Sweep& sweep = sweeps[stream.axis];
+  stream.stride = int(sweep.stride), stream.end = int(sweep.lower + sweep.reach);
+  stream.size = int(sweep.input), stream.inner = int(given.pixels() / sweep.input);
+  return stream;
+}
+
+Streams join_streams(const Stream& first, const Stream& second) {
+  const int boxes = first.boxes() + second.boxes();
+  if (boxes == 0) return {};
+  return {{first, second},
+          (first.to != nullptr ? first : second).counters - kCounterHead,
+          boxes,
+          ceil_div(uint64_t(first.boxes()) << 32, boxes)};
+}
+
 bool suits_copy_engine(const Tensor& tensor, int alignment) {
   for (int dim = 0; dim < kRank; ++dim)
     if (tensor.dims[dim] > 1 && tensor.strides[dim] <= 0) return false;
@@ -80,7 +123,9 @@ Refusal check_request(const Request& request) {
 double staging_microseconds(const DeviceFacts& device, const Operand& a, const Operand& b) {
   double bytes = 0;
   for (const Operand* operand : {&a, &b})
-    if (operand->staged) bytes += double(operand->given.bytes()) * (operand->given.pixel_stride() > 1 ? 3 : 2);
+    if (operand->staged)
+      bytes += (operand->streamed() ? 0.3 : 1) * double(operand->given.bytes()) *
+               (operand->given.pixel_stride() > 1 ? 3 : 2);
   return bytes > 0 ? kLaunchMicroseconds + bytes / device.bytes_per_us : 0;
 }
 

@@ -18,7 +18,8 @@ struct Copy {
   PixelTiles tiles;
   Divisor channel_blocks;
   int blocks = 0, pixels = 0, pixel_stride = 0;
-  bool vectors = false;  // a thread's pixels are neighbours, else they lie 32 apart
+  bool vectors = false;     // a thread's pixels are neighbours, else they lie 32 apart
+  int* counters = nullptr;  // if not null, the one block clears `pixels` of these instead
 };
 
 using Lines = uint4[kBlockPixels][kBlock / kChannelAlignment];
@@ -65,6 +66,10 @@ DEVICE void load_elements(Lines& lines, const Copy& copy, int tile, const uint16
 }
 
 DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
+  if (copy.counters != nullptr) {
+    for (int i = int(threadIdx.x); i < copy.pixels; i += kThreads) copy.counters[i] = 0;
+    return;
+  }
   const int first_channel = copy.channel_blocks.peel(tile) * kBlock;
   const int loaded = first_channel + int(threadIdx.x / 32) * kChannelAlignment;
   const uint16_t* const from = copy.from + int64_t(loaded) * copy.source.strides[kC];
@@ -101,6 +106,12 @@ __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const __grid_c
 
 Copy describe(const Operand& operand, const void* data, char* workspace) {
   if (!operand.staged) return {};
+  if (operand.streamed()) {
+    Copy clearing;
+    clearing.counters = reinterpret_cast<int*>(workspace + operand.counters);
+    clearing.blocks = 1, clearing.pixels = kCounterHead + operand.groups + kCounterTail;
+    return clearing;
+  }
   const Tensor& given = operand.given;
   const PixelTiles tiles(TileShape::kRun, kBlockPixels, given.dims[kN], given.dims + kD);
   const int64_t channel_blocks = ceil_div(given.dims[kC], kBlock);
