@@ -20,7 +20,7 @@ constexpr int kMaxPhases = 8;    // along one axis
 constexpr int kDataStreamWarps = 2;
 
 // Whether a consumer has the registers to hold one phase of a tile, rounded, while it sums the next.
-HOST_DEVICE constexpr bool can_pair(int pixels, int filters) { return pixels * filters <= 128 * 128; }
+HOST_DEVICE constexpr bool can_pair(int pixels, int filters) { return pixels * filters <= 128 * 64; }
 
 // Tap j of some taps along an axis reads the input at the output's position + first_offset + j * Walk::dilation, and
 // the filter at first_tap + j * Walk::tap_step.
