@@ -39,7 +39,6 @@ DEVICE void pin_sums(float (&d)[kBlocks][kCount]) {
 // SUMS_n applies F to the numbers of the sums from 1 to n / 2 - 1. They are operands %0 onward, and the inputs follow.
 #define CONVPRIM_EIGHT(F, a, b, c, d, e, f, g, h) F(a) F(b) F(c) F(d) F(e) F(f) F(g) F(h)
 #define CONVPRIM_SUMS_16(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7)
-#define CONVPRIM_SUMS_24(F) CONVPRIM_SUMS_16(F) F(8) F(9) F(10) F(11)
 #define CONVPRIM_SUMS_32(F) CONVPRIM_SUMS_16(F) CONVPRIM_EIGHT(F, 8, 9, 10, 11, 12, 13, 14, 15)
 #define CONVPRIM_SUMS_48(F) CONVPRIM_SUMS_32(F) CONVPRIM_EIGHT(F, 16, 17, 18, 19, 20, 21, 22, 23)
 #define CONVPRIM_SUMS_64(F) CONVPRIM_SUMS_48(F) CONVPRIM_EIGHT(F, 24, 25, 26, 27, 28, 29, 30, 31)
@@ -85,7 +84,6 @@ DEVICE void pin_sums(float (&d)[kBlocks][kCount]) {
   }
 
 CONVPRIM_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
-CONVPRIM_WGMMA(24, 12, 13, 14, 15, 16, 17, 18)
 CONVPRIM_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 CONVPRIM_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 CONVPRIM_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)

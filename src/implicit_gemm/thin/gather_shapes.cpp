@@ -1,10 +1,8 @@
 #include <algorithm>
-#include <cmath>
-#include <utility>
 
 #include "implicit_gemm/thin/cost.h"
 #include "implicit_gemm/thin/forms.h"
-#include "implicit_gemm/thin/gather_arguments.h"
+#include "implicit_gemm/thin/gather.h"
 
 namespace convprim::thin {
 #ifndef FITTED
@@ -61,7 +59,7 @@ double estimate(const Request& request, const GatherShape& shape) {
   cost.steps = ceil_div(shape.pieces(), shape.warps) * steps;
   cost.sectors += kFilterSectorShare * shape.slab_strips * steps * tiles * kFragmentBytes / 32;
   const double columns = double(view.bundle_outputs()) * view.phases() / shape.bundle_strips;
-  const double written = pieces * shape.piece_rows() * columns * view.element_bytes / 32;
+  const double written = pieces * kWarpRows * columns * view.element_bytes / 32;
   cost.sectors += written;
   // The bytes that one store writes side by side.
   double stretch = 0;
@@ -76,7 +74,7 @@ double estimate(const Request& request, const GatherShape& shape) {
     cost.stores = stretch < 64 ? written * (32 / stretch) * (32 / stretch) / 2 : 0;
   }
   return 2 * kGatherStart + kernel_microseconds(request.device, cost, double(shape.tile.count(view)) * shape.slabs(), shape.warps,
-                             shape.shared_bytes(), request.problem.bytes());
+                             shape.shared_bytes(shape.store == Store::kStaged), request.problem.bytes());
 }
 
 // Completes a shape whose view and strips are set, for blocks of about `warps` warps that take `rounds` pieces each.
@@ -86,21 +84,21 @@ void add_shapes(const Request& request, GatherShape shape, int warps, int rounds
   if (row_tiles == 0) return;
   const int slab_bundles = ceil_div(shape.slab_strips, shape.bundle_strips);
   const double point_cost = 4.0 * slab_bundles * units / (shape.slab_strips * (view.jumps() * units / 2.0 + 4));
-  shape.tile = choose_tile(view, row_tiles * shape.piece_rows(), shape.piece_rows(), point_cost);
+  shape.tile = choose_tile(view, row_tiles * kWarpRows, kWarpRows, point_cost);
   if (shape.pieces() * 2 <= warps * rounds && (rounds > 1 || warps > 4)) return;
   shape.warps = ceil_div(shape.pieces(), ceil_div(shape.pieces(), warps));
   choose_store(shape);
   double points = 1;
   for (int axis = kImage; axis < kAxes; ++axis) points *= view.axes[axis].points(shape.tile.size[axis]);
-  if (!OutputBox(view, shape.tile).fits) return;
+  if (points > kMaxPlaneSlots) return;
   const bool may_chunk = slab_bundles == 1 && shape.pieces() == shape.warps && view.folded() == 1;
   int found = 0;
   for (int most = units; most > 0 && found < 3; most = may_chunk && most > 1 ? 1 << (31 - __builtin_clz(most - 1)) : 0) {
     shape.chunks = ceil_div(units, most), shape.chunk_units = ceil_div(units, shape.chunks);
     if (points * shape.patch_units() * kUnitBytes > request.device.shared_bytes) continue;
     shape.patch = PatchShape(view, shape.tile, shape.patch_units(), view.bundle_inputs());
-    if (shape.shared_bytes() > request.device.shared_bytes) continue;
-    const int resident = resident_blocks(request.device, shape.warps, shape.shared_bytes());
+    if (shape.patch.plane_slots > kMaxPlaneSlots || shape.shared_bytes(true) > request.device.shared_bytes) continue;
+    const int resident = resident_blocks(request.device, shape.warps, shape.shared_bytes(shape.store == Store::kStaged));
     if (resident * shape.warps < 8 && most > 1 && may_chunk) continue;
     shape.microseconds = estimate(request, shape);
     shapes.push_back(shape);
@@ -109,9 +107,9 @@ void add_shapes(const Request& request, GatherShape shape, int warps, int rounds
 }
 
 void add_strips(const Request& request, const View& view, std::vector<GatherShape>& shapes) {
-  GatherShape shape{view, is_split(request.problem)};
+  GatherShape shape{view};
   const int tiles = ceil_div(view.bundle_outputs() * view.phases(), kTileColumns);
-  shape.bundle_strips = ceil_div(tiles, kSquareTiles);
+  shape.bundle_strips = ceil_div(tiles, kMaxStripTiles);
   shape.strip_tiles = ceil_div(tiles, shape.bundle_strips);
   // An even count lets threads write whole vectors of channels.
   if (shape.strip_tiles == 3 && view.output.channel == 1 && view.bundle_outputs() % 4 == 0) shape.strip_tiles = 4;
@@ -125,106 +123,7 @@ void add_strips(const Request& request, const View& view, std::vector<GatherShap
   }
 }
 
-double estimate_ring(const Request& request, const GatherShape& shape) {
-  const View& view = shape.view;
-  const double row_tiles = shape.pieces() * shape.piece_rows() / 64.0, steps = shape.chunks * shape.chunk_steps();
-  const double products = row_tiles * steps * (shape.is_split ? 2 : 1), tiles = shape.strip_tiles;
-  BlockCost load;
-  load.add_loads(view, shape.patch, shape.patch_units(), shape.ring.crew_warps(), shape.chunks);
-  const double written = row_tiles * 64 * view.bundle_outputs() * view.phases() / shape.bundle_strips * view.element_bytes / 32;
-  const double staged = shape.store == Store::kStaged ? row_tiles * tiles * 16 : 0;
-  const double shared = load.wavefronts + row_tiles * steps * 17 + products * 2 * tiles + written / 2 + staged * 5;
-  const double loading = load.round_trips * 500 / shape.ring.crews + 3 * load.instructions / shape.ring.loader_warps;
-  const double groups = std::min(shape.warps / kGroupWarps, shape.chunks > 1 ? shape.pieces() : 4);
-  const double multiplying = (shape.pieces() * (1200 + 100 * steps) + products * 2 * tiles + staged * 10) / groups;
-  const double traffic = load.sectors + written + (shape.streams ? shape.chunks * shape.slab_strips * shape.chunk_bytes() / 32.0 : 0);
-  const double rounds = double(ceil_div(shape.tile.count(view), shape.parts)) * ceil_div(shape.slabs() * shape.parts, request.device.multiprocessors);
-  const auto power = [](double v) { return v * v * v * v; };
-  const double memory = request.problem.bytes() / request.device.bytes_per_us * request.device.cycles_per_us / rounds;
-  const double cycles = std::pow(power(shared) + power(products * 4 * tiles) + power(loading) + power(multiplying) + power(traffic) + power(memory), 0.25);
-  return 4 + (rounds + 0.5) * cycles / request.device.cycles_per_us;
-}
-
-// Completes a shape whose tile is set, with the fewest chunks that leave room for enough stages.
-void add_rings(const Request& request, GatherShape shape, std::vector<GatherShape>& shapes) {
-  const View& view = shape.view;
-  const int units = view.point_units();
-  double points = 1;
-  for (int axis = kImage; axis < kAxes; ++axis) points *= view.axes[axis].points(shape.tile.size[axis]);
-  const bool may_chunk = shape.slab_strips <= shape.bundle_strips && shape.pieces() <= shape.warps / kGroupWarps && view.folded() == 1;
-  int found = 0;
-  for (int most = units; most > 0 && found < 2; most = may_chunk && most > 1 ? 1 << (31 - __builtin_clz(most - 1)) : 0) {
-    shape.chunks = ceil_div(units, most), shape.chunk_units = ceil_div(units, shape.chunks);
-    if (2 * points * shape.patch_units() * kUnitBytes > request.device.shared_bytes) continue;
-    shape.patch = PatchShape(view, shape.tile, shape.patch_units(), view.bundle_inputs());
-    const int patch = round_up(shape.patch_bytes(), kBarrierBytes);
-    const int64_t chunk = int64_t(shape.slab_strips) * shape.chunk_bytes();
-    const int64_t room = request.device.shared_bytes - shape.filter_start();
-    shape.streams = chunk * shape.chunks + 2 * patch > room;
-    if (shape.streams && 2 * (chunk + patch) > room) continue;
-    Ring& ring = shape.ring;
-    ring.start = shape.filter_start() + (shape.streams ? 0 : int(chunk) * shape.chunks);
-    ring.stage_bytes = patch + (shape.streams ? int(chunk) : 0);
-    int last = 0;
-    for (const int limit : {131 << 10, 195 << 10, request.device.shared_bytes}) {
-      ring.stages = std::min((limit - ring.start) / ring.stage_bytes, kMaxStages);
-      if (ring.stages < 2 || ring.stages == last || last >= 5) continue;
-      last = ring.stages;
-      ring.form_crews(patch);
-      shape.microseconds = estimate_ring(request, shape);
-      shapes.push_back(shape);
-    }
-    found += last >= 4 ? 2 : last >= 3 ? 1 : 0;
-  }
-}
-
-void add_ring_strips(const Request& request, const View& view, std::vector<GatherShape>& shapes) {
-  GatherShape shape{view, is_split(request.problem)};
-  const int tiles = ceil_div(view.bundle_outputs() * view.phases(), kTileColumns);
-  for (const int widest : {kSquareTiles, 2 * kSquareTiles}) {
-    if (widest > kSquareTiles && (shape.is_split || tiles <= kSquareTiles)) break;
-    if (widest == kSquareTiles && !shape.is_split && tiles > kSquareTiles && ceil_div(tiles, kSquareTiles) % 2 == 0) continue;
-    shape.bundle_strips = ceil_div(tiles, widest);
-    shape.strip_tiles = std::max(ceil_div(tiles, shape.bundle_strips), 2);
-    if (shape.strip_tiles > kSquareTiles || (view.output.channel == 1 && view.bundle_outputs() % 4 == 0))
-      shape.strip_tiles = round_up(shape.strip_tiles, 2);
-    const int most_bundles = view.bundle_inputs() % view.unit_elements() == 0 ? std::min(view.bundles(), 8) : 1;
-    for (int strips = 1; strips <= std::min(most_bundles * shape.bundle_strips, 32); ++strips) {
-      const int bundles = strips / shape.bundle_strips;
-      if (bundles == 0 ? shape.bundle_strips % strips != 0 : strips % shape.bundle_strips != 0 || (bundles & (bundles - 1)) != 0) continue;
-      shape.slab_strips = strips;
-      const int slab_bundles = ceil_div(strips, shape.bundle_strips), units = view.point_units();
-      const double point_cost = 4.0 * slab_bundles * units / (strips * (view.jumps() * units / 2.0 + 4));
-      int last_rows = 0;
-      for (const int row_tiles : {1, 2, 3, 4, 7}) {
-        shape.ring.loader_warps = kGroupWarps;
-        if (row_tiles > 1 && row_tiles * strips > 16) break;
-        shape.tile = choose_tile(view, row_tiles * shape.piece_rows(), shape.piece_rows(), point_cost);
-        if (std::exchange(last_rows, shape.tile.rows()) == shape.tile.rows() || !OutputBox(view, shape.tile).fits) continue;
-        const int64_t count = shape.tile.count(view);
-        shape.parts = int(std::clamp<int64_t>(request.device.multiprocessors / shape.slabs(), 1, count));
-        choose_store(shape);
-        for (const int loader_warps : {4, 8}) {
-          shape.ring.loader_warps = loader_warps, shape.warps = kRingWarps - loader_warps;
-          add_rings(request, shape, shapes);
-        }
-      }
-    }
-  }
-}
-
 }  // namespace
-
-OutputBox::OutputBox(const View& view, const Tile& tile) {
-  int bits = 0;
-  for (int axis = kImage; axis < kAxes; ++axis) {
-    size[axis] = view.axes[axis].output, extent[axis] = tile.size[axis] * view.axes[axis].phases;
-    strides[axis] = view.output.pixel[axis], shifts[axis] = bits;
-    while (1 << (bits - shifts[axis]) < extent[axis]) ++bits;
-    fits = bits < __builtin_ctz(kFilling);
-    if (fits) guards |= 1U << bits++;
-  }
-}
 
 std::vector<GatherShape> gather_shapes(const Request& request) {
   const View plain(request.problem, request.problem.pass == Pass::kBackwardData, request.alignment.x, request.alignment.y);
@@ -236,11 +135,9 @@ std::vector<GatherShape> gather_shapes(const Request& request) {
     if (lines > std::min(height.rows, height.size + 1) || columns > std::min(width.rows, width.size + 1)) continue;
     if ((lines > 1 && height.size == 1) || (columns > 1 && width.size == 1)) continue;
     height.set_phases(height.phases * lines), width.set_phases(width.phases * columns);
-    if (lines * columns > 1 && view.group_outputs * view.phases() > 2 * kSquare) continue;
-    for (const View& form : reduction_forms(view, kSquare / view.phases())) {
-      if (lines * columns == 1 || view.group_outputs * view.phases() <= kSquare) add_strips(request, form, shapes);
-      if (request.device.is_hopper()) add_ring_strips(request, form, shapes);
-    }
+    if (std::max({view.axes[kDepth].phases, height.phases, width.phases}) > kMaxPhases) continue;
+    if (lines * columns > 1 && view.group_outputs * view.phases() > kStripColumns) continue;
+    for (const View& form : reduction_forms(view, kStripColumns / view.phases())) add_strips(request, form, shapes);
   }
   return shapes;
 }

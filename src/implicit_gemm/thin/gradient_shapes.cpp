@@ -20,6 +20,8 @@ namespace {
 // Float sums of more steps than this could drift beyond the promised error.
 constexpr int64_t kMaxSteps = 1 << 14;
 
+bool is_split(const Problem& problem) { return problem.type() == DataType::kFloat && problem.math != Math::kTf32; }
+
 int warp_steps(const GradientShape& shape) { return ceil_div(shape.rows() / (2 * shape.view.unit_elements()), shape.team_warps); }
 
 double estimate(const Request& request, const GradientShape& shape, const View& plain) {

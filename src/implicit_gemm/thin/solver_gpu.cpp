@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kMostChannels = 64;  // beyond which plain tiles of the product waste nothing
 // These keep the sizes of windows, patches and packed filters within 32 bits.
-constexpr int64_t kMostStride = 32, kMostReach = 1 << 10, kMostFilterElements = 1 << 22, kMostLength = 1 << 30;
+constexpr int64_t kMostReach = 1 << 10, kMostFilterElements = 1 << 22, kMostLength = 1 << 30;
 
 Refusal refusal(const Request& request) {
   const Problem& problem = request.problem;
@@ -21,7 +21,7 @@ Refusal refusal(const Request& request) {
   if (!problem.fits_32_bits()) return "needs 32-bit offsets";
   if (problem.w.elements() > kMostFilterElements) return "needs a smaller filter";
   for (const Axis& axis : problem.axes) {
-    if (axis.reach() > kMostReach || axis.stride > kMostStride) return "needs a shorter window and stride";
+    if (axis.reach() > kMostReach || axis.stride > kMaxPhases) return "needs a shorter window and stride";
     if (axis.input + axis.pad + axis.output * axis.stride > kMostLength) return "needs 32-bit offsets";
   }
   return nullptr;
@@ -38,11 +38,8 @@ Refusal offer(const Request& request, const std::vector<Shape>& shapes, Plan (*m
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (const Refusal reason = refusal(request)) return reason;
-  if (request.problem.pass == Pass::kBackwardFilter) return offer(request, gradient_shapes(request), gradient_plan, plans);
-  std::vector<GatherShape> all = gather_shapes(request), kinds[2];
-  for (const GatherShape& shape : all) kinds[shape.has_ring()].push_back(shape);
-  offer(request, kinds[0], gather_plan, plans);
-  return offer(request, kinds[1], gather_plan, plans);
+  return request.problem.pass == Pass::kBackwardFilter ? offer(request, gradient_shapes(request), gradient_plan, plans)
+                                                       : offer(request, gather_shapes(request), gather_plan, plans);
 }
 
 const Registration kRegistration({"implicit_gemm.thin", Algorithm::kImplicitGemm, Processor::kGpu, plan});

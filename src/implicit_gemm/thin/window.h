@@ -11,9 +11,6 @@ namespace convprim::thin {
 
 constexpr int kUnitBytes = 16;  // one row of an ldmatrix
 
-// Whether each product is made of two, to keep float accuracy.
-inline bool is_split(const Problem& problem) { return problem.type() == DataType::kFloat && problem.math != Math::kTf32; }
-
 // The axes along which pixels are counted. The batch is a window of one tap.
 enum PixelAxis { kImage, kDepth, kHeight, kWidth, kAxes };
 

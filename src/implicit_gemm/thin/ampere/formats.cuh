@@ -8,7 +8,6 @@ namespace convprim::thin {
 template <class T>
 struct SixteenBit {
   using Element = T;
-  static constexpr bool kRounds = false, kSplit = false;
   template <int kWords>
   struct Fragment {
     uint32_t words[kWords];
@@ -22,7 +21,6 @@ struct SixteenBit {
 };
 
 struct Tf32 : SixteenBit<float> {
-  static constexpr bool kRounds = true;
   // Adds half of TF32's last place, so that the tensor core's truncation rounds. Rounding toward zero keeps it finite.
   static DEVICE uint32_t stage(uint32_t word) {
     return __float_as_uint(__fmaf_rz(__uint_as_float(word & 0xff800000), 0x1p-11F, __uint_as_float(word)));
@@ -33,7 +31,6 @@ struct Tf32 : SixteenBit<float> {
 // Those two terms are 2^-11 of the whole, so bfloat16 serves, and they are neighbours in one instruction's reduction.
 struct SplitFloat {
   using Element = float;
-  static constexpr bool kRounds = false, kSplit = true;
   template <int kWords>
   struct Fragment {
     uint32_t words[kWords], corrections[kWords];
@@ -59,15 +56,6 @@ struct SplitFloat {
     for (int i = 0; i < 4; ++i) sums[i] += product[i];
   }
 };
-
-// Calls function(std::integral_constant<int, count>{}), for a count that is in the list.
-template <int kFirst, int... kOthers, class Function>
-DEVICE void with_count(int count, Function function) {
-  if constexpr (sizeof...(kOthers) > 0) {
-    if (count != kFirst) return with_count<kOthers...>(count, function);
-  }
-  function(std::integral_constant<int, kFirst>{});
-}
 
 // Calls function(Format{}).
 template <class Function>

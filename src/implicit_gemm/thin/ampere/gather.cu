@@ -1,117 +1,284 @@
 // Forward and backward-data from a patch in shared memory, on mma.sync.
 //
-// A block owns a tile of rows and a slab of strips of columns. It loads its patch; then each warp takes pieces of 64
-// rows by one strip. ldmatrix gathers Dm's fragments from the patch. The filter's come through L1 from the workspace,
-// so a filter may have any size. Sums go from registers to the output.
+// A block owns a tile of rows and a slab of strips of columns. It fills a table of its rows and loads its patch; then
+// each warp takes pieces of 64 rows by one strip. ldmatrix gathers Dm's fragments from the patch. The filter's come
+// through L1 from the workspace, where a first kernel has put them in order. Sums go from registers to the output.
 // Nothing is double-buffered: several blocks share a multiprocessor, and one's loads run under another's products.
 #include "implicit_gemm/thin/ampere/formats.cuh"
-#include "implicit_gemm/thin/ampere/pack.cuh"
+#include "implicit_gemm/thin/ampere/store_piece.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::thin {
 namespace {
 
+constexpr int kPackThreads = 256;
 constexpr int kMaxThreads = 512;  // which leaves each 128 registers
-constexpr int kPieceRows = 2 * kSquare, kRowTiles = kPieceRows / 16;
 
-template <class Format>
+// The output channel and the phases of a strip's column. The channel is -1 if the column is only filling.
+DEVICE int decode_column(const PackArguments& pack, const GatherArguments& gather, int strip, int place, int& bundle,
+                         int (&phase)[kAxes]) {
+  bundle = strip;
+  const int within = strip_column(gather.store == Store::kChannels ? gather.store_run : 2, place);
+  const int column = pack.bundle_strips.peel(bundle) * gather.strip_tiles * kTileColumns + within;
+  int rest = column, channel = 0;
+  if (!pack.phases_first) channel = pack.bundle_outputs.peel(rest);
+  channel += split_index(rest, pack.phases, phase);
+  return column < pack.bundle_columns ? bundle * pack.bundle_outputs.value + channel : -1;
+}
+
+// A thread writes one word of the filter's fragments, and one entry of each table.
+template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kPackThreads)
     pack_kernel(const __grid_constant__ PackArguments pack, const __grid_constant__ GatherArguments gather,
-                const __grid_constant__ GatherBuffers buffers) {
-  pack_tables<Format, false>(pack, gather, buffers);
+                const T* __restrict__ filter, const GatherTables tables, const Epilogue<float> epilogue) {
+  constexpr int kWordElements = 4 / sizeof(T);
+  const int index = int(blockIdx.x * kPackThreads + threadIdx.x);
+  int bundle = 0, phase[kAxes];
+  if (index < pack.words) {
+    const int lane = index / 2 % kWarpLanes;
+    int strip = index / 2 / kWarpLanes;
+    const int tile = pack.strip_tiles.peel(strip);
+    int jump = pack.chunk_steps.peel(strip) * kStepUnits + index % 2;
+    const int unit = pack.chunk_units.peel(jump) + pack.chunks.peel(strip) * gather.chunk_units;
+    const int channel = decode_column(pack, gather, strip, tile * kTileColumns + lane / 4, bundle, phase);
+    const FilterIndex::Side column = pack.filter.output_side(max(channel, 0));
+    Words<T, kWordElements> word;
+#pragma unroll
+    for (int i = 0; i < kWordElements; ++i) {
+      const auto row = pack.filter.window_side(bundle, jump, (unit * 4 + lane % 4) * kWordElements + i, phase);
+      word.at[i] = channel >= 0 && row.group == column.group ? filter[row.offset + column.offset] : T(0.0F);
+    }
+    reinterpret_cast<uint32_t*>(tables.fragments)[index] = Format::stage(bit_cast<uint32_t>(word));
+  }
+  if (index < (gather.chunk_steps + 1) * kStepUnits) {
+    int jump = index;  // past the last jump this wraps round, to data that meets zeros
+    const int unit = pack.chunk_units.peel(jump);
+    tables.unit_bytes[index] = unit * gather.patch.plane_bytes() + gather.patch.jump_slot(jump) * kUnitBytes;
+  }
+  if (index < pack.strips * kStripColumns) {
+    const int channel = decode_column(pack, gather, index / kStripColumns, index % kStripColumns, bundle, phase);
+    ColumnEntry entry{channel * pack.output.channel, 0};
+    for (int axis = kDepth; axis < kAxes; ++axis) {
+      entry.offset += phase[axis] * pack.output.pixel[axis];
+      entry.needs = entry.needs << kPhaseBits | (phase[axis] + 1);
+    }
+    tables.columns[index] = channel >= 0 ? entry : ColumnEntry{0, kMaxPhases + 1};
+    tables.biases[index] = channel >= 0 ? epilogue.bias_of<T>(channel) : 0;
+  }
+}
+
+// Rows that fill up the last piece read the patch's first slot, and have no room.
+DEVICE void fill_row_table(const GatherArguments& gather, const int (&tile)[kAxes], RowEntry* table) {
+#pragma unroll 1
+  for (int index = int(threadIdx.x); index < gather.rows; index += int(blockDim.x)) {
+    int row[kAxes], offset = 0;
+    bool inside = split_index(index, gather.tile_size, row) == 0;
+    uint32_t room = 0;
+#pragma unroll
+    for (int axis = kImage; axis < kAxes; ++axis) {
+      const int first = (tile[axis] * gather.tile_size[axis].value + row[axis]) * gather.phases[axis];
+      offset += first * gather.output_strides[axis];
+      inside &= first < gather.outputs[axis];
+      if (axis != kImage) room = room << kPhaseBits | min(gather.outputs[axis] - first, gather.phases[axis]);
+    }
+    table[index] = {offset, gather.patch.row_slot(row) << kRoomBits | kRoomGuards | (inside ? room : 0)};
+  }
 }
 
 // Adds one chunk's products. The filter is fetched a step ahead, since it may have to come from L2.
-template <class Format, int kTiles>
-DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kRowTiles], const uint2* fragments,
-                           const int* unit_bytes, int steps) {
-  uint2 next[kTiles];
+template <class Format>
+DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 16], const uint2* fragments,
+                           const int* unit_bytes, int steps, int tiles) {
+  uint2 next[kMaxStripTiles] = {};
   int next_bytes = 0;
   const auto fetch = [&] {
-    next_bytes = *unit_bytes;
+    next_bytes = __ldg(unit_bytes);
 #pragma unroll
-    for (int j = 0; j < kTiles; ++j) next[j] = __ldg(fragments + j * kWarpLanes);
-    unit_bytes += kStepUnits, fragments += kTiles * kWarpLanes;
+    for (int j = 0; j < kMaxStripTiles; ++j)
+      if (j == 0 || j < tiles) next[j] = __ldg(fragments + j * kWarpLanes);
+    unit_bytes += kStepUnits, fragments += tiles * kWarpLanes;
   };
   fetch();
-#pragma unroll(Format::kSplit ? 1 : 2)
+#pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    typename Format::template Fragment<4> a[kRowTiles];
-    typename Format::template Fragment<2> b[kTiles];
+    typename Format::template Fragment<4> a[kWarpRows / 16];
+    typename Format::template Fragment<2> b[kMaxStripTiles];
 #pragma unroll
-    for (int i = 0; i < kRowTiles; ++i) load_matrices(a[i].words, rows[i] + next_bytes);
+    for (int i = 0; i < kWarpRows / 16; ++i) load_matrices(a[i].words, rows[i] + next_bytes);
 #pragma unroll
-    for (int j = 0; j < kTiles; ++j) b[j].words[0] = next[j].x, b[j].words[1] = next[j].y, b[j].prepare(false);
+    for (int j = 0; j < kMaxStripTiles; ++j) b[j].words[0] = next[j].x, b[j].words[1] = next[j].y;
     fetch();
 #pragma unroll
-    for (int i = 0; i < kRowTiles; ++i) {
-      a[i].prepare(true);
+    for (auto& fragment : a) fragment.prepare(true);
 #pragma unroll
-      for (int j = 0; j < kTiles; ++j) Format::multiply(sums[i % 2][i / 2][j], a[i], b[j]);
+    for (int j = 0; j < kMaxStripTiles; ++j) {
+      if (j > 0 && j >= tiles) break;
+      b[j].prepare(false);
+#pragma unroll
+      for (int i = 0; i < kWarpRows / 16; ++i) Format::multiply(sums[i][j], a[i], b[j]);
     }
   }
 }
 
-template <class Format>
+// Whether the epilogue has a part that only the staged store applies.
+HOST_DEVICE bool needs_staging(const Epilogue<float>& epilogue) {
+  return epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear();
+}
+
+DEVICE void apply_epilogue(PieceSums& sums, const Epilogue<float>& epilogue, const float* biases) {
+  if (epilogue.alpha == 1 && epilogue.only_scales()) return;
+  const Activation<float> activation = needs_staging(epilogue) ? Activation<float>{} : epilogue.activation;
+#pragma unroll
+  for (int j = 0; j < kMaxStripTiles; ++j) {
+    const float2 bias = __ldg(reinterpret_cast<const float2*>(biases + j * kTileColumns));
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 4; ++i) {
+      float& sum = sums[i / 4][j][i % 4];
+      sum = activation.piecewise_linear(epilogue.alpha * sum + (i % 2 == 0 ? bias.x : bias.y));
+    }
+  }
+}
+
+template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kMaxThreads)
-    gather_kernel(const __grid_constant__ GatherArguments gather, const __grid_constant__ GatherBuffers buffers) {
+    gather_kernel(const __grid_constant__ GatherArguments gather, const T* input, const GatherTables tables, T* output,
+                  const __grid_constant__ Epilogue<float> epilogue) {
   char* shared = shared_memory();
-  const auto* rows = reinterpret_cast<const Entry*>(shared);
-  const int* slots = reinterpret_cast<const int*>(rows + gather.rows);
-  char* patch = shared + gather.table_bytes;
+  auto* table = reinterpret_cast<RowEntry*>(shared);
+  auto* patch = reinterpret_cast<Unit*>(shared + gather.patch_start);
   const int lane = int(threadIdx.x % kWarpLanes), warps = int(blockDim.x / kWarpLanes);
   const int warp = __shfl_sync(~0U, int(threadIdx.x / kWarpLanes), 0);  // tells the compiler that it is uniform
   int block = int(blockIdx.x), tile[kAxes];
   const int first_strip = gather.slabs.peel(block) * gather.slab_strips.value;
   const int first_bundle = gather.bundle_strips.quotient(first_strip);
   split_index(block, gather.tiles, tile);
-#pragma unroll 1
-  for (int byte = int(threadIdx.x) * kUnitBytes; byte < gather.table_bytes; byte += int(blockDim.x) * kUnitBytes)
-    copy_async<kUnitBytes, true>(shared_address(shared + byte), buffers.tables.rows + byte);
 
   // Every warp has a first piece, so all of them meet the barriers.
 #pragma unroll 1
   for (int piece = warp; piece < gather.pieces; piece += warps) {
     int row_tile = piece;
     const int strip = first_strip + gather.slab_strips.peel(row_tile);
+    const RowEntry* rows = table + row_tile * kWarpRows;
     PieceSums sums = {};
 #pragma unroll 1
-    for (int chunk = 0; chunk < gather.chunks.value; ++chunk) {
+    for (int chunk = 0; chunk < gather.chunks; ++chunk) {
       if (piece == warp) {
         if (chunk > 0) __syncthreads();
-        load_chunk<Format, 32>({int(threadIdx.x), int(blockDim.x)}, gather, buffers.input, tile, first_bundle, chunk, patch);
+        const int slab_first = first_bundle * gather.bundle_inputs, skipped = chunk * gather.chunk_units * kUnitBytes / int(sizeof(T));
+        const int channels = min(min(gather.slab_inputs, gather.inputs - slab_first) - skipped, gather.patch_units * kUnitBytes / int(sizeof(T)));
+        const T* from = input + (slab_first + skipped) * gather.patch.strides.channel;
+        PatchLoader<Format, 32>(gather.patch, tile, from, channels, gather.patch_units, patch).start();
+        if (chunk == 0) fill_row_table(gather, tile, table);
         wait_for_patches();
       }
       if (strip >= gather.strips) continue;
       const int first_unit = (gather.bundle_strips.quotient(strip) - first_bundle) * gather.chunk_units;
-      const uint32_t planes = shared_address(patch) + first_unit * gather.patch.plane_bytes();
-      uint32_t addresses[kRowTiles];
+      uint32_t addresses[kWarpRows / 16];
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) addresses[i] = kept(planes + slots[row_tile * kPieceRows + 16 * i + lane % 16]);
-      const char* filter = buffers.tables.filter + (strip * gather.chunks.value + chunk) * gather.chunk_bytes;
-      with_count<1, 2, 3, 4>(gather.strip_tiles, [&](auto tiles) {
-        multiply_chunk<Format, tiles>(sums, addresses, reinterpret_cast<const uint2*>(filter) + lane,
-                                      slots + gather.rows + lane / 16, gather.chunk_steps);
-      });
+      for (int i = 0; i < kWarpRows / 16; ++i) {
+        const uint32_t slot = rows[piece_row(gather.store, 2 * i + lane / 8 % 2, lane % 8)].slot_and_room >> kRoomBits;
+        addresses[i] = shared_address(patch + first_unit * gather.patch.plane_slots + slot);
+      }
+      const int first_fragment = (strip * gather.chunks + chunk) * gather.chunk_steps * gather.strip_tiles;
+      multiply_chunk<Format>(sums, addresses, tables.fragments + first_fragment * kWarpLanes + lane,
+                             tables.unit_bytes + lane / 16, gather.chunk_steps, gather.strip_tiles);
     }
     if (gather.store == Store::kStaged && gather.pieces == warps) __syncthreads();  // the stage overlays the patch
     if (strip >= gather.strips) continue;
-    store_piece<typename Format::Element>(
-        sums, gather, buffers, tile, rows + row_tile * kPieceRows,
-        reinterpret_cast<const Entry*>(buffers.tables.columns + strip * gather.column_bytes),
-        reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes));
+
+    apply_epilogue(sums, epilogue, tables.biases + strip * kStripColumns + lane % 4 * 2);
+    const PieceStore<T> store{gather, rows, tables.columns + strip * kStripColumns, output, lane};
+    if (gather.store == Store::kStaged) {
+      auto* stage = reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes);
+      store.staged(sums, stage, needs_staging(epilogue) ? &epilogue : nullptr);
+    } else if (gather.store == Store::kPixels) {
+      store.pixel_runs(sums);
+    } else if (sizeof(T) == 4 || gather.store_run == 4) {
+      store.template channel_runs<4>(sums);
+    } else {
+      store.template channel_runs<kUnitBytes / sizeof(T)>(sums);
+    }
   }
+}
+
+// How many of a staged store's lanes go along the columns: as many as write neighbours.
+int column_lane_bits(const View& view) {
+  const int neighbours = view.axes[kWidth].phases * (view.output.channel == 1 ? view.bundle_outputs() : 1);
+  int bits = 0;
+  while (bits < 5 && 1 << bits < neighbours) ++bits;
+  return bits;
+}
+
+GatherArguments gather_arguments(const GatherShape& shape) {
+  const View& view = shape.view;
+  GatherArguments gather{Patch(view, shape.tile, shape.patch), Divisor(shape.slabs())};
+  for (int axis = kImage; axis < kAxes; ++axis) {
+    gather.tiles[axis] = Divisor(ceil_div(view.axes[axis].rows, shape.tile.size[axis]));
+    gather.tile_size[axis] = Divisor(shape.tile.size[axis]);
+    gather.outputs[axis] = view.axes[axis].output;
+    gather.phases[axis] = view.axes[axis].phases;
+    gather.output_strides[axis] = view.output.pixel[axis];
+  }
+  gather.slab_strips = Divisor(shape.slab_strips), gather.bundle_strips = Divisor(shape.bundle_strips);
+  gather.strips = shape.strips(), gather.strip_tiles = shape.strip_tiles;
+  gather.pieces = shape.pieces(), gather.rows = shape.row_tiles() * kWarpRows;
+  gather.chunks = shape.chunks, gather.chunk_units = shape.chunk_units;
+  gather.chunk_steps = shape.chunk_steps(), gather.patch_units = shape.patch_units();
+  gather.bundle_inputs = view.bundle_inputs(), gather.inputs = view.groups * view.group_inputs;
+  gather.slab_inputs = ceil_div(shape.slab_strips, shape.bundle_strips) * view.bundle_inputs();
+  gather.store = shape.store, gather.store_run = shape.store_run, gather.column_lane_bits = column_lane_bits(view);
+  gather.patch_start = shape.table_bytes(), gather.stage_start = shape.stage_start();
+  return gather;
+}
+
+PackArguments pack_arguments(const Problem& problem, const GatherShape& shape) {
+  const View& view = shape.view;
+  PackArguments pack{FilterIndex(view, problem.w, problem.pass == Pass::kBackwardData),
+                     Divisor(shape.strip_tiles),
+                     Divisor(shape.chunk_steps()),
+                     Divisor(shape.chunks),
+                     Divisor(shape.bundle_strips),
+                     Divisor(shape.chunk_units),
+                     Divisor(view.bundle_outputs())};
+  for (int axis = kImage; axis < kAxes; ++axis) pack.phases[axis] = Divisor(view.axes[axis].phases);
+  pack.words = shape.strips() * shape.chunks * shape.chunk_steps() * shape.strip_tiles * kFragmentBytes / 4;
+  pack.strips = shape.strips(), pack.bundle_columns = view.bundle_outputs() * view.phases();
+  pack.phases_first = view.output.channel != 1;
+  pack.output = view.output;
+  return pack;
 }
 
 }  // namespace
 
-void launch_gather(Context& context, const GatherLaunch& plan, const GatherBuffers& buffers) {
-  with_format(plan.type, plan.math, [&](auto format) {
-    using Format = decltype(format);
-    launch(context, pack_kernel<Format>, {unsigned(ceil_div(plan.pack_threads, kPackThreads)), kPackThreads}, plan.pack,
-           plan.gather, buffers);
-    launch(context, gather_kernel<Format>, {unsigned(plan.blocks), plan.threads, plan.shared_bytes}, plan.gather, buffers);
-  });
+Plan gather_plan(const Request& request, const GatherShape& shape) {
+  const Problem& problem = request.problem;
+  const PackArguments pack = pack_arguments(problem, shape);
+  WorkspaceLayout layout;
+  const size_t fragments = layout.add(size_t(pack.words) * 4 + size_t(shape.strip_tiles) * kFragmentBytes);
+  const size_t unit_bytes = layout.add(size_t(shape.chunk_steps() + 1) * kStepUnits * sizeof(int));
+  const size_t columns = layout.add(size_t(pack.strips) * kStripColumns * sizeof(ColumnEntry));
+  const size_t biases = layout.add(size_t(pack.strips) * kStripColumns * sizeof(float));
+  const auto run = [=, planned = gather_arguments(shape), type = problem.type(), math = problem.math,
+                    forward = problem.pass == Pass::kForward](const Buffers& buffers, Context& context) {
+    const Epilogue<float> epilogue = buffers.epilogue.as<float>();
+    GatherArguments gather = planned;
+    if (needs_staging(epilogue)) gather.store = Store::kStaged;
+    const GatherTables tables{reinterpret_cast<uint2*>(buffers.workspace + fragments),
+                              reinterpret_cast<int*>(buffers.workspace + unit_bytes),
+                              reinterpret_cast<ColumnEntry*>(buffers.workspace + columns),
+                              reinterpret_cast<float*>(buffers.workspace + biases)};
+    const Grid grid{unsigned(shape.tile.count(shape.view) * shape.slabs()), shape.warps * kWarpLanes,
+                    shape.shared_bytes(gather.store == Store::kStaged)};
+    with_format(type, math, [&](auto format) {
+      using Format = decltype(format);
+      using T = typename Format::Element;
+      launch(context, pack_kernel<Format>, {unsigned(ceil_div(pack.words, kPackThreads)), kPackThreads}, pack, gather,
+             static_cast<const T*>(buffers.w), tables, epilogue);
+      launch(context, gather_kernel<Format>, grid, gather, static_cast<const T*>(forward ? buffers.x : buffers.y), tables,
+             static_cast<T*>(forward ? buffers.y : buffers.x), epilogue);
+    });
+  };
+  return {"", shape.microseconds, layout.bytes(), layout.bytes(), run};
 }
 
 }  // namespace convprim::thin

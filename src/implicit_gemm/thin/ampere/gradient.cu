@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       const Patch& patch = gradient.patches[side];
       const T* from = (side == 0 ? window : plain) + (first + skipped) * patch.strides.channel;
       auto* to = reinterpret_cast<Unit*>(shared + gradient.starts[side]);
-      PatchLoader<Format, 16>({int(threadIdx.x), int(blockDim.x)}, patch, tile, from, channels, gradient.units[side], to).start();
+      PatchLoader<Format, 16>(patch, tile, from, channels, gradient.units[side], to).start();
     }
     wait_for_patches();
     multiply_tile<Format>(sums, gradient, share, member, lane);

@@ -28,11 +28,6 @@ DEVICE Value read_shared(uint32_t address) {
   return *static_cast<const Value*>(__cvta_shared_to_generic(address));
 }
 
-// The threads that load a patch together, and this one's number among them.
-struct Crew {
-  int thread, threads;
-};
-
 // A thread has up to kRegisters words on their way at once.
 template <class Format, int kRegisters>
 class PatchLoader {
@@ -42,8 +37,8 @@ class PatchLoader {
 
  public:
   // `from` points to the first of `channels` channels, which fill `units` planes at `to`.
-  DEVICE PatchLoader(Crew crew, const Patch& patch, const int (&tile)[kAxes], const T* from, int channels, int units, Unit* to)
-      : crew_(crew), patch_(patch), from_(reinterpret_cast<const Bits*>(from)), to_(to), channels_(channels), units_(units) {
+  DEVICE PatchLoader(const Patch& patch, const int (&tile)[kAxes], const T* from, int channels, int units, Unit* to)
+      : patch_(patch), from_(reinterpret_cast<const Bits*>(from)), to_(to), channels_(channels), units_(units) {
 #pragma unroll
     for (int axis = kImage; axis < kAxes; ++axis) origin_[axis] = patch.first[axis] + tile[axis] * patch.tile_step[axis];
     origin_[kWidth] += tile[kHeight] * patch.flat_step;
@@ -134,7 +129,7 @@ class PatchLoader {
     const int bits = patch_.lane_bits, pieces = units_ * kUnitPieces;
     const int items = plane_items() * ((pieces - 1 >> bits) + 1) << bits;
 #pragma unroll 1
-    for (int item = crew_.thread; item < items; item += crew_.threads) {
+    for (int item = int(threadIdx.x); item < items; item += int(blockDim.x)) {
       const Line line = line_of(item >> bits);
       const int piece = (line.rest << bits) + (item & ((1 << bits) - 1));
       if (piece >= pieces) continue;
@@ -146,14 +141,14 @@ class PatchLoader {
         const int point = line.run + i * patch_.runs, position = origin_[kWidth] + point * patch_.pitch[kWidth];
         const int offset = line.offset + position * patch_.strides.pixel[kWidth] + piece * kPieceElements;
         const bool valid = exists && is_inside(position, kWidth), wanted = point < patch_.points[kWidth];
-        if constexpr (Format::kRounds) {
+        if constexpr (sizeof(T) == 4) {
           words[i] = read_run<4>(offset, valid && wanted);
         } else if (wanted) {
           copy_async<kBytes>(shared_address(to + patch_.line_slot(point)) + piece % kUnitPieces * kBytes,
                              from_ + (valid ? offset : 0), valid);
         }
       }
-      if constexpr (Format::kRounds) {
+      if constexpr (sizeof(T) == 4) {
 #pragma unroll
         for (int i = 0; i < kItemSlots; ++i) {
           const int point = line.run + i * patch_.runs;
@@ -169,17 +164,17 @@ class PatchLoader {
   template <int kRun>
   DEVICE void transpose_runs() const {
     constexpr int kUnits = kItemSlots / kRun;
-    constexpr int kBatch = sizeof(T) * kRun == 2 ? ceil_div(kRegisters, 32) : kRegisters / 16;
+    constexpr int kBatch = sizeof(T) * kRun == 2 ? 1 : kRegisters / 16;
     const int bits = patch_.lane_bits;
     const int items = plane_items() * ceil_div((units_ - 1 >> bits) + 1, kUnits) << bits;
 #pragma unroll 1
-    for (int first = crew_.thread; first < items; first += kBatch * crew_.threads) {
+    for (int first = int(threadIdx.x); first < items; first += kBatch * int(blockDim.x)) {
       Run<kRun> runs[kBatch][kUnits][kUnitElements];
       int slots[kBatch], points[kBatch], units[kBatch];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const int item = first + b * crew_.threads;
-        if (b > 0 && item >= items) break;
+        // An item past the last has units past the last.
+        const int item = first + b * int(blockDim.x);
         const Line line = line_of(item >> bits);
         slots[b] = line.slot;
         points[b] = line.run * kRun - patch_.lead;
@@ -198,7 +193,6 @@ class PatchLoader {
       }
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        if (b > 0 && first + b * crew_.threads >= items) break;
 #pragma unroll
         for (int pixel = 0; pixel < kRun; ++pixel) {
           const int point = points[b] + pixel, slot = slots[b] + patch_.line_slot(point);
@@ -228,12 +222,12 @@ class PatchLoader {
     constexpr int kBatch = kRegisters / 8;
     const int items = plane_items();
 #pragma unroll 1
-    for (int first = crew_.thread; first < items; first += kBatch * crew_.threads) {
+    for (int first = int(threadIdx.x); first < items; first += kBatch * int(blockDim.x)) {
       int offsets[kBatch], slots[kBatch];
       uint32_t outside[kBatch];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const Line line = line_of<kHeight>(first + b * crew_.threads);
+        const Line line = line_of<kHeight>(first + b * int(blockDim.x));
         const int position = origin_[kWidth] + line.run * patch_.pitch[kWidth];
         offsets[b] = line.offset + position * patch_.strides.pixel[kWidth];
         slots[b] = line.rest == 0 ? line.slot + patch_.line_slot(line.run) : -1;
@@ -257,7 +251,6 @@ class PatchLoader {
     }
   }
 
-  Crew crew_;
   const Patch& patch_;
   const Bits* from_;
   Unit* to_;
