@@ -15,7 +15,7 @@ namespace {
 constexpr int kThreads = 256, kBlocks = 2048;
 constexpr double kGraphMicroseconds = 500;  // the gap between two replays is then under 1% of one
 constexpr int kMostCallsPerGraph = 32;
-constexpr int kReplays = 5, kLongReplays = 3;  // of a graph, and of one that is several times the length aimed at
+constexpr int kReplays = 5, kFewReplays = 3;  // few in a quick run, or where a graph is far longer than aimed at
 constexpr size_t kScratchBytes = 4 << 20;
 
 void check_cuda(cudaError_t error) {
@@ -123,7 +123,7 @@ class GpuDevice final : public Device {
   std::vector<double> time_bursts(const Call& call, int sets, double expected, int bursts) override {
     int calls = int(std::clamp<double>(kGraphMicroseconds / expected, 1, kMostCallsPerGraph));
     if (expected < 2 * kGraphMicroseconds) calls = (calls + sets - 1) / sets * sets;
-    const int replays = calls * expected > 3 * kGraphMicroseconds ? kLongReplays : kReplays;
+    const int replays = bursts == 1 || calls * expected > 3 * kGraphMicroseconds ? kFewReplays : kReplays;
     const auto graph = capture(call, sets, calls);
     std::vector<double> samples;
     for (int burst = 0; burst < bursts; ++burst) {

@@ -203,8 +203,7 @@ class Worker {
     const bool ends_task = next_task != task_;
     auto fetch = [&](const Position& position, Role role) {
       const Block block = position.block_of(call_, role);
-      const int mask = int(knob('p', 15)) >> (role == schedule_.c ? 2 : 0) >> (schedule_.operands[role].packed ? 0 : 1);
-      if (!is_empty(block) && (mask & 1)) enqueue(block.sizes, block.view, queue_);
+      if (!is_empty(block)) enqueue(block.sizes, block.view, queue_);
     };
     queue_.clear();
     const bool packs_output = schedule_.operands[schedule_.c].packed;
@@ -217,7 +216,7 @@ class Worker {
       if (!(ends_task ? call_.keeps_filter && next.has_filter_of(position_) : has_filter_)) fetch(next, schedule_.b);
       if (ends_task && !packs_output) fetch(next, schedule_.c);
     }
-    queue_.spread_over(call_.steps * knob('s', 8) / 10);
+    queue_.spread_over(0.8 * call_.steps);  // the last lines need time to arrive
   }
 
   void pack(Role role) const {

@@ -29,7 +29,7 @@ Moving moving(const Schedule& schedule, Role role) {
                                                                                       : kTransposeCycles;
   const double elements = product_of(sizes), floats = elements * element_bytes(schedule.real) / 4;
   return {operand.packed ? floats * copying : 0,
-          floats * kFetchCycles + elements * (run > 1 ? knob('u', kRunCycles) / double(run) : 1)};
+          floats * kFetchCycles + elements * (run > 1 ? kRunCycles / double(run) : 1)};
 }
 
 // The matrix products of one block.

@@ -152,6 +152,9 @@ const Kernel<Real>* kernels_for(InstructionSet set, bool a_has_lanes) {
 // Rows that meet every panel of B before the next rows do. They are few where A has lanes, so that memory is walked
 // nearly in order, and otherwise enough to pay for fetching a panel.
 constexpr int kRowsAtOnce = 16 * kTileRows, kRowsAtOnceWithLanes = 4 * kTileRows;
+// Cache lines to prefetch: for each step of the micro-kernel, and in one burst, which must not stall it.
+constexpr double kMostLines = 1, kMostLinesWithLanes = 8, kBurstLines = 16;
+constexpr int64_t kLeastStretch = 16;  // steps between two bursts
 
 template <class Real>
 class Multiplication {
@@ -170,14 +173,13 @@ class Multiplication {
     tiles_.depth = stretches_;
     tiles_.overwrites = product_.overwrites;
     int64_t left = product_.depth.count();
-    const int64_t longest = knob('c', kLongestChain);
-    const int64_t chain = left <= longest ? left : ceil_div(left, ceil_div(left, longest));
+    const int64_t chain = left <= kLongestChain ? left : ceil_div(left, ceil_div<int64_t>(left, kLongestChain));
     do {
       Stretch* end = stretches_;
       const double rate =
-          std::min(tiles_.queue->lines_per_step(), product_.a_has_lanes ? knob('m', 8) : knob('n', 10) / 10);
+          std::min(tiles_.queue->lines_per_step(), product_.a_has_lanes ? kMostLinesWithLanes : kMostLines);
       const int64_t stretch_limit =
-          rate * double(chain) > knob('b', 16) ? std::max<int64_t>(16, knob('b', 16) / rate) : chain;
+          rate * double(chain) > kBurstLines ? std::max(kLeastStretch, int64_t(kBurstLines / rate)) : chain;
       double owed = 0.99;
       for (int64_t wanted = std::min(chain, left); wanted > 0; ++end) {
         const Loop stretch = depth.next(std::min(wanted, stretch_limit));
@@ -195,7 +197,7 @@ class Multiplication {
 
  private:
   void sweep_rows(int64_t first_lane, int64_t end_lane) {
-    const int at_once = product_.a_has_lanes ? knob('q', kRowsAtOnceWithLanes) : knob('r', kRowsAtOnce);
+    const int at_once = product_.a_has_lanes ? kRowsAtOnceWithLanes : kRowsAtOnce;
     const int64_t first_panel = first_lane == 0 ? 0 : first_lane / panel_lanes_ * product_.panel_stride;
     Cursor rows(product_.rows);
     for (int64_t left = product_.rows.count(); left > 0;) {

@@ -3,7 +3,6 @@
 // Rows and depth are each a nest of loops with any strides, so A can be an image that is read in place as the data
 // matrix Dm. Lanes are neighbours in B and in C.
 #pragma once
-#include "cpu/knob.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"
 

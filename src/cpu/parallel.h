@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "core/arithmetic.h"
-#include "cpu/knob.h"
 #include "runtime/context.h"
 
 namespace convprim::cpu {
@@ -71,7 +70,6 @@ class WorkQueue {
     const int threads = int(runs_.size());
     for (int& finished = runs_[thread].runs_finished; finished < threads; ++finished) {
       const int run = (thread + finished) % threads;
-      if (finished > 0 && !knob('x', 1)) break;
       if (runs_[run].next.load(std::memory_order_relaxed) >= start_of(run + 1)) continue;
       const int64_t item = runs_[run].next.fetch_add(1, std::memory_order_relaxed);
       if (item < start_of(run + 1)) return item;

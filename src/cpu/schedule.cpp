@@ -10,13 +10,13 @@ namespace convprim::cpu {
 namespace {
 
 // The three blocks of a product should stay in a core's second-level cache.
-double block_bytes_limit(InstructionSet set) { return 1024 * knob('l', set == InstructionSet::kAvx512 ? 600 : 400); }
+double block_bytes_limit(InstructionSet set) { return 1024 * (set == InstructionSet::kAvx512 ? 600 : 400); }
 constexpr double kKeptFilterBytes = 1 << 20;
 // Terms of one sum in a block, and additions to one float: with kLongestChain, they bound the rounding error.
 constexpr double kDeepestBlock = 16 * kLongestChain, kMostAdditions = 256;
 // Backward-filter splits its sums until it has work for many threads. Each split costs a pass over dw.
 constexpr int64_t kMostSplits = 32;
-constexpr double kPartialSumElements = 600e3, kLeastSplitPixels = 384;
+constexpr double kPartialSumElements = 600e3, kPartialOutputElements = 250e3, kLeastSplitPixels = 384;
 // Taps times channels across the lanes. More would gain nothing, and widen the margins of a block.
 constexpr int64_t kMostFoldedLanes = 256;
 // A packed row of a multiple of this many bytes gets a gap, or its neighbours would all compete for a few cache sets.
@@ -138,13 +138,13 @@ void choose_cuts(Schedule& schedule) {
 
     if (schedule.c == kFilter) {
       // Rows must come from the taps where the channels are too few to fill tiles.
-      const bool by_tap = schedule.lanes == Lanes::kTaps ? index != kLastAxis : extents[kIn] >= knob('z', 12);
+      const bool by_tap = schedule.lanes == Lanes::kTaps ? index != kLastAxis : extents[kIn] >= 12;
       if (by_tap || axis.taps == 1) cut.cut = Cut::kByTap;
       schedule.overwrites = schedule.overwrites && cut.cut == Cut::kByTap;
     } else {
       // Where most pixels are at a border, few have the same taps, and the tiles would be short.
       const bool by_tap =
-          index == kLastAxis && 2 * borders > outputs && extents[kIn] >= knob('y', 16) && extents[kBatch] < kTileRows;
+          index == kLastAxis && 2 * borders > outputs && extents[kIn] >= 16 && extents[kBatch] < kTileRows;
       if (by_tap && cut.cut == Cut::kByOutput) cut.cut = Cut::kByTap;
       schedule.overwrites = schedule.overwrites && cut.cut == Cut::kByOutput;
     }
@@ -171,8 +171,8 @@ void choose_packing(Schedule& schedule, Role role) {
   if (lane_dim == kViewRank) {
     // A is read one element at a time, so it needs packing only to bring the terms of a sum together.
     const bool planes = operand.order[0] != kChannelDim && operand.order[0] != kGroupDim;
-    const bool transposes = planes && schedule.c != kFilter && schedule.extents[kIn] > 8 && knob('t', 1);
-    operand.packed = !is_real || transposes || (knob('a', 0) && schedule.extents[kIn] > 8);
+    const bool transposes = planes && schedule.c != kFilter && schedule.extents[kIn] > 8;
+    operand.packed = !is_real || transposes;
     operand.packed_order = operand.order;
     if (transposes) operand.packed_order = {kChannelDim, kGroupDim, 3, 2, 1, 0};
     schedule.taps_innermost = planes && !transposes && schedule.extents[kTapW] >= schedule.extents[kIn] &&
@@ -204,11 +204,11 @@ void cut_into_blocks(Schedule& schedule) {
   auto bytes = [&] { return block_bytes(schedule); };
   auto is_summed = [&](int index) { return schedule.is_summed(index); };
   int64_t splits = 1;
-  if (schedule.c == kFilter || (knob('f', 1) && schedule.lanes == Lanes::kFilters)) {
+  if (schedule.c == kFilter || schedule.lanes == Lanes::kFilters) {
     const auto elements = double(round_up(schedule.extents[schedule.lane_index], schedule.width())) /
                           double(schedule.extents[schedule.lane_index]) * product_of(schedule.block(schedule.c));
-    const double room = schedule.c == kFilter ? knob('w', 600) * 1e3 : knob('v', 250) * 1e3;
-    const double most = std::min({double(kMostSplits), room / elements, depth() / knob('d', kLeastSplitPixels)});
+    const double room = schedule.c == kFilter ? kPartialSumElements : kPartialOutputElements;
+    const double most = std::min({double(kMostSplits), room / elements, depth() / kLeastSplitPixels});
     while (double(2 * splits) <= most) splits *= 2;
   }
   while (depth() > kDeepestBlock || schedule.count_blocks(true) < splits) {
@@ -237,7 +237,7 @@ Schedule::Schedule(const Problem& problem, InstructionSet set, Lanes lanes)
   if (lanes == Lanes::kTaps && c != kFilter) fold_taps(*this);
   choose_cuts(*this);
   std::fill_n(granules, kIndices, 1);
-  if (lanes != Lanes::kGroups) granules[kIn] = knob('g', 8);  // a square to transpose
+  if (lanes != Lanes::kGroups) granules[kIn] = 8;  // a square to transpose
   if (axes[kLastAxis].cut != Cut::kByInput)
     granules[lane_index] = width() * (extents[lane_index] > 2 * width() ? 2 : 1);
   if (overlaps_last_vector(*this)) granules[kGroup] = extents[kGroup];
@@ -263,7 +263,7 @@ void Schedule::share_among(int threads) {
     auto items = [&] { return double(trial.count_blocks(false)) * double(shares ? splits : 1); };
     do {
       // A thread that falls behind holds the others up for part of an item.
-      const double now = trial.cycles(threads) * (1 + knob('e', 15) / 100 * std::min(1.0, threads / items()));
+      const double now = trial.cycles(threads) * (1 + 0.15 * std::min(1.0, threads / items()));
       if (now < least) least = now, *this = trial;
     } while (items() < kEnoughTasks * threads && halve(trial, threads, changes_no_sum, [&] { return 1 / items(); }));
   }
@@ -330,7 +330,7 @@ bool Schedule::keeps_filter() const {
   Sizes box = block(kFilter);
   int64_t& lane_count = box[dim_of(kFilter, lane_index)];
   lane_count = round_up(lane_count, width());
-  return product_of(box) * double(count_blocks(true)) * element_bytes(real) <= knob('k', 1024) * 1024;
+  return product_of(box) * double(count_blocks(true)) * element_bytes(real) <= kKeptFilterBytes;
 }
 
 int64_t Schedule::blocks_per_flush() const {

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "core/activation.h"
-#include "cpu/knob.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"
 

@@ -14,7 +14,8 @@ bool shrink(const Extent& whole, Extent& chunk, Pass pass) {
       if (chunk.*other > chunk.*index) index = other;
   }
   if (chunk.*index == 1) return false;
-  const int64_t parts = ceil_div(whole.*index, chunk.*index), even = ceil_div(whole.*index, parts + ceil_div(parts, 3));
+  const int64_t parts = ceil_div(whole.*index, chunk.*index);
+  const int64_t even = std::min(ceil_div(whole.*index, parts + ceil_div(parts, 3)), chunk.*index - 1);
   // Whole tiles of the product, or else whole vectors, if that is still smaller.
   for (const int64_t multiple : {64, 16, 1}) {
     if (round_up(even, multiple) >= chunk.*index) continue;
@@ -27,8 +28,9 @@ bool shrink(const Extent& whole, Extent& chunk, Pass pass) {
 ChunkCounts::ChunkCounts(const Extent& whole, const Extent& chunk) {
   const auto groups = double(ceil_div(whole.groups, chunk.groups)), m = double(ceil_div(whole.m, chunk.m)),
              n = double(ceil_div(whole.n, chunk.n)), k = double(ceil_div(whole.k, chunk.k));
-  mean = {ceil_div(whole.groups, int64_t(groups)), ceil_div(whole.m, int64_t(m)), ceil_div(whole.n, int64_t(n)), ceil_div(whole.k, int64_t(k))};
-signal_repeats = m * k > 1 ? n : 1;
+  mean = {ceil_div(whole.groups, int64_t(groups)), ceil_div(whole.m, int64_t(m)), ceil_div(whole.n, int64_t(n)),
+          ceil_div(whole.k, int64_t(k))};
+  signal_repeats = m * k > 1 ? n : 1;
   kernel_repeats = k > 1 ? m : 1;
   results = groups * m * n;
   products = results * k;
@@ -36,7 +38,7 @@ signal_repeats = m * k > 1 ? n : 1;
   kernels = groups * n * k * kernel_repeats;
 }
 
-void keep_best(std::vector<Choice>& choices, size_t limit, size_t count) {
+void keep_best(std::vector<Choice>& choices, size_t limit) {
   constexpr double kAbsurdBytes = 16e9;
   auto is_absurd = [](const Choice& choice) { return choice.least_workspace > kAbsurdBytes; };
   choices.erase(std::remove_if(choices.begin(), choices.end(), is_absurd), choices.end());
@@ -46,7 +48,7 @@ void keep_best(std::vector<Choice>& choices, size_t limit, size_t count) {
   choices.erase(std::remove_if(choices.begin(), choices.end(), is_too_large), choices.end());
   std::sort(choices.begin(), choices.end(),
             [](const Choice& a, const Choice& b) { return a.microseconds < b.microseconds; });
-  if (choices.size() > count) choices.resize(count);
+  if (!choices.empty()) choices.resize(1);
   for (Choice& choice : choices) choice.least_workspace = least;
 }
 

@@ -25,7 +25,7 @@ struct ChunkCounts {
   ChunkCounts(const Extent& whole, const Extent& chunk);
 
   Extent mean;
-double products, signals, kernels, results;  // calls
+  double products, signals, kernels, results;  // calls
   double signal_repeats, kernel_repeats;       // how often each plane is transformed
 };
 
@@ -87,9 +87,9 @@ Choice fit_chunks(const Tiling& tiling, Pass pass, size_t limit, const Budget& b
   return choice;
 }
 
-// Keeps the `count` fastest choices that fit the limit, or else the smallest one. Any workspace that some choice runs
+// Keeps the fastest choice that fits the limit, or else the smallest one. Any workspace that some choice runs
 // in is one that the solver runs in, so all get the same least workspace. Absurd choices are dropped.
-void keep_best(std::vector<Choice>& choices, size_t limit, size_t count);
+void keep_best(std::vector<Choice>& choices, size_t limit);
 
 // The refusals that all solvers of this backend share.
 constexpr Refusal kNotStrict = "does not keep to the products and sums of STRICT math";

@@ -2,7 +2,6 @@
 // transforms its tiles, multiplies them and transforms them back without their leaving shared memory.
 #include "fft/chunks.h"
 #include "fft/kernels.h"
-#include "fft/tune.h"
 
 namespace convprim::fft {
 namespace {
@@ -56,7 +55,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     if (tiling.extent.m * width_of(tiling.extent) <= kMostPlanes)
       choices.push_back(choose(request, tiling, shape, shape_of(tiling, 1)));
   }
-  keep_best(choices, request.workspace_limit, tune("KEEP", 1));
+  keep_best(choices, request.workspace_limit);
   for (const Choice& choice : choices) {
     const TileShape shape = shape_of(choice.tiling, width_of(choice.chunk)), filter_shape = shape_of(choice.tiling, 1);
     auto run = [problem, lowering, choice, shape, filter_shape](const Buffers& buffers, Context& context) {
@@ -70,13 +69,12 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
         run_tile_program(context, fused_program(shape, operands, int(first), size, kernel));
       }
     };
-    plans.push_back({tiling_name(lowering, choice.tiling), choice.microseconds,
-                     size_t(choice.workspace), size_t(choice.least_workspace), run});
+    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run});
   }
   return choices.empty() ? kTooLargeForShared : nullptr;
 }
 
-const Registration kRegistration({"fft.fused", Algorithm::kFft, Processor::kGpu, with_variants<plan>});
+const Registration kRegistration({"fft.fused", Algorithm::kFft, Processor::kGpu, plan});
 
 }  // namespace
 }  // namespace convprim::fft

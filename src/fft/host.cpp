@@ -188,7 +188,7 @@ double estimate(const Problem& problem, const Choice& choice, const Layout& layo
   constexpr double kProduct = 1.1;  // a complex multiply-add of vectors
   constexpr double kPlane = 40, kCall = 300, kTwiddle = 40;
   const ChunkCounts counts(choice.tiling.extent, choice.chunk);
-const Extent &whole = choice.tiling.extent, &chunk = counts.mean;
+  const Extent &whole = choice.tiling.extent, &chunk = counts.mean;
   const double vectors = counts.signals * layout.vectors(chunk.groups, chunk.m, chunk.k) +
                          counts.kernels * layout.vectors(chunk.groups, chunk.n, chunk.k) +
                          counts.results * layout.vectors(chunk.groups, chunk.m, chunk.n);
@@ -237,7 +237,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
       choices.push_back(fit_chunks(tiling, problem.pass, request.workspace_limit, kBudget, point_bytes, bytes));
       choices.back().microseconds = estimate(problem, choices.back(), layout);
     }
-    keep_best(choices, request.workspace_limit, 1);
+    keep_best(choices, request.workspace_limit);
     for (const Choice& choice : choices) {
       const Layout layout = layout_of(problem, choice.tiling, set);
       auto run = [problem, lowering, choice, layout](const Buffers& buffers, Context& context) {

@@ -6,7 +6,6 @@
 #include "fft/butterfly.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
-#include "fft/tune.h"
 #include "runtime/cublas.h"
 #include "runtime/cufft.h"
 
@@ -167,7 +166,7 @@ double estimate(const Request& request, const Lowering& lowering, const Method& 
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
   const ChunkCounts counts(choice.tiling.extent, choice.chunk);
-const Extent& chunk = counts.mean;
+  const Extent& chunk = counts.mean;
   auto transforms = [&](double calls, double repeats, const Tensor& tensor, int64_t rows, int64_t columns) {
     const double planes = method.planes(chunk.groups, rows, columns),
                  spectrum = planes * method.points * method.point_bytes();
@@ -199,12 +198,10 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
       const std::array<double, 4> parts = method.parts(chunk);
       return parts[0] + parts[1] + parts[2] + parts[3];
     };
-    Budget budget = kBudget;
-    budget.ample = tune("AMPLE", 256) * 1e6;
-    choices.push_back(fit_chunks(tiling, problem.pass, request.workspace_limit, budget, method.point_bytes(), bytes));
+    choices.push_back(fit_chunks(tiling, problem.pass, request.workspace_limit, kBudget, method.point_bytes(), bytes));
     choices.back().microseconds = estimate(request, lowering, method, choices.back());
   }
-  keep_best(choices, request.workspace_limit, uses_cufft ? 1 : tune("KEEP", 1));
+  keep_best(choices, request.workspace_limit);
   for (const Choice& choice : choices) {
     const Method method(request, lowering, choice.tiling, uses_cufft);
     auto run = [problem, lowering, choice, method](const Buffers& buffers, Context& context) {
@@ -214,8 +211,8 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
       const GpuSteps steps(context, operands, choice, lowering.fold, method, buffers.workspace);
       run_chunks(choice.tiling.extent, choice.chunk, steps);
     };
-    plans.push_back({tiling_name(lowering, choice.tiling), choice.microseconds,
-                     size_t(choice.workspace), size_t(choice.least_workspace), run});
+    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run,
+                     uses_cufft || method.multiplier == Multiplier::kCublas});
   }
   return !choices.empty() ? nullptr : uses_cufft ? kTooLarge : kTooLargeForShared;
 }
@@ -235,7 +232,7 @@ Refusal plan_shared(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kCufft({"fft.cufft", Algorithm::kFft, Processor::kGpu, plan_cufft});
-const Registration kShared({"fft.shared", Algorithm::kFft, Processor::kGpu, with_variants<plan_shared>});
+const Registration kShared({"fft.shared", Algorithm::kFft, Processor::kGpu, plan_shared});
 
 }  // namespace
 }  // namespace convprim::fft

@@ -5,7 +5,6 @@
 #include <map>
 
 #include "fft/chunks.h"
-#include "fft/tune.h"
 
 namespace convprim::fft {
 namespace {
@@ -90,9 +89,6 @@ const LengthTable& cross_table() {
 TileProgram program_of(const TileShape& shape, bool by_frequency) {
   TileProgram program;
   program.shape = shape;
-  program.policy[0] = tuned_policy("TL"), program.policy[1] = tuned_policy("TS");
-  program.policy[2] = tuned_policy("SL"), program.policy[3] = tuned_policy("SS");
-  program.threads = tune("THREADS", kMostTileThreads) / shape.resident_blocks / 32 * 32;
   program.rows = Divisor(shape.rows), program.planes = Divisor(shape.planes);
   program.outer_radix = shape.order[0].radix;
   program.outer_steps = shape.rows / program.outer_radix;
@@ -173,10 +169,10 @@ TileShape::TileShape(const Lowering& lowering, const Tiling& tiling, const Devic
   row_pitch = columns | 1;
 
   // Several blocks to a multiprocessor let one compute while another waits for memory.
-  const int usual_points = tune("POINTS", 5400);
+  const int usual_points = 5400;
   planes = std::max(usual_points / (tiling.points() * unit), 1) * unit;
   if (by_frequency) {
-    const int wide_points = tune("WIDE", 10400);
+    const int wide_points = 10400;
     planes = Spectrum::kPitchMultiple;
     while (2 * planes * tiling.points() <= (planes < kBankPoints ? wide_points : usual_points)) planes *= 2;
   }
@@ -187,8 +183,7 @@ TileShape::TileShape(const Lowering& lowering, const Tiling& tiling, const Devic
         planes >= kBankPoints ? 1 - plane_pitch % 2 : (kBankPoints / planes - plane_pitch) & (kBankPoints - 1);
   shared_bytes = int(round_up(planes * plane_pitch + twiddles, 2) * kPointBytes + 2 * planes * sizeof(Place));
   constexpr int kReservedBytes = 1024, kMostResident = 4;
-  resident_blocks = std::min((device.shared_bytes + kReservedBytes) / (shared_bytes + kReservedBytes),
-                             tune("RESIDENT", kMostResident));
+  resident_blocks = std::min((device.shared_bytes + kReservedBytes) / (shared_bytes + kReservedBytes), kMostResident);
   if (resident_blocks == 0) planes = 0;
 }
 

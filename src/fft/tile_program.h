@@ -87,8 +87,6 @@ struct TileProgram {
   Port in, out;
   Spectrum kernel;  // if both ports are tensors, what the planes are multiplied by in between
   Epilogue<float> epilogue;
-  uint64_t policy[4];
-  int threads;
 };
 
 TileProgram forward_program(const TileShape& shape, const Operand& from, const Spectrum& to);

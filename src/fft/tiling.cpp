@@ -82,12 +82,6 @@ Lowering::Lowering(const Problem& problem)
   }
 }
 
-std::string tiling_name(const Lowering& lowering, const Tiling& tiling) {
-  std::string name = std::to_string(2 * tiling.lengths[lowering.fold]);
-  for (int axis = lowering.fold + 1; axis < kSpatialRank; ++axis) name += "x" + std::to_string(tiling.lengths[axis]);
-  return name;
-}
-
 std::vector<int> smooth_lengths(std::initializer_list<int> factors, int most) {
   std::vector<int> lengths{1};
   for (const int factor : factors)

@@ -16,7 +16,6 @@
 // (a[j] + i a[j + M]) * exp(i pi j / 2M). Their transform is the tile's spectrum at frequencies half a step off the
 // usual ones, none of which is real or repeats another. What wraps round that axis changes sign, and is never used.
 #pragma once
-#include <string>
 #include <vector>
 
 #include "core/problem.h"
@@ -67,9 +66,6 @@ struct Tiling {
 
   int points() const { return lengths[0] * lengths[1] * lengths[2]; }
 };
-
-// A tile's real lengths, such as "32x32".
-std::string tiling_name(const Lowering& lowering, const Tiling& tiling);
 
 // The products of `factors` up to `most`, in order.
 std::vector<int> smooth_lengths(std::initializer_list<int> factors, int most);

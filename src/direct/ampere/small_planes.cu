@@ -21,7 +21,7 @@ constexpr int kMostPixels = 64, kPixelTiles = kMostPixels / 8;
 // The planes that are read, or those that are written.
 struct Side {
   int pixels, image_stride;
-  int pitch;                     // between images in shared memory, in bytes
+  int pitch;                    // between images in shared memory, in bytes
   int16_t places[kMostPixels];  // those of two pixels add up to the index of the weight between them
 };
 
@@ -216,7 +216,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (std::max(problem.x.pixels(), problem.y.pixels()) > kMostPixels) return "needs planes of at most 64 pixels";
   if (problem.pass == Pass::kBackwardFilter) return "does not do backward-filter";
   if (request.device.capability < 80) return "needs compute capability 8.0 or later";
-  if (problem.type() == DataType::kDouble || problem.math == Math::kStrict) return "does not take double or STRICT math";
+  if (problem.type() == DataType::kDouble || problem.math == Math::kStrict)
+    return "does not take double or STRICT math";
   if (!has_whole_vectors(problem.x, request.alignment.x) || !has_whole_vectors(problem.y, request.alignment.y))
     return "needs packed channels-first images that start on 16 bytes";
   if (!problem.fits_32_bits()) return "needs offsets below 2^31";

@@ -86,12 +86,12 @@ struct Lattice {
 };
 
 struct Segment {
-  int in;       // the byte offset of the first strip's first input
-  int taps;     // how many
+  int in;          // the byte offset of the first strip's first input
+  int taps;        // how many
   int last_alike;  // the last of the phase's segments that has as many
-  int weights;  // where they are in a unit's table, in bytes
-  int w;        // where the first is in a channel's filter, in elements
-  int band;     // see Band
+  int weights;     // where they are in a unit's table, in bytes
+  int w;           // where the first is in a channel's filter, in elements
+  int band;        // see Band
 };
 
 struct PhaseRange {
@@ -116,9 +116,9 @@ struct Job {
   Divisor batches, channel_tiles, splits;
   Divisor tiles[kRank];  // along each side, with one for the channels
   int tile_count = 1, channel_side = 0;
-  int stages = 1, stage_bytes = 0;      // of the tiles that are loaded
-  int clear_begin = 0, clear_end = 0;   // shared memory that must be zero wherever no box writes
-  Box boxes[2];                         // in, out
+  int stages = 1, stage_bytes = 0;     // of the tiles that are loaded
+  int clear_begin = 0, clear_end = 0;  // shared memory that must be zero wherever no box writes
+  Box boxes[2];                        // in, out
 
   int channels = 0, tile_channels = 0;  // of the output
   // Strips are numbered within a unit, which is the channel or octet of channels that a warp or thread works on.
@@ -128,7 +128,7 @@ struct Job {
   // The byte offsets along a strip. As a list they need no additions.
   int in_rows[kLongestStrip + kSegmentTaps - 1] = {}, out_rows[kLongestStrip] = {};
 
-  int weight_table = 0, weight_pitch = 0;                 // bytes for each unit; in backward-filter, the diagonal sums
+  int weight_table = 0, weight_pitch = 0;  // bytes for each unit; in backward-filter, the diagonal sums
   int w_channel_stride = 0, w_tap_stride = 0, w_column_stride = 0;  // elements of w, dw or the partial sums
   Band band;
 
@@ -148,7 +148,7 @@ struct Reduction {
 
 // The bytes that a segment's weights take in the table of one unit.
 HOST_DEVICE constexpr int segment_weight_bytes(Core core, int taps) {
-  if (core == Core::kScalar) return round_up(taps, 4) * 4;  // floats, in whole vectors
+  if (core == Core::kScalar) return round_up(taps, 4) * 4;          // floats, in whole vectors
   return core == Core::kDiagonal ? kOctet * 16 : taps * kWarp * 8;  // a vector for each channel; operand B for each tap
 }
 

@@ -151,7 +151,8 @@ void list_segments(const Shape& shape, const Tensor& w, const Region& in, const 
       weights += segment_weight_bytes(shape.core, segment.taps);
       Segment* end = job.segments + count++;
       *end = segment;
-      std::rotate(std::find_if(first, end, [&](const Segment& other) { return other.taps < segment.taps; }), end, end + 1);
+      std::rotate(std::find_if(first, end, [&](const Segment& other) { return other.taps < segment.taps; }), end,
+                  end + 1);
     }
     for (int i = count - 1; job.segments + i >= first; --i) {
       const bool ends_run = i == count - 1 || job.segments[i + 1].taps != job.segments[i].taps;
@@ -231,7 +232,8 @@ int weight_pitch(const Shape& shape) {
   int bytes = 0;
   for (int i = 0; i < list.count(); ++i) bytes += segment_weight_bytes(shape.core, list.terms[i].taps);
   bytes *= shape.segment_count() / list.count();
-  return shape.core == Core::kScalar ? bytes | kVectorBytes : bytes;  // lanes on different channels meet different banks
+  return shape.core == Core::kScalar ? bytes | kVectorBytes
+                                     : bytes;  // lanes on different channels meet different banks
 }
 
 Program lay_out(const Shape& shape, const Tiling& tiling) {
@@ -272,9 +274,15 @@ Program lay_out(const Shape& shape, const Tiling& tiling) {
   const Tensor& w = shape.problem.w;
   const bool is_split = reduces && tiling.splits > 1;
   list_segments(shape, is_split ? w.packed(Layout::kChannelsFirst) : w, in, out, job);
-  program.reduction = {crew.batch_segments, Divisor(crew.sharers), w.elements(), is_split || w.type == DataType::kFloat};
-  program.launch = {shape.problem.type(), shape.core, shape.strip, crew.taps, crew.batches * job.channel_tiles.value * tiling.splits,
-                    threads, std::max({shared.end(), last_read, crew.sums_bytes})};
+  program.reduction = {crew.batch_segments, Divisor(crew.sharers), w.elements(),
+                       is_split || w.type == DataType::kFloat};
+  program.launch = {shape.problem.type(),
+                    shape.core,
+                    shape.strip,
+                    crew.taps,
+                    crew.batches * job.channel_tiles.value * tiling.splits,
+                    threads,
+                    std::max({shared.end(), last_read, crew.sums_bytes})};
   return program;
 }
 

@@ -5,7 +5,8 @@
 
 namespace convprim::depthwise {
 
-float P[64] = {40, 25, 12, 8, 30, 120, 1.6, 0.3, 16, 16, 3, 300, 1500, 400, 2500, 2.5, 2.0, 1.05, 1, 1, 2, 1.5, 3, 1.15, 40, 60, 0.5, 1, 1, 1, 1, 1, 1};
+float P[64] = {40,   25, 12, 8, 30,  120, 1.6,  0.3, 16, 16,  3, 300, 1500, 400, 2500, 2.5, 2.0,
+               1.05, 1,  1,  2, 1.5, 3,   1.15, 40,  60, 0.5, 1, 1,   1,    1,   1,    1};
 
 Model::Model(const Shape& shape, const DeviceFacts& device) : shape_(shape), device_(device) {
   const bool reduces = shape.is_backward_filter();
@@ -24,12 +25,16 @@ Model::Model(const Shape& shape, const DeviceFacts& device) : shape_(shape), dev
     const float products = strip * (is_diagonal ? (taps + segments) / 2 : taps);
     const float outputs = reduces ? segments : phases;
     item_ = {P[0] + outputs * P[1] * (reduces ? 1 : 2) + segments * P[2] + 2 * taps + rows + products * P[20],
-             (rows * (is_diagonal ? 2 : 4) + outputs * 2 * strip + (is_diagonal ? 4 * segments : 2 * taps)) * P[19], products * P[6]};
+             (rows * (is_diagonal ? 2 : 4) + outputs * 2 * strip + (is_diagonal ? 4 * segments : 2 * taps)) * P[19],
+             products * P[6]};
   }
   weight_pitch_ = reduces ? 0 : weight_pitch(shape);
-  most_warps_ = shape.core == Core::kScalar ? (!reduces ? 32 : shape.bytes == 4 && shape.longest_segment() <= 5 ? 28 : 20)
-                : !reduces                  ? 24
-                : shape.core == Core::kDiagonal ? 20 : 16;
+  most_warps_ = shape.core == Core::kScalar     ? (!reduces                                           ? 32
+                                                   : shape.bytes == 4 && shape.longest_segment() <= 5 ? 28
+                                                                                                      : 20)
+                : !reduces                      ? 24
+                : shape.core == Core::kDiagonal ? 20
+                                                : 16;
   bytes_per_cycle_ = float(device.bytes_per_us / device.cycles_per_us / device.multiprocessors);
   least_bytes_ = float(shape.problem.bytes());
 }
@@ -46,7 +51,8 @@ TileCost Model::cost(const Tiling& tiling) const {
     const int units = tiling.units[dim], in = extent.in_extent(units), out = units * extent.out_unit;
     const bool is_whole = units == extent.units;
     tiles *= std::ceil(float(extent.units) / float(units));
-    in_shared *= float(is_whole ? std::min(in, std::max(in - extent.lead, extent.in_size + extent.lead)) : in), out_shared *= float(out);
+    in_shared *= float(is_whole ? std::min(in, std::max(in - extent.lead, extent.in_size + extent.lead)) : in),
+        out_shared *= float(out);
     in_bytes *= float(std::min(in, extent.in_size)), out_bytes *= float(std::min(out, extent.out_size));
     reach += float(in - 1) * float(shape.in.strides[dim]) + float(out - 1) * float(shape.out.strides[dim]);
     if (runs_on) in_run = in_bytes, out_run = out_bytes;
@@ -68,12 +74,13 @@ TileCost Model::cost(const Tiling& tiling) const {
   cost.pixel_tiles = 1;
   for (const int dim : {kN, kD, kH, kW}) cost.pixel_tiles *= ceil_div(shape.extents[dim].units, tiling.units[dim]);
   cost.batches = crew.batches, cost.warps = crew.threads / kWarp;
-  const auto warps = float(cost.warps), units = float(unit_count(shape, tiling)), strips = float(strip_count(shape, tiling));
+  const auto warps = float(cost.warps), units = float(unit_count(shape, tiling)),
+             strips = float(strip_count(shape, tiling));
   const float places = is_scalar && !reduces ? units * strips : units + strips;
   const float weight_bytes = units * float(weight_pitch_);
   cost.stage_bytes = int(in_shared + (reduces ? out_shared : 0));
-  cost.other_bytes = int((reduces ? 0 : out_shared) + weight_bytes + places * kPlaceBytes) + 2 * crew.threads * kStartBytes +
-                     (shape.core == Core::kDiagonal ? crew.sums_bytes : 0);
+  cost.other_bytes = int((reduces ? 0 : out_shared) + weight_bytes + places * kPlaceBytes) +
+                     2 * crew.threads * kStartBytes + (shape.core == Core::kDiagonal ? crew.sums_bytes : 0);
   cost.final_bytes = crew.sums_bytes;
 
   // The items of work for the warps, and how many the busiest takes.
@@ -84,20 +91,29 @@ TileCost Model::cost(const Tiling& tiling) const {
   } else if (reduces) {
     const auto segments = float(crew.batch_segments);
     const float groups = std::ceil(strips / kGroupStrips);
-    rounds = (shape.core == Core::kDiagonal ? std::ceil(units * segments / warps) * groups : std::ceil(groups / float(crew.sharers))) / segments;
+    rounds = (shape.core == Core::kDiagonal ? std::ceil(units * segments / warps) * groups
+                                            : std::ceil(groups / float(crew.sharers))) /
+             segments;
   }
   const float share = 1 / float(crew.batches);
-  const float folds = reduces && !is_scalar ? P[24] * (shape.core == Core::kDiagonal ? units * float(crew.batch_segments) : warps) : 0;
-  const float in_copies = in_bytes / (float(shape.in_chunk) * bytes * kWarp), out_copies = out_bytes / (float(shape.out_chunk) * bytes * kWarp);
+  const float folds =
+      reduces && !is_scalar ? P[24] * (shape.core == Core::kDiagonal ? units * float(crew.batch_segments) : warps) : 0;
+  const float in_copies = in_bytes / (float(shape.in_chunk) * bytes * kWarp),
+              out_copies = out_bytes / (float(shape.out_chunk) * bytes * kWarp);
   const float copies = (in_copies + out_copies) * P[3];
   const float work = items * share;
   cost.issue = (work * item_.issue + folds + copies + warps * P[5]) / 4 * P[27];
   cost.banks = work * item_.banks + (in_copies + out_copies) * P[21] + (in_bytes + out_bytes) / 128 * P[28];
   cost.tensor = work * item_.tensor;
-  const float requested = in_bytes * (1 + P[8] / in_run) + out_bytes * (1 + P[9] / out_run), unique = least_bytes_ / tiles;
-  cost.memory = P[17] * (unique * share + P[7] * std::max(in_bytes + out_bytes - unique * share, 0.F) + (requested - in_bytes - out_bytes)) / bytes_per_cycle_;
+  const float requested = in_bytes * (1 + P[8] / in_run) + out_bytes * (1 + P[9] / out_run),
+              unique = least_bytes_ / tiles;
+  cost.memory = P[17] *
+                (unique * share + P[7] * std::max(in_bytes + out_bytes - unique * share, 0.F) +
+                 (requested - in_bytes - out_bytes)) /
+                bytes_per_cycle_;
   cost.chain = P[10] * rounds * share * item_.issue + P[22] * (folds + copies) / warps + P[11];
-  cost.setup = warps * P[13] + (weight_bytes / 16 * P[25] + places * P[4]) / kWarp + float(crew.sums_bytes) * P[26] / 16;
+  cost.setup =
+      warps * P[13] + (weight_bytes / 16 * P[25] + places * P[4]) / kWarp + float(crew.sums_bytes) * P[26] / 16;
   return cost;
 }
 
@@ -109,16 +125,22 @@ int Model::resident(const TileCost& cost, int stages) const {
 }
 
 float Model::microseconds(const TileCost& cost, int stages, int splits) const {
-  const float blocks = float(cost.channel_tiles) * float(cost.batches) * float(splits), tiles = float(cost.pixel_tiles) / float(splits);
-  const float mean = blocks / float(device_.multiprocessors), most = std::ceil(mean), waves = std::ceil(most / float(resident(cost, stages)));
-  const float wait = stages == 1 ? P[12] : std::max(P[12] * P[29] - cost.chain * float(stages - 1), 0.F) / float(stages);
+  const float blocks = float(cost.channel_tiles) * float(cost.batches) * float(splits),
+              tiles = float(cost.pixel_tiles) / float(splits);
+  const float mean = blocks / float(device_.multiprocessors), most = std::ceil(mean),
+              waves = std::ceil(most / float(resident(cost, stages)));
+  const float wait =
+      stages == 1 ? P[12] : std::max(P[12] * P[29] - cost.chain * float(stages - 1), 0.F) / float(stages);
   const float alone = std::ceil(tiles) * (cost.chain + wait) + P[14] + P[30] * cost.setup / float(cost.warps);
-  const float limits[] = {most * (tiles * cost.issue + cost.setup / 4), most * tiles * cost.banks, most * tiles * cost.tensor,
-                          mean * tiles * cost.memory, waves * alone};
+  const float limits[] = {most * (tiles * cost.issue + cost.setup / 4), most * tiles * cost.banks,
+                          most * tiles * cost.tensor, mean * tiles * cost.memory, waves * alone};
   float sum = 0;
   for (const float limit : limits) sum += (limit * limit) * (limit * limit);
   const float cycles = std::sqrt(std::sqrt(sum)) + P[31] * cost.chain;
-  const float partial = shape_.is_backward_filter() && splits > 1 ? P[16] + P[32] * 8 * float(splits) * float(shape_.problem.w.elements()) / float(device_.bytes_per_us) : 0;
+  const float partial =
+      shape_.is_backward_filter() && splits > 1
+          ? P[16] + P[32] * 8 * float(splits) * float(shape_.problem.w.elements()) / float(device_.bytes_per_us)
+          : 0;
   return cycles / float(device_.cycles_per_us) + P[15] + partial;
 }
 

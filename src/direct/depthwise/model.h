@@ -13,8 +13,8 @@ struct TileCost {
   int channel_tiles = 0, pixel_tiles = 0, batches = 1, warps = 0;
   int stage_bytes = 0, other_bytes = 0, final_bytes = 0;  // of shared memory; the last may overlay the others
   float issue = 0, banks = 0, tensor = 0, memory = 0;     // how long each of these is busy
-  float chain = 0;                                        // how long a block alone would take, but for waiting on memory
-  float setup = 0;                                        // the instructions of a block before and after its tiles
+  float chain = 0;  // how long a block alone would take, but for waiting on memory
+  float setup = 0;  // the instructions of a block before and after its tiles
 };
 
 class Model {

@@ -154,7 +154,8 @@ bool has_modest_numbers(const Problem& problem) {
   for (const Axis& axis : problem.axes)
     if (std::max({axis.reach(), axis.pad, axis.stride}) > kMostStep || axis.output * axis.stride > kMostSize)
       return false;
-  return problem.w.span() <= kMostSize && problem.w.elements() <= kMostSize && problem.group_filters() <= kMostStep && problem.taps() <= kMostStep;
+  return problem.w.span() <= kMostSize && problem.w.elements() <= kMostSize && problem.group_filters() <= kMostStep &&
+         problem.taps() <= kMostStep;
 }
 
 }  // namespace

@@ -21,8 +21,8 @@ void run(const Problem& problem, const Program& program, const Buffers& buffers,
   launch_filter(context, program.launch, program.job, reduction, buffers.x, buffers.y,
                 is_split ? buffers.workspace : buffers.w, is_split ? Epilogue<float>{} : epilogue);
   if (is_split)
-    add_partial_sums(context, problem.w.packed(Layout::kChannelsFirst), buffers.workspace, program.job.splits.value, problem.w, buffers.w,
-                     buffers.epilogue);
+    add_partial_sums(context, problem.w.packed(Layout::kChannelsFirst), buffers.workspace, program.job.splits.value,
+                     problem.w, buffers.w, buffers.epilogue);
 }
 
 Refusal offer(const Request& request, Core core, int strip, const char* variant, std::vector<Plan>& plans) {
@@ -37,10 +37,13 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
   if (choice.microseconds == 0) return kTooLarge;
   const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
   const Box* boxes = program->job.boxes;
-  if (program->launch.shared_bytes > request.device.shared_bytes || std::max(boxes[0].starts, boxes[1].starts) > kMostSpread) return kTooLarge;
+  if (program->launch.shared_bytes > request.device.shared_bytes ||
+      std::max(boxes[0].starts, boxes[1].starts) > kMostSpread)
+    return kTooLarge;
 
   Plan plan{variant, choice.microseconds};
-  if (shape.is_backward_filter() && choice.tiling.splits > 1) plan.least_workspace = plan.workspace = partial_sums_bytes(problem.w, choice.tiling.splits);
+  if (shape.is_backward_filter() && choice.tiling.splits > 1)
+    plan.least_workspace = plan.workspace = partial_sums_bytes(problem.w, choice.tiling.splits);
   plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };
   plans.push_back(std::move(plan));
   return nullptr;

@@ -40,7 +40,8 @@ Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_spl
   const Search search(shape, device, most_splits);
   Tiling tiling;
   tiling.threads = kMostThreads;
-  for (int dim = 0; dim < kRank; ++dim) tiling.units[dim] = std::min(shape.extents[dim].grain, shape.extents[dim].units);
+  for (int dim = 0; dim < kRank; ++dim)
+    tiling.units[dim] = std::min(shape.extents[dim].grain, shape.extents[dim].units);
   Choice best = search.assess(tiling, 1);
   for (bool fits = best.microseconds > 0; fits;) {
     Choice step;

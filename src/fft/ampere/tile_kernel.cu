@@ -4,7 +4,6 @@
 // the tensors. Lengths and strides are run-time data, and only the butterflies are compiled for each radix.
 #include "fft/ampere/tile_stages.cuh"
 #include "fft/kernels.h"
-#include "fft/tune.h"
 #include "runtime/launch.h"
 
 namespace convprim::fft {
@@ -113,9 +112,7 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
 
 void run_tile_program(Context& context, const TileProgram& program) {
   const TileShape& shape = program.shape;
-  const int threads = program.threads;
-  Timed timed(context, program.in.tensor.data ? program.out.tensor.data ? "fused" : "forward" : "inverse", shape.rows,
-              shape.columns, shape.planes);
+  const int threads = kMostTileThreads / shape.resident_blocks / 32 * 32;
   launch(context, tile_kernel,
          {dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), threads, shape.shared_bytes}, program);
 }

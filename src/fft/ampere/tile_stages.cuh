@@ -19,14 +19,7 @@ DEVICE Point twiddled(const Point& point, const Point& factor) {
   return kSign == kForward ? point * factor : times_conjugate(point, factor);
 }
 
-DEVICE Point load_point(const Point* from, uint64_t policy) {
-  Point point;
-  asm("ld.global.nc.L2::cache_hint.v2.f32 {%0, %1}, [%2], %3;" : "=f"(point.re), "=f"(point.im) : "l"(from), "l"(policy));
-  return point;
-}
-DEVICE void store_point(Point* to, const Point& point, uint64_t policy) {
-  asm volatile("st.global.L2::cache_hint.v2.f32 [%0], {%1, %2}, %3;" ::"l"(to), "f"(point.re), "f"(point.im), "l"(policy));
-}
+DEVICE Point load_point(const Point* point) { return bit_cast<Point>(__ldg(reinterpret_cast<const float2*>(point))); }
 
 // Walks global memory in bytes, which takes two instructions a step. An index times a stride takes four.
 template <class T>
@@ -46,23 +39,9 @@ class Walker {
   int64_t step_;
 };
 
-DEVICE float load_if(bool present, const float* from, uint64_t policy) {
-  float value = 0;
-  asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.nc.L2::cache_hint.f32 %0, [%1], %2; }" : "+f"(value) : "l"(from), "l"(policy), "r"(int(present)));
-  return value;
-}
-DEVICE uint32_t load_if(bool present, const uint16_t* from, uint64_t policy) {
-  uint32_t value = 0;
-  asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.nc.L2::cache_hint.u16 %0, [%1], %2; }" : "+r"(value) : "l"(from), "l"(policy), "r"(int(present)));
-  return value;
-}
 template <class T>
-DEVICE void store_if(bool present, T* to, T value, uint64_t policy) {
-  if constexpr (sizeof(T) == 4) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.L2::cache_hint.f32 [%0], %1, %2; }" :: "l"(to), "f"(value), "l"(policy), "r"(int(present)));
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.L2::cache_hint.b16 [%0], %1, %2; }" :: "l"(to), "h"(bit_cast<uint16_t>(value)), "l"(policy), "r"(int(present)));
-  }
+DEVICE T load_if(bool present, const T* from) {
+  return present ? __ldg(from) : 0;
 }
 
 // A butterfly of the outermost stage. Its real elements i and i + radix make up its point i.
@@ -135,12 +114,12 @@ DEVICE void load_stage(const TileProgram& program, const Place* places, Point* p
     if (type == DataType::kFloat) {
       Walker<float> from(port.tensor.data, outer.offset, outer.stride);
 #pragma unroll
-      for (int i = 0; i < 2 * kRadix; ++i) element_of(x, i) = load_if(outer.has(i), from.next(), program.policy[0]);
+      for (int i = 0; i < 2 * kRadix; ++i) element_of(x, i) = load_if(outer.has(i), from.next());
     } else {
       Walker<uint16_t> from(port.tensor.data, outer.offset, outer.stride);
       uint32_t bits[2 * kRadix];
 #pragma unroll
-      for (int i = 0; i < 2 * kRadix; ++i) bits[i] = load_if(outer.has(i), from.next(), program.policy[0]);
+      for (int i = 0; i < 2 * kRadix; ++i) bits[i] = load_if(outer.has(i), from.next());
       auto widen = [&](auto element) {
 #pragma unroll
         for (int i = 0; i < 2 * kRadix; ++i) element_of(x, i) = float(bit_cast<decltype(element)>(uint16_t(bits[i])));
@@ -193,7 +172,8 @@ DEVICE void store_stage(const TileProgram& program, const Place* places, Point* 
 #pragma unroll
       for (int i = 0; i < 2 * kRadix; ++i) {
         const T value(program.epilogue.alpha * element_of(x, i) + bias);
-        store_if(outer.has(i), to.next(), value, program.policy[1]);
+        T* address = to.next();
+        if (outer.has(i)) *address = value;
       }
     });
   }
@@ -270,7 +250,7 @@ DEVICE void inner_stage(const TileProgram& program, const InnerWork& work, const
     Point x[kRadix];
     if (work.from_spectrum) {
 #pragma unroll
-      for (int k = 0; k < kRadix; ++k) x[k] = load_point(global.next(), program.policy[2]);
+      for (int k = 0; k < kRadix; ++k) x[k] = load_point(global.next());
     } else {
 #pragma unroll
       for (int q = 0; q < kRadix; ++q) x[q] = points[q];
@@ -278,12 +258,12 @@ DEVICE void inner_stage(const TileProgram& program, const InnerWork& work, const
     if (work.forward) butterfly<float, kForward>(x);
     if (work.to_spectrum) {
 #pragma unroll
-      for (int k = 0; k < kRadix; ++k) store_point(global.next(), x[k], program.policy[3]);
+      for (int k = 0; k < kRadix; ++k) *global.next() = x[k];
       continue;
     }
     if (work.multiplies) {
 #pragma unroll
-      for (int k = 0; k < kRadix; ++k) x[k] = times_conjugate(x[k], load_point(global.next(), program.policy[2]));
+      for (int k = 0; k < kRadix; ++k) x[k] = times_conjugate(x[k], load_point(global.next()));
     }
     if (work.inverse) butterfly<float, kInverse>(x);
 #pragma unroll
@@ -309,7 +289,7 @@ DEVICE void mix_planes(const TileProgram& program, const Place* places, Point* p
         const int frequency = start + i / (kWidth * kWidth) * int(blockDim.x), n = i / kWidth % kWidth, k = i % kWidth;
         const bool present = frequency < points && n < outputs && k < inputs;
         factors[i / (kWidth * kWidth)][n * kWidth + k] =
-            present ? load_point(kernel + (n * inputs + k) * points + frequency, program.policy[2]) : Point{0, 0};
+            present ? load_point(kernel + (n * inputs + k) * points + frequency) : Point{0, 0};
       }
 #pragma unroll
       for (int batch = 0; batch < kBatch; ++batch) {

@@ -8,7 +8,6 @@
 // For float accuracy, a bfloat16 product adds what TF32 drops of either operand. Three warps write B's side of it,
 // word for word beside B. Tensor cores truncate as they add, so each slot's sums start from zero.
 #include "fft/kernels.h"
-#include "fft/tune.h"
 #include "gpu/hopper/pipeline.cuh"
 #include "gpu/hopper/tma.cuh"
 #include "gpu/hopper/wgmma.cuh"
@@ -36,7 +35,6 @@ struct Shape {
   int tiles, rows, pitch, depth;
   float4* result;
   bool accumulate;
-  uint64_t load_policy, store_policy;
 };
 
 struct Tile {
@@ -47,11 +45,6 @@ struct Tile {
     row = shape.row_tiles.peel(matrix) * kProductRows;
   }
 };
-
-DEVICE void hinted_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, const int (&at)[3], uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;"
-  ::"r"(to), "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "l"(policy) : "memory");
-}
 
 DEVICE float tf32_part(float value) { return __uint_as_float(__float_as_uint(value) & 0xffffe000); }
 
@@ -139,8 +132,8 @@ __global__ void __launch_bounds__(kThreads, 1)
         const int slot = ring.slot * C::kSlotBytes;
         if (warp == 0) {
           const uint32_t barrier = ring.acquire(C::kSignalBytes + C::kKernelBytes);
-          hinted_load(base + slot, signal, barrier, {word, tile.row, tile.matrix}, shape.load_policy);
-          hinted_load(base + slot + C::kSignalBytes, kernel, barrier, {word, tile.column, tile.matrix}, shape.load_policy);
+          tma_load(base + slot, signal, barrier, {word, tile.row, tile.matrix});
+          tma_load(base + slot + C::kSignalBytes, kernel, barrier, {word, tile.column, tile.matrix});
           continue;
         }
         ring.wait_full();
@@ -183,9 +176,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         }
         ring.release(ring.slot);
       }
-      transfer([&](float4& result, float a, float b, float c, float d) {
-        asm volatile("st.global.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(&result), "f"(a), "f"(b), "f"(c), "f"(d), "l"(shape.store_policy));
-      });
+      transfer([](float4& result, float a, float b, float c, float d) { result = {a, b, c, d}; });
     }
   }
 }
@@ -214,8 +205,7 @@ void launch_product(Context& context, const Product& product) {
                     product.result.pitch.value,
                     product.signal.range.columns,
                     static_cast<float4*>(product.result.data),
-                    product.accumulate, tuned_policy("SL"), tuned_policy("SS")};
-  Timed timed(context, "product", range.rows, range.columns, shape.depth);
+                    product.accumulate};
   launch(context, product_kernel<C>, {dim3(std::min(tiles, context.facts.multiprocessors)), kThreads, C::kSharedBytes},
          map_of(product.signal, kProductRows, !C::kSplit), map_of(product.kernel, C::kColumns, !C::kSplit), shape);
 }

@@ -1,6 +1,5 @@
 // The kinds of arithmetic. Each multiplies a warp's fragments of one slice: eight words of the depth.
 #pragma once
-#include "core/problem.h"
 #include "gpu/ampere/mma.cuh"
 
 namespace convprim::ampere {
@@ -9,25 +8,20 @@ namespace convprim::ampere {
 template <int kCount>
 using Fragments = uint32_t[kCount][4];
 
-// B has two words for each 8 columns, in arrays of two or of four.
-template <class T, int kRows, int kColumns, int kCount, int kWords>
-DEVICE void multiply_fragments(float (&sums)[kRows][kColumns][4], const Fragments<kRows>& a,
-                               const uint32_t (&b)[kCount][kWords]) {
+template <class T, int kRows, int kColumns>
+DEVICE void multiply_fragments(float (&sums)[kRows][2 * kColumns][4], const Fragments<kRows>& a,
+                               const Fragments<kColumns>& b) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-    for (int j = 0; j < 2 * kColumns; j += 2)
-      mma<T>(sums[i][j / 2], a[i], b[j / kWords][j % kWords], b[j / kWords][j % kWords + 1]);
+    for (int j = 0; j < 2 * kColumns; ++j) mma<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
   }
 }
 
-template <int kCount, int kWords, class Function>
-DEVICE void transform(uint32_t (&fragments)[kCount][kWords], Function function) {
+template <int kCount, class Function>
+DEVICE void transform(Fragments<kCount>& fragments, Function function) {
 #pragma unroll
-  for (int i = 0; i < kCount * kWords; ++i) {
-    uint32_t& word = fragments[i / kWords][i % kWords];
-    word = function(__uint_as_float(word));
-  }
+  for (int i = 0; i < 4 * kCount; ++i) fragments[i / 4][i % 4] = function(__uint_as_float(fragments[i / 4][i % 4]));
 }
 
 template <class T>
@@ -78,13 +72,5 @@ struct SplitFloat {
     multiply_fragments<Bfloat16>(sums, a, b);
   }
 };
-
-// Calls function(Format{}) with the problem's arithmetic.
-template <class Function>
-void with_format(const Problem& problem, Function&& function) {
-  if (problem.type() == DataType::kHalf) return function(Narrow<Half>{});
-  if (problem.type() == DataType::kBfloat16) return function(Narrow<Bfloat16>{});
-  problem.math == Math::kTf32 ? function(Tf32{}) : function(SplitFloat{});
-}
 
 }  // namespace convprim::ampere

@@ -186,4 +186,12 @@ void launch_product(Context& context, const Problem& problem, int launches, cons
   }
 }
 
+// Calls function(Format{}) with the problem's arithmetic.
+template <class Function>
+void with_format(const Problem& problem, Function&& function) {
+  if (problem.type() == DataType::kHalf) return function(Narrow<Half>{});
+  if (problem.type() == DataType::kBfloat16) return function(Narrow<Bfloat16>{});
+  problem.math == Math::kTf32 ? function(Tf32{}) : function(SplitFloat{});
+}
+
 }  // namespace convprim::ampere

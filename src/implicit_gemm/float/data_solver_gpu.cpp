@@ -1,4 +1,5 @@
 // Plans the forward and backward-data passes on float data: one plan per tile shape.
+#include <cmath>
 #include <limits>
 #include <optional>
 
@@ -10,8 +11,7 @@ namespace convprim::float_gemm {
 namespace {
 
 constexpr int kLeastSlots = 3, kWantedSlots = 5;  // of the filter ring
-
-int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+constexpr int kStagesAhead = 4;                   // that the rings get before the store buffers get more than one round
 
 // Either pass as forward convolutions of one input, one for each phase.
 struct Forward {
@@ -139,9 +139,8 @@ std::optional<double> fit_patch(DataPlan& plan, const Forward& forward, const De
       best = traffic;
       geometry.patch_axes = axes, geometry.patch_segments = int(segments);
       // What the rings can spare goes to the store buffers.
-      const int least = std::max(2, ceil_div(knob("LS", 4), int(taps))) * int(bytes) + knob("LS", 4) * stage_bytes;
-      const int spare_rounds = std::clamp((room - least) / shape.round_bytes(), 0,
-                                          std::min(knob("KEEP", 99), shape.columns / kRoundColumns) - 1);
+      const int least = std::max(2, ceil_div(kStagesAhead, int(taps))) * int(bytes) + kStagesAhead * stage_bytes;
+      const int spare_rounds = std::clamp((room - least) / shape.round_bytes(), 0, shape.columns / kRoundColumns - 1);
       const int rings = room - spare_rounds * shape.round_bytes();
       // The two rings should reach equally many stages ahead.
       const int64_t balanced = rings / (bytes + std::min<int64_t>(taps, kWantedSlots) * stage_bytes);
@@ -209,19 +208,24 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   const int row_tiles = ceil_div(geometry.map.pixels, shape.rows());
   const int64_t sets = int64_t(row_tiles) * filter.column_tiles * filter.groups;  // of all phases
 
-  Candidate best{plan, forward.apart, layout.bytes(), 0, layout.bytes() + apart_bytes};
+  const int64_t taps = forward.axes[0].taps * forward.axes[1].taps * forward.axes[2].taps;
+  const int least_splits = int(shape.least_splits(taps * filter.channels));
+  const auto workspace_of = [&](int splits) {
+    return layout.bytes() + (splits > 1 ? partial_sums_bytes(forward.output, splits) : apart_bytes);
+  };
+  Candidate best{plan, forward.apart, layout.bytes(), 0, workspace_of(least_splits)};
   int best_splits = 1, best_run = 1;
+  const int64_t filling_splits = ceil_div(3 * device.multiprocessors, sets * forward.phases);
   const int64_t most_splits =
-      forward.interleaves()
-          ? 1
-          : std::min<int64_t>(filter.chunks, ceil_div(3 * device.multiprocessors, sets * forward.phases));
-  for (int splits = 1; splits <= most_splits; splits += 1 + splits / 8) {
-    const size_t workspace = layout.bytes() + (splits > 1 ? partial_sums_bytes(forward.output, splits) : apart_bytes);
-    if (splits > 1 && workspace > request.workspace_limit) break;
+      std::min<int64_t>({forward.interleaves() ? 1 : filter.chunks, std::max<int64_t>(filling_splits, least_splits),
+                         std::numeric_limits<int>::max() / forward.output.elements()});
+  for (int splits = least_splits; splits <= most_splits; splits += 1 + splits / 8) {
+    const size_t workspace = workspace_of(splits);
+    if (splits > least_splits && workspace > request.workspace_limit) break;
     const double per_tap = ceil_div(filter.chunks, splits) * stage_cycles;
     const double store = shape.store_cycles();
     const double mean = forward.mean_taps * per_tap + store;
-    const double longest = double(forward.axes[0].taps * forward.axes[1].taps * forward.axes[2].taps) * per_tap + store;
+    const double longest = double(taps) * per_tap + store;
     const double together = double(ceil_div(sets * splits, device.multiprocessors)) * forward.phases * mean;
     const double apart =
         double(ceil_div(sets * splits * forward.phases, device.multiprocessors - 1) - 1) * mean + longest;
@@ -240,7 +244,6 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   aim(geometry, forward);
   geometry.drained_runs =
       int(std::ceil(2 * geometry.store.rounds * best_splits / std::max(1.0, forward.mean_taps * filter.chunks)));
-  if (getenv("NOW")) geometry.drained_runs = 99;
   plan.blocks = std::min(geometry.tiles / best_run, device.multiprocessors);
   // A block that takes single phases should meet each in turn.
   while (plan.blocks < geometry.tiles && std::gcd(plan.blocks, forward.phases / best_run) > 1) --plan.blocks;
@@ -258,10 +261,10 @@ void run(const Candidate& candidate, Pass pass, const Tensor& output, const Buff
   auto* const to = static_cast<float*>(buffers.output(pass));
   auto* const partials = reinterpret_cast<float*>(buffers.workspace + candidate.partials_offset);
   if (splits == 1 && candidate.apart.elements == 0) {
-    if (!getenv("SKIP")) multiply_data(context, plan, planes, packed, to, buffers.epilogue.as<float>());
+    multiply_data(context, plan, planes, packed, to, buffers.epilogue.as<float>());
     return;
   }
-  if (!getenv("SKIP")) multiply_data(context, plan, planes, packed, partials, {});
+  multiply_data(context, plan, planes, packed, partials, {});
   if (splits == 1) {
     interleave_phases(context, candidate.apart, partials, output, to, buffers.epilogue.as<float>());
   } else {
@@ -292,6 +295,7 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
       const std::optional<double> segments = fit_patch(plan, forward, request.device);
       if (!segments) continue;
       const Candidate candidate = schedule(plan, *segments, forward, request);
+      if (std::isinf(candidate.microseconds)) continue;
       if (!best || candidate.microseconds < best->microseconds || best->workspace > request.workspace_limit)
         best = candidate;
     }
@@ -302,7 +306,7 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
            run(candidate, pass, output, buffers, context);
          }});
   }
-  return plans.size() > offered ? nullptr : "needs a tile's input to fit in shared memory";
+  return plans.size() > offered ? nullptr : "needs a tile's input to fit in shared memory, and shorter sums";
 }
 
 const Registration kRegistration({"implicit_gemm.float_data", Algorithm::kImplicitGemm, Processor::kGpu,

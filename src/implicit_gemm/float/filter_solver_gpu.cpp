@@ -1,4 +1,5 @@
 // Plans the backward-filter pass on float data: one plan per tile shape.
+#include <cmath>
 #include <limits>
 #include <optional>
 
@@ -123,11 +124,15 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
   int best_splits = 1;
   const int64_t multiprocessors = device.multiprocessors;
   const size_t room = request.workspace_limit - std::min(request.workspace_limit, candidate.partials_offset);
-  const auto most = int64_t(std::min(room, std::max(kMostPartialBytes, problem.w.bytes())) / problem.w.bytes());
+  const size_t ample = std::max(kMostPartialBytes, problem.w.bytes());
+  const int64_t least = shape.least_splits(int64_t(geometry.stages) * kStagePixels);
+  if (least > int64_t(ample / problem.w.bytes())) return;
+  const auto most = int64_t(std::min(room, ample) / problem.w.bytes());
+  if (least > 1) candidate.least_workspace = candidate.partials_offset + partial_sums_bytes(problem.w, int(least));
   // With no waves, dw is written directly.
-  for (int waves = 0; waves <= (most > 0 ? kMostWaves : 0); ++waves) {
+  for (int waves = least > 1 ? 1 : 0; waves <= (most > 0 || least > 1 ? kMostWaves : 0); ++waves) {
     const int splits =
-        int(std::max<int64_t>(std::min({waves * multiprocessors / tiles, most, int64_t(geometry.stages)}), 1));
+        int(std::max(std::min({waves * multiprocessors / tiles, most, int64_t(geometry.stages)}), least));
     const double cycles = double(ceil_div(tiles * splits, multiprocessors)) *
                           (ceil_div(geometry.stages, splits) * stage_cycles + shape.store_cycles());
     const double finish = waves > 0  ? partial_sums_microseconds(device, problem.w, splits)
@@ -163,12 +168,11 @@ void run(const Candidate& candidate, const Tensor& w, const Buffers& buffers, Co
   const float* streamed = prepare_planes(context, plan.streamed, swapped ? buffers.x : buffers.y, buffers.workspace);
   const int splits = plan.geometry.splits.value;
   if (!candidate.writes_partials) {
-    if (!getenv("SKIP"))
-      multiply_filter(context, plan, gathered, streamed, static_cast<float*>(buffers.w), buffers.epilogue.as<float>());
+    multiply_filter(context, plan, gathered, streamed, static_cast<float*>(buffers.w), buffers.epilogue.as<float>());
     return;
   }
   auto* const partials = reinterpret_cast<float*>(buffers.workspace + candidate.partials_offset);
-  if (!getenv("SKIP")) multiply_filter(context, plan, gathered, streamed, partials, {});
+  multiply_filter(context, plan, gathered, streamed, partials, {});
   add_partial_sums(context, partial_layout(w, swapped), partials, splits, w, buffers.w, buffers.epilogue);
 }
 
@@ -189,6 +193,7 @@ Refusal plan_filter_pass(const Request& request, std::vector<Plan>& plans) {
       const std::optional<double> requests = fit_patches(candidate, request);
       if (!requests) continue;
       schedule(candidate, *requests, request);
+      if (std::isinf(candidate.microseconds)) continue;
       if (!best || candidate.microseconds < best->microseconds || best->workspace > request.workspace_limit)
         best = candidate;
     }
@@ -198,7 +203,7 @@ Refusal plan_filter_pass(const Request& request, std::vector<Plan>& plans) {
                        run(candidate, w, buffers, context);
                      }});
   }
-  return plans.size() > offered ? nullptr : "needs a stage's input to fit in shared memory";
+  return plans.size() > offered ? nullptr : "needs a stage's input to fit in shared memory, and shorter sums";
 }
 
 const Registration kRegistration({"implicit_gemm.float_filter", Algorithm::kImplicitGemm, Processor::kGpu,

@@ -32,6 +32,9 @@ struct StoreLayout {
 constexpr double kSustainedClock = 0.83;  // of the peak, while the tensor cores are busy
 constexpr double kRequestCycles = 2.8;    // for the copy engine to fetch a line, or any part of one
 
+// What tensor cores truncate grows with a sum's length, even with Carries. This many terms keep it near 1e-6.
+constexpr int64_t kLongestFloatSum = 20480;
+
 struct TileShape {
   bool is_split;  // float accuracy from two products, instead of TF32
   int consumers;  // warpgroups, which share operand B
@@ -43,6 +46,8 @@ struct TileShape {
   constexpr int rows() const { return 64 * blocks * consumers; }
   constexpr int products() const { return is_split ? 2 : 1; }
   constexpr int round_bytes() const { return consumers * kRoundBytes; }
+  // The fewest parts into which a sum must be split.
+  constexpr int64_t least_splits(int64_t terms) const { return is_split ? ceil_div(terms, kLongestFloatSum) : 1; }
   std::string name() const { return text(rows(), "x", columns, "x", depth); }
 
   // Gives the store buffers what room there is after `offset`, and returns where they end.

@@ -44,7 +44,8 @@ void BlockCost::add_loads(const View& view, const PatchShape& patch, int units, 
   if (patch.loader == Loader::kFolded) {
     item_instructions = kFoldedItem + kFoldedUnit * units * view.unit_elements() / 8;
     const double lane_bytes = double(width.pitch) * view.input.pixel[kWidth] * view.element_bytes;
-    reads = kFoldedWavefronts * items / kWarpLanes * units * view.unit_elements() * std::min(0.5 + lane_bytes / 4, 32.0);
+    reads =
+        kFoldedWavefronts * items / kWarpLanes * units * view.unit_elements() * std::min(0.5 + lane_bytes / 4, 32.0);
     batch = 4 / (0.7 + 0.3 * units);
   } else if (patch.loader == Loader::kChannels) {
     items *= round_up(units * kUnitBytes / patch.vector, lanes);
@@ -67,13 +68,19 @@ void BlockCost::add_loads(const View& view, const PatchShape& patch, int units, 
   const double channels = patch.loader == Loader::kFolded ? view.bundle_inputs() : units * view.unit_elements();
   const double pixels = patch.points[kWidth] * std::min(width.pitch, std::max(width.fold, 8));
   const bool whole_pixels = channels >= view.input.pixel[kWidth];
-  const double stretch = view.element_bytes * (!channels_last ? pixels : whole_pixels ? pixels * view.input.pixel[kWidth] : channels);
+  const double stretch = view.element_bytes * (!channels_last ? pixels
+                                               : whole_pixels ? pixels * view.input.pixel[kWidth]
+                                                              : channels);
   const double stretches = patch.lines() * view.axes[kHeight].fold *
-                           (!channels_last ? std::min<double>(channels, view.groups * view.group_inputs) : whole_pixels ? 1 : patch.points[kWidth]);
+                           (!channels_last ? std::min<double>(channels, view.groups * view.group_inputs)
+                            : whole_pixels ? 1
+                                           : patch.points[kWidth]);
   sectors += times * stretches * std::max(stretch / kSectorBytes + (channels_last && !whole_pixels ? 0 : 1), 2.0);
 }
 
-int shared_share(const DeviceFacts& device, int blocks) { return (device.shared_bytes + kBlockReserve) / blocks - kBlockReserve; }
+int shared_share(const DeviceFacts& device, int blocks) {
+  return (device.shared_bytes + kBlockReserve) / blocks - kBlockReserve;
+}
 
 int resident_blocks(const DeviceFacts& device, int warps, int shared_bytes) {
   return std::min(kResidentWarps / warps, (device.shared_bytes + kBlockReserve) / (shared_bytes + kBlockReserve));
@@ -84,13 +91,16 @@ double kernel_microseconds(const DeviceFacts& device, const BlockCost& cost, dou
                            double bytes) {
   const double share = std::ceil(blocks / device.multiprocessors);
   const double resident = resident_blocks(device, warps, shared_bytes);
-  const double product_cycles = kProductCycles * 4096 * 2 * device.multiprocessors * device.cycles_per_us / device.tensor_rate;
-  const double busy = cube(kInstructionCycles * cost.instructions) + cube(kWavefrontCycles * cost.wavefronts) + cube(product_cycles * cost.products);
+  const double product_cycles =
+      kProductCycles * 4096 * 2 * device.multiprocessors * device.cycles_per_us / device.tensor_rate;
+  const double busy = cube(kInstructionCycles * cost.instructions) + cube(kWavefrontCycles * cost.wavefronts) +
+                      cube(product_cycles * cost.products);
   const double traffic = kSectorCycles * cost.sectors + kPartialStoreCycles * cost.stores;
   const double alone = kBlockCycles + kRoundTripCycles * cost.round_trips + kStepCycles * cost.steps +
                        kWarpInstructionCycles * cost.instructions / warps + kAloneShare * (std::cbrt(busy) + traffic);
   const double memory = kMemoryCycles * bytes / device.bytes_per_us * device.cycles_per_us;
-  const double cycles = std::cbrt(cube(share) * (busy + cube(traffic)) + cube(std::ceil(share / resident) * alone) + cube(memory));
+  const double cycles =
+      std::cbrt(cube(share) * (busy + cube(traffic)) + cube(std::ceil(share / resident) * alone) + cube(memory));
   return cycles / device.cycles_per_us;
 }
 

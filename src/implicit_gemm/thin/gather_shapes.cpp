@@ -53,8 +53,10 @@ double estimate(const Request& request, const GatherShape& shape) {
   BlockCost cost;
   cost.add_loads(view, shape.patch, shape.patch_units(), shape.warps, shape.chunks);
   cost.products = pieces * steps * 4 * tiles * (split ? 2 : 1);
-  cost.instructions += cost.products + pieces * (kPieceInstructions + steps * (kStepInstructions + (split ? 48 + 22 * tiles : 0)));
-  const bool conflicts = view.axes[kWidth].row_points >> shape.patch.section_bits != 1 && (view.axes[kWidth].row_points >> shape.patch.section_bits) % 2 == 0;
+  cost.instructions +=
+      cost.products + pieces * (kPieceInstructions + steps * (kStepInstructions + (split ? 48 + 22 * tiles : 0)));
+  const bool conflicts = view.axes[kWidth].row_points >> shape.patch.section_bits != 1 &&
+                         (view.axes[kWidth].row_points >> shape.patch.section_bits) % 2 == 0;
   cost.wavefronts += pieces * steps * (16 * (conflicts ? 2 : 1) + 1 + 2 * tiles);
   cost.steps = ceil_div(shape.pieces(), shape.warps) * steps;
   cost.sectors += kFilterSectorShare * shape.slab_strips * steps * tiles * kFragmentBytes / 32;
@@ -66,15 +68,20 @@ double estimate(const Request& request, const GatherShape& shape) {
   if (shape.store == Store::kStaged) {
     cost.instructions += pieces * tiles * 16 * kStagedInstructions;
     cost.wavefronts += pieces * tiles * 16 * kStagedWavefronts;
-    stretch = view.element_bytes * (view.output.channel == 1 ? std::min<double>(columns, view.bundle_outputs() * view.axes[kWidth].phases) : std::min(32, shape.tile.size[kWidth]));
+    stretch = view.element_bytes * (view.output.channel == 1
+                                        ? std::min<double>(columns, view.bundle_outputs() * view.axes[kWidth].phases)
+                                        : std::min(32, shape.tile.size[kWidth]));
     cost.stores = written * 32 / stretch;
   } else {
-    stretch = view.element_bytes * (shape.store == Store::kPixels ? std::min(32, shape.tile.size[kWidth]) : std::min(4 * shape.store_run, view.bundle_outputs()));
+    stretch =
+        view.element_bytes * (shape.store == Store::kPixels ? std::min(32, shape.tile.size[kWidth])
+                                                            : std::min(4 * shape.store_run, view.bundle_outputs()));
     cost.wavefronts += written * 32 / stretch;
     cost.stores = stretch < 64 ? written * (32 / stretch) * (32 / stretch) / 2 : 0;
   }
-  return 2 * kGatherStart + kernel_microseconds(request.device, cost, double(shape.tile.count(view)) * shape.slabs(), shape.warps,
-                             shape.shared_bytes(shape.store == Store::kStaged), request.problem.bytes());
+  return 2 * kGatherStart + kernel_microseconds(request.device, cost, double(shape.tile.count(view)) * shape.slabs(),
+                                                shape.warps, shape.shared_bytes(shape.store == Store::kStaged),
+                                                request.problem.bytes());
 }
 
 // Completes a shape whose view and strips are set, for blocks of about `warps` warps that take `rounds` pieces each.
@@ -93,12 +100,14 @@ void add_shapes(const Request& request, GatherShape shape, int warps, int rounds
   if (points > kMaxPlaneSlots) return;
   const bool may_chunk = slab_bundles == 1 && shape.pieces() == shape.warps && view.folded() == 1;
   int found = 0;
-  for (int most = units; most > 0 && found < 3; most = may_chunk && most > 1 ? 1 << (31 - __builtin_clz(most - 1)) : 0) {
+  for (int most = units; most > 0 && found < 3;
+       most = may_chunk && most > 1 ? 1 << (31 - __builtin_clz(most - 1)) : 0) {
     shape.chunks = ceil_div(units, most), shape.chunk_units = ceil_div(units, shape.chunks);
     if (points * shape.patch_units() * kUnitBytes > request.device.shared_bytes) continue;
     shape.patch = PatchShape(view, shape.tile, shape.patch_units(), view.bundle_inputs());
     if (shape.patch.plane_slots > kMaxPlaneSlots || shape.shared_bytes(true) > request.device.shared_bytes) continue;
-    const int resident = resident_blocks(request.device, shape.warps, shape.shared_bytes(shape.store == Store::kStaged));
+    const int resident =
+        resident_blocks(request.device, shape.warps, shape.shared_bytes(shape.store == Store::kStaged));
     if (resident * shape.warps < 8 && most > 1 && may_chunk) continue;
     shape.microseconds = estimate(request, shape);
     shapes.push_back(shape);
@@ -119,14 +128,16 @@ void add_strips(const Request& request, const View& view, std::vector<GatherShap
     if (bundles == 0 ? shape.bundle_strips % strips != 0 : strips % shape.bundle_strips != 0 || bundles == 3) continue;
     shape.slab_strips = strips;
     for (const int warps : {4, 8})
-      for (const int rounds : {1, 2, 4}) add_shapes(request, shape, strips % 3 == 0 ? warps / 4 * 3 : warps, rounds, shapes);
+      for (const int rounds : {1, 2, 4})
+        add_shapes(request, shape, strips % 3 == 0 ? warps / 4 * 3 : warps, rounds, shapes);
   }
 }
 
 }  // namespace
 
 std::vector<GatherShape> gather_shapes(const Request& request) {
-  const View plain(request.problem, request.problem.pass == Pass::kBackwardData, request.alignment.x, request.alignment.y);
+  const View plain(request.problem, request.problem.pass == Pass::kBackwardData, request.alignment.x,
+                   request.alignment.y);
   std::vector<GatherShape> shapes;
   constexpr int kSpreads[][2] = {{1, 1}, {2, 1}, {1, 2}, {4, 1}, {2, 2}, {4, 2}};
   for (const auto& [lines, columns] : kSpreads) {

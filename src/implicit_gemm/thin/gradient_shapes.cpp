@@ -22,7 +22,9 @@ constexpr int64_t kMaxSteps = 1 << 14;
 
 bool is_split(const Problem& problem) { return problem.type() == DataType::kFloat && problem.math != Math::kTf32; }
 
-int warp_steps(const GradientShape& shape) { return ceil_div(shape.rows() / (2 * shape.view.unit_elements()), shape.team_warps); }
+int warp_steps(const GradientShape& shape) {
+  return ceil_div(shape.rows() / (2 * shape.view.unit_elements()), shape.team_warps);
+}
 
 double estimate(const Request& request, const GradientShape& shape, const View& plain) {
   const View& view = shape.view;
@@ -35,12 +37,14 @@ double estimate(const Request& request, const GradientShape& shape, const View& 
   cost.steps = tiles * warp_steps(shape);
   const double steps = cost.steps * shape.warps();
   cost.products = steps * a * b * (split ? 2 : 1);
-  cost.instructions += steps * (kGradientStepInstructions + 4 * a + (view.element_bytes == 4 ? 2 * (a + b) : 0) + (split ? 24 + 12 * a + 9 * a * b : 0)) +
+  cost.instructions += steps * (kGradientStepInstructions + 4 * a + (view.element_bytes == 4 ? 2 * (a + b) : 0) +
+                                (split ? 24 + 12 * a + 9 * a * b : 0)) +
                        shape.warps() * (tiles * kTileInstructions + kEndInstructions);
   cost.wavefronts += steps * (4 * a + 2 * b + 1);
   cost.stores = kPartialStores * double(request.problem.w.elements()) / shape.slabs() / 4;
   return kGradientStart + partial_sums_microseconds(request.device, request.problem.w, shape.parts) +
-         kernel_microseconds(request.device, cost, double(shape.slabs()) * shape.parts, shape.warps(), shape.shared_bytes(), request.problem.bytes());
+         kernel_microseconds(request.device, cost, double(shape.slabs()) * shape.parts, shape.warps(),
+                             shape.shared_bytes(), request.problem.bytes());
 }
 
 // Completes a shape whose teams are set, for blocks that have 1 / resident of a multiprocessor.
@@ -49,8 +53,9 @@ void add_shapes(const Request& request, GradientShape shape, int resident, std::
   shape.team_warps = kResidentWarps / resident / shape.teams();
   if (shape.team_warps == 0) return;
   const int room = shared_share(request.device, resident);
-  const int64_t most_parts = std::min<int64_t>(std::max(resident * request.device.multiprocessors / shape.slabs(), 1),
-                                      std::max<size_t>(request.workspace_limit / partial_sums_bytes(request.problem.w, 1), 1));
+  const int64_t most_parts =
+      std::min<int64_t>(std::max(resident * request.device.multiprocessors / shape.slabs(), 1),
+                        std::max<size_t>(request.workspace_limit / partial_sums_bytes(request.problem.w, 1), 1));
   const double point_cost = double(shape.window_units()) / (shape.plain_units() + shape.teams() * shape.window.tiles);
   int found = 0;
   for (int rows = 2048; rows >= 32 && found < 2; rows = rows % 3 == 0 ? rows / 3 * 2 : rows / 4 * 3) {
@@ -84,7 +89,8 @@ void add_teams(const Request& request, const View& view, bool mirrored, std::vec
   GradientShape shape{view, mirrored};
   shape.window = cut(ceil_div(view.jumps() * view.point_units() * view.unit_elements(), kWindowTile));
   shape.plain = cut(ceil_div(view.bundle_outputs(), kPlainTile));
-  const bool whole_units = view.bundle_inputs() % view.unit_elements() == 0 && view.bundle_outputs() % view.unit_elements() == 0;
+  const bool whole_units =
+      view.bundle_inputs() % view.unit_elements() == 0 && view.bundle_outputs() % view.unit_elements() == 0;
   for (const int resident : {1, 2, 4}) {
     const int warps = kResidentWarps / resident;
     shape.window.per_block = ceil_div(shape.window.count, ceil_div(shape.window.count, warps));
@@ -93,7 +99,8 @@ void add_teams(const Request& request, const View& view, bool mirrored, std::vec
       shape.plain.per_block = ceil_div(shape.plain.count, ceil_div(shape.plain.count, strips));
       if (std::exchange(last, shape.plain.per_block) == shape.plain.per_block) continue;
       const bool whole = whole_units && shape.window.slabs() == 1 && shape.plain.slabs() == 1;
-      for (shape.block_bundles = 1; shape.block_bundles <= (whole ? std::min(view.bundles(), 8) : 1); shape.block_bundles *= 2)
+      for (shape.block_bundles = 1; shape.block_bundles <= (whole ? std::min(view.bundles(), 8) : 1);
+           shape.block_bundles *= 2)
         add_shapes(request, shape, resident, shapes);
     }
   }
@@ -105,7 +112,8 @@ std::vector<GradientShape> gradient_shapes(const Request& request) {
   const Problem& problem = request.problem;
   const bool mirrored = problem.is_unit_stride() && problem.group_filters() < problem.group_channels();
   std::vector<GradientShape> shapes;
-  for (const View& form : reduction_forms(View(problem, mirrored, request.alignment.x, request.alignment.y), kMaxWarpTiles * kPlainTile))
+  for (const View& form :
+       reduction_forms(View(problem, mirrored, request.alignment.x, request.alignment.y), kMaxWarpTiles * kPlainTile))
     add_teams(request, form, mirrored, shapes);
   return shapes;
 }

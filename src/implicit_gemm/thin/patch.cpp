@@ -15,7 +15,9 @@ int balanced(int total, int most) { return ceil_div(total, ceil_div(total, std::
 
 bool has_whole_lines(const View& view, const Tile& tile) {
   const Window &width = view.axes[kWidth], &height = view.axes[kHeight];
-  const auto is_identity = [](const Window& window) { return window.size == 1 && window.step == 1 && window.first == 0; };
+  const auto is_identity = [](const Window& window) {
+    return window.size == 1 && window.step == 1 && window.first == 0;
+  };
   return is_identity(width) && is_identity(height) && tile.size[kWidth] == width.input && width.rows == width.input &&
          view.input.pixel[kHeight] == width.input;
 }
@@ -83,7 +85,8 @@ Tile choose_tile(const View& view, int rows, int granule, double point_cost) {
   for (int most = rows;; most = 1 << floor_log2(most - 1)) {
     Tile tile;
     most = std::min(most, width.rows);
-    tile.size[kWidth] = most == width.rows ? most : std::min(most, round_up(balanced(width.rows, most), 2 * kBankSlots));
+    tile.size[kWidth] =
+        most == width.rows ? most : std::min(most, round_up(balanced(width.rows, most), 2 * kBankSlots));
     const int lines = rows / tile.size[kWidth];
     for (int depth = 1; depth <= std::min(lines, 2 * axes[kDepth].rows - 1); depth *= 2) {
       tile.size[kDepth] = balanced(axes[kDepth].rows, depth);
@@ -92,7 +95,8 @@ Tile choose_tile(const View& view, int rows, int granule, double point_cost) {
       double points = width.points(tile.size[kWidth]) + line_points;
       for (int axis = kImage; axis < kWidth; ++axis) points *= axes[axis].points(tile.size[axis]);
       // A tile that is not full still costs a block, so it pays for half of the rows that it lacks.
-      const double cost = double(tile.count(view)) * (0.5 * (round_up(tile.rows(), granule) + rows) + point_cost * points);
+      const double cost =
+          double(tile.count(view)) * (0.5 * (round_up(tile.rows(), granule) + rows) + point_cost * points);
       if (cost < least) least = cost, best = tile;
     }
     if (most <= 2 * kBankSlots) return best;
@@ -162,7 +166,8 @@ Patch::Patch(const View& view, const Tile& tile, const PatchShape& shape) : Patc
   FoldedElement* element = elements;
   for (int line = 0; line < fold[kHeight]; ++line) {
     for (int column = 0; column < fold[kWidth]; ++column) {
-      const int offset = line * spacing[kHeight] * strides.pixel[kHeight] + column * spacing[kWidth] * strides.pixel[kWidth];
+      const int offset =
+          line * spacing[kHeight] * strides.pixel[kHeight] + column * spacing[kWidth] * strides.pixel[kWidth];
       for (int channel = 0; channel < view.bundle_inputs(); ++channel)
         *element++ = {offset + channel * strides.channel, 1U << column | 1U << (kMaxFoldWidth + line)};
     }

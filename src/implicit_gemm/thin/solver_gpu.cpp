@@ -16,8 +16,10 @@ Refusal refusal(const Request& request) {
   if (request.device.capability < 80) return "needs compute capability 8.0";
   if (problem.type() == DataType::kDouble) return "does not take double";
   if (problem.math == Math::kStrict) return "uses tensor cores";
-  if (std::min(problem.group_channels(), problem.group_filters()) > kMostChannels) return "needs few channels to a group";
-  if (problem.groups > 1 && problem.group_channels() * problem.group_filters() == 1) return "does not take depthwise layers";
+  if (std::min(problem.group_channels(), problem.group_filters()) > kMostChannels)
+    return "needs few channels to a group";
+  if (problem.groups > 1 && problem.group_channels() * problem.group_filters() == 1)
+    return "does not take depthwise layers";
   if (!problem.fits_32_bits()) return "needs 32-bit offsets";
   if (problem.w.elements() > kMostFilterElements) return "needs a smaller filter";
   for (const Axis& axis : problem.axes) {

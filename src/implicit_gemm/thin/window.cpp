@@ -48,7 +48,8 @@ View::View(const Problem& problem, bool backward, int x_alignment, int y_alignme
     const Axis& axis = problem.axes[index - kDepth];
     const int x = int(axis.input), y = int(axis.output), taps = int(axis.taps);
     const int stride = int(axis.stride), pad = int(axis.pad), dilation = int(axis.dilation);
-    axes[index] = backward ? Window{y, x, taps, stride, 1, pad, -dilation} : Window{x, y, taps, 1, stride, -pad, dilation};
+    axes[index] =
+        backward ? Window{y, x, taps, stride, 1, pad, -dilation} : Window{x, y, taps, 1, stride, -pad, dilation};
     axes[index].set_phases(axes[index].input_scale);
   }
 }

@@ -1,7 +1,8 @@
 // Depthwise forward and backward-data.
 //
 // Shared memory holds a block's weights in the form that its core multiplies by, a ring of input tiles, and one output
-// tile, which starts as the residual and leaves in whole chunks. A warp takes a group of strips at a time, through every segment.
+// tile, which starts as the residual and leaves in whole chunks. A warp takes a group of strips at a time, through
+// every segment.
 #include "direct/depthwise/ampere/strips.cuh"
 #include "direct/depthwise/kernels.h"
 #include "runtime/launch.h"
@@ -103,8 +104,8 @@ struct DiagonalCore : TensorCore<T, kStrip> {
   DEVICE static void list_weights(const Job& job, const Filter<T>& filter, int channel, const Segment& segment,
                                   int /*lane*/) {
     auto pair = [&](int t) { return join(filter.tap(job, segment, t).bits, filter.tap(job, segment, t + 1).bits); };
-    shared_at<uint4>(job.weight_table + channel / kOctet * job.weight_pitch + segment.weights + channel % kOctet * 16) =
-        {pair(0), pair(2), pair(4), pair(6)};
+    shared_at<uint4>(job.weight_table + channel / kOctet * job.weight_pitch + segment.weights +
+                     channel % kOctet * 16) = {pair(0), pair(2), pair(4), pair(6)};
   }
   DEVICE int channel(int column) const { return this->unit.channel() + lane_index() % 4 * 2 + column % 2; }
 
@@ -117,7 +118,8 @@ struct DiagonalCore : TensorCore<T, kStrip> {
     const uint4 vector = shared_at<uint4>(this->weights + column * 16 + segment.weights);
     const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
     // A tap is in two of B's register pairs. Made once, it would be moved into place for each product.
-    const uint32_t selectors[2][2] = {{low, low | 0x2222}, {low | (low >> 2 & 0x1111), low | (low >> 2 & 0x1111) | 0x2222}};
+    const uint32_t selectors[2][2] = {{low, low | 0x2222},
+                                      {low | (low >> 2 & 0x1111), low | (low >> 2 & 0x1111) | 0x2222}};
     auto tap = [&](int t, int half) { return __byte_perm(pairs[t / 2], 0, selectors[half][t % 2]); };
 
     const Rows first(this->in + segment.in), both(this->in + lane / kGroupStrips * job.in_rows[1] + segment.in);
@@ -263,7 +265,8 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
   auto load = [&](int tile, int stage) { load_box<T>(job.boxes[0], tile, in, stage); };
   auto list_weights = [&] {
 #pragma unroll 1
-    for (int i = int(threadIdx.x); i < job.tile_channels * job.segment_count.value * Core::kWeightLanes; i += int(blockDim.x)) {
+    for (int i = int(threadIdx.x); i < job.tile_channels * job.segment_count.value * Core::kWeightLanes;
+         i += int(blockDim.x)) {
       int channel = i / Core::kWeightLanes;
       const Segment segment = job.segments[job.segment_count.peel(channel)];
       Core::list_weights(job, Filter<T>(job, w, first_channel + channel), channel, segment, i % Core::kWeightLanes);
@@ -273,7 +276,8 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
   // A thread loads the next residual into just the chunks that it has stored, so no barrier lies between.
   auto store = [&](int tile) {
     if (tile >= 0) store_box<T>(job.boxes[1], tile, out);
-    if (epilogue.residual != nullptr && tile + 1 < block.tiles) load_box<T, 1>(job.boxes[1], tile + 1, epilogue.residual, 0);
+    if (epilogue.residual != nullptr && tile + 1 < block.tiles)
+      load_box<T, 1>(job.boxes[1], tile + 1, epilogue.residual, 0);
   };
   stream_tiles(job, block, Core::kGroup, epilogue.residual != nullptr, load, list_weights, compute, store);
 }
@@ -295,7 +299,8 @@ void launch_data(Context& context, const Launch& how, const Job& job, const void
                       : how.type == DataType::kBfloat16 ? data_kernel<Bfloat16, 7>(how.core)
                       : how.strip == 7                  ? data_kernel<float, 7>(how.core)
                                                         : data_kernel<float, 14>(how.core);
-  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, context.facts.is_hopper()}, job, in, w, out, epilogue, epilogue.only_scales() && epilogue.alpha == 1);
+  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, context.facts.is_hopper()}, job, in,
+         w, out, epilogue, epilogue.only_scales() && epilogue.alpha == 1);
 }
 
 }  // namespace convprim::depthwise

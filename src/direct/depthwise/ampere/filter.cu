@@ -91,7 +91,9 @@ struct Operands {
 
   // `in` and `out` are those of the first strip. Lanes 8 to 15 and 24 to 31 address the second half of A's rows.
   DEVICE Operands(const Job& job, int in, int out, int group)
-      : inputs(in + place_at(job.strip_table, group * kGroupStrips + lane_index() % kOctet + lane_index() / kGroupStrips * kOctet).in) {
+      : inputs(in + place_at(job.strip_table,
+                             group * kGroupStrips + lane_index() % kOctet + lane_index() / kGroupStrips * kOctet)
+                        .in) {
     const PackedPlace place = place_at(job.strip_table, group * kGroupStrips + lane_index() % kGroupStrips);
     const Rows rows(place.exists() ? out + place.out() : 0);
     const int pitch = place.exists() ? job.out_rows[1] : 0;
@@ -132,7 +134,9 @@ struct DiagonalCore {
     }
     const int row = lane_index() / 4;
     if (row / 2 != lane_index() % 4) return;
-    auto tap = [&](int t) { return t >= kTaps ? 0 : row % 2 == 0 ? sums[t + 1][0] + sums[t][2] : sums[t + 1][1] + sums[t][3]; };
+    auto tap = [&](int t) {
+      return t >= kTaps ? 0 : row % 2 == 0 ? sums[t + 1][0] + sums[t][2] : sums[t + 1][1] + sums[t][3];
+    };
     auto* totals = reinterpret_cast<float4*>(sums_of(job, item, row));
 #pragma unroll
     for (int t = 0; t < kTaps; t += 4) {
@@ -147,7 +151,8 @@ struct DiagonalCore {
       int octet = item;
       const Segment& segment = job.segments[job.segment_count.peel(octet)];
       const int unit = stage + octet * kOctet * int(sizeof(T));
-      with_taps(segment.taps, [&](auto taps) { add_segment<taps.value>(job, unit + segment.in, unit + job.phases[0].out, item); });
+      with_taps(segment.taps,
+                [&](auto taps) { add_segment<taps.value>(job, unit + segment.in, unit + job.phases[0].out, item); });
     }
   }
 
@@ -264,7 +269,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     load_box<T>(job.boxes[0], tile, x, stage);
     load_box<T>(job.boxes[1], tile, dy, stage);
   };
-  stream_tiles(job, block, Core::kGroup, false, load, [] {}, [&](int stage) { core.add_tile(share, stage); }, [](int) {});
+  stream_tiles(
+      job, block, Core::kGroup, false, load, [] {}, [&](int stage) { core.add_tile(share, stage); }, [](int) {});
   core.publish(share);
   __syncthreads();
   write_taps<T, Core>(share, block.channel_tile * job.tile_channels, block.split, target, epilogue);
@@ -291,8 +297,8 @@ void launch_filter(Context& context, const Launch& how, const Job& job, const Re
                       : how.type == DataType::kBfloat16 ? filter_kernel<Bfloat16, 7>(how)
                       : how.strip == 7                  ? filter_kernel<float, 7>(how)
                                                         : filter_kernel<float, 14>(how);
-  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, context.facts.is_hopper()}, job, reduction, x, dy, target,
-         epilogue);
+  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, context.facts.is_hopper()}, job,
+         reduction, x, dy, target, epilogue);
 }
 
 }  // namespace convprim::depthwise

@@ -37,8 +37,8 @@ DEVICE void list_places(const Lattice& lattice, int table, int count) {
   for (int index = int(threadIdx.x); index < count; index += int(blockDim.x)) {
     const bool exists = index < lattice.size;
     const Place place = lattice.locate(exists ? index : 0);
-    shared_at<PackedPlace>(table + index * kPlaceBytes) = {place.in,
-                                                           exists ? place.out | place.channel << kOffsetBits : INT32_MIN};
+    shared_at<PackedPlace>(table + index * kPlaceBytes) = {
+        place.in, exists ? place.out | place.channel << kOffsetBits : INT32_MIN};
   }
 }
 

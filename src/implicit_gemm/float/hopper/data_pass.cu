@@ -6,7 +6,6 @@
 //
 // Shared memory holds the barriers and commands, the zeros, the ring of patches, the ring of filter stages and the
 // store buffers. A segment is one swizzled row of 32 positions for each channel of the chunk.
-#define CONVPRIM_BOUNDED_WAITS
 #include "gpu/hopper/tma.cuh"
 #include "implicit_gemm/float/data_pass.h"
 #include "implicit_gemm/float/hopper/store.cuh"

@@ -6,7 +6,6 @@
 //
 // Shared memory holds the barriers, the lists, the ring and the store buffers. A slot is dy, its corrections, and the
 // patches.
-#define CONVPRIM_BOUNDED_WAITS
 #include "gpu/hopper/tma.cuh"
 #include "implicit_gemm/float/filter_pass.h"
 #include "implicit_gemm/float/hopper/store.cuh"

@@ -49,7 +49,7 @@ struct Config {
 // upper half of each sum's word is therefore moved out of their reach at intervals, which leaves them 2^-7 of it.
 template <class C>
 struct Carries {
-  static constexpr int kSteps = 32;  // between two moves
+  static constexpr int kSteps = 24;  // between two moves
   uint32_t pairs[C::kBlocks][C::kCount / 2] = {};
 
   DEVICE void add_to(typename C::Sums& sums, int m, int i) const {

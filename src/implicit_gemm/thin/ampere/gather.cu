@@ -164,8 +164,10 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (int chunk = 0; chunk < gather.chunks; ++chunk) {
       if (piece == warp) {
         if (chunk > 0) __syncthreads();
-        const int slab_first = first_bundle * gather.bundle_inputs, skipped = chunk * gather.chunk_units * kUnitBytes / int(sizeof(T));
-        const int channels = min(min(gather.slab_inputs, gather.inputs - slab_first) - skipped, gather.patch_units * kUnitBytes / int(sizeof(T)));
+        const int slab_first = first_bundle * gather.bundle_inputs,
+                  skipped = chunk * gather.chunk_units * kUnitBytes / int(sizeof(T));
+        const int channels = min(min(gather.slab_inputs, gather.inputs - slab_first) - skipped,
+                                 gather.patch_units * kUnitBytes / int(sizeof(T)));
         const T* from = input + (slab_first + skipped) * gather.patch.strides.channel;
         PatchLoader<Format, 32>(gather.patch, tile, from, channels, gather.patch_units, patch).start();
         if (chunk == 0) fill_row_table(gather, tile, table);
@@ -274,8 +276,8 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
       using T = typename Format::Element;
       launch(context, pack_kernel<Format>, {unsigned(ceil_div(pack.words, kPackThreads)), kPackThreads}, pack, gather,
              static_cast<const T*>(buffers.w), tables, epilogue);
-      launch(context, gather_kernel<Format>, grid, gather, static_cast<const T*>(forward ? buffers.x : buffers.y), tables,
-             static_cast<T*>(forward ? buffers.y : buffers.x), epilogue);
+      launch(context, gather_kernel<Format>, grid, gather, static_cast<const T*>(forward ? buffers.x : buffers.y),
+             tables, static_cast<T*>(forward ? buffers.y : buffers.x), epilogue);
     });
   };
   return {"", shape.microseconds, layout.bytes(), layout.bytes(), run};

@@ -45,7 +45,9 @@ struct StepReader {
   static DEVICE int window_pixel(int lane) { return kFloat ? lane % 4 * 2 : lane % 8 + lane / 16 * 8; }
   static DEVICE int window_unit(int lane) { return kFloat ? lane / 8 : lane / 8 % 2; }
   static DEVICE int window_byte(int lane) { return kFloat ? lane / 4 % 2 * 8 : 0; }
-  static DEVICE int plain_byte(int lane) { return kFloat ? lane % 4 * 2 * kUnitBytes + lane / 4 % 4 * 4 : lane % 16 * kUnitBytes; }
+  static DEVICE int plain_byte(int lane) {
+    return kFloat ? lane % 4 * 2 * kUnitBytes + lane / 4 % 4 * 4 : lane % 16 * kUnitBytes;
+  }
   // The element of its tile that a lane's sums d[2 half] and d[2 half + 1] belong to.
   static DEVICE int window_element(int lane, int half) { return kFloat ? lane / 4 * 2 + half : lane / 4 + 8 * half; }
 
@@ -84,7 +86,7 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
   }
   const int first_unit = (share.bundle * gradient.bundle_channels[1] + share.plain_channel) / kUnitElements;
   const uint32_t channels = shared + gradient.starts[1] + Reader::plain_byte(lane) +
-                         (first_unit + (Reader::kFloat ? lane / 16 : 0)) * plain.plane_bytes();
+                            (first_unit + (Reader::kFloat ? lane / 16 : 0)) * plain.plane_bytes();
   const int tile_bytes = kPlainTile / kUnitElements * plain.plane_bytes();
   const uint32_t slots = shared + Reader::window_pixel(lane) * 4;
   int pixel = member * Reader::kPixels;
@@ -96,7 +98,8 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
   while (pixel < gradient.rows) {
 #pragma unroll
     for (int i = 0; i < kMaxWarpTiles; ++i) {
-      if (i == 0 || i < gradient.plain_tiles) Reader::read_plain(b[i].words, channels + i * tile_bytes + pixel * kUnitBytes);
+      if (i == 0 || i < gradient.plain_tiles)
+        Reader::read_plain(b[i].words, channels + i * tile_bytes + pixel * kUnitBytes);
       if (i == 0 || i < gradient.window_tiles) Reader::read_window(a[i].words, units[i], next);
     }
     pixel += gradient.team_warps * Reader::kPixels;
@@ -121,7 +124,8 @@ DEVICE void meet(Sums& sums, const GradientArguments& gradient, int member) {
   for (int i = 0; i < kMaxWarpTiles; ++i) {
     __syncthreads();
 #pragma unroll
-    for (int j = 0; j < kMaxWarpTiles; ++j) mine[j * blockDim.x] = {sums[i][j][0], sums[i][j][1], sums[i][j][2], sums[i][j][3]};
+    for (int j = 0; j < kMaxWarpTiles; ++j)
+      mine[j * blockDim.x] = {sums[i][j][0], sums[i][j][1], sums[i][j][2], sums[i][j][3]};
     __syncthreads();
 #pragma unroll 1
     for (int other = 1; member == 0 && other < gradient.team_warps; ++other) {
@@ -136,7 +140,8 @@ DEVICE void meet(Sums& sums, const GradientArguments& gradient, int member) {
 
 // Each lane finds two of the strip's window elements in the filter, and hands them to the lanes that hold their sums.
 template <class Format>
-DEVICE void write_partial(const Sums& sums, const GradientArguments& gradient, const Share& share, float* to, int lane) {
+DEVICE void write_partial(const Sums& sums, const GradientArguments& gradient, const Share& share, float* to,
+                          int lane) {
   constexpr int kUnitElements = kUnitBytes / sizeof(typename Format::Element);
   FilterIndex::Side columns[2 * kMaxWarpTiles];
 #pragma unroll
@@ -165,17 +170,19 @@ DEVICE void write_partial(const Sums& sums, const GradientArguments& gradient, c
 }
 
 template <class Format, class T = typename Format::Element>
-__global__ void __launch_bounds__(kMaxThreads)
-    gradient_kernel(const __grid_constant__ GradientArguments gradient, const T* window, const T* plain, float* partials) {
+__global__ void __launch_bounds__(kMaxThreads) gradient_kernel(const __grid_constant__ GradientArguments gradient,
+                                                               const T* window, const T* plain, float* partials) {
   char* shared = shared_memory();
   const int lane = int(threadIdx.x % kWarpLanes);
   int part = int(blockIdx.x), slab = gradient.slabs.peel(part);
   const int first_window_strip = gradient.window_slabs.peel(slab) * gradient.window_strips.value;
-  const int first_channel = gradient.plain_slabs.peel(slab) * gradient.plain_strips.value * gradient.plain_tiles * kPlainTile;
+  const int first_channel =
+      gradient.plain_slabs.peel(slab) * gradient.plain_strips.value * gradient.plain_tiles * kPlainTile;
   const int first_bundle = slab * gradient.block_bundles;
   int member = __shfl_sync(~0U, int(threadIdx.x / kWarpLanes), 0);  // tells the compiler that it is uniform
   Share share{gradient.teams.peel(member)};
-  share.window_element = (first_window_strip + gradient.window_strips.peel(share.bundle)) * gradient.window_tiles * kWindowTile;
+  share.window_element =
+      (first_window_strip + gradient.window_strips.peel(share.bundle)) * gradient.window_tiles * kWindowTile;
   share.plain_channel = gradient.plain_strips.peel(share.bundle) * gradient.plain_tiles * kPlainTile;
 
   // Rows that fill up the last step read some point of the window, and zeros of the plain tensor.
@@ -233,7 +240,8 @@ GradientArguments gradient_arguments(const GradientShape& shape, const Tensor& p
   gradient.window_strips = Divisor(shape.window.per_block), gradient.plain_strips = Divisor(shape.plain.per_block);
   gradient.window_tiles = shape.window.tiles, gradient.plain_tiles = shape.plain.tiles;
   gradient.block_bundles = shape.block_bundles, gradient.bundles = view.bundles();
-  gradient.team_warps = shape.team_warps, gradient.parts = shape.parts, gradient.tile_count = int(shape.tile.count(view));
+  gradient.team_warps = shape.team_warps, gradient.parts = shape.parts,
+  gradient.tile_count = int(shape.tile.count(view));
   gradient.rows = shape.rows(), gradient.tile_rows = shape.tile.rows();
   gradient.filter_elements = int(partial.elements());
   return gradient;
@@ -246,8 +254,8 @@ Plan gradient_plan(const Request& request, const GradientShape& shape) {
   const Tensor partial = problem.w.packed(Layout::kChannelsLast);
   const auto run = [gradient = gradient_arguments(shape, partial), partial, filter = problem.w, type = problem.type(),
                     math = problem.math, mirrored = shape.mirrored,
-                    grid = Grid{unsigned(shape.slabs() * shape.parts), shape.warps() * kWarpLanes, shape.shared_bytes()}](
-                       const Buffers& buffers, Context& context) {
+                    grid = Grid{unsigned(shape.slabs() * shape.parts), shape.warps() * kWarpLanes,
+                                shape.shared_bytes()}](const Buffers& buffers, Context& context) {
     auto* partials = reinterpret_cast<float*>(buffers.workspace);
     with_format(type, math, [&](auto format) {
       using Format = decltype(format);

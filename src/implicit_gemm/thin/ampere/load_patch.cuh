@@ -40,7 +40,8 @@ class PatchLoader {
   DEVICE PatchLoader(const Patch& patch, const int (&tile)[kAxes], const T* from, int channels, int units, Unit* to)
       : patch_(patch), from_(reinterpret_cast<const Bits*>(from)), to_(to), channels_(channels), units_(units) {
 #pragma unroll
-    for (int axis = kImage; axis < kAxes; ++axis) origin_[axis] = patch.first[axis] + tile[axis] * patch.tile_step[axis];
+    for (int axis = kImage; axis < kAxes; ++axis)
+      origin_[axis] = patch.first[axis] + tile[axis] * patch.tile_step[axis];
     origin_[kWidth] += tile[kHeight] * patch.flat_step;
   }
 

@@ -23,7 +23,9 @@ DEVICE int strip_column(int run, int place) {
 
 // The top bit of each field outlasts the subtraction if there is room.
 constexpr uint32_t kRoomGuards = (1 << kPhaseBits | 1 << 2 * kPhaseBits | 1 << 3 * kPhaseBits) >> 1;
-DEVICE bool exists(RowEntry row, ColumnEntry column) { return (~(row.slot_and_room - column.needs) & kRoomGuards) == 0; }
+DEVICE bool exists(RowEntry row, ColumnEntry column) {
+  return (~(row.slot_and_room - column.needs) & kRoomGuards) == 0;
+}
 
 template <class T>
 struct PieceStore {
