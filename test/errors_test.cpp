@@ -256,7 +256,8 @@ DEVICE_TEST("bad arguments for the three passes", "[errors]") {
         .refuses(second_name, misaligned(second), second_name + " is not aligned")
         .refuses("workspace", output.data(), "workspace and " + name + " are the same pointer")
         .refuses("conv", forced, "\"winograd\"", kNotSupported)
-        .refuses("algorithm", CONVPRIM_ALGO_FFT, "workspace has 4096 bytes", CONVPRIM_STATUS_WORKSPACE_TOO_SMALL)
+        .refuses("algorithm", device.is_gpu() ? CONVPRIM_ALGO_IM2COL : CONVPRIM_ALGO_FFT, "workspace has 4096 bytes",
+                 CONVPRIM_STATUS_WORKSPACE_TOO_SMALL)
         .succeeds();
   };
   check_pass(convprimConvolutionForward, "x", a.x, "w", a.w, "y", a.y);

@@ -21,6 +21,7 @@ GPU_TEST("16-bit Hopper kernels at unit stride", "[hopper][unit]") {
                             "n=2 c=16 k=72 size=3x18x8 filter=3 pad=1",
                             "n=2 c=96 k=256 groups=2 size=9x12 filter=3 pad=1",
                             "n=1 c=58 k=77 size=12x12 filter=2 pad=3",
+                            "n=2 c=16 k=16 size=9x56 filter=3 pad=1",
                         });
 }
 
@@ -30,6 +31,8 @@ GPU_TEST("16-bit Hopper kernels at other strides", "[hopper][strided]") {
                             "n=2 c=16 k=64 size=15x17 filter=4 pad=1 stride=2 beta=1",
                             "n=2 c=16 k=24 size=32x29 filter=5x2 pad=1 stride=3 dilation=2x3",
                             "n=3 c=136 k=72 size=12x16 filter=1 stride=2",
+                            "n=3 c=24 k=72 size=5x7x14 filter=1 stride=3x2x2 alpha=2",
+                            "n=2 c=16 k=16 size=7x10 filter=1 stride=2 beta=1",
                             "n=1 c=16 k=16 size=7x9x11 filter=3 pad=1 stride=2",
                             "n=2 c=16 k=16 size=401 filter=3 pad=1 stride=8",
                             "n=2 c=16 k=16 size=9x9 filter=1 pad=2 stride=2",

@@ -26,4 +26,7 @@ struct DeviceFacts {
 // What each kernel adds to a sequence of them, in microseconds, however little it does.
 constexpr double kLaunchMicroseconds = 2;
 
+// The time of two things that run side by side, of which the shorter still costs a share.
+inline double overlapped(double a, double b, double share) { return a > b ? a + share * b : b + share * a; }
+
 }  // namespace convprim

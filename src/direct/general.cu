@@ -290,11 +290,12 @@ __global__ void __launch_bounds__(kMostFilterThreads)
 
 // `steps` are the kSide x kSide multiply-adds of all threads, and `chain` is how many of them one thread does.
 double estimate(const Request& request, double steps, double chain, double instructions_per_step) {
-  constexpr double kLoadMicroseconds = 0.25;  // each step waits for its operands
-  const double lanes_per_us = request.device.float_rate / 2;
+  constexpr double kLoadMicroseconds = 0.243;  // each step waits for its operands
+  constexpr double kIssueShare = 0.46, kStartMicroseconds = 5.42;
+  const double lanes_per_us = kIssueShare * request.device.float_rate;
   const double doubles =
       request.problem.type() == DataType::kDouble ? steps * 2 * kSide * kSide / request.device.double_rate : 0;
-  return 3 * kLaunchMicroseconds + request.problem.bytes() / request.device.bytes_per_us +
+  return kStartMicroseconds + request.problem.bytes() / request.device.bytes_per_us +
          std::max({steps * instructions_per_step / lanes_per_us, doubles, chain * kLoadMicroseconds});
 }
 

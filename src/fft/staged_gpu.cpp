@@ -141,15 +141,19 @@ class GpuSteps {
 };
 
 double product_microseconds(const Method& method, const DeviceFacts& device, const Extent& chunk) {
+  constexpr double kMemoryEfficiency = 1.16, kTf32Efficiency = 0.291, kSplitEfficiency = 0.165, kOverlap = 0.209;
+  constexpr double kPlainSpeed = 1.07, kProductMicroseconds = 5.16;
   const double matrices = double(chunk.groups) * method.points;
   const auto m = double(chunk.m), n = double(chunk.n), k = double(chunk.k);
-  const double memory = matrices * (m * k + n * k + m * n) * method.point_bytes() / (0.85 * device.bytes_per_us);
+  const double memory =
+      matrices * (m * k + n * k + m * n) * method.point_bytes() / (kMemoryEfficiency * device.bytes_per_us);
   double compute = 0;
   if (method.multiplier == Multiplier::kTensorCores) {
     const int columns = product_columns(chunk.n);
     const double tiles = matrices * double(ceil_div(chunk.m, kProductRows) * ceil_div(chunk.n, columns));
     const double rows = double(round_up(chunk.m, kProductRows / 2)) / double(ceil_div(chunk.m, kProductRows));
-    const double rate = device.tensor_rate / device.multiprocessors * (method.tf32 ? 0.33 : 0.2);
+    const double rate =
+        device.tensor_rate / device.multiprocessors * (method.tf32 ? kTf32Efficiency : kSplitEfficiency);
     compute = std::ceil(tiles / device.multiprocessors) * 8 * rows * (columns + 16) *
               double(round_up(chunk.k, kProductDepth)) / rate;
   } else if (method.multiplier == Multiplier::kCublas) {
@@ -157,14 +161,16 @@ double product_microseconds(const Method& method, const DeviceFacts& device, con
     compute = 8 * matrices * double(round_up(chunk.m, 64)) * double(round_up(chunk.n, 64)) * (k + 8) / (0.7 * rate);
   } else {
     // Both operands come from L2 for each multiply-add, eight at a time.
-    compute = std::max(matrices * m * n * k * 2 * method.point_bytes() / (1.5 * device.bytes_per_us), k / 8 * 0.7);
+    compute =
+        std::max(matrices * m * n * k * 2 * method.point_bytes() / (kPlainSpeed * device.bytes_per_us), k / 8 * 0.7);
   }
-  return 2 * kLaunchMicroseconds + std::max(compute, memory) + 0.2 * std::min(compute, memory);
+  return kProductMicroseconds + overlapped(compute, memory, kOverlap);
 }
 
 double estimate(const Request& request, const Lowering& lowering, const Method& method, const Choice& choice) {
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
+  constexpr double kScatteredBytes = 23.3, kCufftShare = 1.69;
   const ChunkCounts counts(choice.tiling.extent, choice.chunk);
   const Extent& chunk = counts.mean;
   auto transforms = [&](double calls, double repeats, const Tensor& tensor, int64_t rows, int64_t columns) {
@@ -173,11 +179,13 @@ double estimate(const Request& request, const Lowering& lowering, const Method& 
     // Planes of different tiles are far apart, so with channels last each element costs a whole sector.
     const bool scattered = tensor.nearest_layout() == Layout::kChannelsLast && &tensor != &problem.w &&
                            (problem.pass == Pass::kBackwardFilter || !method.by_frequency());
-    const double own = double(tensor.elements()) * (scattered ? 32 : element_bytes(tensor.type)) * repeats / calls;
+    const double own =
+        double(tensor.elements()) * (scattered ? kScatteredBytes : element_bytes(tensor.type)) * repeats / calls;
     if (!method.uses_cufft)
       return calls * tile_microseconds(method.shape, device, planes, method.shape.stages, own + spectrum);
     const int passes = lowering.rank();
-    return calls * ((2 + passes) * kLaunchMicroseconds + 2 * (own + (1 + 2 * passes) * spectrum) / device.bytes_per_us);
+    return calls * ((2 + passes) * kLaunchMicroseconds +
+                    kCufftShare * (own + (1 + 2 * passes) * spectrum) / device.bytes_per_us);
   };
   const bool backward_data = problem.pass == Pass::kBackwardData;
   return transforms(counts.signals, counts.signal_repeats, backward_data ? problem.y : problem.x, chunk.m, chunk.k) +

@@ -218,8 +218,8 @@ TileProgram fused_program(const TileShape& shape, const Operands& operands, int 
 
 double tile_microseconds(const TileShape& shape, const DeviceFacts& device, double planes, int stages, double bytes) {
   // Cycles of a multiprocessor for each point, and for a block however small.
-  constexpr double kStageCycles = 0.27, kPortCycles = 0.4, kBlockCycles = 5000;
-  constexpr double kMemoryEfficiency = 0.85;
+  constexpr double kStageCycles = 0.311, kPortCycles = 0.571, kBlockCycles = 10400;
+  constexpr double kMemoryEfficiency = 0.792;
   const double blocks = std::ceil(planes / shape.planes), each = std::ceil(blocks / device.multiprocessors);
   const double cycles = each * shape.planes * shape.rows * shape.columns * (stages * kStageCycles + kPortCycles);
   const double compute = cycles / device.cycles_per_us, memory = bytes / (device.bytes_per_us * kMemoryEfficiency);

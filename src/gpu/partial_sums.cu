@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "gpu/hopper/barriers.cuh"
+#include "gpu/overlap.cuh"
 #include "gpu/partial_sums.h"
 #include "runtime/launch.h"
 
@@ -49,10 +49,8 @@ __global__ void __launch_bounds__(kThreads)
     from += first * axis.from_stride, offset += first * axis.to_stride, channel += first * axis.is_channel;
     if (i < 2) left[i] = axis.size - first;
   }
-#if __CUDA_ARCH__ == 900
   allow_next_kernel();
   wait_for_previous_kernel();
-#endif
   const SumAxis &inner = sum.axes[0], &outer = sum.axes[1];
   const int columns = int(min(left[0], int64_t(inner.tile))), rows = int(min(left[1], int64_t(outer.tile)));
 
@@ -153,8 +151,8 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
   with_type(output.type, [&](auto zero) {
     using T = decltype(zero);
     using Real = Accumulator<T>;
-    launch(context, add_partial_sums_kernel<T>, {blocks, kThreads, 0, 1, context.facts.is_hopper()}, sum,
-           static_cast<const Real*>(partials), static_cast<T*>(to), epilogue.as<Real>());
+    launch(context, add_partial_sums_kernel<T>, {blocks, kThreads, 0, 1, true}, sum, static_cast<const Real*>(partials),
+           static_cast<T*>(to), epilogue.as<Real>());
   });
 }
 

@@ -147,8 +147,9 @@ class Run {
 
 double microseconds(const Request& request, const Chunks& chunks) {
   constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
-  constexpr double kMultiplyMicroseconds = 5, kCopyEfficiency = 0.45, kRateEfficiency = 0.7;
-  constexpr double kUnalignedSlowdown = 5;  // of tensor-core products whose operands are not in whole vectors
+  constexpr double kMultiplyMicroseconds = 3.69, kCopyMicroseconds = 8.33, kMemoryShare = 1.04, kCopyEfficiency = 0.555,
+                   kRateEfficiency = 0.665;
+  constexpr double kUnalignedSlowdown = 6.09;  // of tensor-core products whose operands are not in whole vectors
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
   const double size = element_bytes(problem.type()), groups = double(problem.groups);
@@ -191,9 +192,9 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const int copies = int(!chunks.in_place.data) + int(!chunks.in_place.filter) + int(!writes_output);
   const double launches =
       count(chunks.groups) * (copies == 0 ? 1 : count(chunks.rows)) * count(chunks.columns) * count(chunks.depth);
-  return launches * (calls * kMultiplyMicroseconds + 2 * copies * kLaunchMicroseconds) +
+  return launches * (calls * kMultiplyMicroseconds + copies * kCopyMicroseconds) +
          copied / kCopyEfficiency / device.bytes_per_us +
-         std::hypot(operations / kRateEfficiency / rate, (data + filter + sums) / device.bytes_per_us);
+         std::hypot(operations / kRateEfficiency / rate, kMemoryShare * (data + filter + sums) / device.bytes_per_us);
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
@@ -201,16 +202,22 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   const Products products(problem);
   const int multiprocessors = request.device.multiprocessors;
-  const size_t limit = std::max(request.workspace_limit, kCublasWorkspaceBytes + kLeastRoom) - kCublasWorkspaceBytes;
-  const size_t most = std::min(limit, size_t(std::min(problem.bytes() + double(kFreeRoom), double(kMostRoom))));
-  const Chunks deepest(problem, products.matrices(products.deepest()), multiprocessors, most);
-  // Another phase may have more rows, or need a copy that this one does not. Each is cut to the room when it runs.
-  const size_t room = products.count() == 1 ? deepest.bytes : std::min(most, 2 * deepest.bytes + kLeastRoom);
+  auto cut = [&](size_t limit) {
+    limit = std::max(limit, kCublasWorkspaceBytes + kLeastRoom) - kCublasWorkspaceBytes;
+    const size_t most = std::min(limit, size_t(std::min(problem.bytes() + double(kFreeRoom), double(kMostRoom))));
+    const Chunks deepest(problem, products.matrices(products.deepest()), multiprocessors, most);
+    // Another phase may have more rows, or need a copy that this one does not. Each is cut to the room when it runs.
+    return std::pair(deepest, products.count() == 1 ? deepest.bytes : std::min(most, 2 * deepest.bytes + kLeastRoom));
+  };
+  auto chosen = cut(kNoLimit);
+  const size_t least_room = std::min(chosen.second, kLeastRoom);
+  if (kCublasWorkspaceBytes + chosen.second > request.workspace_limit) chosen = cut(request.workspace_limit);
+  const size_t room = std::max(chosen.second, least_room);
 
   Plan& plan = plans.emplace_back();
-  plan.microseconds = double(products.count()) * microseconds(request, deepest);
-  plan.workspace = kCublasWorkspaceBytes + room;
-  plan.least_workspace = kCublasWorkspaceBytes + std::min(room, kLeastRoom);
+  plan.microseconds = double(products.count()) * microseconds(request, chosen.first);
+  plan.workspace = kCublasWorkspaceBytes + room, plan.least_workspace = kCublasWorkspaceBytes + least_room;
+  plan.loads_library = true;
   plan.run = [=](const Buffers& buffers, Context& context) {
     load_cublas(context);
     for (int64_t i = 0; i < products.count(); ++i)

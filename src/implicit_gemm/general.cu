@@ -15,7 +15,7 @@ constexpr int64_t kMostBlocks = int64_t(1) << 30;  // in one launch
 double microseconds(const Request& request, int rows, int columns, int64_t blocks, double steps) {
   // A step's instructions, in cycles of a multiprocessor: its multiply-adds and the gathering of both operands.
   // A block alone is bound by the latency of its loads.
-  constexpr double kGatherCycles = 4.0, kStepLatency = 900, kSetUpCycles = 4000, kStoreCycles = 0.5;
+  constexpr double kGatherCycles = 3, kStepLatency = 1850, kSetUpCycles = 1600, kStoreCycles = 1.6;
   const DeviceFacts& device = request.device;
   const bool is_double = request.problem.type() == DataType::kDouble;
   const double rate =

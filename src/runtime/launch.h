@@ -17,7 +17,7 @@ struct Grid {
   int shared_bytes = 0;  // dynamic
   int cluster = 1;       // blocks along x
   // The kernel may start before the one ahead of it has ended, and must call wait_for_previous_kernel() before it
-  // touches global memory. Hopper kernels only.
+  // touches global memory. Only Hopper does this.
   bool overlaps = false;
 };
 

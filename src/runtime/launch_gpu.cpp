@@ -38,7 +38,7 @@ void launch_untyped(Context& context, const void* kernel, const Grid& grid, void
   if (grid.shared_bytes > 0) allow_all_shared_memory(context, kernel);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (grid.overlaps) {
+  if (grid.overlaps && context.facts.is_hopper()) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

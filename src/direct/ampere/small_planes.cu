@@ -201,8 +201,8 @@ bool has_whole_vectors(const Tensor& tensor, int alignment) {
 
 double estimate(const Problem& problem, const DeviceFacts& device, const Job& job, int blocks) {
   // Cycles of a multiprocessor: to start and to finish, for a block, and for its product of 8 by 8 pixels.
-  constexpr double kLatencyCycles = 4000, kBlockCycles = 900;
-  const double tile_cycles = problem.type() == DataType::kFloat ? 90 : 35;
+  constexpr double kLatencyCycles = 10100, kBlockCycles = 1110, kFloatTileCycles = 118, kTileCycles = 59.6;
+  const double tile_cycles = problem.type() == DataType::kFloat ? kFloatTileCycles : kTileCycles;
   const double each = ceil_div(blocks, device.multiprocessors);
   const double tiles = ceil_div(job.in.pixels, 8) * ceil_div(job.out.pixels, 8);
   return (kLatencyCycles + each * (kBlockCycles + tiles * tile_cycles)) / device.cycles_per_us +

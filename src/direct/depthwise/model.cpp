@@ -5,8 +5,24 @@
 
 namespace convprim::depthwise {
 
-float P[64] = {40,   25, 12, 8, 30,  120, 1.6,  0.3, 16, 16,  3, 300, 1500, 400, 2500, 2.5, 2.0,
-               1.05, 1,  1,  2, 1.5, 3,   1.15, 40,  60, 0.5, 1, 1,   1,    1,   1,    1};
+namespace {
+
+// Fitted to timings on an H100. The instructions of a warp, for each of these:
+constexpr float kItemInstructions = 315, kOutputInstructions = 139, kSegmentInstructions = 238,
+                kProductInstructions = 4.95, kCopyInstructions = 30.1, kFoldInstructions = 121, kTileInstructions = 460;
+constexpr float kWarpInstructions = 105, kPlaceInstructions = 599, kWeightInstructions = 608, kSumInstructions = 0.218;
+// Cycles for which the schedulers, the tensor cores and the banks of shared memory are busy:
+constexpr float kIssueCycles = 0.463, kProductCycles = 1.45, kScalarBanks = 0.16, kMatrixBanks = 1.5, kCopyBanks = 10.1,
+                kLineBanks = 3.41;
+// Memory: a halo is mostly in L2, and each contiguous run wastes some bytes.
+constexpr float kMemoryCycles = 1.18, kHaloShare = 0.0731, kReadRunBytes = 15.3, kWrittenRunBytes = 22.7,
+                kPartialTraffic = 5.44;
+// Cycles for which a block that is alone waits:
+constexpr float kInstructionLatency = 0.909, kCopyLatency = 2.72, kSetUpLatency = 1.13, kTileLatency = 515,
+                kLoadLatency = 1090, kRingLatency = 4530, kBlockLatency = 4940, kTailShare = 0.253;
+constexpr float kStartMicroseconds = 1.68, kSumMicroseconds = 0.731;
+
+}  // namespace
 
 Model::Model(const Shape& shape, const DeviceFacts& device) : shape_(shape), device_(device) {
   const bool reduces = shape.is_backward_filter();
@@ -18,15 +34,18 @@ Model::Model(const Shape& shape, const DeviceFacts& device) : shape_(shape), dev
   if (reduces && shape.core == Core::kScalar) taps = segments * float(std::max(shape.longest_segment() | 1, 3));
   const float rows = taps + segments * (strip - 1);
   if (shape.core == Core::kScalar) {
-    item_ = {P[0] + phases * 2 * strip + segments * P[2] + rows * (shape.bytes == 2 ? 2 : 1) + taps * strip,
-             (rows + segments * 2 + phases * strip) * P[18], 0};
+    item_ = {kItemInstructions + phases * 2 * strip + segments * kSegmentInstructions +
+                 rows * (shape.bytes == 2 ? 2 : 1) + taps * strip,
+             (rows + segments * 2 + phases * strip) * kScalarBanks, 0};
   } else {
     const bool is_diagonal = shape.core == Core::kDiagonal;
     const float products = strip * (is_diagonal ? (taps + segments) / 2 : taps);
     const float outputs = reduces ? segments : phases;
-    item_ = {P[0] + outputs * P[1] * (reduces ? 1 : 2) + segments * P[2] + 2 * taps + rows + products * P[20],
-             (rows * (is_diagonal ? 2 : 4) + outputs * 2 * strip + (is_diagonal ? 4 * segments : 2 * taps)) * P[19],
-             products * P[6]};
+    item_ = {
+        kItemInstructions + outputs * kOutputInstructions * (reduces ? 1 : 2) + segments * kSegmentInstructions +
+            2 * taps + rows + products * kProductInstructions,
+        (rows * (is_diagonal ? 2 : 4) + outputs * 2 * strip + (is_diagonal ? 4 * segments : 2 * taps)) * kMatrixBanks,
+        products * kProductCycles};
   }
   weight_pitch_ = reduces ? 0 : weight_pitch(shape);
   most_warps_ = shape.core == Core::kScalar     ? (!reduces                                           ? 32
@@ -97,23 +116,27 @@ TileCost Model::cost(const Tiling& tiling) const {
   }
   const float share = 1 / float(crew.batches);
   const float folds =
-      reduces && !is_scalar ? P[24] * (shape.core == Core::kDiagonal ? units * float(crew.batch_segments) : warps) : 0;
+      reduces && !is_scalar
+          ? kFoldInstructions * (shape.core == Core::kDiagonal ? units * float(crew.batch_segments) : warps)
+          : 0;
   const float in_copies = in_bytes / (float(shape.in_chunk) * bytes * kWarp),
               out_copies = out_bytes / (float(shape.out_chunk) * bytes * kWarp);
-  const float copies = (in_copies + out_copies) * P[3];
+  const float copies = (in_copies + out_copies) * kCopyInstructions;
   const float work = items * share;
-  cost.issue = (work * item_.issue + folds + copies + warps * P[5]) / 4 * P[27];
-  cost.banks = work * item_.banks + (in_copies + out_copies) * P[21] + (in_bytes + out_bytes) / 128 * P[28];
+  cost.issue = (work * item_.issue + folds + copies + warps * kTileInstructions) / 4 * kIssueCycles;
+  cost.banks = work * item_.banks + (in_copies + out_copies) * kCopyBanks + (in_bytes + out_bytes) / 128 * kLineBanks;
   cost.tensor = work * item_.tensor;
-  const float requested = in_bytes * (1 + P[8] / in_run) + out_bytes * (1 + P[9] / out_run),
+  const float requested = in_bytes * (1 + kReadRunBytes / in_run) + out_bytes * (1 + kWrittenRunBytes / out_run),
               unique = least_bytes_ / tiles;
-  cost.memory = P[17] *
-                (unique * share + P[7] * std::max(in_bytes + out_bytes - unique * share, 0.F) +
+  cost.memory = kMemoryCycles *
+                (unique * share + kHaloShare * std::max(in_bytes + out_bytes - unique * share, 0.F) +
                  (requested - in_bytes - out_bytes)) /
                 bytes_per_cycle_;
-  cost.chain = P[10] * rounds * share * item_.issue + P[22] * (folds + copies) / warps + P[11];
-  cost.setup =
-      warps * P[13] + (weight_bytes / 16 * P[25] + places * P[4]) / kWarp + float(crew.sums_bytes) * P[26] / 16;
+  cost.chain =
+      kInstructionLatency * rounds * share * item_.issue + kCopyLatency * (folds + copies) / warps + kTileLatency;
+  cost.setup = warps * kWarpInstructions +
+               (weight_bytes / 16 * kWeightInstructions + places * kPlaceInstructions) / kWarp +
+               float(crew.sums_bytes) * kSumInstructions / 16;
   return cost;
 }
 
@@ -130,18 +153,19 @@ float Model::microseconds(const TileCost& cost, int stages, int splits) const {
   const float mean = blocks / float(device_.multiprocessors), most = std::ceil(mean),
               waves = std::ceil(most / float(resident(cost, stages)));
   const float wait =
-      stages == 1 ? P[12] : std::max(P[12] * P[29] - cost.chain * float(stages - 1), 0.F) / float(stages);
-  const float alone = std::ceil(tiles) * (cost.chain + wait) + P[14] + P[30] * cost.setup / float(cost.warps);
+      stages == 1 ? kLoadLatency : std::max(kRingLatency - cost.chain * float(stages - 1), 0.F) / float(stages);
+  const float alone =
+      std::ceil(tiles) * (cost.chain + wait) + kBlockLatency + kSetUpLatency * cost.setup / float(cost.warps);
   const float limits[] = {most * (tiles * cost.issue + cost.setup / 4), most * tiles * cost.banks,
                           most * tiles * cost.tensor, mean * tiles * cost.memory, waves * alone};
   float sum = 0;
   for (const float limit : limits) sum += (limit * limit) * (limit * limit);
-  const float cycles = std::sqrt(std::sqrt(sum)) + P[31] * cost.chain;
-  const float partial =
-      shape_.is_backward_filter() && splits > 1
-          ? P[16] + P[32] * 8 * float(splits) * float(shape_.problem.w.elements()) / float(device_.bytes_per_us)
-          : 0;
-  return cycles / float(device_.cycles_per_us) + P[15] + partial;
+  const float cycles = std::sqrt(std::sqrt(sum)) + kTailShare * cost.chain;
+  const float partial = shape_.is_backward_filter() && splits > 1
+                            ? kSumMicroseconds + kPartialTraffic * 8 * float(splits) *
+                                                     float(shape_.problem.w.elements()) / float(device_.bytes_per_us)
+                            : 0;
+  return cycles / float(device_.cycles_per_us) + kStartMicroseconds + partial;
 }
 
 }  // namespace convprim::depthwise

@@ -39,6 +39,4 @@ class Model {
   float bytes_per_cycle_, least_bytes_;
 };
 
-extern float P[64];
-
 }  // namespace convprim::depthwise

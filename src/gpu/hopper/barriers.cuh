@@ -1,5 +1,6 @@
-// Hopper's ways to synchronise: mbarriers, named barriers, proxies, and kernels that overlap the one before.
+// Hopper's ways to synchronise: mbarriers, named barriers and proxies.
 #pragma once
+#include "gpu/overlap.cuh"
 #include "gpu/shared_address.cuh"
 
 namespace convprim {
@@ -66,10 +67,5 @@ template <int kRegisters>
 DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
-
-// For Grid::overlaps. The next kernel may start once every block has allowed it, and still waits for this one's end
-// before it touches memory.
-DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 }  // namespace convprim

@@ -5,6 +5,7 @@
 // operands, and tables of what each row, column and depth adds to an element's address, so that a copy costs a few
 // additions.
 #pragma once
+#include "gpu/overlap.cuh"
 #include "implicit_gemm/ampere/formats.cuh"
 #include "implicit_gemm/ampere/operand.cuh"
 #include "implicit_gemm/ampere/store.cuh"
@@ -49,11 +50,9 @@ struct Config : Tile {
 
 // The hooks through which a block works with others. This is for one that does not.
 struct Alone {
-  static constexpr bool kOverlaps = false;
   static constexpr int kSharedBytes = 0;
 
   DEVICE Alone(const Arguments&, int /*rank*/, int /*elements*/, uint32_t /*own_memory*/) {}
-  DEVICE void before_loading() const {}
   DEVICE void after_multiplying() const {}
   template <class Config>
   DEVICE void exchange(Addends&, int& /*first*/, int& /*end*/) const {}
@@ -122,7 +121,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
                                    shared.filter_depths);
   const Bounds bounds = phase.bounds;
   __syncthreads();
-  team.before_loading();
+  follow_previous_kernel();
 
   typename C::Sums sums = {};
   [[maybe_unused]] typename C::Sums totals = {};
@@ -182,7 +181,7 @@ void launch_product(Context& context, const Problem& problem, int launches, cons
     unsigned blocks = 0;
     const Arguments arguments = make_arguments(problem, division, tensors, epilogue, i * kPhasesPerLaunch, blocks);
     const int bytes = int(sizeof(typename C::Shared)) + Team::kSharedBytes;
-    launch(context, mma_kernel<C, Team>, {blocks, C::kThreads, bytes, division.cluster, Team::kOverlaps}, arguments);
+    launch(context, mma_kernel<C, Team>, {blocks, C::kThreads, bytes, division.cluster, true}, arguments);
   }
 }
 

@@ -1,21 +1,59 @@
 #include "implicit_gemm/ampere/model.h"
 
+#include <cmath>
+
 namespace convprim::ampere {
+namespace {
+
+// Cycles of a multiprocessor, fitted to timings on an H100. It is busy for each of these:
+constexpr double kProductCycles = 0.000479, kSplitProductCycles = 0.00112;  // a byte of depth of one sum
+constexpr double kCopyCycles = 0.146, kPlainCopyCycles = 0.164, kAcrossCycles = 0.0141, kByteCycles = 0.00496;
+constexpr double kStoreCycles = 0.133, kScatterCycles = 0.344, kBlockCycles = 748, kStepCycles = 109,
+                 kSendCycles = 0.212;
+// A block that is alone also waits:
+constexpr double kStepLatency = 289, kPlainCopyLatency = 601, kBlockLatency = 1770, kClusterLatency = 158;
+constexpr double kRankLatency = 24.4, kAloneShare = 0.934;
+constexpr double kMemoryShare = 1.03, kWaveShare = 1.38, kStartMicroseconds = 0.914;
+
+constexpr int kH100Operations = 4096;  // of its tensor cores, for each multiprocessor and cycle
+
+double cube(double value) { return value * value * value; }
+
+}  // namespace
 
 double microseconds(const Request& request, const Shape& shape, const Division& division, const KernelFacts& kernel) {
   const DeviceFacts& device = request.device;
   const int size = element_bytes(request.problem.type());
-  const auto steps =
-      double(ceil_div(ceil_div(shape.depth, division.cluster * division.splits) * size, kernel.step_bytes));
-  const double multiply = double(division.rows) * division.columns * kernel.step_bytes * kernel.products / 1900;
-  const double copy =
-      kernel.step_bytes *
-      (double(division.rows) / shape.access.data.bytes + double(division.columns) / shape.access.filter.bytes) / 3;
-  const auto queued =
-      double(ceil_div(shape.tiles(division) * division.cluster * division.splits, device.multiprocessors));
-  return shape.launches * kLaunchMicroseconds +
-         std::hypot(queued * (steps * (multiply + copy) + 2500) / device.cycles_per_us,
-                    request.problem.bytes() / device.bytes_per_us);
+  const int64_t parts = int64_t(division.cluster) * division.splits;
+  const auto steps = double(ceil_div(ceil_div(shape.depth, parts) * size, kernel.step_bytes));
+  const double sums = double(division.rows) * division.columns;
+  const double slowness = kH100Operations * device.multiprocessors * device.cycles_per_us / device.tensor_rate;
+  const double multiply =
+      sums * kernel.step_bytes * slowness * (kernel.products > 1 ? kSplitProductCycles : kProductCycles);
+  // Two bytes cannot be copied asynchronously.
+  auto copy = [&](const Access& access, int lines, int64_t existing) {
+    const double cycles = (access.bytes < 4 ? kPlainCopyCycles : kCopyCycles) + (access.inner == 0 ? kAcrossCycles : 0);
+    return kernel.step_bytes *
+           (lines * cycles / access.bytes + double(std::min<int64_t>(lines, existing)) * kByteCycles);
+  };
+  const PerTensor<Access>& access = shape.access;
+  const double copies =
+      copy(access.data, division.rows, shape.rows) + copy(access.filter, division.columns, shape.columns);
+  const double stored = division.rows * double(std::min<int64_t>(division.columns, shape.columns)) / division.cluster;
+  const double store = stored * (access.output.bytes > size || division.splits > 1 ? kStoreCycles : kScatterCycles);
+  const double busy = steps * (multiply + copies + kStepCycles) + store + kBlockCycles +
+                      (division.cluster > 1 ? sums * kSendCycles : 0);
+  const double latency = std::min(access.data.bytes, access.filter.bytes) < 4 ? kPlainCopyLatency : kStepLatency;
+  const double alone = kAloneShare * busy + steps * latency + kBlockLatency +
+                       (division.cluster > 1 ? kClusterLatency + kRankLatency * division.cluster : 0);
+
+  // Clusters of more than two blocks leave some multiprocessors of each group without one.
+  const double usable = device.multiprocessors * (division.cluster > 2 ? 0.9 : 1);
+  const double queued = std::ceil(double(shape.tiles(division) * parts) / usable);
+  const double waves = std::ceil(queued / kernel.resident);
+  const double memory = kMemoryShare * request.problem.bytes() / device.bytes_per_us * device.cycles_per_us;
+  const double cycles = std::cbrt(cube(queued * busy) + cube((1 + kWaveShare * (waves - 1)) * alone) + cube(memory));
+  return shape.launches * kStartMicroseconds + cycles / device.cycles_per_us;
 }
 
 }  // namespace convprim::ampere

@@ -187,6 +187,7 @@ struct Candidate {
 // Chooses the split of the reduction and the order of the tiles.
 Candidate schedule(DataPlan plan, double segments, const Forward& forward, const Request& request) {
   const DeviceFacts& device = request.device;
+  constexpr double kInterleaveShare = 1.09, kStartMicroseconds = 5.94, kMemoryOverlap = 0.24, kPackShare = 1.26;
   const TileShape& shape = kDataShapes[plan.shape];
   const PackedFilter& filter = plan.filter = packed_filter(request.problem, shape);
   DataGeometry& geometry = plan.geometry;
@@ -197,11 +198,12 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
                           double(shape.columns * filter.row_floats) / kLineFloats;
   const double stage_cycles = shape.stage_cycles(requests, std::min(geometry.map.axes[2].stride, 4));
   const size_t apart_bytes = size_t(forward.apart.elements) * sizeof(float);
-  const double finish = forward.interleaves()
-                            ? kLaunchMicroseconds + double(apart_bytes + forward.output.bytes()) / device.bytes_per_us
-                            : 0;
-  const double around = finish + 2 * kLaunchMicroseconds + plan.input.copy_microseconds(device) +
-                        double(request.problem.w.bytes() + filter.bytes()) / device.bytes_per_us;
+  const double finish =
+      forward.interleaves()
+          ? kLaunchMicroseconds + kInterleaveShare * double(apart_bytes + forward.output.bytes()) / device.bytes_per_us
+          : 0;
+  const double around = finish + kStartMicroseconds + plan.input.copy_microseconds(device) +
+                        kPackShare * double(request.problem.w.bytes() + filter.bytes()) / device.bytes_per_us;
   const double memory =
       double(plan.input.tensor.bytes() + (forward.interleaves() ? apart_bytes : forward.output.bytes())) /
       device.bytes_per_us;
@@ -229,9 +231,10 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
     const double together = double(ceil_div(sets * splits, device.multiprocessors)) * forward.phases * mean;
     const double apart =
         double(ceil_div(sets * splits * forward.phases, device.multiprocessors - 1) - 1) * mean + longest;
-    const double microseconds = around +
-                                std::max(std::min(together, apart) / (kSustainedClock * device.cycles_per_us), memory) +
-                                (splits > 1 ? partial_sums_microseconds(device, forward.output, splits) : 0);
+    const double microseconds =
+        around +
+        overlapped(std::min(together, apart) / (kSustainedClock * device.cycles_per_us), memory, kMemoryOverlap) +
+        (splits > 1 ? partial_sums_microseconds(device, forward.output, splits) : 0);
     if (microseconds >= best.microseconds) continue;
     best.microseconds = microseconds, best.workspace = workspace;
     best_splits = splits, best_run = together <= apart ? forward.phases : 1;

@@ -10,7 +10,7 @@ namespace convprim::float_gemm {
 namespace {
 
 constexpr int kLeastSlots = 3, kMostWaves = 4;
-constexpr double kScatterRate = 50e3;           // lone floats that reach memory in a microsecond
+constexpr double kScatterRate = 50000;          // lone floats that reach memory in a microsecond
 constexpr size_t kMostPartialBytes = 60 << 20;  // unless one result is larger
 
 struct Candidate {
@@ -106,6 +106,7 @@ Tensor partial_layout(const Tensor& w, bool is_swapped) {
 // Chooses the split of the reduction.
 void schedule(Candidate& candidate, double requests, const Request& request) {
   const DeviceFacts& device = request.device;
+  constexpr double kStartMicroseconds = 2.58, kMemoryOverlap = 0.265, kFinishShare = 1.2;
   const Problem& problem = request.problem;
   FilterPlan& plan = candidate.plan;
   const TileShape& shape = kFilterShapes[plan.shape];
@@ -116,7 +117,7 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
 
   const double stage_cycles = shape.stage_cycles(requests, std::min(geometry.map.axes[2].stride, 4));
   const double prepare =
-      kLaunchMicroseconds + plan.gathered.copy_microseconds(device) + plan.streamed.copy_microseconds(device);
+      kStartMicroseconds + plan.gathered.copy_microseconds(device) + plan.streamed.copy_microseconds(device);
   const double memory = double(plan.gathered.tensor.bytes() + plan.streamed.tensor.bytes()) / device.bytes_per_us;
   const int row_dim = candidate.is_swapped ? kN : kC, column_dim = candidate.is_swapped ? kC : kN;
   const bool scatters = problem.w.strides[row_dim] != 1 && problem.w.strides[column_dim] != 1;
@@ -138,7 +139,9 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
     const double finish = waves > 0  ? partial_sums_microseconds(device, problem.w, splits)
                           : scatters ? double(problem.w.elements()) / kScatterRate
                                      : 0;
-    const double microseconds = prepare + std::max(cycles / (kSustainedClock * device.cycles_per_us), memory) + finish;
+    const double microseconds = prepare +
+                                overlapped(cycles / (kSustainedClock * device.cycles_per_us), memory, kMemoryOverlap) +
+                                kFinishShare * finish;
     if (microseconds >= candidate.microseconds) continue;
     candidate.microseconds = microseconds, candidate.writes_partials = waves > 0, best_splits = splits;
   }

@@ -29,11 +29,14 @@ struct StoreLayout {
 };
 
 // Measured on an H100.
-constexpr double kSustainedClock = 0.83;  // of the peak, while the tensor cores are busy
-constexpr double kRequestCycles = 2.8;    // for the copy engine to fetch a line, or any part of one
+constexpr double kSustainedClock = 0.928;  // of the peak, while the tensor cores are busy
+constexpr double kRequestCycles = 2.78;    // for the copy engine to fetch a line, or any part of one
 
 // What tensor cores truncate grows with a sum's length, even with Carries. This many terms keep it near 1e-6.
 constexpr int64_t kLongestFloatSum = 20480;
+
+constexpr double kConflictCycles = 0.253, kTileCycles = 2030, kSumCycles = 0.193, kStageCycles = 135;
+constexpr double kOverlap = 0.0102;  // the share of the shorter of two things side by side that still counts
 
 struct TileShape {
   bool is_split;  // float accuracy from two products, instead of TF32
@@ -58,12 +61,12 @@ struct TileShape {
     return offset + store.rounds * round_bytes();
   }
 
-  // Each further way of a bank conflict costs shared memory a cycle for every four rows and step.
+  // Each further way of a bank conflict costs shared memory some cycles for every row and step.
   double stage_cycles(double requests, int conflicts) const {
-    const double step = rows() * columns * products() / 128.0 * slowness + rows() / 4.0 * (conflicts - 1);
-    return std::max(step * depth / kStep, requests * kRequestCycles);
+    const double step = rows() * columns * products() / 128.0 * slowness + rows() * kConflictCycles * (conflicts - 1);
+    return overlapped(step * depth / kStep + kStageCycles, requests * kRequestCycles, kOverlap);
   }
-  double store_cycles() const { return 1500 + rows() * columns / 6.0; }
+  double store_cycles() const { return kTileCycles + rows() * columns * kSumCycles; }
 };
 
 // The lines that a run of floats touches, on average, if such runs start at multiples of `granule` floats.

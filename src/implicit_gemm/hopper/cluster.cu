@@ -22,7 +22,6 @@ struct SmallTile {
 
 class Cluster {
  public:
-  static constexpr bool kOverlaps = true;
   static constexpr int kSharedBytes = sizeof(uint64_t);
 
   DEVICE Cluster(const Arguments& arguments, int rank, int elements, uint32_t barrier)
@@ -36,11 +35,6 @@ class Cluster {
     barrier_init(barrier, 1);
     barrier_expect_bytes(barrier, blocks() * (end_ - first_) * int(sizeof(float)));
     barrier_init_fence();
-  }
-
-  DEVICE void before_loading() const {
-    wait_for_previous_kernel();
-    allow_next_kernel();
   }
 
   // Tells the others that this block's ring is free to receive their sums.
@@ -98,7 +92,7 @@ void offer(const Request& request, const Shape& shape, std::vector<Plan>& plans)
     if (blocks < 48 && cluster < 8 && shape.depth > 256) continue;
     Plan& plan = plans.emplace_back();
     plan.variant = text(C::kRows, "x", C::kColumns, "x", cluster, "s", C::kStages);
-    plan.microseconds = microseconds(request, shape, division, {C::kStepBytes, C::kResident, C::Format::kProducts}) - 1;
+    plan.microseconds = microseconds(request, shape, division, {C::kStepBytes, C::kResident, C::Format::kProducts});
     plan.run = [problem = request.problem, division, launches = shape.launches](const Buffers& buffers,
                                                                                 Context& context) {
       launch_product<C, Cluster>(context, problem, launches, division,

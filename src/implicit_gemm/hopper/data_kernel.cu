@@ -4,8 +4,9 @@
 // patches of the input, 64 channels each, and another holds the filter, one tap of 64 channels to a slot. The other
 // two warpgroups consume whole tiles in turn, with filters as wgmma's rows and pixels as its columns.
 //
-// A run of pixels gets one patch per tap, which the copy engine builds in im2col mode. A strip or a row gets one patch
-// with its halo for all the taps of a plane, and each tap is a shifted descriptor over it.
+// A run of pixels gets one patch per tap, which the copy engine builds in im2col mode. Any other tile gets one patch
+// with its halo for all the taps of a plane, and each tap is a shifted descriptor over it. The columns of a band that
+// lie past the image's width then read on into the next row, and are dropped.
 #include "gpu/hopper/pipeline.cuh"
 #include "gpu/hopper/wgmma.cuh"
 #include "implicit_gemm/hopper/data_kernel.h"

@@ -6,6 +6,7 @@
 #include "core/phases.h"
 #include "implicit_gemm/hopper/data_kernel.h"
 #include "implicit_gemm/hopper/operand.h"
+#include "implicit_gemm/hopper/spread.h"
 
 namespace convprim::hopper {
 namespace {
@@ -151,17 +152,27 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   return true;
 }
 
+// The least width of a band that holds a row and its halo.
+int64_t band_width(const Convolution& convolution) {
+  int64_t width = 2 * kStripWidth;
+  while (width < convolution.sizes[2] + convolution.sweeps[2].reach - 1) width *= 2;
+  return width;
+}
+
 bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   const TileSize size = kDataTiles[tiling.size];
   const Sweep* sweeps = convolution.sweeps;
-  tiling.tiles = PixelTiles(tiling.shape, size.pixels, convolution.input.dims[kN], convolution.sizes);
+  const int band = tiling.shape == TileShape::kBand ? int(band_width(convolution)) : 0;
+  if (band > 0 && size.pixels % band != 0) return false;
+  tiling.tiles = PixelTiles(tiling.shape, size.pixels, convolution.input.dims[kN], convolution.sizes, band);
   tiling.filter_tiles = ceil_div(convolution.group_filters, size.filters);
   tiling.items = tiling.tiles.count * tiling.filter_tiles * convolution.groups;
   if (tiling.items > INT32_MAX / 2) return false;
   tiling.blocks = int(std::min<int64_t>(tiling.items, device.multiprocessors));
   tiling.patch_bytes = size.pixels * kRowBytes;
   if (tiling.shape != TileShape::kRun) {
-    const int64_t width = tiling.tiles.width + sweeps[2].reach - 1, height = tiling.tiles.height + sweeps[1].reach - 1;
+    const int64_t width = band > 0 ? band : tiling.tiles.width + sweeps[2].reach - 1,
+                  height = tiling.tiles.height + sweeps[1].reach - 1;
     if (width > kMaxBox || height > kMaxBox) return false;
     tiling.patch_width = int(width), tiling.patch_height = int(height);
     tiling.patch_bytes = int(width * height) * kRowBytes;
@@ -172,7 +183,7 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
 }
 
 bool can_store_by_map(const Convolution& convolution, TileShape shape) {
-  return !convolution.strided && convolution.pooled_vector == 0 &&
+  return !convolution.strided && convolution.pooled_vector == 0 && shape != TileShape::kBand &&
          suits_copy_engine(convolution.output, convolution.output_alignment) &&
          (convolution.groups == 1 || convolution.group_filters % (2 * kBlock) == 0) &&
          (shape != TileShape::kRun || has_flat_batch(convolution.output));
@@ -203,37 +214,72 @@ Destination destination_of(const Convolution& convolution, TileShape shape) {
   return destination;
 }
 
+// The cycles in which a consumer stores 64 by 64 sums.
+double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
+  constexpr double kByMap = 94.8, kPairs = 1270, kChannelVectors = 1390, kChannels = 4350;
+  constexpr double kPixelOctets = 1170, kPixelQuads = 1380, kPixels = 2180, kStrided = 1910, kStripShare = 1.15;
+  if (can_store_by_map(convolution, tiling.shape)) return kByMap;
+  if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
+  const double cycles = can_store_pairs(tiling, convolution) ? kPairs
+                        : convolution.strided                ? kStrided
+                        : destination.vector == 8            ? kPixelOctets
+                        : destination.vector == 4            ? kPixelQuads
+                                                             : kPixels;
+  return tiling.shape == TileShape::kStrip ? kStripShare * cycles : cycles;
+}
+
+// The constants here are fitted to timings on an H100.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr double kSustainedClock = 0.86;  // of the peak, with the tensor cores busy
-  constexpr double kBytesPerCycle = 46;     // from L2 into one multiprocessor, when all are loading
-  constexpr double kStepCycles = 16, kTileCycles = 150, kStartMicroseconds = 2.2;
+  constexpr double kSustainedClock = 1.19;  // of the peak, with the tensor cores busy
+  // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
+  constexpr double kBytesPerCycle = 43, kOctetBytesPerCycle = 16.1, kQuadBytesPerCycle = 13.4,
+                   kFilterBytesPerCycle = 47.8;
+  // A box whose rows end past the last channel or start off a sector loads more slowly.
+  constexpr double kRaggedFilter = 1.12, kRaggedPatch = 0.601, kUnalignedRows = 0.0362;
+  constexpr double kStepCycles = 81.7, kPatchCycles = 206, kTileCycles = 1460, kStoreShare = 0.152, kTailShare = 0.383;
+  // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
+  constexpr double kReadCost = 1.04, kWriteCost = 1.09, kStripWriteCost = 4.26, kStridedWriteCost = 5.43;
+  constexpr double kOverlap = 0.12, kLoadOverlap = 0.159, kStartMicroseconds = 2.91, kTrimmedShare = 0.0575;
   const TileSize size = kDataTiles[tiling.size];
-  const double channel_blocks = double(ceil_div(convolution.group_channels, kBlock));
+  const int64_t channels = convolution.group_channels;
+  const double channel_blocks = double(ceil_div(channels, kBlock));
   const double waves = double(ceil_div(tiling.items, tiling.blocks));
-  const double steps = double(convolution.taps) * channel_blocks * (tiling.trims && waves > 2 ? convolution.met : 1);
+  const double met = !tiling.trims ? 1 : waves > 2 ? 1 - kTrimmedShare * (1 - convolution.met) : 1;
+  const double steps = double(convolution.taps) * channel_blocks * met;
   const double patches = tiling.shape == TileShape::kRun
                              ? steps
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
-  const double bytes = patches * tiling.patch_bytes + (tiling.resident ? 0 : steps * size.filters * kRowBytes);
-  const double filled = double(round_up(convolution.group_channels, kBlock / 2)) / (kBlock * channel_blocks);
-  const double multiply =
-      std::max(steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles), bytes / kBytesPerCycle) +
-      kTileCycles * convolution.phases;
+  auto raggedness = [](int64_t count) { return count % kBlock == 0 ? 0 : 1 / double(ceil_div(count, kBlock)); };
+  auto slowness = [&](const Tensor& tensor, double ragged) {
+    return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows);
+  };
+  const double patch_rate = tiling.plane_vector == 8   ? kOctetBytesPerCycle
+                            : tiling.plane_vector == 4 ? kQuadBytesPerCycle
+                                                       : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
+  const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
+  const double load = patches * tiling.patch_bytes / patch_rate +
+                      steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
+  const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
+  const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
+  const double multiply = overlapped(products, load, kLoadOverlap) + kTileCycles * convolution.phases;
 
   const Destination destination = destination_of(convolution, tiling.shape);
-  const bool short_runs = tiling.shape == TileShape::kStrip && !destination.along_rows;
-  const double chunk_cycles = can_store_by_map(convolution, tiling.shape) ? 220
-                              : can_store_pairs(tiling, convolution)
-                                  ? 400
-                                  : (destination.vector == 1 ? 900 : 400) * (short_runs ? 1.5 : 1);
-  const double store = chunk_cycles * size.pixels / kBlock * size.filters / kBlock;
+  const double store = chunk_cycles(tiling, convolution, destination) * size.pixels / kBlock * size.filters / kBlock;
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
-  const double cycles = waves * std::max(multiply, (multiply + store * convolution.phases) / 2) + store;
+  const double stores = store * convolution.phases, tiles = waves * convolution.phases;
+  const double cycles =
+      waves * std::max(multiply, (multiply + stores) / 2) + store * (kTailShare + kStoreShare * (tiles - 1));
   const Tensor& written = convolution.pooled_vector > 0 ? convolution.pooled : convolution.output;
-  const double traffic = double(convolution.input.bytes() + convolution.filter.bytes() + written.bytes());
-  const double compute = cycles / (kSustainedClock * device.cycles_per_us), memory = traffic / device.bytes_per_us;
-  return kStartMicroseconds + std::max(compute, memory) + 0.1 * std::min(compute, memory) +
-         staging_microseconds(device, tiling.input, tiling.filter);
+  const double write_cost = destination.along_rows                                         ? kWriteCost
+                            : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
+                            : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
+                                                                                           : kWriteCost;
+  const double traffic =
+      kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) + write_cost * double(written.bytes());
+  const double compute = cycles / (kSustainedClock * device.cycles_per_us);
+  return kStartMicroseconds + with_staging(device, tiling.input, tiling.filter,
+                                           overlapped(compute, traffic / device.bytes_per_us, kOverlap),
+                                           kDataStreamWarps);
 }
 
 // All but what depends on the pointers.
@@ -319,6 +365,7 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
                            : plane_vector > 0             ? "planes"
                            : shape == TileShape::kRun     ? "run"
                            : shape == TileShape::kStrip   ? "strip"
+                           : shape == TileShape::kBand    ? "band"
                                                           : "row";
   for (; tiling.size < int(std::size(kDataTiles)); ++tiling.size) {
     const TileSize size = kDataTiles[tiling.size];
@@ -333,7 +380,7 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
   }
 }
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
+Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   if (problem.pass == Pass::kBackwardFilter) return "does not do backward-filter";
   if (const Refusal refusal = check_request(request)) return refusal;
@@ -358,8 +405,42 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     if (convolution->sizes[1] > 1) offer(convolution, TileShape::kStrip, 0, request.device, plans);
     if (convolution->sizes[1] == 1 || convolution->sizes[2] >= kBlock)
       offer(convolution, TileShape::kRow, 0, request.device, plans);
+    // A strip would write a channels-first output in halves of sectors.
+    if (convolution->sizes[1] > 1 && band_width(*convolution) <= kBlock && convolution->output.has_unit_stride(kW))
+      offer(convolution, TileShape::kBand, 0, request.device, plans);
   }
   return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  constexpr double kSpreadShare = 1.1;  // of the time that its bytes take
+  const size_t first = plans.size();
+  const Refusal refusal = plan_product(request, plans);
+  const Problem& problem = request.problem;
+  if (refusal != nullptr || !can_spread(problem, request.alignment.x)) return refusal;
+
+  const Problem inner = without_stride(problem);
+  std::vector<Plan> products;
+  if (plan_product({inner, request.device, {kVectorBytes, request.alignment.w, request.alignment.y}}, products))
+    return nullptr;
+  auto is_faster = [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; };
+  const Plan& product = *std::min_element(products.begin(), products.end(), is_faster);
+  const Plan& phased = *std::min_element(plans.begin() + ptrdiff_t(first), plans.end(), is_faster);
+  const size_t compact = round_up(inner.x.bytes(), kWorkspaceAlignment);
+  const size_t workspace = std::max(compact + product.workspace, phased.workspace);
+  const double microseconds = product.microseconds + kLaunchMicroseconds +
+                              kSpreadShare * double(inner.x.bytes() + problem.x.bytes()) / request.device.bytes_per_us;
+  auto run = [problem, compact, multiply = product.run, by_phases = phased.run](const Buffers& buffers,
+                                                                                Context& context) {
+    // The workspace would round the sums before beta * dx is added.
+    if (!buffers.epilogue.only_scales()) return by_phases(buffers, context);
+    Buffers step = buffers;
+    step.x = buffers.workspace, step.workspace += compact;
+    multiply(step, context);
+    spread(context, problem, step.x, buffers.x);
+  };
+  plans.push_back({"spread", microseconds, workspace, workspace, run});
+  return nullptr;
 }
 
 const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});

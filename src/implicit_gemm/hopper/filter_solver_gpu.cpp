@@ -84,24 +84,44 @@ Tensor written_tensor(const Problem& problem, Route route) {
   return tensor;
 }
 
+// The constants here are fitted to timings on an H100.
 double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
-  constexpr double kSustainedClock = 0.87;  // of the peak, with the tensor cores busy
-  constexpr double kBytesPerCycle = 52;     // from L2 into one multiprocessor, when all are loading
-  constexpr double kStartMicroseconds = 2.2;
+  constexpr double kSustainedClock = 1.03;  // of the peak, with the tensor cores busy
+  // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
+  constexpr double kBytesPerCycle = 55.8, kTapBytesPerCycle = 46.9, kOctetBytesPerCycle = 60.5,
+                   kQuadBytesPerCycle = 24.5;
+  // A box whose rows end past the last channel or start off a sector loads more slowly.
+  constexpr double kRaggedRows = 0.872, kUnalignedRows = 0.203, kStripPlanes = 3.3;
+  constexpr double kStepCycles = 29.6, kItemCycles = 184, kStoreCycles = 0.102, kPartialCycles = 0.0412,
+                   kScatterCycles = 1.5;
+  constexpr double kOverlap = 0.153, kLoadOverlap = 0.325, kMemoryShare = 1.03, kSumShare = 1.4, kTransposeShare = 1.38;
+  constexpr double kStartMicroseconds = 1.78;
   const Problem& problem = gradient.problem;
   const FilterTile& tile = kFilterTiles[tiling.size];
+  auto rate = [](int vector, int64_t channels, double usual) {
+    if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
+    return usual / (1 + (channels % kBlock == 0 ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
+                    (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
+  };
+  const double dy_cycles = tile.filters() * tile.pixels * 2 / rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
+  const double load = dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
+                      (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
+                          rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
   const int sums = tile.consumers() * kBlock * tile.units * kBlock;
-  const double bytes = tile.filters() * tile.pixels * 2 + (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes);
-  const double step = std::max(sums * tile.pixels / 2048.0, bytes / kBytesPerCycle);
-  const double store = sums * (route == Route::kDirect && !problem.w.has_unit_stride(kC) ? 1.5 : 0.07);
+  const double step = overlapped(sums * tile.pixels / 2048.0 + kStepCycles, load, kLoadOverlap);
+  const bool transposes = !problem.w.has_unit_stride(kC);
+  const double store = sums * (route == Route::kPartials               ? kPartialCycles
+                               : route == Route::kDirect && transposes ? kScatterCycles
+                                                                       : kStoreCycles);
   const double waves = double(ceil_div(tiling.tiles * splits, device.multiprocessors));
-  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store);
-  const double compute = cycles / (kSustainedClock * device.cycles_per_us),
-               memory = problem.bytes() / device.bytes_per_us;
-  return kStartMicroseconds + std::max(compute, memory) + 0.1 * std::min(compute, memory) +
-         (route == Route::kPartials ? partial_sums_microseconds(device, problem.w, splits) : 0) +
-         (route == Route::kTransposed ? kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us : 0) +
-         staging_microseconds(device, tiling.x, tiling.dy);
+  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store + kItemCycles);
+  const double kernel = overlapped(cycles / (kSustainedClock * device.cycles_per_us),
+                                   kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
+  const double finish = route == Route::kDirect
+                            ? 0
+                            : partial_sums_microseconds(device, problem.w, route == Route::kPartials ? splits : 1);
+  return kStartMicroseconds + with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) +
+         finish * (transposes ? kTransposeShare : kSumShare);
 }
 
 // The best of no split and of the splits that fill one to four waves.

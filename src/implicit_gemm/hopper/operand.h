@@ -65,6 +65,7 @@ inline int usable_shared_bytes(const DeviceFacts& device, int plane_vector) {
 // Copies those of the two that are staged, or clears their streams' counters, in one launch.
 void stage(Context& context, const Operand& a, const void* a_data, const Operand& b, const void* b_data,
            char* workspace);
-double staging_microseconds(const DeviceFacts& device, const Operand& a, const Operand& b);
+// The microseconds of a kernel that takes `kernel` on usable operands, once these are staged or streamed by its warps.
+double with_staging(const DeviceFacts& device, const Operand& a, const Operand& b, double kernel, int stream_warps);
 
 }  // namespace convprim::hopper

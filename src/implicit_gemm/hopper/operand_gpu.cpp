@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "implicit_gemm/hopper/operand.h"
 
 namespace convprim::hopper {
@@ -120,13 +122,31 @@ Refusal check_request(const Request& request) {
   return nullptr;
 }
 
-double staging_microseconds(const DeviceFacts& device, const Operand& a, const Operand& b) {
-  double bytes = 0;
-  for (const Operand* operand : {&a, &b})
-    if (operand->staged)
-      bytes += (operand->streamed() ? 0.3 : 1) * double(operand->given.bytes()) *
-               (operand->given.pixel_stride() > 1 ? 3 : 2);
-  return bytes > 0 ? kLaunchMicroseconds + bytes / device.bytes_per_us : 0;
+double with_staging(const DeviceFacts& device, const Operand& a, const Operand& b, double kernel, int stream_warps) {
+  // Fitted to timings on an H100: the bytes of traffic that cost as much as one byte of a copy.
+  constexpr double kOctetCost = 2.18, kQuadCost = 2.76, kElementCost = 2.74, kSubsampledCost = 5.46,
+                   kChannelsLastCost = 11.1;
+  constexpr double kStreamCost = 0.316, kStreamWarpCost = 6.94, kStreamOverlap = 0.256;
+  constexpr double kCopyMicroseconds = 2.65, kStreamMicroseconds = 2.4;
+  double staged = 0, streamed = 0;
+  for (const Operand* operand : {&a, &b}) {
+    if (!operand->staged) continue;
+    const Tensor& given = operand->given;
+    const double microseconds = double(given.bytes()) / device.bytes_per_us;
+    const int vector = pixel_vector(given, kVectorBytes, TileShape::kRun);
+    const double cost = given.has_unit_stride(kC)  ? kChannelsLastCost
+                        : given.pixel_stride() > 1 ? kSubsampledCost
+                        : vector == 0              ? kElementCost
+                        : vector == 4              ? kQuadCost
+                                                   : kOctetCost;
+    const double filled = double(given.dims[kC]) / double(round_up(given.dims[kC], kBlock));
+    (operand->streamed() ? streamed : staged) += microseconds * (operand->streamed() ? 1 : cost) / std::sqrt(filled);
+  }
+  if (staged + streamed == 0) return kernel;
+  if (streamed > 0)
+    kernel = kStreamMicroseconds +
+             overlapped(kernel + kStreamCost * streamed, kStreamWarpCost * streamed / stream_warps, kStreamOverlap);
+  return kCopyMicroseconds + staged + kernel;
 }
 
 }  // namespace convprim::hopper

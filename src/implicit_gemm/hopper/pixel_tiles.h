@@ -17,18 +17,25 @@ enum class TileShape {
   kRun,    // consecutive pixels, through rows and images
   kStrip,  // 8 wide, in one plane
   kRow,    // part of one row
+  kBand,   // whole rows, each with its halo and filled up to a power of two, so that the patch is as wide as the tile
 };
 
 struct PixelTiles {
   TileShape shape = TileShape::kRun;
   int pixels = 0;             // of a tile: its columns
   int width = 1, height = 1;  // 1 for runs
+  int width_bits = 0;         // of a column's index, that count along W
   int64_t count = 0;
   Divisor along[kSpatialRank];  // the pixels along each axis for runs, else the tiles
 
   PixelTiles() = default;
-  PixelTiles(TileShape shape, int pixels, int64_t batch, const int64_t* sizes) : shape(shape), pixels(pixels) {
-    if (shape != TileShape::kRun) width = shape == TileShape::kStrip ? kStripWidth : pixels, height = pixels / width;
+  PixelTiles(TileShape shape, int pixels, int64_t batch, const int64_t* sizes, int band_width = 0)
+      : shape(shape), pixels(pixels) {
+    if (shape != TileShape::kRun) {
+      width = shape == TileShape::kStrip ? kStripWidth : shape == TileShape::kBand ? band_width : pixels;
+      height = pixels / width;
+      while (1 << width_bits < width) ++width_bits;
+    }
     along[0] = Divisor(sizes[0]), along[1] = Divisor(ceil_div(sizes[1], height));
     along[2] = Divisor(ceil_div(sizes[2], width));
     count = batch * along[0].value * along[1].value * along[2].value;
@@ -39,8 +46,8 @@ struct PixelTiles {
   HOST_DEVICE Pixel pixel(int tile, int column) const {
     int index = shape == TileShape::kRun ? tile * pixels + column : tile;
     const int w = along[2].peel(index) * width, h = along[1].peel(index) * height, d = along[0].peel(index);
-    if (shape == TileShape::kStrip) return {index, {d, h + column / kStripWidth, w + column % kStripWidth}};
-    return {index, {d, h, shape == TileShape::kRow ? w + column : w}};
+    if (shape == TileShape::kRun) return {index, {d, h, w}};
+    return {index, {d, h + (column >> width_bits), w + (column & ((1 << width_bits) - 1))}};
   }
 };
 

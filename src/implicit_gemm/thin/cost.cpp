@@ -4,31 +4,29 @@
 #include <cmath>
 
 namespace convprim::thin {
-#ifndef FITTED
-#define FITTED constexpr
-#endif
-// Cycles of a multiprocessor, fitted to timings on an H100.
-FITTED double kInstructionCycles = 0.33;
-FITTED double kWavefrontCycles = 1.1;
-FITTED double kProductCycles = 0.85;
-FITTED double kSectorCycles = 1.1;
-FITTED double kPartialStoreCycles = 1.0;
-FITTED double kMemoryCycles = 1.05;
-// Cycles of a block that has the multiprocessor to itself.
-FITTED double kRoundTripCycles = 1000;
-FITTED double kStepCycles = 80;
-FITTED double kWarpInstructionCycles = 2.5;
-FITTED double kBlockCycles = 1000;
-FITTED double kAloneShare = 0.7;
-FITTED double kFoldedItem = 50;
-FITTED double kFoldedUnit = 50;
-FITTED double kChannelsItem = 90;
-FITTED double kRunItem = 100;
-FITTED double kRunLoad = 3.5;
-FITTED double kRunWavefronts = 2;
-FITTED double kFoldedWavefronts = 1.5;
-
 namespace {
+
+// Cycles of a multiprocessor, fitted to timings on an H100.
+constexpr double kInstructionCycles = 0.396;
+constexpr double kWavefrontCycles = 1.67;
+constexpr double kProductCycles = 0.655;
+constexpr double kSectorCycles = 1.04;
+constexpr double kPartialStoreCycles = 3.09;
+constexpr double kMemoryCycles = 1.37;
+// Cycles of a block that has the multiprocessor to itself.
+constexpr double kRoundTripCycles = 637;
+constexpr double kStepCycles = 175;
+constexpr double kWarpInstructionCycles = 3.7;
+constexpr double kBlockCycles = 1230;
+constexpr double kAloneShare = 0.213;
+constexpr double kFoldedItem = 90.5;
+constexpr double kFoldedUnit = 96;
+constexpr double kChannelsItem = 230;
+constexpr double kRunItem = 246;
+constexpr double kRunLoad = 0.265;
+constexpr double kRunWavefronts = 0.731;
+constexpr double kFoldedWavefronts = 0.204;
+
 constexpr int kSectorBytes = 32;
 constexpr int kBlockReserve = 1024;  // shared memory that the system takes for each block
 

@@ -5,16 +5,15 @@
 #include "implicit_gemm/thin/gather.h"
 
 namespace convprim::thin {
-#ifndef FITTED
-#define FITTED constexpr
-#endif
-FITTED double kPieceInstructions = 200;
-FITTED double kStagedInstructions = 14;
-FITTED double kStagedWavefronts = 5;
-FITTED double kStepInstructions = 20;
-FITTED double kFilterSectorShare = 0.3;
-FITTED double kGatherStart = 2.0;
 namespace {
+
+// Fitted to timings on an H100.
+constexpr double kPieceInstructions = 265;
+constexpr double kStagedInstructions = 37.7;
+constexpr double kStagedWavefronts = 1.28;
+constexpr double kStepInstructions = 34.1;
+constexpr double kFilterSectorShare = 0.326;
+constexpr double kGatherStart = 1.82;
 
 constexpr int kPixelRun = 4;
 

@@ -7,15 +7,14 @@
 #include "implicit_gemm/thin/gradient.h"
 
 namespace convprim::thin {
-#ifndef FITTED
-#define FITTED constexpr
-#endif
-FITTED double kTileInstructions = 250;
-FITTED double kGradientStepInstructions = 25;
-FITTED double kEndInstructions = 1000;
-FITTED double kGradientStart = 2.0;
-FITTED double kPartialStores = 1.0;
 namespace {
+
+// Fitted to timings on an H100.
+constexpr double kTileInstructions = 543;
+constexpr double kGradientStepInstructions = 28;
+constexpr double kEndInstructions = 1360;
+constexpr double kGradientStart = 1.14;
+constexpr double kPartialStores = 1.22;
 
 // Float sums of more steps than this could drift beyond the promised error.
 constexpr int64_t kMaxSteps = 1 << 14;

@@ -299,8 +299,8 @@ void launch_data(Context& context, const Launch& how, const Job& job, const void
                       : how.type == DataType::kBfloat16 ? data_kernel<Bfloat16, 7>(how.core)
                       : how.strip == 7                  ? data_kernel<float, 7>(how.core)
                                                         : data_kernel<float, 14>(how.core);
-  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, context.facts.is_hopper()}, job, in,
-         w, out, epilogue, epilogue.only_scales() && epilogue.alpha == 1);
+  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, true}, job, in, w, out, epilogue,
+         epilogue.only_scales() && epilogue.alpha == 1);
 }
 
 }  // namespace convprim::depthwise

@@ -83,10 +83,8 @@ template <class Load, class Prepare, class Compute, class Finish>
 DEVICE void stream_tiles(const Job& job, const Block& block, int group_strips, bool finish_loads, Load&& load,
                          Prepare&& prepare, Compute&& compute, Finish&& finish) {
   prepare_boxes(job, block);
-#if __CUDA_ARCH__ >= 900
   allow_next_kernel();
   wait_for_previous_kernel();
-#endif
   int stage = 0;
 #pragma unroll 1
   for (int tile = -job.stages; tile < block.tiles; ++tile) {

@@ -4,6 +4,7 @@
 // each warp takes pieces of 64 rows by one strip. ldmatrix gathers Dm's fragments from the patch. The filter's come
 // through L1 from the workspace, where a first kernel has put them in order. Sums go from registers to the output.
 // Nothing is double-buffered: several blocks share a multiprocessor, and one's loads run under another's products.
+#include "gpu/overlap.cuh"
 #include "implicit_gemm/thin/ampere/formats.cuh"
 #include "implicit_gemm/thin/ampere/store_piece.cuh"
 #include "runtime/launch.h"
@@ -31,6 +32,7 @@ template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kPackThreads)
     pack_kernel(const __grid_constant__ PackArguments pack, const __grid_constant__ GatherArguments gather,
                 const T* __restrict__ filter, const GatherTables tables, const Epilogue<float> epilogue) {
+  follow_previous_kernel();
   constexpr int kWordElements = 4 / sizeof(T);
   const int index = int(blockIdx.x * kPackThreads + threadIdx.x);
   int bundle = 0, phase[kAxes];
@@ -143,6 +145,7 @@ template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kMaxThreads)
     gather_kernel(const __grid_constant__ GatherArguments gather, const T* input, const GatherTables tables, T* output,
                   const __grid_constant__ Epilogue<float> epilogue) {
+  follow_previous_kernel();
   char* shared = shared_memory();
   auto* table = reinterpret_cast<RowEntry*>(shared);
   auto* patch = reinterpret_cast<Unit*>(shared + gather.patch_start);
@@ -270,12 +273,12 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
                               reinterpret_cast<ColumnEntry*>(buffers.workspace + columns),
                               reinterpret_cast<float*>(buffers.workspace + biases)};
     const Grid grid{unsigned(shape.tile.count(shape.view) * shape.slabs()), shape.warps * kWarpLanes,
-                    shape.shared_bytes(gather.store == Store::kStaged)};
+                    shape.shared_bytes(gather.store == Store::kStaged), 1, true};
     with_format(type, math, [&](auto format) {
       using Format = decltype(format);
       using T = typename Format::Element;
-      launch(context, pack_kernel<Format>, {unsigned(ceil_div(pack.words, kPackThreads)), kPackThreads}, pack, gather,
-             static_cast<const T*>(buffers.w), tables, epilogue);
+      launch(context, pack_kernel<Format>, {unsigned(ceil_div(pack.words, kPackThreads)), kPackThreads, 0, 1, true},
+             pack, gather, static_cast<const T*>(buffers.w), tables, epilogue);
       launch(context, gather_kernel<Format>, grid, gather, static_cast<const T*>(forward ? buffers.x : buffers.y),
              tables, static_cast<T*>(forward ? buffers.y : buffers.x), epilogue);
     });

@@ -1,0 +1,24 @@
+// For kernels launched with Grid::overlaps, which on Hopper may start before the one ahead of them has ended.
+#pragma once
+#include "core/data_type.h"
+
+namespace convprim {
+
+// The next kernel may start once every block has allowed it, and still waits for this one's end before it touches
+// memory.
+DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For a kernel that has no set-up worth overlapping: it still saves the gap between two launches.
+DEVICE void follow_previous_kernel() { wait_for_previous_kernel(), allow_next_kernel(); }
+
+}  // namespace convprim
