@@ -77,7 +77,7 @@ struct Walk {
 };
 
 // Out of line, because phase_of is long and runs once for many sums.
-__device__ __noinline__ Walk walk_of(const Axis& axis, bool backward, int64_t residue) {
+__device__ __attribute__((noinline)) Walk walk_of(const Axis& axis, bool backward, int64_t residue) {
   return backward ? Walk{phase_of(axis, residue), residue, axis.stride} : Walk{{axis, 0, 1}, 0, 1};
 }
 

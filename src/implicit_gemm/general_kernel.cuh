@@ -207,7 +207,7 @@ struct Block {
 
 template <class Element, class Index, int kRowCount, int kColumnCount>
 DEVICE void Block<Element, Index, kRowCount, kColumnCount>::run(const Arguments<Real>& arguments) {
-  __shared__ alignas(16) char memory[sizeof(Block)];
+  __shared__ __align__(16) char memory[sizeof(Block)];
   Block& block = *reinterpret_cast<Block*>(memory);
   const Product& product = arguments.product;
   const int thread = int(threadIdx.x);

@@ -10,6 +10,7 @@
 #include "core/solver.h"
 #include "gpu/ampere/async_copy.cuh"
 #include "gpu/ampere/mma.cuh"
+#include "gpu/overlap.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::direct {
@@ -101,6 +102,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     small_planes_kernel(const __grid_constant__ Job job, const T* input, const T* filter, T* output,
                         const Epilogue<float> epilogue) {
+  follow_previous_kernel();
   constexpr int kVector = kVectorBytes / sizeof(T);
   extern __shared__ float4 shared_vectors[];
   char* shared = reinterpret_cast<char*>(shared_vectors);
@@ -233,7 +235,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     with_type(type, [&](auto element) {
       using T = decltype(element);
       if constexpr (!std::is_same_v<T, double>) {
-        launch(context, small_planes_kernel<T>, {dim3(blocks), kThreads, job.shared_bytes()}, job,
+        launch(context, small_planes_kernel<T>, {dim3(blocks), kThreads, job.shared_bytes(), 1, true}, job,
                static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y), static_cast<const T*>(buffers.w),
                static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>());
       }

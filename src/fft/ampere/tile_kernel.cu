@@ -4,6 +4,7 @@
 // the tensors. Lengths and strides are run-time data, and only the butterflies are compiled for each radix.
 #include "fft/ampere/tile_stages.cuh"
 #include "fft/kernels.h"
+#include "gpu/overlap.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::fft {
@@ -54,6 +55,7 @@ DEVICE void middle_stages(const TileProgram& program, Point* planes, const Point
 }
 
 __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_constant__ TileProgram program) {
+  follow_previous_kernel();
   extern __shared__ float4 shared[];
   const TileShape& shape = program.shape;
   auto* in_places = reinterpret_cast<Place*>(shared);
@@ -114,7 +116,7 @@ void run_tile_program(Context& context, const TileProgram& program) {
   const TileShape& shape = program.shape;
   const int threads = kMostTileThreads / shape.resident_blocks / 32 * 32;
   launch(context, tile_kernel,
-         {dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), threads, shape.shared_bytes}, program);
+         {dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), threads, shape.shared_bytes, 1, true}, program);
 }
 
 }  // namespace convprim::fft

@@ -122,6 +122,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     barrier_init_fence();
   }
   __syncthreads();
+  follow_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<40>();
@@ -206,7 +207,8 @@ void launch_product(Context& context, const Product& product) {
                     product.signal.range.columns,
                     static_cast<float4*>(product.result.data),
                     product.accumulate};
-  launch(context, product_kernel<C>, {dim3(std::min(tiles, context.facts.multiprocessors)), kThreads, C::kSharedBytes},
+  launch(context, product_kernel<C>,
+         {dim3(std::min(tiles, context.facts.multiprocessors)), kThreads, C::kSharedBytes, 1, true},
          map_of(product.signal, kProductRows, !C::kSplit), map_of(product.kernel, C::kColumns, !C::kSplit), shape);
 }
 

@@ -85,11 +85,13 @@ class Cluster {
 
 template <class C>
 void offer(const Request& request, const Shape& shape, std::vector<Plan>& plans) {
-  for (int cluster : {1, 2, 3, 4, 6, 8}) {
+  // A split is worth planning only while the card has room for more blocks and each keeps some depth.
+  constexpr int kMostBlocks = 400, kLeastBlocks = 48, kLeastDepth = 32, kShallow = 256;
+  for (int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
     const Division division{C::kRows, C::kColumns, cluster};
     const int64_t blocks = shape.tiles(division) * cluster;
-    if (cluster > 1 && (blocks > 400 || shape.depth < cluster * 32)) continue;
-    if (blocks < 48 && cluster < 8 && shape.depth > 256) continue;
+    if (cluster > 1 && (blocks > kMostBlocks || shape.depth < int64_t(cluster) * kLeastDepth)) continue;
+    if (blocks < kLeastBlocks && cluster < kMostCluster && shape.depth > kShallow) continue;
     Plan& plan = plans.emplace_back();
     plan.variant = text(C::kRows, "x", C::kColumns, "x", cluster, "s", C::kStages);
     plan.microseconds = microseconds(request, shape, division, {C::kStepBytes, C::kResident, C::Format::kProducts});

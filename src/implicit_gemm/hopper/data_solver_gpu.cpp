@@ -228,9 +228,9 @@ double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const 
   return tiling.shape == TileShape::kStrip ? kStripShare * cycles : cycles;
 }
 
-// The constants here are fitted to timings on an H100.
+// The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr double kSustainedClock = 1.19;  // of the peak, with the tensor cores busy
+  constexpr double kCycleScale = 1.19;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
   constexpr double kBytesPerCycle = 43, kOctetBytesPerCycle = 16.1, kQuadBytesPerCycle = 13.4,
                    kFilterBytesPerCycle = 47.8;
@@ -276,7 +276,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                                                                                            : kWriteCost;
   const double traffic =
       kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) + write_cost * double(written.bytes());
-  const double compute = cycles / (kSustainedClock * device.cycles_per_us);
+  const double compute = cycles / (kCycleScale * device.cycles_per_us);
   return kStartMicroseconds + with_staging(device, tiling.input, tiling.filter,
                                            overlapped(compute, traffic / device.bytes_per_us, kOverlap),
                                            kDataStreamWarps);
@@ -348,10 +348,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   launch_data_kernel(context, tiling.size, tiling.blocks, parameters);
 }
 
-// Offers each tile size of one shape.
-void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector,
-           const DeviceFacts& device, std::vector<Plan>& plans, bool streams = false) {
-  if (!streams) offer(convolution, shape, plane_vector, device, plans, true);
+void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector, bool streams,
+                 const DeviceFacts& device, std::vector<Plan>& plans) {
   constexpr int kMaxPlanePixels = 192;  // three warps load a box each
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
@@ -378,6 +376,11 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
                        run(tiling, *convolution, buffers, context);
                      }});
   }
+}
+
+void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector,
+           const DeviceFacts& device, std::vector<Plan>& plans) {
+  for (const bool streams : {true, false}) offer_sizes(convolution, shape, plane_vector, streams, device, plans);
 }
 
 Refusal plan_product(const Request& request, std::vector<Plan>& plans) {

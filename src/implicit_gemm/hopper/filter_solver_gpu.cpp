@@ -84,9 +84,9 @@ Tensor written_tensor(const Problem& problem, Route route) {
   return tensor;
 }
 
-// The constants here are fitted to timings on an H100.
+// The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
-  constexpr double kSustainedClock = 1.03;  // of the peak, with the tensor cores busy
+  constexpr double kCycleScale = 1.03;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
   constexpr double kBytesPerCycle = 55.8, kTapBytesPerCycle = 46.9, kOctetBytesPerCycle = 60.5,
                    kQuadBytesPerCycle = 24.5;
@@ -115,7 +115,7 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
                                                                        : kStoreCycles);
   const double waves = double(ceil_div(tiling.tiles * splits, device.multiprocessors));
   const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store + kItemCycles);
-  const double kernel = overlapped(cycles / (kSustainedClock * device.cycles_per_us),
+  const double kernel = overlapped(cycles / (kCycleScale * device.cycles_per_us),
                                    kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
   const double finish = route == Route::kDirect
                             ? 0

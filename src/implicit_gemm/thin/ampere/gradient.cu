@@ -4,6 +4,7 @@
 // tile it loads the window tensor's patch and the plain tensor's pixels, both as units of channels. The reduction runs
 // over pixels, so fragments are read transposed. At the end each team adds up its warps' sums and writes one partial
 // filter, and a second kernel adds those in a fixed order.
+#include "gpu/overlap.cuh"
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/thin/ampere/formats.cuh"
 #include "implicit_gemm/thin/ampere/load_patch.cuh"
@@ -172,6 +173,7 @@ DEVICE void write_partial(const Sums& sums, const GradientArguments& gradient, c
 template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kMaxThreads) gradient_kernel(const __grid_constant__ GradientArguments gradient,
                                                                const T* window, const T* plain, float* partials) {
+  follow_previous_kernel();
   char* shared = shared_memory();
   const int lane = int(threadIdx.x % kWarpLanes);
   int part = int(blockIdx.x), slab = gradient.slabs.peel(part);
@@ -254,8 +256,8 @@ Plan gradient_plan(const Request& request, const GradientShape& shape) {
   const Tensor partial = problem.w.packed(Layout::kChannelsLast);
   const auto run = [gradient = gradient_arguments(shape, partial), partial, filter = problem.w, type = problem.type(),
                     math = problem.math, mirrored = shape.mirrored,
-                    grid = Grid{unsigned(shape.slabs() * shape.parts), shape.warps() * kWarpLanes,
-                                shape.shared_bytes()}](const Buffers& buffers, Context& context) {
+                    grid = Grid{unsigned(shape.slabs() * shape.parts), shape.warps() * kWarpLanes, shape.shared_bytes(),
+                                1, true}](const Buffers& buffers, Context& context) {
     auto* partials = reinterpret_cast<float*>(buffers.workspace);
     with_format(type, math, [&](auto format) {
       using Format = decltype(format);
