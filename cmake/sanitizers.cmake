@@ -1,4 +1,4 @@
-# CONVPRIM_SANITIZE and CONVPRIM_FUZZ. docs/fuzzing.md has the commands.
+# CONVPRIM_SANITIZE and CONVPRIM_FUZZ. docs/testing.md has the commands.
 if(CONVPRIM_SANITIZE)
   set(flags -fsanitize=${CONVPRIM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
