@@ -60,3 +60,14 @@ GPU_TEST("depthwise epilogues", "[direct]") {
   check_depthwise(device, 20, "n=2 size=15x18 filter=3 pad=1 bias beta=0.5 activation=relu");
   check_depthwise(device, 20, "n=2 size=100 filter=4 pad=3 after=0 float_bias activation=silu");
 }
+
+GPU_TEST("depthwise 3x3 strips from global memory", "[direct]") {
+  const Case usual = "n=3 c=20 k=20 groups=20 size=15x37 filter=3 pad=1";
+  for (const char* layout : {"layout=nchw", "layout=nhwc"})
+    for (const char* line :
+         {"alpha=0.5 beta=-2", "type=bfloat16 stride=2", "type=half pad=0x4 after=3x0", "stride=2 size=29x8 pad=0",
+          "type=bfloat16 bias beta=1 activation=relu", "type=half stride=2 float_bias activation=gelu", "size=1x1"}) {
+      INFO(usual.with(layout).with(line).text());
+      CHECK(check(device, usual.with(layout).with(line), "direct.small_window").count() > 0);
+    }
+}
