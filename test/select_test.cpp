@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "harness/generate.h"
 #include "harness/harness.h"
 #include "select/cut.h"
 
@@ -22,13 +23,16 @@ struct Shape {
 
   template <class Function, class... Budget>
   Results ask(Function function, convprimHandle_t handle, size_t limit, Budget... seconds) const {
-    Results results(4);
+    Results results(128);
     int count = 0;
     ok(function(handle, *c.pass, x, w, conv, y, limit, seconds..., int(results.size()), &count, results.data()));
     results.resize(count);
     return results;
   }
   Results rank(convprimHandle_t handle) const { return ask(convprimRankConvolutionAlgorithms, handle, SIZE_MAX); }
+  Results list(convprimHandle_t handle, size_t limit) const {
+    return ask(convprimListConvolutionKernels, handle, limit);
+  }
   Results find(convprimHandle_t handle, double seconds, size_t limit = SIZE_MAX) const {
     return ask(convprimFindConvolutionAlgorithms, handle, limit, seconds);
   }
@@ -181,4 +185,29 @@ TEST_CASE("huge problems are planned for the tuned kernels", "[select]") {
           CHECK(std::string(result.kernel).find("general") == std::string::npos);
         }
       }
+}
+
+TEST_CASE("a GPU kernel is planned in any workspace down to its least, and in no less", "[select][workspace]") {
+  const auto h100 = describe_card("h100");
+  Random random(from_environment("CONVPRIM_TEST_SEED", 1));
+  for (int64_t i = from_environment("CONVPRIM_TEST_CASES", 600); i > 0; --i) {
+    Case c = generate(Family(i % kFamilies), random, i % 2 == 0 ? kGpuMultiplyAdds : 1e11);
+    for (Storage* storage : {&c.x, &c.w, &c.y})
+      if (storage->layout == Layout::kBroadcast) *storage = kOdd;
+    const Shape shape{c};
+    for (const convprimAlgorithmResult_t& free : shape.list(h100, SIZE_MAX)) {
+      if (free.status != CONVPRIM_STATUS_SUCCESS) continue;
+      const size_t least = free.leastWorkspace;
+      INFO(free.kernel << " on '" << shape.c.text() << "' needs " << least << " to " << free.workspace);
+      REQUIRE(least <= free.workspace);
+      ok(convprimSetConvolutionKernel(shape.conv, free.kernel));
+      for (const size_t limit : {least, least + (free.workspace - least) / 3, least - (least > 0 ? 1 : 0)}) {
+        const Results limited = shape.list(h100, limit);
+        INFO("the limit is " << limit);
+        REQUIRE(limited.size() == 1);
+        CHECK(limited[0].status == (limit < least ? CONVPRIM_STATUS_WORKSPACE_TOO_SMALL : CONVPRIM_STATUS_SUCCESS));
+        if (limit < least) CHECK(limited[0].leastWorkspace == least);
+      }
+    }
+  }
 }

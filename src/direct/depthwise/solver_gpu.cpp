@@ -25,6 +25,10 @@ void run(const Problem& problem, const Program& program, const Buffers& buffers,
                      problem.w, buffers.w, buffers.epilogue);
 }
 
+size_t workspace_of(const Shape& shape, const Choice& choice, const Tensor& w) {
+  return shape.is_backward_filter() && choice.tiling.splits > 1 ? partial_sums_bytes(w, choice.tiling.splits) : 0;
+}
+
 Refusal offer(const Request& request, Core core, int strip, const char* variant, std::vector<Plan>& plans) {
   constexpr Refusal kTooLarge = "has a window too large for shared memory";
   constexpr size_t kMostSplits = 1 << 16;
@@ -33,7 +37,13 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
   if (const Refusal refusal = describe(request, core, strip, shape)) return refusal;
   const size_t most_splits =
       std::clamp<size_t>(request.workspace_limit / partial_sums_bytes(problem.w, 1), 1, kMostSplits);
-  const Choice choice = choose_tiling(shape, request.device, shape.is_backward_filter() ? int(most_splits) : INT32_MAX);
+  // A block takes only so many tiles, so backward-filter may be split even when it is asked not to be.
+  Choice choice = choose_tiling(shape, request.device, shape.is_backward_filter() ? 1 : INT32_MAX);
+  const size_t least = workspace_of(shape, choice, problem.w);
+  if (shape.is_backward_filter() && most_splits > 1) {
+    const Choice split = choose_tiling(shape, request.device, int(most_splits));
+    if (workspace_of(shape, split, problem.w) <= request.workspace_limit) choice = split;
+  }
   if (choice.microseconds == 0) return kTooLarge;
   const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
   const Box* boxes = program->job.boxes;
@@ -41,9 +51,7 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
       std::max(boxes[0].starts, boxes[1].starts) > kMostSpread)
     return kTooLarge;
 
-  Plan plan{variant, choice.microseconds};
-  if (shape.is_backward_filter() && choice.tiling.splits > 1)
-    plan.least_workspace = plan.workspace = partial_sums_bytes(problem.w, choice.tiling.splits);
+  Plan plan{variant, choice.microseconds, std::max(least, workspace_of(shape, choice, problem.w)), least};
   plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };
   plans.push_back(std::move(plan));
   return nullptr;

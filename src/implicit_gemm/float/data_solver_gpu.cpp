@@ -297,10 +297,7 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
       plan.shape = shape;
       const std::optional<double> segments = fit_patch(plan, forward, request.device);
       if (!segments) continue;
-      const Candidate candidate = schedule(plan, *segments, forward, request);
-      if (std::isinf(candidate.microseconds)) continue;
-      if (!best || candidate.microseconds < best->microseconds || best->workspace > request.workspace_limit)
-        best = candidate;
+      keep_better(best, schedule(plan, *segments, forward, request), request.workspace_limit);
     }
     if (!best) continue;
     plans.push_back(

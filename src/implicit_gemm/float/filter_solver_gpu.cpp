@@ -196,9 +196,7 @@ Refusal plan_filter_pass(const Request& request, std::vector<Plan>& plans) {
       const std::optional<double> requests = fit_patches(candidate, request);
       if (!requests) continue;
       schedule(candidate, *requests, request);
-      if (std::isinf(candidate.microseconds)) continue;
-      if (!best || candidate.microseconds < best->microseconds || best->workspace > request.workspace_limit)
-        best = candidate;
+      keep_better(best, candidate, request.workspace_limit);
     }
     if (!best) continue;
     plans.push_back({kFilterShapes[shape].name(), best->microseconds, best->workspace, best->least_workspace,
