@@ -231,7 +231,25 @@ DEVICE void multiply_as(Sums& d, const DataParameters& parameters, const Reducti
   multiply<T, false, false>(d, parameters, reduction, pipeline);
 }
 
-// For a channels-last output with no epilogue: short chunks go through a ring of buffers to the copy engine.
+// An epilogue with no residual and no smooth activation, in the registers.
+template <int kBlocks, int kCount>
+DEVICE void finish_sums(float (&d)[kBlocks][kCount], const Destination& destination, int first_row, int end_row) {
+  const Epilogue<float>& epilogue = destination.epilogue;
+  if (epilogue.only_scales() && epilogue.alpha == 1) return;
+  float biases[kBlocks][2];
+#pragma unroll
+  for (int m = 0; m < kBlocks; ++m) load_biases(biases[m], destination, first_row + m * kBlock, end_row);
+#pragma unroll
+  for (int m = 0; m < kBlocks; ++m)
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) d[m][i] = epilogue.alpha * d[m][i] + biases[m][i / 2 % 2];
+  if (epilogue.activation.mode == ActivationMode::kIdentity) return;
+  const Ramp ramp(epilogue.activation);
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i) ramp.apply(d[i / kCount][i % kCount]);
+}
+
+// For a channels-last output: short chunks go through a ring of buffers to the copy engine.
 template <int kBlocks, int kCount>
 DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
                          int first_filter, uint32_t staging, int& buffer, int group) {
@@ -351,6 +369,7 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
     }
 
     if (parameters.stores_by_map) {
+      finish_sums(d, parameters.destination, first_filter, group_start + parameters.group_filters);
       store_by_map(d, parameters, work.pixel_tile, first_filter, shared_address(staging), buffer, group);
     } else {
       store.run(d, first_filter);

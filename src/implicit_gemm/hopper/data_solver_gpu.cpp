@@ -334,8 +334,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   }
   parameters.filter_map =
       filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
-  parameters.stores_by_map =
-      can_store_by_map(convolution, tiling.shape) && epilogue.only_scales() && epilogue.alpha == 1;
+  parameters.stores_by_map = can_store_by_map(convolution, tiling.shape) && epilogue.residual == nullptr &&
+                             epilogue.activation.is_piecewise_linear();
   parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
   parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
   if (parameters.stores_by_map) {

@@ -4,6 +4,7 @@
 // output's contiguous axis: stmatrix transposes if that is the rows. The residual comes in by the same way.
 #pragma once
 #include "gpu/ampere/mma.cuh"
+#include "gpu/ampere/ramp.cuh"
 #include "gpu/hopper/barriers.cuh"
 #include "implicit_gemm/hopper/transfers.h"
 
@@ -48,6 +49,16 @@ DEVICE void store_fragment(uint32_t address, bool transposed, DataType type, con
     CONVPRIM_STORE_MATRICES("");
   }
 #undef CONVPRIM_STORE_MATRICES
+}
+
+// Of the two rows that this thread has of the 64 from first_row.
+DEVICE void load_biases(float (&bias)[2], const Destination& destination, int first_row, int end_row) {
+  const Epilogue<float>& epilogue = destination.epilogue;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = min(first_row + int(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * half, end_row - 1);
+    bias[half] = destination.type == DataType::kHalf ? epilogue.bias_of<Half>(row) : epilogue.bias_of<Bfloat16>(row);
+  }
 }
 
 // kFuses is false where there is never a bias or an activation.
@@ -210,13 +221,7 @@ class ChunkStore {
     const Epilogue<float>& epilogue = destination_.epilogue;
     const DataType type = destination_.type;
     float bias[2] = {};
-    if constexpr (kFuses) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = min(first_row + int(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * half, end_row_ - 1);
-        bias[half] = type == DataType::kHalf ? epilogue.bias_of<Half>(row) : epilogue.bias_of<Bfloat16>(row);
-      }
-    }
+    if constexpr (kFuses) load_biases(bias, destination_, first_row, end_row_);
     if (epilogue.residual != nullptr) {
       sync_threads(barrier_);
       transfer<false>(first_row, first_column);
@@ -244,17 +249,9 @@ class ChunkStore {
   static DEVICE void activate(float (&values)[kValues], const Activation<float>& activation) {
     if (activation.mode == ActivationMode::kIdentity) return;
     if (activation.is_piecewise_linear()) {
-      // As a slope and two bounds it takes four instructions and no registers.
-      const float slope = activation.mode == ActivationMode::kLeakyRelu ? activation.parameter : 1;
-      const float floor = activation.mode == ActivationMode::kLeakyRelu ? -INFINITY : 0;
-      const float ceiling = activation.mode == ActivationMode::kClippedRelu ? activation.parameter : INFINITY;
+      const Ramp ramp(activation);
 #pragma unroll
-      for (float& value : values) {
-        asm("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;"
-            "min.NaN.f32 %0, %0, %3; }"
-            : "+f"(value)
-            : "f"(slope), "f"(floor), "f"(ceiling));
-      }
+      for (float& value : values) ramp.apply(value);
       return;
     }
     // The values rotate past two copies of the long functions.

@@ -5,7 +5,9 @@
 // memory cannot take the stores as they come: a tile's last columns stay in the buffer, to leave during the next main
 // loop.
 #pragma once
+#include "gpu/ampere/ramp.cuh"
 #include "implicit_gemm/float/hopper/products.cuh"
+#include "transform/pack.cuh"
 
 namespace convprim::float_gemm {
 
@@ -34,19 +36,20 @@ class Store {
   // The output has `columns` columns from the tile's first on. locate(m, row) gives the RowTarget of a row of the
   // warpgroup's block m. If `defers`, the caller must drain the rest.
   template <class Locate>
-  DEVICE void put(const typename C::Sums& sums, const Epilogue<float>& epilogue, int columns, int first_channel,
-                  bool defers, Locate locate) {
+  DEVICE void put(typename C::Sums& sums, const Epilogue<float>& epilogue, int columns, int first_channel, bool defers,
+                  Locate locate) {
     const int thread = int(settled(threadIdx.x % 128)), barrier = 1 + warp_ / 4;
     const bool lanes_down = layout_.order == StoreOrder::kRows;
     const int row = runs_down() ? thread % 16 * 4 : lanes_down ? thread % 64 : thread / 2;
     const int column = runs_down() ? thread / 16 : (lanes_down ? thread / 64 : thread % 2) * kVectorFloats;
     const uint32_t buffer = shared_ + layout_.offset + warp_ / 4 * layout_.rounds * kRoundBytes;
     const uint32_t own = buffer + thread % 4 * 2 * kPitchBytes + (thread / 32 * 16 + thread % 32 / 4) * 4;
-    const bool only_scales = epilogue.only_scales();
+    const bool leaves_rest = epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear();
     columns = min(columns, C::kColumns);
     if (defers) drain();
 #pragma unroll
     for (int m = 0; m < C::kBlocks; ++m) {
+      finish(sums[m], epilogue, first_channel, thread % 4 * 2, columns, !leaves_rest);
       const RowTarget target = locate(m, row);
       offset_ = target.offset + column * layout_.column_stride, columns_ = target.exists ? columns - column : 0;
       if (epilogue.residual != nullptr) prefetch(static_cast<const float*>(epilogue.residual));
@@ -54,19 +57,13 @@ class Store {
 #pragma unroll 1
       for (int first = 0, end = layout_.first_rounds; first < kRounds; first = end, end += layout_.rounds) {
         sync_threads(barrier);  // the batch before has been read
-        deposit(sums[m], epilogue.alpha, own - first * kRoundBytes, first, end);
+        deposit(sums[m], own - first * kRoundBytes, first, end);
         sync_threads(barrier);
         from_ = buffer + column * kPitchBytes + row * 4, runs_ = (end - first) * kRoundColumns / kRunColumns;
-        if (only_scales) {
-          if (!defers || m + 1 < C::kBlocks || end < kRounds) drain();
-          continue;
-        }
-#pragma unroll 1
-        while (runs_ > 0) {
-          Run values;
-          read(values);
-          finish(values, epilogue, first_channel + columns - columns_);
-          write(values);
+        if (leaves_rest) {
+          drain_through(epilogue);
+        } else if (!defers || m + 1 < C::kBlocks || end < kRounds) {
+          drain();
         }
       }
     }
@@ -77,8 +74,30 @@ class Store {
   using Run = float[kVectorFloats];
 
   DEVICE bool runs_down() const { return layout_.order == StoreOrder::kRowVectors; }
+  DEVICE bool has_vectors() const { return runs_down() || layout_.order == StoreOrder::kColumnVectors; }
 
-  DEVICE static void deposit(const float (&sums)[C::kCount], float alpha, uint32_t to, int first, int end) {
+  // The bias, and then a piecewise linear activation if `activates`. The thread's columns start at `own_column`.
+  DEVICE static void finish(float (&sums)[C::kCount], const Epilogue<float>& epilogue, int first_channel,
+                            int own_column, int columns, bool activates) {
+    if (epilogue.bias != nullptr) {
+      const float* const bias = static_cast<const float*>(epilogue.bias) + first_channel * epilogue.bias_stride;
+#pragma unroll
+      for (int pair = 0; pair < C::kCount / 2; ++pair) {
+        const int i = pair / 2 * 4 + pair % 2, column = pair / 2 * 8 + pair % 2 + own_column;
+        const float value = __ldg(bias + min(column, columns - 1) * epilogue.bias_stride);
+        sums[i] = epilogue.alpha * sums[i] + value, sums[i + 2] = epilogue.alpha * sums[i + 2] + value;
+      }
+    } else if (epilogue.alpha != 1) {
+#pragma unroll
+      for (float& sum : sums) sum *= epilogue.alpha;
+    }
+    if (!activates || epilogue.activation.mode == ActivationMode::kIdentity) return;
+    const Ramp ramp(epilogue.activation);
+#pragma unroll
+    for (float& sum : sums) ramp.apply(sum);
+  }
+
+  DEVICE static void deposit(const float (&sums)[C::kCount], uint32_t to, int first, int end) {
     constexpr int kEach = kRoundColumns / 2;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
@@ -86,7 +105,7 @@ class Store {
 #pragma unroll
       for (int i = round * kEach; i < (round + 1) * kEach; ++i)
         asm volatile("st.shared.f32 [%0], %1;" ::"r"(to + (i / 4 * 8 + i % 2) * kPitchBytes + i / 2 % 2 * 32),
-                     "f"(alpha * sums[i])
+                     "f"(sums[i])
                      : "memory");
     }
   }
@@ -112,7 +131,7 @@ class Store {
   // Moves on to the next run too.
   DEVICE void write(const Run& values) {
     float* const to = output_ + offset_;
-    if (runs_down() || layout_.order == StoreOrder::kColumnVectors) {
+    if (has_vectors()) {
       if (columns_ > 0) *reinterpret_cast<float4*>(to) = {values[0], values[1], values[2], values[3]};
     } else {
 #pragma unroll
@@ -123,28 +142,46 @@ class Store {
     columns_ -= kRunColumns, --runs_;
   }
 
-  // All of the epilogue but alpha.
-  DEVICE void finish(Run& values, const Epilogue<float>& epilogue, int channel) const {
-    const float* const residual = static_cast<const float*>(epilogue.residual) + offset_;
-    const float* const bias = static_cast<const float*>(epilogue.bias) + channel * epilogue.bias_stride;
+  // The residual under the run that lies `ahead` of the next.
+  DEVICE void load_residual(Run& values, const float* residual, int ahead) const {
+    const float* const from = residual + (offset_ + ahead * kRunColumns * layout_.column_stride);
+    const int columns = residual != nullptr && ahead < runs_ ? columns_ - ahead * kRunColumns : 0;
+    if (has_vectors()) {
+      const auto pack = gpu::Pack<float>::load_if(columns > 0, from);
 #pragma unroll
-    for (int i = 0; i < kVectorFloats; ++i) {
-      const int column = runs_down() ? 0 : i;
-      if (column >= columns_) continue;
-      if (epilogue.residual != nullptr)
-        values[i] += epilogue.beta * residual[runs_down() ? i : i * layout_.column_stride];
-      if (epilogue.bias != nullptr) values[i] += bias[column * epilogue.bias_stride];
-    }
-    if (epilogue.activation.is_piecewise_linear()) {
+      for (int i = 0; i < kVectorFloats; ++i) values[i] = pack[i];
+    } else {
 #pragma unroll
-      for (float& value : values) value = epilogue.activation.piecewise_linear(value);
-      return;
+      for (int i = 0; i < kVectorFloats; ++i) values[i] = i < columns ? from[i * layout_.column_stride] : 0;
     }
-    // The others are too long to unroll, so the values take turns in one register.
+  }
+
+  // Writes all the runs in the buffer, with the residual and the activation. The residual is loaded several runs at a
+  // time, and the values of smooth functions, which are too long to unroll, take turns in one register.
+  DEVICE void drain_through(const Epilogue<float>& epilogue) {
+    constexpr int kBatch = 4;
+    const Ramp ramp(epilogue.activation);
+    while (runs_ > 0) {
+      Run residuals[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) load_residual(residuals[i], static_cast<const float*>(epilogue.residual), i);
 #pragma unroll 1
-    for (int turn = 0; turn < kVectorFloats; ++turn) {
-      const float result = epilogue.activation.smooth(values[0]);
-      values[0] = values[1], values[1] = values[2], values[2] = values[3], values[3] = result;
+      for (int batch = min(runs_, kBatch); batch > 0; --batch) {
+        Run values;
+        read(values);
+#pragma unroll
+        for (int i = 0; i < kVectorFloats; ++i) {
+          ramp.apply(values[i] += epilogue.beta * residuals[0][i]);
+#pragma unroll
+          for (int later = 1; later < kBatch; ++later) residuals[later - 1][i] = residuals[later][i];
+        }
+#pragma unroll 1
+        for (int turn = epilogue.activation.is_piecewise_linear() ? 0 : kVectorFloats; turn > 0; --turn) {
+          const float result = epilogue.activation.smooth(values[0]);
+          values[0] = values[1], values[1] = values[2], values[2] = values[3], values[3] = result;
+        }
+        write(values);
+      }
     }
   }
 

@@ -4,6 +4,7 @@
 // each warp takes pieces of 64 rows by one strip. ldmatrix gathers Dm's fragments from the patch. The filter's come
 // through L1 from the workspace, where a first kernel has put them in order. Sums go from registers to the output.
 // Nothing is double-buffered: several blocks share a multiprocessor, and one's loads run under another's products.
+#include "gpu/ampere/ramp.cuh"
 #include "gpu/overlap.cuh"
 #include "implicit_gemm/thin/ampere/formats.cuh"
 #include "implicit_gemm/thin/ampere/store_piece.cuh"
@@ -122,23 +123,30 @@ DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 1
   }
 }
 
-// Whether the epilogue has a part that only the staged store applies.
-HOST_DEVICE bool needs_staging(const Epilogue<float>& epilogue) {
-  return epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear();
-}
-
-DEVICE void apply_epilogue(PieceSums& sums, const Epilogue<float>& epilogue, const float* biases) {
-  if (epilogue.alpha == 1 && epilogue.only_scales()) return;
-  const Activation<float> activation = needs_staging(epilogue) ? Activation<float>{} : epilogue.activation;
+// A staged store takes over a residual, and a smooth activation, which is too long to unroll.
+template <class T>
+DEVICE void finish_piece(PieceSums& sums, const PieceStore<T>& store, float* stage, const Epilogue<float>& epilogue,
+                         const float* biases) {
+  const bool staged = store.arguments.store == Store::kStaged;
+  const bool leaves_rest = staged && (epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear());
+  if (epilogue.alpha != 1 || epilogue.bias != nullptr) {
 #pragma unroll
-  for (int j = 0; j < kMaxStripTiles; ++j) {
-    const float2 bias = __ldg(reinterpret_cast<const float2*>(biases + j * kTileColumns));
+    for (int j = 0; j < kMaxStripTiles; ++j) {
+      const float2 bias = __ldg(reinterpret_cast<const float2*>(biases + j * kTileColumns));
 #pragma unroll
-    for (int i = 0; i < kWarpRows / 4; ++i) {
-      float& sum = sums[i / 4][j][i % 4];
-      sum = activation.piecewise_linear(epilogue.alpha * sum + (i % 2 == 0 ? bias.x : bias.y));
+      for (int i = 0; i < kWarpRows / 4; ++i)
+        sums[i / 4][j][i % 4] = epilogue.alpha * sums[i / 4][j][i % 4] + (i % 2 == 0 ? bias.x : bias.y);
     }
   }
+  if (!staged && epilogue.residual != nullptr) store.add_residual(sums, epilogue);
+  if (!leaves_rest && epilogue.activation.mode != ActivationMode::kIdentity) {
+    const Ramp ramp(epilogue.activation);
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 4 * kMaxStripTiles; ++i)
+      ramp.apply(sums[i / 4 / kMaxStripTiles][i / 4 % kMaxStripTiles][i % 4]);
+  }
+  if (staged) return store.staged(sums, stage, leaves_rest ? &epilogue : nullptr);
+  store.direct(sums);
 }
 
 template <class Format, class T = typename Format::Element>
@@ -191,18 +199,9 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (gather.store == Store::kStaged && gather.pieces == warps) __syncthreads();  // the stage overlays the patch
     if (strip >= gather.strips) continue;
 
-    apply_epilogue(sums, epilogue, tables.biases + strip * kStripColumns + lane % 4 * 2);
-    const PieceStore<T> store{gather, rows, tables.columns + strip * kStripColumns, output, lane};
-    if (gather.store == Store::kStaged) {
-      auto* stage = reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes);
-      store.staged(sums, stage, needs_staging(epilogue) ? &epilogue : nullptr);
-    } else if (gather.store == Store::kPixels) {
-      store.pixel_runs(sums);
-    } else if (sizeof(T) == 4 || gather.store_run == 4) {
-      store.template channel_runs<4>(sums);
-    } else {
-      store.template channel_runs<kUnitBytes / sizeof(T)>(sums);
-    }
+    finish_piece(sums, PieceStore<T>{gather, rows, tables.columns + strip * kStripColumns, output, lane},
+                 reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes), epilogue,
+                 tables.biases + strip * kStripColumns + lane % 4 * 2);
   }
 }
 
@@ -267,7 +266,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
                     forward = problem.pass == Pass::kForward](const Buffers& buffers, Context& context) {
     const Epilogue<float> epilogue = buffers.epilogue.as<float>();
     GatherArguments gather = planned;
-    if (needs_staging(epilogue)) gather.store = Store::kStaged;
+    if (!epilogue.activation.is_piecewise_linear()) gather.store = Store::kStaged;
     const GatherTables tables{reinterpret_cast<uint2*>(buffers.workspace + fragments),
                               reinterpret_cast<int*>(buffers.workspace + unit_bytes),
                               reinterpret_cast<ColumnEntry*>(buffers.workspace + columns),

@@ -4,9 +4,11 @@
 #include "gpu/ampere/mma.cuh"
 #include "implicit_gemm/thin/ampere/gather_arguments.h"
 #include "implicit_gemm/thin/ampere/load_patch.cuh"
+#include "transform/pack.cuh"
 
 namespace convprim::thin {
 
+using gpu::Pack;
 using PieceSums = float[kWarpRows / 16][kMaxStripTiles][4];
 
 // Which row of a piece is row `row` of its `matrix`th eight. For Store::kPixels a thread holds runs of four, in an
@@ -39,34 +41,25 @@ struct PieceStore {
     return bit_cast<ColumnEntry>(__ldg(reinterpret_cast<const uint2*>(columns + place)));
   }
 
-  template <int kRun>
-  DEVICE void channel_runs(const PieceSums& sums) const {
-    constexpr int kRunTiles = kRun / 2;
-    using Vector = Words<uint32_t, kRun * sizeof(T) / 4>;
+  // These two call visit(exists, offset, sum) for each run of neighbouring outputs that this thread holds, where sum(i)
+  // is a reference to the run's ith sum.
+  template <int kRun, class Visit>
+  DEVICE void for_each_channel_run(PieceSums& sums, Visit visit) const {
 #pragma unroll
-    for (int tile = 0; tile < kMaxStripTiles; tile += kRunTiles) {
+    for (int tile = 0; tile < kMaxStripTiles; tile += kRun / 2) {
       if (tile >= arguments.strip_tiles) break;
       const ColumnEntry first = column(tile * kTileColumns + lane % 4 * 2);
 #pragma unroll
       for (int matrix = 0; matrix < kWarpRows / 8; ++matrix) {
         const RowEntry row = rows[8 * matrix + lane / 4];
-        Vector vector;
-#pragma unroll
-        for (int i = 0; i < kRunTiles; ++i) {
-          const float* pair = &sums[matrix / 2][tile + i][matrix % 2 * 2];
-          if constexpr (sizeof(T) == 2) {
-            vector.at[i] = pack_pair<T>(pair[0], pair[1]);
-          } else {
-            vector.at[2 * i] = __float_as_uint(pair[0]), vector.at[2 * i + 1] = __float_as_uint(pair[1]);
-          }
-        }
-        if (exists(row, first)) *reinterpret_cast<Vector*>(output + (row.offset + first.offset)) = vector;
+        visit(exists(row, first), row.offset + first.offset,
+              [&](int i) -> float& { return sums[matrix / 2][tile + i / 2][matrix % 2 * 2 + i % 2]; });
       }
     }
   }
 
-  DEVICE void pixel_runs(const PieceSums& sums) const {
-    const int order = lane / 8;  // pixel p of a run is the thread's row p ^ order
+  template <class Visit>
+  DEVICE void for_each_pixel_run(PieceSums& sums, Visit visit) const {
     const RowEntry firsts[2] = {rows[lane & ~3], rows[32 + (lane & ~3)]};
 #pragma unroll
     for (int place = 0; place < 2 * kMaxStripTiles; ++place) {
@@ -74,49 +67,82 @@ struct PieceStore {
       if (tile >= arguments.strip_tiles) break;
       const ColumnEntry channel = column(tile * kTileColumns + lane % 4 * 2 + odd);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float(&low)[4] = sums[2 * half][tile], (&high)[4] = sums[2 * half + 1][tile];
-        T* to = output + (firsts[half].offset + channel.offset);
-        if constexpr (sizeof(T) == 2) {
-          const uint32_t a = pack_pair<T>(low[odd], low[2 + odd]), b = pack_pair<T>(high[odd], high[2 + odd]);
-          const uint2 run{__byte_perm(a, b, 0x3210 ^ order * 0x2222), __byte_perm(a, b, 0x7654 ^ order * 0x2222)};
-          if (exists(firsts[half], channel)) *reinterpret_cast<uint2*>(to) = run;
-        } else {
-          float4 run{low[odd], low[2 + odd], high[odd], high[2 + odd]};
-          if (order & 1) run = {run.y, run.x, run.w, run.z};
-          if (order & 2) run = {run.z, run.w, run.x, run.y};
-          if (exists(firsts[half], channel)) *reinterpret_cast<float4*>(to) = run;
-        }
-      }
+      for (int half = 0; half < 2; ++half)
+        visit(exists(firsts[half], channel), firsts[half].offset + channel.offset,
+              [&](int i) -> float& { return sums[2 * half + i / 2][tile][i % 2 * 2 + odd]; });
     }
   }
 
-  // `finish` turns a staged value and its offset into the output.
-  template <int kUnroll, class Finish>
-  DEVICE void write_stage(const float* stage, const RowEntry* half_rows, int row_pitch, int column_pitch,
-                          Finish finish) const {
+  // Pixel p of a run is the thread's sum p ^ order, so this is its own inverse.
+  DEVICE Pack<T, 4> reordered(Pack<T, 4> pack) const {
+    const int order = lane / 8;
+    if constexpr (sizeof(T) == 2) {
+      const auto [a, b] = bit_cast<uint2>(pack);
+      return bit_cast<Pack<T, 4>>(
+          uint2{__byte_perm(a, b, 0x3210 ^ order * 0x2222), __byte_perm(a, b, 0x7654 ^ order * 0x2222)});
+    } else {
+      if (order & 1) pack = {pack[1], pack[0], pack[3], pack[2]};
+      if (order & 2) pack = {pack[2], pack[3], pack[0], pack[1]};
+      return pack;
+    }
+  }
+
+  // Calls visit(exists, offset, sum, reorder, run) for the runs of a direct store. `reorder` takes a Pack from the
+  // order of the sums to that of memory or back, and `run` is an empty one.
+  template <class Visit>
+  DEVICE void for_each_run(PieceSums& sums, Visit visit) const {
+    auto with = [&](auto reorder, auto run) {
+      return [=](bool present, int offset, auto sum) { visit(present, offset, sum, reorder, run); };
+    };
+    auto same = [](auto pack) { return pack; };
+    if (arguments.store == Store::kPixels) {
+      for_each_pixel_run(sums, with([this](Pack<T, 4> pack) { return reordered(pack); }, Pack<T, 4>{}));
+    } else if (sizeof(T) == 4 || arguments.store_run == 4) {
+      for_each_channel_run<4>(sums, with(same, Pack<T, 4>{}));
+    } else {
+      for_each_channel_run<gpu::kPackLanes<T>>(sums, with(same, Pack<T>{}));
+    }
+  }
+
+  DEVICE void add_residual(PieceSums& sums, const Epilogue<float>& epilogue) const {
+    for_each_run(sums, [&](bool present, int offset, auto sum, auto reorder, auto run) {
+      run = reorder(run.load_if(present, static_cast<const T*>(epilogue.residual) + offset));
+#pragma unroll
+      for (int i = 0; i < int(std::size(run.lanes)); ++i) sum(i) += epilogue.beta * run[i];
+    });
+  }
+
+  DEVICE void direct(PieceSums& sums) const {
+    for_each_run(sums, [&](bool present, int offset, auto sum, auto reorder, auto run) {
+      float values[sizeof(run) / sizeof(T)];
+#pragma unroll
+      for (int i = 0; i < int(std::size(values)); ++i) values[i] = sum(i);
+      run = reorder(run.rounded(values));
+      if (present) run.store(output + offset);
+    });
+  }
+
+  // Calls visit(exists, offset, value) for the staged values.
+  template <int kUnroll, class Visit>
+  DEVICE void for_each_staged(float* stage, const RowEntry* half_rows, int row_pitch, int column_pitch,
+                              Visit visit) const {
     const int bits = arguments.column_lane_bits, row_lanes = kWarpLanes >> bits;
     const int width = arguments.strip_tiles * kTileColumns;
+    auto at = [&](RowEntry entry, ColumnEntry other, int row, int place) {
+      visit(exists(entry, other), entry.offset + other.offset, stage[row * row_pitch + place * column_pitch]);
+    };
     if (bits >= 3) {
       for (int place = lane & ((1 << bits) - 1); place < width; place += 1 << bits) {
         const ColumnEntry entry = column(place);
 #pragma unroll kUnroll
-        for (int row = lane >> bits; row < kWarpLanes; row += row_lanes) {
-          const int offset = half_rows[row].offset + entry.offset;
-          const float value = stage[row * row_pitch + place * column_pitch];
-          if (exists(half_rows[row], entry)) output[offset] = finish(value, offset);
-        }
+        for (int row = lane >> bits; row < kWarpLanes; row += row_lanes) at(half_rows[row], entry, row, place);
       }
     } else {
       for (int row = lane >> bits; row < kWarpLanes; row += row_lanes) {
         const RowEntry entry = half_rows[row];
 #pragma unroll kUnroll
-        for (int place = lane & ((1 << bits) - 1); place < width; place += 1 << bits) {
-          const ColumnEntry other = column(place);
-          const int offset = entry.offset + other.offset;
-          const float value = stage[row * row_pitch + place * column_pitch];
-          if (exists(entry, other)) output[offset] = finish(value, offset);
-        }
+        for (int place = lane & ((1 << bits) - 1); place < width; place += 1 << bits)
+          at(entry, column(place), row, place);
       }
     }
   }
@@ -138,14 +164,19 @@ struct PieceStore {
         }
       }
       __syncwarp();
-      if (rest == nullptr) {
-        write_stage<4>(stage, rows + 32 * half, row_pitch, column_pitch, [](float value, int) { return T(value); });
-      } else {
-        write_stage<1>(stage, rows + 32 * half, row_pitch, column_pitch, [&](float value, int offset) {
-          if (rest->residual != nullptr) value += rest->beta * float(static_cast<const T*>(rest->residual)[offset]);
-          return T(rest->activation(value));
+      const RowEntry* half_rows = rows + 32 * half;
+      if (rest != nullptr && rest->residual != nullptr) {
+        for_each_staged<4>(stage, half_rows, row_pitch, column_pitch, [&](bool present, int offset, float& value) {
+          value += rest->beta * Pack<T, 1>::load_if(present, static_cast<const T*>(rest->residual) + offset)[0];
         });
       }
+      if (rest != nullptr && rest->activation.mode != ActivationMode::kIdentity) {
+        for_each_staged<1>(stage, half_rows, row_pitch, column_pitch,
+                           [&](bool, int, float& value) { value = rest->activation(value); });
+      }
+      for_each_staged<4>(stage, half_rows, row_pitch, column_pitch, [&](bool present, int offset, float value) {
+        if (present) output[offset] = T(value);
+      });
       __syncwarp();
     }
   }

@@ -1,0 +1,27 @@
+// A piecewise linear activation as a slope and two bounds, which takes four instructions and no registers.
+#pragma once
+#include "core/activation.h"
+
+namespace convprim {
+
+class Ramp {
+ public:
+  DEVICE explicit Ramp(const Activation<float>& activation)
+      : slope_(activation.mode == ActivationMode::kLeakyRelu ? activation.parameter : 1),
+        floor_(activation.mode == ActivationMode::kRelu || activation.mode == ActivationMode::kClippedRelu ? 0
+                                                                                                           : -INFINITY),
+        ceiling_(activation.mode == ActivationMode::kClippedRelu ? activation.parameter : INFINITY) {}
+
+  // A smooth activation counts as the identity.
+  DEVICE void apply(float& value) const {
+    asm("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;"
+        "min.NaN.f32 %0, %0, %3; }"
+        : "+f"(value)
+        : "f"(slope_), "f"(floor_), "f"(ceiling_));
+  }
+
+ private:
+  float slope_, floor_, ceiling_;
+};
+
+}  // namespace convprim
