@@ -21,7 +21,12 @@ Query fused_query(convprimTensorDescriptor_t x, convprimTensorDescriptor_t w, co
     require_dims(fusion.residual, "z", unpooled, "the convolution gives");
     require_type(fusion.residual, "z", *x, "x");
   }
-  if (!fusion.pooling.is_set()) return checked_query(Pass::kForward, x, w, conv, &y, algorithm);
+  auto query_into = [&](const TensorDescriptor& output) {
+    Query query = checked_query(Pass::kForward, x, w, conv, &output, algorithm);
+    query.has_epilogue = fusion.bias.is_set() || fusion.residual.is_set() || fusion.activation.is_set();
+    return query;
+  };
+  if (!fusion.pooling.is_set()) return query_into(y);
 
   // No descriptor has vouched for the size of this tensor.
   double elements = 1;
@@ -34,7 +39,7 @@ Query fused_query(convprimTensorDescriptor_t x, convprimTensorDescriptor_t w, co
   require_type(y, "y", *x, "x");
   unpooled.tensor =
       fusion.residual.is_set() ? fusion.residual.tensor : unpooled.tensor.packed(y.tensor.nearest_layout());
-  Query query = checked_query(Pass::kForward, x, w, conv, &unpooled, algorithm);
+  Query query = query_into(unpooled);
   query.pooling = FusedPooling{pooling, y.tensor};
   return query;
 }

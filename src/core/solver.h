@@ -54,7 +54,8 @@ struct Plan {
   double microseconds = 0;
   size_t workspace = 0, least_workspace = 0;
   std::function<void(const Buffers&, Context&)> run;  // owns a copy of all it needs
-  bool loads_library = false;  // cuBLAS or cuFFT, whose first call takes long: such a plan loses a near tie
+  bool loads_library = false;        // cuBLAS or cuFFT, whose first call takes long: such a plan loses a near tie
+  double epilogue_microseconds = 0;  // more for a fused call, where the kernel has no epilogue of its own
 
   // Where the request prepares its filter, a solver that repacks, splits or transforms it may do that here, once.
   // `prepare` reads Buffers::w, may use the workspace, and writes `prepared_bytes` at an address aligned to

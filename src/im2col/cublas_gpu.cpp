@@ -145,7 +145,7 @@ class Run {
   bool writes_output_;
 };
 
-double microseconds(const Request& request, const Chunks& chunks) {
+double microseconds(const Request& request, const Chunks& chunks, bool has_epilogue) {
   constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
   constexpr double kMultiplyMicroseconds = 3.69, kCopyMicroseconds = 8.33, kMemoryShare = 1.04, kCopyEfficiency = 0.555,
                    kRateEfficiency = 0.665;
@@ -181,7 +181,8 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const double operations = 2 * groups * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileColumns) *
                             padded(chunks.depth, kTileDepth);
   const double data = groups * rows * depth * size, filter = groups * columns * depth * size;
-  const bool writes_output = chunks.in_place.output && chunks.depth.range(0).length == chunks.depth.size;
+  const bool writes_output =
+      !has_epilogue && chunks.in_place.output && chunks.depth.range(0).length == chunks.depth.size;
   const double slices = std::ceil(depth / double(std::max<int64_t>(chunks.depth.range(0).length, 1)));
   const double sums = groups * rows * columns * (writes_output ? size : std::max(size, 4.0) * slices);
   const double copied = (chunks.in_place.data ? 0 : data * count(chunks.columns)) +
@@ -215,7 +216,9 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const size_t room = std::max(chosen.second, least_room);
 
   Plan& plan = plans.emplace_back();
-  plan.microseconds = double(products.count()) * microseconds(request, chosen.first);
+  plan.microseconds = double(products.count()) * microseconds(request, chosen.first, false);
+  if (problem.pass == Pass::kForward)
+    plan.epilogue_microseconds = microseconds(request, chosen.first, true) - plan.microseconds;
   plan.workspace = kCublasWorkspaceBytes + room, plan.least_workspace = kCublasWorkspaceBytes + least_room;
   plan.loads_library = true;
   plan.run = [=](const Buffers& buffers, Context& context) {

@@ -58,7 +58,8 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device) {
     }
     const Correction corrected = correction_for(solver);
     for (Plan& plan : plans) {
-      plan.microseconds = corrected(query.problem.pass, plan.microseconds);
+      plan.microseconds =
+          corrected(query.problem.pass, plan.microseconds + (query.has_epilogue ? plan.epilogue_microseconds : 0));
       const bool fits = plan.workspace <= request.workspace_limit;
       plan.workspace = callers_bytes(plan.workspace), plan.least_workspace = callers_bytes(plan.least_workspace);
       candidates.push_back(
