@@ -25,6 +25,12 @@ struct Pack {
   T lanes[kLanes];
 
   DEVICE static Pack load(const T* from) { return bit_cast<Pack>(Bits(*reinterpret_cast<const Bits*>(from))); }
+  // Zeros unless `exists`. Choosing between whole words keeps the lanes packed.
+  DEVICE static Pack load_if(bool exists, const T* from) {
+    Bits bits{};
+    if (exists) bits = *reinterpret_cast<const Bits*>(from);
+    return bit_cast<Pack>(bits);
+  }
   DEVICE void store(T* to) const { *reinterpret_cast<Bits*>(to) = bit_cast<Bits>(*this); }
   DEVICE Accumulator<T> operator[](int lane) const { return Accumulator<T>(lanes[lane]); }
 

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
 #pragma unroll
     for (int s = 0; s < kSide; ++s) {
       const bool inside = unsigned(top + i) < unsigned(job.in.height) && unsigned(left + s) < unsigned(job.in.width);
-      const Lanes value = inside ? Lanes::load(in + int64_t(s) * job.in.w) : Lanes{};
+      const Lanes value = Lanes::load_if(inside, in + int64_t(s) * job.in.w);
 #pragma unroll
       for (int item = 0; item < kStrip * kLanes; ++item) {
         const int row = item / kLanes, lane = item % kLanes, r = i - row * kStride;
@@ -129,11 +129,13 @@ bool has_packs(const Tensor& tensor, int alignment) {
 }
 
 double estimate(const Problem& problem, const DeviceFacts& device, const Job& job, int lanes, int stride) {
-  // Cycles of a multiprocessor for a warp: to start, for each load, and for each product.
-  constexpr double kWarpCycles = 40, kLoadCycles = 1.5, kProductCycles = 0.5;
+  // Cycles of a multiprocessor for a warp: to start, for each load, for each 16-bit element that it widens, and for
+  // each product.
+  constexpr double kWarpCycles = 40, kLoadCycles = 1.5, kWidenCycles = 2.5, kProductCycles = 0.5;
   constexpr double kMemoryShare = 1.08, kOverlap = 0.15, kStartMicroseconds = 2.5;
   const int loads = ((kStrip - 1) * stride + kSide) * kSide;
-  const double warp = kWarpCycles + loads * kLoadCycles + kStrip * kTaps * lanes * kProductCycles;
+  const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
+  const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * kTaps * lanes * kProductCycles;
   const double blocks = ceil_div(ceil_div(job.threads, kThreads), device.multiprocessors);
   return kStartMicroseconds + overlapped(blocks * kThreads / 32 * warp / device.cycles_per_us,
                                          kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
