@@ -155,8 +155,8 @@ double Translation::scalar(const void* factor) const {
 
 convprimFusionDescriptor_t Translation::fusion(cudnnTensorDescriptor_t z, cudnnTensorDescriptor_t bias,
                                                cudnnActivationDescriptor_t activation) const {
-  convprimFusionDescriptor_t const fusion = twin_.fusion.get();
-  convprimTensorDescriptor_t const part = twin_.part.get();
+  convprimFusionDescriptor_t fusion = twin_.fusion.get();
+  convprimTensorDescriptor_t part = twin_.part.get();
   if (z != nullptr) set_tensor(part, z);
   check(convprimSetFusionResidual(fusion, z != nullptr ? part : nullptr));
   set_tensor(part, bias);

@@ -64,7 +64,8 @@ Damage change_of(const Read& read) {
 }
 template <class T>
 Damage change_in(const T& output) {
-  return change_of([&output] { return std::string(reinterpret_cast<const char*>(&output), sizeof(T)); });
+  const auto *first = reinterpret_cast<const char*>(&output), *end = reinterpret_cast<const char*>(&output + 1);
+  return change_of([=] { return std::string(first, end); });
 }
 
 template <class Object>

@@ -172,6 +172,7 @@ DEVICE_TEST("threads with a handle each share descriptors and inputs", "[promise
     };
     std::array<std::vector<Buffer::Image>, kThreads> outputs;
     std::vector<std::future<void>> threads;
+    threads.reserve(kThreads);
     for (auto& each : outputs) threads.push_back(std::async(std::launch::async, work, std::ref(each)));
     for (auto& thread : threads) thread.get();
     std::vector<Buffer::Image> alone;

@@ -45,9 +45,8 @@ dnnl::primitive_desc describe_primitive(const dnnl::engine& engine, const Convol
   Sizes gaps = layer.dilation;
   for (int64_t& gap : gaps) --gap;
   constexpr auto kAlgorithm = dnnl::algorithm::convolution_auto;
-  const dnnl::convolution_forward::primitive_desc forward(engine, dnnl::prop_kind::forward_training, kAlgorithm, x, w,
-                                                          y, layer.stride, gaps, layer.pad_before, layer.pad_after, {},
-                                                          true);
+  dnnl::convolution_forward::primitive_desc forward(engine, dnnl::prop_kind::forward_training, kAlgorithm, x, w, y,
+                                                    layer.stride, gaps, layer.pad_before, layer.pad_after, {}, true);
   if (problem.pass == CONVPRIM_PASS_FORWARD || !forward) return forward;
   if (problem.pass == CONVPRIM_PASS_BACKWARD_DATA)
     return dnnl::convolution_backward_data::primitive_desc(engine, kAlgorithm, x, w, y, layer.stride, gaps,

@@ -13,7 +13,7 @@
 #include <tuple>
 #include <vector>
 
-#define REAL(function) reinterpret_cast<decltype(function)*>(dlsym(dlopen("libcudnn.so.9", RTLD_LAZY), #function))
+#define REAL(function) (reinterpret_cast<decltype(function)*>(dlsym(dlopen("libcudnn.so.9", RTLD_LAZY), #function)))
 #define EXPECT(condition) expect(condition, #condition, __LINE__)
 #define OK(call) EXPECT(int(call) == 0)
 

@@ -15,7 +15,7 @@ HOST_DEVICE Real gradient(const Activation<Real>& activation, Real dy, Real x) {
     case ActivationMode::kLeakyRelu:
       return dy * (x > 0 ? 1 : activation.parameter);
     case ActivationMode::kClippedRelu:
-      return (x <= 0) | (x >= activation.parameter) ? 0 : dy;
+      return ((x <= 0) | (x >= activation.parameter)) ? 0 : dy;
     case ActivationMode::kSigmoid: {
       const Real smaller = sigmoid(-std::abs(x));  // the slope is even, and this side does not cancel
       return dy * smaller * (1 - smaller);

@@ -75,7 +75,7 @@ class Cufft {
     return plans_.back();
   }
 
-  const Api api;
+  const Api api{};
 
  private:
   void make(cufftHandle handle, const Transforms& transforms) const {

@@ -19,9 +19,9 @@ constexpr int kBlockLanes = 16;
 
 // Null data reads as zeros.
 template <class Real>
-void read_block(const Input& input, const Block& block, Real* buffer);
+void read_block(const Input& input, const Block& given, Real* buffer);
 template <class Real>
-void write_block(const Output& output, const Block& block, const Real* buffer);
+void write_block(const Output& output, const Block& given, const Real* buffer);
 
 // Calls function(Real{}) with the type that holds both types' values.
 template <class Function>

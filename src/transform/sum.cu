@@ -26,7 +26,8 @@ class SplitSums {
 
   void* of_stream(void* stream) {
     const size_t slot = std::find(streams_.begin(), streams_.end(), stream) - streams_.begin();
-    if (slot == memory_.size() * kSlotsAtATime) memory_.emplace_back(allocate(kSlotBytes * kSlotsAtATime), cudaFree);
+    if (slot == memory_.size() * kSlotsAtATime)
+      memory_.emplace_back(allocate(kSlotBytes * kSlotsAtATime), [](void* data) { cudaFree(data); });
     if (slot == streams_.size()) streams_.push_back(stream);
     return static_cast<char*>(memory_[slot / kSlotsAtATime].get()) + slot % kSlotsAtATime * kSlotBytes;
   }

@@ -54,8 +54,8 @@ WalkChoice choose_walk(const Spans& spans, int inner, int chunk, int threads) {
     const int64_t run = (i == inner ? spread : spans.sides[inner].extent) * chunk;
     // Short runs that are not neighbours cost more requests.
     const double scatter = i == inner + 1 && spread == 1 ? 1 + kLineBytes / 8 / double(run) : 1;
-    const double cost = double(ceil_div(starts, kWarp) + ceil_div(starts, threads) * threads / kWarp) *
-                        (kStepsPerStart + double(steps) * scatter);
+    const int64_t warps = ceil_div(starts, kWarp) + ceil_div(starts, threads) * threads / kWarp;
+    const double cost = double(warps) * (kStepsPerStart + double(steps) * scatter);
     if (i == inner || cost < least) best = {i, spread}, least = cost;
   }
   return best;

@@ -51,7 +51,8 @@ void BlockCost::add_loads(const View& view, const PatchShape& patch, int units, 
     reads = stores * 8 / std::min(units, 8);
     batch = view.element_bytes == 2 ? 16 : 1;
   } else {
-    items *= round_up(units, lanes * kItemSlots / patch.vector) * patch.vector / kItemSlots;
+    const int row_items = round_up(units, lanes * kItemSlots / patch.vector) * patch.vector / kItemSlots;
+    items *= row_items;
     const int loads = kItemSlots / patch.vector * view.unit_elements();
     item_instructions = kRunItem + kRunLoad * loads;
     const double lane_bytes = double(width.pitch) * view.input.pixel[kWidth] * view.element_bytes;

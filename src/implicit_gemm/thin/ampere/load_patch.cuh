@@ -128,7 +128,7 @@ class PatchLoader {
   DEVICE void copy_channels() const {
     constexpr int kPieceElements = kBytes / sizeof(T), kUnitPieces = kUnitBytes / kBytes;
     const int bits = patch_.lane_bits, pieces = units_ * kUnitPieces;
-    const int items = plane_items() * ((pieces - 1 >> bits) + 1) << bits;
+    const int items = plane_items() * (((pieces - 1) >> bits) + 1) << bits;
 #pragma unroll 1
     for (int item = int(threadIdx.x); item < items; item += int(blockDim.x)) {
       const Line line = line_of(item >> bits);
@@ -167,7 +167,7 @@ class PatchLoader {
     constexpr int kUnits = kItemSlots / kRun;
     constexpr int kBatch = sizeof(T) * kRun == 2 ? 1 : kRegisters / 16;
     const int bits = patch_.lane_bits;
-    const int items = plane_items() * ceil_div((units_ - 1 >> bits) + 1, kUnits) << bits;
+    const int items = plane_items() * ceil_div(((units_ - 1) >> bits) + 1, kUnits) << bits;
 #pragma unroll 1
     for (int first = int(threadIdx.x); first < items; first += kBatch * int(blockDim.x)) {
       Run<kRun> runs[kBatch][kUnits][kUnitElements];
