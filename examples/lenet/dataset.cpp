@@ -29,6 +29,7 @@ class IdxFile {
   // Also reads past the end, where zlib checks the file's sum.
   std::vector<uint8_t> read_rest(size_t count) {
     std::vector<uint8_t> bytes = read(count);
+    gzclearerr(file_.get());  // or zlib, once it has met the end of the file, would not notice a cut sum
     if (gzgetc(file_.get()) != -1) fail("is longer than its header says");
     check_stream(false);
     return bytes;
