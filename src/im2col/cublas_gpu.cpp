@@ -147,9 +147,9 @@ class Run {
 
 double microseconds(const Request& request, const Chunks& chunks, bool has_epilogue) {
   constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
-  constexpr double kMultiplyMicroseconds = 3.69, kCopyMicroseconds = 8.33, kMemoryShare = 1.04, kCopyEfficiency = 0.555,
-                   kRateEfficiency = 0.665;
-  constexpr double kUnalignedSlowdown = 6.09;  // of tensor-core products whose operands are not in whole vectors
+  constexpr double kMultiplyMicroseconds = 3.69, kCopyMicroseconds = 9.33, kMemoryShare = 0.949,
+                   kCopyEfficiency = 0.491, kRateEfficiency = 0.772;
+  constexpr double kUnalignedSlowdown = 6.15;  // of tensor-core products whose operands are not in whole vectors
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
   const double size = element_bytes(problem.type()), groups = double(problem.groups);

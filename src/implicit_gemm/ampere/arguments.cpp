@@ -1,6 +1,7 @@
 #include "implicit_gemm/ampere/arguments.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace convprim::ampere {
 namespace {
@@ -86,10 +87,16 @@ Refusal examine(const Request& request, Shape& shape) {
     if (padded) bits += field_bits(whole.axes[axis]);
   }
   if (bits > kPositionBits) return "needs a padded image whose coordinates fit one word";
+  int64_t deepest = whole.has_phases ? problem.group_filters() : whole.depth_count();
+  if (whole.has_phases)
+    for (const Axis& axis : problem.axes)
+      deepest *= ceil_div(axis.taps, axis.stride / std::gcd(axis.stride, axis.dilation));
   const Alignment& alignment = request.alignment;
   shape = {first.row_count(),
            whole.columns,
            ceil_div(whole.depth_count(), whole.phases()),
+           whole.phases(),
+           deepest,
            whole.groups * whole.phases(),
            int(ceil_div(whole.phases(), kPhasesPerLaunch)),
            access_of(first, element_bytes(problem.type()), element_bytes(problem.output().type),

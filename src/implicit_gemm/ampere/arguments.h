@@ -84,7 +84,8 @@ struct Division {
 // What planning reads off a problem once, for all its tiles.
 struct Shape {
   int64_t rows, columns, depth;  // the most rows of a phase, and the mean depth
-  int64_t products;              // groups times phases
+  int64_t phases, deepest;
+  int64_t products;  // groups times phases
   int launches;
   PerTensor<Access> access;
 

@@ -187,7 +187,7 @@ struct Candidate {
 // Chooses the split of the reduction and the order of the tiles.
 Candidate schedule(DataPlan plan, double segments, const Forward& forward, const Request& request) {
   const DeviceFacts& device = request.device;
-  constexpr double kInterleaveShare = 1.09, kStartMicroseconds = 5.94, kMemoryOverlap = 0.24, kPackShare = 1.26;
+  constexpr double kInterleaveShare = 1.14, kStartMicroseconds = 6.13, kMemoryOverlap = 0.248, kPackShare = 1.22;
   const TileShape& shape = kDataShapes[plan.shape];
   const PackedFilter& filter = plan.filter = packed_filter(request.problem, shape);
   DataGeometry& geometry = plan.geometry;

@@ -106,7 +106,7 @@ Tensor partial_layout(const Tensor& w, bool is_swapped) {
 // Chooses the split of the reduction.
 void schedule(Candidate& candidate, double requests, const Request& request) {
   const DeviceFacts& device = request.device;
-  constexpr double kStartMicroseconds = 2.58, kMemoryOverlap = 0.265, kFinishShare = 1.2;
+  constexpr double kStartMicroseconds = 2.51, kMemoryOverlap = 0.231, kFinishShare = 1;
   const Problem& problem = request.problem;
   FilterPlan& plan = candidate.plan;
   const TileShape& shape = kFilterShapes[plan.shape];

@@ -31,8 +31,9 @@ struct Planes {
     if (!is_copied()) return 0;
     const int64_t step = tensor.nearest_layout() == Layout::kChannelsFirst ? tensor.pixel_stride() : 1;
     const double read = double(tensor.bytes()) * double(std::clamp<int64_t>(step * step, 1, 8));
-    constexpr double kCopyShare = 1.18;
-    return kLaunchMicroseconds + kCopyShare * (read + double(copy_bytes())) / device.bytes_per_us;
+    constexpr double kCopyShare = 1.18, kTransposeShare = 1.5;
+    return kLaunchMicroseconds + (tensor.nearest_layout() == Layout::kChannelsFirst ? kCopyShare : kTransposeShare) *
+                                     (read + double(copy_bytes())) / device.bytes_per_us;
   }
 };
 

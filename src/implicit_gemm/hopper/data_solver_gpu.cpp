@@ -141,8 +141,10 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
     tiling.filter_slots = int(steps);
     tiling.patch_slots = std::min(halo ? 3 : 7, (room - tiling.filter_slots * filter_bytes) / patch_bytes);
   } else if (halo) {
-    tiling.patch_slots = 2;
-    tiling.filter_slots = std::min(12, (room - 2 * patch_bytes) / filter_bytes);
+    // A patch that serves few taps is soon used up, so the next must be loaded further ahead.
+    const int64_t taps = ceil_div(convolution.taps, convolution.filter.dims[kD] * convolution.phases);
+    tiling.patch_slots = int(std::clamp<int64_t>(room / (patch_bytes + taps * filter_bytes), 2, 4));
+    tiling.filter_slots = std::min(12, (room - tiling.patch_slots * patch_bytes) / filter_bytes);
     if (tiling.filter_slots < kLeastSlots) return false;
   } else {
     tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
@@ -216,8 +218,8 @@ Destination destination_of(const Convolution& convolution, TileShape shape) {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByMap = 94.8, kPairs = 1270, kChannelVectors = 1390, kChannels = 4350;
-  constexpr double kPixelOctets = 1170, kPixelQuads = 1380, kPixels = 2180, kStrided = 1910, kStripShare = 1.15;
+  constexpr double kByMap = 92.4, kPairs = 1240, kChannelVectors = 1340, kChannels = 5970;
+  constexpr double kPixelOctets = 1250, kPixelQuads = 1620, kPixels = 2470, kStrided = 1820, kStripShare = 1.13;
   if (can_store_by_map(convolution, tiling.shape)) return kByMap;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
@@ -230,16 +232,18 @@ double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const 
 
 // The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr double kCycleScale = 1.19;  // of the model's cycles to the card's
+  constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 43, kOctetBytesPerCycle = 16.1, kQuadBytesPerCycle = 13.4,
-                   kFilterBytesPerCycle = 47.8;
+  constexpr double kBytesPerCycle = 39.4, kOctetBytesPerCycle = 15.3, kQuadBytesPerCycle = 17.9,
+                   kFilterBytesPerCycle = 48.6;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedFilter = 1.12, kRaggedPatch = 0.601, kUnalignedRows = 0.0362;
-  constexpr double kStepCycles = 81.7, kPatchCycles = 206, kTileCycles = 1460, kStoreShare = 0.152, kTailShare = 0.383;
+  constexpr double kRaggedFilter = 1.08, kRaggedPatch = 0.759, kUnalignedRows = 0.0363;
+  constexpr double kStepCycles = 78.9, kPatchCycles = 217, kTileCycles = 1300, kStoreShare = 0.171, kTailShare = 0.477;
+  // Few slots hold patches with a halo, which may not hide a load's latency.
+  constexpr double kHaloLatency = 1190, kHaloMicroseconds = 0.521;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 1.04, kWriteCost = 1.09, kStripWriteCost = 4.26, kStridedWriteCost = 5.43;
-  constexpr double kOverlap = 0.12, kLoadOverlap = 0.159, kStartMicroseconds = 2.91, kTrimmedShare = 0.0575;
+  constexpr double kReadCost = 1.13, kWriteCost = 1.21, kStripWriteCost = 4.76, kStridedWriteCost = 5.46;
+  constexpr double kOverlap = 0.0956, kLoadOverlap = 0.147, kStartMicroseconds = 2.94, kTrimmedShare = 0.0574;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
@@ -261,7 +265,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                       steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
   const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
   const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
-  const double multiply = overlapped(products, load, kLoadOverlap) + kTileCycles * convolution.phases;
+  const bool halo = tiling.shape != TileShape::kRun;
+  const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
+  const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases;
 
   const Destination destination = destination_of(convolution, tiling.shape);
   const double store = chunk_cycles(tiling, convolution, destination) * size.pixels / kBlock * size.filters / kBlock;
@@ -277,9 +283,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double traffic =
       kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) + write_cost * double(written.bytes());
   const double compute = cycles / (kCycleScale * device.cycles_per_us);
-  return kStartMicroseconds + with_staging(device, tiling.input, tiling.filter,
-                                           overlapped(compute, traffic / device.bytes_per_us, kOverlap),
-                                           kDataStreamWarps);
+  return kStartMicroseconds + (halo ? kHaloMicroseconds : 0) +
+         with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
+                      kDataStreamWarps);
 }
 
 // All but what depends on the pointers.
@@ -416,7 +422,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  constexpr double kSpreadShare = 1.1;  // of the time that its bytes take
+  constexpr double kSpreadShare = 1.15;  // of the time that its bytes take
   const size_t first = plans.size();
   const Refusal refusal = plan_product(request, plans);
   const Problem& problem = request.problem;

@@ -86,16 +86,18 @@ Tensor written_tensor(const Problem& problem, Route route) {
 
 // The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
-  constexpr double kCycleScale = 1.03;  // of the model's cycles to the card's
+  constexpr double kCycleScale = 1.01;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 55.8, kTapBytesPerCycle = 46.9, kOctetBytesPerCycle = 60.5,
-                   kQuadBytesPerCycle = 24.5;
+  constexpr double kBytesPerCycle = 51.8, kTapBytesPerCycle = 57.6, kOctetBytesPerCycle = 57.9,
+                   kQuadBytesPerCycle = 28.8;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedRows = 0.872, kUnalignedRows = 0.203, kStripPlanes = 3.3;
-  constexpr double kStepCycles = 29.6, kItemCycles = 184, kStoreCycles = 0.102, kPartialCycles = 0.0412,
+  constexpr double kRaggedRows = 0.89, kUnalignedRows = 0.196, kStripPlanes = 3.91;
+  constexpr double kStepCycles = 29.9, kItemCycles = 185, kStoreCycles = 0.112, kPartialCycles = 0.0418,
                    kScatterCycles = 1.5;
-  constexpr double kOverlap = 0.153, kLoadOverlap = 0.325, kMemoryShare = 1.03, kSumShare = 1.4, kTransposeShare = 1.38;
-  constexpr double kStartMicroseconds = 1.78;
+  constexpr double kOverlap = 0.16, kLoadOverlap = 0.326, kMemoryShare = 1.01, kSumShare = 1.4, kTransposeShare = 1.46;
+  constexpr double kStartMicroseconds = 1.77;
+  constexpr double kTileShares[std::size(kFilterTiles)] = {1.09, 1.04, 1.02, 1.03,
+                                                           1.01, 1.02, 0.993};  // of a step's cycles
   const Problem& problem = gradient.problem;
   const FilterTile& tile = kFilterTiles[tiling.size];
   auto rate = [](int vector, int64_t channels, double usual) {
@@ -108,7 +110,8 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
                       (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
                           rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
   const int sums = tile.consumers() * kBlock * tile.units * kBlock;
-  const double step = overlapped(sums * tile.pixels / 2048.0 + kStepCycles, load, kLoadOverlap);
+  const double step =
+      kTileShares[tiling.size] * overlapped(sums * tile.pixels / 2048.0 + kStepCycles, load, kLoadOverlap);
   const bool transposes = !problem.w.has_unit_stride(kC);
   const double store = sums * (route == Route::kPartials               ? kPartialCycles
                                : route == Route::kDirect && transposes ? kScatterCycles

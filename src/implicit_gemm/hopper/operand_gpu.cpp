@@ -124,10 +124,10 @@ Refusal check_request(const Request& request) {
 
 double with_staging(const DeviceFacts& device, const Operand& a, const Operand& b, double kernel, int stream_warps) {
   // Fitted to timings on an H100: the bytes of traffic that cost as much as one byte of a copy.
-  constexpr double kOctetCost = 2.18, kQuadCost = 2.76, kElementCost = 2.74, kSubsampledCost = 5.46,
-                   kChannelsLastCost = 11.1;
-  constexpr double kStreamCost = 0.316, kStreamWarpCost = 6.94, kStreamOverlap = 0.256;
-  constexpr double kCopyMicroseconds = 2.65, kStreamMicroseconds = 2.4;
+  constexpr double kOctetCost = 2.17, kQuadCost = 2.13, kElementCost = 2.27, kSubsampledCost = 5.48,
+                   kChannelsLastCost = 8.29;
+  constexpr double kStreamCost = 0.31, kStreamWarpCost = 7.75, kStreamOverlap = 0.234;
+  constexpr double kCopyMicroseconds = 2.45, kStreamMicroseconds = 2.61;
   double staged = 0, streamed = 0;
   for (const Operand* operand : {&a, &b}) {
     if (!operand->staged) continue;
