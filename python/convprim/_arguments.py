@@ -42,6 +42,8 @@ def _integer(name: str, value: object) -> int:
 
 
 def per_axis(name: str, value: PerAxis, rank: int) -> list[int]:
+    if type(value) is tuple and len(value) == rank and all(type(entry) is int for entry in value):
+        return list(value)  # as PyTorch's modules give it, on every call
     return [_integer(name, entry) for entry in _spread(name, value, rank)]
 
 

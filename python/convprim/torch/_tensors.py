@@ -11,6 +11,7 @@ from .._arguments import TYPES
 
 _TYPES = {getattr(torch, name): number for number, name in enumerate(TYPES)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_BACKENDS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 _LIBRARY = torch.library.Library("convprim", "DEF")
 
 
@@ -23,10 +24,35 @@ def define(
 ) -> None:
     """Makes an operator that autograd and torch.compile know, at less cost per call than torch.library.custom_op."""
     name = _LIBRARY.define(schema)
-    for key in ("CPU", "CUDA"):
-        _LIBRARY.impl(name, run, key)
+    for backend in _BACKENDS:
+        _LIBRARY.impl(name, run, backend.name)
     torch.library.register_fake(f"convprim::{name}", fake, lib=_LIBRARY)
-    torch.library.register_autograd(f"convprim::{name}", backward, setup_context=save, lib=_LIBRARY)
+    operator = getattr(torch.ops.convprim, name).default
+
+    # torch.library.register_autograd is slower: on each call it fills in defaults, and dispatches again.
+    def below_autograd(keys: Any, *arguments: Any) -> Any:
+        keys = keys & torch._C._after_autograd_keyset
+        with torch._C._AutoDispatchBelowAutograd():
+            is_plain = keys.highestPriorityTypeId() in _BACKENDS
+            return run(*arguments) if is_plain else operator.redispatch(keys, *arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = below_autograd(arguments[-1], *arguments[:-1])
+        save(ctx, arguments[:-1], output)
+        return output
+
+    def backward_with_keys(ctx: Any, *gradients: Any) -> Any:
+        return *backward(ctx, *gradients), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_with_keys)}
+    function: Any = type(f"convprim_{name}", (torch.autograd.Function,), methods)
+
+    def with_autograd(keys: Any, *arguments: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return function.apply(*arguments, keys)
+        return below_autograd(keys, *arguments)
+
+    _LIBRARY.impl(name, with_autograd, "Autograd", with_keyset=True)
 
 
 def prefers_channels_last(tensor: Tensor) -> bool:
