@@ -122,6 +122,13 @@ def test_autocast_and_channels_last(device):
     assert relative_error(results[0], stock.double()(x.double())) < 2e-2
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("channels", "taps"), [(1, 3), (3, 1), (3, 3)])
+def test_keeps_pytorchs_layout(layout, channels, taps):
+    stock, x = nn.Conv2d(channels, 4, taps).to(memory_format=layout), torch.randn(2, channels, 6, 6)
+    assert convert(copy.deepcopy(stock))(x).stride() == stock(x).stride()
+
+
 @on_both
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_to_one_graph(device, dynamic):

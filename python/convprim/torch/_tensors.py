@@ -56,7 +56,8 @@ def define(
 
 
 def prefers_channels_last(tensor: Tensor) -> bool:
-    return tensor.dim() > 3 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+    """A tensor of one channel is contiguous in both layouts, so its strides decide, as in PyTorch."""
+    return tensor.dim() > 3 and tensor.stride(1) == 1 and (tensor.stride(0) > tensor.size(1) or tensor.stride(-1) > 1)
 
 
 def _memory_format(rank: int, channels_last: bool) -> torch.memory_format:
