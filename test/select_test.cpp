@@ -52,6 +52,14 @@ struct CapturedLog {
 
 Owned<convprimHandle_t> describe_card(const char* card) { return {convprimCreateForCard, convprimDestroy, card}; }
 
+// Small and large in turn, from each family, and valid for a Shape.
+Case plannable_case(int64_t index, Random& random) {
+  Case c = generate(Family(index % kFamilies), random, index % 2 == 0 ? kGpuMultiplyAdds : 1e11);
+  for (Storage* storage : {&c.x, &c.w, &c.y})
+    if (storage->layout == Layout::kBroadcast) *storage = kOdd;
+  return c;
+}
+
 // The bytes of the heap after planning for so many more shapes.
 size_t heap_after(convprimHandle_t handle, int first, int count) {
   const Case c = "c=8 k=8 size=8x8 filter=1";
@@ -191,10 +199,7 @@ TEST_CASE("a GPU kernel is planned in any workspace down to its least, and in no
   const auto h100 = describe_card("h100");
   Random random(from_environment("CONVPRIM_TEST_SEED", 1));
   for (int64_t i = from_environment("CONVPRIM_TEST_CASES", 600); i > 0; --i) {
-    Case c = generate(Family(i % kFamilies), random, i % 2 == 0 ? kGpuMultiplyAdds : 1e11);
-    for (Storage* storage : {&c.x, &c.w, &c.y})
-      if (storage->layout == Layout::kBroadcast) *storage = kOdd;
-    const Shape shape{c};
+    const Shape shape{plannable_case(i, random)};
     for (const convprimAlgorithmResult_t& free : shape.list(h100, SIZE_MAX)) {
       if (free.status != CONVPRIM_STATUS_SUCCESS) continue;
       const size_t least = free.leastWorkspace;
@@ -208,6 +213,31 @@ TEST_CASE("a GPU kernel is planned in any workspace down to its least, and in no
         CHECK(limited[0].status == (limit < least ? CONVPRIM_STATUS_WORKSPACE_TOO_SMALL : CONVPRIM_STATUS_SUCCESS));
         if (limit < least) CHECK(limited[0].leastWorkspace == least);
       }
+    }
+  }
+}
+
+// The choice skips solvers that cannot win, by bounds that each must keep in step with its model.
+TEST_CASE("the choice is the first of the full ranking", "[select][choice]") {
+  Random random(from_environment("CONVPRIM_TEST_SEED", 1));
+  for (const char* card : {"h100", "a100"}) {
+    const auto handle = describe_card(card);
+    for (int64_t i = from_environment("CONVPRIM_TEST_CASES", 2000); i > 0; --i) {
+      const Shape shape{plannable_case(i, random)};
+      if (shape.c.pass == CONVPRIM_PASS_BACKWARD_FILTER) continue;  // which a plan cannot do
+      const size_t limit = i % 5 == 0 ? size_t(1) << 16 : SIZE_MAX;
+      const Results all = shape.list(handle, limit);
+      if (all.empty()) return;  // a build without CUDA
+      convprimPlan_t plan = nullptr;
+      ok(convprimCreatePlan(handle, *shape.c.pass, shape.x, shape.w, shape.conv, nullptr, shape.y, CONVPRIM_ALGO_AUTO,
+                            limit, CONVPRIM_FILTER_AS_GIVEN, &plan));
+      convprimAlgorithmResult_t chosen{};
+      size_t prepared_bytes = 0;
+      ok(convprimGetPlan(plan, &chosen, &prepared_bytes));
+      convprimDestroyPlan(plan);
+      INFO(card << ": " << shape.c.text());
+      REQUIRE(std::string(chosen.kernel) == all[0].kernel);
+      REQUIRE(chosen.microseconds == all[0].microseconds);
     }
   }
 }

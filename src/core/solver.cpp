@@ -1,7 +1,7 @@
 #include "core/solver.h"
 
 #include <algorithm>
-#include <cstring>
+#include <string_view>
 
 namespace convprim {
 namespace {
@@ -15,7 +15,10 @@ std::vector<Solver>& registry() {
 
 Registration::Registration(const Solver& solver) noexcept {
   std::vector<Solver>& list = registry();
-  auto is_later = [&](const Solver& other) { return std::strcmp(other.name, solver.name) > 0; };
+  auto key = [](const Solver& s) {
+    return std::pair(s.algorithm != Algorithm::kImplicitGemm, std::string_view(s.name));
+  };
+  auto is_later = [&](const Solver& other) { return key(other) > key(solver); };
   list.insert(std::find_if(list.begin(), list.end(), is_later), solver);
 }
 

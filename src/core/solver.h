@@ -1,5 +1,6 @@
 // A solver is one family of kernels. It looks at a request and either refuses it or offers plans.
 #pragma once
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -38,6 +39,9 @@ struct Request {
   size_t workspace_limit = kNoLimit;
   const FusedPooling* pooling = nullptr;  // given only to solvers that fuse pooling
   bool prepares_filter = false;           // the caller will run many times on one filter: see Plan::prepare
+  // A solver may leave out plans whose estimates would exceed this. Planning then costs least for the quickest
+  // problems, where it matters most.
+  double microseconds_to_beat = INFINITY;
 };
 
 struct Buffers {
@@ -67,6 +71,7 @@ struct Plan {
 
 // Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.
 using Refusal = const char*;
+constexpr Refusal kOutrun = "is slower than another solver";
 
 struct Solver {
   const char* name;  // "backend.family"
@@ -82,7 +87,7 @@ struct Registration {
   explicit Registration(const Solver& solver) noexcept;
 };
 
-// Sorted by name, so that ties do not depend on the link order.
+// Implicit GEMM first, since it most often sets the time to beat. Then by name, so that the link order decides no tie.
 const std::vector<Solver>& solvers();
 
 // Hands out aligned slices of a workspace, as offsets.

@@ -14,6 +14,7 @@ namespace {
 
 constexpr Budget kBudget{1 << 20, 256e6};
 constexpr int kMostCufftPoints = 1 << 28;
+constexpr double kProductMicroseconds = 5.16;  // however small
 
 enum class Multiplier { kPlain, kCublas, kTensorCores };
 
@@ -142,7 +143,7 @@ class GpuSteps {
 
 double product_microseconds(const Method& method, const DeviceFacts& device, const Extent& chunk) {
   constexpr double kMemoryEfficiency = 1.16, kTf32Efficiency = 0.291, kSplitEfficiency = 0.165, kOverlap = 0.209;
-  constexpr double kPlainSpeed = 1.07, kProductMicroseconds = 5.16;
+  constexpr double kPlainSpeed = 1.07;
   const double matrices = double(chunk.groups) * method.points;
   const auto m = double(chunk.m), n = double(chunk.n), k = double(chunk.k);
   const double memory =
@@ -228,12 +229,14 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
 Refusal plan_cufft(const Request& request, std::vector<Plan>& plans) {
   if (request.problem.math == Math::kStrict) return kNotStrict;
   if (!request.device.has_cufft) return "needs cuFFT, which could not be loaded";
+  if (3 * 2 * kLaunchMicroseconds + kProductMicroseconds > request.microseconds_to_beat) return kOutrun;
   static const std::vector<int> lengths = smooth_lengths({2, 3, 5}, kMostCufftPoints);
   const Lowering lowering(request.problem);
   return offer(request, lowering, tilings(lowering, lengths, lengths, kMostCufftPoints), true, plans);
 }
 
 Refusal plan_shared(const Request& request, std::vector<Plan>& plans) {
+  if (3 * least_tile_microseconds(request.device) + kProductMicroseconds > request.microseconds_to_beat) return kOutrun;
   const Lowering lowering(request.problem);
   if (const Refusal refusal = refuse_tiles(request, lowering)) return refusal;
   return offer(request, lowering, shared_tilings(request, lowering), false, plans);

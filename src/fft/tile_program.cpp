@@ -216,15 +216,20 @@ TileProgram fused_program(const TileShape& shape, const Operands& operands, int 
   return program;
 }
 
+double least_tile_microseconds(const DeviceFacts& device) {
+  constexpr double kBlockCycles = 10400;
+  return kBlockCycles / device.cycles_per_us;
+}
+
 double tile_microseconds(const TileShape& shape, const DeviceFacts& device, double planes, int stages, double bytes) {
-  // Cycles of a multiprocessor for each point, and for a block however small.
-  constexpr double kStageCycles = 0.311, kPortCycles = 0.571, kBlockCycles = 10400;
+  // Cycles of a multiprocessor for each point.
+  constexpr double kStageCycles = 0.311, kPortCycles = 0.571;
   constexpr double kMemoryEfficiency = 0.792;
   const double blocks = std::ceil(planes / shape.planes), each = std::ceil(blocks / device.multiprocessors);
   const double cycles = each * shape.planes * shape.rows * shape.columns * (stages * kStageCycles + kPortCycles);
   const double compute = cycles / device.cycles_per_us, memory = bytes / (device.bytes_per_us * kMemoryEfficiency);
   // The fewer blocks share a multiprocessor, the less the two overlap.
-  return kBlockCycles / device.cycles_per_us + std::max(compute, memory) +
+  return least_tile_microseconds(device) + std::max(compute, memory) +
          std::min(compute, memory) / shape.resident_blocks;
 }
 

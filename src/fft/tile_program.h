@@ -98,5 +98,6 @@ TileProgram fused_program(const TileShape& shape, const Operands& operands, int 
 
 // Microseconds for a launch that takes `planes` through that many stages and moves that many bytes.
 double tile_microseconds(const TileShape& shape, const DeviceFacts& device, double planes, int stages, double bytes);
+double least_tile_microseconds(const DeviceFacts& device);  // for a block however small
 
 }  // namespace convprim::fft

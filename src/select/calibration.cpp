@@ -1,5 +1,6 @@
 #include "select/calibration.h"
 
+#include <algorithm>
 #include <cstring>
 #include <initializer_list>
 
@@ -27,13 +28,22 @@ const std::initializer_list<Correction> kCorrections = {
     {"implicit_gemm.thin", {0.977, 1.035, 0.984}, 0},
 };
 
-}  // namespace
-
-Correction correction_for(const Solver& solver) {
+Correction look_up(const Solver& solver) {
   if (solver.processor == Processor::kHost) return {};
   for (const Correction& correction : kCorrections)
     if (std::strcmp(correction.solver, solver.name) == 0) return correction;
   return {};
+}
+
+}  // namespace
+
+Correction correction_for(const Solver& solver) {
+  static const std::vector<Correction> corrections = [] {
+    std::vector<Correction> all(solvers().size());
+    std::transform(solvers().begin(), solvers().end(), all.begin(), look_up);
+    return all;
+  }();
+  return corrections[&solver - solvers().data()];
 }
 
 }  // namespace convprim

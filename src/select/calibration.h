@@ -13,9 +13,10 @@ struct Correction {
   double operator()(Pass pass, double microseconds) const {
     return factor[int(pass)] * microseconds + added_microseconds;
   }
+  double undo(Pass pass, double microseconds) const { return (microseconds - added_microseconds) / factor[int(pass)]; }
 };
 
-// One that changes nothing, for a solver that was not measured.
+// For an element of solvers(). It changes nothing if that was not measured.
 Correction correction_for(const Solver& solver);
 
 }  // namespace convprim

@@ -1,7 +1,6 @@
 #include "select/candidates.h"
 
 #include <algorithm>
-#include <limits>
 #include <tuple>
 
 #include "core/error.h"
@@ -24,50 +23,55 @@ bool is_asked(const Solver& solver, const Query& query, const DeviceFacts& devic
 }
 
 // Loading cuBLAS or cuFFT costs a first call far more than a near tie can win back, so that counts as a tie.
-void level_near_ties(std::vector<Candidate>& candidates) {
+void level_near_ties(std::vector<Candidate>& candidates, double own) {
   constexpr double kNear = 1.05;
-  double own = std::numeric_limits<double>::infinity();
-  for (const Candidate& candidate : candidates)
-    if (candidate.status == CONVPRIM_STATUS_SUCCESS && !candidate.plan.loads_library)
-      own = std::min(own, candidate.plan.microseconds);
   for (Candidate& candidate : candidates) {
     double& microseconds = candidate.plan.microseconds;
     if (candidate.plan.loads_library && microseconds < own && kNear * microseconds > own) microseconds = own;
   }
 }
 
-std::vector<Candidate> gather(const Query& query, const DeviceFacts& device) {
-  const Request request{query.problem,
-                        device,
-                        query.alignment,
-                        usable_bytes(query.workspace_limit),
-                        query.pooling ? &*query.pooling : nullptr,
-                        query.prepares_filter};
+enum class Wanted { kAll, kBest };
+
+std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wanted wanted) {
+  Request request{query.problem,
+                  device,
+                  query.alignment,
+                  usable_bytes(query.workspace_limit),
+                  query.pooling ? &*query.pooling : nullptr,
+                  query.prepares_filter};
   const bool one_variant = query.kernel.find('/') != std::string_view::npos;
   std::vector<Candidate> candidates;
   std::vector<Plan> plans;
-  candidates.reserve(4 * solvers().size());
+  candidates.reserve(4 * solvers().size()), plans.reserve(2 * solvers().size());
+  double own = INFINITY;  // the least time of those that run and load no library
   for (const Solver& solver : solvers()) {
     if (!is_asked(solver, query, device)) continue;
+    const Correction corrected = correction_for(solver);
+    if (wanted == Wanted::kBest) request.microseconds_to_beat = corrected.undo(query.problem.pass, own);
     plans.clear();
     const Refusal refusal = (query.prepares_filter ? plan_prepared : plan_with_steps)(solver, request, plans);
-    if (plans.empty()) {
-      candidates.push_back({&solver, CONVPRIM_STATUS_NOT_SUPPORTED, refusal ? refusal : "has no kernel that fits",
-                            Plan{{}, std::numeric_limits<double>::infinity()}});
+    if (plans.empty() && std::isinf(request.microseconds_to_beat)) {
+      candidates.push_back(
+          {&solver, CONVPRIM_STATUS_NOT_SUPPORTED, refusal ? refusal : "has no kernel that fits", Plan{{}, INFINITY}});
       continue;
     }
-    const Correction corrected = correction_for(solver);
     for (Plan& plan : plans) {
       plan.microseconds =
           corrected(query.problem.pass, plan.microseconds + (query.has_epilogue ? plan.epilogue_microseconds : 0));
       const bool fits = plan.workspace <= request.workspace_limit;
+      if (fits && wanted == Wanted::kBest && plan.microseconds > own) continue;
       plan.workspace = callers_bytes(plan.workspace), plan.least_workspace = callers_bytes(plan.least_workspace);
       candidates.push_back(
           {&solver, fits ? CONVPRIM_STATUS_SUCCESS : CONVPRIM_STATUS_WORKSPACE_TOO_SMALL, nullptr, std::move(plan)});
-      if (one_variant && candidates.back().kernel() != query.kernel) candidates.pop_back();
+      if (one_variant && candidates.back().kernel() != query.kernel) {
+        candidates.pop_back();
+      } else if (const Plan& kept = candidates.back().plan; fits && !kept.loads_library) {
+        own = std::min(own, kept.microseconds);
+      }
     }
   }
-  level_near_ties(candidates);
+  level_near_ties(candidates, own);
   return candidates;
 }
 
@@ -98,22 +102,23 @@ std::string Candidate::reason() const {
 }
 
 std::vector<Candidate> rank_candidates(const Query& query, Context& context) {
-  std::vector<Candidate> candidates = gather(query, context.facts);
+  std::vector<Candidate> candidates = gather(query, context.facts, Wanted::kAll);
   context.state<Tuning>().apply(query, candidates);
   std::stable_sort(candidates.begin(), candidates.end(), ranks_before);
   return candidates;
 }
 
 std::vector<Candidate> rank_by_estimate(const Query& query, const DeviceFacts& device) {
-  std::vector<Candidate> candidates = gather(query, device);
+  std::vector<Candidate> candidates = gather(query, device, Wanted::kAll);
   std::stable_sort(candidates.begin(), candidates.end(), ranks_before);
   return candidates;
 }
 
 Candidate best_candidate(const Query& query, Context& context) {
   const DeviceFacts& device = context.facts;
-  std::vector<Candidate> candidates = gather(query, device);
-  context.state<Tuning>().apply(query, candidates);
+  const Tuning& tuning = context.state<Tuning>();
+  std::vector<Candidate> candidates = gather(query, device, tuning.findings().empty() ? Wanted::kBest : Wanted::kAll);
+  tuning.apply(query, candidates);
   if (candidates.empty()) {
     if (query.kernel.empty()) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "this build has no such kernel for ", device.name);
     fail(CONVPRIM_STATUS_NOT_SUPPORTED, "conv names the kernel \"", query.kernel,

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kLeastSlots = 3, kWantedSlots = 5;  // of the filter ring
 constexpr int kStagesAhead = 4;                   // that the rings get before the store buffers get more than one round
+constexpr double kStartMicroseconds = 6.13;
 
 // Either pass as forward convolutions of one input, one for each phase.
 struct Forward {
@@ -187,7 +188,7 @@ struct Candidate {
 // Chooses the split of the reduction and the order of the tiles.
 Candidate schedule(DataPlan plan, double segments, const Forward& forward, const Request& request) {
   const DeviceFacts& device = request.device;
-  constexpr double kInterleaveShare = 1.14, kStartMicroseconds = 6.13, kMemoryOverlap = 0.248, kPackShare = 1.22;
+  constexpr double kInterleaveShare = 1.14, kMemoryOverlap = 0.248, kPackShare = 1.22;
   const TileShape& shape = kDataShapes[plan.shape];
   const PackedFilter& filter = plan.filter = packed_filter(request.problem, shape);
   DataGeometry& geometry = plan.geometry;
@@ -254,6 +255,12 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   return best;
 }
 
+// For one tile of one chunk of channels.
+double least_microseconds(const TileShape& shape, const Forward& forward, const DeviceFacts& device) {
+  const double cycles = forward.mean_taps * shape.stage_cycles(0, 1) + shape.store_cycles();
+  return kStartMicroseconds + cycles / (kSustainedClock * device.cycles_per_us);
+}
+
 void run(const Candidate& candidate, Pass pass, const Tensor& output, const Buffers& buffers, Context& context) {
   const DataPlan& plan = candidate.plan;
   char* const packed = buffers.workspace + plan.filter_offset;
@@ -291,6 +298,7 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
   const size_t offered = plans.size();
   for (int shape = 0; shape < int(std::size(kDataShapes)); ++shape) {
     if (kDataShapes[shape].is_split != (problem.math == Math::kDefault)) continue;
+    if (least_microseconds(kDataShapes[shape], forward, request.device) > request.microseconds_to_beat) continue;
     std::optional<Candidate> best;
     for (int i = 0; i < input_count; ++i) {
       DataPlan plan = inputs[i];

@@ -84,7 +84,7 @@ class Cluster {
 };
 
 template <class C>
-void offer(const Request& request, const Shape& shape, std::vector<Plan>& plans) {
+void offer(Request& request, const Shape& shape, std::vector<Plan>& plans) {
   // A split is worth planning only while the card has room for more blocks and each keeps some depth.
   constexpr int kMostBlocks = 400, kLeastBlocks = 48, kLeastDepth = 32, kShallow = 256;
   for (int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
@@ -92,9 +92,12 @@ void offer(const Request& request, const Shape& shape, std::vector<Plan>& plans)
     const int64_t blocks = shape.tiles(division) * cluster;
     if (cluster > 1 && (blocks > kMostBlocks || shape.depth < int64_t(cluster) * kLeastDepth)) continue;
     if (blocks < kLeastBlocks && cluster < kMostCluster && shape.depth > kShallow) continue;
+    const double time = microseconds(request, shape, division, {C::kStepBytes, C::kResident, C::Format::kProducts});
+    if (time > request.microseconds_to_beat) continue;
+    if (std::isfinite(request.microseconds_to_beat)) request.microseconds_to_beat = time;
     Plan& plan = plans.emplace_back();
     plan.variant = text(C::kRows, "x", C::kColumns, "x", cluster, "s", C::kStages);
-    plan.microseconds = microseconds(request, shape, division, {C::kStepBytes, C::kResident, C::Format::kProducts});
+    plan.microseconds = time;
     plan.run = [problem = request.problem, division, launches = shape.launches](const Buffers& buffers,
                                                                                 Context& context) {
       launch_product<C, Cluster>(context, problem, launches, division,
@@ -103,7 +106,8 @@ void offer(const Request& request, const Shape& shape, std::vector<Plan>& plans)
   }
 }
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
+Refusal plan(const Request& given, std::vector<Plan>& plans) {
+  Request request = given;  // these plans need no workspace, so each can lower the time to beat
   if (!request.device.is_hopper()) return "needs a Hopper card";
   Shape shape;
   if (const Refusal refusal = examine(request, shape)) return refusal;

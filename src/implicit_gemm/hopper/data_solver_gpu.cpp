@@ -359,7 +359,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
 }
 
 void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector, bool streams,
-                 const DeviceFacts& device, std::vector<Plan>& plans) {
+                 const Request& request, std::vector<Plan>& plans) {
   constexpr int kMaxPlanePixels = 192;  // three warps load a box each
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
@@ -379,9 +379,12 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
     const TileSize size = kDataTiles[tiling.size];
     if (size.filters > kBlock && convolution->group_filters <= kBlock) continue;
     if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMaxPlanePixels)) continue;
-    if (!make_tiling(tiling, *convolution, device)) continue;
-    plans.push_back({text(kind, "_", size.pixels, "x", size.filters, streams ? "_streamed" : ""),
-                     estimate(tiling, *convolution, device), workspace.bytes(), workspace.bytes(),
+    if (!make_tiling(tiling, *convolution, request.device)) continue;
+    const double microseconds = estimate(tiling, *convolution, request.device);
+    // A spread plan is built on the best of these, and may win where that does not.
+    if (microseconds > request.microseconds_to_beat && !convolution->strided) continue;
+    plans.push_back({text(kind, "_", size.pixels, "x", size.filters, streams ? "_streamed" : ""), microseconds,
+                     workspace.bytes(), workspace.bytes(),
                      [tiling, convolution](const Buffers& buffers, Context& context) {
                        run(tiling, *convolution, buffers, context);
                      }});
@@ -389,8 +392,8 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
 }
 
 void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector,
-           const DeviceFacts& device, std::vector<Plan>& plans) {
-  for (const bool streams : {true, false}) offer_sizes(convolution, shape, plane_vector, streams, device, plans);
+           const Request& request, std::vector<Plan>& plans) {
+  for (const bool streams : {true, false}) offer_sizes(convolution, shape, plane_vector, streams, request, plans);
 }
 
 Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
@@ -407,20 +410,20 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
                          });
   const bool halo = sweeps[0].stride * sweeps[1].stride * sweeps[2].stride == 1;
   if (request.pooling != nullptr) {
-    if (halo && convolution->pooled_vector > 0) offer(convolution, TileShape::kStrip, 0, request.device, plans);
+    if (halo && convolution->pooled_vector > 0) offer(convolution, TileShape::kStrip, 0, request, plans);
     return plans.empty() ? "fuses only 2x2 max pooling, after a stride of 1" : nullptr;
   }
   const int plane_vector =
       pointwise ? pixel_vector(convolution->input, convolution->input_alignment, TileShape::kRun) : 0;
-  if (plane_vector > 0) offer(convolution, TileShape::kRun, plane_vector, request.device, plans);
-  if (convolution->im2col.rank > 0) offer(convolution, TileShape::kRun, 0, request.device, plans);
+  if (plane_vector > 0) offer(convolution, TileShape::kRun, plane_vector, request, plans);
+  if (convolution->im2col.rank > 0) offer(convolution, TileShape::kRun, 0, request, plans);
   if (halo && sweeps[1].reach * sweeps[2].reach > 1) {
-    if (convolution->sizes[1] > 1) offer(convolution, TileShape::kStrip, 0, request.device, plans);
+    if (convolution->sizes[1] > 1) offer(convolution, TileShape::kStrip, 0, request, plans);
     if (convolution->sizes[1] == 1 || convolution->sizes[2] >= kBlock)
-      offer(convolution, TileShape::kRow, 0, request.device, plans);
+      offer(convolution, TileShape::kRow, 0, request, plans);
     // A strip would write a channels-first output in halves of sectors.
     if (convolution->sizes[1] > 1 && band_width(*convolution) <= kBlock && convolution->output.has_unit_stride(kW))
-      offer(convolution, TileShape::kBand, 0, request.device, plans);
+      offer(convolution, TileShape::kBand, 0, request, plans);
   }
   return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
 }

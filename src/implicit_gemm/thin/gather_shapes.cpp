@@ -83,6 +83,14 @@ double estimate(const Request& request, const GatherShape& shape) {
                                                 request.problem.bytes());
 }
 
+// For one block to walk a reduction without padding. No form of the view has a shorter one.
+double least_microseconds(const Request& request, const View& view) {
+  BlockCost cost;
+  cost.round_trips = 1;
+  cost.steps = double(view.jumps()) * view.group_inputs / (view.unit_elements() * kStepUnits);
+  return 2 * kGatherStart + kernel_microseconds(request.device, cost, 1, 1, 0, request.problem.bytes());
+}
+
 // Completes a shape whose view and strips are set, for blocks of about `warps` warps that take `rounds` pieces each.
 void add_shapes(const Request& request, GatherShape shape, int warps, int rounds, std::vector<GatherShape>& shapes) {
   const View& view = shape.view;
@@ -138,6 +146,7 @@ std::vector<GatherShape> gather_shapes(const Request& request) {
   const View plain(request.problem, request.problem.pass == Pass::kBackwardData, request.alignment.x,
                    request.alignment.y);
   std::vector<GatherShape> shapes;
+  if (least_microseconds(request, plain) > request.microseconds_to_beat) return shapes;
   constexpr int kSpreads[][2] = {{1, 1}, {2, 1}, {1, 2}, {4, 1}, {2, 2}, {4, 2}};
   for (const auto& [lines, columns] : kSpreads) {
     View view = plain;
