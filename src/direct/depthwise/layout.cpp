@@ -154,7 +154,7 @@ void list_segments(const Shape& shape, const Tensor& w, const Region& in, const 
       std::rotate(std::find_if(first, end, [&](const Segment& other) { return other.taps < segment.taps; }), end,
                   end + 1);
     }
-    for (int i = count - 1; job.segments + i >= first; --i) {
+    for (int i = count - 1; i >= first - job.segments; --i) {
       const bool ends_run = i == count - 1 || job.segments[i + 1].taps != job.segments[i].taps;
       job.segments[i].last_alike = ends_run ? i : job.segments[i + 1].last_alike;
     }
