@@ -233,6 +233,19 @@ DEVICE_TEST("bad arguments for queries", "[errors]") {
   }
 }
 
+HOST_TEST("padding whose offsets would overflow is refused", "[errors]") {
+  constexpr int64_t kFar = int64_t(1) << 40;
+  const TensorDescriptor x = describe_tensor(kFloat, {1, 1, 2}, {1, 1, kFar}), w = packed({1, 1, 1});
+  const TensorDescriptor y = packed({1, 1, 2});
+  const Owned<convprimConvolutionDescriptor_t> conv(convprimCreateConvolutionDescriptor,
+                                                    convprimDestroyConvolutionDescriptor);
+  const int64_t none = 0, one = 1;
+  ok(convprimSetConvolutionDescriptor(conv, 1, &kFar, &none, &kFar, &one, 1));
+  size_t bytes = 0;
+  expect_refusal(convprimGetConvolutionWorkspaceSize(device, kForward, x, w, conv, y, kAuto, &bytes),
+                 CONVPRIM_STATUS_BAD_PARAM, "reach past 2^58", "a query with a padding of 2^40");
+}
+
 DEVICE_TEST("bad arguments for the three passes", "[errors]") {
   const Arguments a(device);
   auto check_pass = [&](auto function, const std::string& first_name, const DeviceTensor& first,

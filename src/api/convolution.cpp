@@ -1,6 +1,8 @@
 // The C API: the three passes.
 #include "api/convolution.h"
 
+#include <algorithm>
+
 #include "select/run.h"
 
 namespace convprim {
@@ -27,6 +29,17 @@ convprimStatus_t run_pass(convprimHandle_t handle, Pass pass, Argument x, Argume
   });
 }
 
+// Kernels work out the offsets of positions in the padding too, before they find that those are outside.
+void require_offsets_fit(const Problem& problem) {
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Axis& axis = problem.axes[i];
+    const int64_t positions = axis.input + axis.pad + axis.output * axis.stride + axis.reach();
+    const int64_t stride = std::max(problem.x.strides[kD + i], problem.y.strides[kD + i]);
+    require(double(positions) * double(stride) <= 0x1p58, "conv pads an axis to ", positions, " positions that lie ",
+            stride, " elements apart, which reach past 2^58");
+  }
+}
+
 }  // namespace
 
 Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
@@ -43,6 +56,7 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
 
   problem.pass = pass, problem.math = conv->math, problem.groups = conv->groups;
   problem.x = x->tensor, problem.w = w->tensor, problem.y = y->tensor;
+  require_offsets_fit(problem);
   if (conv->flipped) {
     for (int dim = kD; dim <= kW; ++dim) problem.w.strides[dim] *= -1;
     const int64_t bits = first_tap_offset(problem.w) | kVectorBytes;
