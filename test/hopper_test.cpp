@@ -46,6 +46,7 @@ GPU_TEST("16-bit Hopper kernels with one tap", "[hopper][pointwise]") {
                             "n=7 c=64 k=64 size=7x7",
                             "n=3 c=48 k=48 groups=2 size=40 y=nhwc",
                             "n=40 c=64 k=64 size=1",
+                            "n=2 c=63 k=31 size=6x8 x=nhwc,gap1 y=nhwc,gap1",
                         });
 }
 

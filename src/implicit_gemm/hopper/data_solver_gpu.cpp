@@ -184,9 +184,11 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
   return true;
 }
 
+// The copy engine writes whole 16-byte units, even past the last channel.
 bool can_store_by_map(const Convolution& convolution, TileShape shape) {
   return !convolution.strided && convolution.pooled_vector == 0 && shape != TileShape::kBand &&
          suits_copy_engine(convolution.output, convolution.output_alignment) &&
+         convolution.group_filters % kChannelAlignment == 0 &&
          (convolution.groups == 1 || convolution.group_filters % (2 * kBlock) == 0) &&
          (shape != TileShape::kRun || has_flat_batch(convolution.output));
 }
