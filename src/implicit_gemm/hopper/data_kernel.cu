@@ -37,7 +37,7 @@ DEVICE void for_each_plane(const DataParameters& parameters, const Work& work, B
 #pragma unroll 1
   for (int d = 0; d < work.taps[0].count; ++d)
 #pragma unroll 1
-    for (int block = 0; block < parameters.blocks.count; ++block) body(d, parameters.blocks.start(block));
+    for (int channel = 0; channel < parameters.group_channels; channel += kBlock) body(d, channel);
 }
 
 // ---- Producers ----
@@ -137,7 +137,7 @@ struct Reduction {
     const int taps = work.taps[1].count * work.taps[2].count;
     const bool halo = parameters.schedule.tiles.shape != TileShape::kRun;
     repeats = halo ? min(taps, 1) : taps;
-    patches = work.taps[0].count * parameters.blocks.count * repeats;
+    patches = work.taps[0].count * ceil_div(parameters.group_channels, kBlock) * repeats;
     steps = halo ? taps : 1;
     row_taps = work.taps[2].count;
     first_offset =
@@ -174,15 +174,16 @@ DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& paramete
   const Walk* walks = parameters.schedule.walks;
   const int group_bytes = parameters.schedule.tiles.shape == TileShape::kStrip ? parameters.patch_pitch : 8 * kRowBytes;
   int previous_patch = -1, previous_filter = -1;
-  int block = 0, repeats = reduction.repeats;  // the block of channels, and its patches that are left
+  int channels = parameters.group_channels, repeats = reduction.repeats;  // left in this plane, and of this block
 #pragma unroll 1
   for (int patch = 0; patch < reduction.patches; ++patch, previous_patch = patch_ring.slot, patch_ring.next()) {
     patch_ring.wait_full();
     if constexpr (kPlanes) async_proxy_fence();
     uint32_t row = pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset;
     int column = 0;
-    const bool whole = block != parameters.blocks.half;
-    if (--repeats == 0) repeats = reduction.repeats, block = block + 1 < parameters.blocks.count ? block + 1 : 0;
+    const bool whole = channels > kBlock / 2;  // else the block's second half is zeros
+    if (--repeats == 0)
+      repeats = reduction.repeats, channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
 #pragma unroll 1
     for (int step = 0; step < reduction.steps; ++step, previous_filter = filter_ring.slot, filter_ring.next()) {
       filter_ring.wait_full();

@@ -79,20 +79,6 @@ struct Schedule {
   }
 };
 
-// How a group's channels are cut into blocks of 64, of which one may be multiplied only in its first half. A box that
-// reaches past the last channel loads at half the speed, so that block comes first wherever it is exactly a half.
-struct ChannelBlocks {
-  int count, half;  // the index of that block, or -1
-  int second;       // the channel at which the second block starts
-
-  static ChannelBlocks of(int channels, bool is_read_by_map) {
-    const int count = ceil_div(channels, kBlock), rest = channels % kBlock;
-    if (rest == kBlock / 2 && is_read_by_map) return {count, 0, rest};
-    return {count, rest > 0 && rest <= kBlock / 2 ? count - 1 : -1, kBlock};
-  }
-  HOST_DEVICE int start(int block) const { return block == 0 ? 0 : second + (block - 1) * kBlock; }
-};
-
 struct DataParameters {
   CUtensorMap input_map, filter_map, output_map;
   Streams streams;
@@ -100,7 +86,6 @@ struct DataParameters {
   Planes planes;
   Destination destination;
   SmallTensor output, pooled;
-  ChannelBlocks blocks;
   int group_channels, group_filters;
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_map;  // else through the destination

@@ -255,17 +255,14 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double patches = tiling.shape == TileShape::kRun
                              ? steps
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
-  const bool overlaps = channels > kBlock && ChannelBlocks::of(int(channels), tiling.plane_vector == 0).second < kBlock;
-  auto slowness = [](int64_t count, double ragged) {
-    return 1 + (count % kBlock == 0 ? 0 : ragged / double(ceil_div(count, kBlock))) +
-           (count % (kBlock / 2) == 0 ? 0 : kUnalignedRows);
+  auto raggedness = [](int64_t count) { return count % kBlock == 0 ? 0 : 1 / double(ceil_div(count, kBlock)); };
+  auto slowness = [&](const Tensor& tensor, double ragged) {
+    return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows);
   };
-  const double patch_slowness = slowness(convolution.input.dims[kC], overlaps ? 0 : kRaggedPatch);
   const double patch_rate = tiling.plane_vector == 8   ? kOctetBytesPerCycle
                             : tiling.plane_vector == 4 ? kQuadBytesPerCycle
-                                                       : kBytesPerCycle / patch_slowness;
-  const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter.dims[kC],
-                                                             overlaps && !convolution.backward ? 0 : kRaggedFilter);
+                                                       : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
+  const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
   const double load = patches * tiling.patch_bytes / patch_rate +
                       steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
   const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
@@ -305,8 +302,7 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
   parameters.destination = destination_of(convolution, tiling.shape);
   parameters.output = SmallTensor(convolution.output), parameters.pooled = SmallTensor(convolution.pooled);
-  parameters.blocks = ChannelBlocks::of(int(convolution.group_channels), tiling.plane_vector == 0);
-  parameters.group_channels = int(convolution.group_channels);
+  parameters.group_channels = int(convolution.group_channels),
   parameters.group_filters = int(convolution.group_filters);
   parameters.backward = convolution.backward, parameters.resident = tiling.resident;
   parameters.im2col_rank = convolution.im2col.rank;

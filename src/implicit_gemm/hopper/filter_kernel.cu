@@ -62,7 +62,7 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint3
   for (int i = 0; i < kCount; ++i) {
     constexpr int kSide = C::kSquare ? kSquareSide : 1;
     const int d = units[i].tap[0] * parameters.dilation[0], h = units[i].tap[1] * kSide * parameters.dilation[1];
-    const int w = units[i].tap[2] * kSide * parameters.dilation[2], channel = group_start + units[i].loaded;
+    const int w = units[i].tap[2] * kSide * parameters.dilation[2], channel = group_start + units[i].channel;
     const uint32_t to = slot + C::kDyBytes + i * kBoxBytes;
     if constexpr (C::kSquare) {
       tma_load(to, parameters.x_map, full, {channel, start.at[2] + w, start.at[1] + h, start.at[0] + d, start.n});
@@ -173,11 +173,10 @@ DEVICE void fill_column_table(int* columns, const FilterParameters& parameters, 
     const Unit unit = parameters.unit(item.first_unit + (C::kSquare ? 0 : column / kBlock));
     Pixel tap{0, {unit.tap[0], unit.tap[1], unit.tap[2]}};
     if (C::kSquare) tap.at[1] = tap.at[1] * kSquareSide + group, tap.at[2] = tap.at[2] * kSquareSide + column / kBlock;
-    const int channel = unit.loaded + column % kBlock;
+    const int channel = unit.channel + column % kBlock;
     const int offset =
         item.split * parameters.split_stride + parameters.output.offset(tap) + channel * parameters.output.strides[kC];
-    const bool is_owned = channel >= unit.channel && channel < parameters.group_channels;
-    columns[column] = parameters.output.contains(tap) && is_owned ? offset : kNoOffset;
+    columns[column] = parameters.output.contains(tap) && channel < parameters.group_channels ? offset : kNoOffset;
   }
   sync_threads(1 + group);
 }

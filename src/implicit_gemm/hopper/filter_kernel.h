@@ -26,10 +26,9 @@ constexpr int kHelperWarps = 3;  // they load planes or copy streams; the fourth
 constexpr FilterTile kFilterTiles[] = {{4, 64, false}, {3, 64, false}, {2, 64, false}, {1, 64, false},
                                        {3, 128, true}, {3, 112, true}, {3, 64, true}};
 
-// A unit's tap, and its first channel within the group. A box that reaches past the last channel loads at half the
-// speed, so the last unit's box may start earlier, at `loaded`.
+// A unit's tap, and its first channel within the group.
 struct Unit {
-  int tap[kSpatialRank], channel, loaded;
+  int tap[kSpatialRank], channel;
 };
 
 struct FilterParameters {
@@ -45,7 +44,6 @@ struct FilterParameters {
   int items, splits;  // of the pixels; split s sums the steps s, s + splits, ... into the s-th output
   int split_stride;   // elements between two outputs
   int group_channels, group_filters;
-  int last_box;  // the last channel at which a box of x may start
   int stride[kSpatialRank], pad[kSpatialRank], dilation[kSpatialRank];
   int im2col_rank;
   int patch_pitch, patch_bytes;  // of a square tile
@@ -54,7 +52,7 @@ struct FilterParameters {
   // Units are numbered with the taps fastest. One past the end has a channel past the end.
   HOST_DEVICE Unit unit(int index) const {
     const int w = taps[2].peel(index), h = taps[1].peel(index), d = taps[0].peel(index);
-    return {{d, h, w}, index * kBlock, index * kBlock < last_box ? index * kBlock : last_box};
+    return {{d, h, w}, index * kBlock};
   }
 };
 

@@ -1,6 +1,5 @@
 // implicit_gemm.hopper_filter: plans for the backward-filter pass on half and bfloat16.
 #include <algorithm>
-#include <climits>
 #include <memory>
 
 #include "core/error.h"
@@ -85,10 +84,6 @@ Tensor written_tensor(const Problem& problem, Route route) {
   return tensor;
 }
 
-bool moves_last_box(const Tiling& tiling, const Problem& problem) {
-  return tiling.x_vector == 0 && problem.group_channels() > kBlock && problem.group_channels() % kChannelAlignment == 0;
-}
-
 // The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.01;  // of the model's cycles to the card's
@@ -105,18 +100,15 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
                                                            1.01, 1.02, 0.993};  // of a step's cycles
   const Problem& problem = gradient.problem;
   const FilterTile& tile = kFilterTiles[tiling.size];
-  auto rate = [](int vector, int64_t channels, bool may_overhang, double usual) {
+  auto rate = [](int vector, int64_t channels, double usual) {
     if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
-    return usual /
-           (1 + (channels % kBlock == 0 || !may_overhang ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
-            (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
+    return usual / (1 + (channels % kBlock == 0 ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
+                    (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
   };
-  const double dy_cycles =
-      tile.filters() * tile.pixels * 2 / rate(tiling.dy_vector, problem.filters(), true, kBytesPerCycle);
+  const double dy_cycles = tile.filters() * tile.pixels * 2 / rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
   const double load = dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
                       (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
-                          rate(tiling.x_vector, problem.channels(), !moves_last_box(tiling, problem),
-                               tile.square ? kBytesPerCycle : kTapBytesPerCycle);
+                          rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
   const int sums = tile.consumers() * kBlock * tile.units * kBlock;
   const double step =
       kTileShares[tiling.size] * overlapped(sums * tile.pixels / 2048.0 + kStepCycles, load, kLoadOverlap);
@@ -169,7 +161,6 @@ FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradie
   parameters.items = int(tiling.tiles * tiling.splits), parameters.splits = tiling.splits;
   parameters.split_stride = int(output.elements());
   parameters.group_channels = int(problem.group_channels()), parameters.group_filters = int(problem.group_filters());
-  parameters.last_box = moves_last_box(tiling, problem) ? parameters.group_channels - kBlock : INT_MAX;
   for (int i = 0; i < kSpatialRank; ++i) {
     const Axis& axis = problem.axes[i];
     parameters.taps[i] = Divisor(tiling.taps[i]);
