@@ -50,6 +50,15 @@ GPU_TEST("16-bit Hopper kernels with one tap", "[hopper][pointwise]") {
                         });
 }
 
+GPU_TEST("16-bit Hopper kernels whose last block of channels is half full", "[hopper][half_block]") {
+  check_layouts(device, {
+                            "n=2 c=96 k=160 size=9x12 filter=3 pad=1 beta=1",
+                            "n=2 c=160 k=96 size=12x16 filter=3 pad=1 stride=2",
+                            "n=2 c=192 k=192 groups=2 size=3x6x8 filter=2 float_dw",
+                            "n=3 c=96 k=96 size=8x11",
+                        });
+}
+
 // More tiles than multiprocessors, so that rings wrap, consumers alternate and filters stay resident.
 GPU_TEST("16-bit Hopper kernels over several waves", "[hopper][waves]") {
   check_layouts(device, {
