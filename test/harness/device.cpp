@@ -58,6 +58,15 @@ TensorDescriptor describe_tensor(convprimDataType_t type, const Dims& dims, cons
   return descriptor;
 }
 
+Device device_for_this_thread(int ordinal) {
+  constexpr uintptr_t kPerThreadStream = 2;  // cudaStreamPerThread
+  Device device(ordinal);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  ok(device.is_gpu() ? convprimSetStream(device, reinterpret_cast<void*>(kPerThreadStream))
+                     : convprimSetHostThreads(device, 1));
+  return device;
+}
+
 void on_host(void (*test)(Device&)) {
   count_test(false);
   Device host(CONVPRIM_DEVICE_HOST);

@@ -42,6 +42,9 @@ class Device : public Owned<convprimHandle_t> {
   int ordinal_;
 };
 
+// A handle that neither waits for other threads' streams nor starts threads of its own.
+Device device_for_this_thread(int ordinal);
+
 // Without a GPU, on_gpu counts the test as skipped, or fails it under CONVPRIM_REQUIRE_GPU=1.
 void on_host(void (*test)(Device&));
 void on_gpu(void (*test)(Device&));

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <mutex>
+
+#include "harness/report.h"
 
 namespace test {
 namespace {
@@ -184,14 +187,26 @@ Coverage sweep(const Device& device, const Sweep& options) {
   Random random(from_environment("CONVPRIM_TEST_SEED", 1));
   Coverage coverage;
   int64_t done = 0;
-  for (; done < cases && (seconds == 0 || Clock::now() < end); ++done) {
-    const std::vector<Family>& families = options.families;
-    const Family family = families.empty() ? Family(done % kFamilies) : families[done % families.size()];
-    Case c;
-    do {
-      c = generate(family, random, device.is_gpu() ? kGpuMultiplyAdds : kHostMultiplyAdds);
-    } while (options.adjust && !options.adjust(c, random));
-    coverage += check(device, c, options.prefix);
+  std::mutex mutex;
+  auto check_cases = [&](const Device& own) {
+    for (std::unique_lock lock(mutex); done < cases && (seconds == 0 || Clock::now() < end);) {
+      const std::vector<Family>& families = options.families;
+      const Family family = families.empty() ? Family(done % kFamilies) : families[done % families.size()];
+      Case c;
+      do {
+        c = generate(family, random, device.is_gpu() ? kGpuMultiplyAdds : kHostMultiplyAdds);
+      } while (options.adjust && !options.adjust(c, random));
+      ++done;
+      lock.unlock();
+      const Coverage more = check(own, c, options.prefix);
+      lock.lock();
+      coverage += more;
+    }
+  };
+  if (const int64_t threads = from_environment("CONVPRIM_TEST_THREADS", 1); threads > 1) {
+    on_threads(int(threads), [&] { check_cases(device_for_this_thread(device.ordinal())); });
+  } else {
+    check_cases(device);
   }
   std::map<std::string, int> by_solver;
   for (const auto& [kernel, count] : coverage.runs) by_solver[kernel.substr(0, kernel.find('/'))] += count;

@@ -33,6 +33,7 @@ struct Sweep {
 };
 
 // Checks generated cases. $CONVPRIM_TEST_SEED picks others, and after $CONVPRIM_TEST_SECONDS no more are begun.
+// $CONVPRIM_TEST_THREADS share them.
 Coverage sweep(const Device& device, const Sweep& options);
 
 }  // namespace test

@@ -10,6 +10,8 @@ namespace test {
 bool expect(bool holds, const std::string& failure);
 // Runs `body`. The note is printed with any failure in it, a crash or a timeout included.
 void with_note(const std::string& note, const std::function<void()>& body);
+// Runs `body` on so many threads, in which these two functions may be used, but not Catch2's own macros.
+void on_threads(int count, const std::function<void()>& body);
 void count_test(bool skipped);
 
 }  // namespace test
