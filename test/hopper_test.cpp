@@ -56,6 +56,8 @@ GPU_TEST("16-bit Hopper kernels whose last block of channels is half full", "[ho
                             "n=2 c=160 k=96 size=12x16 filter=3 pad=1 stride=2",
                             "n=2 c=192 k=192 groups=2 size=3x6x8 filter=2 float_dw",
                             "n=3 c=96 k=96 size=8x11",
+                            "n=2 c=168 k=328 size=8x16 filter=1x3 pad=0x1",
+                            "n=2 c=384 k=640 groups=2 size=8x9 beta=1",
                         });
 }
 
@@ -64,6 +66,7 @@ GPU_TEST("16-bit Hopper kernels over several waves", "[hopper][waves]") {
   check_layouts(device, {
                             "n=9 c=8 k=8 size=64x64 filter=3 pad=1",
                             "n=9 c=8 k=72 size=56x56",
+                            "n=12 c=8 k=136 size=56x56 bias beta=1 activation=silu",
                             "n=16 c=8 k=8 size=96x96 filter=2x1 stride=2",
                         });
 }
@@ -73,6 +76,9 @@ GPU_TEST("16-bit Hopper kernels with each epilogue", "[hopper][epilogue]") {
                             "n=3 c=16 k=136 size=12x16 filter=3 pad=1 bias activation=relu alpha=2",
                             "n=3 c=16 k=72 size=12x16 filter=3 pad=1 float_bias activation=leaky parameter=0.25",
                             "n=3 c=16 k=72 size=12x16 bias activation=clipped parameter=6 beta=1",
+                            "n=3 c=16 k=136 size=10x14 filter=3 pad=1 activation=sigmoid beta=1",
+                            "n=3 c=32 k=128 groups=2 size=12x16 filter=3 pad=1 bias activation=elu parameter=1",
+                            "n=3 c=16 k=76 size=6x6 activation=tanh beta=-1",
                             "n=3 c=16 k=72 size=9x7 filter=3 bias activation=gelu z=nhwc beta=0.5",
                             "n=3 c=16 k=72 size=9x7 filter=3 x=odd w=nchw,shift1 y=nhwc,shift1 beta=1",
                             "n=3 c=16 k=72 size=9x8 filter=3 pad=1 x=nhwc,gap8 y=nhwc,gap8",
@@ -83,6 +89,7 @@ GPU_TEST("16-bit Hopper kernels that pool", "[hopper][pooled]") {
   check_layouts(
       device, {
                   "n=3 c=16 k=136 size=36x16 filter=3 pad=1 bias activation=relu pool=max pool_filter=2 pool_stride=2",
+                  "n=2 c=16 k=77 size=10x21 filter=3 activation=silu y=odd pool=max pool_filter=2 pool_stride=2",
                   "n=2 c=72 k=24 size=13x19 filter=3 alpha=-1 pool=max pool_filter=2 pool_stride=2",
                   "n=2 c=16 k=72 size=2x10x12 beta=1 z=nchw pool=max pool_filter=1x2x2 pool_stride=1x2x2",
                   "n=2 c=16 k=72 size=10x12 beta=1 z=nhwc pool=max pool_filter=2 pool_stride=2",

@@ -43,6 +43,19 @@ DEVICE_TEST("conversion between any layouts and types", "[transform]") {
   }
 }
 
+DEVICE_TEST("conversion between the packed layouts, with short planes", "[transform]") {
+  Random random(4);
+  for (const Dims& dims : {Dims{70, 72, 2}, {33, 40, 3, 3}, {5, 136, 7, 7}, {3, 24, 14, 14}, {2, 8, 256}, {2, 8, 257}})
+    for (const convprimDataType_t type : kTypes)
+      for (const auto& [from, to] : {std::pair{kNchw, kNhwc}, {kNhwc, kNchw}}) {
+        const DeviceTensor x(device, type, random_values(dims, Data::kReals, type, random), from);
+        const DeviceTensor y(device, type, dims, to);
+        INFO("from " << text_of(x) << " to " << text_of(y));
+        ok(convprimTransformTensor(device, 1, x.descriptor(), x.data(), 0, y.descriptor(), y.data()));
+        CHECK(y.mismatch(x.written()) == "");
+      }
+}
+
 DEVICE_TEST("conversion rounds to nearest even, and keeps NaN, infinity and subnormals", "[transform]") {
   Values values({1, 1, 14});
   values.data = {NAN,     INFINITY,  -INFINITY,   65519,       65520,      3.4e38,     0x1p-24,

@@ -32,8 +32,7 @@ convprimStatus_t run_pass(convprimHandle_t handle, Pass pass, Argument x, Argume
 // Kernels work out the offsets of positions in the padding too, before they find that those are outside.
 void require_offsets_fit(const Problem& problem) {
   for (int i = 0; i < kSpatialRank; ++i) {
-    const Axis& axis = problem.axes[i];
-    const int64_t positions = axis.input + axis.pad + axis.output * axis.stride + axis.reach();
+    const int64_t positions = problem.axes[i].position_bound();
     const int64_t stride = std::max(problem.x.strides[kD + i], problem.y.strides[kD + i]);
     require(double(positions) * double(stride) <= 0x1p58, "conv pads an axis to ", positions, " positions that lie ",
             stride, " elements apart, which reach past 2^58");

@@ -40,7 +40,10 @@ Query fused_query(convprimTensorDescriptor_t x, convprimTensorDescriptor_t w, co
   unpooled.tensor =
       fusion.residual.is_set() ? fusion.residual.tensor : unpooled.tensor.packed(y.tensor.nearest_layout());
   Query query = query_into(unpooled);
-  query.pooling = FusedPooling{pooling, y.tensor};
+  const Activation<double> activation = fusion.activation.activation.value_or(Activation<double>());
+  const bool rises =
+      activation.mode == ActivationMode::kLeakyRelu ? activation.parameter > 0 : activation.is_piecewise_linear();
+  query.pooling = FusedPooling{pooling, y.tensor, rises && !fusion.residual.is_set()};
   return query;
 }
 

@@ -39,4 +39,14 @@ struct Activation {
   HOST_DEVICE Real operator()(Real x) const { return is_piecewise_linear() ? piecewise_linear(x) : smooth(x); }
 };
 
+// Calls body(activation), inlined once for each mode from kMode on, which is a constant there.
+template <int kMode = 0, class Real, class Body>
+HOST_DEVICE void with_constant_mode(const Activation<Real>& activation, const Body& body) {
+  if (int(activation.mode) == kMode) {
+    body(Activation<Real>{ActivationMode(kMode), activation.parameter});
+  } else if constexpr (kMode < int(ActivationMode::kGelu)) {
+    with_constant_mode<kMode + 1>(activation, body);
+  }
+}
+
 }  // namespace convprim

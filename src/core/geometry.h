@@ -11,6 +11,8 @@ struct Axis {
 
   HOST_DEVICE int64_t position(int64_t o, int64_t tap) const { return o * stride - pad + tap * dilation; }
   HOST_DEVICE int64_t reach() const { return (taps - 1) * dilation + 1; }
+  // More than any position's magnitude, padding included.
+  HOST_DEVICE int64_t position_bound() const { return input + pad + output * stride + reach(); }
   // Whether each output reads just the input of its own index.
   HOST_DEVICE bool is_pointwise() const { return taps == 1 && stride == 1 && pad == 0 && input == output; }
 };
@@ -22,6 +24,14 @@ struct Pooling {
   PoolingMode mode = PoolingMode::kMax;
   Axis axes[kSpatialRank];
   int64_t pad_after[kSpatialRank] = {};  // in ceil mode a window may overhang this, and the overhang is not counted
+
+  // Whether it takes the maxima of whole 2x2 squares that tile H and W: the pooling that tuned kernels fuse.
+  bool is_max_of_squares() const {
+    auto halves = [](const Axis& a) {
+      return a.taps == 2 && a.stride == 2 && a.dilation == 1 && a.pad == 0 && 2 * a.output <= a.input;
+    };
+    return mode == PoolingMode::kMax && axes[0].is_pointwise() && halves(axes[1]) && halves(axes[2]);
+  }
 };
 
 }  // namespace convprim

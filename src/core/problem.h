@@ -39,7 +39,7 @@ struct Problem {
     for (const Tensor* tensor : {&x, &w, &y})
       if (tensor->span() >= kLimit || tensor->elements() >= kLimit) return false;
     for (const Axis& axis : axes)
-      if (axis.output * axis.stride + axis.reach() + axis.pad + axis.input >= kLimit) return false;
+      if (axis.position_bound() >= kLimit) return false;
     return true;
   }
 };

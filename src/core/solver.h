@@ -30,6 +30,8 @@ struct Alignment {
 struct FusedPooling {
   Pooling pooling;
   Tensor pooled;
+  // There is no residual, and the activation is piecewise linear and never falls: a maximum may come before it.
+  bool keeps_order = false;
 };
 
 struct Request {

@@ -1,4 +1,5 @@
 // Activations are operations of the elementwise kernel.
+#include "gpu/quick_activation.cuh"
 #include "relu_pool/gpu.h"
 #include "relu_pool/gradient.h"
 #include "transform/elementwise.cuh"
@@ -6,16 +7,26 @@
 namespace convprim::gpu {
 namespace {
 
-template <class Real, bool kBackward>
+template <class T, bool kBackward>
 struct Activate {
+  using Real = Accumulator<T>;
   static constexpr int kInputs = kBackward ? 2 : 1;
   Activation<Real> activation;
+
+  static DEVICE Real of(const Activation<Real>& known, Real value, Real x) {
+    if constexpr (sizeof(T) == 2) {
+      if (!kBackward) return activate_quickly(known, value);
+      if (const Normal normal(x); known.mode == ActivationMode::kGelu)
+        return value * (normal.below + x * normal.density);
+    }
+    return kBackward ? gradient(known, value, x) : known(value);
+  }
 
   template <int kLanes>
   DEVICE void operator()(Real (&values)[kLanes], const Real (&x)[kLanes]) const {
     with_constant_mode(activation, [&](const Activation<Real>& known) {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) values[i] = kBackward ? gradient(known, values[i], x[i]) : known(values[i]);
+      for (int i = 0; i < kLanes; ++i) values[i] = of(known, values[i], x[i]);
     });
   }
 };
@@ -26,7 +37,7 @@ void activate(Context& context, const Activation<double>& activation, const Inpu
   with_type(a.tensor.type, [&](auto zero) {
     using T = decltype(zero);
     using Real = Accumulator<T>;
-    elementwise<T, T>(context, out, a, b, Activate<Real, kBackward>{{activation.mode, Real(activation.parameter)}});
+    elementwise<T, T>(context, out, a, b, Activate<T, kBackward>{{activation.mode, Real(activation.parameter)}});
   });
 }
 

@@ -1,4 +1,4 @@
-// The activations' gradients, and a way to take the choice of activation out of a loop.
+// The activations' gradients.
 #pragma once
 #include "core/activation.h"
 
@@ -34,16 +34,6 @@ HOST_DEVICE Real gradient(const Activation<Real>& activation, Real dy, Real x) {
       return dy * (Real(0.5) * (1 + std::erf(x * kSqrtHalf)) + x * kNormalPeak * std::exp(Real(-0.5) * x * x));
     default:
       return dy;
-  }
-}
-
-// Calls body(activation), inlined once for each mode, which is a constant there.
-template <int kMode = 0, class Real, class Body>
-HOST_DEVICE void with_constant_mode(const Activation<Real>& activation, const Body& body) {
-  if (int(activation.mode) == kMode) {
-    body(Activation<Real>{ActivationMode(kMode), activation.parameter});
-  } else if constexpr (kMode < int(ActivationMode::kGelu)) {
-    with_constant_mode<kMode + 1>(activation, body);
   }
 }
 

@@ -9,9 +9,9 @@
 // place is numbered kWindow * h + w, which is the tap's number plus a constant of the window.
 #include <algorithm>
 
+#include "gpu/overlap.cuh"
 #include "relu_pool/gpu.h"
 #include "relu_pool/window.h"
-#include "runtime/launch.h"
 #include "transform/pack.cuh"
 
 namespace convprim::gpu {
@@ -192,7 +192,8 @@ DEVICE void write_column(const Job& job, T* top, int row_bytes, float (&values)[
 
 template <class S, bool kIndices, class T = typename S::T>
 __global__ void __launch_bounds__(kThreads)
-    forward_kernel(const __grid_constant__ Job job, const T* __restrict__ x, T* __restrict__ y, int32_t* indices) {
+    forward_kernel(const __grid_constant__ Job job, const T* x, T* y, int32_t* indices) {
+  follow_previous_kernel();
   const int index = int(blockIdx.x * kThreads + threadIdx.x);
   if (index >= job.threads) return;
   const Strip<S> strip(job, index);
@@ -217,9 +218,9 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class S, bool kIndices, class T = typename S::T>
 __global__ void __launch_bounds__(kThreads)
-    backward_kernel(const __grid_constant__ Job job, const T* __restrict__ dy, const T* __restrict__ x,
-                    const int32_t* __restrict__ indices, T* __restrict__ dx) {
+    backward_kernel(const __grid_constant__ Job job, const T* dy, const T* x, const int32_t* indices, T* dx) {
   constexpr int kDown = S::kReachBack + S::kRun, kAcross = S::kReachBack + 1, kTaps = S::kWindow * S::kWindow;
+  follow_previous_kernel();
   const int index = int(blockIdx.x * kThreads + threadIdx.x);
   if (index >= job.threads) return;
   const Strip<S> strip(job, index);
@@ -331,7 +332,7 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
                   S::kLanes > 1 || large.tensor.nearest_layout() == Layout::kChannelsLast,
                   float(output.alpha),
                   float(output.beta)};
-    launch_kernel(shape, job, Grid{unsigned(ceil_div(threads, kThreads)), kThreads});
+    launch_kernel(shape, job, overlapping(unsigned(ceil_div(threads, kThreads)), kThreads));
     return true;
   };
   auto with_window = [&](auto zero, auto lanes, auto is_max) {

@@ -18,7 +18,8 @@ void write_key(const Query& query, size_t workspace_limit, std::string& key) {
   for (const Tensor* tensor : {&problem.x, &problem.w, &problem.y}) append_tensor(key, *tensor);
   append(key, query.alignment, query.algorithm, workspace_limit, query.has_epilogue, query.pooling.has_value());
   if (query.pooling) {
-    append(key, query.pooling->pooling.mode, query.pooling->pooling.axes, query.pooling->pooling.pad_after);
+    append(key, query.pooling->pooling.mode, query.pooling->pooling.axes, query.pooling->pooling.pad_after,
+           query.pooling->keeps_order);
     append_tensor(key, query.pooling->pooled);
   }
   key += query.kernel;

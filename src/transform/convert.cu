@@ -1,8 +1,9 @@
 // Conversion is elementwise where both tensors have the same innermost axis. Otherwise it is a transposition of tiles,
 // whose columns run along the output's innermost axis and whose rows along the input's: in registers if the tiles are
-// aligned copies, and else through shared memory.
+// aligned copies, and else through shared memory. Broadcasts and short planes have kernels of their own.
 #include "transform/elementwise.cuh"
 #include "transform/gpu.h"
+#include "transform/short_planes.cuh"
 
 namespace convprim::gpu {
 namespace {
@@ -40,9 +41,10 @@ struct Transposition {
 constexpr int kWarpColumnBits = 3, kWarpRowBits = 2;
 
 template <class T, int kSideBits>
-__global__ void __launch_bounds__(kThreads) transpose_squares_kernel(const __grid_constant__ Transposition job,
-                                                                     T* __restrict__ to, const T* __restrict__ from) {
+__global__ void __launch_bounds__(kThreads)
+    transpose_squares_kernel(const __grid_constant__ Transposition job, T* to, const T* from) {
   constexpr int kSide = 1 << kSideBits;
+  follow_previous_kernel();
   const Walk::Place tile = job.tiles.locate(blockIdx.x);
   const int lane = int(threadIdx.x % 32), warp = int(threadIdx.x / 32);
   const int across_bits = job.column_bits - kSideBits - kWarpColumnBits;
@@ -68,9 +70,9 @@ constexpr int kTileBits = 12, kSteps = (1 << kTileBits) / kThreads;
 
 template <class From, class To, class Real>
 __global__ void __launch_bounds__(kThreads)
-    transpose_tiles_kernel(const __grid_constant__ Transposition job, To* __restrict__ to,
-                           const From* __restrict__ from, Real alpha, Real beta) {
+    transpose_tiles_kernel(const __grid_constant__ Transposition job, To* to, const From* from, Real alpha, Real beta) {
   __shared__ Accumulator<From> shared[(1 << kTileBits) + kThreads];
+  follow_previous_kernel();
   const Walk::Place tile = job.tiles.locate(blockIdx.x);
   const int width = job.width(tile), height = job.height(tile), thread = int(threadIdx.x);
   const int pitch = (1 << job.row_bits) + 1;  // odd, against bank conflicts
@@ -98,6 +100,31 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <class T, bool kToChannelsLast>
+__global__ void __launch_bounds__(ShortPlanes::kThreads)
+    short_planes_kernel(const __grid_constant__ ShortPlanes job, void* to, const void* from) {
+  extern __shared__ uint4 packs[];
+  follow_previous_kernel();
+  job.copy<T, kToChannelsLast>(int(blockIdx.x), from, to, packs);
+}
+
+bool is_copy(const Input& from, const Output& to) {
+  return from.tensor.type == to.tensor.type && to.alpha == 1 && to.beta == 0;
+}
+
+// False if the tensors do not suit.
+template <bool kToChannelsLast>
+bool transpose_short_planes(Context& context, const Input& from, const Output& to) {
+  const ShortPlanes job = kToChannelsLast ? ShortPlanes(from.tensor, from.data, to.tensor, to.data)
+                                          : ShortPlanes(to.tensor, to.data, from.tensor, from.data);
+  if (job.blocks() == 0 || !is_copy(from, to) || to.tensor.type == DataType::kDouble) return false;
+  launch(context,
+         to.tensor.type == DataType::kFloat ? short_planes_kernel<uint32_t, kToChannelsLast>
+                                            : short_planes_kernel<uint16_t, kToChannelsLast>,
+         overlapping(job.blocks(), ShortPlanes::kThreads, job.shared_bytes()), job, to.data, from.data);
+  return true;
+}
+
 int bits_to_cover(int64_t size, int most) {
   int bits = 0;
   while (bits < most && (int64_t(1) << bits) < size) ++bits;
@@ -110,14 +137,13 @@ bool transpose_squares(Context& context, const Walk& walk, int row_axis, const I
   constexpr int kSide = 1 << kSideBits, kBytes = kSide * sizeof(T), kSideSquareBits = kThreadBits / 2;
   Walk input_order = walk;
   std::swap(input_order.axes[0], input_order.axes[row_axis]);
-  if (from.tensor.type != to.tensor.type || element_bytes(to.tensor.type) != sizeof(T) || to.alpha != 1 ||
-      to.beta != 0 || !walk.has_runs(0, kSide) || !input_order.has_runs(1, kSide) || !is_aligned(from.data, kBytes) ||
-      !is_aligned(to.data, kBytes))
+  if (!is_copy(from, to) || element_bytes(to.tensor.type) != sizeof(T) || !walk.has_runs(0, kSide) ||
+      !input_order.has_runs(1, kSide) || !is_aligned(from.data, kBytes) || !is_aligned(to.data, kBytes))
     return false;
   const int least_row_bits = std::max(bits_to_cover(walk.size(row_axis) / kSide, kSideSquareBits), kWarpRowBits);
   const int column_bits = std::max(bits_to_cover(walk.size(0) / kSide, kThreadBits - least_row_bits), kWarpColumnBits);
   const Transposition job(walk, row_axis, kSideBits + column_bits, kSideBits + kThreadBits - column_bits);
-  launch(context, transpose_squares_kernel<T, kSideBits>, {unsigned(job.tiles.elements), kThreads}, job,
+  launch(context, transpose_squares_kernel<T, kSideBits>, overlapping(unsigned(job.tiles.elements), kThreads), job,
          static_cast<T*>(to.data), static_cast<const T*>(from.data));
   return true;
 }
@@ -130,7 +156,7 @@ void transpose_tiles(Context& context, const Walk& walk, int row_axis, const Inp
   const int column_bits = bits_to_cover(walk.size(0), std::min(kThreadBits, kTileBits - least_row_bits));
   const int row_bits = bits_to_cover(walk.size(row_axis), std::min(kThreadBits, kTileBits - column_bits));
   const Transposition job(walk, row_axis, column_bits, row_bits);
-  launch(context, transpose_tiles_kernel<From, To, Real>, {unsigned(job.tiles.elements), kThreads}, job,
+  launch(context, transpose_tiles_kernel<From, To, Real>, overlapping(unsigned(job.tiles.elements), kThreads), job,
          static_cast<To*>(to.data), static_cast<const From*>(from.data), Real(to.alpha), Real(to.beta));
 }
 
@@ -138,7 +164,11 @@ void transpose_tiles(Context& context, const Walk& walk, int row_axis, const Inp
 
 void convert(Context& context, const Input& from, const Output& to) {
   const Walk walk{to.tensor, from.tensor};
+  if (broadcast(context, walk, from, to)) return;
   const int row_axis = from.data == nullptr ? 0 : walk.nearest_axis(1);
+  if (row_axis != 0 &&
+      (transpose_short_planes<true>(context, from, to) || transpose_short_planes<false>(context, from, to)))
+    return;
   // A tile with fewer elements than threads gains nothing.
   const bool transposes = row_axis != 0 && walk.size(0) * walk.size(row_axis) >= kThreads;
   if (transposes && (transpose_squares<uint16_t, 3>(context, walk, row_axis, from, to) ||

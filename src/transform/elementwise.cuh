@@ -3,7 +3,7 @@
 #pragma once
 #include <algorithm>
 
-#include "runtime/launch.h"
+#include "gpu/overlap.cuh"
 #include "transform/operands.h"
 #include "transform/pack.cuh"
 #include "transform/walk.h"
@@ -86,6 +86,7 @@ template <class From, class To, class Real, int kLanes, class Operation>
 __global__ void __launch_bounds__(kElementwiseThreads)
     elementwise_kernel(const __grid_constant__ Elementwise job, To* out, const From* a, const From* b, Real alpha,
                        Real beta, const Operation operation) {
+  follow_previous_kernel();
   const int64_t index = (int64_t(blockIdx.x) * kElementwiseThreads + threadIdx.x) * job.run;
   if (index >= job.walk.elements) return;
   const Run<kLanes> run(job, index);
@@ -127,7 +128,7 @@ void elementwise(Context& context, const Output& out, const Input& a, const Inpu
     job.all_flat = job.all_flat && job.access[i] <= Access::kFlat;
   }
   const auto blocks = unsigned(ceil_div(walk.elements, int64_t(job.run) * kElementwiseThreads));
-  launch(context, elementwise_kernel<From, To, Real, kLanes, Operation>, {blocks, kElementwiseThreads}, job,
+  launch(context, elementwise_kernel<From, To, Real, kLanes, Operation>, overlapping(blocks, kElementwiseThreads), job,
          static_cast<To*>(out.data), static_cast<const From*>(a.data), static_cast<const From*>(b.data),
          Real(out.alpha), Real(out.beta), operation);
 }

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "gpu/overlap.cuh"
 #include "gpu/partial_sums.h"
 #include "runtime/gpu.h"
-#include "runtime/launch.h"
 #include "transform/gpu.h"
 #include "transform/pack.cuh"
 #include "transform/walk.h"
@@ -51,8 +51,9 @@ struct Reduction {
 
 template <class T, int kLanes, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads)
-    sum_kernel(const __grid_constant__ Reduction job, const T* __restrict__ from, Real alpha, Real beta) {
+    sum_kernel(const __grid_constant__ Reduction job, const T* from, Real alpha, Real beta) {
   __shared__ Real shared[kLanes][kThreads];
+  follow_previous_kernel();
   const int thread = int(threadIdx.x), owned = job.sums_innermost ? kLanes : 1;
   int slow = thread;
   const int fast = job.fastest.peel(slow);
@@ -143,8 +144,9 @@ void reduce(Context& context, Reduction job, const Input& from, const Output& to
               int64_t(SplitSums::kSlotBytes / sizeof(Real)) / job.sums_in_all);
   const int splits = int(ceil_div(job.terms.elements, job.share));
   job.split_sums = splits > 1 ? context.state<SplitSums>().of_stream(context.stream) : nullptr;
-  launch(context, sum_kernel<T, kLanes>, {dim3(unsigned(ceil_div(job.sums.elements, job.columns)), splits), kThreads},
-         job, static_cast<const T*>(from.data), Real(to.alpha), Real(to.beta));
+  launch(context, sum_kernel<T, kLanes>,
+         overlapping(dim3(unsigned(ceil_div(job.sums.elements, job.columns)), splits), kThreads), job,
+         static_cast<const T*>(from.data), Real(to.alpha), Real(to.beta));
   if (splits == 1) return;
   add_partial_sums(context, to.tensor.packed(Layout::kChannelsLast), job.split_sums, splits, to.tensor, to.data,
                    {to.alpha, to.beta, to.beta != 0 ? to.data : nullptr});

@@ -4,6 +4,12 @@
 
 namespace convprim {
 
+// NaN wins.
+DEVICE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 class Ramp {
  public:
   DEVICE explicit Ramp(const Activation<float>& activation)

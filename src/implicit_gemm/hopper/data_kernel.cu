@@ -10,6 +10,7 @@
 #include "gpu/hopper/pipeline.cuh"
 #include "gpu/hopper/wgmma.cuh"
 #include "implicit_gemm/hopper/data_kernel.h"
+#include "implicit_gemm/hopper/finish.cuh"
 #include "implicit_gemm/hopper/load.cuh"
 #include "implicit_gemm/hopper/pair_store.cuh"
 #include "implicit_gemm/hopper/stream.cuh"
@@ -231,28 +232,34 @@ DEVICE void multiply_as(Sums& d, const DataParameters& parameters, const Reducti
   multiply<T, false, false>(d, parameters, reduction, pipeline);
 }
 
-// An epilogue with no residual and no smooth activation, in the registers.
+// A strip's columns 8 j to 8 j + 7 are its row j, so a thread holds whole 2x2 windows.
 template <int kBlocks, int kCount>
-DEVICE void finish_sums(float (&d)[kBlocks][kCount], const Destination& destination, int first_row, int end_row) {
-  const Epilogue<float>& epilogue = destination.epilogue;
-  if (epilogue.only_scales() && epilogue.alpha == 1) return;
-  float biases[kBlocks][2];
+DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
+                         int first_row, int end_row) {
+  const SmallTensor& pooled = parameters.pooled;
+  Pixel window = parameters.schedule.tiles.pixel(pixel_tile, int(threadIdx.x % 4 * 2));
+  window.at[1] /= 2, window.at[2] /= 2;
+  if (!pooled.contains(window)) return;
+  const int row = first_row + own_row(), windows = pooled.dims[kH] - window.at[1];
+  const int64_t row_stride = pooled.strides[kC];
+  uint16_t* to = static_cast<uint16_t*>(parameters.destination.data) + pooled.offset(window) + row * row_stride;
 #pragma unroll
-  for (int m = 0; m < kBlocks; ++m) load_biases(biases[m], destination, first_row + m * kBlock, end_row);
+  for (int j = 0; j < kCount / 8; ++j, to += pooled.strides[kH])
 #pragma unroll
-  for (int m = 0; m < kBlocks; ++m)
+    for (int m = 0; m < kBlocks; ++m) {
+      auto maximum = [&](int i) { return larger(larger(d[m][i], d[m][i + 1]), larger(d[m][i + 4], d[m][i + 5])); };
+      const uint32_t pair = pack_pair_as(parameters.destination.type, maximum(8 * j), maximum(8 * j + 2));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) d[m][i] = epilogue.alpha * d[m][i] + biases[m][i / 2 % 2];
-  if (epilogue.activation.mode == ActivationMode::kIdentity) return;
-  const Ramp ramp(epilogue.activation);
-#pragma unroll
-  for (int i = 0; i < kBlocks * kCount; ++i) ramp.apply(d[i / kCount][i % kCount]);
+      for (int half = 0; half < 2; ++half)
+        if (j < windows && row + m * kBlock + 8 * half < end_row)
+          to[(m * kBlock + 8 * half) * row_stride] = uint16_t(pair >> 16 * half);
+    }
 }
 
 // For a channels-last output: short chunks go through a ring of buffers to the copy engine.
 template <int kBlocks, int kCount>
 DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
-                         int first_filter, uint32_t staging, int& buffer, int group) {
+                         const Staging<true>& staging, int& buffer) {
   constexpr int kChunkBytes = kMapColumns * kRowBytes;
   const PixelTiles& tiles = parameters.schedule.tiles;
 
@@ -263,7 +270,8 @@ DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters
   for (int m = 0; m < kBlocks; ++m)
 #pragma unroll
     for (int column = 0; column < 2 * kCount; column += kMapColumns) {
-      const uint32_t chunk = staging + buffer;
+      if (m > 0 && staging.first_row + m * kBlock >= staging.end_row) return;
+      const uint32_t chunk = shared_address(staging.memory) + buffer;
 #pragma unroll
       for (int j = 0; j < kMapColumns / 16; ++j)
         store_fragment(chunk + fragment_offset(true, j), true, parameters.destination.type, &d[m][column / 2 + 8 * j]);
@@ -271,10 +279,10 @@ DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters
       // The wait frees the next buffer, so one barrier to a chunk is enough.
       if (leader && parameters.staging_bytes == 2 * kChunkBytes) wait_for_stores_to_read<0>();
       if (leader) wait_for_stores_to_read<2>();
-      sync_threads(1 + group);
+      sync_threads(staging.barrier);
       if (leader) {
         tma_store(chunk, parameters.output_map,
-                  {first_filter + m * kBlock, origin.at[2] + (strip ? 0 : column),
+                  {staging.first_row + m * kBlock, origin.at[2] + (strip ? 0 : column),
                    origin.at[1] + (strip ? column / kStripWidth : 0), origin.at[0], origin.n});
         commit_stores();
       }
@@ -294,11 +302,6 @@ DEVICE void fill_column_table(int* columns, const DataParameters& parameters, co
     columns[column] = column < schedule.tiles.pixels && parameters.output.contains(pixel)
                           ? parameters.output.offset(pixel)
                           : kNoOffset;
-    if (parameters.destination.pooled_vector == 0 || (pixel.at[1] | pixel.at[2]) % 2 != 0) continue;
-    pixel.at[1] /= 2, pixel.at[2] /= 2;
-    columns[kMaxColumns + column / 16 * 4 + column % 8 / 2] =
-        column < schedule.tiles.pixels && parameters.pooled.contains(pixel) ? parameters.pooled.offset(pixel)
-                                                                            : kNoOffset;
   }
   sync_threads(1 + group);
 }
@@ -339,23 +342,27 @@ template <int kPixels, int kBlocks>
 DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
   const Schedule& schedule = parameters.schedule;
   const int group = pipeline.group;
-  int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kPoolingTableBytes);
-  uint8_t* const staging = shared + kHeadBytes + group * parameters.staging_bytes;
+  int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
+  uint8_t* const memory = shared + kHeadBytes + group * parameters.staging_bytes;
   if constexpr (can_pair(kPixels, kBlocks * kBlock)) {
-    if (parameters.stores_pairs) return consume_pairs<kPixels, kBlocks>(parameters, columns, staging, pipeline);
+    if (parameters.stores_pairs) return consume_pairs<kPixels, kBlocks>(parameters, columns, memory, pipeline);
   }
   int buffer = 0;
   for_each_tile(schedule, [&](int item, int phase) {
     const Work work = schedule.work(item, phase);
     const Reduction reduction(parameters, work);
     if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
-    const int group_start = work.group * parameters.group_filters, first_filter = group_start + work.first_filter;
-    const ChunkStore<true> store(parameters.destination, staging, columns, group_start + parameters.group_filters,
-                                 1 + group);
-    if (!parameters.stores_by_map) {
-      fill_column_table(columns, parameters, work, group);
-      store.prefetch_residual(first_filter, kBlocks * kBlock, kPixels);
-    }
+    const int group_start = work.group * parameters.group_filters;
+    const Staging<true> staging{parameters.destination,
+                                memory,
+                                parameters.staging_bytes,
+                                columns,
+                                group_start + work.first_filter,
+                                group_start + parameters.group_filters,
+                                1 + group};
+    const bool adds = parameters.destination.epilogue.residual != nullptr;
+    if (adds || !(parameters.stores_by_map || parameters.pools)) fill_column_table(columns, parameters, work, group);
+    if (adds) prefetch_residual(staging, kBlocks * kBlock, kPixels);
     if (parameters.resident) pipeline.filter_ring.phase = 0;
 
     float d[kBlocks][kPixels / 2];
@@ -368,11 +375,13 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
       multiply_as<Bfloat16>(d, parameters, reduction, pipeline);
     }
 
+    finish(d, staging);
     if (parameters.stores_by_map) {
-      finish_sums(d, parameters.destination, first_filter, group_start + parameters.group_filters);
-      store_by_map(d, parameters, work.pixel_tile, first_filter, shared_address(staging), buffer, group);
+      store_by_map(d, parameters, work.pixel_tile, staging, buffer);
+    } else if (parameters.pools) {
+      store_maxima(d, parameters, work.pixel_tile, staging.first_row, staging.end_row);
     } else {
-      store.run(d, first_filter);
+      staging.store(d);
     }
   });
   if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them

@@ -13,7 +13,7 @@ struct TileSize {
 
 // Enough pixel counts that some tile fills the last wave.
 constexpr TileSize kDataTiles[] = {{192, 128}, {160, 128}, {128, 128}, {96, 128}, {64, 128},
-                                   {256, 64},  {224, 64},  {128, 64},  {64, 64}};
+                                   {256, 64},  {224, 64},  {128, 64},  {64, 64},  {128, 192}};
 
 constexpr int kMapColumns = 32;  // pixels to a store by the copy engine
 constexpr int kMaxPhases = 8;    // along one axis
@@ -86,6 +86,7 @@ struct DataParameters {
   Planes planes;
   Destination destination;
   SmallTensor output, pooled;
+  bool pools;  // the data then has the strides of `pooled`, and the destination's describe the residual alone
   int group_channels, group_filters;
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_map;  // else through the destination

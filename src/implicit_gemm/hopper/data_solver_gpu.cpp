@@ -28,8 +28,8 @@ struct Convolution {
   double met = 1;        // the share of taps along D and H that meet the input
   bool strided = false;  // in its output
   Im2col im2col;
-  Tensor pooled;          // the maxima of the output's 2x2 windows,
-  int pooled_vector = 0;  // if this is not 0: see Destination
+  bool pools = false;
+  Tensor pooled;  // the maxima of the output's 2x2 windows, if so
 };
 
 void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t tap_stride) {
@@ -66,22 +66,6 @@ void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t ta
   if (i < 2) convolution.met *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
 }
 
-// 0 unless the store can do this pooling.
-int pooled_vector(const FusedPooling& fused, const Convolution& convolution) {
-  const auto& [depth, height, width] = fused.pooling.axes;
-  auto halves = [](const Axis& a) {
-    return a.taps == 2 && a.stride == 2 && a.dilation == 1 && a.pad == 0 && 2 * a.output <= a.input;
-  };
-  const Tensor& pooled = fused.pooled;
-  if (fused.pooling.mode != PoolingMode::kMax || !depth.is_pointwise() || !halves(height) || !halves(width) ||
-      pooled.span() > INT32_MAX)
-    return 0;
-  if (convolution.output.nearest_layout() == Layout::kChannelsFirst)
-    return pixel_vector(pooled, convolution.output_alignment, TileShape::kStrip) > 0 ? 4 : 1;
-  const bool whole = convolution.group_filters % kChannelAlignment == 0;
-  return whole && has_channel_vectors(pooled, convolution.output_alignment, kChannelAlignment) ? kChannelAlignment : 0;
-}
-
 Convolution describe(const Request& request) {
   Problem problem = request.problem;
   const Alignment& alignment = request.alignment;
@@ -103,9 +87,7 @@ Convolution describe(const Request& request) {
     convolution.taps *= problem.axes[i].taps;
   }
   convolution.im2col = Im2col(convolution.sweeps);
-  if (request.pooling != nullptr)
-    convolution.pooled = request.pooling->pooled,
-    convolution.pooled_vector = pooled_vector(*request.pooling, convolution);
+  if (request.pooling != nullptr) convolution.pools = true, convolution.pooled = request.pooling->pooled;
   return convolution;
 }
 
@@ -186,10 +168,10 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
 
 // The copy engine writes whole 16-byte units, even past the last channel.
 bool can_store_by_map(const Convolution& convolution, TileShape shape) {
-  return !convolution.strided && convolution.pooled_vector == 0 && shape != TileShape::kBand &&
+  return !convolution.strided && !convolution.pools && shape != TileShape::kBand &&
          suits_copy_engine(convolution.output, convolution.output_alignment) &&
          convolution.group_filters % kChannelAlignment == 0 &&
-         (convolution.groups == 1 || convolution.group_filters % (2 * kBlock) == 0) &&
+         (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
          (shape != TileShape::kRun || has_flat_batch(convolution.output));
 }
 
@@ -213,15 +195,14 @@ Destination destination_of(const Convolution& convolution, TileShape shape) {
   } else if (!convolution.strided) {
     destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
   }
-  destination.pooled_row_stride = int(convolution.pooled.strides[kC]);
-  destination.pooled_vector = convolution.pooled_vector;
   return destination;
 }
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByMap = 92.4, kPairs = 1240, kChannelVectors = 1340, kChannels = 5970;
+  constexpr double kByMap = 92.4, kMaxima = 200, kPairs = 1240, kChannelVectors = 1340, kChannels = 5970;
   constexpr double kPixelOctets = 1250, kPixelQuads = 1620, kPixels = 2470, kStrided = 1820, kStripShare = 1.13;
+  if (convolution.pools) return kMaxima;
   if (can_store_by_map(convolution, tiling.shape)) return kByMap;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
@@ -277,7 +258,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
   const double cycles =
       waves * std::max(multiply, (multiply + stores) / 2) + store * (kTailShare + kStoreShare * (tiles - 1));
-  const Tensor& written = convolution.pooled_vector > 0 ? convolution.pooled : convolution.output;
+  const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
   const double write_cost = destination.along_rows                                         ? kWriteCost
                             : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
                             : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
@@ -302,6 +283,7 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
   parameters.destination = destination_of(convolution, tiling.shape);
   parameters.output = SmallTensor(convolution.output), parameters.pooled = SmallTensor(convolution.pooled);
+  parameters.pools = convolution.pools;
   parameters.group_channels = int(convolution.group_channels),
   parameters.group_filters = int(convolution.group_filters);
   parameters.backward = convolution.backward, parameters.resident = tiling.resident;
@@ -342,8 +324,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   }
   parameters.filter_map =
       filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
-  parameters.stores_by_map = can_store_by_map(convolution, tiling.shape) && epilogue.residual == nullptr &&
-                             epilogue.activation.is_piecewise_linear();
+  parameters.stores_by_map = can_store_by_map(convolution, tiling.shape);
   parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
   parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
   if (parameters.stores_by_map) {
@@ -367,15 +348,16 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
       Operand(convolution->input,
               plane_vector > 0 || suits_copy_engine(convolution->input, convolution->input_alignment), workspace);
   if (streams && !tiling.input.stream(convolution->input_alignment, workspace)) return;
-  const char* const kind = convolution->pooled_vector > 0 ? "pooled"
-                           : plane_vector > 0             ? "planes"
-                           : shape == TileShape::kRun     ? "run"
-                           : shape == TileShape::kStrip   ? "strip"
-                           : shape == TileShape::kBand    ? "band"
-                                                          : "row";
+  const char* const kind = convolution->pools           ? "pooled"
+                           : plane_vector > 0           ? "planes"
+                           : shape == TileShape::kRun   ? "run"
+                           : shape == TileShape::kStrip ? "strip"
+                           : shape == TileShape::kBand  ? "band"
+                                                        : "row";
   for (; tiling.size < int(std::size(kDataTiles)); ++tiling.size) {
     const TileSize size = kDataTiles[tiling.size];
     if (size.filters > kBlock && convolution->group_filters <= kBlock) continue;
+    if (!is_worth_offering(size.filters, convolution->group_filters)) continue;
     if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMaxPlanePixels)) continue;
     if (!make_tiling(tiling, *convolution, request.device)) continue;
     const double microseconds = estimate(tiling, *convolution, request.device);
@@ -408,7 +390,8 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
                          });
   const bool halo = sweeps[0].stride * sweeps[1].stride * sweeps[2].stride == 1;
   if (request.pooling != nullptr) {
-    if (halo && convolution->pooled_vector > 0) offer(convolution, TileShape::kStrip, 0, request, plans);
+    if (halo && request.pooling->pooling.is_max_of_squares() && convolution->pooled.span() <= INT32_MAX)
+      offer(convolution, TileShape::kStrip, 0, request, plans);
     return plans.empty() ? "fuses only 2x2 max pooling, after a stride of 1" : nullptr;
   }
   const int plane_vector =

@@ -8,8 +8,8 @@
 #include "gpu/hopper/pipeline.cuh"
 #include "gpu/hopper/wgmma.cuh"
 #include "implicit_gemm/hopper/filter_kernel.h"
+#include "implicit_gemm/hopper/finish.cuh"
 #include "implicit_gemm/hopper/load.cuh"
-#include "implicit_gemm/hopper/store.cuh"
 #include "implicit_gemm/hopper/stream.cuh"
 #include "runtime/launch.h"
 
@@ -20,7 +20,7 @@ template <int kSize>
 struct Configuration {
   static constexpr FilterTile kTile = kFilterTiles[kSize];
   static constexpr int kUnits = kTile.units, kPixels = kTile.pixels, kFilters = kTile.filters();
-  static constexpr int kConsumers = kTile.consumers(), kThreads = 128 * (1 + kConsumers);
+  static constexpr int kConsumers = kTile.consumers, kThreads = 128 * (1 + kConsumers);
   static constexpr int kDyBytes = kTile.dy_bytes();
   static constexpr bool kSquare = kTile.square;
 };
@@ -185,7 +185,7 @@ DEVICE void fill_column_table(int* columns, const FilterParameters& parameters, 
 template <int kCount>
 DEVICE void store_partial_sums(const float (&d)[kCount], const Destination& destination, const int* columns,
                                int first_row, int end_row) {
-  const int lane = int(threadIdx.x % 32), row = first_row + int(threadIdx.x / 32 % 4) * 16 + lane / 4;
+  const int lane = int(threadIdx.x % 32), row = first_row + own_row();
   float* const upper = static_cast<float*>(destination.data) + int64_t(row) * destination.row_stride;
   float* const lower = upper + 8 * destination.row_stride;
 #pragma unroll
@@ -200,7 +200,7 @@ DEVICE void store_partial_sums(const float (&d)[kCount], const Destination& dest
 template <class C>
 DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_t slots, Ring ring, int group) {
   int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
-  uint8_t* const staging = shared + kHeadBytes + group * kBoxBytes;
+  uint8_t* const memory = shared + kHeadBytes + group * kBoxBytes;
   for_each_item<C>(parameters, [&](const Item& item) {
     fill_column_table<C>(columns, parameters, item, group);
     float d[1][C::kUnits * kBlock / 2];
@@ -214,7 +214,9 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
     if (parameters.destination.type == DataType::kFloat) {
       store_partial_sums(d[0], parameters.destination, columns, first_row, end_row);
     } else {
-      ChunkStore<false>(parameters.destination, staging, columns, end_row, 1 + group).run(d, first_row);
+      const Staging<false> staging{parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
+      finish(d, staging);
+      staging.store(d);
     }
   });
 }
@@ -250,7 +252,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
       copy_streams(parameters.streams, slots - (warp + 1) * kBoxBytes, ring.end() + 8 * warp);
     }
   } else {
-    grow_registers<C::kSquare ? 152 : 224>();
+    grow_registers<C::kConsumers == 3 ? 152 : 224>();
     consume<C>(parameters, shared, slots, ring, warp / 4 - 1);
   }
 }
@@ -268,7 +270,7 @@ void launch_filter_kernel(Context& context, int size, int blocks, const FilterPa
   const int shared_bytes =
       filter_fixed_bytes(tile, parameters.streams.boxes > 0) + parameters.slots * parameters.slot_bytes;
   launch(context, kernel_of(size, std::make_index_sequence<std::size(kFilterTiles)>()),
-         {dim3(blocks), 128 * (1 + tile.consumers()), shared_bytes, 1, true}, parameters);
+         {dim3(blocks), 128 * (1 + tile.consumers), shared_bytes, 1, true}, parameters);
 }
 
 }  // namespace convprim::hopper

@@ -12,11 +12,11 @@ struct FilterTile {
   int units;   // of a consumer, which has 64 filters
   int pixels;  // of a step
   // The steps are strips, and three consumers share 64 filters and 64 channels: each has three neighbouring taps of
-  // one row of a 3x3 square. Otherwise the steps are runs, and two consumers share their units.
+  // one row of a 3x3 square. Otherwise the steps are runs, and the consumers share their units.
   bool square;
+  int consumers = square ? 3 : 2;
 
-  HOST_DEVICE constexpr int consumers() const { return square ? 3 : 2; }
-  HOST_DEVICE constexpr int filters() const { return square ? kBlock : 2 * kBlock; }
+  HOST_DEVICE constexpr int filters() const { return square ? kBlock : consumers * kBlock; }
   // The room for dy in a slot: whole boxes, whichever way it is loaded.
   HOST_DEVICE constexpr int dy_bytes() const { return filters() / kBlock * ceil_div(pixels, kBlock) * kBoxBytes; }
 };
@@ -24,7 +24,7 @@ struct FilterTile {
 constexpr int kSquareSide = 3;
 constexpr int kHelperWarps = 3;  // they load planes or copy streams; the fourth producer warp drives the copy engine
 constexpr FilterTile kFilterTiles[] = {{4, 64, false}, {3, 64, false}, {2, 64, false}, {1, 64, false},
-                                       {3, 128, true}, {3, 112, true}, {3, 64, true}};
+                                       {3, 128, true}, {3, 112, true}, {3, 64, true},  {3, 64, false, 3}};
 
 // A unit's tap, and its first channel within the group.
 struct Unit {
@@ -58,7 +58,7 @@ struct FilterParameters {
 
 // What precedes the ring in shared memory.
 HOST_DEVICE constexpr int filter_fixed_bytes(const FilterTile& tile, bool streams) {
-  return kHeadBytes + (tile.consumers() + (streams ? kHelperWarps : 0)) * kBoxBytes;
+  return kHeadBytes + (tile.consumers + (streams ? kHelperWarps : 0)) * kBoxBytes;
 }
 
 // `size` is an index into kFilterTiles.

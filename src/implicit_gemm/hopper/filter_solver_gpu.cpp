@@ -55,6 +55,7 @@ bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& devi
   for (int i = 0; i < kSpatialRank; ++i)
     units *= tiling.taps[i] = ceil_div(problem.axes[i].taps, tile.square && i > 0 ? kSquareSide : 1);
   if (!tile.square && tile.units > units) return false;
+  if (!is_worth_offering(tile.filters(), problem.group_filters())) return false;
   tiling.unit_tiles = tile.square ? units : ceil_div(units, tile.units);
   tiling.filter_tiles = ceil_div(problem.group_filters(), tile.filters());
   tiling.tiles = tiling.unit_tiles * tiling.filter_tiles * problem.groups;
@@ -96,8 +97,8 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
                    kScatterCycles = 1.5;
   constexpr double kOverlap = 0.16, kLoadOverlap = 0.326, kMemoryShare = 1.01, kSumShare = 1.4, kTransposeShare = 1.46;
   constexpr double kStartMicroseconds = 1.77;
-  constexpr double kTileShares[std::size(kFilterTiles)] = {1.09, 1.04, 1.02, 1.03,
-                                                           1.01, 1.02, 0.993};  // of a step's cycles
+  constexpr double kTileShares[std::size(kFilterTiles)] = {1.09, 1.04, 1.02,  1.03,
+                                                           1.01, 1.02, 0.993, 1.04};  // of a step's cycles
   const Problem& problem = gradient.problem;
   const FilterTile& tile = kFilterTiles[tiling.size];
   auto rate = [](int vector, int64_t channels, double usual) {
@@ -109,7 +110,7 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
   const double load = dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
                       (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
                           rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
-  const int sums = tile.consumers() * kBlock * tile.units * kBlock;
+  const int sums = tile.consumers * kBlock * tile.units * kBlock;
   const double step =
       kTileShares[tiling.size] * overlapped(sums * tile.pixels / 2048.0 + kStepCycles, load, kLoadOverlap);
   const bool transposes = !problem.w.has_unit_stride(kC);

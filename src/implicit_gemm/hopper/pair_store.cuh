@@ -1,7 +1,7 @@
 // Backward-data at a stride of 2 along a contiguous W. Two phases of a tile interleave, so they are stored together, as
 // one word for each pixel of dy. A warp turns its 16 rows, 32 pixels at a time, in a part of the staging buffer.
 #pragma once
-#include "implicit_gemm/hopper/store.cuh"
+#include "implicit_gemm/hopper/staging.cuh"
 
 namespace convprim::hopper {
 

@@ -9,6 +9,11 @@ constexpr int kRowBytes = 2 * kBlock;  // one turn of the swizzle
 constexpr int kBoxBytes = kBlock * kRowBytes;
 constexpr int kStripWidth = 8;  // wgmma takes rows in groups of 8, and can step from group to group
 
+// Tiles of 192 filters are for the counts that they fit as well as tiles of 128 do.
+inline bool is_worth_offering(int tile_filters, int64_t filters) {
+  return tile_filters <= 2 * kBlock || round_up(filters, tile_filters) <= round_up(filters, 2 * kBlock);
+}
+
 struct Pixel {
   int n, at[kSpatialRank];  // D, H, W
 };

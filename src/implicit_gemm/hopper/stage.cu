@@ -2,14 +2,15 @@
 //
 // A block moves 128 pixels of 64 channels. A warp loads 8 of the channels, with its lanes along the pixels, so that
 // each thread ends up with those channels of 4 pixels. They meet in shared memory, and leave as whole lines.
+// Short planes go their own way.
 #include "gpu/hopper/barriers.cuh"
 #include "implicit_gemm/hopper/operand.h"
-#include "runtime/launch.h"
+#include "transform/short_planes.cuh"
 
 namespace convprim::hopper {
 namespace {
 
-constexpr int kThreads = 256, kBlockPixels = 128, kThreadPixels = 4;
+constexpr int kThreads = gpu::ShortPlanes::kThreads, kBlockPixels = 128, kThreadPixels = 4;
 
 struct Copy {
   const uint16_t* from = nullptr;
@@ -20,6 +21,7 @@ struct Copy {
   int blocks = 0, pixels = 0, pixel_stride = 0;
   bool vectors = false;     // a thread's pixels are neighbours, else they lie 32 apart
   int* counters = nullptr;  // if not null, the one block clears `pixels` of these instead
+  gpu::ShortPlanes planes;  // used if it has bundles
 };
 
 using Lines = uint4[kBlockPixels][kBlock / kChannelAlignment];
@@ -70,6 +72,7 @@ DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
     for (int i = int(threadIdx.x); i < copy.pixels; i += kThreads) copy.counters[i] = 0;
     return;
   }
+  if (copy.planes.bundles > 0) return copy.planes.copy<uint16_t, true>(tile, copy.from, copy.to, lines);
   const int first_channel = copy.channel_blocks.peel(tile) * kBlock;
   const int loaded = first_channel + int(threadIdx.x / 32) * kChannelAlignment;
   const uint16_t* const from = copy.from + int64_t(loaded) * copy.source.strides[kC];
@@ -93,9 +96,9 @@ struct Copies {
 };
 
 __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const __grid_constant__ Copies copies) {
-  __shared__ Lines lines;
-  allow_next_kernel();
-  wait_for_previous_kernel();
+  extern __shared__ uint4 memory[];
+  Lines& lines = *reinterpret_cast<Lines*>(memory);
+  follow_previous_kernel();
   const int later = int(blockIdx.x) - copies.parts[0].blocks;
   if (later < 0) {
     copy_block(lines, copies.parts[0], int(blockIdx.x));
@@ -116,15 +119,18 @@ Copy describe(const Operand& operand, const void* data, char* workspace) {
   const PixelTiles tiles(TileShape::kRun, kBlockPixels, given.dims[kN], given.dims + kD);
   const int64_t channel_blocks = ceil_div(given.dims[kC], kBlock);
   const int alignment = reinterpret_cast<uintptr_t>(data) % 8 == 0 ? 8 : 2;
-  return {static_cast<const uint16_t*>(data),
-          reinterpret_cast<uint16_t*>(workspace + operand.offset),
-          SmallTensor(given),
-          tiles,
-          Divisor(channel_blocks),
-          int(tiles.count * channel_blocks),
-          int(given.dims[kN] * given.pixels()),
-          int(round_up(given.dims[kC], kChannelAlignment)),
-          pixel_vector(given, alignment, TileShape::kRun) > 0};
+  Copy copy{static_cast<const uint16_t*>(data),
+            reinterpret_cast<uint16_t*>(workspace + operand.offset),
+            SmallTensor(given),
+            tiles,
+            Divisor(channel_blocks),
+            int(tiles.count * channel_blocks),
+            int(given.dims[kN] * given.pixels()),
+            int(round_up(given.dims[kC], kChannelAlignment)),
+            pixel_vector(given, alignment, TileShape::kRun) > 0};
+  copy.planes = {given, copy.from, operand.tensor, copy.to};
+  if (copy.planes.bundles > 0) copy.blocks = copy.planes.blocks();
+  return copy;
 }
 
 }  // namespace
@@ -133,8 +139,9 @@ void stage(Context& context, const Operand& a, const void* a_data, const Operand
            char* workspace) {
   if (!a.staged && !b.staged) return;
   const Copies copies{{describe(a, a_data, workspace), describe(b, b_data, workspace)}};
-  const Grid grid{dim3(copies.parts[0].blocks + copies.parts[1].blocks), kThreads, 0, 1, true};
-  launch(context, copy_to_channels_last, grid, copies);
+  const auto& [first, second] = copies.parts;
+  const int shared_bytes = std::max({int(sizeof(Lines)), first.planes.shared_bytes(), second.planes.shared_bytes()});
+  launch(context, copy_to_channels_last, overlapping(first.blocks + second.blocks, kThreads, shared_bytes), copies);
 }
 
 }  // namespace convprim::hopper

@@ -20,19 +20,14 @@ struct Destination {
   bool along_rows = false;  // whether neighbouring rows, rather than columns, are neighbours in the output
   int vector = 1;           // how many of those go in one aligned store: 8, 4 (columns only) or 1
   Epilogue<float> epilogue;
-  // Where the columns are strips, only the maximum of each 2x2 window may be stored. Then `row_stride` and `vector`
-  // describe the residual alone, and these two the output.
-  int pooled_row_stride = 0, pooled_vector = 0;  // a vector of 8 rows, or of 4 or 1 columns; 0 for no pooling
 };
 
 constexpr int kMaxColumns = 256;
 constexpr int kNoOffset = INT32_MIN;  // of a column that is not stored; a flipped filter has negative ones
 
 // The head of shared memory: the barriers, then one table of column offsets for each of up to three consumers.
-// With two, each table is followed by the offsets of the pooling windows.
 // It keeps the tiles behind it aligned to the swizzle's period.
 constexpr int kBarrierBytes = 1024, kTableBytes = kMaxColumns * 4, kHeadBytes = kBarrierBytes + 3 * kTableBytes;
-constexpr int kWindowPixels = 4, kPoolingTableBytes = kTableBytes + kTableBytes / kWindowPixels;
 constexpr int kSwizzlePeriod = 1024;
 
 }  // namespace convprim::hopper

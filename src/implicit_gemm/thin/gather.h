@@ -18,6 +18,7 @@ enum class Store {
   kChannels,  // a thread holds `store_run` contiguous channels, and writes them as a vector
   kPixels,    // the same, with four contiguous pixels
   kStaged,    // through shared memory, element by element: any strides, any epilogue
+  kMaxima,    // a thread holds whole 2x2 windows of rows, and writes their maxima, `store_run` channels at a time
 };
 // A warp stages half of its rows at a time. The pitch spreads a fragment over the banks.
 constexpr int kStagePitch = 36, kStageBytes = kStripColumns * kStagePitch * int(sizeof(float));
@@ -38,7 +39,7 @@ constexpr int kMaxPlaneSlots = 1 << (32 - kRoomBits);
 // One way to divide the work. A block takes one tile of rows and one slab of strips, and has its input channels in a
 // patch. If they do not fit, it loads them in chunks, and each warp has just one piece.
 struct GatherShape {
-  View view;
+  View view;  // with kMaxima, its output has the pooled tensor's strides
   Tile tile;
   PatchShape patch;
   int strip_tiles = 0, bundle_strips = 0, slab_strips = 0;

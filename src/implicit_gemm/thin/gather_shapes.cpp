@@ -32,17 +32,26 @@ bool has_pixel_runs(const View& view, const Tile& tile) {
          has_runs(flat);
 }
 
-void choose_store(GatherShape& shape) {
+void choose_store(GatherShape& shape, bool pools) {
   const View& view = shape.view;
-  shape.store = has_pixel_runs(view, shape.tile) ? Store::kPixels : Store::kStaged;
-  shape.store_run = 0;
+  shape.store = pools ? Store::kMaxima : has_pixel_runs(view, shape.tile) ? Store::kPixels : Store::kStaged;
+  shape.store_run = 1;
   for (int run = view.unit_elements(); run >= 4; run /= 2) {
     if (shape.strip_tiles % (run / 2) == 0 && view.bundle_outputs() % run == 0 &&
         has_vectors(view.output, kAxes, run, view.element_bytes, view.output_alignment)) {
-      shape.store = Store::kChannels, shape.store_run = run;
+      shape.store = pools ? Store::kMaxima : Store::kChannels, shape.store_run = run;
       return;
     }
   }
+}
+
+// The problem whose rows are the outputs that meet a window, and whose y is the pooled tensor.
+Problem written_problem(const Request& request) {
+  Problem problem = request.problem;
+  if (request.pooling == nullptr) return problem;
+  problem.y = request.pooling->pooled;
+  for (int i = 1; i < kSpatialRank; ++i) problem.axes[i].output = 2 * problem.y.dims[kD + i];
+  return problem;
 }
 
 double estimate(const Request& request, const GatherShape& shape) {
@@ -60,7 +69,8 @@ double estimate(const Request& request, const GatherShape& shape) {
   cost.steps = ceil_div(shape.pieces(), shape.warps) * steps;
   cost.sectors += kFilterSectorShare * shape.slab_strips * steps * tiles * kFragmentBytes / 32;
   const double columns = double(view.bundle_outputs()) * view.phases() / shape.bundle_strips;
-  const double written = pieces * kWarpRows * columns * view.element_bytes / 32;
+  const double written =
+      pieces * kWarpRows * columns * view.element_bytes / 32 / (shape.store == Store::kMaxima ? 4 : 1);
   cost.sectors += written;
   // The bytes that one store writes side by side.
   double stretch = 0;
@@ -72,15 +82,15 @@ double estimate(const Request& request, const GatherShape& shape) {
                                         : std::min(32, shape.tile.size[kWidth]));
     cost.stores = written * 32 / stretch;
   } else {
-    stretch =
-        view.element_bytes * (shape.store == Store::kPixels ? std::min(32, shape.tile.size[kWidth])
-                                                            : std::min(4 * shape.store_run, view.bundle_outputs()));
+    stretch = view.element_bytes * (shape.store == Store::kPixels ? std::min(32, shape.tile.size[kWidth])
+                                    : shape.store_run == 1        ? 8
+                                                           : std::min(4 * shape.store_run, view.bundle_outputs()));
     cost.wavefronts += written * 32 / stretch;
     cost.stores = stretch < 64 ? written * (32 / stretch) * (32 / stretch) / 2 : 0;
   }
   return 2 * kGatherStart + kernel_microseconds(request.device, cost, double(shape.tile.count(view)) * shape.slabs(),
                                                 shape.warps, shape.shared_bytes(shape.store == Store::kStaged),
-                                                request.problem.bytes());
+                                                written_problem(request).bytes());
 }
 
 // For one block to walk a reduction without padding. No form of the view has a shorter one.
@@ -88,7 +98,7 @@ double least_microseconds(const Request& request, const View& view) {
   BlockCost cost;
   cost.round_trips = 1;
   cost.steps = double(view.jumps()) * view.group_inputs / (view.unit_elements() * kStepUnits);
-  return 2 * kGatherStart + kernel_microseconds(request.device, cost, 1, 1, 0, request.problem.bytes());
+  return 2 * kGatherStart + kernel_microseconds(request.device, cost, 1, 1, 0, written_problem(request).bytes());
 }
 
 // Completes a shape whose view and strips are set, for blocks of about `warps` warps that take `rounds` pieces each.
@@ -98,10 +108,11 @@ void add_shapes(const Request& request, GatherShape shape, int warps, int rounds
   if (row_tiles == 0) return;
   const int slab_bundles = ceil_div(shape.slab_strips, shape.bundle_strips);
   const double point_cost = 4.0 * slab_bundles * units / (shape.slab_strips * (view.jumps() * units / 2.0 + 4));
-  shape.tile = choose_tile(view, row_tiles * kWarpRows, kWarpRows, point_cost);
+  const bool pools = request.pooling != nullptr;
+  shape.tile = choose_tile(view, row_tiles * kWarpRows, kWarpRows, point_cost, pools ? 2 : 1);
   if (shape.pieces() * 2 <= warps * rounds && (rounds > 1 || warps > 4)) return;
   shape.warps = ceil_div(shape.pieces(), ceil_div(shape.pieces(), warps));
-  choose_store(shape);
+  choose_store(shape, pools);
   double points = 1;
   for (int axis = kImage; axis < kAxes; ++axis) points *= view.axes[axis].points(shape.tile.size[axis]);
   if (points > kMaxPlaneSlots) return;
@@ -143,12 +154,13 @@ void add_strips(const Request& request, const View& view, std::vector<GatherShap
 }  // namespace
 
 std::vector<GatherShape> gather_shapes(const Request& request) {
-  const View plain(request.problem, request.problem.pass == Pass::kBackwardData, request.alignment.x,
+  const View plain(written_problem(request), request.problem.pass == Pass::kBackwardData, request.alignment.x,
                    request.alignment.y);
   std::vector<GatherShape> shapes;
   if (least_microseconds(request, plain) > request.microseconds_to_beat) return shapes;
   constexpr int kSpreads[][2] = {{1, 1}, {2, 1}, {1, 2}, {4, 1}, {2, 2}, {4, 2}};
   for (const auto& [lines, columns] : kSpreads) {
+    if (request.pooling != nullptr && lines * columns > 1) break;
     View view = plain;
     Window &height = view.axes[kHeight], &width = view.axes[kWidth];
     if (lines > std::min(height.rows, height.size + 1) || columns > std::min(width.rows, width.size + 1)) continue;

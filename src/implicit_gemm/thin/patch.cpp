@@ -76,7 +76,7 @@ int64_t Tile::count(const View& view) const {
   return count;
 }
 
-Tile choose_tile(const View& view, int rows, int granule, double point_cost) {
+Tile choose_tile(const View& view, int rows, int granule, double point_cost, int side) {
   const Window *axes = view.axes, &width = axes[kWidth];
   // Lines are read, and written, in whole sectors: the ends of a line cost about this many points more.
   const int line_points = view.input.pixel[kWidth] == 1 ? 2 * kUnitBytes / view.element_bytes / width.pitch : 1;
@@ -88,9 +88,9 @@ Tile choose_tile(const View& view, int rows, int granule, double point_cost) {
     tile.size[kWidth] =
         most == width.rows ? most : std::min(most, round_up(balanced(width.rows, most), 2 * kBankSlots));
     const int lines = rows / tile.size[kWidth];
-    for (int depth = 1; depth <= std::min(lines, 2 * axes[kDepth].rows - 1); depth *= 2) {
+    for (int depth = 1; depth <= std::min(lines / side, 2 * axes[kDepth].rows - 1); depth *= 2) {
       tile.size[kDepth] = balanced(axes[kDepth].rows, depth);
-      tile.size[kHeight] = balanced(axes[kHeight].rows, lines / tile.size[kDepth]);
+      tile.size[kHeight] = side * balanced(axes[kHeight].rows / side, lines / tile.size[kDepth] / side);
       tile.size[kImage] = balanced(axes[kImage].rows, lines / (tile.size[kDepth] * tile.size[kHeight]));
       double points = width.points(tile.size[kWidth]) + line_points;
       for (int axis = kImage; axis < kWidth; ++axis) points *= axes[axis].points(tile.size[axis]);

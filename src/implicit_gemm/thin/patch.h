@@ -29,8 +29,9 @@ struct Tile {
 };
 
 // The tile of at most `rows` rows that covers the view most cheaply, if a point costs `point_cost` rows and the rows of
-// a tile are paid for in multiples of `granule`.
-Tile choose_tile(const View& view, int rows, int granule, double point_cost);
+// a tile are paid for in multiples of `granule`. Its height and width are multiples of `side`, 1 or 2, as the view's
+// are.
+Tile choose_tile(const View& view, int rows, int granule, double point_cost, int side = 1);
 
 // As much of a patch as a cost model needs.
 struct PatchShape {

@@ -26,6 +26,11 @@ Refusal refusal(const Request& request) {
     if (axis.reach() > kMostReach || axis.stride > kMaxPhases) return "needs a shorter window and stride";
     if (axis.input + axis.pad + axis.output * axis.stride > kMostLength) return "needs 32-bit offsets";
   }
+  if (const FusedPooling* fused = request.pooling) {
+    if (!fused->pooling.is_max_of_squares() || !fused->keeps_order)
+      return "fuses only 2x2 max pooling, with no residual and no activation but a ReLU";
+    if (fused->pooled.span() > INT32_MAX) return "needs 32-bit offsets";
+  }
   return nullptr;
 }
 
@@ -44,7 +49,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
                                                        : offer(request, gather_shapes(request), gather_plan, plans);
 }
 
-const Registration kRegistration({"implicit_gemm.thin", Algorithm::kImplicitGemm, Processor::kGpu, plan});
+const Registration kRegistration({"implicit_gemm.thin", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});
 
 }  // namespace
 }  // namespace convprim::thin

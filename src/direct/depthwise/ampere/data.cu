@@ -5,6 +5,7 @@
 // every segment.
 #include "direct/depthwise/ampere/strips.cuh"
 #include "direct/depthwise/kernels.h"
+#include "gpu/ampere/ramp.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::depthwise {
@@ -205,11 +206,9 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
   }
   if (epilogue.activation.mode == ActivationMode::kIdentity) return;
   if (epilogue.activation.is_piecewise_linear()) {
+    const Ramp ramp(epilogue.activation);
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      float& value = core.sums[i / Core::kWidth][i % Core::kWidth];
-      value = epilogue.activation.piecewise_linear(value);
-    }
+    for (int i = 0; i < kSums; ++i) ramp.apply(core.sums[i / Core::kWidth][i % Core::kWidth]);
     return;
   }
   float values[kSums];  // in local memory, so that the long functions appear once

@@ -20,7 +20,7 @@ constexpr int kMaxThreads = 512;  // which leaves each 128 registers
 DEVICE int decode_column(const PackArguments& pack, const GatherArguments& gather, int strip, int place, int& bundle,
                          int (&phase)[kAxes]) {
   bundle = strip;
-  const int within = strip_column(gather.store == Store::kChannels ? gather.store_run : 2, place);
+  const int within = strip_column(max(gather.store_run, 2), place);
   const int column = pack.bundle_strips.peel(bundle) * gather.strip_tiles * kTileColumns + within;
   int rest = column, channel = 0;
   if (!pack.phases_first) channel = pack.bundle_outputs.peel(rest);
@@ -70,12 +70,14 @@ __global__ void __launch_bounds__(kPackThreads)
   }
 }
 
-// Rows that fill up the last piece read the patch's first slot, and have no room.
+// Rows that fill up the last piece read the patch's first slot, and have no room. For Store::kMaxima the tile's sizes
+// count windows, and four entries in a row are the corners of one.
 DEVICE void fill_row_table(const GatherArguments& gather, const int (&tile)[kAxes], RowEntry* table) {
+  const bool pools = gather.store == Store::kMaxima;
 #pragma unroll 1
   for (int index = int(threadIdx.x); index < gather.rows; index += int(blockDim.x)) {
     int row[kAxes], offset = 0;
-    bool inside = split_index(index, gather.tile_size, row) == 0;
+    bool inside = split_index(pools ? index / 4 : index, gather.tile_size, row) == 0;
     uint32_t room = 0;
 #pragma unroll
     for (int axis = kImage; axis < kAxes; ++axis) {
@@ -84,6 +86,7 @@ DEVICE void fill_row_table(const GatherArguments& gather, const int (&tile)[kAxe
       inside &= first < gather.outputs[axis];
       if (axis != kImage) room = room << kPhaseBits | min(gather.outputs[axis] - first, gather.phases[axis]);
     }
+    if (pools) row[kHeight] = 2 * row[kHeight] + index / 2 % 2, row[kWidth] = 2 * row[kWidth] + index % 2;
     table[index] = {offset, gather.patch.row_slot(row) << kRoomBits | kRoomGuards | (inside ? room : 0)};
   }
 }
@@ -127,6 +130,7 @@ DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 1
 template <class T>
 DEVICE void finish_piece(PieceSums& sums, const PieceStore<T>& store, float* stage, const Epilogue<float>& epilogue,
                          const float* biases) {
+  if (store.arguments.store == Store::kMaxima) return store.maxima(sums, epilogue, biases);
   const bool staged = store.arguments.store == Store::kStaged;
   const bool leaves_rest = staged && (epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear());
   if (epilogue.alpha != 1 || epilogue.bias != nullptr) {
@@ -218,8 +222,9 @@ GatherArguments gather_arguments(const GatherShape& shape) {
   GatherArguments gather{Patch(view, shape.tile, shape.patch), Divisor(shape.slabs())};
   for (int axis = kImage; axis < kAxes; ++axis) {
     gather.tiles[axis] = Divisor(ceil_div(view.axes[axis].rows, shape.tile.size[axis]));
-    gather.tile_size[axis] = Divisor(shape.tile.size[axis]);
-    gather.outputs[axis] = view.axes[axis].output;
+    const int side = shape.store == Store::kMaxima && axis >= kHeight ? 2 : 1;
+    gather.tile_size[axis] = Divisor(shape.tile.size[axis] / side);
+    gather.outputs[axis] = view.axes[axis].output / side;
     gather.phases[axis] = view.axes[axis].phases;
     gather.output_strides[axis] = view.output.pixel[axis];
   }
@@ -266,7 +271,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
                     forward = problem.pass == Pass::kForward](const Buffers& buffers, Context& context) {
     const Epilogue<float> epilogue = buffers.epilogue.as<float>();
     GatherArguments gather = planned;
-    if (!epilogue.activation.is_piecewise_linear()) gather.store = Store::kStaged;
+    if (!epilogue.activation.is_piecewise_linear()) gather.store = Store::kStaged, gather.store_run = 1;
     const GatherTables tables{reinterpret_cast<uint2*>(buffers.workspace + fragments),
                               reinterpret_cast<int*>(buffers.workspace + unit_bytes),
                               reinterpret_cast<ColumnEntry*>(buffers.workspace + columns),
@@ -282,7 +287,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
              tables, static_cast<T*>(forward ? buffers.y : buffers.x), epilogue);
     });
   };
-  return {"", shape.microseconds, layout.bytes(), layout.bytes(), run};
+  return {shape.store == Store::kMaxima ? "pooled" : "", shape.microseconds, layout.bytes(), layout.bytes(), run};
 }
 
 }  // namespace convprim::thin

@@ -2,6 +2,7 @@
 // neighbouring outputs: ldmatrix takes rows in any order, and the filter is packed in any order.
 #pragma once
 #include "gpu/ampere/mma.cuh"
+#include "gpu/ampere/ramp.cuh"
 #include "implicit_gemm/thin/ampere/gather_arguments.h"
 #include "implicit_gemm/thin/ampere/load_patch.cuh"
 #include "transform/pack.cuh"
@@ -11,10 +12,11 @@ namespace convprim::thin {
 using gpu::Pack;
 using PieceSums = float[kWarpRows / 16][kMaxStripTiles][4];
 
-// Which row of a piece is row `row` of its `matrix`th eight. For Store::kPixels a thread holds runs of four, in an
+// Which row of a piece is row `row` of its `matrix`th eight. For pixels and maxima a thread holds runs of four, in an
 // order that differs between threads so that the eight rows of a matrix still lie in different banks.
 DEVICE int piece_row(Store store, int matrix, int row) {
-  return store == Store::kPixels ? matrix / 4 * 32 + 4 * row + ((matrix ^ row >> 1) & 3) : 8 * matrix + row;
+  if (store != Store::kPixels && store != Store::kMaxima) return 8 * matrix + row;
+  return matrix / 4 * 32 + 4 * row + ((matrix ^ row >> (store == Store::kPixels ? 1 : 2)) & 3);
 }
 
 // Which column of a strip the accumulators hold at `place`, if each thread holds runs of `run` columns.
@@ -120,6 +122,42 @@ struct PieceStore {
       run = reorder(run.rounded(values));
       if (present) run.store(output + offset);
     });
+  }
+
+  // The bias and the ramp keep the order of the sums, so only the maxima need them.
+  DEVICE void maxima(const PieceSums& sums, const Epilogue<float>& epilogue, const float* biases) const {
+    const Ramp ramp(epilogue.activation);
+    float values[2][2 * kMaxStripTiles];
+#pragma unroll
+    for (int place = 0; place < 2 * kMaxStripTiles; ++place) {
+      const int tile = place / 2, odd = place % 2;
+      const float bias = __ldg(biases + tile * kTileColumns + odd);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        auto corner = [&](int i) { return epilogue.alpha * sums[2 * half + i / 2][tile][i % 2 * 2 + odd]; };
+        values[half][place] = larger(larger(corner(0), corner(1)), larger(corner(2), corner(3))) + bias;
+        ramp.apply(values[half][place]);
+      }
+    }
+    auto store_runs = [&](auto run) {
+      constexpr int kRun = sizeof(run) / sizeof(T);
+#pragma unroll
+      for (int place = 0; place < 2 * kMaxStripTiles; place += kRun) {
+        if (place / 2 >= arguments.strip_tiles) break;
+        const ColumnEntry first = column(place / 2 * kTileColumns + lane % 4 * 2 + place % 2);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const RowEntry row = rows[32 * half + (lane & ~3)];
+          float part[kRun];
+#pragma unroll
+          for (int i = 0; i < kRun; ++i) part[i] = values[half][place + i];
+          if (exists(row, first)) run.rounded(part).store(output + row.offset + first.offset);
+        }
+      }
+    };
+    if (arguments.store_run == 1) return store_runs(Pack<T, 1>{});
+    if (sizeof(T) == 4 || arguments.store_run == 4) return store_runs(Pack<T, 4>{});
+    store_runs(Pack<T>{});
   }
 
   // Calls visit(exists, offset, value) for the staged values.
