@@ -65,3 +65,10 @@ GPU_TEST("thin kernels that pool", "[thin][pooled]") {
       CHECK(check(device, c, "implicit_gemm.thin").count("implicit_gemm.thin/pooled") > 0);
     }
 }
+
+GPU_TEST("a plan that pools before the activation is not reused for one that falls", "[thin][pooled]") {
+  const Case c = "type=half layout=nhwc n=4 c=3 k=32 size=64x64 filter=3 pad=1 pool=max pool_filter=2 pool_stride=2";
+  CHECK(check(device, c.with("activation=relu")).count("implicit_gemm.thin/pooled") > 0);
+  for (const char* activation : {"activation=silu", "activation=leaky parameter=-1"})
+    CHECK(check(device, c.with(activation)).count("implicit_gemm.thin/pooled") == 0);
+}
