@@ -3,10 +3,12 @@
 
 namespace {
 
-void check_layouts(Device& device, std::initializer_list<const char*> cases) {
+Coverage check_layouts(Device& device, std::initializer_list<const char*> cases) {
+  Coverage coverage;
   for (const char* words : cases)
     for (const char* storage : {"type=bfloat16 layout=nhwc", "type=half layout=nchw"})
-      check(device, std::string(storage) + " " + words, "implicit_gemm.hopper");
+      coverage += check(device, std::string(storage) + " " + words, "implicit_gemm.hopper");
+  return coverage;
 }
 
 }  // namespace
@@ -86,7 +88,7 @@ GPU_TEST("16-bit Hopper kernels with each epilogue", "[hopper][epilogue]") {
 }
 
 GPU_TEST("16-bit Hopper kernels that pool", "[hopper][pooled]") {
-  check_layouts(
+  const Coverage coverage = check_layouts(
       device, {
                   "n=3 c=16 k=136 size=36x16 filter=3 pad=1 bias activation=relu pool=max pool_filter=2 pool_stride=2",
                   "n=2 c=16 k=77 size=10x21 filter=3 activation=silu y=odd pool=max pool_filter=2 pool_stride=2",
@@ -94,4 +96,5 @@ GPU_TEST("16-bit Hopper kernels that pool", "[hopper][pooled]") {
                   "n=2 c=16 k=72 size=2x10x12 beta=1 z=nchw pool=max pool_filter=1x2x2 pool_stride=1x2x2",
                   "n=2 c=16 k=72 size=10x12 beta=1 z=nhwc pool=max pool_filter=2 pool_stride=2",
               });
+  CHECK(coverage.count("implicit_gemm.hopper/pooled") > 0);
 }

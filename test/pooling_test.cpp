@@ -92,6 +92,19 @@ DEVICE_TEST("pooling matches the oracle on random cases", "[pooling]") {
   }
 }
 
+DEVICE_TEST("pooling by squares and cubes that tile the input", "[pooling]") {
+  Random random(3);
+  for (const Dims& dims : {Dims{3, 12, 10, 28}, {2, 8, 4, 6, 12}, {5, 4, 2, 2, 4}, {2, 3, 2, 4, 8}, {2, 20, 4, 2, 6}})
+    for (const char* mode : {"pool=max", "pool=average"})
+      for (const convprimDataType_t type : kTypes)
+        for (const Storage& storage : {kNchw, kNhwc}) {
+          Values input = random_values(dims, Data::kIntegers, type, random);
+          input.data[5] = input.data[6] = NAN;
+          const Pool pool = *Case("pool_filter=2 pool_stride=2").with(mode).pool;
+          check_pooling(device, pool, type, input, storage, storage, generate_blend(random));
+        }
+}
+
 DEVICE_TEST("pooling of large images, large windows and many planes", "[pooling]") {
   Random random(2);
   for (const char* text : {

@@ -16,5 +16,8 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
 bool small_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices);
 bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
                             const int32_t* indices, const Output& dx);
+bool tiled_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices);
+bool tiled_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
+                            const int32_t* indices, const Output& dx);
 
 }  // namespace convprim::gpu

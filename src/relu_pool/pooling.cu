@@ -98,7 +98,8 @@ Grid grid_for(const Output& output) { return {unsigned(ceil_div(output.tensor.el
 void pooling_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices) {
   if (is_global_average(pooling))
     return sum(context, x, {y.tensor, y.data, y.alpha / double(x.tensor.pixels()), y.beta});
-  if (small_windows_forward(context, pooling, x, y, indices)) return;
+  if (small_windows_forward(context, pooling, x, y, indices) || tiled_windows_forward(context, pooling, x, y, indices))
+    return;
   const Job job{pooling, Coordinates(y.tensor), x, {}, y};
   with_type(y.tensor.type,
             [&](auto zero) { launch(context, pooling_forward_kernel<decltype(zero)>, grid_for(y), job, indices); });
@@ -111,7 +112,9 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
     std::copy_n(dy.tensor.strides, kRank, broadcast.tensor.strides);
     return convert(context, broadcast, {dx.tensor, dx.data, dx.alpha / double(dx.tensor.pixels()), dx.beta});
   }
-  if (small_windows_backward(context, pooling, dy, x, indices, dx)) return;
+  if (tiled_windows_backward(context, pooling, dy, x, indices, dx) ||
+      small_windows_backward(context, pooling, dy, x, indices, dx))
+    return;
   const Job job{pooling, Coordinates(dx.tensor), x, dy, dx};
   with_type(dx.tensor.type,
             [&](auto zero) { launch(context, pooling_backward_kernel<decltype(zero)>, grid_for(dx), job, indices); });

@@ -5,13 +5,13 @@
 #pragma once
 #include <algorithm>
 
-#include "core/tensor.h"
 #include "transform/pack.cuh"
+#include "transform/short_planes.h"
 
 namespace convprim::gpu {
 
 struct ShortPlanes {
-  static constexpr int kThreads = 256, kMaxPixels = 256, kPacksInFlight = 4;
+  static constexpr int kThreads = 256, kPacksInFlight = 4;
   static constexpr int kLineBundles = 8;  // neighbouring lanes take one pixel of so many: 128 bytes of channels
 
   Divisor pixels, image_bundles;
@@ -21,9 +21,8 @@ struct ShortPlanes {
   // It has no blocks unless the tensors suit.
   ShortPlanes(const Tensor& first, const void* first_data, const Tensor& last, const void* last_data) {
     const int lanes = kPackBytes / int(element_bytes(first.type));
-    if (first.type != last.type || !first.is_packed(Layout::kChannelsFirst) || !last.is_packed(Layout::kChannelsLast) ||
-        first.pixels() < 2 || first.pixels() > kMaxPixels || first.dims[kC] % lanes != 0 ||
-        first.elements() > INT32_MAX || !is_aligned(first_data, kPackBytes) || !is_aligned(last_data, kPackBytes))
+    if (!has_short_planes(first) || first.type != last.type || !last.is_packed(Layout::kChannelsLast) ||
+        !is_aligned(first_data, kPackBytes) || !is_aligned(last_data, kPackBytes))
       return;
     pixels = Divisor(first.pixels()), image_bundles = Divisor(first.dims[kC] / lanes);
     bundles = int(first.dims[kN]) * image_bundles.value;

@@ -14,8 +14,8 @@
 namespace convprim::gpu {
 namespace {
 
-constexpr int kThreads = 256, kLoadsInFlight = 4;
-constexpr int kBlocksPerMultiprocessor = 6;
+constexpr int kThreads = 256, kLoadsInFlight = 8;
+constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kLeastColumns = 16;  // where they are contiguous: 256 bytes of packs
 
 // The call has no workspace, so the handle keeps the splits' sums, apart for each stream. Memory comes several slots at
@@ -44,13 +44,15 @@ struct Reduction {
   int columns, rows;
   Divisor fastest;  // the columns if the sums are innermost, else the rows
   bool sums_innermost;
+  bool is_short;  // the terms have at most two axes, and 32 bits reach them
+  Divisor inner_terms;
   // Where a block's sums go: to the splits' sums, or else to the output.
   void *split_sums, *output;
   bool output_is_float;
 };
 
 template <class T, int kLanes, class Real = Accumulator<T>>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     sum_kernel(const __grid_constant__ Reduction job, const T* from, Real alpha, Real beta) {
   __shared__ Real shared[kLanes][kThreads];
   follow_previous_kernel();
@@ -65,20 +67,27 @@ __global__ void __launch_bounds__(kThreads)
   from += place.offsets[0];
 
   Real sums[kLanes] = {};
-  auto add_terms = [&](const auto& offset_of) {
-    for (int64_t term = blockIdx.y * job.share + row; term < end;) {
-      Pack<T, kLanes> packs[kLoadsInFlight] = {};
+  auto add_terms = [&](auto term, const auto& offset_of) {
+    for (const auto stop = decltype(term)(end); term < stop;) {
+      Pack<T, kLanes> packs[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i, term += job.rows)
-        if (term < end) packs[i] = Pack<T, kLanes>::load(from + offset_of(term));
+        packs[i] = Pack<T, kLanes>::load_if(term < stop, from + offset_of(term));
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) sums[i] += (packs[0][i] + packs[1][i]) + (packs[2][i] + packs[3][i]);
+      for (int i = 0; i < kLanes; ++i) {
+        auto four = [&](int j) { return (packs[j][i] + packs[j + 1][i]) + (packs[j + 2][i] + packs[j + 3][i]); };
+        sums[i] += four(0) + four(4);
+      }
     }
   };
-  if (job.terms.rank <= 1) {
-    add_terms([&](int64_t term) { return term * job.terms.axes[0].strides[0]; });
+  const int64_t first = blockIdx.y * job.share + row;
+  if (job.is_short) {
+    add_terms(int(first), [&](int term) {
+      const auto inner = uint32_t(job.inner_terms.peel(term));
+      return inner * uint32_t(job.terms.axes[0].strides[0]) + term * uint32_t(job.terms.axes[1].strides[0]);
+    });
   } else {
-    add_terms([&](int64_t term) { return job.terms.locate(term).offsets[0]; });
+    add_terms(first, [&](int64_t term) { return job.terms.locate(term).offsets[0]; });
   }
 #pragma unroll
   for (int i = 1; i < kLanes; ++i) sums[0] += job.sums_innermost ? 0 : sums[i];
@@ -121,10 +130,10 @@ void divide_work(Reduction& job, int64_t wanted_blocks, int64_t most_splits) {
   // As few rows as fill the card, because their sums must meet; where the terms are innermost, enough to coalesce.
   const int64_t most_rows =
       job.sums_innermost ? kThreads / std::min<int64_t>(job.sums.elements, kLeastColumns) : kThreads;
-  const int64_t turns = ceil_div(job.terms.elements, 2 * kLoadsInFlight);
-  const int64_t filling = ceil_div(wanted_blocks * kThreads, job.sums.elements);
+  const int64_t turns = ceil_div(job.terms.elements, kLoadsInFlight);
+  const int64_t filling = wanted_blocks * kThreads / job.sums.elements;
   const int64_t wanted_rows = std::min(turns, job.sums_innermost ? filling : std::max<int64_t>(filling, 32));
-  for (job.rows = 1; job.rows < wanted_rows && 2 * job.rows <= most_rows;) job.rows *= 2;
+  for (job.rows = 1; 2 * job.rows <= std::min(wanted_rows, most_rows);) job.rows *= 2;
   const int64_t blocks = ceil_div(job.sums.elements, kThreads / job.rows);
   job.columns = int(ceil_div(job.sums.elements, blocks));
   if (job.sums_innermost) job.rows = kThreads / job.columns;
@@ -142,6 +151,8 @@ void reduce(Context& context, Reduction job, const Input& from, const Output& to
   }
   divide_work(job, int64_t(context.facts.multiprocessors) * kBlocksPerMultiprocessor,
               int64_t(SplitSums::kSlotBytes / sizeof(Real)) / job.sums_in_all);
+  job.is_short = job.terms.rank <= 2 && std::max(from.tensor.span(), job.terms.elements) <= INT32_MAX / 2;
+  if (job.is_short) job.inner_terms = Divisor(job.terms.size(0));
   const int splits = int(ceil_div(job.terms.elements, job.share));
   job.split_sums = splits > 1 ? context.state<SplitSums>().of_stream(context.stream) : nullptr;
   launch(context, sum_kernel<T, kLanes>,

@@ -51,6 +51,19 @@ Outcome check_route(const Convolution& convolution, const Route& route, const Co
                                                                                      : Outcome::kWrong;
 }
 
+// No list names the kernels that pool. Each has the name of one that does not, with "pooled" for its kind of tile.
+void add_pooled_routes(const Convolution& convolution, const std::string& prefix, std::vector<Route>& routes) {
+  std::set<std::string> tried;
+  for (const convprimAlgorithmResult_t& result : convolution.kernels()) {
+    const std::string name = result.kernel;
+    const size_t slash = name.find('/'), size = std::min(name.find('_', slash), name.size());
+    Route route{result.algorithm, name.substr(0, slash) + "/pooled" + name.substr(size)};
+    if (is_wanted(route.kernel, prefix) && tried.insert(route.kernel).second &&
+        convolution.query(route) == CONVPRIM_STATUS_SUCCESS)
+      routes.push_back(route);
+  }
+}
+
 Coverage check_pass(const Device& device, const Case& c, const std::string& prefix) {
   Convolution convolution(device, c);
   Coverage coverage;
@@ -119,6 +132,7 @@ std::vector<Route> routes_of(const Convolution& convolution, const std::string& 
       routes.push_back({result.algorithm, result.kernel, result.leastWorkspace});
     if (is_shifted(c)) algorithms.insert(result.algorithm);
   }
+  if (c.pool) add_pooled_routes(convolution, prefix, routes);
   if (!prefix.empty() || !chosen_kernel().empty()) return routes;
   for (const convprimAlgorithm_t algorithm : algorithms) {
     Route route{algorithm};

@@ -1,12 +1,12 @@
-// implicit_gemm.hopper: plans for the forward and backward-data passes on half and bfloat16.
+// Plans for the forward and backward-data passes on half and bfloat16.
 #include <algorithm>
 #include <memory>
 
 #include "core/error.h"
 #include "core/phases.h"
 #include "implicit_gemm/hopper/data_kernel.h"
+#include "implicit_gemm/hopper/data_solver.h"
 #include "implicit_gemm/hopper/operand.h"
-#include "implicit_gemm/hopper/spread.h"
 
 namespace convprim::hopper {
 namespace {
@@ -376,13 +376,14 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
   for (const bool streams : {true, false}) offer_sizes(convolution, shape, plane_vector, streams, request, plans);
 }
 
+}  // namespace
+
 Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
-  if (problem.pass == Pass::kBackwardFilter) return "does not do backward-filter";
-  if (const Refusal refusal = check_request(request)) return refusal;
   for (const Axis& axis : problem.axes)
     if (axis.stride > kMaxPhases && problem.pass == Pass::kBackwardData) return "needs a stride of 8 or less";
 
+  const size_t first = plans.size();
   const auto convolution = std::make_shared<const Convolution>(describe(request));
   const Sweep* sweeps = convolution->sweeps;
   const bool pointwise = convolution->taps == 1 && std::all_of(sweeps, sweeps + kSpatialRank, [](const Sweep& sweep) {
@@ -392,7 +393,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
   if (request.pooling != nullptr) {
     if (halo && request.pooling->pooling.is_max_of_squares() && convolution->pooled.span() <= INT32_MAX)
       offer(convolution, TileShape::kStrip, 0, request, plans);
-    return plans.empty() ? "fuses only 2x2 max pooling, after a stride of 1" : nullptr;
+    return plans.size() == first ? "fuses only 2x2 max pooling, after a stride of 1" : nullptr;
   }
   const int plane_vector =
       pointwise ? pixel_vector(convolution->input, convolution->input_alignment, TileShape::kRun) : 0;
@@ -406,41 +407,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
     if (convolution->sizes[1] > 1 && band_width(*convolution) <= kBlock && convolution->output.has_unit_stride(kW))
       offer(convolution, TileShape::kBand, 0, request, plans);
   }
-  return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
+  return plans.size() == first ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
 }
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  constexpr double kSpreadShare = 1.15;  // of the time that its bytes take
-  const size_t first = plans.size();
-  const Refusal refusal = plan_product(request, plans);
-  const Problem& problem = request.problem;
-  if (refusal != nullptr || !can_spread(problem, request.alignment.x)) return refusal;
-
-  const Problem inner = without_stride(problem);
-  std::vector<Plan> products;
-  if (plan_product({inner, request.device, {kVectorBytes, request.alignment.w, request.alignment.y}}, products))
-    return nullptr;
-  auto is_faster = [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; };
-  const Plan& product = *std::min_element(products.begin(), products.end(), is_faster);
-  const Plan& phased = *std::min_element(plans.begin() + ptrdiff_t(first), plans.end(), is_faster);
-  const size_t compact = round_up(inner.x.bytes(), kWorkspaceAlignment);
-  const size_t workspace = std::max(compact + product.workspace, phased.workspace);
-  const double microseconds = product.microseconds + kLaunchMicroseconds +
-                              kSpreadShare * double(inner.x.bytes() + problem.x.bytes()) / request.device.bytes_per_us;
-  auto run = [problem, compact, multiply = product.run, by_phases = phased.run](const Buffers& buffers,
-                                                                                Context& context) {
-    // The workspace would round the sums before beta * dx is added.
-    if (!buffers.epilogue.only_scales()) return by_phases(buffers, context);
-    Buffers step = buffers;
-    step.x = buffers.workspace, step.workspace += compact;
-    multiply(step, context);
-    spread(context, problem, step.x, buffers.x);
-  };
-  plans.push_back({"spread", microseconds, workspace, workspace, run});
-  return nullptr;
-}
-
-const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});
-
-}  // namespace
 }  // namespace convprim::hopper
