@@ -120,7 +120,7 @@ DEVICE_TEST("hard alignments", "[hard]") {
   for (const char* channels : {"c=3 k=58", "c=58 k=77", "c=64 k=64", "c=58 k=58 groups=58"})
     for (const char* form : forms_for(device))
       for (int shifted = 1; shifted <= 4; ++shifted) {
-        Case c = Case("size=5x8 filter=3 pad=1 workspace_shift=1").with(channels).with(form);
+        Case c = Case("size=5x8 filter=3 pad=1").with(channels).with(form);
         c.x.shift = shifted == 1 || shifted == 4, c.w.shift = shifted == 2 || shifted == 4, c.y.shift = shifted >= 3;
         if (shifted == 4 || (device.is_gpu() && c.c == 64)) CHECK(check(device, c).count() > 0);
       }

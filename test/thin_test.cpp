@@ -57,7 +57,7 @@ GPU_TEST("thin kernels that pool", "[thin][pooled]") {
            "n=2 c=1 k=6 size=29x31 filter=5 bias alpha=-1",
            "n=2 c=3 k=68 size=45x300 filter=7 pad=3 stride=2 float_bias activation=leaky parameter=0.25",
            "n=5 c=32 k=48 groups=4 size=6x6 filter=3 pad=1 activation=clipped parameter=6 y=odd",
-           "n=9 c=80 k=16 size=2x2",
+           "n=9 c=80 k=16 size=4x4",
        })
     for (const char* form : {"type=bfloat16 layout=nhwc", "type=half", "layout=nhwc", "math=tf32"}) {
       const Case c = Case(form).with(layer).with("pool=max pool_filter=2 pool_stride=2");

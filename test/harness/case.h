@@ -51,7 +51,7 @@ struct Case : Window {
   Dims size = {1};                          // of the input; its length is the spatial rank
   bool flip = false, float_dw = false;
   Storage x, w, y;
-  int64_t workspace_shift = 0;  // in elements
+  int64_t workspace_shift = 1;  // in elements; aligning it then leaves no slack to hide an overrun
   double alpha = 1, beta = 0;   // results are compared exactly if both are multiples of 1/8
   int64_t seed = 0;             // of the data
 

@@ -109,7 +109,7 @@ void choose_storage(Family family, Case& c, Random& random) {
     c.x = c.w = c.y = random.one_in(2) ? kNhwc : kNchw;
     if (random.one_in(6)) *random.pick({&c.x, &c.w, &c.y}) = any_storage(random);
   }
-  c.workspace_shift = random.one_in(4) ? 1 : 0;
+  c.workspace_shift = random.one_in(4) ? 0 : 1;
 }
 
 void choose_fusion(Case& c, Random& random) {

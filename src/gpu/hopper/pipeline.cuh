@@ -26,8 +26,9 @@ struct Ring {
     return full(slot);
   }
   DEVICE void wait_full() const { barrier_wait(full(slot), phase); }
-  // One arrival for a consumer warp.
+  // One arrival for a consumer warp, which follows the reads of all its lanes.
   DEVICE void release(int i) const {
+    __syncwarp();
     if (threadIdx.x % 32 == 0) barrier_arrive(empty(i));
   }
   DEVICE void next() {

@@ -248,7 +248,9 @@ DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters
 #pragma unroll
     for (int m = 0; m < kBlocks; ++m) {
       auto maximum = [&](int i) { return larger(larger(d[m][i], d[m][i + 1]), larger(d[m][i + 4], d[m][i + 5])); };
-      const uint32_t pair = pack_pair_as(parameters.destination.type, maximum(8 * j), maximum(8 * j + 2));
+      const float upper = maximum(8 * j), lower = maximum(8 * j + 2);
+      const uint32_t pair = parameters.destination.type == DataType::kHalf ? pack_pair<Half>(upper, lower)
+                                                                           : pack_pair<Bfloat16>(upper, lower);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         if (j < windows && row + m * kBlock + 8 * half < end_row)
@@ -257,8 +259,8 @@ DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters
 }
 
 // For a channels-last output: short chunks go through a ring of buffers to the copy engine.
-template <int kBlocks, int kCount>
-DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
+template <int kBlocks, int kWords>
+DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters, int pixel_tile,
                          const Staging<true>& staging, int& buffer) {
   constexpr int kChunkBytes = kMapColumns * kRowBytes;
   const PixelTiles& tiles = parameters.schedule.tiles;
@@ -269,12 +271,12 @@ DEVICE void store_by_map(const float (&d)[kBlocks][kCount], const DataParameters
 #pragma unroll
   for (int m = 0; m < kBlocks; ++m)
 #pragma unroll
-    for (int column = 0; column < 2 * kCount; column += kMapColumns) {
+    for (int column = 0; column < 4 * kWords; column += kMapColumns) {
       if (m > 0 && staging.first_row + m * kBlock >= staging.end_row) return;
       const uint32_t chunk = shared_address(staging.memory) + buffer;
 #pragma unroll
       for (int j = 0; j < kMapColumns / 16; ++j)
-        store_fragment(chunk + fragment_offset(true, j), true, parameters.destination.type, &d[m][column / 2 + 8 * j]);
+        store_fragment(chunk + fragment_offset(true, j), true, &words[m][column / 4 + 4 * j]);
       async_proxy_fence();
       // The wait frees the next buffer, so one barrier to a chunk is enough.
       if (leader && parameters.staging_bytes == 2 * kChunkBytes) wait_for_stores_to_read<0>();
@@ -328,7 +330,7 @@ DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_
       } else {
         multiply<Bfloat16, true, false>(d, parameters, reduction, pipeline, last);
       }
-      round_sums(words, d, parameters.destination);
+      round_sums(words, d, parameters.destination.type, parameters.destination.epilogue.alpha);
     };
     sum(even, first, second.patches == 0);
     sum(odd, second, true);
@@ -376,13 +378,10 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
     }
 
     finish(d, staging);
-    if (parameters.stores_by_map) {
-      store_by_map(d, parameters, work.pixel_tile, staging, buffer);
-    } else if (parameters.pools) {
-      store_maxima(d, parameters, work.pixel_tile, staging.first_row, staging.end_row);
-    } else {
-      staging.store(d);
-    }
+    if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging.first_row, staging.end_row);
+    uint32_t words[kBlocks][kPixels / 4];
+    round_sums(words, d, parameters.destination.type);
+    parameters.stores_by_map ? store_by_map(words, parameters, work.pixel_tile, staging, buffer) : staging.store(words);
   });
   if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them
 }

@@ -57,7 +57,7 @@ std::optional<Plan> plan_spread(const Request& request, const Plan& phased) {
 
 // Short planes that the kernel would store in small pieces: a channels-last product, and then a transposition.
 std::optional<Plan> plan_turned(const Request& request) {
-  constexpr double kTurnShare = 0.8;  // of the time that its bytes take from memory: some are still in L2
+  constexpr double kTurnShare = 1;  // of the time that its bytes take
   const Problem& problem = request.problem;
   const bool backward = problem.pass == Pass::kBackwardData;
   const Tensor &output = problem.output(), turned = output.packed(Layout::kChannelsLast);

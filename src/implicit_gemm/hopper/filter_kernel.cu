@@ -216,7 +216,9 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
     } else {
       const Staging<false> staging{parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
       finish(d, staging);
-      staging.store(d);
+      uint32_t words[1][C::kUnits * kBlock / 4];
+      round_sums(words, d, parameters.destination.type);
+      staging.store(words);
     }
   });
 }

@@ -14,7 +14,8 @@ DEVICE void prefetch_residual(const Staging<kFuses>& staging, int rows, int colu
   for (int row = 0; row < rows; row += kBlock)
 #pragma unroll 1
     for (int column = 0; column < columns; column += kBlock)
-      staging.template move<Move::kPrefetchResidual>(row, column);
+      staging.transposes() ? staging.template move<Move::kPrefetchResidual, true, 8>(row, column)
+                           : staging.template move<Move::kPrefetchResidual, false, 8>(row, column);
 }
 
 template <bool kFuses, int kBlocks, int kCount>
@@ -35,6 +36,16 @@ DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& s
     for (int i = 0; i < kCount; ++i) d[m][i] = epilogue.alpha * d[m][i] + biases[m][i / 2 % 2];
 }
 
+// A branch on the type would make the compiler copy the sums, for which it has no registers.
+DEVICE float2 widen_pair(DataType type, uint32_t word) {
+  float2 pair{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  asm("{ .reg .pred p; .reg .b16 low, high; setp.ne.u32 p, %3, 0; mov.b32 {low, high}, %2;"
+      "@p cvt.f32.f16 %0, low; @p cvt.f32.f16 %1, high; }"
+      : "+f"(pair.x), "+f"(pair.y)
+      : "r"(word), "r"(int(type == DataType::kHalf)));
+  return pair;
+}
+
 // Where there is room for two chunks, the next one loads while this one is added.
 template <bool kFuses, int kBlocks, int kCount>
 DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) {
@@ -46,15 +57,17 @@ DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kFuses>& sta
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     const bool overlaps = ahead && chunk + 1 < kChunks;
-    if (chunk > 0) staging.meet();
+    if (chunk > 0) staging.meet(staging.transposes());
 #pragma unroll 1
     for (; started <= chunk + int(overlaps); ++started) {
-      staging.template move<Move::kLoadResidual>(started / kAcross * kBlock, started % kAcross * kBlock,
-                                                 offset(started));
+      staging.with_lines([&](auto transposed, auto vector) {
+        staging.template move<Move::kLoadResidual, transposed.value, vector.value>(
+            started / kAcross * kBlock, started % kAcross * kBlock, offset(started));
+      });
       commit_copies();
     }
     overlaps ? wait_for_copies<1>() : wait_for_copies<0>();
-    staging.meet();
+    staging.meet(staging.transposes());
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if (chunk % kAcross * kBlock + 16 * j >= 2 * kCount) continue;
@@ -63,11 +76,10 @@ DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kFuses>& sta
       uint32_t words[4];
       staging.transposes() ? load_matrices<true>(words, address) : load_matrices<false>(words, address);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const auto bits = uint16_t(words[i / 2] >> i % 2 * 16);
-        d[chunk / kAcross][chunk % kAcross * kBlock / 2 + 8 * j + i] +=
-            destination.epilogue.beta *
-            (destination.type == DataType::kHalf ? float(bit_cast<Half>(bits)) : float(bit_cast<Bfloat16>(bits)));
+      for (int i = 0; i < 4; ++i) {
+        float* const sums = &d[chunk / kAcross][chunk % kAcross * kBlock / 2 + 8 * j + 2 * i];
+        const float2 pair = widen_pair(destination.type, words[i]);
+        sums[0] += destination.epilogue.beta * pair.x, sums[1] += destination.epilogue.beta * pair.y;
       }
     }
   }
@@ -124,6 +136,9 @@ DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) 
   if constexpr (kFuses) {
     if (!epilogue.activation.is_piecewise_linear()) {
       borrowing_memory([&] { activate_smoothly(d, epilogue.activation, staging.memory); });
+    } else if (epilogue.activation.mode == ActivationMode::kRelu) {
+#pragma unroll
+      for (int i = 0; i < kBlocks * kCount; ++i) d[i / kCount][i % kCount] = larger(d[i / kCount][i % kCount], 0);
     } else if (epilogue.activation.mode != ActivationMode::kIdentity) {
       const Ramp ramp(epilogue.activation);
 #pragma unroll

@@ -5,18 +5,6 @@
 
 namespace convprim::hopper {
 
-// Word i holds the sums 2 i and 2 i + 1, scaled and rounded.
-template <int kBlocks, int kCount>
-DEVICE void round_sums(uint32_t (&words)[kBlocks][kCount / 2], const float (&d)[kBlocks][kCount],
-                       const Destination& destination) {
-  const float alpha = destination.epilogue.alpha;
-#pragma unroll
-  for (int m = 0; m < kBlocks; ++m)
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i)
-      words[m][i] = pack_pair_as(destination.type, alpha * d[m][2 * i], alpha * d[m][2 * i + 1]);
-}
-
 template <int kBlocks, int kWords>
 DEVICE void store_pairs(const uint32_t (&even)[kBlocks][kWords], const uint32_t (&odd)[kBlocks][kWords],
                         const Destination& destination, uint8_t* staging, const int* columns, int first_row,

@@ -11,8 +11,18 @@
 
 namespace convprim::hopper {
 
-DEVICE uint32_t pack_pair_as(DataType type, float low, float high) {
-  return type == DataType::kHalf ? pack_pair<Half>(low, high) : pack_pair<Bfloat16>(low, high);
+// Word i holds the sums 2 i and 2 i + 1, scaled and rounded.
+template <int kBlocks, int kCount>
+DEVICE void round_sums(uint32_t (&words)[kBlocks][kCount / 2], const float (&d)[kBlocks][kCount], DataType type,
+                       float alpha = 1) {
+  auto round_to = [&](auto zero) {
+#pragma unroll
+    for (int m = 0; m < kBlocks; ++m)
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i)
+        words[m][i] = pack_pair<decltype(zero)>(alpha * d[m][2 * i], alpha * d[m][2 * i + 1]);
+  };
+  type == DataType::kHalf ? round_to(Half{}) : round_to(Bfloat16{});
 }
 
 // The first of the two rows that this thread has of 64. The other is 8 further.
@@ -26,11 +36,8 @@ DEVICE uint32_t fragment_offset(bool transposed, int j) {
   return line * kRowBytes + (octet ^ lane % 8) * 16;
 }
 
-// Rounds and stores the eight sums that a thread has of 16 columns.
-DEVICE void store_fragment(uint32_t address, bool transposed, DataType type, const float* sums) {
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = pack_pair_as(type, sums[2 * i], sums[2 * i + 1]);
+// Stores the four words that a thread has of 16 columns.
+DEVICE void store_fragment(uint32_t address, bool transposed, const uint32_t* words) {
 #define CONVPRIM_STORE_MATRICES(TRANS)                                                                     \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])                                  \
@@ -58,76 +65,82 @@ struct Staging {
   DEVICE bool transposes() const { return kFuses && destination.along_rows; }
 
   // Between the use of a chunk as fragments and as lines.
-  DEVICE void meet() const {
-    if (transposes()) return sync_threads(barrier);
+  DEVICE void meet(bool transposed) const {
+    if (transposed) return sync_threads(barrier);
     __syncwarp();
   }
 
-  // The chunk from (row, column) of the tile, staged at `offset`. A load is complete when this thread's copies are.
-  template <Move kMove>
-  DEVICE void move(int row, int column, int offset = 0) const {
-    const int vector = kMove == Move::kPrefetchResidual ? 8 : destination.vector;
+  // Calls body(transposed, vector) with constants.
+  template <class Body>
+  DEVICE void with_lines(Body body) const {
+    const int vector = destination.vector;
     if (transposes()) {
-      if (vector == 8) return move_as<kMove, true, 8>(row, column, offset);
-      return move_as<kMove, true, 1>(row, column, offset);
+      if (vector == 8) return body(std::true_type(), std::integral_constant<int, 8>());
+      return body(std::true_type(), std::integral_constant<int, 1>());
     }
-    if (vector == 8) return move_as<kMove, false, 8>(row, column, offset);
-    if (vector == 4) return move_as<kMove, false, 4>(row, column, offset);
-    move_as<kMove, false, 1>(row, column, offset);
+    if (vector == 8) return body(std::false_type(), std::integral_constant<int, 8>());
+    if (vector == 4) return body(std::false_type(), std::integral_constant<int, 4>());
+    body(std::false_type(), std::integral_constant<int, 1>());
   }
 
-  // Rounds the sums and writes them to the output. Block m of d has the rows from 64 m.
-  template <int kBlocks, int kCount>
-  DEVICE void store(const float (&d)[kBlocks][kCount]) const {
+  // Block m of the words has the rows from 64 m. Each kind of line has its own copy of the loops: a tile runs through
+  // this code once, and would wait for the instruction cache at every branch.
+  template <int kBlocks, int kWords>
+  DEVICE void store(const uint32_t (&words)[kBlocks][kWords]) const {
+    with_lines([&](auto transposed, auto vector) {
 #pragma unroll
-    for (int m = 0; m < kBlocks; ++m)
+      for (int column = 0; column < 4 * kWords; column += kBlock)
 #pragma unroll
-      for (int column = 0; column < 2 * kCount; column += kBlock) {
-        if (first_row + m * kBlock >= end_row) return;
-        meet();
+        for (int m = 0; m < kBlocks; ++m) {
+          meet(transposed);
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          if (column + 16 * j < 2 * kCount)
-            store_fragment(shared_address(memory) + fragment_offset(transposes(), j), transposes(), destination.type,
-                           &d[m][column / 2 + 8 * j]);
-        meet();
-        move<Move::kStore>(m * kBlock, column);
-      }
+          for (int j = 0; j < 4; ++j)
+            if (column + 16 * j < 4 * kWords)
+              store_fragment(shared_address(memory) + fragment_offset(transposed, j), transposed,
+                             &words[m][column / 4 + 4 * j]);
+          meet(transposed);
+          move<Move::kStore, transposed.value, vector.value>(m * kBlock, column);
+        }
+    });
   }
 
- private:
-  template <Move kMove, bool kAlongRows, int kVector>
-  DEVICE void move_as(int row, int column, int offset) const {
+  // The chunk from (row, column) of the tile, staged at `offset`. A load is complete when this thread's copies are.
+  template <Move kMove, bool kTransposed, int kVector>
+  DEVICE void move(int row, int column, int offset = 0) const {
     using Word = std::conditional_t<kVector == 8, uint4, std::conditional_t<kVector == 4, uint2, uint16_t>>;
     constexpr bool kStores = kMove == Move::kStore;
     constexpr int kLineLanes = kVector == 1 ? 32 : kBlock / kVector, kPassLines = 32 / kLineLanes;
-    constexpr int kBatch = kVector == 8 ? 4 : 8, kBatches = kVector == 1 ? 4 : 1;
+    // Single elements go in halves of lines. Loads have few registers, and take half of the lines too.
+    constexpr int kBatches = kVector > 1 ? 1 : kStores ? 2 : 4;
+    constexpr int kLines = (kBatches == 4 ? 8 : 16) / kPassLines;
     const int lane = int(threadIdx.x % 32);
-    const int64_t stride = destination.row_stride;
+    const uint32_t stride = destination.row_stride;  // offsets wrap round only where nothing exists
     auto* const tensor =
         static_cast<uint16_t*>(kStores ? destination.data : const_cast<void*>(destination.epilogue.residual));
-    row += first_row;
 #pragma unroll 1
     for (int batch = 0; batch < kBatches; ++batch) {
       const int position = lane % kLineLanes * kVector + batch % 2 * 32;
-      const int first = int(threadIdx.x / 32 % 4) * 16 + lane / kLineLanes + batch / 2 * kBatch;
-      const int own_column = kAlongRows ? 0 : columns[column + position];
-      if (own_column == kNoOffset) continue;
-      uint16_t* const base = tensor + own_column + (row + (kAlongRows ? position : first)) * stride;
-      Word words[kBatch];
+      const int first = int(threadIdx.x / 32 % 4) * 16 + lane / kLineLanes + batch / 2 * kLines;
+      const int own_column = kTransposed ? 0 : columns[column + position];
+      const int own_row = first_row + row + (kTransposed ? position : first);
+      const int rows = own_column == kNoOffset ? 0 : end_row - own_row;
+      const uint32_t base = own_column + own_row * stride;
+      uint8_t* const lines = memory + offset + first * kRowBytes;
+      const int swizzled = 2 * position ^ first % kPassLines * 16;
+      Word words[kLines];
       // All reads come before all writes, so that their latencies overlap.
 #pragma unroll
-      for (int step = 0; step < 2 * kBatch; ++step) {
-        const int i = step % kBatch, line = first + i * kPassLines;
-        const int start = kAlongRows ? columns[column + line] : 0;
-        const bool exists = start != kNoOffset && row + (kAlongRows ? position : line) < end_row;
-        auto* const far = reinterpret_cast<Word*>(base + (kAlongRows ? start : i * kPassLines * stride));
-        auto* const near = reinterpret_cast<Word*>(memory + offset + line * kRowBytes + (2 * position ^ line % 8 * 16));
+      for (int step = 0; step < 2 * kLines; ++step) {
+        const int i = step % kLines, line = i * kPassLines;
+        const int start = kTransposed ? columns[column + first + line] : 0;
+        const bool exists = start != kNoOffset && (kTransposed ? 0 : line) < rows;
+        auto* const far = reinterpret_cast<Word*>(tensor + int(base + (kTransposed ? start : line * stride)));
+        auto* const near = reinterpret_cast<Word*>(lines + line * kRowBytes + (swizzled ^ line % 8 * 16));
         if constexpr (kMove == Move::kPrefetchResidual) {
-          if (step < kBatch && exists) asm volatile("prefetch.global.L2 [%0];" ::"l"(far));
+          if (step < kLines && exists) asm volatile("prefetch.global.L2 [%0];" ::"l"(far));
         } else if constexpr (!kStores && kVector > 1) {
-          if (step < kBatch) copy_async<sizeof(Word)>(shared_address(near), far, exists);
-        } else if (step < kBatch) {
+          if (step < kLines) copy_async<sizeof(Word)>(shared_address(near), far, exists);
+        } else if (step < kLines) {
           words[i] = kStores ? *near : exists ? *far : Word{};
         } else if (!kStores || exists) {
           *(kStores ? far : near) = words[i];

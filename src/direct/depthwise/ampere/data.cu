@@ -197,11 +197,12 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
   for (int column = 0; column < Core::kWidth; ++column) {
     const float bias = epilogue.bias_of<T>(min(first_channel + core.channel(column), job.channels - 1));
     const int residual = out + core.out_offset(column / kRunWidth) + column % kRunWidth * int(sizeof(T));
+    const bool adds = epilogue.residual != nullptr && core.exists(column / kRunWidth);
 #pragma unroll
     for (int row = 0; row < Core::kLength; ++row) {
       float& value = core.sums[row][column];
       value = epilogue.alpha * value + bias;
-      if (epilogue.residual != nullptr) value += epilogue.beta * float(shared_at<T>(residual + job.out_rows[row]));
+      if (adds) value += epilogue.beta * float(shared_at<T>(residual + job.out_rows[row]));
     }
   }
   if (epilogue.activation.mode == ActivationMode::kIdentity) return;
