@@ -47,6 +47,7 @@ GPU_TEST("depthwise strides, dilations and multipliers", "[direct]") {
   check_depthwise(device, 8, "n=2 size=42x40 filter=7 dilation=3 pad=9");
   check_depthwise(device, 8, "n=2 size=31x34 filter=2x11 stride=3x2 dilation=2x3 pad=4x17");
   check_depthwise(device, 6, "n=2 size=20x22 filter=3 stride=2 pad=1", 3);
+  check_depthwise(device, 64, "pass=filter size=1x256x10 filter=3 dilation=3 pad=3", 3);
 }
 
 GPU_TEST("depthwise sequences", "[direct]") {

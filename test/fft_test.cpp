@@ -13,6 +13,11 @@ DEVICE_TEST("FFT strides and dilations, with and without a common factor", "[fft
   }
 }
 
+DEVICE_TEST("FFT keeps its accuracy where most windows meet only padding", "[fft]") {
+  const Case c = "c=96 k=96 groups=3 size=1x9 filter=5x5 stride=2 pad=255x0 after=0x0 beta=-0.5 seed=691";
+  for (const char* pass : {"pass=data", "pass=filter"}) CHECK(check(device, c.with(pass), "fft.").count() > 0);
+}
+
 DEVICE_TEST("FFT along any choice of axes", "[fft]") {
   for (const char* filter : {"1x1x1", "5x1x1", "1x5x1", "1x1x5", "4x3x1", "4x1x3", "1x4x3", "2x4x3"})
     CHECK(check(device, Case("n=2 c=4 k=2 groups=2 size=9x11x13 pad=1").with(std::string("filter=") + filter), "fft.")

@@ -1,5 +1,7 @@
 #include "fft/view.h"
 
+#include <algorithm>
+
 namespace convprim::fft {
 namespace {
 
@@ -38,6 +40,16 @@ View image_view(const Tensor& tensor, Role channels, bool is_signal, const Lower
   return view;
 }
 
+// A transform's error grows with all that it is given, so dy leaves out the windows that meet only padding.
+void drop_idle_windows(View& dy, const Problem& problem) {
+  for (int index = 0; index < kSpatialRank; ++index) {
+    const Axis& window = problem.axes[index];
+    ViewAxis& axis = dy.axes[index];
+    axis.size = std::min(axis.size, (window.input - 1 + window.pad) / window.stride + 1);
+    axis.first = std::min(axis.size, ceil_div(std::max<int64_t>(window.pad - window.reach() + 1, 0), window.stride));
+  }
+}
+
 View filter_view(const Problem& problem, const Lowering& lowering, const Tiling& tiling) {
   View view = view_of(problem.w, lowering, tiling);
   view.filter_stride = problem.w.strides[kN];
@@ -69,7 +81,8 @@ Operands::Operands(const Problem& problem, const Lowering& lowering, const Tilin
     : epilogue(buffers.epilogue) {
   const bool backward_data = problem.pass == Pass::kBackwardData;
   const Operand x{image_view(problem.x, Role::kChannel, !backward_data, lowering, tiling), buffers.x};
-  const Operand y{image_view(problem.y, Role::kFilter, backward_data, lowering, tiling), buffers.y};
+  Operand y{image_view(problem.y, Role::kFilter, backward_data, lowering, tiling), buffers.y};
+  if (problem.pass != Pass::kForward) drop_idle_windows(y.view, problem);
   const Operand w{filter_view(problem, lowering, tiling), buffers.w};
   signal = backward_data ? y : x;
   kernel = problem.pass == Pass::kBackwardFilter ? y : w;

@@ -17,8 +17,9 @@ struct ViewAxis {
   Divisor splits, tiles, phases, gaps;
   AxisMap map;
   int64_t tile_step = 0, gap_step = 0;
-  int64_t size = 1, stride = 0;  // the tensor's
-  int count = 1;                 // the most elements that a plane has
+  int64_t first = 0, size = 1;  // the tensor's elements outside [first, size) count as zeros
+  int64_t stride = 0;
+  int count = 1;  // the most elements that a plane has
 };
 
 struct View {
@@ -41,7 +42,7 @@ struct View {
       start += axis.gaps.peel(channel) * axis.gap_step;
       start += axis.phases.peel(channel) * axis.map.phase_step;
       plane.offset += start * axis.stride;
-      plane.begin[index] = elements_within(axis, -start);
+      plane.begin[index] = elements_within(axis, axis.first - start);
       plane.end[index] = elements_within(axis, axis.size - start);
     }
     plane.offset +=

@@ -29,8 +29,17 @@ size_t workspace_of(const Shape& shape, const Choice& choice, const Tensor& w) {
   return shape.is_backward_filter() && choice.tiling.splits > 1 ? partial_sums_bytes(w, choice.tiling.splits) : 0;
 }
 
+// Null if there is no choice, or if it does not fit.
+std::shared_ptr<const Program> program_of(const Shape& shape, const Choice& choice, const DeviceFacts& device) {
+  if (choice.microseconds == 0) return nullptr;
+  auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
+  const Box* boxes = program->job.boxes;
+  const bool fits =
+      program->launch.shared_bytes <= device.shared_bytes && std::max(boxes[0].starts, boxes[1].starts) <= kMostSpread;
+  return fits ? program : nullptr;
+}
+
 Refusal offer(const Request& request, Core core, int strip, const char* variant, std::vector<Plan>& plans) {
-  constexpr Refusal kTooLarge = "has a window too large for shared memory";
   constexpr size_t kMostSplits = 1 << 16;
   const Problem& problem = request.problem;
   Shape shape;
@@ -40,16 +49,14 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
   // A block takes only so many tiles, so backward-filter may be split even when it is asked not to be.
   Choice choice = choose_tiling(shape, request.device, shape.is_backward_filter() ? 1 : INT32_MAX);
   const size_t least = workspace_of(shape, choice, problem.w);
+  // What runs in the least workspace decides whether there is a plan, so that no limit above it loses the plan.
+  auto program = program_of(shape, choice, request.device);
+  if (program == nullptr) return "has a window too large for shared memory";
   if (shape.is_backward_filter() && most_splits > 1) {
     const Choice split = choose_tiling(shape, request.device, int(most_splits));
-    if (workspace_of(shape, split, problem.w) <= request.workspace_limit) choice = split;
+    if (workspace_of(shape, split, problem.w) <= request.workspace_limit)
+      if (auto faster = program_of(shape, split, request.device)) choice = split, program = std::move(faster);
   }
-  if (choice.microseconds == 0) return kTooLarge;
-  const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
-  const Box* boxes = program->job.boxes;
-  if (program->launch.shared_bytes > request.device.shared_bytes ||
-      std::max(boxes[0].starts, boxes[1].starts) > kMostSpread)
-    return kTooLarge;
 
   Plan plan{variant, choice.microseconds, std::max(least, workspace_of(shape, choice, problem.w)), least};
   plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };

@@ -200,7 +200,7 @@ Destination destination_of(const Convolution& convolution, TileShape shape) {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByMap = 92.4, kMaxima = 200, kPairs = 1240, kChannelVectors = 1340, kChannels = 5970;
+  constexpr double kByMap = 92.4, kMaxima = 200, kPairs = 1240, kChannelVectors = 1340, kChannels = 4780;
   constexpr double kPixelOctets = 1250, kPixelQuads = 1620, kPixels = 2470, kStrided = 1820, kStripShare = 1.13;
   if (convolution.pools) return kMaxima;
   if (can_store_by_map(convolution, tiling.shape)) return kByMap;
@@ -217,15 +217,15 @@ double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const 
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 39.4, kOctetBytesPerCycle = 15.3, kQuadBytesPerCycle = 17.9,
+  constexpr double kBytesPerCycle = 31.5, kOctetBytesPerCycle = 15.3, kQuadBytesPerCycle = 17.9,
                    kFilterBytesPerCycle = 48.6;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
   constexpr double kRaggedFilter = 1.08, kRaggedPatch = 0.759, kUnalignedRows = 0.0363;
-  constexpr double kStepCycles = 78.9, kPatchCycles = 217, kTileCycles = 1300, kStoreShare = 0.171, kTailShare = 0.477;
+  constexpr double kStepCycles = 78.9, kPatchCycles = 217, kTileCycles = 780, kStoreShare = 0.171, kTailShare = 0.477;
   // Few slots hold patches with a halo, which may not hide a load's latency.
   constexpr double kHaloLatency = 1190, kHaloMicroseconds = 0.521;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 1.13, kWriteCost = 1.21, kStripWriteCost = 4.76, kStridedWriteCost = 5.46;
+  constexpr double kReadCost = 1.13, kWriteCost = 1.21, kStripWriteCost = 4.76, kStridedWriteCost = 7.18;
   constexpr double kOverlap = 0.0956, kLoadOverlap = 0.147, kStartMicroseconds = 2.94, kTrimmedShare = 0.0574;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;

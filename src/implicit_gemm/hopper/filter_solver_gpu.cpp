@@ -96,7 +96,7 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
   constexpr double kStepCycles = 29.9, kItemCycles = 185, kStoreCycles = 0.112, kPartialCycles = 0.0418,
                    kScatterCycles = 1.5;
   constexpr double kOverlap = 0.16, kLoadOverlap = 0.326, kMemoryShare = 1.01, kSumShare = 1.4, kTransposeShare = 1.46;
-  constexpr double kStartMicroseconds = 1.77;
+  constexpr double kStartMicroseconds = 1.77, kTurnShare = 0.8;
   constexpr double kTileShares[std::size(kFilterTiles)] = {1.09, 1.04, 1.02,  1.03,
                                                            1.01, 1.02, 0.993, 1.04};  // of a step's cycles
   const Problem& problem = gradient.problem;
@@ -121,11 +121,12 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
   const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store + kItemCycles);
   const double kernel = overlapped(cycles / (kCycleScale * device.cycles_per_us),
                                    kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
-  const double finish = route == Route::kDirect
-                            ? 0
-                            : partial_sums_microseconds(device, problem.w, route == Route::kPartials ? splits : 1);
-  return kStartMicroseconds + with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) +
-         finish * (transposes ? kTransposeShare : kSumShare);
+  const double finish =
+      route == Route::kDirect ? 0
+      : route == Route::kTransposed
+          ? kTurnShare * (kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us)
+          : partial_sums_microseconds(device, problem.w, splits) * (transposes ? kTransposeShare : kSumShare);
+  return kStartMicroseconds + with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) + finish;
 }
 
 // The best of no split and of the splits that fill one to four waves.

@@ -84,12 +84,13 @@ DEVICE void produce(const FilterGeometry& g, const CUtensorMap& gathered, const 
       ring.wait_empty();
       // A lane of a consumer's quad reads every fourth pixel.
       memory.list(ring.slot)[lane % 4 * 8 + lane / 4] = entry;
-      __syncwarp();
       uint8_t* const slot = memory.slot(ring.slot, g);
       const uint32_t barrier = memory.landed(ring.slot), to = shared_address(slot);
       if (lane == 0) {
         barrier_expect_bytes(barrier, Memory<C>::kOperandBytes + g.boxes * box_bytes);
         tma_load(to, streamed, barrier, {first_pixel, tile.first_column, tile.group, image});
+      } else if (!C::kSplit) {
+        barrier_arrive(barrier);
       }
       __syncwarp();
       if (lane < g.boxes)
@@ -98,7 +99,7 @@ DEVICE void produce(const FilterGeometry& g, const CUtensorMap& gathered, const 
       if constexpr (C::kSplit) {
         barrier_wait(barrier, ring.phase);
         add_corrections<C>(slot);
-        if (lane == 0) barrier_arrive(ring.full(ring.slot));
+        barrier_arrive(ring.full(ring.slot));
       }
       ring.slot += warps;
       if (ring.slot >= ring.slots) ring.slot -= ring.slots, ring.phase ^= 1;
@@ -178,7 +179,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const int warp = warp_index();
   if (warp == 0) {
     prefetch_map(gathered), prefetch_map(streamed);
-    memory.ring.init(C::kConsumerWarps);
+    memory.ring.init(C::kConsumerWarps, 32);  // each lane arrives for its own entry of the list
     if (C::kSplit && int(threadIdx.x) < g.slots) barrier_init(memory.landed(int(threadIdx.x)), 1);
     barrier_init_fence();
   }
