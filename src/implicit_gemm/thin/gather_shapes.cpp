@@ -45,15 +45,6 @@ void choose_store(GatherShape& shape, bool pools) {
   }
 }
 
-// The problem whose rows are the outputs that meet a window, and whose y is the pooled tensor.
-Problem written_problem(const Request& request) {
-  Problem problem = request.problem;
-  if (request.pooling == nullptr) return problem;
-  problem.y = request.pooling->pooled;
-  for (int i = 1; i < kSpatialRank; ++i) problem.axes[i].output = 2 * problem.y.dims[kD + i];
-  return problem;
-}
-
 double estimate(const Request& request, const GatherShape& shape) {
   const View& view = shape.view;
   const bool split = view.element_bytes == 4 && request.problem.math != Math::kTf32;
@@ -90,7 +81,7 @@ double estimate(const Request& request, const GatherShape& shape) {
   }
   return 2 * kGatherStart + kernel_microseconds(request.device, cost, double(shape.tile.count(view)) * shape.slabs(),
                                                 shape.warps, shape.shared_bytes(shape.store == Store::kStaged),
-                                                written_problem(request).bytes());
+                                                request.problem.bytes());
 }
 
 // For one block to walk a reduction without padding. No form of the view has a shorter one.
@@ -98,7 +89,7 @@ double least_microseconds(const Request& request, const View& view) {
   BlockCost cost;
   cost.round_trips = 1;
   cost.steps = double(view.jumps()) * view.group_inputs / (view.unit_elements() * kStepUnits);
-  return 2 * kGatherStart + kernel_microseconds(request.device, cost, 1, 1, 0, written_problem(request).bytes());
+  return 2 * kGatherStart + kernel_microseconds(request.device, cost, 1, 1, 0, request.problem.bytes());
 }
 
 // Completes a shape whose view and strips are set, for blocks of about `warps` warps that take `rounds` pieces each.
@@ -151,10 +142,16 @@ void add_strips(const Request& request, const View& view, std::vector<GatherShap
   }
 }
 
-}  // namespace
+// The problem whose rows are the outputs that meet a window, and whose y is the pooled tensor.
+Problem pooled_problem(const Request& request) {
+  Problem problem = request.problem;
+  problem.y = request.pooling->pooled;
+  for (int i = 1; i < kSpatialRank; ++i) problem.axes[i].output = 2 * problem.y.dims[kD + i];
+  return problem;
+}
 
-std::vector<GatherShape> gather_shapes(const Request& request) {
-  const View plain(written_problem(request), request.problem.pass == Pass::kBackwardData, request.alignment.x,
+std::vector<GatherShape> shapes_of(const Request& request) {
+  const View plain(request.problem, request.problem.pass == Pass::kBackwardData, request.alignment.x,
                    request.alignment.y);
   std::vector<GatherShape> shapes;
   if (least_microseconds(request, plain) > request.microseconds_to_beat) return shapes;
@@ -171,6 +168,14 @@ std::vector<GatherShape> gather_shapes(const Request& request) {
     for (const View& form : reduction_forms(view, kStripColumns / view.phases())) add_strips(request, form, shapes);
   }
   return shapes;
+}
+
+}  // namespace
+
+std::vector<GatherShape> gather_shapes(const Request& request) {
+  if (request.pooling == nullptr) return shapes_of(request);
+  return shapes_of({pooled_problem(request), request.device, request.alignment, request.workspace_limit,
+                    request.pooling, request.prepares_filter, request.microseconds_to_beat});
 }
 
 }  // namespace convprim::thin
