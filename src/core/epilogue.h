@@ -5,7 +5,7 @@
 
 namespace convprim {
 
-// All of it is run-time data, which no plan depends on. The backward passes have no bias and no activation.
+// Its values are run-time data, which no plan holds. The backward passes have no bias and no activation.
 template <class Real>
 struct Epilogue {
   Real alpha = 1, beta = 0;

@@ -1,4 +1,4 @@
-// Activations for results that are rounded to 16 bits. They are good to about 2e-7, in half the instructions or fewer.
+// Activations for results that are rounded to 16 bits. They trade the last bits of a float for fewer instructions.
 #pragma once
 #include "core/activation.h"
 
