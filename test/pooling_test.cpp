@@ -105,6 +105,32 @@ DEVICE_TEST("pooling by squares and cubes that tile the input", "[pooling]") {
         }
 }
 
+DEVICE_TEST("overlapping windows in each grouping of channels", "[pooling]") {
+  Random random(4);
+  for (const int64_t channels : {3, 6, 8})
+    for (const char* window : {"pool_filter=3 pool_stride=2 pool_pad=1 pool_ceil", "pool_filter=3 pool_pad=2",
+                               "pool=average_inside pool_filter=3 pool_pad=1"})
+      for (const convprimDataType_t type : {kHalf, kBfloat16, kFloat})
+        for (const Storage& storage : {kNchw, kNhwc}) {
+          Values input = random_values({2, channels, 19, 12}, Data::kIntegers, type, random);
+          for (double& value : input.data)
+            if (pool_of(window).mode == CONVPRIM_POOLING_MAX && random.one_in(8))
+              value = random.pick<double>({NAN, INFINITY, -INFINITY, -0.0});
+          check_pooling(device, pool_of(window), type, input, storage, storage);
+        }
+}
+
+DEVICE_TEST("the means of small planes of an odd size", "[pooling]") {
+  Random random(5);
+  for (const Dims& dims : {Dims{3, 88, 7, 7}, {1, 8, 3, 1}, {2, 4, 1, 1}, {1, 130, 5, 5}})
+    for (const convprimDataType_t type : kTypes) {
+      Pool pool = pool_of("pool=average");
+      pool.filter = {dims[2], dims[3]};
+      check_pooling(device, pool, type, random_values(dims, Data::kReals, type, random), kNchw, kNchw,
+                    generate_blend(random));
+    }
+}
+
 DEVICE_TEST("pooling of large images, large windows and many planes", "[pooling]") {
   Random random(2);
   for (const char* text : {

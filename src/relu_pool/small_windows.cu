@@ -1,18 +1,17 @@
 // Pooling by the windows that networks use: 2x2 and 3x3 at stride 2, and 3x3 at stride 1, in any layout.
 //
-// A thread owns a strip: a few windows below each other, in one channel or in a pair of 16-bit ones. All its loads are
-// independent, a row is reduced once for all the windows that hold it, and neighbouring threads share the rest through
-// the first cache. Going backward it owns the inputs between those windows' corners, and also looks at the windows that
-// reach in from above and from the left.
+// A thread owns a strip: a few windows below each other, in one channel, or in two or four 16-bit ones. All its loads
+// are independent, a row is reduced once for all the windows that hold it, and neighbouring threads share the rest
+// through the first cache. Going backward it owns the inputs between those windows' corners, and also looks at the
+// windows that reach in from above and from the left.
 //
 // A max window reads the nearest edge in place of padding, which changes neither the maximum nor its first place. A
-// place is numbered kWindow * h + w, which is the tap's number plus a constant of the window.
+// place is numbered kWindow * h + w from the thread's first corner, which is the tap's number plus a constant.
 #include <algorithm>
 
 #include "gpu/overlap.cuh"
+#include "relu_pool/best.cuh"
 #include "relu_pool/gpu.h"
-#include "relu_pool/window.h"
-#include "transform/pack.cuh"
 
 namespace convprim::gpu {
 namespace {
@@ -39,41 +38,76 @@ struct Line {
   }
 };
 
-// In bytes.
 struct Strides {
   int n, c, d, h, w;
 };
 
-// One instruction. Left to itself, the compiler works out each address anew from the tensor's start.
+// Left to itself, the compiler works out each address anew from the tensor's start.
 template <class T>
-DEVICE T* advance(T* pointer, int count, int bytes) {
+DEVICE T* advance(T* pointer, int count, int stride) {
   T* result;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(count), "r"(bytes), "l"(pointer));
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(count), "r"(stride * int(sizeof(T))), "l"(pointer));
   __builtin_assume(__isGlobal(result));
   return result;
 }
 
-template <class T>
-DEVICE T* element(T* plane, const Strides& strides, int h, int w) {
-  return advance(advance(plane, w, strides.w), h, strides.h);
-}
-
 struct Job {
   Line rows, columns;
-  Strides x, y, indices, dx;  // y stands for dy too
+  Strides x, y, dx;  // y stands for dy and the indices too
   Divisor channels, cells, strips, depth;
   int threads;
   bool channels_last;
   float alpha, beta;
 };
 
-template <class Element, int kWindowSide, int kStep, int kChannels, bool kIsMax>
-struct Shape {
+// A thread's channels are neighbours in memory, unless kApart.
+template <class Element, int kChannels, bool kIsApart>
+struct Lanes {
   using T = Element;
-  static constexpr int kWindow = kWindowSide, kStride = kStep, kLanes = kChannels;
+  static constexpr int kLanes = kChannels, kWords = ceil_div(kLanes, Best<T>::kLanes);
+  static constexpr bool kApart = kIsApart;
+};
+
+template <class L, int kWindowSide, int kStep, bool kIsMax>
+struct Shape : L {
+  static constexpr int kWindow = kWindowSide, kStride = kStep;
   static constexpr bool kMax = kIsMax;
   static constexpr int kReachBack = (kWindow - 1) / kStride;  // earlier windows that overlap a window
-  static constexpr int kRun = kStride == 1 && !kMax ? 8 : 4;  // windows to a strip
+  static constexpr int kRun = (kStride == 1 && !kMax) || (L::kApart && kStride == 2) ? 7 : 4;  // windows to a strip
+};
+
+// The thread's channels at one position along W.
+template <class S, class T, bool kApart = S::kApart>
+class Column {
+ public:
+  using Values = Pack<std::remove_const_t<T>, S::kLanes>;
+
+  DEVICE Column(T* plane, const Strides& strides, int w) : top_(advance(plane, w, strides.w)), strides_(strides) {}
+
+  DEVICE Values load(int h, bool exists = true) const {
+    if constexpr (!kApart) return Values::load_if(exists, at(h, 0));
+    Values values{};
+#pragma unroll
+    for (int lane = 0; lane < S::kLanes; ++lane)
+      if (T* const from = at(h, lane); exists) values.lanes[lane] = *from;
+    return values;
+  }
+  DEVICE void store(int h, const Values& values, bool exists) const {
+#pragma unroll
+    for (int lane = 0; lane < (kApart ? S::kLanes : 1); ++lane) {
+      T* const to = at(h, lane);
+      if (exists && kApart) *to = values.lanes[lane];
+      if (exists && !kApart) values.store(to);
+    }
+  }
+
+ private:
+  DEVICE T* at(int h, int lane) const {
+    return advance(lane == 0 ? top_ : advance(top_, lane, strides_.c), h, strides_.h);
+  }
+
+  T* top_;
+  const Strides& strides_;
 };
 
 template <class S>
@@ -85,7 +119,7 @@ struct Strip {
     q = job.columns.first_cell + job.cells.peel(index);
     p = job.rows.first_cell + job.strips.peel(index) * S::kRun;
     d = job.depth.peel(index);
-    if (!job.channels_last) c = job.channels.peel(index);
+    if (!job.channels_last) c = job.channels.peel(index) * S::kLanes;
     n = index;
   }
   template <class T>
@@ -94,68 +128,68 @@ struct Strip {
   }
 };
 
-struct Best {
-  float value;
-  int place;
+// The maxima of kDown by kAcross windows, from window (p, q) on.
+template <class S, int kDown, int kAcross, class T = typename S::T>
+struct Maxima {
+  Best<T> best[kDown][kAcross][S::kWords];
 
   template <bool kFindsPlace>
-  DEVICE void meet(const Best& later) {
-    if (kFindsPlace) {
-      if (beats(later.value, value)) *this = later;
-    } else if constexpr (kHasPairs) {
-      asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(later.value));
-    } else {
-      if (beats(later.value, value)) value = later.value;
-    }
-  }
-};
-
-// The maxima of kDown by kAcross windows, from window (p, q) on.
-template <class S, bool kFindsPlace, int kDown, int kAcross>
-DEVICE void find_maxima(const Job& job, const typename S::T* x, int p, int q, Best (&best)[kDown][kAcross][S::kLanes]) {
-  constexpr int kRows = (kDown - 1) * S::kStride + S::kWindow, kColumns = (kAcross - 1) * S::kStride + S::kWindow;
-  Pack<typename S::T, S::kLanes> patch[kRows][kColumns];
-  int h[kRows], w[kColumns];
+  DEVICE void find(const Job& job, const T* x, int p, int q) {
+    constexpr int kRows = (kDown - 1) * S::kStride + S::kWindow, kColumns = (kAcross - 1) * S::kStride + S::kWindow;
+    const int top = p * S::kStride - job.rows.pad, left = q * S::kStride - job.columns.pad;
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) h[i] = job.rows.clamped(p * S::kStride - job.rows.pad + i);
+    for (int i = 0; i < kRows; ++i) {
+      const int h = job.rows.clamped(top + i);
+      Best<T> line[kColumns][S::kWords];
 #pragma unroll
-  for (int j = 0; j < kColumns; ++j) w[j] = job.columns.clamped(q * S::kStride - job.columns.pad + j);
+      for (int j = 0; j < kColumns; ++j) {
+        const int w = job.columns.clamped(left + j);
+        const auto values = Column<S, const T>(x, job.x, w).load(h);
+        const auto bits = bit_cast<typename Pack<T, S::kLanes>::Bits>(values);
+        if constexpr (S::kWords == 2) {
+          line[j][0].values = bits.x, line[j][1].values = bits.y;
+        } else {
+          line[j][0].values = bits;
+        }
 #pragma unroll
-  for (int i = 0; i < kRows * kColumns; ++i)
-    patch[i / kColumns][i % kColumns] = patch[0][0].load(element(x, job.x, h[i / kColumns], w[i % kColumns]));
+        for (Best<T>& word : line[j]) word.places = (w - left) * Best<T>::kEachLane;
+      }
 #pragma unroll
-  for (int i = 0; i < kRows; ++i)
+      for (int item = 0; item < kAcross * S::kWords; ++item) {
+        const int across = item / S::kWords, word = item % S::kWords, first = across * S::kStride;
+        Best<T> row = line[first][word];
 #pragma unroll
-    for (int item = 0; item < kAcross * S::kLanes; ++item) {
-      const int across = item / S::kLanes, lane = item % S::kLanes, first = across * S::kStride;
-      Best row{patch[i][first][lane], w[first]};
+        for (int j = first + 1; j < first + S::kWindow; ++j) row.template meet<kFindsPlace>(line[j][word]);
+        row.places += (h - top) * (S::kWindow * Best<T>::kEachLane);
 #pragma unroll
-      for (int j = first + 1; j < first + S::kWindow; ++j) row.meet<kFindsPlace>({patch[i][j][lane], w[j]});
-      row.place += S::kWindow * h[i];
-#pragma unroll
-      for (int down = 0; down < kDown; ++down) {
-        const int r = i - down * S::kStride;
-        if (r == 0) best[down][across][lane] = row;
-        if (r > 0 && r < S::kWindow) best[down][across][lane].template meet<kFindsPlace>(row);
+        for (int down = 0; down < kDown; ++down) {
+          const int r = i - down * S::kStride;
+          if (r == 0) best[down][across][word] = row;
+          if (r > 0 && r < S::kWindow) best[down][across][word].template meet<kFindsPlace>(row);
+        }
       }
     }
-}
+  }
 
-template <class S>
-DEVICE int place_of_corner(const Job& job, int p, int q) {
-  return S::kWindow * (p * S::kStride - job.rows.pad) + q * S::kStride - job.columns.pad;
-}
+  DEVICE float value(int down, int across, int lane) const {
+    return best[down][across][lane / Best<T>::kLanes].value(lane % Best<T>::kLanes);
+  }
+  DEVICE int tap(int down, int across, int lane) const {
+    return best[down][across][lane / Best<T>::kLanes].place(lane % Best<T>::kLanes) -
+           (S::kWindow * down + across) * S::kStride;
+  }
+};
 
 template <class S>
 DEVICE void find_averages(const Job& job, const typename S::T* x, int p, int q, float (&sums)[S::kRun][S::kLanes]) {
   constexpr int kRows = (S::kRun - 1) * S::kStride + S::kWindow;
   const int top = p * S::kStride - job.rows.pad, left = q * S::kStride - job.columns.pad;
-  Pack<typename S::T, S::kLanes> patch[kRows][S::kWindow] = {};
+  Pack<typename S::T, S::kLanes> patch[kRows][S::kWindow];
 #pragma unroll
   for (int item = 0; item < kRows * S::kWindow; ++item) {
     const int i = item / S::kWindow, j = item % S::kWindow;
-    const auto* input = element(x, job.x, top + i, left + j);
-    if (job.rows.has_input(top + i) && job.columns.has_input(left + j)) patch[i][j] = patch[0][0].load(input);
+    patch[i][j] = Column<S, const typename S::T>(x, job.x, left + j)
+                      .load(top + i, job.rows.has_input(top + i) && job.columns.has_input(left + j));
   }
 #pragma unroll
   for (int item = 0; item < S::kRun * S::kLanes; ++item) {
@@ -170,24 +204,21 @@ DEVICE void find_averages(const Job& job, const typename S::T* x, int p, int q, 
   }
 }
 
-// Applies alpha and beta to the elements below `top` for which exists(row) holds.
-template <class T, int kRows, int kLanes, class Exists>
-DEVICE void write_column(const Job& job, T* top, int row_bytes, float (&values)[kRows][kLanes], const Exists& exists) {
-#pragma unroll
-  for (int item = 0; item < kRows * kLanes; ++item) values[item / kLanes][item % kLanes] *= job.alpha;
-  if (job.beta != 0) {
+// Applies alpha and beta to those rows from `top` on that lie below `height`.
+template <class Column, int kRows, int kLanes>
+DEVICE void write_column(const Job& job, const Column& column, int top, int height, float (&values)[kRows][kLanes]) {
+  auto exists = [&](int row) { return unsigned(top + row) < unsigned(height); };
+  if (job.alpha != 1 || job.beta != 0) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const auto prior = exists(row) ? Pack<T, kLanes>::load(advance(top, row, row_bytes)) : Pack<T, kLanes>{};
+      const auto prior = column.load(top + row, job.beta != 0 && exists(row));
 #pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) values[row][lane] += job.beta * prior[lane];
+      for (int lane = 0; lane < kLanes; ++lane)
+        values[row][lane] = job.alpha * values[row][lane] + job.beta * prior[lane];
     }
   }
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    T* to = advance(top, row, row_bytes);
-    if (exists(row)) Pack<T, kLanes>::rounded(values[row]).store(to);
-  }
+  for (int row = 0; row < kRows; ++row) column.store(top + row, Column::Values::rounded(values[row]), exists(row));
 }
 
 template <class S, bool kIndices, class T = typename S::T>
@@ -197,61 +228,79 @@ __global__ void __launch_bounds__(kThreads)
   const int index = int(blockIdx.x * kThreads + threadIdx.x);
   if (index >= job.threads) return;
   const Strip<S> strip(job, index);
-  x = strip.plane(x, job.x), y = strip.plane(y, job.y), indices = strip.plane(indices, job.indices);
+  x = strip.plane(x, job.x), y = strip.plane(y, job.y), indices = strip.plane(indices, job.y);
   float results[S::kRun][S::kLanes];
-  [[maybe_unused]] Best best[S::kRun][1][S::kLanes];
   if constexpr (S::kMax) {
-    find_maxima<S, kIndices>(job, x, strip.p, strip.q, best);
+    Maxima<S, S::kRun, 1> maxima;
+    maxima.template find<kIndices>(job, x, strip.p, strip.q);
+    const Column<S, int32_t, true> column(indices, job.y, strip.q);
+#pragma unroll
+    for (int down = 0; down < S::kRun; ++down) {
+      Pack<int32_t, S::kLanes> taps;
+#pragma unroll
+      for (int lane = 0; lane < S::kLanes; ++lane)
+        results[down][lane] = maxima.value(down, 0, lane), taps.lanes[lane] = maxima.tap(down, 0, lane);
+      if (kIndices) column.store(strip.p + down, taps, job.rows.has_output(strip.p + down));
+    }
   } else {
     find_averages<S>(job, x, strip.p, strip.q, results);
   }
-#pragma unroll
-  for (int item = 0; item < S::kRun * S::kLanes; ++item) {
-    const int down = item / S::kLanes, lane = item % S::kLanes, p = strip.p + down;
-    if constexpr (S::kMax) results[down][lane] = best[down][0][lane].value;
-    if (kIndices && job.rows.has_output(p))
-      element(indices, job.indices, p, strip.q)[lane] = best[down][0][lane].place - place_of_corner<S>(job, p, strip.q);
-  }
-  write_column(job, element(y, job.y, strip.p, strip.q), job.y.h, results,
-               [&](int down) { return job.rows.has_output(strip.p + down); });
+  write_column(job, Column<S, T>(y, job.y, strip.q), strip.p, job.rows.output, results);
 }
 
-template <class S, bool kIndices, class T = typename S::T>
+// With kShares, the windows on the left are those of the lane before, and a warp's first lane only serves the second.
+template <class S, bool kIndices, bool kShares = false, class T = typename S::T>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Job job, const T* dy, const T* x, const int32_t* indices, T* dx) {
   constexpr int kDown = S::kReachBack + S::kRun, kAcross = S::kReachBack + 1, kTaps = S::kWindow * S::kWindow;
   follow_previous_kernel();
-  const int index = int(blockIdx.x * kThreads + threadIdx.x);
-  if (index >= job.threads) return;
-  const Strip<S> strip(job, index);
-  dy = strip.plane(dy, job.y), indices = strip.plane(indices, job.indices), dx = strip.plane(dx, job.dx);
+  const int thread = int(blockIdx.x * kThreads + threadIdx.x), index = kShares ? thread - thread / 32 - 1 : thread;
+  const bool writes = index < job.threads && !(kShares && thread % 32 == 0);
+  if (!kShares && !writes) return;
+  const Strip<S> strip(job, min(max(index, 0), job.threads - 1));
+  dy = strip.plane(dy, job.y), indices = strip.plane(indices, job.y), dx = strip.plane(dx, job.dx);
   const int p = strip.p - S::kReachBack, q = strip.q - S::kReachBack;
 
-  Pack<T, S::kLanes> gradients[kDown][kAcross] = {};
-  Best best[kDown][kAcross][S::kLanes] = {};
+  Pack<T, S::kLanes> gradients[kDown][kAcross];
+  [[maybe_unused]] Pack<int32_t, S::kLanes> taps[kDown][kAcross];
 #pragma unroll
   for (int item = 0; item < kDown * kAcross; ++item) {
     const int down = item / kAcross, across = item % kAcross;
-    const T* gradient = element(dy, job.y, p + down, q + across);
-    const int32_t* taps = element(indices, job.indices, p + down, q + across);
-    if (!job.rows.has_output(p + down) || !job.columns.has_output(q + across)) continue;
-    gradients[down][across] = gradients[0][0].load(gradient);
-#pragma unroll
-    for (int lane = 0; lane < S::kLanes; ++lane)
-      if (kIndices) best[down][across][lane].place = taps[lane] + place_of_corner<S>(job, p + down, q + across);
+    const bool exists = job.rows.has_output(p + down) && job.columns.has_output(q + across);
+    if (kShares && across == 0) continue;
+    gradients[down][across] = Column<S, const T>(dy, job.y, q + across).load(p + down, exists);
+    if (kIndices)
+      taps[down][across] = Column<S, const int32_t, true>(indices, job.y, q + across).load(p + down, exists);
   }
-  if constexpr (S::kMax && !kIndices) find_maxima<S, true>(job, strip.plane(x, job.x), p, q, best);
+  [[maybe_unused]] Maxima<S, kDown, kAcross> maxima;
+  if constexpr (kShares) {
+    Maxima<S, kDown, 1> own;
+    own.template find<true>(job, strip.plane(x, job.x), p, strip.q);
+#pragma unroll
+    for (int down = 0; down < kDown; ++down) {
+      const uint32_t places = own.best[down][0][0].places;
+      const uint32_t gradient = __shfl_up_sync(~0U, bit_cast<uint32_t>(gradients[down][1]), 1);
+      gradients[down][0] = bit_cast<Pack<T, S::kLanes>>(strip.q > 0 ? gradient : 0);
+      maxima.best[down][0][0].places = __shfl_up_sync(~0U, places, 1);
+      maxima.best[down][1][0].places = places + S::kStride * Best<T>::kEachLane;
+    }
+    if (!writes) return;
+  } else if constexpr (S::kMax && !kIndices) {
+    maxima.template find<true>(job, strip.plane(x, job.x), p, q);
+  }
 
   float sums[S::kStride][S::kRun * S::kStride][S::kLanes] = {};
 #pragma unroll
   for (int item = 0; item < kDown * kAcross * S::kLanes; ++item) {
     const int down = item / S::kLanes / kAcross, across = item / S::kLanes % kAcross, lane = item % S::kLanes;
     float share = gradients[down][across][lane];
-    if (!S::kMax) {
+    int winner = 0;
+    if constexpr (S::kMax) {
+      winner = kIndices ? taps[down][across].lanes[lane] : maxima.tap(down, across, lane);
+    } else {
       share *= reciprocal(job.rows.counted((p + down) * S::kStride - job.rows.pad, S::kWindow)) *
                reciprocal(job.columns.counted((q + across) * S::kStride - job.columns.pad, S::kWindow));
     }
-    const int winner = best[down][across][lane].place - place_of_corner<S>(job, p + down, q + across);
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
       const int i = (down - S::kReachBack) * S::kStride + tap / S::kWindow;
@@ -262,25 +311,23 @@ __global__ void __launch_bounds__(kThreads)
   }
   const int top = strip.p * S::kStride - job.rows.pad, left = strip.q * S::kStride - job.columns.pad;
 #pragma unroll
-  for (int j = 0; j < S::kStride; ++j) {
-    if (!job.columns.has_input(left + j)) continue;
-    write_column(job, element(dx, job.dx, top, left + j), job.dx.h, sums[j],
-                 [&](int row) { return job.rows.has_input(top + row); });
-  }
+  for (int j = 0; j < S::kStride; ++j)
+    if (job.columns.has_input(left + j))
+      write_column(job, Column<S, T>(dx, job.dx, left + j), top, job.rows.input, sums[j]);
 }
 
-// Leaves room for strides in bytes and for the numbers of places.
+// Leaves room for strides in bytes, and for padding.
 bool fits(const Tensor& tensor) {
   auto is_small = [](int64_t number) { return number < INT32_MAX / 8; };
   return std::all_of(tensor.dims, tensor.dims + kRank, is_small) &&
          std::all_of(tensor.strides, tensor.strides + kRank, is_small);
 }
 
-bool has_channel_pairs(const Input& input) {
+bool has_channel_fours(const Input& input) {
   const Tensor& tensor = input.tensor;
   const int64_t* strides = tensor.strides;
-  return strides[kC] == 1 && is_aligned(input.data, 4) &&
-         (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % 2 == 0;
+  return strides[kC] == 1 && is_aligned(input.data, 8) &&
+         (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % 4 == 0;
 }
 
 // Calls launch_kernel(Shape{}, job, grid) if there is a kernel for the problem. `large` is dx, or x going forward.
@@ -310,46 +357,46 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
     auto cells = [&](const Axis& axis) {
       return backward ? ceil_div(axis.input + axis.pad, stride) - axis.pad / stride : axis.output;
     };
-    auto strides = [](const Tensor& of, int bytes = sizeof(typename S::T)) {
-      auto along = [&](int dim) { return int(of.strides[dim] * bytes); };
+    auto strides = [](const Tensor& of) {
+      auto along = [&](int dim) { return int(of.strides[dim]); };
       return Strides{along(kN), along(kC), along(kD), along(kH), along(kW)};
     };
     const int64_t* dims = y.tensor.dims;
     const int64_t channels = dims[kC] / S::kLanes, strips = ceil_div(cells(rows), S::kRun);
     const int64_t threads = dims[kN] * channels * dims[kD] * strips * cells(columns);
-    if (threads > INT32_MAX - kThreads) return false;
+    if (threads > INT32_MAX / 2) return false;
     const Job job{line(1),
                   line(2),
                   strides(x.tensor),
                   strides(y.tensor),
-                  strides(y.tensor, sizeof(int32_t)),
                   strides(large.tensor),
                   Divisor(channels),
                   Divisor(cells(columns)),
                   Divisor(strips),
                   Divisor(dims[kD]),
                   int(threads),
-                  S::kLanes > 1 || large.tensor.nearest_layout() == Layout::kChannelsLast,
+                  large.tensor.nearest_layout() == Layout::kChannelsLast,
                   float(output.alpha),
                   float(output.beta)};
     launch_kernel(shape, job, overlapping(unsigned(ceil_div(threads, kThreads)), kThreads));
     return true;
   };
-  auto with_window = [&](auto zero, auto lanes, auto is_max) {
-    using T = decltype(zero);
-    if (window == 2 && stride == 2) return run(Shape<T, 2, 2, lanes, is_max>{});
-    if (window == 3 && stride == 2) return run(Shape<T, 3, 2, lanes, is_max>{});
-    return window == 3 && stride == 1 && run(Shape<T, 3, 1, lanes, is_max>{});
+  auto with_window = [&](auto lanes, auto is_max) {
+    using L = decltype(lanes);
+    if (window == 2 && stride == 2) return run(Shape<L, 2, 2, is_max>{});
+    if (window == 3 && stride == 2) return run(Shape<L, 3, 2, is_max>{});
+    return window == 3 && stride == 1 && run(Shape<L, 3, 1, is_max>{});
   };
-  auto with_mode = [&](auto zero, auto lanes) {
-    return pooling.mode == PoolingMode::kMax ? with_window(zero, lanes, std::true_type{})
-                                             : with_window(zero, lanes, std::false_type{});
+  auto with_mode = [&](auto lanes) {
+    return pooling.mode == PoolingMode::kMax ? with_window(lanes, std::true_type{})
+                                             : with_window(lanes, std::false_type{});
   };
-  constexpr std::integral_constant<int, 1> kSingle;
-  if (x.tensor.type == DataType::kFloat) return with_mode(float{}, kSingle);
+  if (x.tensor.type == DataType::kFloat) return with_mode(Lanes<float, 1, false>{});
   auto with_lanes = [&](auto zero) {
-    const bool pairs = has_channel_pairs(x) && has_channel_pairs(y) && has_channel_pairs(large);
-    return pairs ? with_mode(zero, std::integral_constant<int, 2>{}) : with_mode(zero, kSingle);
+    using T = decltype(zero);
+    if (has_channel_fours(x) && has_channel_fours(y) && has_channel_fours(large))
+      return with_mode(Lanes<T, 4, false>{});
+    return x.tensor.dims[kC] % 2 == 0 ? with_mode(Lanes<T, 2, true>{}) : with_mode(Lanes<T, 1, false>{});
   };
   return x.tensor.type == DataType::kHalf ? with_lanes(Half{}) : with_lanes(Bfloat16{});
 }
@@ -368,11 +415,16 @@ bool small_windows_forward(Context& context, const Pooling& pooling, const Input
 
 bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
                             const int32_t* indices, const Output& dx) {
-  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Job& job, const Grid& grid) {
+  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Job& job, Grid grid) {
     using S = decltype(shape);
     using T = typename S::T;
-    launch(context, indices != nullptr ? backward_kernel<S, S::kMax> : backward_kernel<S, false>, grid, job,
-           static_cast<const T*>(dy.data), static_cast<const T*>(x.data), indices, static_cast<T*>(dx.data));
+    auto* kernel = indices != nullptr ? backward_kernel<S, S::kMax> : backward_kernel<S, false>;
+    if constexpr (S::kMax && S::kReachBack == 1 && S::kLanes * sizeof(T) == 4) {
+      if (indices == nullptr && !job.channels_last && job.columns.first_cell == 0)
+        kernel = backward_kernel<S, false, true>, grid.blocks = ceil_div(job.threads, kThreads - kThreads / 32);
+    }
+    launch(context, kernel, grid, job, static_cast<const T*>(dy.data), static_cast<const T*>(x.data), indices,
+           static_cast<T*>(dx.data));
   });
 }
 

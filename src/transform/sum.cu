@@ -114,6 +114,53 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   }
 }
 
+// The sums of packed planes of an odd size, which hold no aligned packs. A block copies its planes as one run.
+constexpr int kBlockPlanes = 128, kMostPlaneBytes = 256;
+
+template <class T, class Real = Accumulator<T>>
+__global__ void __launch_bounds__(kBlockPlanes)
+    sum_planes_kernel(const T* from, T* to, int planes, int pixels, Real alpha, Real beta) {
+  extern __shared__ uint4 packs[];
+  follow_previous_kernel();
+  const int first = int(blockIdx.x) * kBlockPlanes, thread = int(threadIdx.x);
+  const int count = min(planes - first, kBlockPlanes) * pixels / kPackLanes<T>;
+  const auto* const source = reinterpret_cast<const uint4*>(from + int64_t(first) * pixels);
+  for (int start = thread; start < count; start += kLoadsInFlight * kBlockPlanes) {
+    uint4 loaded[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = source[min(start + i * kBlockPlanes, count - 1)];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      if (start + i * kBlockPlanes < count) packs[start + i * kBlockPlanes] = loaded[i];
+  }
+  __syncthreads();
+  if (first + thread >= planes) return;
+  const T* const own = reinterpret_cast<const T*>(packs) + thread * pixels;
+  Real sums[2] = {Real(own[0])};
+#pragma unroll 4
+  for (int i = 1; i < pixels; i += 2) sums[0] += Real(own[i]), sums[1] += Real(own[i + 1]);
+  T& element = to[first + thread];
+  element = T(alpha * (sums[0] + sums[1]) + (beta != 0 ? beta * Real(element) : 0));
+}
+
+// False if the tensors do not suit.
+bool sum_planes(Context& context, const Input& from, const Output& to) {
+  const Tensor& x = from.tensor;
+  const int64_t planes = x.dims[kN] * x.dims[kC], plane_bytes = x.pixels() * element_bytes(x.type);
+  if (to.tensor.elements() != planes || to.tensor.type != x.type || !to.tensor.is_packed(Layout::kChannelsFirst) ||
+      !x.is_packed(Layout::kChannelsFirst) || x.pixels() % 2 == 0 || plane_bytes > kMostPlaneBytes ||
+      x.bytes() % kPackBytes != 0 || planes > INT32_MAX / 2 || !is_aligned(from.data, kPackBytes))
+    return false;
+  with_type(x.type, [&](auto zero) {
+    using T = decltype(zero);
+    launch(context, sum_planes_kernel<T>,
+           overlapping(unsigned(ceil_div(planes, kBlockPlanes)), kBlockPlanes, int(kBlockPlanes * plane_bytes)),
+           static_cast<const T*>(from.data), static_cast<T*>(to.data), int(planes), int(x.pixels()),
+           Accumulator<T>(to.alpha), Accumulator<T>(to.beta));
+  });
+  return true;
+}
+
 // Turns the innermost axis into packs. False if the input has no such packs.
 bool find_packs(Reduction& job, const Input& from, int lanes) {
   Walk &inner = job.sums_innermost ? job.sums : job.terms, &outer = job.sums_innermost ? job.terms : job.sums;
@@ -166,6 +213,7 @@ void reduce(Context& context, Reduction job, const Input& from, const Output& to
 }  // namespace
 
 void sum(Context& context, const Input& from, const Output& to) {
+  if (sum_planes(context, from, to)) return;
   Tensor kept = from.tensor, summed = from.tensor;
   for (int dim = 0; dim < kRank; ++dim) (to.tensor.dims[dim] == 1 ? kept : summed).dims[dim] = 1;
   Reduction job{{kept, to.tensor, to.tensor.packed(Layout::kChannelsLast)}, {summed}};

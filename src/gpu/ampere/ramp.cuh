@@ -1,12 +1,22 @@
 // A piecewise linear activation as a slope and two bounds, which takes four instructions and no registers.
 #pragma once
 #include "core/activation.h"
+#include "core/data_type.h"
 
 namespace convprim {
 
 // NaN wins.
 DEVICE float larger(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE Half larger(Half a, Half b) {
+  asm("max.NaN.f16 %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));
+  return a;
+}
+DEVICE Bfloat16 larger(Bfloat16 a, Bfloat16 b) {
+  asm("max.NaN.bf16 %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));
   return a;
 }
 
