@@ -116,7 +116,7 @@ void run_tile_program(Context& context, const TileProgram& program) {
   const TileShape& shape = program.shape;
   const int threads = kMostTileThreads / shape.resident_blocks / 32 * 32;
   launch(context, tile_kernel,
-         {dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), threads, shape.shared_bytes, 1, true}, program);
+         overlapping(dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), threads, shape.shared_bytes), program);
 }
 
 }  // namespace convprim::fft

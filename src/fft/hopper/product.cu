@@ -8,6 +8,7 @@
 // For float accuracy, a bfloat16 product adds what TF32 drops of either operand. Three warps write B's side of it,
 // word for word beside B. Tensor cores truncate as they add, so each slot's sums start from zero.
 #include "fft/kernels.h"
+#include "gpu/ampere/mma.cuh"
 #include "gpu/hopper/pipeline.cuh"
 #include "gpu/hopper/tma.cuh"
 #include "gpu/hopper/wgmma.cuh"
@@ -46,17 +47,9 @@ struct Tile {
   }
 };
 
-DEVICE float tf32_part(float value) { return __uint_as_float(__float_as_uint(value) & 0xffffe000); }
-
-DEVICE uint32_t bfloat16_pair(float first, float second) {
-  uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  return pair;
-}
-
 // Their dot product is a * b less the product of the TF32 parts.
-DEVICE uint32_t signal_correction(float a) { return bfloat16_pair(a, a - tf32_part(a)); }
-DEVICE uint32_t kernel_correction(float b) { return bfloat16_pair(b - tf32_part(b), tf32_part(b)); }
+DEVICE uint32_t signal_correction(float a) { return bfloat16_pair(a, a - cut_to_tf32(a)); }
+DEVICE uint32_t kernel_correction(float b) { return bfloat16_pair(b - cut_to_tf32(b), cut_to_tf32(b)); }
 
 // Adds one slot's products to the sums of the warpgroup's 32 rows. `row` is this thread's row of the signal.
 template <class C>
@@ -208,7 +201,7 @@ void launch_product(Context& context, const Product& product) {
                     static_cast<float4*>(product.result.data),
                     product.accumulate};
   launch(context, product_kernel<C>,
-         {dim3(std::min(tiles, context.facts.multiprocessors)), kThreads, C::kSharedBytes, 1, true},
+         overlapping(dim3(std::min(tiles, context.facts.multiprocessors)), kThreads, C::kSharedBytes),
          map_of(product.signal, kProductRows, !C::kSplit), map_of(product.kernel, C::kColumns, !C::kSplit), shape);
 }
 

@@ -72,4 +72,16 @@ DEVICE uint32_t round_to_tf32(uint32_t word) {
   return word;
 }
 
+// The tensor cores cut a float to TF32. Growing it by half a step of TF32, on average, makes that round without bias,
+// in one instruction that keeps TF32 values, NaN and the largest floats as they are.
+DEVICE float nudge_for_tf32(float x) { return __fmul_rz(x, 1 + 0x1.7p-12F); }
+DEVICE float cut_to_tf32(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
+
+// Saturates, so that the largest floats do not round up to infinity.
+DEVICE uint32_t bfloat16_pair(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 }  // namespace convprim

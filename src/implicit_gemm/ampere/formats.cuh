@@ -19,9 +19,9 @@ DEVICE void multiply_fragments(float (&sums)[kRows][2 * kColumns][4], const Frag
 }
 
 template <int kCount, class Function>
-DEVICE void transform(Fragments<kCount>& fragments, Function function) {
+DEVICE void transform(Fragments<kCount>& to, const Fragments<kCount>& from, Function function) {
 #pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) fragments[i / 4][i % 4] = function(__uint_as_float(fragments[i / 4][i % 4]));
+  for (int i = 0; i < 4 * kCount; ++i) to[i / 4][i % 4] = function(__uint_as_float(from[i / 4][i % 4]));
 }
 
 template <class T>
@@ -41,34 +41,31 @@ struct Tf32 {
 
   template <class Sums, class A, class B>
   static DEVICE void multiply(Sums& sums, A& a, B& b) {
-    // The tensor core truncates. Growing a value by half a step of TF32, on average, makes that round without bias, in
-    // one instruction that keeps TF32 values, NaN and the largest floats as they are.
-    auto round = [](float x) { return __float_as_uint(__fmul_rz(x, 1 + 0x1.7p-12F)); };
-    transform(a, round), transform(b, round);
+    auto round = [](float x) { return __float_as_uint(nudge_for_tf32(x)); };
+    transform(a, a, round), transform(b, b, round);
     multiply_fragments<float>(sums, a, b);
   }
 };
 
-// Float accuracy from two products. With xh the TF32 part of x and xl the rest, x w = xh wh + (xl w + xh wl). The
-// bracket is 2^-10 of the whole, so bfloat16 is exact enough for it, and its terms are neighbours in the depth of one
-// instruction.
+// Float accuracy from two products. With xh the rounding of x to TF32 and xl the rest, x w = xh wh + (xl w + xh wl).
+// The bracket is 2^-10 of the whole, so bfloat16 is exact enough for it, and its terms are neighbours in the depth of
+// one instruction.
 struct SplitFloat {
   using Element = float;
   static constexpr int kProducts = 2;
 
-  static DEVICE float high(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
-  // Saturates, so that the largest floats do not round up to infinity. An infinite input has a NaN for its rest.
-  static DEVICE uint32_t pack(float first, float second) {
-    uint32_t word;
-    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
-    return word;
-  }
+  // An infinite input has a NaN for its rest.
+  static DEVICE float high(float x) { return cut_to_tf32(nudge_for_tf32(x)); }
 
   template <class Sums, class A, class B>
   static DEVICE void multiply(Sums& sums, A& a, B& b) {
-    multiply_fragments<float>(sums, a, b);
-    transform(a, [](float x) { return pack(x - high(x), high(x)); });
-    transform(b, [](float w) { return pack(w, w - high(w)); });
+    A a_heads;
+    B b_heads;
+    auto head = [](float x) { return __float_as_uint(high(x)); };
+    transform(a_heads, a, head), transform(b_heads, b, head);
+    multiply_fragments<float>(sums, a_heads, b_heads);
+    transform(a, a, [](float x) { return bfloat16_pair(x - high(x), high(x)); });
+    transform(b, b, [](float w) { return bfloat16_pair(w, w - high(w)); });
     multiply_fragments<Bfloat16>(sums, a, b);
   }
 };

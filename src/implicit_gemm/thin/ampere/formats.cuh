@@ -27,8 +27,9 @@ struct Tf32 : SixteenBit<float> {
   }
 };
 
-// Float accuracy from two products. If a' is a less its TF32 part, a b is nearly the TF32 product plus a' b + a b'.
-// Those two terms are 2^-11 of the whole, so bfloat16 serves, and they are neighbours in one instruction's reduction.
+// Float accuracy from two products. If a' is a less its rounding to TF32, a b is nearly the TF32 product plus a' b + a
+// b'. Those two terms are 2^-11 of the whole, so bfloat16 serves, and they are neighbours in one instruction's
+// reduction.
 struct SplitFloat {
   using Element = float;
   template <int kWords>
@@ -38,10 +39,9 @@ struct SplitFloat {
     DEVICE void prepare(bool is_a) {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
-        const float whole = __uint_as_float(words[i]), rest = whole - __uint_as_float(words[i] & 0xffffe000);
-        asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;"
-            : "=r"(corrections[i])
-            : "f"(is_a ? whole : rest), "f"(is_a ? rest : whole));
+        const float whole = __uint_as_float(words[i]), head = nudge_for_tf32(whole), rest = whole - cut_to_tf32(head);
+        words[i] = __float_as_uint(head);
+        corrections[i] = is_a ? bfloat16_pair(rest, whole) : bfloat16_pair(whole, rest);
       }
     }
   };
