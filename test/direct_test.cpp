@@ -62,6 +62,21 @@ GPU_TEST("depthwise epilogues", "[direct]") {
   check_depthwise(device, 20, "n=2 size=100 filter=4 pad=3 after=0 float_bias activation=silu");
 }
 
+GPU_TEST("depthwise kernels that pool", "[direct][pooled]") {
+  for (const char* layer : {
+           "n=3 c=40 k=40 groups=40 size=28x28 filter=7 pad=3 bias activation=relu",
+           "n=2 c=7 k=7 groups=7 size=75x131 filter=3 alpha=-1 y=odd",
+           "n=2 c=6 k=18 groups=6 size=45x50 filter=5 stride=2 pad=2 activation=clipped parameter=6",
+           "n=2 c=16 k=16 groups=16 size=3x20x22 filter=3 dilation=1x3x2 pad=3 pool_filter=1x2x2 pool_stride=1x2x2",
+           "n=9 c=24 k=24 groups=24 size=2x9 filter=3 pad=1",
+       })
+    for (const char* form : {"layout=nchw", "layout=nhwc", "type=bfloat16", "layout=nhwc type=half"}) {
+      const Case c = Case("pool=max pool_filter=2 pool_stride=2").with(form).with(layer);
+      INFO(c.text());
+      CHECK(check(device, c, "direct.depthwise").count("direct.depthwise/pooled") > 0);
+    }
+}
+
 GPU_TEST("depthwise 3x3 strips from global memory", "[direct]") {
   const Case usual = "n=3 c=20 k=20 groups=20 size=15x37 filter=3 pad=1";
   for (const char* layout : {"layout=nchw", "layout=nhwc"})

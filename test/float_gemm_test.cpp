@@ -85,6 +85,24 @@ GPU_TEST("float kernels take random layers", "[float_gemm][random]") {
   expect_every_solver_ran(sweep(device, options), kKernels);
 }
 
+GPU_TEST("float kernels that pool", "[float_gemm][pooled]") {
+  for (const char* layer : {
+           "n=3 c=16 k=72 size=36x40 filter=3 pad=1 bias activation=relu",
+           "n=2 c=40 k=270 size=13x15 filter=3 bias alpha=-1",
+           "n=2 c=16 k=24 size=21x230 filter=3 pad=2 activation=leaky parameter=0.25",
+           "n=5 c=32 k=48 groups=2 size=17x12 filter=3x2 stride=2x1 dilation=2 pad=3 activation=clipped parameter=6 "
+           "y=odd",
+           "n=2 c=16 k=16 size=3x9x8 filter=3 pad=1 pool_filter=1x2x2 pool_stride=1x2x2",
+           "n=9 c=80 k=16 size=8x8 stride=2",
+           "n=70 c=16 k=16 size=2x3 filter=5 pad=2",
+       })
+    for (const char* form : {"layout=nhwc", "layout=nchw", "math=tf32"}) {
+      const Case c = Case("pool=max pool_filter=2 pool_stride=2").with(form).with(layer);
+      INFO(c.text());
+      CHECK(check(device, c, kKernels).count("implicit_gemm.float_data/pooled") > 0);
+    }
+}
+
 GPU_TEST("split products keep the largest floats finite", "[float_gemm][numbers]") {
   for (const bool in_filter : {false, true}) {
     Convolution convolution(device, "pass=forward c=16 k=16 size=4x4");

@@ -33,6 +33,21 @@ DEVICE_TEST("pooling is fused with no workspace for any problem", "[fusion]") {
   CHECK(sweep(device, {40, {Family::kAnything}, "direct.pooled", pooled}).count() > 0);
 }
 
+GPU_TEST("the kernels that pool by squares match the oracle on random cases", "[fusion][pooled]") {
+  auto squares = [](Case& c, Random& random) {
+    const Dims size = c.output_size(c.size);
+    if (size.size() != 2 || std::min(size[0], size[1]) < 2) return false;
+    c.pass = kForward, c.float_dw = false, c.beta = 0, c.z.reset();
+    c = c.with("pool=max pool_filter=2 pool_stride=2 pool_pad=0 pool_after=0 pool_dilation=1");
+    if (random.one_in(2)) c = c.with("bias activation=relu");
+    return true;
+  };
+  const std::vector families{Family::kAnything, Family::kDense, Family::kPointwise, Family::kDepthwise, Family::kThin};
+  for (const char* solver :
+       {"direct.depthwise", "implicit_gemm.thin", "implicit_gemm.hopper", "implicit_gemm.float_data"})
+    expect_every_solver_ran(sweep(device, {80, families, solver + std::string("/pooled"), squares}), solver);
+}
+
 DEVICE_TEST("a NaN survives a fused ReLU and max pool", "[fusion]") {
   for (const char* parts : {"", "pool_filter=2 pool_stride=2"})
     for (const char* form : {"type=bfloat16 layout=nhwc", "type=half", "type=float", "type=float math=tf32"}) {

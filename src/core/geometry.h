@@ -15,6 +15,10 @@ struct Axis {
   HOST_DEVICE int64_t position_bound() const { return input + pad + output * stride + reach(); }
   // Whether each output reads just the input of its own index.
   HOST_DEVICE bool is_pointwise() const { return taps == 1 && stride == 1 && pad == 0 && input == output; }
+  // Whether output o reads the inputs 2 o and 2 o + 1, and never padding.
+  bool is_halving() const {
+    return taps == 2 && (stride == 2 || output == 1) && dilation == 1 && pad == 0 && 2 * output <= input;
+  }
 };
 
 enum class PoolingMode { kMax, kAverageIncludePadding, kAverageExcludePadding };
@@ -27,10 +31,7 @@ struct Pooling {
 
   // Whether it takes the maxima of whole 2x2 squares that tile H and W: the pooling that tuned kernels fuse.
   bool is_max_of_squares() const {
-    auto halves = [](const Axis& a) {
-      return a.taps == 2 && a.stride == 2 && a.dilation == 1 && a.pad == 0 && 2 * a.output <= a.input;
-    };
-    return mode == PoolingMode::kMax && axes[0].is_pointwise() && halves(axes[1]) && halves(axes[2]);
+    return mode == PoolingMode::kMax && axes[0].is_pointwise() && axes[1].is_halving() && axes[2].is_halving();
   }
 };
 

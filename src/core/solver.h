@@ -26,12 +26,29 @@ struct Alignment {
   int x = kVectorBytes, w = kVectorBytes, y = kVectorBytes;
 };
 
+// Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.
+using Refusal = const char*;
+constexpr Refusal kOutrun = "is slower than another solver";
+
 // Pooling that follows the epilogue. Buffers::y then points to `pooled`, and Problem::y describes the residual alone.
 struct FusedPooling {
   Pooling pooling;
   Tensor pooled;
   // There is no residual, and the activation is piecewise linear and never falls: a maximum may come before it.
   bool keeps_order = false;
+
+  // The forward problem of just the outputs that squares cover, with the pooled tensor for its y.
+  Problem covered(Problem problem) const {
+    problem.y = pooled;
+    for (int i = 1; i < kSpatialRank; ++i) problem.axes[i].output = 2 * pooled.dims[kD + i];
+    return problem;
+  }
+  // For a kernel that takes the maxima of squares, with no residual and 32-bit offsets.
+  Refusal refuse_unless_plain() const {
+    if (!pooling.is_max_of_squares() || !keeps_order)
+      return "fuses only 2x2 max pooling, with no residual and no activation but a ReLU";
+    return pooled.span() > INT32_MAX ? "needs 32-bit offsets" : nullptr;
+  }
 };
 
 struct Request {
@@ -70,10 +87,6 @@ struct Plan {
   size_t prepared_bytes = 0;
   std::function<void(const Buffers&, void* prepared, Context&)> prepare;
 };
-
-// Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.
-using Refusal = const char*;
-constexpr Refusal kOutrun = "is slower than another solver";
 
 struct Solver {
   const char* name;  // "backend.family"

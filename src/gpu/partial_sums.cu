@@ -151,7 +151,7 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
   with_type(output.type, [&](auto zero) {
     using T = decltype(zero);
     using Real = Accumulator<T>;
-    launch(context, add_partial_sums_kernel<T>, {blocks, kThreads, 0, 1, true}, sum, static_cast<const Real*>(partials),
+    launch(context, add_partial_sums_kernel<T>, overlapping(blocks, kThreads), sum, static_cast<const Real*>(partials),
            static_cast<T*>(to), epilogue.as<Real>());
   });
 }

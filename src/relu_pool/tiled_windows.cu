@@ -122,9 +122,7 @@ struct Tag {
 template <class Launch>
 bool dispatch(const Pooling& pooling, const Tensor& large, const Tensor& small, const Output& output,
               std::initializer_list<const void*> pointers, const Launch& launch_kernel) {
-  auto halves = [](const Axis& a) {
-    return a.taps == 2 && (a.stride == 2 || a.output == 1) && a.dilation == 1 && a.pad == 0 && a.input == 2 * a.output;
-  };
+  auto halves = [](const Axis& axis) { return axis.is_halving() && axis.input == 2 * axis.output; };
   const bool deep = halves(pooling.axes[0]), last = large.nearest_layout() == Layout::kChannelsLast;
   const Layout layout = last ? Layout::kChannelsLast : Layout::kChannelsFirst;
   if (!(deep || pooling.axes[0].is_pointwise()) || !halves(pooling.axes[1]) || !halves(pooling.axes[2]) ||

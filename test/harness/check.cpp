@@ -51,16 +51,22 @@ Outcome check_route(const Convolution& convolution, const Route& route, const Co
                                                                                      : Outcome::kWrong;
 }
 
-// No list names the kernels that pool. Each has the name of one that does not, with "pooled" for its kind of tile.
+// No list names the kernels that pool. Each has the variant of one that does not, after "pooled_". The tiles of
+// "run_128x64" and the like are strips there.
 void add_pooled_routes(const Convolution& convolution, const std::string& prefix, std::vector<Route>& routes) {
   std::set<std::string> tried;
   for (const convprimAlgorithmResult_t& result : convolution.kernels()) {
     const std::string name = result.kernel;
-    const size_t slash = name.find('/'), size = std::min(name.find('_', slash), name.size());
-    Route route{result.algorithm, name.substr(0, slash) + "/pooled" + name.substr(size)};
-    if (is_wanted(route.kernel, prefix) && tried.insert(route.kernel).second &&
-        convolution.query(route) == CONVPRIM_STATUS_SUCCESS)
-      routes.push_back(route);
+    const size_t slash = std::min(name.find('/'), name.size());
+    const std::string pooled = name.substr(0, slash) + "/pooled",
+                      variant = name.substr(std::min(slash + 1, name.size()));
+    const std::string size = variant.substr(std::min(variant.find('_'), variant.size()));
+    for (const std::string& kernel : {pooled, pooled + "_" + variant, pooled + "_strip" + size}) {
+      Route route{result.algorithm, kernel};
+      if (is_wanted(kernel, prefix) && tried.insert(kernel).second &&
+          convolution.query(route) == CONVPRIM_STATUS_SUCCESS)
+        routes.push_back(route);
+    }
   }
 }
 

@@ -235,7 +235,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     with_type(type, [&](auto element) {
       using T = decltype(element);
       if constexpr (!std::is_same_v<T, double>) {
-        launch(context, small_planes_kernel<T>, {dim3(blocks), kThreads, job.shared_bytes(), 1, true}, job,
+        launch(context, small_planes_kernel<T>, overlapping(dim3(blocks), kThreads, job.shared_bytes()), job,
                static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y), static_cast<const T*>(buffers.w),
                static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>());
       }

@@ -184,7 +184,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     with_type(type, [&](auto element) {
       using T = decltype(element);
       if constexpr (!std::is_same_v<T, double>) {
-        launch(context, kernel_for<T>(lanes, stride), {dim3(ceil_div(job.threads, kThreads)), kThreads, 0, 1, true},
+        launch(context, kernel_for<T>(lanes, stride), overlapping(dim3(ceil_div(job.threads, kThreads)), kThreads),
                call, static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y),
                static_cast<const T*>(buffers.w), static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>());
       }

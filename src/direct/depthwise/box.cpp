@@ -15,7 +15,8 @@ int merge_inner_sides(Spans& spans, int bytes) {
     const bool is_whole = side.step == 0 && side.lead == 0 && side.extent == side.size;
     const bool runs_on =
         (next.size == 1 || next.global_stride == run) && (next.extent == 1 || next.shared_stride == run);
-    if (!is_whole || !runs_on || (side.size > 1 && side.global_stride != bytes) || run * next.size > INT32_MAX) break;
+    const bool is_contiguous = side.size == 1 || (side.global_stride == bytes && side.shared_stride == bytes);
+    if (!is_whole || !runs_on || !is_contiguous || run * next.size > INT32_MAX) break;
     next = {next.size * side.size, next.extent * side.size, next.step * side.size, next.lead * side.size, bytes, bytes};
     side = {};
   }

@@ -119,6 +119,9 @@ struct Job {
   int stages = 1, stage_bytes = 0;     // of the tiles that are loaded
   int clear_begin = 0, clear_end = 0;  // shared memory that must be zero wherever no box writes
   Box boxes[2];                        // in, out
+  // Where the kernel pools, the box of `out` has single elements, each the first corner of a window. These are the
+  // bytes from there to the next ones.
+  int corner_below = 0, corner_right = 0;
 
   int channels = 0, tile_channels = 0;  // of the output
   // Strips are numbered within a unit, which is the channel or octet of channels that a warp or thread works on.

@@ -100,6 +100,15 @@ Region region_of(const Shape& shape, const Tiling& tiling, bool is_in) {
   return region;
 }
 
+// The first corners of a region's 2x2 windows.
+Spans corners_of(const Shape& shape, Spans spans) {
+  for (int side = 0; side < kRank; ++side) {
+    Span& span = spans.sides[side];
+    if (shape.order[side] >= kH) span.size /= 2, span.extent /= 2, span.step /= 2, span.shared_stride *= 2;
+  }
+  return spans;
+}
+
 void add_digit(Lattice& lattice, int count, const Place& step) {
   if (count == 1) return;
   lattice.digits[lattice.rank++] = {Divisor(count), step};
@@ -264,7 +273,9 @@ Program lay_out(const Shape& shape, const Tiling& tiling) {
   job.unit_table = shared.add(job.units.size * kPlaceBytes);
   job.strip_table = shared.add(round_up(job.strips.size, kWarp) * kPlaceBytes);
   job.boxes[0] = plan_box(in.spans, shape.bytes, shape.in_alignment, in.offset, threads);
-  job.boxes[1] = plan_box(out.spans, shape.bytes, shape.out_alignment, out.offset, threads);
+  job.boxes[1] = shape.pools ? plan_box(corners_of(shape, out.spans), shape.bytes, shape.bytes, out.offset, threads)
+                             : plan_box(out.spans, shape.bytes, shape.out_alignment, out.offset, threads);
+  if (shape.pools) job.corner_below = out.strides[kH], job.corner_right = out.strides[kW];
   for (Box& box : job.boxes) {
     box.start_table = shared.add(box.starts * kStartBytes);
     box.origin_table = shared.add(ceil_div(job.tile_count, tiling.splits) * kOriginBytes);

@@ -120,7 +120,7 @@ TileCost Model::cost(const Tiling& tiling) const {
           ? kFoldInstructions * (shape.core == Core::kDiagonal ? units * float(crew.batch_segments) : warps)
           : 0;
   const float in_copies = in_bytes / (float(shape.in_chunk) * bytes * kWarp),
-              out_copies = out_bytes / (float(shape.out_chunk) * bytes * kWarp);
+              out_copies = out_bytes / (float(shape.pools ? 4 : shape.out_chunk) * bytes * kWarp);
   const float copies = (in_copies + out_copies) * kCopyInstructions;
   const float work = items * share;
   cost.issue = (work * item_.issue + folds + copies + warps * kTileInstructions) / 4 * kIssueCycles;

@@ -139,9 +139,10 @@ void describe_units(Shape& shape, int dim) {
   extent.in_unit = cells * extent.in_cell, extent.out_unit = cells * extent.out_cell;
   extent.span += (cells - 1) * extent.in_cell;
   extent.units = ceil_div(extent.out_size, extent.out_unit);
+  if (shape.pools && dim >= kH) extent.grain = 1 + extent.out_unit % 2;
   if (dim != shape.order[0]) return;
-  extent.grain = std::max(shape.in_chunk / std::gcd(shape.in_chunk, extent.in_unit),
-                          shape.out_chunk / std::gcd(shape.out_chunk, extent.out_unit));
+  extent.grain = std::max({extent.grain, shape.in_chunk / std::gcd(shape.in_chunk, extent.in_unit),
+                           shape.out_chunk / std::gcd(shape.out_chunk, extent.out_unit)});
 }
 
 // Far from the limits of int, so that positions within a tile's halo are safe too.
@@ -168,7 +169,9 @@ int Shape::longest_segment() const {
 }
 
 Refusal describe(const Request& request, Core core, int strip, Shape& shape) {
-  const Problem& problem = request.problem;
+  shape.pools = request.pooling != nullptr;
+  Problem problem = shape.pools ? request.pooling->covered(request.problem) : request.problem;
+  for (const int dim : {kH, kW}) problem.y.dims[dim] = problem.axes[dim - kD].output;
   if (!has_modest_numbers(problem)) return "needs sizes and strides well within 32 bits";
   shape.problem = problem, shape.core = core, shape.strip = strip;
   const bool backward = shape.is_backward_data();
@@ -181,7 +184,7 @@ Refusal describe(const Request& request, Core core, int strip, Shape& shape) {
   constexpr int kOrders[2][kRank] = {{kW, kH, kD, kC, kN}, {kC, kW, kH, kD, kN}};
   std::copy_n(kOrders[int(layout_of(problem))], kRank, shape.order);
   shape.in_chunk = chunk_elements(shape.in, shape.in_alignment, shape.order[0]);
-  shape.out_chunk = chunk_elements(shape.out, shape.out_alignment, shape.order[0]);
+  shape.out_chunk = shape.pools ? 1 : chunk_elements(shape.out, shape.out_alignment, shape.order[0]);
   for (int dim = 0; dim < kRank; ++dim)
     shape.extents[dim].in_size = int(shape.in.dims[dim]), shape.extents[dim].out_size = int(shape.out.dims[dim]);
 

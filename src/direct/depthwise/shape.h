@@ -14,7 +14,7 @@ struct Extent {
   int interleave = 1;
   int lead = 0, span = 1;  // the first unit reads `span` inputs, from -lead
   int units = 1;           // that cover the axis
-  int grain = 1;           // tiles of a multiple of this many units start on whole chunks
+  int grain = 1;           // tiles of a multiple of this many units start on whole chunks and pooling windows
 
   int in_extent(int tile_units) const { return span + (tile_units - 1) * in_unit; }
 };
@@ -38,6 +38,7 @@ struct Shape {
   Core core;
   int strip;
   Tensor in, out;
+  bool pools;  // `out` then has the pooled tensor's strides
   int in_alignment, out_alignment, w_alignment;
   int bytes;         // of an element
   int order[kRank];  // the axes in memory order, innermost first

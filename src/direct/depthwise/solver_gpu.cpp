@@ -58,7 +58,8 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
       if (auto faster = program_of(shape, split, request.device)) choice = split, program = std::move(faster);
   }
 
-  Plan plan{variant, choice.microseconds, std::max(least, workspace_of(shape, choice, problem.w)), least};
+  Plan plan{text(shape.pools ? "pooled_" : "", variant), choice.microseconds,
+            std::max(least, workspace_of(shape, choice, problem.w)), least};
   plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };
   plans.push_back(std::move(plan));
   return nullptr;
@@ -70,6 +71,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (problem.type() == DataType::kDouble) return "needs float or 16-bit data";
   if (request.device.capability < 80) return "needs compute capability 8.0";
   if (problem.math == Math::kStrict) return "multiplies by padding, which STRICT does not allow";
+  if (const Refusal refusal = request.pooling != nullptr ? request.pooling->refuse_unless_plain() : nullptr)
+    return refusal;
   if (problem.type() == DataType::kFloat) {
     const Refusal refusal = offer(request, Core::kScalar, 7, "scalar7", plans);
     if (refusal == nullptr) offer(request, Core::kScalar, 14, "scalar14", plans);
@@ -81,7 +84,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return offer(request, Core::kScalar, 7, "scalar7", plans) == nullptr ? nullptr : refusal;
 }
 
-const Registration kRegistration({"direct.depthwise", Algorithm::kDirect, Processor::kGpu, plan});
+const Registration kRegistration({"direct.depthwise", Algorithm::kDirect, Processor::kGpu, plan, true});
 
 }  // namespace
 }  // namespace convprim::depthwise

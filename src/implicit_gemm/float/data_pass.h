@@ -51,6 +51,8 @@ struct DataTile {
 struct DataGeometry {
   PixelMap map;
   int slack;
+  // Where the kernel pools, a pixel of the map is a pair of outputs, the second so many input rows below the first.
+  int pair_step;
   Divisor image_segments;
   Taps taps[kSpatialRank][kMostPhases];
   int tap_strides[kSpatialRank];  // in the packed filter
@@ -70,27 +72,34 @@ struct DataGeometry {
   int split_stride;
   int drained_runs;  // in each stage, of the tile before
 
+  HOST_DEVICE bool pools() const { return pair_step > 0; }
+  HOST_DEVICE int tile_pixels(int rows) const { return rows >> int(pools()); }
+  HOST_DEVICE int pair_distance() const { return pair_step * map.axes[1].pitch; }
+
   HOST_DEVICE int tile_index(int block, int blocks, int turn) const {
     const int within = run.peel(turn);
     return (turn * blocks + block) * run.value + within;
   }
 
   HOST_DEVICE DataTile tile(int index, int rows) const {
+    const int pixels = tile_pixels(rows);
     DataTile tile{};
     for (int a = kSpatialRank - 1; a >= 0; --a) tile.phases[a] = phases[a].peel(index);
     tile.column_tile = column_tiles.peel(index), tile.split = splits.peel(index);
-    tile.first_pixel = row_tiles.peel(index) * rows, tile.group = index;
+    tile.first_pixel = row_tiles.peel(index) * pixels, tile.group = index;
     tile.first_chunk = splits.quotient(tile.split * chunks);
     tile.end_chunk = splits.quotient((tile.split + 1) * chunks);
 
-    const int end = tile.first_pixel + rows < map.pixels ? tile.first_pixel + rows : map.pixels;
+    const int end = tile.first_pixel + pixels < map.pixels ? tile.first_pixel + pixels : map.pixels;
     const Pixel first = map.pixel(tile.first_pixel), last = map.pixel(end - 1);
-    tile.low = map.home(first) - slack, tile.high = map.home(last) + slack;
+    tile.low = map.home(first) - slack, tile.high = map.home(last) + slack + pair_distance();
     bool wraps = first.image != last.image;
     for (int a = 0; a < kSpatialRank; ++a) {
       const MappedAxis& axis = map.axes[a];
       tile.taps[a] = taps[a][tile.phases[a]];
-      tile.live[a] = axis.live_taps(tile.taps[a], wraps ? 0 : first.at[a], wraps ? axis.outputs.value - 1 : last.at[a]);
+      const int from = wraps ? 0 : first.at[a], to = wraps ? axis.outputs.value - 1 : last.at[a];
+      tile.live[a] = axis.live_taps(tile.taps[a], from, to);
+      if (a == 1) tile.live[a].begin = axis.live_taps(tile.taps[a].moved(pair_step), from, to).begin;
       wraps = wraps || first.at[a] != last.at[a];
     }
     return tile;

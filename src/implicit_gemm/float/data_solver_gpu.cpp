@@ -24,6 +24,7 @@ struct Forward {
   PhaseLayout apart{};  // with no elements if the phases are written in place
   double mean_taps = 1;
   int phases = 1;
+  bool pools = false;  // the output is then the pooled tensor
 
   bool interleaves() const { return apart.elements > 0; }
 };
@@ -46,7 +47,7 @@ void lay_phases_apart(Forward& forward) {
 
 // Phases that are to be interleaved afterwards need no tiles if they have no taps.
 Forward as_forward(const Request& request) {
-  const Problem& problem = request.problem;
+  const Problem problem = request.pooling != nullptr ? request.pooling->covered(request.problem) : request.problem;
   const bool backward = problem.pass == Pass::kBackwardData;
   const bool interleaves =
       backward && !problem.is_unit_stride() && problem.x.nearest_layout() == Layout::kChannelsFirst;
@@ -56,6 +57,7 @@ Forward as_forward(const Request& request) {
                   backward ? alignment.y : alignment.x,
                   backward ? alignment.x : alignment.y,
                   {}};
+  forward.pools = request.pooling != nullptr;
   DataGeometry& geometry = forward.geometry;
   int tap_stride = 1;
   for (int a = kSpatialRank - 1; a >= 0; --a) {
@@ -111,6 +113,8 @@ DataPlan place_input(Forward forward, int64_t groups, bool copies) {
   if (copies) subsample(forward.input, forward.axes);
   DataPlan plan{0, forward.geometry, {forward.input, groups}, {}, 0, 0, 0};
   DataGeometry& geometry = plan.geometry;
+  if (Axis& rows = forward.axes[1]; forward.pools)
+    geometry.pair_step = int(rows.stride), rows.stride *= 2, rows.output /= 2;
   PixelMap& map = geometry.map = PixelMap(forward.axes, forward.input.dims[kN]);
   if (forward.input.dims[kN] > 1) map.image_pitch = int(std::max<int64_t>(map.image_pitch, map.image_span()));
   if (copies) {
@@ -131,7 +135,9 @@ std::optional<double> fit_patch(DataPlan& plan, const Forward& forward, const De
             stage_bytes = shape.columns * shape.depth * shape.products() * int(sizeof(float));
   const int header = kDataHeaderBytes + segment_bytes;  // one segment holds zeros
   const int room = device.shared_bytes - header - shape.round_bytes();
-  int64_t span = geometry.map.span(shape.rows(), forward.input.dims[kN] > 1) + 2 * int64_t(geometry.slack), taps = 1;
+  int64_t span = geometry.map.span(geometry.tile_pixels(shape.rows()), forward.input.dims[kN] > 1) +
+                 2 * int64_t(geometry.slack) + geometry.pair_distance();
+  int64_t taps = 1;
   std::optional<double> best;
   for (int axes = 0; axes < kSpatialRank; ++axes) {
     const int64_t segments = ceil_div(span, kSegment) + 1, bytes = segments * segment_bytes;
@@ -208,7 +214,7 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   const double memory =
       double(plan.input.tensor.bytes() + (forward.interleaves() ? apart_bytes : forward.output.bytes())) /
       device.bytes_per_us;
-  const int row_tiles = ceil_div(geometry.map.pixels, shape.rows());
+  const int row_tiles = ceil_div(geometry.map.pixels, geometry.tile_pixels(shape.rows()));
   const int64_t sets = int64_t(row_tiles) * filter.column_tiles * filter.groups;  // of all phases
 
   const int64_t taps = forward.axes[0].taps * forward.axes[1].taps * forward.axes[2].taps;
@@ -219,9 +225,9 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   Candidate best{plan, forward.apart, layout.bytes(), 0, workspace_of(least_splits)};
   int best_splits = 1, best_run = 1;
   const int64_t filling_splits = ceil_div(3 * device.multiprocessors, sets * forward.phases);
-  const int64_t most_splits =
-      std::min<int64_t>({forward.interleaves() ? 1 : filter.chunks, std::max<int64_t>(filling_splits, least_splits),
-                         std::numeric_limits<int>::max() / forward.output.elements()});
+  const int64_t most_splits = std::min<int64_t>({forward.interleaves() || forward.pools ? 1 : filter.chunks,
+                                                 std::max<int64_t>(filling_splits, least_splits),
+                                                 std::numeric_limits<int>::max() / forward.output.elements()});
   for (int splits = least_splits; splits <= most_splits; splits += 1 + splits / 8) {
     const size_t workspace = workspace_of(splits);
     if (splits > least_splits && workspace > request.workspace_limit) break;
@@ -286,6 +292,8 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   if (problem.pass == Pass::kBackwardFilter) return "has no backward-filter pass";
   if (const Refusal refusal = refuse_float_gemm(request)) return refusal;
+  if (const Refusal refusal = request.pooling != nullptr ? request.pooling->refuse_unless_plain() : nullptr)
+    return refusal;
   for (const Axis& axis : problem.axes)
     if (problem.pass == Pass::kBackwardData && phase_count(axis) > kMostPhases) return "needs strides of at most 4";
   const Forward forward = as_forward(request);
@@ -309,7 +317,8 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
     }
     if (!best) continue;
     plans.push_back(
-        {kDataShapes[shape].name(), best->microseconds, best->workspace, best->least_workspace,
+        {(forward.pools ? "pooled_" : "") + kDataShapes[shape].name(), best->microseconds, best->workspace,
+         best->least_workspace,
          [candidate = *best, pass = problem.pass, output = forward.output](const Buffers& buffers, Context& context) {
            run(candidate, pass, output, buffers, context);
          }});
@@ -317,8 +326,8 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
   return plans.size() > offered ? nullptr : "needs a tile's input to fit in shared memory, and shorter sums";
 }
 
-const Registration kRegistration({"implicit_gemm.float_data", Algorithm::kImplicitGemm, Processor::kGpu,
-                                  plan_data_pass});
+const Registration kRegistration({"implicit_gemm.float_data", Algorithm::kImplicitGemm, Processor::kGpu, plan_data_pass,
+                                  true});
 
 }  // namespace
 }  // namespace convprim::float_gemm

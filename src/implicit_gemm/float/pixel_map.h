@@ -13,6 +13,9 @@ namespace convprim::float_gemm {
 // The taps along an axis. Tap j is tap first + j * step of the filter.
 struct Taps {
   int count = 0, pad = 0, first = 0, step = 1;
+
+  // The same taps, so many inputs further on.
+  HOST_DEVICE Taps moved(int inputs) const { return {count, pad - inputs, first, step}; }
 };
 
 struct TapRange {

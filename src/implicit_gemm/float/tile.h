@@ -28,6 +28,10 @@ struct StoreLayout {
   int column_stride;         // in the output
   int offset;                // of the buffers in shared memory
   int rounds, first_rounds;  // that a buffer holds, and that are left over when a tile is cut into such batches
+
+  HOST_DEVICE bool rows_are_neighbours() const {
+    return order == StoreOrder::kRows || order == StoreOrder::kRowVectors;
+  }
 };
 
 // Measured on an H100.

@@ -263,6 +263,7 @@ template <int kBlocks, int kWords>
 DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters, int pixel_tile,
                          const Staging<true>& staging, int& buffer) {
   constexpr int kChunkBytes = kMapColumns * kRowBytes;
+  const int ring_bytes = min(parameters.staging_bytes, 4 * kChunkBytes);
   const PixelTiles& tiles = parameters.schedule.tiles;
 
   const bool leader = threadIdx.x % 128 == 0, strip = tiles.shape == TileShape::kStrip;
@@ -279,7 +280,7 @@ DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataPar
         store_fragment(chunk + fragment_offset(true, j), true, &words[m][column / 4 + 4 * j]);
       async_proxy_fence();
       // The wait frees the next buffer, so one barrier to a chunk is enough.
-      if (leader && parameters.staging_bytes == 2 * kChunkBytes) wait_for_stores_to_read<0>();
+      if (leader && ring_bytes == 2 * kChunkBytes) wait_for_stores_to_read<0>();
       if (leader) wait_for_stores_to_read<2>();
       sync_threads(staging.barrier);
       if (leader) {
@@ -288,7 +289,7 @@ DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataPar
                    origin.at[1] + (strip ? column / kStripWidth : 0), origin.at[0], origin.n});
         commit_stores();
       }
-      buffer = (buffer + kChunkBytes) & (parameters.staging_bytes - 1);
+      buffer = (buffer + kChunkBytes) & (ring_bytes - 1);
     }
 }
 
@@ -364,7 +365,7 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
                                 1 + group};
     const bool adds = parameters.destination.epilogue.residual != nullptr;
     if (adds || !(parameters.stores_by_map || parameters.pools)) fill_column_table(columns, parameters, work, group);
-    if (adds) prefetch_residual(staging, kBlocks * kBlock, kPixels);
+    if (adds) Chunks<kBlocks, kPixels>::start(staging);
     if (parameters.resident) pipeline.filter_ring.phase = 0;
 
     float d[kBlocks][kPixels / 2];
@@ -438,7 +439,7 @@ auto kernel_of(int size, std::index_sequence<kSizes...> /*all*/) {
 
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters) {
   launch(context, kernel_of(size, std::make_index_sequence<std::size(kDataTiles)>()),
-         {dim3(blocks), kThreads, parameters.shared_bytes(), 1, true}, parameters);
+         overlapping(dim3(blocks), kThreads, parameters.shared_bytes()), parameters);
 }
 
 }  // namespace convprim::hopper

@@ -136,6 +136,30 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   return true;
 }
 
+bool is_short(const Convolution& convolution) {
+  constexpr int kShortSteps = 12;
+  return convolution.taps * ceil_div(convolution.group_channels, kBlock) <= kShortSteps * convolution.phases;
+}
+
+// Behind a short reduction, the residual's latency hides only if a whole tile of it loads at once. The ring of patches
+// gives up what it can for that.
+void make_room_for_residual(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                            const DeviceFacts& device) {
+  if (!is_short(convolution)) return;
+  const TileSize size = kDataTiles[tiling.size];
+  const bool halo = tiling.shape != TileShape::kRun;
+  const int wanted = ceil_div(size.pixels, kBlock) * size.filters * kRowBytes;
+  auto affordable = [&] {
+    const int spare = usable_shared_bytes(device, tiling.plane_vector) - parameters.shared_bytes();
+    return parameters.staging_bytes + spare / 2 / kBoxBytes * kBoxBytes;
+  };
+  while (affordable() < wanted && parameters.patch_slots > (halo ? 2 : kLeastSlots)) {
+    --parameters.patch_slots;
+    if (!halo && !tiling.resident) --parameters.filter_slots;
+  }
+  parameters.staging_bytes = std::min(affordable(), wanted);
+}
+
 // The least width of a band that holds a row and its halo.
 int64_t band_width(const Convolution& convolution) {
   int64_t width = 2 * kStripWidth;
@@ -315,7 +339,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   DataParameters parameters = make_parameters(tiling, convolution);
   parameters.planes.data = static_cast<const uint16_t*>(input);
   parameters.destination.data = output, parameters.destination.epilogue = epilogue.as<float>();
-  if (tiling.shape != TileShape::kRun) {
+  if (tiling.plane_vector == 0 && tiling.shape != TileShape::kRun) {
     parameters.input_map = tiled_map(channels_last_view(tiling.input.tensor), input,
                                      {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
   } else if (tiling.plane_vector == 0) {
@@ -333,6 +357,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
     parameters.output_map = tiled_map(tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor),
                                       output, {kBlock, width, kMapColumns / width, 1, 1});
   }
+  if (epilogue.residual != nullptr) make_room_for_residual(parameters, tiling, convolution, context.facts);
   stage(context, tiling.filter, buffers.w, tiling.input, given, buffers.workspace);
   launch_data_kernel(context, tiling.size, tiling.blocks, parameters);
 }
@@ -340,6 +365,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
 void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector, bool streams,
                  const Request& request, std::vector<Plan>& plans) {
   constexpr int kMaxPlanePixels = 192;  // three warps load a box each
+  constexpr int kLargeTile = 128 * 128;
+  constexpr double kLargeTileShare = 0.08;
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
   Tiling tiling{0, shape, plane_vector};
@@ -348,8 +375,7 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
       Operand(convolution->input,
               plane_vector > 0 || suits_copy_engine(convolution->input, convolution->input_alignment), workspace);
   if (streams && !tiling.input.stream(convolution->input_alignment, workspace)) return;
-  const char* const kind = convolution->pools           ? "pooled"
-                           : plane_vector > 0           ? "planes"
+  const char* const kind = plane_vector > 0             ? "planes"
                            : shape == TileShape::kRun   ? "run"
                            : shape == TileShape::kStrip ? "strip"
                            : shape == TileShape::kBand  ? "band"
@@ -363,11 +389,15 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
     const double microseconds = estimate(tiling, *convolution, request.device);
     // A spread plan is built on the best of these, and may win where that does not.
     if (microseconds > request.microseconds_to_beat && !convolution->strided) continue;
-    plans.push_back({text(kind, "_", size.pixels, "x", size.filters, streams ? "_streamed" : ""), microseconds,
-                     workspace.bytes(), workspace.bytes(),
+    plans.push_back({text(convolution->pools ? "pooled_" : "", kind, "_", size.pixels, "x", size.filters,
+                          streams ? "_streamed" : ""),
+                     microseconds, workspace.bytes(), workspace.bytes(),
                      [tiling, convolution](const Buffers& buffers, Context& context) {
                        run(tiling, *convolution, buffers, context);
                      }});
+    // The residual of the largest tiles leaves few patches in flight.
+    if (is_short(*convolution) && size.pixels * size.filters > kLargeTile)
+      plans.back().epilogue_microseconds = kLargeTileShare * microseconds;
   }
 }
 
@@ -390,14 +420,18 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
                            return sweep.stride == 1 && sweep.lower == 0 && sweep.input == sweep.output;
                          });
   const bool halo = sweeps[0].stride * sweeps[1].stride * sweeps[2].stride == 1;
+  auto offer_planes = [&](TileShape shape) {
+    const int vector = pointwise ? pixel_vector(convolution->input, convolution->input_alignment, shape) : 0;
+    if (vector > 0) offer(convolution, shape, vector, request, plans);
+  };
   if (request.pooling != nullptr) {
-    if (halo && request.pooling->pooling.is_max_of_squares() && convolution->pooled.span() <= INT32_MAX)
-      offer(convolution, TileShape::kStrip, 0, request, plans);
-    return plans.size() == first ? "fuses only 2x2 max pooling, after a stride of 1" : nullptr;
+    if (!halo || !request.pooling->pooling.is_max_of_squares() || convolution->pooled.span() > INT32_MAX)
+      return "fuses only 2x2 max pooling, after a stride of 1";
+    offer_planes(TileShape::kStrip);
+    offer(convolution, TileShape::kStrip, 0, request, plans);
+    return nullptr;
   }
-  const int plane_vector =
-      pointwise ? pixel_vector(convolution->input, convolution->input_alignment, TileShape::kRun) : 0;
-  if (plane_vector > 0) offer(convolution, TileShape::kRun, plane_vector, request, plans);
+  offer_planes(TileShape::kRun);
   if (convolution->im2col.rank > 0) offer(convolution, TileShape::kRun, 0, request, plans);
   if (halo && sweeps[1].reach * sweeps[2].reach > 1) {
     if (convolution->sizes[1] > 1) offer(convolution, TileShape::kStrip, 0, request, plans);

@@ -215,6 +215,7 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
       store_partial_sums(d[0], parameters.destination, columns, first_row, end_row);
     } else {
       const Staging<false> staging{parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
+      if (parameters.destination.epilogue.residual != nullptr) Chunks<1, C::kUnits * kBlock>::start(staging);
       finish(d, staging);
       uint32_t words[1][C::kUnits * kBlock / 4];
       round_sums(words, d, parameters.destination.type);
@@ -272,7 +273,7 @@ void launch_filter_kernel(Context& context, int size, int blocks, const FilterPa
   const int shared_bytes =
       filter_fixed_bytes(tile, parameters.streams.boxes > 0) + parameters.slots * parameters.slot_bytes;
   launch(context, kernel_of(size, std::make_index_sequence<std::size(kFilterTiles)>()),
-         {dim3(blocks), 128 * (1 + tile.consumers), shared_bytes, 1, true}, parameters);
+         overlapping(dim3(blocks), 128 * (1 + tile.consumers), shared_bytes), parameters);
 }
 
 }  // namespace convprim::hopper

@@ -7,16 +7,42 @@
 
 namespace convprim::hopper {
 
-// Brings a tile's residual into L2, ahead of its use.
+// The staging memory, once the copy engine has read the last tile from it.
 template <bool kFuses>
-DEVICE void prefetch_residual(const Staging<kFuses>& staging, int rows, int columns) {
+DEVICE void claim_memory(const Staging<kFuses>& staging) {
+  if (threadIdx.x % 128 == 0) wait_for_stores_to_read();
+  sync_threads(staging.barrier);
+}
+
+// A tile's residual comes in batches of as many chunks as the staging memory holds.
+template <int kBlocks, int kColumns>
+struct Chunks {
+  static constexpr int kAcross = ceil_div(kColumns, kBlock), kCount = kBlocks * kAcross;
+
+  template <bool kFuses>
+  static DEVICE void load(const Staging<kFuses>& staging, int first) {
+    staging.with_lines([&](auto transposed, auto vector) {
 #pragma unroll 1
-  for (int row = 0; row < rows; row += kBlock)
+      for (int chunk = first, offset = 0; chunk < kCount && offset < staging.bytes; ++chunk, offset += kBoxBytes)
+        staging.template move<Move::kLoadResidual, transposed.value, vector.value>(chunk / kAcross * kBlock,
+                                                                                   chunk % kAcross * kBlock, offset);
+    });
+    commit_copies();
+  }
+
+  // Starts on the first batch, and brings the others into L2. This comes before finish(), and may come long before.
+  template <bool kFuses>
+  static DEVICE void start(const Staging<kFuses>& staging) {
+    claim_memory(staging);
+    load(staging, 0);
 #pragma unroll 1
-    for (int column = 0; column < columns; column += kBlock)
+    for (int chunk = staging.bytes / kBoxBytes; chunk < kCount; ++chunk) {
+      const int row = chunk / kAcross * kBlock, column = chunk % kAcross * kBlock;
       staging.transposes() ? staging.template move<Move::kPrefetchResidual, true, 8>(row, column)
                            : staging.template move<Move::kPrefetchResidual, false, 8>(row, column);
-}
+    }
+  }
+};
 
 template <bool kFuses, int kBlocks, int kCount>
 DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) {
@@ -46,42 +72,36 @@ DEVICE float2 widen_pair(DataType type, uint32_t word) {
   return pair;
 }
 
-// Where there is room for two chunks, the next one loads while this one is added.
 template <bool kFuses, int kBlocks, int kCount>
 DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) {
-  constexpr int kAcross = ceil_div(2 * kCount, kBlock), kChunks = kBlocks * kAcross;
+  using All = Chunks<kBlocks, 2 * kCount>;
   const Destination& destination = staging.destination;
-  const bool ahead = staging.bytes > kBoxBytes;
-  auto offset = [&](int chunk) { return chunk * kBoxBytes & (staging.bytes - 1); };
-  int started = 0;
-#pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const bool overlaps = ahead && chunk + 1 < kChunks;
-    if (chunk > 0) staging.meet(staging.transposes());
+  const int room = staging.bytes / kBoxBytes;
 #pragma unroll 1
-    for (; started <= chunk + int(overlaps); ++started) {
-      staging.with_lines([&](auto transposed, auto vector) {
-        staging.template move<Move::kLoadResidual, transposed.value, vector.value>(
-            started / kAcross * kBlock, started % kAcross * kBlock, offset(started));
-      });
-      commit_copies();
-    }
-    overlaps ? wait_for_copies<1>() : wait_for_copies<0>();
-    staging.meet(staging.transposes());
+  for (int first = 0; first < All::kCount; first += room) {
+    if (first > 0) All::load(staging, first);
+    wait_for_copies<0>();
+    sync_threads(staging.barrier);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (chunk % kAcross * kBlock + 16 * j >= 2 * kCount) continue;
-      const uint32_t address =
-          shared_address(staging.memory) + offset(chunk) + fragment_offset(staging.transposes(), j);
-      uint32_t words[4];
-      staging.transposes() ? load_matrices<true>(words, address) : load_matrices<false>(words, address);
+    for (int chunk = 0; chunk < All::kCount; ++chunk) {
+      if (unsigned(chunk - first) >= unsigned(room)) continue;
+      const int m = chunk / All::kAcross, column = chunk % All::kAcross * kBlock;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float* const sums = &d[chunk / kAcross][chunk % kAcross * kBlock / 2 + 8 * j + 2 * i];
-        const float2 pair = widen_pair(destination.type, words[i]);
-        sums[0] += destination.epilogue.beta * pair.x, sums[1] += destination.epilogue.beta * pair.y;
+      for (int j = 0; j < 4; ++j) {
+        if (column + 16 * j >= 2 * kCount) continue;
+        const uint32_t address =
+            shared_address(staging.memory) + (chunk - first) * kBoxBytes + fragment_offset(staging.transposes(), j);
+        uint32_t words[4];
+        staging.transposes() ? load_matrices<true>(words, address) : load_matrices<false>(words, address);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float* const sums = &d[m][column / 2 + 8 * j + 2 * i];
+          const float2 pair = widen_pair(destination.type, words[i]);
+          sums[0] += destination.epilogue.beta * pair.x, sums[1] += destination.epilogue.beta * pair.y;
+        }
       }
     }
+    sync_threads(staging.barrier);
   }
 }
 
@@ -126,16 +146,12 @@ DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) 
   const Epilogue<float>& epilogue = staging.destination.epilogue;
   if (epilogue.only_scales() && epilogue.alpha == 1) return;
   scale_and_bias(d, staging);
-  auto borrowing_memory = [&](auto step) {
-    if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // the copy engine's, of the last tile
-    sync_threads(staging.barrier);
-    step();
-    sync_threads(staging.barrier);
-  };
-  if (epilogue.residual != nullptr) borrowing_memory([&] { add_residual(d, staging); });
+  if (epilogue.residual != nullptr) add_residual(d, staging);
   if constexpr (kFuses) {
     if (!epilogue.activation.is_piecewise_linear()) {
-      borrowing_memory([&] { activate_smoothly(d, epilogue.activation, staging.memory); });
+      claim_memory(staging);
+      activate_smoothly(d, epilogue.activation, staging.memory);
+      sync_threads(staging.barrier);
     } else if (epilogue.activation.mode == ActivationMode::kRelu) {
 #pragma unroll
       for (int i = 0; i < kBlocks * kCount; ++i) d[i / kCount][i % kCount] = larger(d[i / kCount][i % kCount], 0);

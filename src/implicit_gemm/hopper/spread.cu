@@ -67,7 +67,7 @@ void spread(Context& context, const Problem& problem, const void* compact, void*
     job.outputs[i] = int(axis.output);
   }
   job.runs = int(problem.x.elements() / kSpreadRun);
-  launch(context, spread_kernel, {unsigned(ceil_div(job.runs, kThreads * kThreadRuns)), kThreads, 0, 1, true}, job,
+  launch(context, spread_kernel, overlapping(unsigned(ceil_div(job.runs, kThreads * kThreadRuns)), kThreads), job,
          static_cast<const uint16_t*>(compact), static_cast<uint2*>(dx));
 }
 

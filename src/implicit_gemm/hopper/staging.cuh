@@ -57,7 +57,7 @@ template <bool kFuses>
 struct Staging {
   const Destination& destination;
   uint8_t* memory;
-  int bytes;               // room for one chunk or two
+  int bytes;               // room for whole chunks
   const int* columns;      // each column's offset in the tensor, through whole chunks
   int first_row, end_row;  // rows exist below the end
   int barrier;

@@ -131,23 +131,17 @@ void add_strips(const Request& request, const View& view, std::vector<GatherShap
   shape.strip_tiles = ceil_div(tiles, shape.bundle_strips);
   // An even count lets threads write whole vectors of channels.
   if (shape.strip_tiles == 3 && view.output.channel == 1 && view.bundle_outputs() % 4 == 0) shape.strip_tiles = 4;
-  const int most_bundles = view.bundle_inputs() % view.unit_elements() == 0 ? std::min(view.bundles(), 4) : 1;
+  const int most_bundles = view.bundle_inputs() % view.unit_elements() == 0 ? std::min(view.bundles(), 8) : 1;
   for (int strips = 1; strips <= std::min(most_bundles * shape.bundle_strips, 32); ++strips) {
     const int bundles = strips / shape.bundle_strips;
-    if (bundles == 0 ? shape.bundle_strips % strips != 0 : strips % shape.bundle_strips != 0 || bundles == 3) continue;
+    if (bundles == 0 ? shape.bundle_strips % strips != 0
+                     : strips % shape.bundle_strips != 0 || (bundles & (bundles - 1)) != 0)
+      continue;
     shape.slab_strips = strips;
     for (const int warps : {4, 8})
       for (const int rounds : {1, 2, 4})
         add_shapes(request, shape, strips % 3 == 0 ? warps / 4 * 3 : warps, rounds, shapes);
   }
-}
-
-// The problem whose rows are the outputs that meet a window, and whose y is the pooled tensor.
-Problem pooled_problem(const Request& request) {
-  Problem problem = request.problem;
-  problem.y = request.pooling->pooled;
-  for (int i = 1; i < kSpatialRank; ++i) problem.axes[i].output = 2 * problem.y.dims[kD + i];
-  return problem;
 }
 
 std::vector<GatherShape> shapes_of(const Request& request) {
@@ -165,7 +159,9 @@ std::vector<GatherShape> shapes_of(const Request& request) {
     height.set_phases(height.phases * lines), width.set_phases(width.phases * columns);
     if (std::max({view.axes[kDepth].phases, height.phases, width.phases}) > kMaxPhases) continue;
     if (lines * columns > 1 && view.group_outputs * view.phases() > kStripColumns) continue;
-    for (const View& form : reduction_forms(view, kStripColumns / view.phases())) add_strips(request, form, shapes);
+    // A phase's channels lie side by side in a channels-last output, and should fill whole sectors.
+    const int most_outputs = kStripColumns / (view.output.channel == 1 ? lines * columns : view.phases());
+    for (const View& form : reduction_forms(view, most_outputs)) add_strips(request, form, shapes);
   }
   return shapes;
 }
@@ -174,8 +170,8 @@ std::vector<GatherShape> shapes_of(const Request& request) {
 
 std::vector<GatherShape> gather_shapes(const Request& request) {
   if (request.pooling == nullptr) return shapes_of(request);
-  return shapes_of({pooled_problem(request), request.device, request.alignment, request.workspace_limit,
-                    request.pooling, request.prepares_filter, request.microseconds_to_beat});
+  return shapes_of({request.pooling->covered(request.problem), request.device, request.alignment,
+                    request.workspace_limit, request.pooling, request.prepares_filter, request.microseconds_to_beat});
 }
 
 }  // namespace convprim::thin

@@ -26,12 +26,7 @@ Refusal refusal(const Request& request) {
     if (axis.reach() > kMostReach || axis.stride > kMaxPhases) return "needs a shorter window and stride";
     if (axis.input + axis.pad + axis.output * axis.stride > kMostLength) return "needs 32-bit offsets";
   }
-  if (const FusedPooling* fused = request.pooling) {
-    if (!fused->pooling.is_max_of_squares() || !fused->keeps_order)
-      return "fuses only 2x2 max pooling, with no residual and no activation but a ReLU";
-    if (fused->pooled.span() > INT32_MAX) return "needs 32-bit offsets";
-  }
-  return nullptr;
+  return request.pooling != nullptr ? request.pooling->refuse_unless_plain() : nullptr;
 }
 
 template <class Shape>

@@ -3,6 +3,7 @@
 #include "direct/depthwise/job.h"
 #include "gpu/ampere/async_copy.cuh"
 #include "gpu/ampere/mma.cuh"
+#include "gpu/ampere/ramp.cuh"
 
 namespace convprim::depthwise {
 
@@ -112,14 +113,21 @@ struct Walk {
   }
 };
 
-// Calls move(walk, Chunk{}) for each of this thread's walks through the block's tile number `tile`.
-template <class T, class Move>
-DEVICE void walk_box(const Box& box, int tile, const void* tensor, int stage, Move&& move) {
+// Calls visit(walk) for each of this thread's walks through the block's tile number `tile`.
+template <class Visit>
+DEVICE void for_each_walk(const Box& box, int tile, const void* tensor, int stage, Visit&& visit) {
   const Origin origin = shared_at<Origin>(box.origin_table + tile * kOriginBytes);
 #pragma unroll 1
   for (int number = int(threadIdx.x); number < box.starts; number += int(blockDim.x)) {
     const auto start = bit_cast<Start>(uint4(shared_at<uint4>(box.start_table + number * kStartBytes)));
-    const Walk walk(box, origin, start, tensor, stage);
+    visit(Walk(box, origin, start, tensor, stage));
+  }
+}
+
+// The same with move(walk, Chunk{}).
+template <class T, class Move>
+DEVICE void walk_box(const Box& box, int tile, const void* tensor, int stage, Move&& move) {
+  for_each_walk(box, tile, tensor, stage, [&](const Walk& walk) {
     if (box.chunk == 16) {
       move(walk, uint4{});
     } else if (box.chunk == 8) {
@@ -129,7 +137,7 @@ DEVICE void walk_box(const Box& box, int tile, const void* tensor, int stage, Mo
     } else {
       move(walk, uint16_t{});
     }
-  }
+  });
 }
 
 // Starts the copy. What lies outside the tensor becomes zero. kUnroll trades code for speed.
@@ -184,6 +192,18 @@ DEVICE void store_box(const Box& box, int tile, void* tensor) {
     walk.end = min(walk.end, int(walk.size));  // an output has no lead, so only its far end can lie outside
     store_steps<4, decltype(chunk)>(walk);
     store_steps<1, decltype(chunk)>(walk);
+  });
+}
+
+template <class T>
+DEVICE void store_maxima(const Job& job, int tile, void* tensor) {
+  for_each_walk(job.boxes[1], tile, tensor, 0, [&](Walk walk) {
+    walk.end = min(walk.end, int(walk.size));
+#pragma unroll 2
+    for (; walk.has_steps(1); walk.advance()) {
+      auto pair = [&](int left) { return larger(walk.shared.at<T>(left), walk.shared.at<T>(left + job.corner_right)); };
+      *walk.in_global<T>() = larger(pair(0), pair(job.corner_below));
+    }
   });
 }
 

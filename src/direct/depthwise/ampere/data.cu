@@ -1,12 +1,13 @@
 // Depthwise forward and backward-data.
 //
 // Shared memory holds a block's weights in the form that its core multiplies by, a ring of input tiles, and one output
-// tile, which starts as the residual and leaves in whole chunks. A warp takes a group of strips at a time, through
-// every segment.
+// tile, which starts as the residual and leaves in whole chunks, or as the maxima of its squares. A warp takes a group
+// of strips at a time, through every segment.
 #include "direct/depthwise/ampere/strips.cuh"
 #include "direct/depthwise/kernels.h"
 #include "gpu/ampere/ramp.cuh"
 #include "runtime/launch.h"
+#include "transform/pack.cuh"
 
 namespace convprim::depthwise {
 namespace {
@@ -196,16 +197,28 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
 #pragma unroll
   for (int column = 0; column < Core::kWidth; ++column) {
     const float bias = epilogue.bias_of<T>(min(first_channel + core.channel(column), job.channels - 1));
-    const int residual = out + core.out_offset(column / kRunWidth) + column % kRunWidth * int(sizeof(T));
-    const bool adds = epilogue.residual != nullptr && core.exists(column / kRunWidth);
+#pragma unroll
+    for (auto& row : core.sums) row[column] = epilogue.alpha * row[column] + bias;
+  }
+#pragma unroll
+  for (int run = 0; run < Core::kRuns; ++run) {
+    if (epilogue.residual == nullptr || !core.exists(run)) continue;
+    const Rows rows(out + core.out_offset(run));
 #pragma unroll
     for (int row = 0; row < Core::kLength; ++row) {
-      float& value = core.sums[row][column];
-      value = epilogue.alpha * value + bias;
-      if (adds) value += epilogue.beta * float(shared_at<T>(residual + job.out_rows[row]));
+      const auto residual = bit_cast<gpu::Pack<T, kRunWidth>>(rows.at<typename Core::Run>(job.out_rows[row]));
+#pragma unroll
+      for (int i = 0; i < kRunWidth; ++i) core.sums[row][run * kRunWidth + i] += epilogue.beta * residual[i];
     }
   }
   if (epilogue.activation.mode == ActivationMode::kIdentity) return;
+  if (epilogue.activation.mode == ActivationMode::kRelu) {
+#pragma unroll
+    for (auto& row : core.sums)
+#pragma unroll
+      for (float& sum : row) sum = larger(sum, 0);
+    return;
+  }
   if (epilogue.activation.is_piecewise_linear()) {
     const Ramp ramp(epilogue.activation);
 #pragma unroll
@@ -275,7 +288,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
   auto compute = [&](int stage) { compute_tile<T, Core>(job, epilogue, is_plain, first_channel, stage); };
   // A thread loads the next residual into just the chunks that it has stored, so no barrier lies between.
   auto store = [&](int tile) {
-    if (tile >= 0) store_box<T>(job.boxes[1], tile, out);
+    if (tile >= 0) job.corner_below > 0 ? store_maxima<T>(job, tile, out) : store_box<T>(job.boxes[1], tile, out);
     if (epilogue.residual != nullptr && tile + 1 < block.tiles)
       load_box<T, 1>(job.boxes[1], tile + 1, epilogue.residual, 0);
   };
@@ -299,7 +312,7 @@ void launch_data(Context& context, const Launch& how, const Job& job, const void
                       : how.type == DataType::kBfloat16 ? data_kernel<Bfloat16, 7>(how.core)
                       : how.strip == 7                  ? data_kernel<float, 7>(how.core)
                                                         : data_kernel<float, 14>(how.core);
-  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, true}, job, in, w, out, epilogue,
+  launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), job, in, w, out, epilogue,
          epilogue.only_scales() && epilogue.alpha == 1);
 }
 

@@ -297,8 +297,8 @@ void launch_filter(Context& context, const Launch& how, const Job& job, const Re
                       : how.type == DataType::kBfloat16 ? filter_kernel<Bfloat16, 7>(how)
                       : how.strip == 7                  ? filter_kernel<float, 7>(how)
                                                         : filter_kernel<float, 14>(how);
-  launch(context, kernel, {unsigned(how.blocks), how.threads, how.shared_bytes, 1, true}, job, reduction, x, dy, target,
-         epilogue);
+  launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), job, reduction, x, dy,
+         target, epilogue);
 }
 
 }  // namespace convprim::depthwise

@@ -145,10 +145,12 @@ struct DataStage {
 };
 
 DEVICE RowTarget target_of(const DataGeometry& g, const DataTile& tile, int row, int first_channel) {
-  const Pixel pixel = g.map.pixel(tile.first_pixel + row);
+  const int index = tile.first_pixel + (row >> int(g.pools()));
+  Pixel pixel = g.map.pixel(index);
+  pixel.at[2] >>= int(g.pools());
   RowTarget target{
       tile.split * g.split_stride + pixel.image * g.output_strides[kN] + first_channel * g.output_strides[kC],
-      tile.first_pixel + row < g.map.pixels};
+      index < g.map.pixels};
 #pragma unroll
   for (int a = 0; a < kSpatialRank; ++a) {
     target.offset += g.output_offsets[a][tile.phases[a]] + pixel.at[a] * g.output_strides[kD + a];
@@ -166,10 +168,19 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
     uint32_t homes[C::kThreadRows], padding[C::kThreadRows];
 #pragma unroll
     for (int row = 0; row < C::kThreadRows; ++row) {
-      const Pixel pixel = g.map.pixel(min(tile.first_pixel + first_row + row / 2 * 64 + row % 2 * 8, g.map.pixels - 1));
-      homes[row] = settled(uint32_t(g.map.home(pixel)) * 4);
-      padding[row] = settled(g.map.padding(pixel, tile.taps) & ~(kOpensPatch | kClosesPatch));
+      const int own = first_row + row / 2 * 64, lower = row % 2 * g.pair_step;
+      const int index = g.pools() ? own / 16 * 8 + own % 8 : own + row % 2 * 8;
+      const Pixel pixel = g.map.pixel(min(tile.first_pixel + index, g.map.pixels - 1));
+      const Taps taps[] = {tile.taps[0], tile.taps[1].moved(lower), tile.taps[2]};
+      homes[row] = settled(uint32_t(g.map.home(pixel) + lower * g.map.axes[1].pitch) * 4);
+      padding[row] = settled(g.map.padding(pixel, taps) & ~(kOpensPatch | kClosesPatch));
     }
+    const int first_column = tile.column_tile * C::kColumns, first_channel = tile.group * g.columns + first_column;
+    const auto target = make_target(min(g.columns - first_column, C::kColumns), first_channel, [&](int m, int row) {
+      return target_of(g, tile, group_row + 64 * m + row, first_channel);
+    });
+    if (epilogue.residual != nullptr)
+      prefetch_residual<C>(static_cast<const float*>(epilogue.residual), g.store, target);
 
     typename C::Sums sums;
     reduce<C>(sums, memory.filter_ring, tile.stages(), [&](int slot) {
@@ -191,9 +202,8 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
       if ((command.bits & kOpensPatch) != 0) memory.patch_ring.wait_full();
       return stage;
     });
-    const int first_column = tile.column_tile * C::kColumns, first_channel = tile.group * g.columns + first_column;
-    store.put(sums, epilogue, g.columns - first_column, first_channel, true,
-              [&](int m, int row) { return target_of(g, tile, group_row + 64 * m + row, first_channel); });
+    finish<C>(sums, epilogue, g.store, target);
+    g.pools() ? store.put_maxima(sums, target) : store.put(sums, epilogue.activation, target, true);
   });
   store.drain();
 }
@@ -235,7 +245,7 @@ void multiply_data(Context& context, const DataPlan& plan, const float* planes, 
       tiled_map(view_of(plan.input, kRowBytes, !shape.is_split), planes, {kSegment, shape.depth, 1, 1});
   with_config<kDataShapes>(plan.shape, [&](auto config) {
     using C = decltype(config);
-    launch(context, float_data_kernel<C>, {unsigned(plan.blocks), C::kThreads, plan.shared_bytes, 1, true},
+    launch(context, float_data_kernel<C>, overlapping(unsigned(plan.blocks), C::kThreads, plan.shared_bytes),
            plan.geometry, input, static_cast<const uint8_t*>(packed), output, epilogue);
   });
 }

@@ -165,7 +165,9 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
     };
     Epilogue<float> scales;  // the pass has no bias and no activation, which the compiler should know
     scales.alpha = epilogue.alpha, scales.beta = epilogue.beta, scales.residual = epilogue.residual;
-    Store<C>(g.store, output, ring.barriers, warp).put(sums, scales, g.columns - tile.first_column, 0, false, locate);
+    const auto target = make_target(min(g.columns - tile.first_column, C::kColumns), 0, locate);
+    finish<C>(sums, scales, g.store, target);
+    Store<C>(g.store, output, ring.barriers, warp).put(sums, scales.activation, target, false);
   }
 }
 
@@ -204,7 +206,7 @@ void multiply_filter(Context& context, const FilterPlan& plan, const float* gath
   with_config<kFilterShapes>(plan.shape, [&](auto config) {
     using C = decltype(config);
     const int box_channels = g.patches / g.boxes * Memory<C>::kUnitChannels;
-    launch(context, float_filter_kernel<C>, {unsigned(plan.blocks), C::kThreads, plan.shared_bytes, 1, true}, g,
+    launch(context, float_filter_kernel<C>, overlapping(unsigned(plan.blocks), C::kThreads, plan.shared_bytes), g,
            tiled_map(view_of(plan.gathered, g.is_swizzled() ? kRowBytes : 0, !C::kSplit), gathered,
                      {g.patch_width, box_channels, 1, 1}),
            tiled_map(view_of(plan.streamed, kRowBytes, !C::kSplit), streamed, {kStagePixels, C::kColumns, 1, 1}),

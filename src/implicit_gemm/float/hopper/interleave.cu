@@ -15,9 +15,8 @@ struct Interleaving {
   int strides[kRank], images, channels;
 };
 
-__global__ void __launch_bounds__(kThreads)
-    interleave_kernel(const __grid_constant__ Interleaving g, const float* __restrict__ from, float* to,
-                      const Epilogue<float> epilogue) {
+__global__ void __launch_bounds__(kThreads) interleave_kernel(const __grid_constant__ Interleaving g, const float* from,
+                                                              float* to, const Epilogue<float> epilogue) {
   allow_next_kernel();
   int index = int(blockIdx.x * kThreads + threadIdx.x), source = 0, target = 0;
   bool has_taps = true;
@@ -65,7 +64,7 @@ void interleave_phases(Context& context, const PhaseLayout& layout, const float*
   for (int dim = 0; dim < kRank; ++dim) g.strides[dim] = int(output.strides[dim]);
   for (int a = 0; a < kSpatialRank; ++a) g.sizes[a] = Divisor(output.dims[kD + a]);
   const int64_t threads = output.dims[kN] * g.channel_blocks.value * kNeighbours * output.pixels();
-  launch(context, interleave_kernel, {unsigned(ceil_div(threads, kThreads)), kThreads, 0, 1, true}, g, phases, to,
+  launch(context, interleave_kernel, overlapping(unsigned(ceil_div(threads, kThreads)), kThreads), g, phases, to,
          epilogue);
 }
 

@@ -31,8 +31,7 @@ DEVICE float round_to_tf32(float value) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    pack_filter_kernel(const PackedFilter layout, const Brick brick, const float* __restrict__ filter,
-                       uint32_t* __restrict__ packed) {
+    pack_filter_kernel(const PackedFilter layout, const Brick brick, const float* filter, uint32_t* packed) {
   __shared__ float values[kBrickRows * kBrickPitch];
   allow_next_kernel();
   int group = int(blockIdx.x);
@@ -91,8 +90,7 @@ struct Copy {
   bool reads_vectors;
 };
 
-__global__ void __launch_bounds__(kThreads)
-    copy_planes_kernel(const Copy copy, const float* __restrict__ from, float* __restrict__ to) {
+__global__ void __launch_bounds__(kThreads) copy_planes_kernel(const Copy copy, const float* from, float* to) {
   allow_next_kernel();
   int block = int(blockIdx.x);
   const int channel = copy.channel_blocks.peel(block) * kCopyChannels, index = block * kThreads + int(threadIdx.x);
@@ -136,7 +134,7 @@ void pack_filter(Context& context, const PackedFilter& layout, const void* filte
   std::sort(brick.sides, brick.sides + 3,
             [](const auto& a, const auto& b) { return std::abs(a.stride) < std::abs(b.stride); });
   const unsigned blocks = layout.groups * brick.counts[0].value * brick.counts[1].value * brick.counts[2].value;
-  launch(context, pack_filter_kernel, {blocks, kThreads, 0, 1, true}, layout, brick, static_cast<const float*>(filter),
+  launch(context, pack_filter_kernel, overlapping(blocks, kThreads), layout, brick, static_cast<const float*>(filter),
          static_cast<uint32_t*>(packed));
 }
 
@@ -154,7 +152,7 @@ const float* prepare_planes(Context& context, const Planes& planes, const void* 
   }
   auto* const to = reinterpret_cast<float*>(workspace + planes.offset);
   const unsigned blocks = copy.channel_blocks.value * ceil_div(copy.pixels, kThreads);
-  launch(context, copy_planes_kernel, {blocks, kThreads, 0, 1, true}, copy, static_cast<const float*>(data), to);
+  launch(context, copy_planes_kernel, overlapping(blocks, kThreads), copy, static_cast<const float*>(data), to);
   return to;
 }
 

@@ -4,21 +4,14 @@
 // a b = ah bh + (al b + a bl) nearly. The bracket is 2^-10 of the whole, so bfloat16 is exact enough for it, and its
 // two terms are neighbours in the reduction of one bfloat16 instruction.
 #pragma once
+#include "gpu/ampere/mma.cuh"
 #include "gpu/hopper/pipeline.cuh"
 #include "gpu/hopper/wgmma.cuh"
 #include "implicit_gemm/float/tile.h"
 
 namespace convprim::float_gemm {
 
-// What the tensor cores make of a float.
-DEVICE float cut_to_tf32(float value) { return __uint_as_float(__float_as_uint(value) & 0xffffe000); }
-
-// Saturates, so that the largest floats stay finite. An infinity is in the other product.
-DEVICE uint32_t bfloat16_pair(float low, float high) {
-  uint32_t word;
-  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  return word;
-}
+// An infinity is in the other product.
 DEVICE uint32_t correction_of_a(float a) { return bfloat16_pair(a - cut_to_tf32(a), a); }
 DEVICE uint32_t correction_of_b(float b, float head) { return bfloat16_pair(b, b - head); }
 
@@ -26,6 +19,10 @@ DEVICE uint32_t load_shared(uint32_t address) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   return word;
+}
+
+DEVICE void store_shared(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
 // The value, in a register of its own. The assembler would otherwise work it out anew in each stage.

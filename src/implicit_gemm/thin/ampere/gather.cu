@@ -32,7 +32,7 @@ DEVICE int decode_column(const PackArguments& pack, const GatherArguments& gathe
 template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kPackThreads)
     pack_kernel(const __grid_constant__ PackArguments pack, const __grid_constant__ GatherArguments gather,
-                const T* __restrict__ filter, const GatherTables tables, const Epilogue<float> epilogue) {
+                const T* filter, const GatherTables tables, const Epilogue<float> epilogue) {
   follow_previous_kernel();
   constexpr int kWordElements = 4 / sizeof(T);
   const int index = int(blockIdx.x * kPackThreads + threadIdx.x);
@@ -174,6 +174,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     int row_tile = piece;
     const int strip = first_strip + gather.slab_strips.peel(row_tile);
     const RowEntry* rows = table + row_tile * kWarpRows;
+    const PieceStore<T> store{gather, rows, tables.columns + strip * kStripColumns, output, lane};
     PieceSums sums = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < gather.chunks; ++chunk) {
@@ -189,6 +190,8 @@ __global__ void __launch_bounds__(kMaxThreads)
         wait_for_patches();
       }
       if (strip >= gather.strips) continue;
+      if (chunk == 0 && epilogue.residual != nullptr && gather.store != Store::kStaged)
+        store.prefetch_residual(sums, epilogue.residual);
       const int first_unit = (gather.bundle_strips.quotient(strip) - first_bundle) * gather.chunk_units;
       uint32_t addresses[kWarpRows / 16];
 #pragma unroll
@@ -203,8 +206,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (gather.store == Store::kStaged && gather.pieces == warps) __syncthreads();  // the stage overlays the patch
     if (strip >= gather.strips) continue;
 
-    finish_piece(sums, PieceStore<T>{gather, rows, tables.columns + strip * kStripColumns, output, lane},
-                 reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes), epilogue,
+    finish_piece(sums, store, reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes), epilogue,
                  tables.biases + strip * kStripColumns + lane % 4 * 2);
   }
 }
@@ -276,12 +278,12 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
                               reinterpret_cast<int*>(buffers.workspace + unit_bytes),
                               reinterpret_cast<ColumnEntry*>(buffers.workspace + columns),
                               reinterpret_cast<float*>(buffers.workspace + biases)};
-    const Grid grid{unsigned(shape.tile.count(shape.view) * shape.slabs()), shape.warps * kWarpLanes,
-                    shape.shared_bytes(gather.store == Store::kStaged), 1, true};
+    const Grid grid = overlapping(unsigned(shape.tile.count(shape.view) * shape.slabs()), shape.warps * kWarpLanes,
+                                  shape.shared_bytes(gather.store == Store::kStaged));
     with_format(type, math, [&](auto format) {
       using Format = decltype(format);
       using T = typename Format::Element;
-      launch(context, pack_kernel<Format>, {unsigned(ceil_div(pack.words, kPackThreads)), kPackThreads, 0, 1, true},
+      launch(context, pack_kernel<Format>, overlapping(unsigned(ceil_div(pack.words, kPackThreads)), kPackThreads),
              pack, gather, static_cast<const T*>(buffers.w), tables, epilogue);
       launch(context, gather_kernel<Format>, grid, gather, static_cast<const T*>(forward ? buffers.x : buffers.y),
              tables, static_cast<T*>(forward ? buffers.y : buffers.x), epilogue);

@@ -256,8 +256,8 @@ Plan gradient_plan(const Request& request, const GradientShape& shape) {
   const Tensor partial = problem.w.packed(Layout::kChannelsLast);
   const auto run = [gradient = gradient_arguments(shape, partial), partial, filter = problem.w, type = problem.type(),
                     math = problem.math, mirrored = shape.mirrored,
-                    grid = Grid{unsigned(shape.slabs() * shape.parts), shape.warps() * kWarpLanes, shape.shared_bytes(),
-                                1, true}](const Buffers& buffers, Context& context) {
+                    grid = overlapping(shape.slabs() * shape.parts, shape.warps() * kWarpLanes, shape.shared_bytes())](
+                       const Buffers& buffers, Context& context) {
     auto* partials = reinterpret_cast<float*>(buffers.workspace);
     with_format(type, math, [&](auto format) {
       using Format = decltype(format);

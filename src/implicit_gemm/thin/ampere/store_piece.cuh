@@ -106,6 +106,13 @@ struct PieceStore {
     }
   }
 
+  // Into L2, while the sums are made.
+  DEVICE void prefetch_residual(PieceSums& sums, const void* residual) const {
+    for_each_run(sums, [&](bool present, int offset, auto...) {
+      if (present) asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(residual) + offset));
+    });
+  }
+
   DEVICE void add_residual(PieceSums& sums, const Epilogue<float>& epilogue) const {
     for_each_run(sums, [&](bool present, int offset, auto sum, auto reorder, auto run) {
       run = reorder(run.load_if(present, static_cast<const T*>(epilogue.residual) + offset));
