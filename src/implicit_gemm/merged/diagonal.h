@@ -1,0 +1,25 @@
+// A grouped filter as the diagonal blocks of a filter with fewer, wider groups.
+#pragma once
+#include "core/solver.h"
+
+namespace convprim::merged {
+
+struct Diagonal {
+  Tensor narrow, wide;  // the second is packed, with channels last
+  Divisor group_filters, merged;
+
+  // The wide filter's channel that is the first of a filter's own.
+  HOST_DEVICE int first_channel(int filter) const {
+    int group = group_filters.quotient(filter);
+    return merged.peel(group) * int(narrow.dims[kC]);
+  }
+};
+
+// Writes the whole of the wide filter, zeros included.
+void widen(Context& context, const Diagonal& diagonal, const void* narrow, void* wide);
+
+// Takes a gradient from the blocks of a wide float one, through the epilogue.
+void narrow(Context& context, const Diagonal& diagonal, const void* wide, void* narrow,
+            const Epilogue<float>& epilogue);
+
+}  // namespace convprim::merged

@@ -1,0 +1,79 @@
+// implicit_gemm.merged: neighbouring groups count as one, which a wgmma solver multiplies by a block-diagonal filter.
+// Those kernels are so fast that the products with zeros often hide behind the traffic.
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "implicit_gemm/merged/diagonal.h"
+
+namespace convprim::merged {
+namespace {
+
+constexpr int kWidth = 64;  // of wgmma's tiles, in channels and in filters
+constexpr int kOctet = 8;
+
+// The most groups that fit a tile together, and keep its rows aligned.
+int64_t groups_to_merge(const Problem& problem) {
+  const int64_t channels = problem.group_channels(), filters = problem.group_filters();
+  int64_t count = kWidth / std::max(channels, filters);
+  while (count > 1 && (problem.groups % count != 0 || (count * channels | count * filters) % kOctet != 0)) --count;
+  return count;
+}
+
+const Solver& solver_for(const Problem& problem) {
+  const bool reduces = problem.pass == Pass::kBackwardFilter;
+  const std::string_view name = problem.type() == DataType::kFloat
+                                    ? (reduces ? "implicit_gemm.float_filter" : "implicit_gemm.float_data")
+                                    : (reduces ? "implicit_gemm.hopper_filter" : "implicit_gemm.hopper");
+  return *std::find_if(solvers().begin(), solvers().end(), [&](const Solver& solver) { return solver.name == name; });
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  constexpr double kCopyMicroseconds = 2, kCopyShare = 4;  // the second, of the time that its bytes take
+  const Problem& problem = request.problem;
+  if (!request.device.is_hopper()) return "needs a Hopper GPU";
+  if (problem.type() == DataType::kDouble) return "does not take double";
+  const int64_t count = groups_to_merge(problem);
+  if (count < 2) return "needs groups that merge into multiples of 8 channels and filters, up to 64";
+  if (!problem.fits_32_bits()) return "needs 32-bit offsets";
+
+  const bool reduces = problem.pass == Pass::kBackwardFilter;
+  Problem wide = problem;
+  wide.groups /= count, wide.w.dims[kC] *= count;
+  if (reduces) wide.w.type = DataType::kFloat;
+  wide.w = wide.w.packed(Layout::kChannelsLast);
+  const size_t head = round_up(wide.w.bytes(), kWorkspaceAlignment);
+  const double copy =
+      kCopyMicroseconds + kCopyShare * double((reduces ? problem.w : wide.w).bytes()) / request.device.bytes_per_us;
+  Request inner{wide, request.device, request.alignment,
+                request.workspace_limit - std::min(request.workspace_limit, head), request.pooling};
+  inner.alignment.w = kVectorBytes;
+  inner.microseconds_to_beat = request.microseconds_to_beat - copy;
+  std::vector<Plan> offered;
+  const Refusal refusal = solver_for(problem).plan(inner, offered);
+  if (offered.empty()) return refusal;
+
+  auto rank = [&](const Plan& plan) {
+    return std::pair(plan.workspace > inner.workspace_limit ? plan.workspace : 0, plan.microseconds);
+  };
+  Plan& best = *std::min_element(offered.begin(), offered.end(),
+                                 [&](const Plan& a, const Plan& b) { return rank(a) < rank(b); });
+  size_t least = kNoLimit;
+  for (const Plan& plan : offered) least = std::min(least, plan.least_workspace);
+  const Diagonal diagonal{problem.w, wide.w, Divisor(problem.group_filters()), Divisor(count)};
+  auto run = [diagonal, head, reduces, multiply = std::move(best.run)](const Buffers& buffers, Context& context) {
+    const Buffers step{buffers.x, buffers.workspace, buffers.y, buffers.workspace + head,
+                       reduces ? Epilogue<double>{} : buffers.epilogue};
+    if (!reduces) widen(context, diagonal, buffers.w, step.w);
+    multiply(step, context);
+    if (reduces) narrow(context, diagonal, step.w, buffers.w, buffers.epilogue.as<float>());
+  };
+  plans.push_back({request.pooling != nullptr ? "pooled" : "", best.microseconds + copy, head + best.workspace,
+                   head + least, std::move(run)});
+  return nullptr;
+}
+
+const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});
+
+}  // namespace
+}  // namespace convprim::merged

@@ -1,0 +1,26 @@
+// Small groups, merged for the wgmma kernels.
+#include "harness/harness.h"
+
+namespace {
+
+constexpr const char* kSolver = "implicit_gemm.merged";
+
+}  // namespace
+
+GPU_TEST("merged groups match the oracle", "[merged]") {
+  Coverage coverage;
+  for (const char* layer : {
+           "n=2 c=128 k=128 groups=16 size=15x14 filter=3 pad=1 stride=2",
+           "n=2 c=96 k=48 groups=4 size=9x20 filter=3x2 pad=1 flip alpha=0.5 beta=-2 w=odd",
+           "n=3 c=72 k=144 groups=72 size=50 filter=4 pad=3 dilation=2 float_dw",
+           "c=32 k=64 groups=2 size=4x6x8 filter=3 pad=1 bias beta=1 activation=relu",
+           "n=2 c=128 k=128 groups=32 size=12x16 filter=3 pad=1 bias activation=relu pool_filter=2 pool_stride=2",
+       })
+    for (const char* form : {"type=bfloat16 layout=nhwc", "type=half", "layout=nhwc", "math=tf32"})
+      coverage += check(device, Case(form).with(layer), kSolver);
+  expect_every_solver_ran(coverage, kSolver);
+}
+
+GPU_TEST("merged groups match the oracle on random cases", "[merged]") {
+  expect_every_solver_ran(sweep(device, {150, {Family::kSmallGroups, Family::kDepthwise}, kSolver}), kSolver);
+}
