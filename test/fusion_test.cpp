@@ -43,9 +43,11 @@ GPU_TEST("the kernels that pool by squares match the oracle on random cases", "[
     return true;
   };
   const std::vector families{Family::kAnything, Family::kDense, Family::kPointwise, Family::kDepthwise, Family::kThin};
-  for (const char* solver :
-       {"direct.depthwise", "implicit_gemm.thin", "implicit_gemm.hopper", "implicit_gemm.float_data"})
-    expect_every_solver_ran(sweep(device, {80, families, solver + std::string("/pooled"), squares}), solver);
+  for (const std::string solver :
+       {"direct.depthwise", "implicit_gemm.thin", "implicit_gemm.hopper", "implicit_gemm.float_data"}) {
+    INFO(solver);
+    CHECK(sweep(device, {80, families, solver + "/pooled", squares}).count() > 0);
+  }
 }
 
 DEVICE_TEST("a NaN survives a fused ReLU and max pool", "[fusion]") {

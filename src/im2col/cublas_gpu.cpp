@@ -147,9 +147,10 @@ class Run {
 
 double microseconds(const Request& request, const Chunks& chunks, bool has_epilogue) {
   constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
-  constexpr double kMultiplyMicroseconds = 3.69, kCopyMicroseconds = 9.33, kMemoryShare = 0.949,
-                   kCopyEfficiency = 0.491, kRateEfficiency = 0.772;
-  constexpr double kUnalignedSlowdown = 6.15;  // of tensor-core products whose operands are not in whole vectors
+  constexpr double kMultiplyMicroseconds = 3.87, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.407,
+                   kRateEfficiency = 0.579;
+  constexpr double kUnalignedSlowdown = 5.87;  // of tensor-core products whose operands are not in whole vectors
+  constexpr double kUnalignedTraffic = 1.77, kTileMicroseconds = 0.32;  // the second, for each 128 by 128 sums
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
   const double size = element_bytes(problem.type()), groups = double(problem.groups);
@@ -166,6 +167,8 @@ double microseconds(const Request& request, const Chunks& chunks, bool has_epilo
   const bool double_tensors =
       problem.math != Math::kStrict && device.capability >= 80 && 2 * device.double_rate >= device.float_rate;
   double rate = size == 8 ? device.double_rate * (double_tensors ? 2.3 : 1) : device.float_rate;
+  constexpr double kTf32Slowdown = 1.83;
+  double traffic_share = 1;
   if (problem.math != Math::kStrict && (size == 2 || (size == 4 && problem.math == Math::kTf32)) &&
       device.tensor_rate > 0) {
     const int most = kVectorBytes / int(size);
@@ -176,7 +179,8 @@ double microseconds(const Request& request, const Chunks& chunks, bool has_epilo
                       unaligned(chunks.matrices.filter, chunks.in_place.filter) ||
                       unaligned(chunks.matrices.output, chunks.in_place.output) || request.alignment.x < kVectorBytes ||
                       request.alignment.w < kVectorBytes || request.alignment.y < kVectorBytes;
-    rate = device.tensor_rate * 2 / size / (slow ? kUnalignedSlowdown : 1);
+    rate = device.tensor_rate / (size == 4 ? 2 * kTf32Slowdown : 1) / (slow ? kUnalignedSlowdown : 1);
+    if (slow) traffic_share = kUnalignedTraffic;
   }
   const double operations = 2 * groups * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileColumns) *
                             padded(chunks.depth, kTileDepth);
@@ -193,9 +197,12 @@ double microseconds(const Request& request, const Chunks& chunks, bool has_epilo
   const int copies = int(!chunks.in_place.data) + int(!chunks.in_place.filter) + int(!writes_output);
   const double launches =
       count(chunks.groups) * (copies == 0 ? 1 : count(chunks.rows)) * count(chunks.columns) * count(chunks.depth);
-  return launches * (calls * kMultiplyMicroseconds + copies * kCopyMicroseconds) +
+  const double tiles =
+      groups * slices * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileRows) / (kTileRows * kTileRows);
+  return kTileMicroseconds * tiles / device.multiprocessors +
+         launches * (calls * kMultiplyMicroseconds + copies * kCopyMicroseconds) +
          copied / kCopyEfficiency / device.bytes_per_us +
-         std::hypot(operations / kRateEfficiency / rate, kMemoryShare * (data + filter + sums) / device.bytes_per_us);
+         std::hypot(operations / kRateEfficiency / rate, traffic_share * (data + filter + sums) / device.bytes_per_us);
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {

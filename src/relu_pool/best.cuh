@@ -40,17 +40,16 @@ struct Best {
   asm("max.NaN." TYPE " %0, %0, %1;" : "+r"(values) : "r"(later))
     if constexpr (std::is_same_v<T, Half>) {
       CONVPRIM_TAKE("f16x2", 0x7c007c00);
-      return taken;
-    } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    } else {
       CONVPRIM_TAKE("bf16x2", 0x7f807f80);
-      return taken;
     }
 #undef CONVPRIM_TAKE
-#endif
+#else
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane)
       if (beats(Best{later}.value(lane), value(lane))) taken |= 0xffffU << 16 * lane;
     values = (later & taken) | (values & ~taken);
+#endif
     return taken;
   }
 };

@@ -73,7 +73,7 @@ struct Shape : L {
   static constexpr int kWindow = kWindowSide, kStride = kStep;
   static constexpr bool kMax = kIsMax;
   static constexpr int kReachBack = (kWindow - 1) / kStride;  // earlier windows that overlap a window
-  static constexpr int kRun = (kStride == 1 && !kMax) || (L::kApart && kStride == 2) ? 7 : 4;  // windows to a strip
+  static constexpr int kRun = kStride == 1 && !kMax ? 7 : 4;  // windows to a strip
 };
 
 // The thread's channels at one position along W.
@@ -248,16 +248,14 @@ __global__ void __launch_bounds__(kThreads)
   write_column(job, Column<S, T>(y, job.y, strip.q), strip.p, job.rows.output, results);
 }
 
-// With kShares, the windows on the left are those of the lane before, and a warp's first lane only serves the second.
-template <class S, bool kIndices, bool kShares = false, class T = typename S::T>
+template <class S, bool kIndices, class T = typename S::T>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Job job, const T* dy, const T* x, const int32_t* indices, T* dx) {
   constexpr int kDown = S::kReachBack + S::kRun, kAcross = S::kReachBack + 1, kTaps = S::kWindow * S::kWindow;
   follow_previous_kernel();
-  const int thread = int(blockIdx.x * kThreads + threadIdx.x), index = kShares ? thread - thread / 32 - 1 : thread;
-  const bool writes = index < job.threads && !(kShares && thread % 32 == 0);
-  if (!kShares && !writes) return;
-  const Strip<S> strip(job, min(max(index, 0), job.threads - 1));
+  const int index = int(blockIdx.x * kThreads + threadIdx.x);
+  if (index >= job.threads) return;
+  const Strip<S> strip(job, index);
   dy = strip.plane(dy, job.y), indices = strip.plane(indices, job.y), dx = strip.plane(dx, job.dx);
   const int p = strip.p - S::kReachBack, q = strip.q - S::kReachBack;
 
@@ -267,27 +265,12 @@ __global__ void __launch_bounds__(kThreads)
   for (int item = 0; item < kDown * kAcross; ++item) {
     const int down = item / kAcross, across = item % kAcross;
     const bool exists = job.rows.has_output(p + down) && job.columns.has_output(q + across);
-    if (kShares && across == 0) continue;
     gradients[down][across] = Column<S, const T>(dy, job.y, q + across).load(p + down, exists);
     if (kIndices)
       taps[down][across] = Column<S, const int32_t, true>(indices, job.y, q + across).load(p + down, exists);
   }
   [[maybe_unused]] Maxima<S, kDown, kAcross> maxima;
-  if constexpr (kShares) {
-    Maxima<S, kDown, 1> own;
-    own.template find<true>(job, strip.plane(x, job.x), p, strip.q);
-#pragma unroll
-    for (int down = 0; down < kDown; ++down) {
-      const uint32_t places = own.best[down][0][0].places;
-      const uint32_t gradient = __shfl_up_sync(~0U, bit_cast<uint32_t>(gradients[down][1]), 1);
-      gradients[down][0] = bit_cast<Pack<T, S::kLanes>>(strip.q > 0 ? gradient : 0);
-      maxima.best[down][0][0].places = __shfl_up_sync(~0U, places, 1);
-      maxima.best[down][1][0].places = places + S::kStride * Best<T>::kEachLane;
-    }
-    if (!writes) return;
-  } else if constexpr (S::kMax && !kIndices) {
-    maxima.template find<true>(job, strip.plane(x, job.x), p, q);
-  }
+  if constexpr (S::kMax && !kIndices) maxima.template find<true>(job, strip.plane(x, job.x), p, q);
 
   float sums[S::kStride][S::kRun * S::kStride][S::kLanes] = {};
 #pragma unroll
@@ -364,7 +347,7 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
     const int64_t* dims = y.tensor.dims;
     const int64_t channels = dims[kC] / S::kLanes, strips = ceil_div(cells(rows), S::kRun);
     const int64_t threads = dims[kN] * channels * dims[kD] * strips * cells(columns);
-    if (threads > INT32_MAX / 2) return false;
+    if (threads > INT32_MAX - kThreads) return false;
     const Job job{line(1),
                   line(2),
                   strides(x.tensor),
@@ -415,16 +398,11 @@ bool small_windows_forward(Context& context, const Pooling& pooling, const Input
 
 bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
                             const int32_t* indices, const Output& dx) {
-  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Job& job, Grid grid) {
+  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Job& job, const Grid& grid) {
     using S = decltype(shape);
     using T = typename S::T;
-    auto* kernel = indices != nullptr ? backward_kernel<S, S::kMax> : backward_kernel<S, false>;
-    if constexpr (S::kMax && S::kReachBack == 1 && S::kLanes * sizeof(T) == 4) {
-      if (indices == nullptr && !job.channels_last && job.columns.first_cell == 0)
-        kernel = backward_kernel<S, false, true>, grid.blocks = ceil_div(job.threads, kThreads - kThreads / 32);
-    }
-    launch(context, kernel, grid, job, static_cast<const T*>(dy.data), static_cast<const T*>(x.data), indices,
-           static_cast<T*>(dx.data));
+    launch(context, indices != nullptr ? backward_kernel<S, S::kMax> : backward_kernel<S, false>, grid, job,
+           static_cast<const T*>(dy.data), static_cast<const T*>(x.data), indices, static_cast<T*>(dx.data));
   });
 }
 

@@ -37,8 +37,17 @@ struct Transposition {
   }
 };
 
-// A thread owns a square whose sides are packs, a warp 8 by 4 squares, and a block a tile of those.
-constexpr int kWarpColumnBits = 3, kWarpRowBits = 2;
+// Written as assignments, most of the stores below would be cut into words by the compiler.
+DEVICE void store_whole(void* to, uint2 bits) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(bits.x), "r"(bits.y) : "memory");
+}
+DEVICE void store_whole(void* to, uint4 bits) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+               : "memory");
+}
+
+// A thread owns a square whose sides are packs, a warp 4 by 8 squares, and a block a tile of those.
+constexpr int kWarpColumnBits = 2, kWarpRowBits = 3;
 
 template <class T, int kSideBits>
 __global__ void __launch_bounds__(kThreads)
@@ -61,7 +70,7 @@ __global__ void __launch_bounds__(kThreads)
     Pack<T, kSide> pack;
 #pragma unroll
     for (int j = 0; j < kSide; ++j) pack.lanes[j] = square[j].lanes[i];
-    pack.store(to + i * job.rows.strides[0]);
+    store_whole(to + i * job.rows.strides[0], bit_cast<typename Pack<T, kSide>::Bits>(pack));
   }
 }
 

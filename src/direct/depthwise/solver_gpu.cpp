@@ -39,6 +39,24 @@ std::shared_ptr<const Program> program_of(const Shape& shape, const Choice& choi
   return fits ? program : nullptr;
 }
 
+// The model ranks one kernel's tilings. These shares, fitted to timings on an H100, put the kernels on one scale.
+double share_of(const Shape& shape) {
+  constexpr double kShortStrips = 1.21, kLongStrips = 0.939, kShortSums = 0.965, kLongSums = 1.11, kNarrowScalar = 1.07,
+                   kDiagonal = 0.933, kBanded = 1.06;
+  if (shape.core != Core::kScalar) return shape.core == Core::kDiagonal ? kDiagonal : kBanded;
+  if (shape.bytes == 2) return kNarrowScalar;
+  if (shape.is_backward_filter()) return shape.strip == kLongestStrip ? kLongSums : kShortSums;
+  return shape.strip == kLongestStrip ? kLongStrips : kShortStrips;
+}
+
+// Rows of an odd length are loaded two bytes at a time, and the banded core has too few warps to hide that.
+double waits(const Shape& shape, const DeviceFacts& device) {
+  constexpr double kSingleShare = 0.639;
+  return shape.core == Core::kBanded && shape.in_chunk == 1
+             ? kSingleShare * double(shape.in.bytes()) / device.bytes_per_us
+             : 0;
+}
+
 Refusal offer(const Request& request, Core core, int strip, const char* variant, std::vector<Plan>& plans) {
   constexpr size_t kMostSplits = 1 << 16;
   const Problem& problem = request.problem;
@@ -58,7 +76,8 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
       if (auto faster = program_of(shape, split, request.device)) choice = split, program = std::move(faster);
   }
 
-  Plan plan{text(shape.pools ? "pooled_" : "", variant), choice.microseconds,
+  Plan plan{text(shape.pools ? "pooled_" : "", variant),
+            share_of(shape) * choice.microseconds + waits(shape, request.device),
             std::max(least, workspace_of(shape, choice, problem.w)), least};
   plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };
   plans.push_back(std::move(plan));

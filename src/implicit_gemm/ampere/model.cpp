@@ -1,25 +1,38 @@
 #include "implicit_gemm/ampere/model.h"
 
 #include <cmath>
+#include <numeric>
 
 namespace convprim::ampere {
 namespace {
 
 // Cycles of a multiprocessor, fitted to timings on an H100. It is busy for each of these:
-constexpr double kProductCycles = 0.000479, kSplitProductCycles = 0.00112;  // a byte of depth of one sum
-constexpr double kCopyCycles = 0.13, kPlainCopyCycles = 0.159, kAcrossCycles = 0.014, kByteCycles = 0.00478;
-constexpr double kStoreCycles = 0.137, kScatterCycles = 0.224, kBlockCycles = 720, kStepCycles = 135,
-                 kSendCycles = 0.25;
+constexpr double kProductCycles = 0.000518, kSplitProductCycles = 0.00132;  // a byte of depth of one sum
+constexpr double kCopyCycles = 0.134, kPlainCopyCycles = 0.128, kAcrossCycles = 0.0075, kByteCycles = 0.00302;
+constexpr double kStoreCycles = 0.0558, kScatterCycles = 0.0832, kBlockCycles = 1350, kStepCycles = 172,
+                 kSendCycles = 0.224;
 // A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
-constexpr double kPhaseCopyCycles = 0.0502, kPhaseScatterCycles = 0.55;
+constexpr double kPhaseCopyCycles = 0.0341, kPhaseScatterCycles = 0.251;
+constexpr double kStrideCycles = 0.00308, kRaggedCycles = 0.00369;
 // A block that is alone also waits:
-constexpr double kStepLatency = 259, kPlainCopyLatency = 624, kBlockLatency = 1590, kClusterLatency = 159;
-constexpr double kRankLatency = 24.3, kAloneShare = 1.02;
-constexpr double kMemoryShare = 1.15, kWaveShare = 1.29, kStartMicroseconds = 0.738;
+constexpr double kStepLatency = 511, kPlainCopyLatency = 361, kBlockLatency = 408, kClusterLatency = 137;
+constexpr double kRankLatency = 16.9, kAloneShare = 0.68, kPlainLineLatency = 24.5, kStoreLatency = 0.45;
+constexpr double kMemoryShare = 1.15, kWaveShare = 1.26, kUnevenShare = 0.139, kStartMicroseconds = 0.306;
 
 constexpr int kH100Operations = 4096;  // of its tensor cores, for each multiprocessor and cycle
 
 double cube(double value) { return value * value * value; }
+
+// For each byte of the data that is copied. Single elements at a stride waste their sectors, and runs of channels the
+// ends of their lines.
+double wasted_cycles(const Problem& problem, const Access& data) {
+  constexpr int64_t kLineBytes = 128;
+  const bool backward = problem.pass == Pass::kBackwardData;
+  const int size = element_bytes(problem.type());
+  if (!backward && data.bytes == size) return kStrideCycles * double(std::min<int64_t>(problem.axes[2].stride, 8) - 1);
+  const int64_t run = (backward ? problem.group_filters() : problem.group_channels()) * size;
+  return problem.x.has_unit_stride(kC) ? kRaggedCycles * std::log2(kLineBytes / std::gcd(run, kLineBytes)) : 0;
+}
 
 }  // namespace
 
@@ -40,7 +53,9 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   };
   const PerTensor<Access>& access = shape.access;
   const double apart = shape.phases > 1 && access.filter.bytes == size ? kPhaseCopyCycles * double(shape.phases) : 0;
-  const double step = multiply + copy(access.data, division.rows, shape.rows) +
+  const double waste = wasted_cycles(request.problem, access.data);
+  const double step = multiply + waste * division.rows * kernel.step_bytes +
+                      copy(access.data, division.rows, shape.rows) +
                       copy(access.filter, division.columns, shape.columns) +
                       apart * division.columns * kernel.step_bytes / size + kStepCycles;
   const double stored = division.rows * double(std::min<int64_t>(division.columns, shape.columns)) / division.cluster;
@@ -50,20 +65,25 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
                                                             : kScatterCycles);
   const double ends = store + kBlockCycles + (division.cluster > 1 ? sums * kSendCycles : 0);
   const double busy = steps_of(shape.depth) * step + ends;
-  const double latency = std::min(access.data.bytes, access.filter.bytes) < 4 ? kPlainCopyLatency : kStepLatency;
+  const int plain_lines =
+      (access.data.bytes < 4 ? division.rows : 0) + (access.filter.bytes < 4 ? division.columns : 0);
+  const double latency = plain_lines > 0 ? kPlainCopyLatency + kPlainLineLatency * plain_lines : kStepLatency;
   auto alone = [&](int64_t depth) {
     return steps_of(depth) * (kAloneShare * step + latency) + kAloneShare * ends + kBlockLatency +
-           (division.cluster > 1 ? kClusterLatency + kRankLatency * division.cluster : 0);
+           kStoreLatency * sums + (division.cluster > 1 ? kClusterLatency + kRankLatency * division.cluster : 0);
   };
 
   // Clusters of more than two blocks leave some multiprocessors of each group without one.
-  const double usable = device.multiprocessors * (division.cluster > 2 ? 0.9 : 1);
+  const double usable = device.multiprocessors * (division.cluster > 2 ? 0.92 : 1);
   const double queued = std::ceil(double(shape.tiles(division) * parts) / usable);
   const double waves = std::ceil(queued / kernel.resident);
   const double memory = kMemoryShare * request.problem.bytes() / device.bytes_per_us * device.cycles_per_us;
   const double cycles = std::cbrt(
       cube(queued * busy) + cube(alone(shape.deepest) + kWaveShare * (waves - 1) * alone(shape.depth)) + cube(memory));
-  return shape.launches * kStartMicroseconds + cycles / device.cycles_per_us;
+  // Phases differ in depth, and the deep ones may meet on a multiprocessor.
+  const double uneven = 1 + kUnevenShare * (double(shape.deepest) / double(std::max<int64_t>(shape.depth, 1)) - 1) *
+                                std::min(queued - 1, 1.0) / queued;
+  return shape.launches * kStartMicroseconds + uneven * cycles / device.cycles_per_us;
 }
 
 }  // namespace convprim::ampere

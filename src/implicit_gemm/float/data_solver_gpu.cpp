@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kLeastSlots = 3, kWantedSlots = 5;  // of the filter ring
 constexpr int kStagesAhead = 4;                   // that the rings get before the store buffers get more than one round
-constexpr double kStartMicroseconds = 6.13;
+constexpr double kStartMicroseconds = 5.75;
 
 // Either pass as forward convolutions of one input, one for each phase.
 struct Forward {
@@ -194,7 +194,8 @@ struct Candidate {
 // Chooses the split of the reduction and the order of the tiles.
 Candidate schedule(DataPlan plan, double segments, const Forward& forward, const Request& request) {
   const DeviceFacts& device = request.device;
-  constexpr double kInterleaveShare = 1.14, kMemoryOverlap = 0.248, kPackShare = 1.22;
+  constexpr double kInterleaveShare = 1, kMemoryOverlap = 0.247, kPackShare = 1.11;
+  constexpr double kSingleChannelCycles = 2.34;  // more for each sum that a channels-last output cannot take in fours
   const TileShape& shape = kDataShapes[plan.shape];
   const PackedFilter& filter = plan.filter = packed_filter(request.problem, shape);
   DataGeometry& geometry = plan.geometry;
@@ -214,6 +215,8 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   const double memory =
       double(plan.input.tensor.bytes() + (forward.interleaves() ? apart_bytes : forward.output.bytes())) /
       device.bytes_per_us;
+  const bool stores_singly = !forward.pools && forward.output.nearest_layout() == Layout::kChannelsLast &&
+                             !has_vectors(forward.output, kC, filter.columns);
   const int row_tiles = ceil_div(geometry.map.pixels, geometry.tile_pixels(shape.rows()));
   const int64_t sets = int64_t(row_tiles) * filter.column_tiles * filter.groups;  // of all phases
 
@@ -232,7 +235,9 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
     const size_t workspace = workspace_of(splits);
     if (splits > least_splits && workspace > request.workspace_limit) break;
     const double per_tap = ceil_div(filter.chunks, splits) * stage_cycles;
-    const double store = shape.store_cycles();
+    const double store =
+        shape.store_cycles() +
+        (stores_singly ? kSingleChannelCycles * shape.rows() * std::min(shape.columns, filter.columns) : 0);
     const double mean = forward.mean_taps * per_tap + store;
     const double longest = double(taps) * per_tap + store;
     const double together = double(ceil_div(sets * splits, device.multiprocessors)) * forward.phases * mean;

@@ -116,10 +116,15 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   const bool halo = tiling.shape != TileShape::kRun;
   const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
 
-  tiling.resident = convolution.phases == 1 && tiling.items > tiling.blocks && steps <= kMaxSlots &&
-                    tiling.blocks % (tiling.filter_tiles * convolution.groups) == 0 &&
+  // A block keeps its filter if it meets the same one in each wave. That is worth a few idle multiprocessors.
+  constexpr double kMostWaves = 1.06;
+  const int64_t keepers = tiling.blocks - tiling.blocks % (tiling.filter_tiles * convolution.groups);
+  auto waves = [&](int64_t blocks) { return double(ceil_div(tiling.items, blocks)); };
+  tiling.resident = convolution.phases == 1 && tiling.items > tiling.blocks && steps <= kMaxSlots && keepers > 0 &&
+                    waves(keepers) <= kMostWaves * waves(tiling.blocks) &&
                     steps * filter_bytes + (halo ? 2 : kLeastSlots + 1) * patch_bytes <= room;
   if (tiling.resident) {
+    tiling.blocks = int(keepers);
     tiling.filter_slots = int(steps);
     tiling.patch_slots = std::min(halo ? 3 : 7, (room - tiling.filter_slots * filter_bytes) / patch_bytes);
   } else if (halo) {
@@ -224,8 +229,8 @@ Destination destination_of(const Convolution& convolution, TileShape shape) {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByMap = 92.4, kMaxima = 200, kPairs = 1240, kChannelVectors = 1340, kChannels = 4780;
-  constexpr double kPixelOctets = 1250, kPixelQuads = 1620, kPixels = 2470, kStrided = 1820, kStripShare = 1.13;
+  constexpr double kByMap = 105, kMaxima = 200, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
+  constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
   if (convolution.pools) return kMaxima;
   if (can_store_by_map(convolution, tiling.shape)) return kByMap;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
@@ -241,16 +246,17 @@ double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const 
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 31.5, kOctetBytesPerCycle = 15.3, kQuadBytesPerCycle = 17.9,
-                   kFilterBytesPerCycle = 48.6;
+  constexpr double kBytesPerCycle = 35.2, kOctetBytesPerCycle = 16.7, kQuadBytesPerCycle = 20.4,
+                   kFilterBytesPerCycle = 50.2;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedFilter = 1.08, kRaggedPatch = 0.759, kUnalignedRows = 0.0363;
-  constexpr double kStepCycles = 78.9, kPatchCycles = 217, kTileCycles = 780, kStoreShare = 0.171, kTailShare = 0.477;
+  constexpr double kRaggedFilter = 1.36, kRaggedPatch = 0.543, kUnalignedRows = 0.0351, kSplitSectors = 0.921;
+  constexpr double kStepCycles = 62.3, kPatchCycles = 134, kTileCycles = 1550, kLeastStepCycles = 303,
+                   kStoreShare = 0.201, kTailShare = 0.162;
   // Few slots hold patches with a halo, which may not hide a load's latency.
-  constexpr double kHaloLatency = 1190, kHaloMicroseconds = 0.521;
+  constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.201;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 1.13, kWriteCost = 1.21, kStripWriteCost = 4.76, kStridedWriteCost = 7.18;
-  constexpr double kOverlap = 0.0956, kLoadOverlap = 0.147, kStartMicroseconds = 2.94, kTrimmedShare = 0.0574;
+  constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35;
+  constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.0511;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
@@ -262,7 +268,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
   auto raggedness = [](int64_t count) { return count % kBlock == 0 ? 0 : 1 / double(ceil_div(count, kBlock)); };
   auto slowness = [&](const Tensor& tensor, double ragged) {
-    return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows);
+    return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
+           (round_up(tensor.dims[kC], kChannelAlignment) % (kBlock / 4) == 0 ? 0 : kSplitSectors);
   };
   const double patch_rate = tiling.plane_vector == 8   ? kOctetBytesPerCycle
                             : tiling.plane_vector == 4 ? kQuadBytesPerCycle
@@ -280,8 +287,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double store = chunk_cycles(tiling, convolution, destination) * size.pixels / kBlock * size.filters / kBlock;
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
-  const double cycles =
-      waves * std::max(multiply, (multiply + stores) / 2) + store * (kTailShare + kStoreShare * (tiles - 1));
+  const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
+                        store * (kTailShare + kStoreShare * (tiles - 1));
   const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
   const double write_cost = destination.along_rows                                         ? kWriteCost
                             : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost

@@ -89,14 +89,15 @@ Tensor written_tensor(const Problem& problem, Route route) {
 double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.01;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 51.8, kTapBytesPerCycle = 57.6, kOctetBytesPerCycle = 57.9,
-                   kQuadBytesPerCycle = 28.8;
+  constexpr double kBytesPerCycle = 45.7, kTapBytesPerCycle = 67.6, kOctetBytesPerCycle = 50.1,
+                   kQuadBytesPerCycle = 23.8;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedRows = 0.89, kUnalignedRows = 0.196, kStripPlanes = 3.91;
-  constexpr double kStepCycles = 29.9, kItemCycles = 185, kStoreCycles = 0.112, kPartialCycles = 0.0418,
+  constexpr double kRaggedRows = 1.01, kUnalignedRows = 0.214, kStripPlanes = 4.99;
+  constexpr double kStepCycles = 29.8, kItemCycles = 188, kStoreCycles = 0.118, kPartialCycles = 0.0454,
                    kScatterCycles = 1.5;
-  constexpr double kOverlap = 0.16, kLoadOverlap = 0.326, kMemoryShare = 1.01, kSumShare = 1.4, kTransposeShare = 1.46;
-  constexpr double kStartMicroseconds = 1.77, kTurnShare = 0.8;
+  constexpr double kOverlap = 0.166, kLoadOverlap = 0.284, kMemoryShare = 0.871, kSumShare = 1.53,
+                   kTransposeShare = 1.92;
+  constexpr double kStartMicroseconds = 1.7, kTurnShare = 0.853;
   constexpr double kTileShares[std::size(kFilterTiles)] = {1.09, 1.04, 1.02,  1.03,
                                                            1.01, 1.02, 0.993, 1.04};  // of a step's cycles
   const Problem& problem = gradient.problem;

@@ -124,10 +124,10 @@ Refusal check_request(const Request& request) {
 
 double with_staging(const DeviceFacts& device, const Operand& a, const Operand& b, double kernel, int stream_warps) {
   // Fitted to timings on an H100: the bytes of traffic that cost as much as one byte of a copy.
-  constexpr double kOctetCost = 2.17, kQuadCost = 2.13, kElementCost = 2.27, kSubsampledCost = 5.48,
-                   kChannelsLastCost = 8.29;
-  constexpr double kStreamCost = 0.31, kStreamWarpCost = 7.75, kStreamOverlap = 0.234;
-  constexpr double kCopyMicroseconds = 2.45, kStreamMicroseconds = 2.61;
+  constexpr double kOctetCost = 2.01, kQuadCost = 1.96, kElementCost = 1.84, kSubsampledCost = 4.43,
+                   kChannelsLastCost = 7.21;
+  constexpr double kStreamCost = 0.251, kStreamWarpCost = 7.9, kStreamOverlap = 0.112;
+  constexpr double kCopyMicroseconds = 1.83, kStreamMicroseconds = 4.98;
   double staged = 0, streamed = 0;
   for (const Operand* operand : {&a, &b}) {
     if (!operand->staged) continue;

@@ -29,7 +29,7 @@ const Solver& solver_for(const Problem& problem) {
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  constexpr double kCopyMicroseconds = 2, kCopyShare = 4;  // the second, of the time that its bytes take
+  constexpr double kCopyMicroseconds = 1.71, kCopyShare = 7.68;  // the second, of the time that its bytes take
   const Problem& problem = request.problem;
   if (!request.device.is_hopper()) return "needs a Hopper GPU";
   if (problem.type() == DataType::kDouble) return "does not take double";
