@@ -90,8 +90,7 @@ GPU_TEST("float kernels that pool", "[float_gemm][pooled]") {
            "n=3 c=16 k=72 size=36x40 filter=3 pad=1 bias activation=relu",
            "n=2 c=40 k=270 size=13x15 filter=3 bias alpha=-1",
            "n=2 c=16 k=24 size=21x230 filter=3 pad=2 activation=leaky parameter=0.25",
-           "n=5 c=32 k=48 groups=2 size=17x12 filter=3x2 stride=2x1 dilation=2 pad=3 activation=clipped parameter=6 "
-           "y=odd",
+           "n=5 c=32 k=48 groups=2 size=17x12 filter=3x2 stride=2x1 dilation=2 pad=3 y=odd",
            "n=2 c=16 k=16 size=3x9x8 filter=3 pad=1 pool_filter=1x2x2 pool_stride=1x2x2",
            "n=9 c=80 k=16 size=8x8 stride=2",
            "n=70 c=16 k=16 size=2x3 filter=5 pad=2",

@@ -58,10 +58,10 @@ void add_pooled_routes(const Convolution& convolution, const std::string& prefix
   for (const convprimAlgorithmResult_t& result : convolution.kernels()) {
     const std::string name = result.kernel;
     const size_t slash = std::min(name.find('/'), name.size());
-    const std::string pooled = name.substr(0, slash) + "/pooled",
-                      variant = name.substr(std::min(slash + 1, name.size()));
+    const std::string variant = name.substr(std::min(slash + 1, name.size()));
     const std::string size = variant.substr(std::min(variant.find('_'), variant.size()));
-    for (const std::string& kernel : {pooled, pooled + "_" + variant, pooled + "_strip" + size}) {
+    for (const std::string& ending : {std::string(), "_" + variant, "_strip" + size}) {
+      const std::string kernel = name.substr(0, slash).append("/pooled").append(ending);
       Route route{result.algorithm, kernel};
       if (is_wanted(kernel, prefix) && tried.insert(kernel).second &&
           convolution.query(route) == CONVPRIM_STATUS_SUCCESS)

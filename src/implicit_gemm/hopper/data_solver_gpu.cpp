@@ -4,33 +4,14 @@
 
 #include "core/error.h"
 #include "core/phases.h"
-#include "implicit_gemm/hopper/data_kernel.h"
 #include "implicit_gemm/hopper/data_solver.h"
-#include "implicit_gemm/hopper/operand.h"
+#include "implicit_gemm/hopper/data_tiling.h"
 
 namespace convprim::hopper {
 namespace {
 
 constexpr int kMaxSlots = 30;   // of a ring, so that the barriers of both fit
 constexpr int kLeastSlots = 3;  // of a ring whose slots last one step: two are in use, and one is loading
-
-// A pass as a convolution of `input`, the same for all tiles.
-struct Convolution {
-  bool backward;
-  Tensor input, filter, output;
-  int input_alignment, filter_alignment, output_alignment;
-  int64_t groups, group_channels, group_filters;
-  Walk walks[kSpatialRank];
-  Sweep sweeps[kSpatialRank];
-  int64_t sizes[kSpatialRank];  // the outputs of the largest phase
-  int phases = 1;
-  int64_t taps;          // of all phases together
-  double met = 1;        // the share of taps along D and H that meet the input
-  bool strided = false;  // in its output
-  Im2col im2col;
-  bool pools = false;
-  Tensor pooled;  // the maxima of the output's 2x2 windows, if so
-};
 
 void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t tap_stride) {
   Walk& walk = convolution.walks[i];
@@ -90,21 +71,6 @@ Convolution describe(const Request& request) {
   if (request.pooling != nullptr) convolution.pools = true, convolution.pooled = request.pooling->pooled;
   return convolution;
 }
-
-// What distinguishes one plan of a convolution from another.
-struct Tiling {
-  int size;
-  TileShape shape;
-  int plane_vector;  // 0 unless the kernel reads a channels-first input itself
-  PixelTiles tiles;
-  int64_t filter_tiles, items;
-  int blocks;
-  int patch_width, patch_height;
-  int patch_bytes, patch_slots, filter_slots, staging_bytes;
-  bool resident, trims;
-  Operand input, filter;
-  size_t workspace;
-};
 
 // Shares shared memory between the two rings. False if they do not fit.
 bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
@@ -193,113 +159,6 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
   if (!fit_rings(tiling, convolution, device)) return false;
   tiling.trims = !tiling.resident && convolution.met < 1;
   return true;
-}
-
-// The copy engine writes whole 16-byte units, even past the last channel.
-bool can_store_by_map(const Convolution& convolution, TileShape shape) {
-  return !convolution.strided && !convolution.pools && shape != TileShape::kBand &&
-         suits_copy_engine(convolution.output, convolution.output_alignment) &&
-         convolution.group_filters % kChannelAlignment == 0 &&
-         (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
-         (shape != TileShape::kRun || has_flat_batch(convolution.output));
-}
-
-bool can_store_pairs(const Tiling& tiling, const Convolution& convolution) {
-  const Walk& walk = convolution.walks[2];
-  const Tensor& dx = convolution.output;
-  const int64_t bits = convolution.output_alignment / 2 | dx.dims[kW] | dx.strides[kN] | dx.strides[kC] |
-                       dx.strides[kD] | dx.strides[kH];
-  return walk.output_stride == 2 && walk.phases.value == 2 && dx.strides[kW] == 1 && bits % 2 == 0 &&
-         tiling.plane_vector == 0 && can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
-}
-
-Destination destination_of(const Convolution& convolution, TileShape shape) {
-  const Tensor& output = convolution.output;
-  Destination destination{nullptr, output.type, int(output.strides[kC]),
-                          output.nearest_layout() == Layout::kChannelsLast};
-  if (destination.along_rows) {
-    const bool whole = convolution.group_filters % kChannelAlignment == 0;
-    if (whole && has_channel_vectors(output, convolution.output_alignment, kChannelAlignment))
-      destination.vector = kChannelAlignment;
-  } else if (!convolution.strided) {
-    destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
-  }
-  return destination;
-}
-
-// The cycles in which a consumer stores 64 by 64 sums.
-double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByMap = 105, kMaxima = 200, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
-  constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
-  if (convolution.pools) return kMaxima;
-  if (can_store_by_map(convolution, tiling.shape)) return kByMap;
-  if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
-  const double cycles = can_store_pairs(tiling, convolution) ? kPairs
-                        : convolution.strided                ? kStrided
-                        : destination.vector == 8            ? kPixelOctets
-                        : destination.vector == 4            ? kPixelQuads
-                                                             : kPixels;
-  return tiling.shape == TileShape::kStrip ? kStripShare * cycles : cycles;
-}
-
-// The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
-double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
-  // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 35.2, kOctetBytesPerCycle = 16.7, kQuadBytesPerCycle = 20.4,
-                   kFilterBytesPerCycle = 50.2;
-  // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedFilter = 1.36, kRaggedPatch = 0.543, kUnalignedRows = 0.0351, kSplitSectors = 0.921;
-  constexpr double kStepCycles = 62.3, kPatchCycles = 134, kTileCycles = 1550, kLeastStepCycles = 303,
-                   kStoreShare = 0.201, kTailShare = 0.162;
-  // Few slots hold patches with a halo, which may not hide a load's latency.
-  constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.201;
-  // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35;
-  constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.0511;
-  const TileSize size = kDataTiles[tiling.size];
-  const int64_t channels = convolution.group_channels;
-  const double channel_blocks = double(ceil_div(channels, kBlock));
-  const double waves = double(ceil_div(tiling.items, tiling.blocks));
-  const double met = !tiling.trims ? 1 : waves > 2 ? 1 - kTrimmedShare * (1 - convolution.met) : 1;
-  const double steps = double(convolution.taps) * channel_blocks * met;
-  const double patches = tiling.shape == TileShape::kRun
-                             ? steps
-                             : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
-  auto raggedness = [](int64_t count) { return count % kBlock == 0 ? 0 : 1 / double(ceil_div(count, kBlock)); };
-  auto slowness = [&](const Tensor& tensor, double ragged) {
-    return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
-           (round_up(tensor.dims[kC], kChannelAlignment) % (kBlock / 4) == 0 ? 0 : kSplitSectors);
-  };
-  const double patch_rate = tiling.plane_vector == 8   ? kOctetBytesPerCycle
-                            : tiling.plane_vector == 4 ? kQuadBytesPerCycle
-                                                       : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
-  const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
-  const double load = patches * tiling.patch_bytes / patch_rate +
-                      steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
-  const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
-  const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
-  const bool halo = tiling.shape != TileShape::kRun;
-  const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
-  const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases;
-
-  const Destination destination = destination_of(convolution, tiling.shape);
-  const double store = chunk_cycles(tiling, convolution, destination) * size.pixels / kBlock * size.filters / kBlock;
-  // Each consumer multiplies and stores in turn, and only one multiplies at a time.
-  const double stores = store * convolution.phases, tiles = waves * convolution.phases;
-  const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
-                        store * (kTailShare + kStoreShare * (tiles - 1));
-  const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
-  const double write_cost = destination.along_rows                                         ? kWriteCost
-                            : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
-                            : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
-                                                                                           : kWriteCost;
-  const double traffic =
-      kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) + write_cost * double(written.bytes());
-  const double compute = cycles / (kCycleScale * device.cycles_per_us);
-  return kStartMicroseconds + (halo ? kHaloMicroseconds : 0) +
-         with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
-                      kDataStreamWarps);
 }
 
 // All but what depends on the pointers.

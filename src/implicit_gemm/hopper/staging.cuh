@@ -137,7 +137,7 @@ struct Staging {
         auto* const far = reinterpret_cast<Word*>(tensor + int(base + (kTransposed ? start : line * stride)));
         auto* const near = reinterpret_cast<Word*>(lines + line * kRowBytes + (swizzled ^ line % 8 * 16));
         if constexpr (kMove == Move::kPrefetchResidual) {
-          if (step < kLines && exists) asm volatile("prefetch.global.L2 [%0];" ::"l"(far));
+          if (step < kLines && exists) prefetch_to_l2(far);
         } else if constexpr (!kStores && kVector > 1) {
           if (step < kLines) copy_async<sizeof(Word)>(shared_address(near), far, exists);
         } else if (step < kLines) {

@@ -178,7 +178,7 @@ DEVICE void prefetch_box(const Box& box, int tile, const void* tensor) {
   for_each_walk(box, tile, tensor, 0, [&](Walk walk) {
     walk.end = min(walk.end, int(walk.size));
 #pragma unroll 1
-    for (; walk.has_steps(1); walk.advance()) asm volatile("prefetch.global.L2 [%0];" ::"l"(walk.in_global<char>()));
+    for (; walk.has_steps(1); walk.advance()) prefetch_to_l2(walk.in_global<char>());
   });
 }
 

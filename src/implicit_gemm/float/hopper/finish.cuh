@@ -1,5 +1,6 @@
 // The epilogue, applied to a warpgroup's sums where they lie. A smooth activation is left to the store.
 #pragma once
+#include "gpu/ampere/async_copy.cuh"
 #include "gpu/ampere/ramp.cuh"
 #include "implicit_gemm/float/hopper/products.cuh"
 
@@ -34,7 +35,7 @@ DEVICE void prefetch_residual(const float* residual, const StoreLayout& layout, 
     const int end = own.exists ? target.columns : 0;
 #pragma unroll 1
     for (int column = down ? thread / 8 : thread % 2 * kSectorFloats; column < end; column += 2 * kSectorFloats)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + (own.offset + column * layout.column_stride)));
+      prefetch_to_l2(residual + (own.offset + column * layout.column_stride));
   }
 }
 

@@ -109,7 +109,7 @@ struct PieceStore {
   // Into L2, while the sums are made.
   DEVICE void prefetch_residual(PieceSums& sums, const void* residual) const {
     for_each_run(sums, [&](bool present, int offset, auto...) {
-      if (present) asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(residual) + offset));
+      if (present) prefetch_to_l2(static_cast<const T*>(residual) + offset);
     });
   }
 

@@ -1,0 +1,78 @@
+// A plan for the forward or backward-data pass, and how it stores.
+#pragma once
+#include <algorithm>
+
+#include "implicit_gemm/hopper/data_kernel.h"
+#include "implicit_gemm/hopper/operand.h"
+
+namespace convprim::hopper {
+
+// A pass as a convolution of `input`, the same for all tiles.
+struct Convolution {
+  bool backward;
+  Tensor input, filter, output;
+  int input_alignment, filter_alignment, output_alignment;
+  int64_t groups, group_channels, group_filters;
+  Walk walks[kSpatialRank];
+  Sweep sweeps[kSpatialRank];
+  int64_t sizes[kSpatialRank];  // the outputs of the largest phase
+  int phases = 1;
+  int64_t taps;          // of all phases together
+  double met = 1;        // the share of taps along D and H that meet the input
+  bool strided = false;  // in its output
+  Im2col im2col;
+  bool pools = false;
+  Tensor pooled;  // the maxima of the output's 2x2 windows, if so
+};
+
+// What distinguishes one plan of a convolution from another.
+struct Tiling {
+  int size;
+  TileShape shape;
+  int plane_vector;  // 0 unless the kernel reads a channels-first input itself
+  PixelTiles tiles;
+  int64_t filter_tiles, items;
+  int blocks;
+  int patch_width, patch_height;
+  int patch_bytes, patch_slots, filter_slots, staging_bytes;
+  bool resident, trims;
+  Operand input, filter;
+  size_t workspace;
+};
+
+// The copy engine writes whole 16-byte units, even past the last channel.
+inline bool can_store_by_map(const Convolution& convolution, TileShape shape) {
+  return !convolution.strided && !convolution.pools && shape != TileShape::kBand &&
+         suits_copy_engine(convolution.output, convolution.output_alignment) &&
+         convolution.group_filters % kChannelAlignment == 0 &&
+         (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
+         (shape != TileShape::kRun || has_flat_batch(convolution.output));
+}
+
+inline bool can_store_pairs(const Tiling& tiling, const Convolution& convolution) {
+  const Walk& walk = convolution.walks[2];
+  const Tensor& dx = convolution.output;
+  const int64_t bits = convolution.output_alignment / 2 | dx.dims[kW] | dx.strides[kN] | dx.strides[kC] |
+                       dx.strides[kD] | dx.strides[kH];
+  return walk.output_stride == 2 && walk.phases.value == 2 && dx.strides[kW] == 1 && bits % 2 == 0 &&
+         tiling.plane_vector == 0 && can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
+}
+
+inline Destination destination_of(const Convolution& convolution, TileShape shape) {
+  const Tensor& output = convolution.output;
+  Destination destination{nullptr, output.type, int(output.strides[kC]),
+                          output.nearest_layout() == Layout::kChannelsLast};
+  if (destination.along_rows) {
+    const bool whole = convolution.group_filters % kChannelAlignment == 0;
+    if (whole && has_channel_vectors(output, convolution.output_alignment, kChannelAlignment))
+      destination.vector = kChannelAlignment;
+  } else if (!convolution.strided) {
+    destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
+  }
+  return destination;
+}
+
+// In microseconds.
+double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device);
+
+}  // namespace convprim::hopper
