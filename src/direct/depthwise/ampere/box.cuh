@@ -174,14 +174,6 @@ DEVICE void load_box(const Box& box, int tile, const void* tensor, int stage) {
   });
 }
 
-DEVICE void prefetch_box(const Box& box, int tile, const void* tensor) {
-  for_each_walk(box, tile, tensor, 0, [&](Walk walk) {
-    walk.end = min(walk.end, int(walk.size));
-#pragma unroll 1
-    for (; walk.has_steps(1); walk.advance()) prefetch_to_l2(walk.in_global<char>());
-  });
-}
-
 template <int kSteps, class Chunk>
 DEVICE void store_steps(Walk& walk) {
 #pragma unroll 1

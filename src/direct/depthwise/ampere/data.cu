@@ -291,7 +291,6 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
     if (tile >= 0) job.corner_below > 0 ? store_maxima<T>(job, tile, out) : store_box<T>(job.boxes[1], tile, out);
     if (epilogue.residual != nullptr && tile + 1 < block.tiles)
       load_box<T, 1>(job.boxes[1], tile + 1, epilogue.residual, 0);
-    if (epilogue.residual != nullptr && tile + 2 < block.tiles) prefetch_box(job.boxes[1], tile + 2, epilogue.residual);
   };
   stream_tiles(job, block, Core::kGroup, epilogue.residual != nullptr, load, list_weights, compute, store);
 }

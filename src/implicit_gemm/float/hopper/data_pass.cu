@@ -37,6 +37,10 @@ struct Memory {
         filters(zeros + (1 + g.patch_slots * g.patch_segments) * kSegmentBytes),
         filter_ring{shared_address(shared), g.filter_slots},
         patch_ring{shared_address(shared) + 16 * kMostSlots, g.patch_slots} {}
+
+  // Alternate laps have their own commands. Otherwise racecheck now and then faults a write that directly follows the
+  // wait for the slot.
+  DEVICE Command& command(const Ring& ring) const { return commands[2 * ring.slot + ring.phase]; }
 };
 
 template <class C, class Function>
@@ -110,7 +114,7 @@ DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C>
         patches.next();
       }
       ring.wait_empty();
-      memory.commands[ring.slot] = {uint32_t(offset + shift) * 4, bits};
+      memory.command(ring) = {uint32_t(offset + shift) * 4, bits};
       barrier_expect_bytes(ring.full(ring.slot), kBytes);
       bulk_load(memory.filters + ring.slot * kBytes,
                 packed + size_t((first_chunk + chunk) * g.filter_taps + tap) * kBytes, kBytes, ring.full(ring.slot));
@@ -184,7 +188,7 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
 
     typename C::Sums sums;
     reduce<C>(sums, memory.filter_ring, tile.stages(), [&](int slot) {
-      const Command command = memory.commands[slot];
+      const Command command = memory.command(memory.filter_ring);
       DataStage<C> stage{shared_operand<Memory<C>::kFilterRowBytes>(memory.filters + slot * Memory<C>::kStageBytes),
                          memory.zeros,
                          {},
