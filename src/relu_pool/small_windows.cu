@@ -248,15 +248,28 @@ __global__ void __launch_bounds__(kThreads)
   write_column(job, Column<S, T>(y, job.y, strip.q), strip.p, job.rows.output, results);
 }
 
+// A lane has two neighbouring columns, so a store of either would write half of each sector, which L2 is slow to take.
+// After this, values[j] of lane l is column l % 2 of lane 16 j + l / 2.
+template <int kRows, int kLanes>
+DEVICE void deal_columns(float (&values)[2][kRows][kLanes]) {
+  const int lane = int(threadIdx.x % 32), odd = lane % 2;
+#pragma unroll
+  for (int i = 0; i < kRows * kLanes; ++i) {
+    float &left = values[0][i / kLanes][i % kLanes], &right = values[1][i / kLanes][i % kLanes];
+    const float first = __shfl_sync(~0U, lane < 16 ? left : right, 16 * odd + lane / 2);
+    const float second = __shfl_sync(~0U, lane < 16 ? right : left, 16 * (1 - odd) + lane / 2);
+    left = odd != 0 ? second : first, right = odd != 0 ? first : second;
+  }
+}
+
 template <class S, bool kIndices, class T = typename S::T>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Job job, const T* dy, const T* x, const int32_t* indices, T* dx) {
   constexpr int kDown = S::kReachBack + S::kRun, kAcross = S::kReachBack + 1, kTaps = S::kWindow * S::kWindow;
   follow_previous_kernel();
   const int index = int(blockIdx.x * kThreads + threadIdx.x);
-  if (index >= job.threads) return;
-  const Strip<S> strip(job, index);
-  dy = strip.plane(dy, job.y), indices = strip.plane(indices, job.y), dx = strip.plane(dx, job.dx);
+  const Strip<S> strip(job, min(index, job.threads - 1));
+  dy = strip.plane(dy, job.y), indices = strip.plane(indices, job.y);
   const int p = strip.p - S::kReachBack, q = strip.q - S::kReachBack;
 
   Pack<T, S::kLanes> gradients[kDown][kAcross];
@@ -292,11 +305,25 @@ __global__ void __launch_bounds__(kThreads)
         sums[j][i][lane] += share;
     }
   }
-  const int top = strip.p * S::kStride - job.rows.pad, left = strip.q * S::kStride - job.columns.pad;
+  auto write = [&](const Strip<S>& owner, int column, auto& values) {
+    const int top = owner.p * S::kStride - job.rows.pad, w = owner.q * S::kStride - job.columns.pad + column;
+    if (job.columns.has_input(w))
+      write_column(job, Column<S, T>(owner.plane(dx, job.dx), job.dx, w), top, job.rows.input, values);
+  };
+  if constexpr (S::kStride == 2 && S::kLanes < 4) {
+    if (!job.channels_last) {
+      deal_columns(sums);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int owner = index - index % 32 + 16 * j + index % 32 / 2;
+        if (owner < job.threads) write(Strip<S>(job, owner), index % 2, sums[j]);
+      }
+      return;
+    }
+  }
 #pragma unroll
   for (int j = 0; j < S::kStride; ++j)
-    if (job.columns.has_input(left + j))
-      write_column(job, Column<S, T>(dx, job.dx, left + j), top, job.rows.input, sums[j]);
+    if (index < job.threads) write(strip, j, sums[j]);
 }
 
 // Leaves room for strides in bytes, and for padding.
