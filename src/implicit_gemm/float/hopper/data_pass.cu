@@ -38,8 +38,7 @@ struct Memory {
         filter_ring{shared_address(shared), g.filter_slots},
         patch_ring{shared_address(shared) + 16 * kMostSlots, g.patch_slots} {}
 
-  // Alternate laps have their own commands. Otherwise racecheck now and then faults a write that directly follows the
-  // wait for the slot.
+  // Alternate laps have their own commands, so that one can be written before its slot is free.
   DEVICE Command& command(const Ring& ring) const { return commands[2 * ring.slot + ring.phase]; }
 };
 
@@ -101,10 +100,18 @@ DEVICE void load_patches(const DataGeometry& g, const CUtensorMap& input, Memory
   });
 }
 
+// A stage's command is written before the stage ahead of it is started. With less distance, racecheck now and then
+// misses the barrier between that write and its reads.
 template <class C>
 DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C> memory) {
   constexpr int kBytes = Memory<C>::kStageBytes;
-  Ring ring = memory.filter_ring, patches = memory.patch_ring;
+  Ring ring = memory.filter_ring, commands = ring, patches = memory.patch_ring;
+  int waiting = -1;  // the stage of the packed filter whose command was the last
+  auto start_waiting = [&] {
+    if (waiting < 0) return;
+    bulk_load(memory.filters + ring.slot * kBytes, packed + size_t(waiting) * kBytes, kBytes, ring.acquire(kBytes));
+    ring.next();
+  };
   for_each_tile<C>(g, [&](const DataTile& tile) {
     const int first_chunk = (tile.group * g.column_tiles.value + tile.column_tile) * g.chunks;
     int shift = 0;  // from a position of the input to its place in the ring
@@ -113,14 +120,13 @@ DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C>
         shift = (1 + patches.slot * g.patch_segments - first_segment(tile, offset)) * kSegment;
         patches.next();
       }
-      ring.wait_empty();
-      memory.command(ring) = {uint32_t(offset + shift) * 4, bits};
-      barrier_expect_bytes(ring.full(ring.slot), kBytes);
-      bulk_load(memory.filters + ring.slot * kBytes,
-                packed + size_t((first_chunk + chunk) * g.filter_taps + tap) * kBytes, kBytes, ring.full(ring.slot));
-      ring.next();
+      memory.command(commands) = {uint32_t(offset + shift) * 4, bits};
+      commands.next();
+      start_waiting();
+      waiting = (first_chunk + chunk) * g.filter_taps + tap;
     });
   });
+  start_waiting();
 }
 
 // A lane takes channels 2 t and 2 t + 1 of each step, t being its place in its quad. The swizzle then sends the quad to
