@@ -226,9 +226,10 @@ DEVICE_TEST("a sum of 400000 positive terms does not drift", "[hard][numbers]") 
 }
 
 DEVICE_TEST("the errors of an image that both operands repeat stay within bounds", "[hard][numbers]") {
-  check(device,
-        "pass=filter n=31 c=18 k=42 groups=3 size=40 stride=4 dilation=3 after=0 x=broadcast,gap8,shift1 "
-        "w=nhwc,shift2 y=broadcast,gap8 beta=-0.5 seed=953");
+  const Case c =
+      "pass=filter n=31 c=18 k=42 groups=3 size=40 stride=4 dilation=3 after=0 x=broadcast,gap8,shift1 "
+      "w=nhwc,shift2 y=broadcast,gap8 beta=-0.5 seed=953";
+  CHECK(check(device, c).count() > 0);
 }
 
 DEVICE_TEST("a long reduction keeps its precision", "[hard][numbers]") {

@@ -43,12 +43,6 @@ struct FusedPooling {
     for (int i = 1; i < kSpatialRank; ++i) problem.axes[i].output = 2 * pooled.dims[kD + i];
     return problem;
   }
-  // For a kernel that takes the maxima of squares, with no residual and 32-bit offsets.
-  Refusal refuse_unless_plain() const {
-    if (!pooling.is_max_of_squares() || !keeps_order)
-      return "fuses only 2x2 max pooling, with no residual and no activation but a ReLU";
-    return pooled.span() > INT32_MAX ? "needs 32-bit offsets" : nullptr;
-  }
 };
 
 struct Request {
@@ -62,6 +56,15 @@ struct Request {
   // problems, where it matters most.
   double microseconds_to_beat = INFINITY;
 };
+
+// For a kernel that fuses only the maxima of squares, with no residual and 32-bit offsets.
+inline Refusal refuse_other_pooling(const Request& request) {
+  const FusedPooling* fused = request.pooling;
+  if (fused == nullptr) return nullptr;
+  if (!fused->pooling.is_max_of_squares() || !fused->keeps_order)
+    return "fuses only 2x2 max pooling, with no residual and no activation but a ReLU";
+  return fused->pooled.span() > INT32_MAX ? "needs 32-bit offsets" : nullptr;
+}
 
 struct Buffers {
   void *x = nullptr, *w = nullptr, *y = nullptr;  // the pass writes one of them

@@ -90,8 +90,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (problem.type() == DataType::kDouble) return "needs float or 16-bit data";
   if (request.device.capability < 80) return "needs compute capability 8.0";
   if (problem.math == Math::kStrict) return "multiplies by padding, which STRICT does not allow";
-  if (const Refusal refusal = request.pooling != nullptr ? request.pooling->refuse_unless_plain() : nullptr)
-    return refusal;
+  if (const Refusal refusal = refuse_other_pooling(request)) return refusal;
   if (problem.type() == DataType::kFloat) {
     const Refusal refusal = offer(request, Core::kScalar, 7, "scalar7", plans);
     if (refusal == nullptr) offer(request, Core::kScalar, 14, "scalar14", plans);

@@ -66,12 +66,6 @@ DEVICE uint32_t pack_pair(float low, float high) {
   return word;
 }
 
-// The bits of a float, rounded to the nearest TF32 value.
-DEVICE uint32_t round_to_tf32(uint32_t word) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
-  return word;
-}
-
 // The tensor cores cut a float to TF32. Growing it by half a step of TF32, on average, makes that round without bias,
 // in one instruction that keeps TF32 values, NaN and the largest floats as they are.
 DEVICE float nudge_for_tf32(float x) { return __fmul_rz(x, 1 + 0x1.7p-12F); }

@@ -1,4 +1,4 @@
-// A piecewise linear activation as a slope and two bounds, which takes four instructions and no registers.
+// Maxima and piecewise linear activations that keep NaN.
 #pragma once
 #include "core/activation.h"
 #include "core/data_type.h"
@@ -20,6 +20,7 @@ DEVICE Bfloat16 larger(Bfloat16 a, Bfloat16 b) {
   return a;
 }
 
+// An activation as a slope and two bounds, which takes four instructions and no registers.
 class Ramp {
  public:
   DEVICE explicit Ramp(const Activation<float>& activation)

@@ -13,7 +13,7 @@ constexpr double kStoreCycles = 0.0558, kScatterCycles = 0.0832, kBlockCycles = 
                  kSendCycles = 0.224;
 // A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
 constexpr double kPhaseCopyCycles = 0.0341, kPhaseScatterCycles = 0.251;
-constexpr double kStrideCycles = 0.00308, kRaggedCycles = 0.00369;
+constexpr double kStrideCycles = 0.00308, kRaggedCycles = 0.00369;  // see wasted_cycles
 // A block that is alone also waits:
 constexpr double kStepLatency = 511, kPlainCopyLatency = 361, kBlockLatency = 408, kClusterLatency = 137;
 constexpr double kRankLatency = 16.9, kAloneShare = 0.68, kPlainLineLatency = 24.5, kStoreLatency = 0.45;

@@ -6,6 +6,7 @@
 #include "core/phases.h"
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/float/data_pass.h"
+#include "implicit_gemm/keep_better.h"
 
 namespace convprim::float_gemm {
 namespace {
@@ -297,8 +298,7 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   if (problem.pass == Pass::kBackwardFilter) return "has no backward-filter pass";
   if (const Refusal refusal = refuse_float_gemm(request)) return refusal;
-  if (const Refusal refusal = request.pooling != nullptr ? request.pooling->refuse_unless_plain() : nullptr)
-    return refusal;
+  if (const Refusal refusal = refuse_other_pooling(request)) return refusal;
   for (const Axis& axis : problem.axes)
     if (problem.pass == Pass::kBackwardData && phase_count(axis) > kMostPhases) return "needs strides of at most 4";
   const Forward forward = as_forward(request);

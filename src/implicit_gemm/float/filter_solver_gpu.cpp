@@ -5,6 +5,7 @@
 
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/float/filter_pass.h"
+#include "implicit_gemm/keep_better.h"
 
 namespace convprim::float_gemm {
 namespace {

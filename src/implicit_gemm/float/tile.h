@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <optional>
 
 #include "core/error.h"
 #include "core/solver.h"
@@ -78,17 +77,6 @@ struct TileShape {
 // The lines that a run of floats touches, on average, if such runs start at multiples of `granule` floats.
 inline double lines_of(int64_t floats, int64_t granule) {
   return 1 + double(floats - std::gcd(granule, kRowFloats)) / kRowFloats;
-}
-
-// Of the ways to run one tile shape, keeps the fastest within the limit, or else the smallest. The shape runs in any
-// workspace that one of them runs in.
-template <class Candidate>
-void keep_better(std::optional<Candidate>& best, const Candidate& other, size_t limit) {
-  if (std::isinf(other.microseconds)) return;
-  auto rank = [limit](const Candidate& c) { return std::pair(c.workspace > limit ? c.workspace : 0, c.microseconds); };
-  const size_t least = std::min(other.least_workspace, best ? best->least_workspace : kNoLimit);
-  if (!best || rank(other) < rank(*best)) best = other;
-  best->least_workspace = least;
 }
 
 // What both solvers ask of a problem.

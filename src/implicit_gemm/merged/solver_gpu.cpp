@@ -4,6 +4,7 @@
 #include <string_view>
 #include <utility>
 
+#include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/merged/diagonal.h"
 
 namespace convprim::merged {
@@ -51,25 +52,20 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   inner.microseconds_to_beat = request.microseconds_to_beat - copy;
   std::vector<Plan> offered;
   const Refusal refusal = solver_for(problem).plan(inner, offered);
-  if (offered.empty()) return refusal;
+  std::optional<Plan> best;
+  for (Plan& plan : offered) keep_better(best, std::move(plan), inner.workspace_limit);
+  if (!best) return refusal;
 
-  auto rank = [&](const Plan& plan) {
-    return std::pair(plan.workspace > inner.workspace_limit ? plan.workspace : 0, plan.microseconds);
-  };
-  Plan& best = *std::min_element(offered.begin(), offered.end(),
-                                 [&](const Plan& a, const Plan& b) { return rank(a) < rank(b); });
-  size_t least = kNoLimit;
-  for (const Plan& plan : offered) least = std::min(least, plan.least_workspace);
   const Diagonal diagonal{problem.w, wide.w, Divisor(problem.group_filters()), Divisor(count)};
-  auto run = [diagonal, head, reduces, multiply = std::move(best.run)](const Buffers& buffers, Context& context) {
+  auto run = [diagonal, head, reduces, multiply = std::move(best->run)](const Buffers& buffers, Context& context) {
     const Buffers step{buffers.x, buffers.workspace, buffers.y, buffers.workspace + head,
                        reduces ? Epilogue<double>{} : buffers.epilogue};
     if (!reduces) widen(context, diagonal, buffers.w, step.w);
     multiply(step, context);
     if (reduces) narrow(context, diagonal, step.w, buffers.w, buffers.epilogue.as<float>());
   };
-  plans.push_back({request.pooling != nullptr ? "pooled" : "", best.microseconds + copy, head + best.workspace,
-                   head + least, std::move(run)});
+  plans.push_back({request.pooling != nullptr ? "pooled" : "", best->microseconds + copy, head + best->workspace,
+                   head + best->least_workspace, std::move(run)});
   return nullptr;
 }
 

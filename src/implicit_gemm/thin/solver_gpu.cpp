@@ -26,7 +26,7 @@ Refusal refusal(const Request& request) {
     if (axis.reach() > kMostReach || axis.stride > kMaxPhases) return "needs a shorter window and stride";
     if (axis.input + axis.pad + axis.output * axis.stride > kMostLength) return "needs 32-bit offsets";
   }
-  return request.pooling != nullptr ? request.pooling->refuse_unless_plain() : nullptr;
+  return refuse_other_pooling(request);
 }
 
 template <class Shape>

@@ -100,8 +100,8 @@ DEVICE void load_patches(const DataGeometry& g, const CUtensorMap& input, Memory
   });
 }
 
-// A stage's command is written before the stage ahead of it is started. With less distance, racecheck now and then
-// misses the barrier between that write and its reads.
+// A stage's command is written before the stage ahead of it is started, so two barriers lie between the write and its
+// reads. One orders them, but with one racecheck reports some of them as hazards, for a reason that is not known.
 template <class C>
 DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C> memory) {
   constexpr int kBytes = Memory<C>::kStageBytes;

@@ -27,9 +27,8 @@ struct Tf32 : SixteenBit<float> {
   }
 };
 
-// Float accuracy from two products. If a' is a less its rounding to TF32, a b is nearly the TF32 product plus a' b + a
-// b'. Those two terms are 2^-11 of the whole, so bfloat16 serves, and they are neighbours in one instruction's
-// reduction.
+// Float accuracy from two products. With a' for a less its rounding to TF32, a b = the TF32 product + a' b + a b',
+// nearly. The last two are 2^-11 of the whole, so bfloat16 serves, and are neighbours in one instruction's reduction.
 struct SplitFloat {
   using Element = float;
   template <int kWords>
