@@ -77,6 +77,7 @@ DEVICE_TEST("hard geometry", "[hard]") {
   for (const char* channels : {"c=16 k=16", "c=3 k=32", "c=16 k=16 groups=16", "c=32 k=32 groups=4"}) {
     check_forms(device, std::string(channels) + " n=2 size=6x8 filter=3 pad=5");
     check_forms(device, std::string(channels) + " n=2 size=21x24 filter=2 stride=5");
+    check_forms(device, std::string(channels) + " n=2 size=8x1 filter=1 stride=2 pad=1");  // no tap meets the input
   }
 }
 
@@ -93,6 +94,12 @@ DEVICE_TEST("hard geometry of far taps", "[hard]") {
   check_forms(device, channels + "size=8x8 filter=3 pad=200x1");
   check_forms(device, channels + "size=3x256 filter=3 pad=1x200 dilation=1x200");
   check_forms(device, channels + "size=256x8 filter=3 pad=200x1 dilation=200x1");
+}
+
+// FFT would work through every position that such a stride or dilation skips.
+DEVICE_TEST("hard geometry of steps far beyond the image", "[hard]") {
+  for (const char* steps : {"stride=268435458x1 after=268435462x0", "dilation=536870911x1 after=1073741821x0"})
+    check_forms(device, std::string("n=2 c=16 k=16 size=3x8 filter=3 ") + steps);
 }
 
 DEVICE_TEST("an empty batch leaves beta times dw", "[hard]") {

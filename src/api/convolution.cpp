@@ -39,6 +39,14 @@ void require_offsets_fit(const Problem& problem) {
   }
 }
 
+// Backward-data searches for the taps of each phase of a stride, in as many steps as the smaller of the two numbers.
+void require_short_phase_search(const Problem& problem) {
+  constexpr int64_t kMostSteps = 1 << 16;
+  for (const Axis& axis : problem.axes)
+    require(std::min(axis.stride, axis.taps) <= kMostSteps, "conv has a stride of ", axis.stride, " where w has ",
+            axis.taps, " taps, but backward-data needs one of them to be at most ", kMostSteps);
+}
+
 }  // namespace
 
 Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
@@ -56,6 +64,7 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
   problem.pass = pass, problem.math = conv->math, problem.groups = conv->groups;
   problem.x = x->tensor, problem.w = w->tensor, problem.y = y->tensor;
   require_offsets_fit(problem);
+  if (pass == Pass::kBackwardData) require_short_phase_search(problem);
   if (conv->flipped) {
     for (int dim = kD; dim <= kW; ++dim) problem.w.strides[dim] *= -1;
     const int64_t bits = first_tap_offset(problem.w) | kVectorBytes;

@@ -33,9 +33,9 @@ struct Problem {
   // The direct method's operations, two to a multiply-add, and the bytes that any method must move.
   double operations() const { return 2.0 * double(y.elements()) * double(group_channels()) * double(taps()); }
   double bytes() const { return double(x.bytes()) + double(w.bytes()) + double(y.bytes()); }
-  // Whether every offset, element count and padded position stays below 2^31.
+  // Whether every offset, element count and padded position stays below 2^31, even when rounded up to whole tiles.
   bool fits_32_bits() const {
-    constexpr int64_t kLimit = int64_t(1) << 31;
+    constexpr int64_t kOverhang = 1 << 24, kLimit = (int64_t(1) << 31) - kOverhang;
     for (const Tensor* tensor : {&x, &w, &y})
       if (tensor->span() >= kLimit || tensor->elements() >= kLimit) return false;
     for (const Axis& axis : axes)

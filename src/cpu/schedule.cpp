@@ -128,7 +128,7 @@ void choose_cuts(Schedule& schedule) {
     const auto before = double(std::max<int64_t>(axis.pad, 0)), reach = double(axis.reach() - 1);
     const double after = std::max(0.0, double(axis.position(axis.output - 1, axis.taps - 1) - axis.input + 1));
     const double overhang = std::min(before, reach) + std::min(after, reach),
-                 step = double(axis.stride * axis.dilation);
+                 step = double(axis.stride) * double(axis.dilation);
     auto lost = [&](double padding) { return std::min(padding, reach) * (padding + 1) / (2 * step); };
     const double pairs = double(axis.output) * double(axis.taps), outputs = double(cut.outputs());
     const double live = std::max(pairs - lost(before) - lost(after), std::min(pairs, double(axis.input)) / 2);

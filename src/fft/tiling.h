@@ -71,7 +71,8 @@ struct Tiling {
 std::vector<int> smooth_lengths(std::initializer_list<int> factors, int most);
 
 // Tilings from small tiles to large, whose lengths come from the sorted lists and whose points stay within the limit.
-// There is none if the filter is too large for that, or if an index of the product would pass 2^31.
+// There is none if the filter is too large for that, if an index of the product would pass 2^31, or if nearly all of
+// the results would lie outside the tensor.
 std::vector<Tiling> tilings(const Lowering& lowering, const std::vector<int>& fold_lengths,
                             const std::vector<int>& other_lengths, int most_points);
 

@@ -48,8 +48,8 @@ int64_t piece_length(int64_t plane, int64_t longest) {
 // Whether the windows tile x exactly, so that Dm is x in another order.
 bool has_patches(const Problem& problem) {
   return std::all_of(problem.axes, problem.axes + kSpatialRank, [](const Axis& axis) {
-    return axis.pad == 0 && axis.dilation == 1 && axis.input == axis.output * axis.taps &&
-           (axis.output == 1 || axis.stride == axis.taps);
+    return axis.pad == 0 && axis.dilation == 1 && (axis.output == 1 || axis.stride == axis.taps) &&
+           axis.input == axis.output * axis.taps;
   });
 }
 

@@ -302,6 +302,7 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
   for (const Axis& axis : problem.axes)
     if (problem.pass == Pass::kBackwardData && phase_count(axis) > kMostPhases) return "needs strides of at most 4";
   const Forward forward = as_forward(request);
+  if (forward.mean_taps == 0) return "needs a tap that meets the input";
   if (forward.apart.elements > std::numeric_limits<int>::max()) return "needs 32-bit offsets";
   if (forward.axes[0].taps + forward.axes[1].taps + forward.axes[2].taps > kMostDataTaps)
     return "needs filter sides that add up to at most 30";

@@ -55,6 +55,7 @@ struct GatherShape {
   int slabs() const { return ceil_div(strips(), slab_strips); }
   int patch_units() const { return ceil_div(slab_strips, bundle_strips) * chunk_units; }
   int chunk_steps() const { return ceil_div(view.jumps() * chunk_units, kStepUnits); }
+  int64_t filter_bytes() const { return int64_t(strips()) * chunks * chunk_steps() * strip_tiles * kFragmentBytes; }
   int table_bytes() const { return row_tiles() * kWarpRows * int(sizeof(RowEntry)); }
   // A block whose warps have one piece each stages its output where the patch was.
   int stage_start() const { return table_bytes() + (pieces() > warps ? patch_units() * patch.plane_bytes() : 0); }

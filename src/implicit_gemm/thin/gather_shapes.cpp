@@ -16,6 +16,8 @@ constexpr double kFilterSectorShare = 0.326;
 constexpr double kGatherStart = 1.82;
 
 constexpr int kPixelRun = 4;
+// Of the packed filter, which zeros can make hundreds of times larger than the given one.
+constexpr int64_t kMostFilterBytes = 1 << 30;
 
 // Whether every four rows of every tile are one aligned run of the output.
 bool has_pixel_runs(const View& view, const Tile& tile) {
@@ -112,6 +114,7 @@ void add_shapes(const Request& request, GatherShape shape, int warps, int rounds
   for (int most = units; most > 0 && found < 3;
        most = may_chunk && most > 1 ? 1 << (31 - __builtin_clz(most - 1)) : 0) {
     shape.chunks = ceil_div(units, most), shape.chunk_units = ceil_div(units, shape.chunks);
+    if (shape.filter_bytes() > kMostFilterBytes) continue;
     if (points * shape.patch_units() * kUnitBytes > request.device.shared_bytes) continue;
     shape.patch = PatchShape(view, shape.tile, shape.patch_units(), view.bundle_inputs());
     if (shape.patch.plane_slots > kMaxPlaneSlots || shape.shared_bytes(true) > request.device.shared_bytes) continue;

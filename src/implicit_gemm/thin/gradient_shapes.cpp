@@ -58,7 +58,7 @@ void add_shapes(const Request& request, GradientShape shape, int resident, std::
   const double point_cost = double(shape.window_units()) / (shape.plain_units() + shape.teams() * shape.window.tiles);
   int found = 0;
   for (int rows = 2048; rows >= 32 && found < 2; rows = rows % 3 == 0 ? rows / 3 * 2 : rows / 4 * 3) {
-    if (rows * (shape.plain_units() + shape.window_units()) * kUnitBytes > room * 5 / 4) continue;
+    if (int64_t(rows) * (shape.plain_units() + shape.window_units()) * kUnitBytes > room * 5 / 4) continue;
     if (rows > 64 && request.problem.y.elements() / request.problem.filters() < most_parts * rows / 4) continue;
     const Tile last = shape.tile;
     shape.tile = choose_tile(view, rows, kRowGranule, point_cost);

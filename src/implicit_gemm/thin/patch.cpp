@@ -11,7 +11,7 @@ constexpr int kBankSlots = 8;  // the slots that span the banks once
 int floor_log2(int value) { return 31 - __builtin_clz(value); }
 
 // The least size that needs no more tiles than `most` does.
-int balanced(int total, int most) { return ceil_div(total, ceil_div(total, std::max(most, 1))); }
+int balanced(int64_t total, int most) { return int(ceil_div(total, ceil_div(total, std::max(most, 1)))); }
 
 bool has_whole_lines(const View& view, const Tile& tile) {
   const Window &width = view.axes[kWidth], &height = view.axes[kHeight];

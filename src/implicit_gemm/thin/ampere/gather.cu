@@ -252,7 +252,7 @@ PackArguments pack_arguments(const Problem& problem, const GatherShape& shape) {
                      Divisor(shape.chunk_units),
                      Divisor(view.bundle_outputs())};
   for (int axis = kImage; axis < kAxes; ++axis) pack.phases[axis] = Divisor(view.axes[axis].phases);
-  pack.words = shape.strips() * shape.chunks * shape.chunk_steps() * shape.strip_tiles * kFragmentBytes / 4;
+  pack.words = int(shape.filter_bytes() / 4);
   pack.strips = shape.strips(), pack.bundle_columns = view.bundle_outputs() * view.phases();
   pack.phases_first = view.output.channel != 1;
   pack.output = view.output;
