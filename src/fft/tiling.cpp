@@ -67,17 +67,6 @@ bool cut_axis(const Lowering& lowering, int index, double outputs, const std::ve
   return true;
 }
 
-// Backward-data works out a whole period of its splits and phases along each axis, however little of that dx holds.
-bool is_nearly_all_outside(const Problem& problem) {
-  constexpr double kMostWaste = 1 << 12;
-  double waste = 1;
-  for (const Axis& axis : problem.axes) {
-    const int64_t splits = axis.dilation / std::gcd(axis.stride, axis.dilation);
-    waste *= std::max(1.0, double(axis.stride) * double(splits) / double(axis.input));
-  }
-  return problem.pass == Pass::kBackwardData && waste > kMostWaste;
-}
-
 }  // namespace
 
 Lowering::Lowering(const Problem& problem)
@@ -86,12 +75,16 @@ Lowering::Lowering(const Problem& problem)
       groups(problem.groups),
       channels(problem.group_channels()),
       filters(problem.group_filters()) {
+  // Backward-data works out a whole step of x along each axis, however little of that dx holds.
+  constexpr double kMostWaste = 1 << 12;
+  double waste = 1;
   for (int axis = kSpatialRank - 1; axis >= 0; --axis) {
     axes[axis] = lower(problem.axes[axis], pass);
     channels = capped_product(channels, capped_product(axes[axis].phases, axes[axis].gaps));
     if (axes[axis].taps > 1) fold = axis;
+    waste *= std::max(1.0, double(axes[axis].x.step) / double(problem.axes[axis].input));
   }
-  if (is_nearly_all_outside(problem)) channels = kTooMany;
+  if (pass == Pass::kBackwardData && waste > kMostWaste) channels = kTooMany;
 }
 
 std::vector<int> smooth_lengths(std::initializer_list<int> factors, int most) {
