@@ -24,7 +24,8 @@ constexpr float kStartMicroseconds = 1.68, kSumMicroseconds = 0.731;
 
 }  // namespace
 
-Model::Model(const Shape& shape, const DeviceFacts& device) : shape_(shape), device_(device) {
+Model::Model(const Shape& shape, const DeviceFacts& device, float swelling)
+    : shape_(shape), device_(device), swelling_(swelling) {
   const bool reduces = shape.is_backward_filter();
   const AxisTerms& list = shape.axes[shape.slide - kD];
   const auto segments = float(shape.segment_count()), strip = float(shape.strip), phases = float(shape.phase_count());
@@ -141,10 +142,9 @@ TileCost Model::cost(const Tiling& tiling) const {
 }
 
 int Model::resident(const TileCost& cost, int stages) const {
-  constexpr int kReservedBytes = 1024;  // by the driver, for each block
-  const int bytes = std::max(stages * cost.stage_bytes + cost.other_bytes, cost.final_bytes);
-  if (bytes > device_.shared_bytes * 3 / 4) return 0;
-  return std::min((device_.shared_bytes + kReservedBytes) / (bytes + kReservedBytes), most_warps_ / cost.warps);
+  const float bytes = std::ceil(swelling_ * float(cost.shared_bytes(stages)));
+  if (bytes > float(device_.shared_bytes) * 3 / 4) return 0;
+  return std::min(room_for_blocks(device_, int(bytes)), most_warps_ / cost.warps);
 }
 
 float Model::microseconds(const TileCost& cost, int stages, int splits) const {

@@ -1,5 +1,7 @@
 // Estimates the time of a depthwise kernel on a given tile.
 #pragma once
+#include <algorithm>
+
 #include "direct/depthwise/layout.h"
 
 namespace convprim::depthwise {
@@ -15,11 +17,21 @@ struct TileCost {
   float issue = 0, banks = 0, tensor = 0, memory = 0;     // how long each of these is busy
   float chain = 0;  // how long a block alone would take, but for waiting on memory
   float setup = 0;  // the instructions of a block before and after its tiles
+
+  // Without the padding that spreads rows over the banks, which takes too long to work out for every tile.
+  int shared_bytes(int stages) const { return std::max(stages * stage_bytes + other_bytes, final_bytes); }
 };
+
+// The blocks that a multiprocessor's shared memory has room for.
+inline int room_for_blocks(const DeviceFacts& device, int shared_bytes) {
+  constexpr int kReservedBytes = 1024, kGrain = 128;  // by the driver, for each block
+  return (device.shared_bytes + kReservedBytes) / (round_up(shared_bytes, kGrain) + kReservedBytes);
+}
 
 class Model {
  public:
-  Model(const Shape& shape, const DeviceFacts& device);
+  // Shared memory is taken to be `swelling` times what a TileCost says.
+  Model(const Shape& shape, const DeviceFacts& device, float swelling);
 
   // Reads the tiling's units and threads.
   TileCost cost(const Tiling& tiling) const;
@@ -36,7 +48,7 @@ class Model {
   const DeviceFacts& device_;
   Item item_;  // for a group of strips, through all segments
   int weight_pitch_, most_warps_;
-  float bytes_per_cycle_, least_bytes_;
+  float swelling_, bytes_per_cycle_, least_bytes_;
 };
 
 }  // namespace convprim::depthwise

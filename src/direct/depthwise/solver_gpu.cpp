@@ -29,14 +29,27 @@ size_t workspace_of(const Shape& shape, const Choice& choice, const Tensor& w) {
   return shape.is_backward_filter() && choice.tiling.splits > 1 ? partial_sums_bytes(w, choice.tiling.splits) : 0;
 }
 
-// Null if there is no choice, or if it does not fit.
-std::shared_ptr<const Program> program_of(const Shape& shape, const Choice& choice, const DeviceFacts& device) {
-  if (choice.microseconds == 0) return nullptr;
-  auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
-  const Box* boxes = program->job.boxes;
-  const bool fits =
-      program->launch.shared_bytes <= device.shared_bytes && std::max(boxes[0].starts, boxes[1].starts) <= kMostSpread;
-  return fits ? program : nullptr;
+struct Design {
+  Choice choice;
+  std::shared_ptr<const Program> program;  // null if no tile fits
+};
+
+// If the padding of the chosen tile costs a multiprocessor a block, the search is made again with that much padding.
+Design design(const Shape& shape, const DeviceFacts& device, int most_splits) {
+  constexpr int kMostSearches = 3;
+  Design best;
+  float swelling = 1;
+  for (int search = 0; search < kMostSearches; ++search) {
+    const Choice choice = choose_tiling(shape, device, most_splits, swelling);
+    if (choice.microseconds == 0) break;
+    const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
+    const Box* boxes = program->job.boxes;
+    const int room = room_for_blocks(device, program->launch.shared_bytes);
+    if (room > 0 && std::max(boxes[0].starts, boxes[1].starts) <= kMostSpread) best = {choice, program};
+    if (room >= choice.resident) break;
+    swelling = float(program->launch.shared_bytes) / float(choice.shared_bytes);
+  }
+  return best;
 }
 
 // The model ranks one kernel's tilings. These shares, fitted to timings on an H100, put the kernels on one scale.
@@ -65,21 +78,22 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
   const size_t most_splits =
       std::clamp<size_t>(request.workspace_limit / partial_sums_bytes(problem.w, 1), 1, kMostSplits);
   // A block takes only so many tiles, so backward-filter may be split even when it is asked not to be.
-  Choice choice = choose_tiling(shape, request.device, shape.is_backward_filter() ? 1 : INT32_MAX);
-  const size_t least = workspace_of(shape, choice, problem.w);
+  Design best = design(shape, request.device, shape.is_backward_filter() ? 1 : INT32_MAX);
   // What runs in the least workspace decides whether there is a plan, so that no limit above it loses the plan.
-  auto program = program_of(shape, choice, request.device);
-  if (program == nullptr) return "has a window too large for shared memory";
+  if (best.program == nullptr) return "has a window too large for shared memory";
+  const size_t least = workspace_of(shape, best.choice, problem.w);
   if (shape.is_backward_filter() && most_splits > 1) {
-    const Choice split = choose_tiling(shape, request.device, int(most_splits));
-    if (workspace_of(shape, split, problem.w) <= request.workspace_limit)
-      if (auto faster = program_of(shape, split, request.device)) choice = split, program = std::move(faster);
+    const Design split = design(shape, request.device, int(most_splits));
+    if (split.program != nullptr && workspace_of(shape, split.choice, problem.w) <= request.workspace_limit)
+      best = split;
   }
 
   Plan plan{text(shape.pools ? "pooled_" : "", variant),
-            share_of(shape) * choice.microseconds + waits(shape, request.device),
-            std::max(least, workspace_of(shape, choice, problem.w)), least};
-  plan.run = [problem, program](const Buffers& buffers, Context& context) { run(problem, *program, buffers, context); };
+            share_of(shape) * best.choice.microseconds + waits(shape, request.device),
+            std::max(least, workspace_of(shape, best.choice, problem.w)), least};
+  plan.run = [problem, program = best.program](const Buffers& buffers, Context& context) {
+    run(problem, *program, buffers, context);
+  };
   plans.push_back(std::move(plan));
   return nullptr;
 }

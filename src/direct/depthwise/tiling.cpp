@@ -13,8 +13,8 @@ int grow(const Extent& extent, int units) {
 
 class Search {
  public:
-  Search(const Shape& shape, const DeviceFacts& device, int most_splits)
-      : model_(shape, device), multiprocessors_(device.multiprocessors), most_splits_(most_splits) {}
+  Search(const Shape& shape, const DeviceFacts& device, int most_splits, float swelling)
+      : model_(shape, device, swelling), multiprocessors_(device.multiprocessors), most_splits_(most_splits) {}
 
   // With the splits that come nearest to `waves` waves of blocks.
   Choice assess(Tiling tiling, int waves) const {
@@ -26,7 +26,9 @@ class Search {
     const int64_t splits = std::min<int64_t>(std::max(wanted, least), cost.pixel_tiles);
     tiling.splits = int(std::max(least, std::min<int64_t>(splits, most_splits_)));
     tiling.splits = ceil_div(cost.pixel_tiles, ceil_div(cost.pixel_tiles, tiling.splits));
-    return {tiling, model_.microseconds(cost, tiling.stages, tiling.splits)};
+    const int64_t blocks = int64_t(tiling.splits) * cost.channel_tiles * cost.batches;
+    return {tiling, model_.microseconds(cost, tiling.stages, tiling.splits), cost.shared_bytes(tiling.stages),
+            int(std::min<int64_t>(resident, ceil_div(blocks, multiprocessors_)))};
   }
 
  private:
@@ -36,8 +38,8 @@ class Search {
 
 }  // namespace
 
-Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_splits) {
-  const Search search(shape, device, most_splits);
+Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_splits, float swelling) {
+  const Search search(shape, device, most_splits, swelling);
   Tiling tiling;
   tiling.threads = kMostThreads;
   for (int dim = 0; dim < kRank; ++dim)
