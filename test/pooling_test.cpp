@@ -120,6 +120,16 @@ DEVICE_TEST("overlapping windows in each grouping of channels", "[pooling]") {
         }
 }
 
+DEVICE_TEST("overlapping windows on rows that end inside a warp or with one", "[pooling]") {
+  Random random(5);
+  for (const int64_t width : {1, 3, 55, 61, 62, 247})
+    for (const char* window : {"pool_filter=3 pool_stride=2 pool_pad=1", "pool_filter=3 pool_stride=2 pool_pad=2",
+                               "pool=average_inside pool_filter=3 pool_pad=1"})
+      for (const convprimDataType_t type : {kBfloat16, kFloat})
+        check_pooling(device, pool_of(window), type, random_values({2, 2, 11, width}, Data::kIntegers, type, random),
+                      kNchw, kNchw);
+}
+
 DEVICE_TEST("the means of small planes of an odd size", "[pooling]") {
   Random random(5);
   for (const Dims& dims : {Dims{3, 88, 7, 7}, {1, 8, 3, 1}, {2, 4, 1, 1}, {1, 130, 5, 5}})

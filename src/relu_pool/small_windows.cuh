@@ -7,14 +7,14 @@
 //
 // A max window reads the nearest edge in place of padding, which changes neither the maximum nor its first place. A
 // place is numbered kWindow * h + w from the thread's first corner, which is the tap's number plus a constant.
+#pragma once
 #include <algorithm>
 
 #include "gpu/overlap.cuh"
 #include "relu_pool/best.cuh"
 #include "relu_pool/gpu.h"
 
-namespace convprim::gpu {
-namespace {
+namespace convprim::gpu::strips {
 
 constexpr int kThreads = 128;
 
@@ -180,30 +180,6 @@ struct Maxima {
   }
 };
 
-template <class S>
-DEVICE void find_averages(const Job& job, const typename S::T* x, int p, int q, float (&sums)[S::kRun][S::kLanes]) {
-  constexpr int kRows = (S::kRun - 1) * S::kStride + S::kWindow;
-  const int top = p * S::kStride - job.rows.pad, left = q * S::kStride - job.columns.pad;
-  Pack<typename S::T, S::kLanes> patch[kRows][S::kWindow];
-#pragma unroll
-  for (int item = 0; item < kRows * S::kWindow; ++item) {
-    const int i = item / S::kWindow, j = item % S::kWindow;
-    patch[i][j] = Column<S, const typename S::T>(x, job.x, left + j)
-                      .load(top + i, job.rows.has_input(top + i) && job.columns.has_input(left + j));
-  }
-#pragma unroll
-  for (int item = 0; item < S::kRun * S::kLanes; ++item) {
-    const int down = item / S::kLanes, lane = item % S::kLanes, first = down * S::kStride;
-    auto row = [&](int i) {
-      const float pair = patch[i][0][lane] + patch[i][1][lane];
-      return S::kWindow == 2 ? pair : pair + patch[i][S::kWindow - 1][lane];
-    };
-    const float pair = row(first) + row(first + 1), sum = S::kWindow == 2 ? pair : pair + row(first + S::kWindow - 1);
-    const float count = job.rows.counted(top + first, S::kWindow) * job.columns.counted(left, S::kWindow);
-    sums[down][lane] = sum * reciprocal(count);
-  }
-}
-
 // Applies alpha and beta to those rows from `top` on that lie below `height`.
 template <class Column, int kRows, int kLanes>
 DEVICE void write_column(const Job& job, const Column& column, int top, int height, float (&values)[kRows][kLanes]) {
@@ -221,126 +197,25 @@ DEVICE void write_column(const Job& job, const Column& column, int top, int heig
   for (int row = 0; row < kRows; ++row) column.store(top + row, Column::Values::rounded(values[row]), exists(row));
 }
 
-template <class S, bool kIndices, class T = typename S::T>
-__global__ void __launch_bounds__(kThreads)
-    forward_kernel(const __grid_constant__ Job job, const T* x, T* y, int32_t* indices) {
-  follow_previous_kernel();
-  const int index = int(blockIdx.x * kThreads + threadIdx.x);
-  if (index >= job.threads) return;
-  const Strip<S> strip(job, index);
-  x = strip.plane(x, job.x), y = strip.plane(y, job.y), indices = strip.plane(indices, job.y);
-  float results[S::kRun][S::kLanes];
-  if constexpr (S::kMax) {
-    Maxima<S, S::kRun, 1> maxima;
-    maxima.template find<kIndices>(job, x, strip.p, strip.q);
-    const Column<S, int32_t, true> column(indices, job.y, strip.q);
-#pragma unroll
-    for (int down = 0; down < S::kRun; ++down) {
-      Pack<int32_t, S::kLanes> taps;
-#pragma unroll
-      for (int lane = 0; lane < S::kLanes; ++lane)
-        results[down][lane] = maxima.value(down, 0, lane), taps.lanes[lane] = maxima.tap(down, 0, lane);
-      if (kIndices) column.store(strip.p + down, taps, job.rows.has_output(strip.p + down));
-    }
-  } else {
-    find_averages<S>(job, x, strip.p, strip.q, results);
-  }
-  write_column(job, Column<S, T>(y, job.y, strip.q), strip.p, job.rows.output, results);
-}
-
-// A lane has two neighbouring columns, so a store of either would write half of each sector, which L2 is slow to take.
-// After this, values[j] of lane l is column l % 2 of lane 16 j + l / 2.
-template <int kRows, int kLanes>
-DEVICE void deal_columns(float (&values)[2][kRows][kLanes]) {
-  const int lane = int(threadIdx.x % 32), odd = lane % 2;
-#pragma unroll
-  for (int i = 0; i < kRows * kLanes; ++i) {
-    float &left = values[0][i / kLanes][i % kLanes], &right = values[1][i / kLanes][i % kLanes];
-    const float first = __shfl_sync(~0U, lane < 16 ? left : right, 16 * odd + lane / 2);
-    const float second = __shfl_sync(~0U, lane < 16 ? right : left, 16 * (1 - odd) + lane / 2);
-    left = odd != 0 ? second : first, right = odd != 0 ? first : second;
-  }
-}
-
-template <class S, bool kIndices, class T = typename S::T>
-__global__ void __launch_bounds__(kThreads)
-    backward_kernel(const __grid_constant__ Job job, const T* dy, const T* x, const int32_t* indices, T* dx) {
-  constexpr int kDown = S::kReachBack + S::kRun, kAcross = S::kReachBack + 1, kTaps = S::kWindow * S::kWindow;
-  follow_previous_kernel();
-  const int index = int(blockIdx.x * kThreads + threadIdx.x);
-  const Strip<S> strip(job, min(index, job.threads - 1));
-  dy = strip.plane(dy, job.y), indices = strip.plane(indices, job.y);
-  const int p = strip.p - S::kReachBack, q = strip.q - S::kReachBack;
-
-  Pack<T, S::kLanes> gradients[kDown][kAcross];
-  [[maybe_unused]] Pack<int32_t, S::kLanes> taps[kDown][kAcross];
-#pragma unroll
-  for (int item = 0; item < kDown * kAcross; ++item) {
-    const int down = item / kAcross, across = item % kAcross;
-    const bool exists = job.rows.has_output(p + down) && job.columns.has_output(q + across);
-    gradients[down][across] = Column<S, const T>(dy, job.y, q + across).load(p + down, exists);
-    if (kIndices)
-      taps[down][across] = Column<S, const int32_t, true>(indices, job.y, q + across).load(p + down, exists);
-  }
-  [[maybe_unused]] Maxima<S, kDown, kAcross> maxima;
-  if constexpr (S::kMax && !kIndices) maxima.template find<true>(job, strip.plane(x, job.x), p, q);
-
-  float sums[S::kStride][S::kRun * S::kStride][S::kLanes] = {};
-#pragma unroll
-  for (int item = 0; item < kDown * kAcross * S::kLanes; ++item) {
-    const int down = item / S::kLanes / kAcross, across = item / S::kLanes % kAcross, lane = item % S::kLanes;
-    float share = gradients[down][across][lane];
-    int winner = 0;
-    if constexpr (S::kMax) {
-      winner = kIndices ? taps[down][across].lanes[lane] : maxima.tap(down, across, lane);
-    } else {
-      share *= reciprocal(job.rows.counted((p + down) * S::kStride - job.rows.pad, S::kWindow)) *
-               reciprocal(job.columns.counted((q + across) * S::kStride - job.columns.pad, S::kWindow));
-    }
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const int i = (down - S::kReachBack) * S::kStride + tap / S::kWindow;
-      const int j = (across - S::kReachBack) * S::kStride + tap % S::kWindow;
-      if (i >= 0 && i < S::kRun * S::kStride && j >= 0 && j < S::kStride && (!S::kMax || winner == tap))
-        sums[j][i][lane] += share;
-    }
-  }
-  auto write = [&](const Strip<S>& owner, int column, auto& values) {
-    const int top = owner.p * S::kStride - job.rows.pad, w = owner.q * S::kStride - job.columns.pad + column;
-    if (job.columns.has_input(w))
-      write_column(job, Column<S, T>(owner.plane(dx, job.dx), job.dx, w), top, job.rows.input, values);
-  };
-  if constexpr (S::kStride == 2 && S::kLanes < 4) {
-    if (!job.channels_last) {
-      deal_columns(sums);
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const int owner = index - index % 32 + 16 * j + index % 32 / 2;
-        if (owner < job.threads) write(Strip<S>(job, owner), index % 2, sums[j]);
-      }
-      return;
-    }
-  }
-#pragma unroll
-  for (int j = 0; j < S::kStride; ++j)
-    if (index < job.threads) write(strip, j, sums[j]);
-}
-
 // Leaves room for strides in bytes, and for padding.
-bool fits(const Tensor& tensor) {
+inline bool fits(const Tensor& tensor) {
   auto is_small = [](int64_t number) { return number < INT32_MAX / 8; };
   return std::all_of(tensor.dims, tensor.dims + kRank, is_small) &&
          std::all_of(tensor.strides, tensor.strides + kRank, is_small);
 }
 
-bool has_channel_fours(const Input& input) {
+inline bool has_channel_fours(const Input& input) {
   const Tensor& tensor = input.tensor;
   const int64_t* strides = tensor.strides;
   return strides[kC] == 1 && is_aligned(input.data, 8) &&
          (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % 4 == 0;
 }
 
-// Calls launch_kernel(Shape{}, job, grid) if there is a kernel for the problem. `large` is dx, or x going forward.
+inline Grid grid_of(const Job& job, int warp_strips = 32) {
+  return overlapping(unsigned(ceil_div(int64_t(job.threads), kThreads / 32 * warp_strips)), kThreads);
+}
+
+// Calls launch_kernel(Shape{}, job) if there is a kernel for the problem. `large` is dx, or x going forward.
 template <class Launch>
 bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Input& large, const Output& output,
               bool backward, const Launch& launch_kernel) {
@@ -388,7 +263,7 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
                   large.tensor.nearest_layout() == Layout::kChannelsLast,
                   float(output.alpha),
                   float(output.beta)};
-    launch_kernel(shape, job, overlapping(unsigned(ceil_div(threads, kThreads)), kThreads));
+    launch_kernel(shape, job);
     return true;
   };
   auto with_window = [&](auto lanes, auto is_max) {
@@ -411,26 +286,4 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
   return x.tensor.type == DataType::kHalf ? with_lanes(Half{}) : with_lanes(Bfloat16{});
 }
 
-}  // namespace
-
-bool small_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y,
-                           int32_t* indices) {
-  return dispatch(pooling, x, {y.tensor, y.data}, x, y, false, [&](auto shape, const Job& job, const Grid& grid) {
-    using S = decltype(shape);
-    using T = typename S::T;
-    launch(context, indices != nullptr ? forward_kernel<S, S::kMax> : forward_kernel<S, false>, grid, job,
-           static_cast<const T*>(x.data), static_cast<T*>(y.data), indices);
-  });
-}
-
-bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
-                            const int32_t* indices, const Output& dx) {
-  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Job& job, const Grid& grid) {
-    using S = decltype(shape);
-    using T = typename S::T;
-    launch(context, indices != nullptr ? backward_kernel<S, S::kMax> : backward_kernel<S, false>, grid, job,
-           static_cast<const T*>(dy.data), static_cast<const T*>(x.data), indices, static_cast<T*>(dx.data));
-  });
-}
-
-}  // namespace convprim::gpu
+}  // namespace convprim::gpu::strips
