@@ -41,4 +41,18 @@ class Ramp {
   float slope_, floor_, ceiling_;
 };
 
+// Applies a Ramp to all the sums, in one instruction each for ReLU and none for the identity.
+template <int kRows, int kColumns>
+DEVICE void activate_linearly(const Activation<float>& activation, float (&sums)[kRows][kColumns]) {
+  if (activation.mode == ActivationMode::kRelu) {
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns; ++i)
+      sums[i / kColumns][i % kColumns] = larger(sums[i / kColumns][i % kColumns], 0);
+  } else if (activation.mode != ActivationMode::kIdentity) {
+    const Ramp ramp(activation);
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns; ++i) ramp.apply(sums[i / kColumns][i % kColumns]);
+  }
+}
+
 }  // namespace convprim

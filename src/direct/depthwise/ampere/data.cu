@@ -211,20 +211,7 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
       for (int i = 0; i < kRunWidth; ++i) core.sums[row][run * kRunWidth + i] += epilogue.beta * residual[i];
     }
   }
-  if (epilogue.activation.mode == ActivationMode::kIdentity) return;
-  if (epilogue.activation.mode == ActivationMode::kRelu) {
-#pragma unroll
-    for (auto& row : core.sums)
-#pragma unroll
-      for (float& sum : row) sum = larger(sum, 0);
-    return;
-  }
-  if (epilogue.activation.is_piecewise_linear()) {
-    const Ramp ramp(epilogue.activation);
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) ramp.apply(core.sums[i / Core::kWidth][i % Core::kWidth]);
-    return;
-  }
+  if (epilogue.activation.is_piecewise_linear()) return activate_linearly(epilogue.activation, core.sums);
   float values[kSums];  // in local memory, so that the long functions appear once
 #pragma unroll
   for (int i = 0; i < kSums; ++i) values[i] = core.sums[i / Core::kWidth][i % Core::kWidth];
