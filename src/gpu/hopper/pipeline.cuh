@@ -26,10 +26,11 @@ struct Ring {
     return full(slot);
   }
   DEVICE void wait_full() const { barrier_wait(full(slot), phase); }
-  // One arrival for a consumer warp, which follows the reads of all its lanes.
+  // One arrival for a consumer warp, which follows the reads of all its lanes. Any lane could make it, but racecheck
+  // credits a word's read to the last, and does not follow the order through __syncwarp.
   DEVICE void release(int i) const {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(empty(i));
+    if (threadIdx.x % 32 == 31) barrier_arrive(empty(i));
   }
   DEVICE void next() {
     if (++slot == slots) slot = 0, phase ^= 1;

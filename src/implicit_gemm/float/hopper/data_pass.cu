@@ -37,9 +37,6 @@ struct Memory {
         filters(zeros + (1 + g.patch_slots * g.patch_segments) * kSegmentBytes),
         filter_ring{shared_address(shared), g.filter_slots},
         patch_ring{shared_address(shared) + 16 * kMostSlots, g.patch_slots} {}
-
-  // Alternate laps have their own commands, so that one can be written before its slot is free.
-  DEVICE Command& command(const Ring& ring) const { return commands[2 * ring.slot + ring.phase]; }
 };
 
 template <class C, class Function>
@@ -100,18 +97,10 @@ DEVICE void load_patches(const DataGeometry& g, const CUtensorMap& input, Memory
   });
 }
 
-// A stage's command is written before the stage ahead of it is started, so two barriers lie between the write and its
-// reads. One orders them, but with one racecheck reports some of them as hazards, for a reason that is not known.
 template <class C>
 DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C> memory) {
   constexpr int kBytes = Memory<C>::kStageBytes;
-  Ring ring = memory.filter_ring, commands = ring, patches = memory.patch_ring;
-  int waiting = -1;  // the stage of the packed filter whose command was the last
-  auto start_waiting = [&] {
-    if (waiting < 0) return;
-    bulk_load(memory.filters + ring.slot * kBytes, packed + size_t(waiting) * kBytes, kBytes, ring.acquire(kBytes));
-    ring.next();
-  };
+  Ring ring = memory.filter_ring, patches = memory.patch_ring;
   for_each_tile<C>(g, [&](const DataTile& tile) {
     const int first_chunk = (tile.group * g.column_tiles.value + tile.column_tile) * g.chunks;
     int shift = 0;  // from a position of the input to its place in the ring
@@ -120,13 +109,14 @@ DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C>
         shift = (1 + patches.slot * g.patch_segments - first_segment(tile, offset)) * kSegment;
         patches.next();
       }
-      memory.command(commands) = {uint32_t(offset + shift) * 4, bits};
-      commands.next();
-      start_waiting();
-      waiting = (first_chunk + chunk) * g.filter_taps + tap;
+      ring.wait_empty();
+      memory.commands[ring.slot] = {uint32_t(offset + shift) * 4, bits};
+      barrier_expect_bytes(ring.full(ring.slot), kBytes);
+      bulk_load(memory.filters + ring.slot * kBytes,
+                packed + size_t((first_chunk + chunk) * g.filter_taps + tap) * kBytes, kBytes, ring.full(ring.slot));
+      ring.next();
     });
   });
-  start_waiting();
 }
 
 // A lane takes channels 2 t and 2 t + 1 of each step, t being its place in its quad. The swizzle then sends the quad to
@@ -189,12 +179,10 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
     const auto target = make_target(min(g.columns - first_column, C::kColumns), first_channel, [&](int m, int row) {
       return target_of(g, tile, group_row + 64 * m + row, first_channel);
     });
-    if (epilogue.residual != nullptr)
-      prefetch_residual<C>(static_cast<const float*>(epilogue.residual), g.store, target);
 
     typename C::Sums sums;
-    reduce<C>(sums, memory.filter_ring, tile.stages(), [&](int slot) {
-      const Command command = memory.command(memory.filter_ring);
+    auto open = [&](int slot) {
+      const Command command = memory.commands[slot];
       DataStage<C> stage{shared_operand<Memory<C>::kFilterRowBytes>(memory.filters + slot * Memory<C>::kStageBytes),
                          memory.zeros,
                          {},
@@ -211,7 +199,11 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
       }
       if ((command.bits & kOpensPatch) != 0) memory.patch_ring.wait_full();
       return stage;
-    });
+    };
+    // Any earlier, a long reduction would push the residual out of L2 again.
+    constexpr int kResidualLead = 8;
+    reduce<C>(sums, memory.filter_ring, tile.stages(), open, epilogue.residual != nullptr ? kResidualLead : 0,
+              [&] { prefetch_residual<C>(static_cast<const float*>(epilogue.residual), g.store, target); });
     finish<C>(sums, epilogue, g.store, target);
     g.pools() ? store.put_maxima(sums, target) : store.put(sums, epilogue.activation, target, true);
   });

@@ -147,13 +147,14 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
     tap_bits = settled(tap_bits);
 
     typename C::Sums sums;
-    reduce<C>(sums, ring, int(uniform(tile.end_stage - tile.first_stage)), [&](int slot) {
+    auto open = [&](int slot) {
       const auto* const list = static_cast<const uint4*>(__cvta_shared_to_generic(lists + slot * kRowBytes));
       const uint4 a = list[0], b = list[1];
       const uint32_t start = ring.barriers + Memory<C>::kRingOffset + slot * slot_bytes;
       return FilterStage<C>{
           shared_operand(start), {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, start + place, row_bytes, tap_bits, swizzle};
-    });
+    };
+    reduce<C>(sums, ring, int(uniform(tile.end_stage - tile.first_stage)), open, 0, [] {});
 
     const auto locate = [&](int m, int row) {
       const FilterUnit owner = g.unit(tile.first_unit + warp / 4 * 4 + row / 16, Memory<C>::kUnitChannels);

@@ -22,7 +22,7 @@ DEVICE Target<Locate> make_target(int columns, int first_channel, Locate locate)
   return {columns, first_channel, locate};
 }
 
-// Into L2, ahead of the main loop.
+// Into L2, during the main loop.
 template <class C, class Locate>
 DEVICE void prefetch_residual(const float* residual, const StoreLayout& layout, const Target<Locate>& target) {
   constexpr int kSectorFloats = 8;
@@ -39,66 +39,71 @@ DEVICE void prefetch_residual(const float* residual, const StoreLayout& layout, 
   }
 }
 
-template <int kCount>
-DEVICE void scale_and_bias(float (&sums)[kCount], const Epilogue<float>& epilogue, int first_channel, int columns) {
+// A lane loads one bias of every 32, and the others take it from there.
+template <class C>
+DEVICE void scale_and_bias(typename C::Sums& sums, const Epilogue<float>& epilogue, int first_channel, int columns) {
   if (epilogue.bias != nullptr) {
-    const int own_column = int(settled(threadIdx.x % 4 * 2));
-    const float* const bias = static_cast<const float*>(epilogue.bias) + first_channel * epilogue.bias_stride;
+    const int lane = int(settled(threadIdx.x % 32));
+    float biases[C::kColumns / 32];
 #pragma unroll
-    for (int pair = 0; pair < kCount / 2; ++pair) {
-      const int i = pair / 2 * 4 + pair % 2, column = pair / 2 * 8 + pair % 2 + own_column;
-      const float value = __ldg(bias + min(column, columns - 1) * epilogue.bias_stride);
-      sums[i] = epilogue.alpha * sums[i] + value, sums[i + 2] = epilogue.alpha * sums[i + 2] + value;
+    for (int i = 0; i < C::kColumns / 32; ++i)
+      biases[i] = __ldg(static_cast<const float*>(epilogue.bias) +
+                        (first_channel + min(32 * i + lane, columns - 1)) * epilogue.bias_stride);
+#pragma unroll
+    for (int pair = 0; pair < C::kCount / 2; ++pair) {
+      const int i = pair / 2 * 4 + pair % 2, column = pair / 2 * 8 + pair % 2;
+      const float bias = __shfl_sync(~0U, biases[column / 32], column % 32 + lane % 4 * 2);
+#pragma unroll
+      for (auto& block : sums)
+        block[i] = epilogue.alpha * block[i] + bias, block[i + 2] = epilogue.alpha * block[i + 2] + bias;
     }
   } else if (epilogue.alpha != 1) {
 #pragma unroll
-    for (float& sum : sums) sum *= epilogue.alpha;
+    for (int i = 0; i < C::kBlocks * C::kCount; ++i) sums[i / C::kCount][i % C::kCount] *= epilogue.alpha;
   }
 }
 
-// Straight into the registers. A row that does not exist reads in place of the tensor's first, and is never stored.
+// In C++ the compiler works out each address anew from the tensor's start.
+DEVICE float load_column(const float* row, int column_bytes, int stride) {
+  float value;
+  asm volatile("{ .reg .u64 from; mad.wide.s32 from, %2, %3, %1; ld.global.f32 %0, [from]; }"
+               : "=f"(value)
+               : "l"(row), "r"(column_bytes), "r"(stride));
+  return value;
+}
+
+// Straight into the registers. What is never stored reads the tensor's first row, or the tile's last column.
 template <class C, class Locate>
 DEVICE void add_residual(float (&sums)[C::kCount], int m, const Epilogue<float>& epilogue, const StoreLayout& layout,
                          const Target<Locate>& target) {
   constexpr int kBatch = C::kConsumerRegisters - C::kBlocks * C::kCount > 64 ? 32 : 16;  // loads in flight
   const int stride = int(uniform(layout.column_stride)), thread = int(settled(threadIdx.x % 128));
-  const int own_column = thread % 4 * 2, left = target.columns - own_column;
-  int offsets[2];
+  const int own_column = thread % 4 * 2, last_bytes = (target.columns - 1 - own_column) * int(sizeof(float));
+  const float* rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const RowTarget own = target.locate(m, thread / 32 * 16 + thread % 32 / 4 + 8 * half);
-    offsets[half] = int(settled((own.exists ? own.offset : 0) + own_column * stride));
+    rows[half] = static_cast<const float*>(epilogue.residual) +
+                 int(settled((own.exists ? own.offset : 0) + own_column * stride));
   }
-  const auto* const residual = static_cast<const float*>(epilogue.residual);
+  float values[C::kCount];
 #pragma unroll
-  for (int first = 0; first < C::kCount; first += kBatch) {
-    float values[kBatch];
-#pragma unroll
-    for (int i = first; i < min(first + kBatch, C::kCount); ++i) {
-      const int column = i / 4 * 8 + i % 2;
-      values[i - first] = column < left ? residual[offsets[i / 2 % 2] + column * stride] : 0;
-    }
-#pragma unroll
-    for (int i = first; i < min(first + kBatch, C::kCount); ++i) sums[i] += epilogue.beta * values[i - first];
+  for (int i = 0; i < C::kCount + kBatch; ++i) {
+    if (i >= kBatch) sums[i - kBatch] += epilogue.beta * values[i - kBatch];
+    const int column_bytes = min((i / 4 * 8 + i % 2) * int(sizeof(float)), last_bytes);
+    if (i < C::kCount) values[i] = load_column(rows[i / 2 % 2], column_bytes, stride);
   }
 }
 
 template <class C, class Locate>
 DEVICE void finish(typename C::Sums& sums, const Epilogue<float>& epilogue, const StoreLayout& layout,
                    const Target<Locate>& target) {
+  scale_and_bias<C>(sums, epilogue, target.first_channel, target.columns);
+  if (epilogue.residual != nullptr) {
 #pragma unroll
-  for (int m = 0; m < C::kBlocks; ++m) {
-    scale_and_bias(sums[m], epilogue, target.first_channel, target.columns);
-    if (epilogue.residual != nullptr) add_residual<C>(sums[m], m, epilogue, layout, target);
-    if (epilogue.activation.mode == ActivationMode::kRelu) {
-#pragma unroll
-      for (float& sum : sums[m]) sum = larger(sum, 0);
-    } else if (epilogue.activation.mode != ActivationMode::kIdentity) {
-      const Ramp ramp(epilogue.activation);
-#pragma unroll
-      for (float& sum : sums[m]) ramp.apply(sum);
-    }
+    for (int m = 0; m < C::kBlocks; ++m) add_residual<C>(sums[m], m, epilogue, layout, target);
   }
+  activate_linearly(epilogue.activation, sums);
 }
 
 }  // namespace convprim::float_gemm

@@ -94,14 +94,16 @@ DEVICE void multiply_half(typename C::Sums& sums, const Stage& stage, int half) 
 }
 
 // Sums a tile's stages. open(slot) gives a Stage: the descriptor `operand` of B and kCorrectionBytes from there
-// to its corrections, gather(step, fragments), and close() for after the last gather.
-template <class C, class Open>
-DEVICE void reduce(typename C::Sums& sums, Ring& ring, int stages, Open open) {
+// to its corrections, gather(step, fragments), and close() for after the last gather. Unless `lead` is 0, prefetch()
+// runs when that many stages are left, or first if there are fewer.
+template <class C, class Open, class Prefetch>
+DEVICE void reduce(typename C::Sums& sums, Ring& ring, int stages, Open open, int lead, Prefetch prefetch) {
   Carries<C> carries;
 #pragma unroll
   for (int i = 0; i < C::kBlocks * C::kCount; ++i) sums[i / C::kCount][i % C::kCount] = 0;
   while (stages > 0) {
-    int left = C::kSplit ? min(stages, Carries<C>::kSteps / C::kSteps) : stages, previous_slot = -1;
+    if (stages <= lead) prefetch(), lead = 0;
+    int left = C::kSplit ? min(stages - lead, Carries<C>::kSteps / C::kSteps) : stages - lead, previous_slot = -1;
     stages -= left;
     pin_sums(sums);
 #pragma unroll 1

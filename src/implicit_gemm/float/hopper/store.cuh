@@ -21,8 +21,8 @@ class Store {
 #pragma unroll 1
     for (; most > 0 && runs_ > 0; --most) {
       Run values;
-      read(values);
-      write(values);
+      read(values, runs_down());
+      write(values, has_vectors());
     }
   }
 
@@ -51,7 +51,7 @@ class Store {
         if (!activation.is_piecewise_linear()) {
           drain_smoothly(activation);
         } else if (!defers || m + 1 < C::kBlocks || end < kRounds) {
-          drain();
+          drain_batch();
         }
       }
     }
@@ -110,8 +110,9 @@ class Store {
     }
   }
 
-  DEVICE void read(Run& values) const {
-    if (runs_down()) {
+  // Each of these two moves on to the next run.
+  DEVICE void read(Run& values, bool down) {
+    if (down) {
       asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                    : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
                    : "r"(from_)
@@ -120,33 +121,46 @@ class Store {
 #pragma unroll
       for (int i = 0; i < kVectorFloats; ++i) values[i] = __uint_as_float(load_shared(from_ + i * kPitchBytes));
     }
+    from_ += kRunColumns * kPitchBytes;
   }
-
-  // Moves on to the next run too.
-  DEVICE void write(const Run& values) {
+  DEVICE void write(const Run& values, bool as_vector) {
     float* const to = output_ + offset_;
-    if (has_vectors()) {
+    if (as_vector) {
       if (columns_ > 0) *reinterpret_cast<float4*>(to) = {values[0], values[1], values[2], values[3]};
     } else {
 #pragma unroll
       for (int i = 0; i < kVectorFloats; ++i)
         if (i < columns_) to[i * layout_.column_stride] = values[i];
     }
-    from_ += kRunColumns * kPitchBytes, offset_ += kRunColumns * layout_.column_stride;
-    columns_ -= kRunColumns, --runs_;
+    offset_ += kRunColumns * layout_.column_stride, columns_ -= kRunColumns, --runs_;
+  }
+
+  // Writes a batch that is whole. Few warps run here, so each must have a round in flight, and no branch on the order.
+  DEVICE void drain_batch() {
+    auto drain_as = [&](bool down, bool vectors) {
+#pragma unroll 1
+      do {
+        Run round[kRoundColumns / kRunColumns];
+#pragma unroll
+        for (Run& values : round) read(values, down);
+#pragma unroll
+        for (const Run& values : round) write(values, vectors);
+      } while (runs_ > 0);
+    };
+    runs_down() ? drain_as(true, true) : has_vectors() ? drain_as(false, true) : drain_as(false, false);
   }
 
   // Writes all the runs in the buffer. Smooth functions are too long to unroll, so values take turns in one register.
   DEVICE void drain_smoothly(const Activation<float>& activation) {
     while (runs_ > 0) {
       Run values;
-      read(values);
+      read(values, runs_down());
 #pragma unroll 1
       for (int turn = 0; turn < kVectorFloats; ++turn) {
         const float result = activation.smooth(values[0]);
         values[0] = values[1], values[1] = values[2], values[2] = values[3], values[3] = result;
       }
-      write(values);
+      write(values, has_vectors());
     }
   }
 
