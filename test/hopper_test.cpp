@@ -96,6 +96,9 @@ GPU_TEST("16-bit Hopper kernels that pool", "[hopper][pooled]") {
                   "n=2 c=16 k=72 size=2x10x12 beta=1 z=nchw pool=max pool_filter=1x2x2 pool_stride=1x2x2",
                   "n=2 c=16 k=72 size=10x12 beta=1 z=nhwc pool=max pool_filter=2 pool_stride=2",
                   "n=3 c=72 k=136 size=19x28 bias activation=relu pool=max pool_filter=2 pool_stride=2",
+                  "n=2 c=64 k=72 size=7x60 bias pool=max pool_filter=2 pool_stride=2",
+                  "n=2 c=64 k=72 size=6x72 pool=max pool_filter=2 pool_stride=2",
+                  "n=2 c=24 k=192 size=9x44 beta=1 pool=max pool_filter=2 pool_stride=2",
                   "n=5 c=16 k=16 size=3x2 filter=3 pad=1 pool=max pool_filter=2 pool_stride=2",
               });
   CHECK(coverage.count("implicit_gemm.hopper/pooled_strip") > 0);

@@ -12,6 +12,7 @@
 #include "implicit_gemm/hopper/data_kernel.h"
 #include "implicit_gemm/hopper/finish.cuh"
 #include "implicit_gemm/hopper/load.cuh"
+#include "implicit_gemm/hopper/maxima.cuh"
 #include "implicit_gemm/hopper/pair_store.cuh"
 #include "implicit_gemm/hopper/stream.cuh"
 #include "runtime/launch.h"
@@ -232,32 +233,6 @@ DEVICE void multiply_as(Sums& d, const DataParameters& parameters, const Reducti
   multiply<T, false, false>(d, parameters, reduction, pipeline);
 }
 
-// A strip's columns 8 j to 8 j + 7 are its row j, so a thread holds whole 2x2 windows.
-template <int kBlocks, int kCount>
-DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
-                         int first_row, int end_row) {
-  const SmallTensor& pooled = parameters.pooled;
-  Pixel window = parameters.schedule.tiles.pixel(pixel_tile, int(threadIdx.x % 4 * 2));
-  window.at[1] /= 2, window.at[2] /= 2;
-  if (!pooled.contains(window)) return;
-  const int row = first_row + own_row(), windows = pooled.dims[kH] - window.at[1];
-  const int64_t row_stride = pooled.strides[kC];
-  uint16_t* to = static_cast<uint16_t*>(parameters.destination.data) + pooled.offset(window) + row * row_stride;
-#pragma unroll
-  for (int j = 0; j < kCount / 8; ++j, to += pooled.strides[kH])
-#pragma unroll
-    for (int m = 0; m < kBlocks; ++m) {
-      auto maximum = [&](int i) { return larger(larger(d[m][i], d[m][i + 1]), larger(d[m][i + 4], d[m][i + 5])); };
-      const float upper = maximum(8 * j), lower = maximum(8 * j + 2);
-      const uint32_t pair = parameters.destination.type == DataType::kHalf ? pack_pair<Half>(upper, lower)
-                                                                           : pack_pair<Bfloat16>(upper, lower);
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        if (j < windows && row + m * kBlock + 8 * half < end_row)
-          to[(m * kBlock + 8 * half) * row_stride] = uint16_t(pair >> 16 * half);
-    }
-}
-
 // For a channels-last output: short chunks go through a ring of buffers to the copy engine.
 template <int kBlocks, int kWords>
 DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters, int pixel_tile,
@@ -293,20 +268,43 @@ DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataPar
     }
 }
 
+// Column i lies at locate(i) in the tensor, if it is one of the first `count` and that pixel exists.
+template <class Locate>
+DEVICE void fill_column_table(int* columns, int count, const SmallTensor& tensor, int group, Locate locate) {
+  sync_threads(1 + group);  // every warp has finished with the last table
+#pragma unroll 1
+  for (int column = int(threadIdx.x % 128); column < round_up(count, kBlock); column += 128) {
+    const Pixel pixel = locate(column);
+    columns[column] = column < count && tensor.contains(pixel) ? tensor.offset(pixel) : kNoOffset;
+  }
+  sync_threads(1 + group);
+}
+
 DEVICE void fill_column_table(int* columns, const DataParameters& parameters, const Work& work, int group) {
   const Schedule& schedule = parameters.schedule;
-  sync_threads(1 + group);  // every warp has finished with the last tile's table
-#pragma unroll 1
-  for (int column = int(threadIdx.x % 128); column < round_up(schedule.tiles.pixels, kBlock); column += 128) {
+  fill_column_table(columns, schedule.tiles.pixels, parameters.output, group, [&](int column) {
     Pixel pixel = schedule.tiles.pixel(work.pixel_tile, column);
 #pragma unroll
     for (int i = 0; i < kSpatialRank; ++i)
       pixel.at[i] = pixel.at[i] * schedule.walks[i].output_stride + work.residues[i];
-    columns[column] = column < schedule.tiles.pixels && parameters.output.contains(pixel)
-                          ? parameters.output.offset(pixel)
-                          : kNoOffset;
-  }
-  sync_threads(1 + group);
+    return pixel;
+  });
+}
+
+template <int kBlocks, int kCount>
+DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
+                         const Staging<true>& staging, int* columns, int group) {
+  constexpr int kRoom = round_up(kCount / 4, 8);  // whole fragments of 16 columns
+  const PixelTiles& tiles = parameters.schedule.tiles;
+  float maxima[kBlocks][kRoom] = {};
+  uint32_t words[kBlocks][kRoom / 2];
+  take_maxima(maxima, d, tiles.width);
+  round_sums(words, maxima, parameters.maxima.type);
+  fill_column_table(columns, kCount / 2, parameters.pooled, group,
+                    [&](int column) { return window_of(tiles, pixel_tile, column); });
+  Staging<true>{parameters.maxima, staging.memory,  staging.bytes,  columns,
+                staging.first_row, staging.end_row, staging.barrier}
+      .store(words);
 }
 
 template <int kPixels, int kBlocks>
@@ -363,6 +361,7 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
                                 group_start + work.first_filter,
                                 group_start + parameters.group_filters,
                                 1 + group};
+    const Biases<kBlocks> biases(staging);
     const bool adds = parameters.destination.epilogue.residual != nullptr;
     if (adds || !(parameters.stores_by_map || parameters.pools)) fill_column_table(columns, parameters, work, group);
     if (adds) Chunks<kBlocks, kPixels>::start(staging);
@@ -378,8 +377,8 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
       multiply_as<Bfloat16>(d, parameters, reduction, pipeline);
     }
 
-    finish(d, staging);
-    if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging.first_row, staging.end_row);
+    finish(d, staging, biases);
+    if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging, columns, group);
     uint32_t words[kBlocks][kPixels / 4];
     round_sums(words, d, parameters.destination.type);
     parameters.stores_by_map ? store_by_map(words, parameters, work.pixel_tile, staging, buffer) : staging.store(words);

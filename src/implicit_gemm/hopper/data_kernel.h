@@ -84,9 +84,9 @@ struct DataParameters {
   Streams streams;
   Schedule schedule;
   Planes planes;
-  Destination destination;
+  Destination destination, maxima;
   SmallTensor output, pooled;
-  bool pools;  // the data then has the strides of `pooled`, and the destination's describe the residual alone
+  bool pools;  // into `maxima` and `pooled`; the destination and the output then describe the residual alone
   int group_channels, group_filters;
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_map;  // else through the destination

@@ -6,9 +6,8 @@ namespace {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByMap = 105, kMaxima = 200, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
+  constexpr double kByMap = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
-  if (convolution.pools) return kMaxima;
   if (can_store_by_map(convolution, tiling.shape)) return kByMap;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
@@ -62,8 +61,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
   const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases;
 
-  const Destination destination = destination_of(convolution, tiling.shape);
-  const double store = chunk_cycles(tiling, convolution, destination) * size.pixels / kBlock * size.filters / kBlock;
+  const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
+  const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
+  const double store = chunk_cycles(tiling, convolution, destination) * columns / kBlock * size.filters / kBlock;
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
   const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +

@@ -142,7 +142,7 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
   const TileSize size = kDataTiles[tiling.size];
   const Sweep* sweeps = convolution.sweeps;
   const int band = tiling.shape == TileShape::kBand ? int(band_width(convolution)) : 0;
-  if (band > 0 && size.pixels % band != 0) return false;
+  if (band > 0 && size.pixels % (convolution.pools ? 2 * band : band) != 0) return false;
   tiling.tiles = PixelTiles(tiling.shape, size.pixels, convolution.input.dims[kN], convolution.sizes, band);
   tiling.filter_tiles = ceil_div(convolution.group_filters, size.filters);
   tiling.items = tiling.tiles.count * tiling.filter_tiles * convolution.groups;
@@ -171,7 +171,8 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   schedule.tile_filters = kDataTiles[tiling.size].filters;
   schedule.items = int(tiling.items), schedule.phases = convolution.phases, schedule.trims = tiling.trims;
   parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
-  parameters.destination = destination_of(convolution, tiling.shape);
+  parameters.destination = destination_of(convolution, tiling.shape, false);
+  if (convolution.pools) parameters.maxima = destination_of(convolution, tiling.shape, true);
   parameters.output = SmallTensor(convolution.output), parameters.pooled = SmallTensor(convolution.pooled);
   parameters.pools = convolution.pools;
   parameters.group_channels = int(convolution.group_channels),
@@ -204,7 +205,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
 
   DataParameters parameters = make_parameters(tiling, convolution);
   parameters.planes.data = static_cast<const uint16_t*>(input);
-  parameters.destination.data = output, parameters.destination.epilogue = epilogue.as<float>();
+  parameters.destination.data = parameters.maxima.data = output;
+  parameters.destination.epilogue = epilogue.as<float>();
   if (tiling.plane_vector == 0 && tiling.shape != TileShape::kRun) {
     parameters.input_map = tiled_map(channels_last_view(tiling.input.tensor), input,
                                      {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
@@ -286,6 +288,9 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
                            return sweep.stride == 1 && sweep.lower == 0 && sweep.input == sweep.output;
                          });
   const bool halo = sweeps[0].stride * sweeps[1].stride * sweeps[2].stride == 1;
+  // A strip would write a channels-first tensor in parts of sectors.
+  const Tensor& written = convolution->pools ? convolution->pooled : convolution->output;
+  const bool bands = convolution->sizes[1] > 1 && band_width(*convolution) <= kBlock && written.has_unit_stride(kW);
   auto offer_planes = [&](TileShape shape) {
     const int vector = pointwise ? pixel_vector(convolution->input, convolution->input_alignment, shape) : 0;
     if (vector > 0) offer(convolution, shape, vector, request, plans);
@@ -293,7 +298,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
   if (request.pooling != nullptr) {
     if (!halo || !request.pooling->pooling.is_max_of_squares() || convolution->pooled.span() > INT32_MAX)
       return "fuses only 2x2 max pooling, after a stride of 1";
-    offer_planes(TileShape::kStrip);
+    offer_planes(bands ? TileShape::kBand : TileShape::kStrip);
     offer(convolution, TileShape::kStrip, 0, request, plans);
     return nullptr;
   }
@@ -303,9 +308,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
     if (convolution->sizes[1] > 1) offer(convolution, TileShape::kStrip, 0, request, plans);
     if (convolution->sizes[1] == 1 || convolution->sizes[2] >= kBlock)
       offer(convolution, TileShape::kRow, 0, request, plans);
-    // A strip would write a channels-first output in halves of sectors.
-    if (convolution->sizes[1] > 1 && band_width(*convolution) <= kBlock && convolution->output.has_unit_stride(kW))
-      offer(convolution, TileShape::kBand, 0, request, plans);
+    if (bands) offer(convolution, TileShape::kBand, 0, request, plans);
   }
   return plans.size() == first ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
 }

@@ -58,15 +58,16 @@ inline bool can_store_pairs(const Tiling& tiling, const Convolution& convolution
          tiling.plane_vector == 0 && can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
 }
 
-inline Destination destination_of(const Convolution& convolution, TileShape shape) {
-  const Tensor& output = convolution.output;
+// Of the output, or of its maxima, whose columns are not in the order of their pixels.
+inline Destination destination_of(const Convolution& convolution, TileShape shape, bool of_maxima) {
+  const Tensor& output = of_maxima ? convolution.pooled : convolution.output;
   Destination destination{nullptr, output.type, int(output.strides[kC]),
                           output.nearest_layout() == Layout::kChannelsLast};
   if (destination.along_rows) {
     const bool whole = convolution.group_filters % kChannelAlignment == 0;
     if (whole && has_channel_vectors(output, convolution.output_alignment, kChannelAlignment))
       destination.vector = kChannelAlignment;
-  } else if (!convolution.strided) {
+  } else if (!convolution.strided && !of_maxima) {
     destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
   }
   return destination;

@@ -44,24 +44,6 @@ struct Chunks {
   }
 };
 
-template <bool kFuses, int kBlocks, int kCount>
-DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) {
-  const Epilogue<float>& epilogue = staging.destination.epilogue;
-  float biases[kBlocks][2] = {};
-  if constexpr (kFuses) {
-#pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i) {
-      const int row = min(staging.first_row + i / 2 * kBlock + i % 2 * 8 + own_row(), staging.end_row - 1);
-      biases[i / 2][i % 2] =
-          staging.destination.type == DataType::kHalf ? epilogue.bias_of<Half>(row) : epilogue.bias_of<Bfloat16>(row);
-    }
-  }
-#pragma unroll
-  for (int m = 0; m < kBlocks; ++m)
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) d[m][i] = epilogue.alpha * d[m][i] + biases[m][i / 2 % 2];
-}
-
 // A branch on the type would make the compiler copy the sums, for which it has no registers.
 DEVICE float2 widen_pair(DataType type, uint32_t word) {
   float2 pair{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
@@ -70,6 +52,48 @@ DEVICE float2 widen_pair(DataType type, uint32_t word) {
       : "+f"(pair.x), "+f"(pair.y)
       : "r"(word), "r"(int(type == DataType::kHalf)));
   return pair;
+}
+
+// The biases of a thread's 2 kBlocks rows. They load during the main loop, where registers are few, so each is in one
+// lane of the quad that shares those rows.
+template <int kBlocks>
+class Biases {
+ public:
+  Biases() = default;
+  DEVICE explicit Biases(const Staging<true>& staging) {
+    const Epilogue<float>& epilogue = staging.destination.epilogue;
+    if (epilogue.bias == nullptr) return;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const int i = 4 * word + int(threadIdx.x % 4);
+      const int row = min(staging.first_row + i / 2 * kBlock + i % 2 * 8 + own_row(), staging.end_row - 1);
+      const int64_t offset = row * epilogue.bias_stride;
+      words_[word] = epilogue.bias_is_float ? static_cast<const uint32_t*>(epilogue.bias)[offset]
+                                            : static_cast<const uint16_t*>(epilogue.bias)[offset];
+    }
+  }
+
+  DEVICE float of(int i, const Destination& destination) const {
+    const uint32_t word = __shfl_sync(~0U, words_[i / 4], i % 4, 4);
+    return destination.epilogue.bias_is_float ? __uint_as_float(word) : widen_pair(destination.type, word).x;
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kBlocks, 2);
+  uint32_t words_[kWords] = {};
+};
+
+template <bool kFuses, int kBlocks, int kCount>
+DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging, const Biases<kBlocks>& biases) {
+#pragma unroll
+  for (int half = 0; half < 2 * kBlocks; ++half) {
+    const float bias = kFuses ? biases.of(half, staging.destination) : 0;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      float& sum = d[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
+      sum = staging.destination.epilogue.alpha * sum + bias;
+    }
+  }
 }
 
 template <bool kFuses, int kBlocks, int kCount>
@@ -142,23 +166,18 @@ DEVICE void activate_smoothly(float (&d)[kBlocks][kCount], const Activation<floa
 }
 
 template <bool kFuses, int kBlocks, int kCount>
-DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) {
+DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging, const Biases<kBlocks>& biases = {}) {
   const Epilogue<float>& epilogue = staging.destination.epilogue;
   if (epilogue.only_scales() && epilogue.alpha == 1) return;
-  scale_and_bias(d, staging);
+  scale_and_bias(d, staging, biases);
   if (epilogue.residual != nullptr) add_residual(d, staging);
   if constexpr (kFuses) {
     if (!epilogue.activation.is_piecewise_linear()) {
       claim_memory(staging);
       activate_smoothly(d, epilogue.activation, staging.memory);
       sync_threads(staging.barrier);
-    } else if (epilogue.activation.mode == ActivationMode::kRelu) {
-#pragma unroll
-      for (int i = 0; i < kBlocks * kCount; ++i) d[i / kCount][i % kCount] = larger(d[i / kCount][i % kCount], 0);
-    } else if (epilogue.activation.mode != ActivationMode::kIdentity) {
-      const Ramp ramp(epilogue.activation);
-#pragma unroll
-      for (int i = 0; i < kBlocks * kCount; ++i) ramp.apply(d[i / kCount][i % kCount]);
+    } else {
+      activate_linearly(epilogue.activation, d);
     }
   }
 }
