@@ -60,17 +60,18 @@ struct PieceStore {
     }
   }
 
-  template <class Visit>
+  // No branch lies among the runs of kTogether tiles, so their loads can all be in flight.
+  template <int kTogether, class Visit>
   DEVICE void for_each_pixel_run(PieceSums& sums, Visit visit) const {
     const RowEntry firsts[2] = {rows[lane & ~3], rows[32 + (lane & ~3)]};
 #pragma unroll
     for (int place = 0; place < 2 * kMaxStripTiles; ++place) {
       const int tile = place / 2, odd = place % 2;
-      if (tile >= arguments.strip_tiles) break;
+      if (tile % kTogether == 0 && tile >= arguments.strip_tiles) break;
       const ColumnEntry channel = column(tile * kTileColumns + lane % 4 * 2 + odd);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        visit(exists(firsts[half], channel), firsts[half].offset + channel.offset,
+        visit(tile < arguments.strip_tiles && exists(firsts[half], channel), firsts[half].offset + channel.offset,
               [&](int i) -> float& { return sums[2 * half + i / 2][tile][i % 2 * 2 + odd]; });
     }
   }
@@ -91,14 +92,14 @@ struct PieceStore {
 
   // Calls visit(exists, offset, sum, reorder, run) for the runs of a direct store. `reorder` takes a Pack from the
   // order of the sums to that of memory or back, and `run` is an empty one.
-  template <class Visit>
+  template <int kTogether = 1, class Visit>
   DEVICE void for_each_run(PieceSums& sums, Visit visit) const {
     auto with = [&](auto reorder, auto run) {
       return [=](bool present, int offset, auto sum) { visit(present, offset, sum, reorder, run); };
     };
     auto same = [](auto pack) { return pack; };
     if (arguments.store == Store::kPixels) {
-      for_each_pixel_run(sums, with([this](Pack<T, 4> pack) { return reordered(pack); }, Pack<T, 4>{}));
+      for_each_pixel_run<kTogether>(sums, with([this](Pack<T, 4> pack) { return reordered(pack); }, Pack<T, 4>{}));
     } else if (sizeof(T) == 4 || arguments.store_run == 4) {
       for_each_channel_run<4>(sums, with(same, Pack<T, 4>{}));
     } else {
@@ -114,7 +115,8 @@ struct PieceStore {
   }
 
   DEVICE void add_residual(PieceSums& sums, const Epilogue<float>& epilogue) const {
-    for_each_run(sums, [&](bool present, int offset, auto sum, auto reorder, auto run) {
+    constexpr int kTogether = sizeof(T) == 2 ? 4 : 2;  // in 32 registers
+    for_each_run<kTogether>(sums, [&](bool present, int offset, auto sum, auto reorder, auto run) {
       run = reorder(run.load_if(present, static_cast<const T*>(epilogue.residual) + offset));
 #pragma unroll
       for (int i = 0; i < int(std::size(run.lanes)); ++i) sum(i) += epilogue.beta * run[i];
