@@ -24,6 +24,14 @@ void add_bundles(View view, int most_outputs, std::vector<View>& forms) {
   if (forms.empty()) forms.push_back(last);
 }
 
+// From a folded point's first element to its last. A window larger than the image reaches past the tensor's span.
+int64_t fold_span(const View& view) {
+  int64_t span = int64_t(view.group_inputs - 1) * view.input.channel;
+  for (const int axis : {kHeight, kWidth})
+    span += int64_t(view.axes[axis].fold - 1) * view.axes[axis].spacing * view.input.pixel[axis];
+  return span;
+}
+
 // Keeps the folds that no other beats both in the length of the reduction and in the units loaded for a row.
 void add_folds(View view, std::vector<View>& forms) {
   Window &width = view.axes[kWidth], &height = view.axes[kHeight];
@@ -42,6 +50,7 @@ void add_folds(View view, std::vector<View>& forms) {
       if (columns > std::min(width.size, kMaxFoldWidth) || lines * columns * view.group_inputs > kMaxFoldElements)
         continue;
       width.set_fold(columns);
+      if (fold_span(view) > INT32_MAX) continue;
       if (std::any_of(forms.begin(), forms.end(), [&](const View& other) { return beats(other, view); })) continue;
       forms.erase(std::remove_if(forms.begin(), forms.end(), [&](const View& other) { return beats(view, other); }),
                   forms.end());
