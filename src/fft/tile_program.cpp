@@ -5,6 +5,7 @@
 #include <map>
 
 #include "fft/chunks.h"
+#include "gpu/residency.h"
 
 namespace convprim::fft {
 namespace {
@@ -182,8 +183,8 @@ TileShape::TileShape(const Lowering& lowering, const Tiling& tiling, const Devic
     plane_pitch +=
         planes >= kBankPoints ? 1 - plane_pitch % 2 : (kBankPoints / planes - plane_pitch) & (kBankPoints - 1);
   shared_bytes = int(round_up(planes * plane_pitch + twiddles, 2) * kPointBytes + 2 * planes * sizeof(Place));
-  constexpr int kReservedBytes = 1024, kMostResident = 4;
-  resident_blocks = std::min((device.shared_bytes + kReservedBytes) / (shared_bytes + kReservedBytes), kMostResident);
+  constexpr int kMostResident = 4;
+  resident_blocks = std::min(room_for_blocks(device, shared_bytes), kMostResident);
   if (resident_blocks == 0) planes = 0;
 }
 

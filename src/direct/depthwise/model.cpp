@@ -144,7 +144,7 @@ TileCost Model::cost(const Tiling& tiling) const {
 int Model::resident(const TileCost& cost, int stages) const {
   const float bytes = std::ceil(swelling_ * float(cost.shared_bytes(stages)));
   if (bytes > float(device_.shared_bytes) * 3 / 4) return 0;
-  return std::min(room_for_blocks(device_, int(bytes)), most_warps_ / cost.warps);
+  return std::min(room_for_blocks(device_, round_up(int(bytes), kSharedGrain)), most_warps_ / cost.warps);
 }
 
 float Model::microseconds(const TileCost& cost, int stages, int splits) const {

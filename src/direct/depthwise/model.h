@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "direct/depthwise/layout.h"
+#include "gpu/residency.h"
 
 namespace convprim::depthwise {
 
 // A block's tables have room for the origins of this many tiles. It also keeps backward-filter's float sums short.
 constexpr int kMostBlockTiles = 64;
+constexpr int kSharedGrain = 128;  // bytes, in which a block is given shared memory
 
 // What one tile asks of a multiprocessor, in its cycles.
 struct TileCost {
@@ -21,12 +23,6 @@ struct TileCost {
   // Without the padding that spreads rows over the banks, which takes too long to work out for every tile.
   int shared_bytes(int stages) const { return std::max(stages * stage_bytes + other_bytes, final_bytes); }
 };
-
-// The blocks that a multiprocessor's shared memory has room for.
-inline int room_for_blocks(const DeviceFacts& device, int shared_bytes) {
-  constexpr int kReservedBytes = 1024, kGrain = 128;  // by the driver, for each block
-  return (device.shared_bytes + kReservedBytes) / (round_up(shared_bytes, kGrain) + kReservedBytes);
-}
 
 class Model {
  public:

@@ -44,7 +44,7 @@ Design design(const Shape& shape, const DeviceFacts& device, int most_splits) {
     if (choice.microseconds == 0) break;
     const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
     const Box* boxes = program->job.boxes;
-    const int room = room_for_blocks(device, program->launch.shared_bytes);
+    const int room = room_for_blocks(device, round_up(program->launch.shared_bytes, kSharedGrain));
     if (room > 0 && std::max(boxes[0].starts, boxes[1].starts) <= kMostSpread) best = {choice, program};
     if (room >= choice.resident) break;
     swelling = float(program->launch.shared_bytes) / float(choice.shared_bytes);

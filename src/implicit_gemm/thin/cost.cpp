@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gpu/residency.h"
+
 namespace convprim::thin {
 namespace {
 
@@ -28,7 +30,6 @@ constexpr double kRunWavefronts = 0.731;
 constexpr double kFoldedWavefronts = 0.204;
 
 constexpr int kSectorBytes = 32;
-constexpr int kBlockReserve = 1024;  // shared memory that the system takes for each block
 
 double cube(double value) { return value * value * value; }
 }  // namespace
@@ -82,7 +83,7 @@ int shared_share(const DeviceFacts& device, int blocks) {
 }
 
 int resident_blocks(const DeviceFacts& device, int warps, int shared_bytes) {
-  return std::min(kResidentWarps / warps, (device.shared_bytes + kBlockReserve) / (shared_bytes + kBlockReserve));
+  return std::min(kResidentWarps / warps, room_for_blocks(device, shared_bytes));
 }
 
 // The units work side by side, though never perfectly: the norm of their times is a little over the longest.
