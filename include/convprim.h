@@ -1,4 +1,4 @@
-/* convprim: convolution, pooling and activations on NVIDIA GPUs and on the host.
+/* convprim: convolution, norms, pooling and activations on NVIDIA GPUs and on the host.
  *
  * C99, with no CUDA include. docs/api.md states what every call promises. Functions return a status, and after a
  * failure convprimGetLastErrorMessage() names the cause. */
@@ -32,6 +32,7 @@ typedef struct convprimTensorDescriptor *convprimTensorDescriptor_t;
 typedef struct convprimConvolutionDescriptor *convprimConvolutionDescriptor_t;
 typedef struct convprimPoolingDescriptor *convprimPoolingDescriptor_t;
 typedef struct convprimActivationDescriptor *convprimActivationDescriptor_t;
+typedef struct convprimNormDescriptor *convprimNormDescriptor_t;
 typedef struct convprimFusionDescriptor *convprimFusionDescriptor_t;
 typedef struct convprimPlan *convprimPlan_t;
 
@@ -110,6 +111,10 @@ typedef enum {
   CONVPRIM_ACTIVATION_ELU = 6, /* parameter: the scale of exp(x) - 1 below 0 */
   CONVPRIM_ACTIVATION_SILU = 7,
   CONVPRIM_ACTIVATION_GELU = 8, /* the exact form, with erf */
+  CONVPRIM_ACTIVATION_GELU_TANH = 9,
+  CONVPRIM_ACTIVATION_HARDSIGMOID = 10,
+  CONVPRIM_ACTIVATION_HARDSWISH = 11,
+  CONVPRIM_ACTIVATION_MISH = 12,
   CONVPRIM_ACTIVATION_MAX_ENUM = 0x7fffffff
 } convprimActivationMode_t;
 
@@ -118,6 +123,78 @@ typedef enum {
   CONVPRIM_FILTER_PREPARED = 1, /* each run reads what convprimPrepareFilter made of w */
   CONVPRIM_FILTER_MAX_ENUM = 0x7fffffff
 } convprimFilterForm_t;
+
+/* Each mode names the sets of values that share a mean and a variance, and so the shape of those two arrays. */
+typedef enum {
+  CONVPRIM_NORM_BATCH = 0,    /* [C] */
+  CONVPRIM_NORM_GROUP = 1,    /* [N][groups] */
+  CONVPRIM_NORM_INSTANCE = 2, /* [N][C] */
+  CONVPRIM_NORM_LAYER = 3,    /* [N][pixels]: over the channels of a pixel */
+  CONVPRIM_NORM_RMS = 4,      /* as LAYER, but the mean is taken to be 0 */
+  CONVPRIM_NORM_MAX_ENUM = 0x7fffffff
+} convprimNormMode_t;
+
+typedef enum {
+  CONVPRIM_PADDING_ZEROS = 0,
+  CONVPRIM_PADDING_REFLECT = 1,   /* c b | a b c d | c b */
+  CONVPRIM_PADDING_REPLICATE = 2, /* a a | a b c d | d d */
+  CONVPRIM_PADDING_CIRCULAR = 3,  /* c d | a b c d | a b */
+  CONVPRIM_PADDING_SYMMETRIC = 4, /* b a | a b c d | d c */
+  CONVPRIM_PADDING_MAX_ENUM = 0x7fffffff
+} convprimPaddingMode_t;
+
+typedef enum {
+  CONVPRIM_RESIDUAL_BEFORE_ACTIVATION = 0,
+  CONVPRIM_RESIDUAL_AFTER_ACTIVATION = 1,
+  CONVPRIM_RESIDUAL_MAX_ENUM = 0x7fffffff
+} convprimResidualOrder_t;
+
+/* What a norm reads beside its tensors. All four are packed arrays. */
+typedef struct {
+  const void *weight, *bias;   /* [C], of the norm's parameter type; null for ones, and for zeros */
+  const void *mean, *variance; /* the statistics: float, or double for double data. The variance is biased. */
+} convprimNormParameters_t;
+
+/* What a norm's backward pass writes beside dx. Each is [C] of the norm's parameter type, or null if it is not wanted.
+ */
+typedef struct {
+  void *weight, *bias;
+  void *inputSum; /* dx summed over all but the channels: the gradient of a bias that was added before the norm */
+} convprimNormGradients_t;
+
+/* One batch norm's step of convprimUpdateRunningStatistics. */
+typedef struct {
+  int64_t channels;
+  int64_t count; /* the values that each mean is over, at least 2: the running variance is unbiased */
+  double momentum;
+  convprimDataType_t type; /* of the running statistics */
+  const void *mean, *variance;
+  void *runningMean, *runningVariance;
+} convprimRunningStatistics_t;
+
+/* One batch norm of convprimFoldBatchNorms. Every array is [channels]. */
+typedef struct {
+  int64_t channels;
+  double epsilon;
+  convprimDataType_t type;                     /* of the five inputs */
+  const void *weight, *bias, *convolutionBias; /* each may be null */
+  const void *runningMean, *runningVariance;
+  void *scale, *shift; /* float, or double for double inputs */
+} convprimBatchNormFold_t;
+
+/* The values of a fused call's parts. Start from zeros: a pointer is null where the fusion lacks its part. */
+typedef struct {
+  double alpha, beta;
+  const void *inputScale, *inputShift;
+  const void *scale, *z, *bias;
+  void *preactivation;
+  void *mean, *variance; /* written for convprimSetFusionStatistics */
+  const void *saved;     /* read for either gradient */
+  const void *normInput; /* these three are for convprimSetFusionNormGradient */
+  convprimNormParameters_t norm;
+  void *sums;
+  uint64_t reserved[16];
+} convprimFusionData_t;
 
 /* One line of a ranking. */
 typedef struct {
@@ -328,7 +405,93 @@ convprimStatus_t convprimPoolingBackwardWithIndices(convprimHandle_t handle, con
                                                     const int32_t *indices, double beta,
                                                     convprimTensorDescriptor_t dxDesc, void *dx);
 
-/* ---- Fusion: y = pool(activation(alpha * conv(x, w) + beta * z + bias)) ---- */
+/* The mean of each image's channels: y has size 1 on every spatial axis. */
+convprimStatus_t convprimGlobalAveragePoolingForward(convprimHandle_t handle, double alpha,
+                                                     convprimTensorDescriptor_t xDesc, const void *x, double beta,
+                                                     convprimTensorDescriptor_t yDesc, void *y);
+convprimStatus_t convprimGlobalAveragePoolingBackward(convprimHandle_t handle, double alpha,
+                                                      convprimTensorDescriptor_t dyDesc, const void *dy, double beta,
+                                                      convprimTensorDescriptor_t dxDesc, void *dx);
+
+/* ---- Nearest upsampling. Each spatial size of y is a whole multiple of x's. ---- */
+
+convprimStatus_t convprimUpsampleForward(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t xDesc,
+                                         const void *x, double beta, convprimTensorDescriptor_t yDesc, void *y);
+convprimStatus_t convprimUpsampleBackward(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t dyDesc,
+                                          const void *dy, double beta, convprimTensorDescriptor_t dxDesc, void *dx);
+
+/* ---- Norms: y = activation(weight * (x - mean) / sqrt(variance + epsilon) + bias + z). See docs/norms.md. ----
+ *
+ * An optional tensor is left out with a null descriptor and a null pointer. */
+
+convprimStatus_t convprimCreateNormDescriptor(convprimNormDescriptor_t *norm);
+convprimStatus_t convprimDestroyNormDescriptor(convprimNormDescriptor_t norm);
+/* Only GROUP reads `groups`. parameterType is the data's, or float for 16-bit data. activation may be null. */
+convprimStatus_t convprimSetNormDescriptor(convprimNormDescriptor_t norm, convprimNormMode_t mode, int64_t groups,
+                                           double epsilon, convprimDataType_t parameterType,
+                                           convprimActivationDescriptor_t activation);
+convprimStatus_t convprimGetNormDescriptor(convprimNormDescriptor_t norm, convprimNormMode_t *mode, int64_t *groups,
+                                           double *epsilon, convprimDataType_t *parameterType,
+                                           convprimActivationDescriptor_t activation);
+/* What any call below needs for this x. */
+convprimStatus_t convprimGetNormWorkspaceSize(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                              convprimTensorDescriptor_t xDesc, size_t *bytes);
+
+/* Writes x's statistics, and applies them. */
+convprimStatus_t convprimNormForward(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                     convprimTensorDescriptor_t xDesc, const void *x, const void *weight,
+                                     const void *bias, convprimTensorDescriptor_t zDesc, const void *z, void *workspace,
+                                     size_t bytes, void *mean, void *variance, convprimTensorDescriptor_t yDesc,
+                                     void *y);
+/* Its two halves. Between them a caller may combine the statistics of several GPUs, or put running ones in their place.
+ */
+convprimStatus_t convprimNormStatistics(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                        convprimTensorDescriptor_t xDesc, const void *x, void *workspace, size_t bytes,
+                                        void *mean, void *variance);
+convprimStatus_t convprimNormApply(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                   const convprimNormParameters_t *parameters, convprimTensorDescriptor_t xDesc,
+                                   const void *x, convprimTensorDescriptor_t zDesc, const void *z,
+                                   convprimTensorDescriptor_t yDesc, void *y);
+
+/* dz is dy through the activation's derivative, and dx is x's gradient plus `skip`. saved, skip and dz are optional.
+ * A norm with both z and an activation needs `saved`: y if convprimActivationBackward takes the output as x, else z. */
+convprimStatus_t convprimNormBackward(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                      const convprimNormParameters_t *parameters, convprimTensorDescriptor_t dyDesc,
+                                      const void *dy, convprimTensorDescriptor_t xDesc, const void *x,
+                                      convprimTensorDescriptor_t savedDesc, const void *saved,
+                                      convprimTensorDescriptor_t skipDesc, const void *skip, void *workspace,
+                                      size_t bytes, convprimTensorDescriptor_t dzDesc, void *dz,
+                                      convprimTensorDescriptor_t dxDesc, void *dx,
+                                      const convprimNormGradients_t *gradients);
+/* Its two halves, for BATCH, GROUP and INSTANCE. `sums` has the statistics' type and the shape [2][C] for BATCH, else
+ * [2][N][C]: the sums of dz, and then those of dz times the normalised x. */
+convprimStatus_t convprimNormBackwardSums(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                          const convprimNormParameters_t *parameters, convprimTensorDescriptor_t dyDesc,
+                                          const void *dy, convprimTensorDescriptor_t xDesc, const void *x,
+                                          convprimTensorDescriptor_t savedDesc, const void *saved, void *workspace,
+                                          size_t bytes, convprimTensorDescriptor_t dzDesc, void *dz, void *sums);
+/* Where dz was written, give it as dy, with a norm that has no activation. `count` is the values that each mean is
+ * over: 0 for x's own, or infinity for statistics that do not depend on x. */
+convprimStatus_t convprimNormBackwardApply(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                           const convprimNormParameters_t *parameters, const void *sums, double count,
+                                           convprimTensorDescriptor_t dyDesc, const void *dy,
+                                           convprimTensorDescriptor_t xDesc, const void *x,
+                                           convprimTensorDescriptor_t skipDesc, const void *skip, void *workspace,
+                                           size_t bytes, convprimTensorDescriptor_t dxDesc, void *dx,
+                                           const convprimNormGradients_t *gradients);
+
+/* These two take all the batch norms of a network at once, since a launch for each would cost more than its work. */
+convprimStatus_t convprimUpdateRunningStatistics(convprimHandle_t handle, int count,
+                                                 const convprimRunningStatistics_t *norms);
+/* Turns batch norms for inference into the scale and bias of the fused convolutions before them. */
+convprimStatus_t convprimFoldBatchNorms(convprimHandle_t handle, int count, const convprimBatchNormFold_t *norms);
+
+/* ---- Fusion. docs/fusion.md says which parts go with which pass. ----
+ *
+ *   x' = pad(upsample(inputActivation(inputScale * x + inputShift)))
+ *   y  = pool(activation(alpha * scale * conv(x', w) + beta * z + bias))
+ *
+ * A scale, shift or bias has its tensor's rank and channels, one image or all, and size 1 on every spatial axis. */
 
 /* A new descriptor has no parts. Each setter copies the descriptor it is given, and null removes the part. */
 convprimStatus_t convprimCreateFusionDescriptor(convprimFusionDescriptor_t *fusion);
@@ -339,7 +502,53 @@ convprimStatus_t convprimSetFusionResidual(convprimFusionDescriptor_t fusion, co
 convprimStatus_t convprimSetFusionActivation(convprimFusionDescriptor_t fusion,
                                              convprimActivationDescriptor_t activation);
 convprimStatus_t convprimSetFusionPooling(convprimFusionDescriptor_t fusion, convprimPoolingDescriptor_t pool);
+convprimStatus_t convprimSetFusionScale(convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t scaleDesc);
+convprimStatus_t convprimSetFusionResidualOrder(convprimFusionDescriptor_t fusion, convprimResidualOrder_t order);
+convprimStatus_t convprimSetFusionInput(convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t scaleDesc,
+                                        convprimTensorDescriptor_t shiftDesc,
+                                        convprimActivationDescriptor_t activation);
+convprimStatus_t convprimSetFusionUpsampling(convprimFusionDescriptor_t fusion, int spatialRank,
+                                             const int64_t *factors);
+/* What fills the padding that the convolution's descriptor gives. */
+convprimStatus_t convprimSetFusionPaddingMode(convprimFusionDescriptor_t fusion, convprimPaddingMode_t mode);
+/* Also stores the activation's input, which its gradient needs. */
+convprimStatus_t convprimSetFusionPreactivation(convprimFusionDescriptor_t fusion,
+                                                convprimTensorDescriptor_t preactivationDesc);
+/* Also gives what convprimNormStatistics would find in the output. */
+convprimStatus_t convprimSetFusionStatistics(convprimFusionDescriptor_t fusion, convprimNormDescriptor_t norm);
+/* These two stand in the activation's place. The first does what convprimActivationBackward does with `saved` for x. */
+convprimStatus_t convprimSetFusionActivationGradient(convprimFusionDescriptor_t fusion,
+                                                     convprimActivationDescriptor_t activation,
+                                                     convprimTensorDescriptor_t savedDesc);
+/* The second does what convprimNormBackwardSums does with normInput for x, and the output is its dz. */
+convprimStatus_t convprimSetFusionNormGradient(convprimFusionDescriptor_t fusion, convprimNormDescriptor_t norm,
+                                               convprimTensorDescriptor_t normInputDesc,
+                                               convprimTensorDescriptor_t savedDesc);
 
+/* The dims of y in the forward pass, after the fusion's upsampling and pooling. */
+convprimStatus_t convprimGetFusedOutputDims(convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                            convprimConvolutionDescriptor_t conv, convprimFusionDescriptor_t fusion,
+                                            int64_t *dims);
+/* The kernel that convprimFusedConvolution would run within the limit, with its estimate and workspace. */
+convprimStatus_t convprimGetFusedKernel(convprimHandle_t handle, convprimPass_t pass, convprimTensorDescriptor_t xDesc,
+                                        convprimTensorDescriptor_t wDesc, convprimConvolutionDescriptor_t conv,
+                                        convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t yDesc,
+                                        convprimAlgorithm_t algorithm, size_t workspaceLimit,
+                                        convprimAlgorithmResult_t *kernel);
+/* As convprimListConvolutionKernels. */
+convprimStatus_t convprimListFusedKernels(convprimHandle_t handle, convprimPass_t pass,
+                                          convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,
+                                          convprimConvolutionDescriptor_t conv, convprimFusionDescriptor_t fusion,
+                                          convprimTensorDescriptor_t yDesc, size_t workspaceLimit, int capacity,
+                                          int *count, convprimAlgorithmResult_t *results);
+/* Any pass with any of its parts. x, w and y also stand for their gradients, and the pass writes one of them. */
+convprimStatus_t convprimFusedConvolution(convprimHandle_t handle, convprimPass_t pass,
+                                          convprimTensorDescriptor_t xDesc, void *x, convprimTensorDescriptor_t wDesc,
+                                          void *w, convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                          void *workspace, size_t bytes, convprimFusionDescriptor_t fusion,
+                                          const convprimFusionData_t *data, convprimTensorDescriptor_t yDesc, void *y);
+
+/* The forward pass's size query, and its call where the parts need no values but z and bias. */
 convprimStatus_t convprimGetFusedConvolutionWorkspaceSize(convprimHandle_t handle, convprimTensorDescriptor_t xDesc,
                                                           convprimTensorDescriptor_t wDesc,
                                                           convprimConvolutionDescriptor_t conv,
@@ -373,7 +582,7 @@ convprimStatus_t convprimClearTuning(convprimHandle_t handle);
 
 /* ---- Plans: one problem with its kernel fixed. Like a handle, a plan serves one thread at a time. ---- */
 
-/* pass is FORWARD, or BACKWARD_DATA for a transposed convolution. fusion is null, or goes with FORWARD. The plan copies
+/* pass is FORWARD, or BACKWARD_DATA for a transposed convolution. fusion may be null. The plan copies
  * the descriptors, and runs on any handle for the same model of card. */
 convprimStatus_t convprimCreatePlan(convprimHandle_t handle, convprimPass_t pass, convprimTensorDescriptor_t xDesc,
                                     convprimTensorDescriptor_t wDesc, convprimConvolutionDescriptor_t conv,
@@ -393,6 +602,10 @@ convprimStatus_t convprimPrepareFilter(convprimHandle_t handle, convprimPlan_t p
 convprimStatus_t convprimRunPlan(convprimHandle_t handle, convprimPlan_t plan, double alpha, const void *input,
                                  const void *filter, void *workspace, size_t bytes, double beta, const void *z,
                                  const void *bias, void *output);
+/* The same for a fusion with any parts. */
+convprimStatus_t convprimRunFusedPlan(convprimHandle_t handle, convprimPlan_t plan, const void *input,
+                                      const void *filter, void *workspace, size_t bytes,
+                                      const convprimFusionData_t *data, void *output);
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

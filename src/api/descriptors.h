@@ -5,6 +5,7 @@
 
 #include "api/checks.h"
 #include "core/activation.h"
+#include "core/norm.h"
 #include "core/problem.h"
 #include "runtime/context.h"
 
@@ -66,6 +67,12 @@ struct convprimActivationDescriptor {
   std::optional<convprim::Activation<double>> activation;
 
   bool is_set() const { return activation.has_value(); }
+};
+
+struct convprimNormDescriptor {
+  std::optional<convprim::Norm> norm;
+
+  bool is_set() const { return norm.has_value(); }
 };
 
 // A part that is absent is not set.

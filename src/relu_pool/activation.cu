@@ -1,7 +1,7 @@
 // Activations are operations of the elementwise kernel.
 #include "gpu/quick_activation.cuh"
 #include "relu_pool/gpu.h"
-#include "relu_pool/gradient.h"
+#include "core/activation_gradient.h"
 #include "transform/elementwise.cuh"
 
 namespace convprim::gpu {
