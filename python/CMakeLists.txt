@@ -1,4 +1,4 @@
-# The extension module. A wheel carries the library beside it; a plain build puts the package in python/ for the tests.
+# The extension modules. A wheel carries the library beside them; a plain build puts the package in python/ for the tests.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -6,12 +6,15 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp)
 target_link_libraries(_core PRIVATE convprim::convprim)
-set_target_properties(_core PROPERTIES
+file(GLOB torch_sources CONFIGURE_DEPENDS torch/*.cpp)
+nanobind_add_module(_torch NB_SUPPRESS_WARNINGS NOMINSIZE ${torch_sources})
+target_link_libraries(_torch PRIVATE convprim::convprim ${CMAKE_DL_LIBS})
+set_target_properties(_core _torch PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/convprim
   INSTALL_RPATH $ORIGIN)
 
 if(SKBUILD)
-  install(TARGETS _core DESTINATION convprim)
+  install(TARGETS _core _torch DESTINATION convprim)
   install(PROGRAMS $<TARGET_FILE:convprim> RENAME $<TARGET_SONAME_FILE_NAME:convprim> DESTINATION convprim)
   return()
 endif()

@@ -1,6 +1,6 @@
 """PyTorch's convolutions and pooling on convprim: `convert(model)`, the modules that it uses, and `functional`."""
 
-from . import functional
+from . import _native, functional  # noqa: F401 (_native defines the operators)
 from ._modules import (
     AvgPool1d,
     AvgPool2d,

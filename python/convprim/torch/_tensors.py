@@ -12,7 +12,7 @@ from .._arguments import TYPES
 _TYPES = {getattr(torch, name): number for number, name in enumerate(TYPES)}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _BACKENDS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-_LIBRARY = torch.library.Library("convprim", "DEF")
+_LIBRARY = torch.library.Library("convprim", "FRAGMENT")
 
 
 def define(

@@ -1,0 +1,3 @@
+from types import ModuleType
+
+def start(library: str, module: ModuleType, /) -> None: ...
