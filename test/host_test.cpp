@@ -1,4 +1,7 @@
 // The host's solvers, at sizes where they cut a problem into blocks, split its sums and share it among threads.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cmath>
 
 #include "harness/harness.h"
@@ -55,6 +58,26 @@ HOST_TEST("results do not depend on the number of threads", "[cpu]") {
       }
     }
   }
+  ok(convprimSetHostThreads(device, 0));
+}
+
+HOST_TEST("a call with several threads runs in the child of a fork", "[cpu]") {
+  Convolution convolution(device, "pass=forward n=4 c=16 k=16 size=28x28 filter=3");
+  convolution.randomize(Data::kReals);
+  const Route route = routes_of(convolution, "implicit_gemm.host").front();
+  ok(convprimSetHostThreads(device, 3));
+  ok(convolution.run(route));
+  const Buffer::Image expected = convolution.output().buffer().download();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);  // ends a child that hangs
+    convolution.output().restore();
+    const bool ran = convolution.run(route) == CONVPRIM_STATUS_SUCCESS;
+    _exit(ran && convolution.output().buffer().download() == expected ? 0 : 1);
+  }
+  int status = -1;
+  REQUIRE(waitpid(child, &status, 0) == child);
+  CHECK(status == 0);
   ok(convprimSetHostThreads(device, 0));
 }
 

@@ -329,10 +329,11 @@ void share_out(const Call& call, Context& context, int64_t count, const Body& bo
   WorkQueue queue(count, threads);
   parallel_runs(context, threads, call.scratch_bytes, [&](int64_t first, int64_t /*end*/, char* scratch) {
     const int thread = int(first);
+    int64_t item = queue.take(thread);
+    if (item == count) return;
     Worker worker(call, scratch);
     worker.clear_spare_lanes();
-    for (int64_t item = queue.take(thread); item < count; item = queue.take(thread))
-      body(worker, item, queue.guess_after(item, thread));
+    for (; item < count; item = queue.take(thread)) body(worker, item, queue.guess_after(item, thread));
   });
 }
 

@@ -1,7 +1,5 @@
 // Threads, and the memory that each works in.
 #pragma once
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "cpu/team.h"
 #include "runtime/context.h"
 
 namespace convprim::cpu {
@@ -38,7 +37,8 @@ class Scratch {
 };
 
 // Splits [0, count) into one run for each thread, and calls body(begin, end, scratch) with `scratch_bytes` of that
-// thread's own. The body must not throw, and its results must not depend on where the runs are cut.
+// run's own. The body must not throw or wait for another run, and its results must not depend on where the runs are
+// cut.
 template <class Body>
 void parallel_runs(Context& context, int64_t count, size_t scratch_bytes, const Body& body) {
   const int threads = int(std::min<int64_t>(context.threads(), count));
@@ -48,13 +48,12 @@ void parallel_runs(Context& context, int64_t count, size_t scratch_bytes, const 
     if (count > 0) body(int64_t(0), count, scratch);
     return;
   }
-// Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and must start them again.
-#pragma omp parallel num_threads(context.threads())
-  {
-    const int64_t team = std::min(threads, omp_get_num_threads()), thread = omp_get_thread_num();
-    auto start = [&](int64_t index) { return count / team * index + count % team * index / team; };
-    if (thread < team) body(start(thread), start(thread + 1), scratch + thread * share);
-  }
+  const auto run = [&](int thread) {
+    auto start = [&](int64_t index) { return count / threads * index + count % threads * index / threads; };
+    body(start(thread), start(thread + 1), scratch + thread * share);
+  };
+  run_shares(
+      threads, [](const void* erased, int thread) { (*static_cast<decltype(run)*>(erased))(thread); }, &run);
 }
 
 // Hands out the items in [0, count). A thread starts with a run of its own, so that its items are neighbours, and then

@@ -5,8 +5,8 @@
 //     cpu::store(to, cpu::load<V>(from) * 2);
 //   });
 //
-// All that the body calls is inlined into one function per set, where plain loops vectorise for that set too. An OpenMP
-// region becomes a function of its own, for the baseline: open the region first, and dispatch inside it.
+// All that the body calls is inlined into one function per set, where plain loops vectorise for that set too. The body
+// of a parallel run is a function of its own, for the baseline: start the run first, and dispatch inside it.
 #pragma once
 #include <cstddef>
 #include <utility>
