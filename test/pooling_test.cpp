@@ -166,6 +166,55 @@ DEVICE_TEST("pooling of large images, large windows and many planes", "[pooling]
   }
 }
 
+HOST_TEST("windows that share partial results, with ties and odd values", "[pooling]") {
+  Random random(6);
+  for (const char* text : {
+           "c=1 size=700 pool_filter=150 pool_pad=140",
+           "c=3 size=500 pool_filter=37 pool_stride=2 pool_dilation=3 pool_pad=30 pool_ceil",
+           "c=19 size=200 pool_filter=64 pool_stride=3 pool_pad=70",
+           "c=1 size=60x130 pool_filter=33x2 pool_pad=9x1",
+           "c=2 size=5x140 pool_filter=2x41 pool_stride=2x1 pool_pad=1x20",
+           "c=8 size=45x3x4 pool_filter=35x1x2 pool_pad=17x0x1",
+           "c=16 size=5000 pool_filter=9 pool_stride=2 pool_pad=4",
+       }) {
+    for (const char* mode : {"pool=max", "pool=average", "pool=average_inside"}) {
+      const Case c = Case(text).with(mode);
+      Values input = random_values(c.x_dims(), Data::kIntegers, kFloat, random);
+      if (c.pool->mode == CONVPRIM_POOLING_MAX) std::fill_n(input.data.begin(), input.data.size() / 4, -INFINITY);
+      input.data[input.data.size() / 2] = input.data[input.data.size() / 2 + c.c] = NAN;
+      input.data.back() = INFINITY;
+      for (const Storage& storage : {kNchw, kNhwc})
+        check_pooling(device, *c.pool, generate_type(random), input, storage, storage, generate_blend(random));
+    }
+  }
+}
+
+DEVICE_TEST("long pooling sums of equal terms do not drift", "[pooling]") {
+  constexpr Tolerance kAsForConvolutions{0, 5e-6};
+  for (const char* text : {"size=1000x1000 pool_filter=1000", "size=1000x1001 pool_filter=1000",
+                           "c=2 size=300000 pool_filter=300000", "c=2 size=300001 pool_filter=300000"}) {
+    const Case c = Case(text).with("pool=average");
+    for (const Storage& storage : {kNchw, kNhwc}) {
+      INFO(text);
+      const DeviceTensor x(device, kFloat, Values(c.x_dims(), 0.1), storage);
+      const DeviceTensor y(device, kFloat, c.pool->output_dims(x.dims()), storage);
+      ok(convprimPoolingForward(device, c.pool->describe(x.dims().size() - 2), 1, x.descriptor(), x.data(), 0,
+                                y.descriptor(), y.data()));
+      CHECK(y.mismatch(Values(y.dims(), 0.1), kAsForConvolutions) == "");
+    }
+  }
+  // One element, which every window holds.
+  for (const char* mode : {"pool=max", "pool=average"}) {
+    INFO(mode);
+    const Pool pool = *Case("pool_filter=20000 pool_pad=19999").with(mode).pool;
+    const DeviceTensor x(device, kFloat, Values({1, 1, 1}, 1), kNchw), dx(device, kFloat, x.dims(), kNchw);
+    const DeviceTensor dy(device, kFloat, Values({1, 1, 20000}, 0.1), kNchw);
+    ok(convprimPoolingBackward(device, pool.describe(1), 1, dy.descriptor(), dy.data(), x.descriptor(), x.data(), 0,
+                               dx.descriptor(), dx.data()));
+    CHECK(dx.mismatch(Values(x.dims(), pool.mode == CONVPRIM_POOLING_MAX ? 2000 : 0.1), kAsForConvolutions) == "");
+  }
+}
+
 TEST_CASE("the pooling oracle gives results worked out on paper", "[pooling]") {
   CHECK(pool_of("pool_filter=1 pool_stride=2 pool_ceil").output_dims({1, 1, 6, 7}) == Dims{1, 1, 3, 4});
   CHECK(oracle::pooling_forward(pool_of("pool=average pool_filter=7 pool_stride=3 pool_after=3 pool_ceil"),

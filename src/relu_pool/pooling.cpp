@@ -1,160 +1,274 @@
-// Pooling on the host, and the choice of device. A task owns a few channels of one image. It gathers them into a buffer
-// with a vector for each pixel, whatever the layout, so that a window is pooled for all of them at once.
+// Pooling on the host, and the choice of device. A tile is pooled along one axis after another. An average's gradient
+// takes the same passes transposed, and a maximum's gradient is added straight to each window's winner.
 #include <limits>
+#include <vector>
 
+#include "core/solver.h"
 #include "relu_pool/gpu.h"
+#include "relu_pool/host_axis.h"
+#include "relu_pool/host_tiles.h"
 #include "relu_pool/window.h"
 #include "transform/host_blocks.h"
 
 namespace convprim {
+namespace cpu {
 namespace {
 
-struct Task {
-  int64_t image, channel, channels, lanes;
+// Calls visit(d, h, w) for each pixel of a box, counted from its corner.
+template <class Visit>
+void for_each_pixel(const Box& box, const Visit& visit) {
+  for (int64_t d = 0; d < box.sizes[kD]; ++d)
+    for (int64_t h = 0; h < box.sizes[kH]; ++h)
+      for (int64_t w = 0; w < box.sizes[kW]; ++w) visit(d, h, w);
+}
 
-  int64_t origin(const Tensor& tensor) const { return tensor.offset(image, channel, 0, 0, 0); }
+int64_t offset_of(const int64_t* strides, int64_t d, int64_t h, int64_t w) {
+  return d * strides[kD] + h * strides[kH] + w * strides[kW];
+}
 
-  // Calls move(block, offset in the buffer) until the task's part of the tensor is covered.
-  template <class Move>
-  void for_each_block(const Tensor& tensor, const Move& move) const {
-    const bool flat = tensor.is_flat_from(kD);
-    const int64_t length = flat ? tensor.pixels() : tensor.dims[kW];
-    const int64_t stride = flat ? tensor.pixel_stride() : tensor.strides[kW];
-    for (int64_t row = 0; row * length < tensor.pixels(); ++row) {
-      const int64_t offset = origin(tensor) + tensor.offset(0, 0, row / tensor.dims[kH], row % tensor.dims[kH], 0);
-      move(lanes == 1 ? Block{offset, 1, 0, length, stride, 1}
-                      : Block{offset, length, stride, channels, tensor.strides[kC], lanes},
-           row * length * lanes);
-    }
-  }
-  template <class Real>
-  void read(const Input& input, Real* buffer) const {
-    for_each_block(input.tensor, [&](const Block& block, int64_t at) { read_block(input, block, buffer + at); });
-  }
-  template <class Real>
-  void write(const Output& output, const Real* buffer) const {
-    for_each_block(output.tensor, [&](const Block& block, int64_t at) { write_block(output, block, buffer + at); });
-  }
-};
-
-// The buffers of a task, and the arithmetic on them.
-template <class Real, int kLanes>
-class Planes {
+// The passes that take any tile's inputs to its outputs or, transposed, its outputs to its inputs.
+template <class Real>
+class Passes {
  public:
-  using V = typename cpu::VectorOf<Real, kLanes>::Type;
-
-  Planes(const Pooling& pooling, Real* x) : pooling_(pooling), x_(x) {}
-
-  // Calls visit(window, pixel, d, h, w) for each output.
-  template <class Visit>
-  void for_each_window(const Visit& visit) const {
-    int64_t pixel = 0;
-    for (int64_t d = 0; d < pooling_.axes[0].output; ++d)
-      for (int64_t h = 0; h < pooling_.axes[1].output; ++h)
-        for (int64_t w = 0; w < pooling_.axes[2].output; ++w) visit(Window(pooling_, d, h, w), pixel++, d, h, w);
-  }
-
-  int64_t at(int64_t d, int64_t h, int64_t w) const {
-    return ((d * pooling_.axes[1].input + h) * pooling_.axes[2].input + w) * kLanes;
-  }
-
-  // Plain loops, because a choice between vectors would be taken apart before the instruction set is known.
-  template <bool kFindsWinners>
-  void maximum(const Window& window, Real* __restrict best, int32_t* __restrict winners) const {
-    std::fill_n(best, kLanes, -std::numeric_limits<Real>::infinity());
-    std::fill_n(winners, kLanes, window.first_tap());
-    window.for_each_tap([&](int32_t tap, int64_t d, int64_t h, int64_t w) {
-      const Real* values = x_ + at(d, h, w);
-#pragma omp simd simdlen(kLanes)
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const Real value = values[lane], old = best[lane];
-        const int32_t winner = winners[lane];
-        if (kFindsWinners) winners[lane] = beats(value, old) ? tap : winner;
-        best[lane] = beats(value, old) ? value : old;
-      }
+  Passes(const Pooling& pooling, const Tile& largest, bool transposed, bool finds_winners)
+      : pooling_(pooling), transposed_(transposed), finds_winners_(finds_winners) {
+    const Box& inputs = transposed ? largest.dx : largest.x;
+    cells_ = std::max(inputs.cells(), largest.y.cells());
+    for_each_pass(inputs, largest.y, [&](int dim, const AxisPass& pass, bool /*is_last*/) {
+      sharing_[dim] = sharing_cells(pass);
+      cells_ = std::max(cells_, pass.outer * pass.inner * (transposed ? pass.axis.input : pass.axis.output));
     });
+    cells_ = round_up(cells_, kCacheLineBytes);
+    all_cells_ = round_up(2 * cells_ + *std::max_element(sharing_, sharing_ + kRank), kCacheLineBytes);
   }
 
-  // Adds each lane's gradient to its winner, or to every tap if there are no winners.
-  void spread(const Window& window, const Real* gradients, const int32_t* winners, Real* sums) const {
-    const V share = cpu::load<V>(gradients) / Real(winners == nullptr ? window.divisor() : 1);
-    window.for_each_tap([&](int32_t tap, int64_t d, int64_t h, int64_t w) {
-      Real* sum = sums + at(d, h, w);
-      if (winners == nullptr) return cpu::store(sum, cpu::load<V>(sum) + share);
-#pragma omp simd simdlen(kLanes)
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const Real gradient = gradients[lane];
-        sum[lane] += winners[lane] == tap ? gradient : 0;
-      }
-    });
-  }
+  size_t scratch_bytes() const { return all_cells_ * (sizeof(Real) + (finds_winners_ ? sizeof(int32_t) : 0)); }
+  // A buffer that may hold the cells for the first pass.
+  static Real* first_buffer(char* scratch) { return reinterpret_cast<Real*>(scratch); }
 
-  // In two levels, because a window may be a whole image.
-  void average(const Window& window, Real* mean) const {
-    constexpr int kShortSum = 64;
-    V sum{}, part{};
-    int terms = 0;
-    window.for_each_tap([&](int32_t /*tap*/, int64_t d, int64_t h, int64_t w) {
-      part += cpu::load<V>(x_ + at(d, h, w));
-      if (++terms % kShortSum == 0) sum += part, part = V{};
+  // The results are in `target` unless it is null, and else in the scratch memory.
+  Cells<Real> run(const Box& inputs, const Box& outputs, Real* values, Real* target, char* scratch) const {
+    const Cells<Real> all{first_buffer(scratch),
+                          finds_winners_ ? reinterpret_cast<int32_t*>(first_buffer(scratch) + all_cells_) : nullptr};
+    Cells<Real> from{values};
+    int turn = 0;
+    for_each_pass(inputs, outputs, [&](int dim, const AxisPass& pass, bool is_last) {
+      Cells<Real> to = all + ++turn % 2 * cells_;
+      if (is_last && target != nullptr) to.values = target;
+      run_pass(pass, from, to, all + 2 * cells_, sharing_[dim]);
+      from = to;
     });
-    cpu::store(mean, (sum + part) / Real(window.divisor()));
+    if (finds_winners_) name_empty_winners(outputs, from);
+    return from;
   }
 
  private:
+  // Maxima go from the innermost axis outward, which keeps the taps in order. Sums meet the innermost axis where the
+  // cells are fewest, since its pass fills vectors worst. That pass is never left out, so there is always one.
+  template <class Visit>
+  void for_each_pass(const Box& inputs, const Box& outputs, const Visit& visit) const {
+    const bool is_max = pooling_.mode == PoolingMode::kMax, outward = is_max || transposed_;
+    int dims[kSpatialRank], count = 0;
+    for (int dim = kW; dim >= kD; --dim)
+      if (dim == kW || !pooling_.axes[dim - kD].is_pointwise()) dims[count++] = dim;
+    if (!outward) std::reverse(dims, dims + count);
+    Sizes sizes = (transposed_ ? outputs : inputs).sizes;
+    for (int i = 0; i < count; ++i) {
+      AxisPass pass{axis_between(pooling_, dims[i], inputs, outputs), 1, 1, is_max, transposed_};
+      (inputs.interleaved ? pass.inner : pass.outer) = sizes[kC];
+      for (int dim = kD; dim < dims[i]; ++dim) pass.outer *= sizes[dim];
+      for (int dim = dims[i] + 1; dim <= kW; ++dim) {
+        pass.inner *= sizes[dim];
+        pass.tap_weight *= int32_t(pooling_.axes[dim - kD].taps);
+      }
+      visit(dims[i], pass, i + 1 == count);
+      sizes[dims[i]] = (transposed_ ? inputs : outputs).sizes[dims[i]];
+    }
+  }
+
+  // Where nothing beat minus infinity, the first tap inside the input wins.
+  void name_empty_winners(const Box& box, const Cells<Real>& results) const {
+    constexpr Real kLowest = -std::numeric_limits<Real>::infinity();
+    int32_t any = 0;
+    for (int64_t i = 0, count = box.cells(); i < count; ++i) any |= int32_t(results.values[i] == kLowest);
+    if (any == 0) return;
+    const Sizes strides = box.strides();
+    for_each_pixel(box, [&](int64_t d, int64_t h, int64_t w) {
+      const int32_t first = Window(pooling_, box.corner[kD] + d, box.corner[kH] + h, box.corner[kW] + w).first_tap();
+      for (int64_t c = 0, at = offset_of(strides.data(), d, h, w); c < box.sizes[kC]; ++c, at += strides[kC])
+        if (results.values[at] == kLowest) results.winners[at] = first;
+    });
+  }
+
   const Pooling& pooling_;
-  Real* x_;
+  bool transposed_, finds_winners_;
+  int64_t cells_ = 0, all_cells_ = 0, sharing_[kRank] = {};
 };
 
-// Calls body(task, planes, scratch) for each task, where `planes` reads x from the start of the scratch, which has room
-// for `pixels` vectors.
+// Divides the cell of each window by the window's size. `to` may be `from`.
+template <class Real>
+void divide(const Pooling& pooling, const Box& box, const Real* from, Real* to) {
+  const Axis& axis = pooling.axes[kW - kD];
+  const int64_t begin = box.corner[kW], end = begin + box.sizes[kW];
+  const Range whole = inside(-axis.pad, axis.stride, axis.input - axis.reach() + 1, {begin, end});
+  const Sizes strides = box.strides();
+  const int64_t planes = box.interleaved ? 1 : box.sizes[kC];
+  with_vectors(best_instruction_set(), [&](auto /*set*/) {
+    for (int64_t row = 0; row < box.sizes[kD] * box.sizes[kH]; ++row) {
+      const int64_t d = box.corner[kD] + row / box.sizes[kH], h = box.corner[kH] + row % box.sizes[kH];
+      for (int64_t w = begin, count = 0; w < end; w += count) {
+        count = w == whole.begin ? std::max<int64_t>(whole.size(), 1) : 1;
+        const auto divisor = Real(Window(pooling, d, h, w).divisor());
+        for (int64_t plane = 0; plane < planes; ++plane) {
+          const int64_t first = plane * strides[kC] + row * strides[kH] + (w - begin) * strides[kW];
+          const int64_t last = first + count * strides[kW];
+#pragma omp simd
+          for (int64_t i = first; i < last; ++i) to[i] = from[i] / divisor;
+        }
+      }
+    }
+  });
+}
+
+void write_winners(const Box& box, const int32_t* winners, const Tensor& y, int32_t* indices) {
+  const Sizes strides = box.strides();
+  const int64_t channels = box.sizes[kC], from_step = strides[kC], to_step = y.strides[kC];
+  indices += box.offset_in(y);
+  for_each_pixel(box, [&](int64_t d, int64_t h, int64_t w) {
+    const int32_t* from = winners + offset_of(strides.data(), d, h, w);
+    int32_t* to = indices + offset_of(y.strides, d, h, w);
+    for (int64_t c = 0; c < channels; ++c) to[c * to_step] = from[c * from_step];
+  });
+}
+
+// Calls body(tile, scratch) for each tile.
 template <class Body>
-void for_each_task(Context& context, const Pooling& pooling, const Tensor& x, int64_t pixels, const Body& body) {
-  constexpr int64_t kMostVectorPixels = 1 << 20;  // keeps a thread's buffers within 128 MB, or two channels
-  auto run = [&](auto real, auto lanes) {
-    using Real = decltype(real);
-    const int64_t groups = ceil_div(x.dims[kC], lanes()), elements = pixels * lanes;
-    run_tasks(context, x.dims[kN] * groups, x.elements(), elements * sizeof(Real),
-              [&](int64_t begin, int64_t end, char* memory) {
-                auto* scratch = reinterpret_cast<Real*>(memory);
-                // Lanes past the last channel are computed too, and stray subnormals there would be slow.
-                if (x.dims[kC] % lanes != 0) std::fill_n(scratch, elements, Real(0));
-                for (int64_t index = begin; index < end; ++index) {
-                  const int64_t channel = index % groups * lanes;
-                  body(Task{index / groups, channel, std::min<int64_t>(lanes, x.dims[kC] - channel), lanes},
-                       Planes<Real, lanes>(pooling, scratch), scratch);
-                }
-              });
-  };
-  if (x.type == DataType::kDouble) return run(double{}, std::integral_constant<int, 1>{});
-  if (x.dims[kC] == 1 || pixels > kMostVectorPixels) return run(float{}, std::integral_constant<int, 1>{});
-  run(float{}, std::integral_constant<int, kBlockLanes>{});
+void for_each_tile(Context& context, const Tiling& tiling, const Tensor& x, size_t scratch_bytes, const Body& body) {
+  run_tasks(context, tiling.count(), x.elements(), scratch_bytes, [&](int64_t begin, int64_t end, char* scratch) {
+    for (int64_t index = begin; index < end; ++index) body(tiling[index], scratch);
+  });
+}
+
+template <class Real>
+void pool(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices) {
+  const Tiling tiling(pooling, x.tensor, false, true);
+  const Passes<Real> passes(pooling, tiling.largest(), false, indices != nullptr);
+  for_each_tile(context, tiling, x.tensor, passes.scratch_bytes(), [&](const Tile& tile, char* scratch) {
+    Real* inputs = tile.x.read(x, passes.first_buffer(scratch));
+    const Cells<Real> results = passes.run(tile.x, tile.y, inputs, tile.y.target<Real>(y, nullptr), scratch);
+    if (pooling.mode != PoolingMode::kMax) divide(pooling, tile.y, results.values, results.values);
+    if (indices != nullptr) write_winners(tile.y, results.winners, y.tensor, indices);
+    tile.y.write(y, results.values);
+  });
+}
+
+template <class Real>
+void spread_averages(Context& context, const Pooling& pooling, const Input& dy, const Output& dx) {
+  const Tiling tiling(pooling, dx.tensor, true, true);
+  const Passes<Real> passes(pooling, tiling.largest(), true, false);
+  for_each_tile(context, tiling, dx.tensor, passes.scratch_bytes(), [&](const Tile& tile, char* scratch) {
+    Real* shares = passes.first_buffer(scratch);
+    divide(pooling, tile.y, tile.y.read(dy, shares), shares);
+    tile.dx.write(dx, passes.run(tile.dx, tile.y, shares, tile.dx.target<Real>(dx, nullptr), scratch).values);
+  });
+}
+
+// How many pixels of the input lie between a window's corner and each of its taps. The arithmetic is modulo 2^64, since
+// a corner may lie far out in the padding.
+class TapDistances {
+ public:
+  explicit TapDistances(const Pooling& pooling) : axes_(pooling.axes) {
+    constexpr int64_t kMostListed = 1 << 12;
+    for (int64_t tap = 0; tap < std::min(taps(), kMostListed); ++tap) listed_.push_back(compute(tap));
+  }
+
+  const std::vector<uint64_t>& listed() const { return listed_; }
+  int64_t taps() const { return axes_[0].taps * axes_[1].taps * axes_[2].taps; }
+  [[gnu::noinline]] uint64_t compute(int64_t tap) const {
+    const int64_t row = tap / axes_[2].taps;
+    return pixel(row / axes_[1].taps * axes_[0].dilation, row % axes_[1].taps * axes_[1].dilation,
+                 tap % axes_[2].taps * axes_[2].dilation);
+  }
+  uint64_t pixel(uint64_t d, uint64_t h, uint64_t w) const { return (d * axes_[1].input + h) * axes_[2].input + w; }
+
+ private:
+  const Axis* axes_;
+  std::vector<uint64_t> listed_;
+};
+
+// Adds each window's gradient to its winner, if that is the tile's own. Neighbouring windows often share their winner,
+// so the channels take turns, and no addition waits for the one before.
+template <class Real, class Sum>
+void add_to_winners(const Pooling& pooling, const TapDistances& distances, const Tile& tile, const Real* gradients,
+                    const int32_t* winners, const int64_t* winner_strides, Sum* sums) {
+  const Axis axes[] = {axis_between(pooling, kD, tile.dx, tile.y), axis_between(pooling, kH, tile.dx, tile.y),
+                       axis_between(pooling, kW, tile.dx, tile.y)};
+  const Sizes from = tile.y.strides(), to = tile.dx.strides();
+  const uint64_t pixels = tile.dx.pixels(), listed = distances.listed().size();
+  const uint64_t* table = distances.listed().data();
+  std::fill_n(sums, tile.dx.cells(), Sum(0));
+  for_each_pixel(tile.y, [&](int64_t d, int64_t h, int64_t w) {
+    const uint64_t corner = distances.pixel(axes[0].position(d, 0), axes[1].position(h, 0), axes[2].position(w, 0));
+    const Real* gradient = gradients + offset_of(from.data(), d, h, w);
+    const int32_t* winner = winners + offset_of(winner_strides, d, h, w);
+    for (int64_t c = 0; c < tile.y.sizes[kC]; ++c) {
+      const int64_t tap = winner[c * winner_strides[kC]];
+      uint64_t pixel = pixels;
+      if (__builtin_expect(uint64_t(tap) < listed, 1)) {
+        pixel = corner + table[tap];
+      } else if (tap >= 0 && tap < distances.taps()) {
+        pixel = corner + distances.compute(tap);
+      }
+      if (pixel < pixels) sums[pixel * to[kW] + c * to[kC]] += gradient[c * from[kC]];
+    }
+  });
+}
+
+template <class Real>
+void spread_maxima(Context& context, const Pooling& pooling, const Input& dy, const Input& x, const int32_t* indices,
+                   const Output& dx) {
+  constexpr double kShortSum = 64;  // where more windows can share a winner, a float would drift
+  double holders = 1;
+  for (const Axis& axis : pooling.axes)
+    holders *= double(std::min({axis.taps, axis.output, ceil_div(axis.reach(), axis.stride)}));
+  const Tiling tiling(pooling, dx.tensor, true, indices == nullptr);
+  const Tile largest = tiling.largest();
+  const Passes<Real> passes(pooling, largest, false, true);
+  const TapDistances distances(pooling);
+  WorkspaceLayout layout;
+  layout.add(indices == nullptr ? passes.scratch_bytes() : 0);
+  const size_t gradients_at = layout.add(largest.y.cells() * sizeof(Real));
+  const size_t sums_at = layout.add(largest.dx.cells() * sizeof(Real));
+  const size_t totals_at = layout.add(holders > kShortSum ? largest.dx.cells() * sizeof(double) : 0);
+  for_each_tile(context, tiling, dx.tensor, layout.bytes(), [&](const Tile& tile, char* scratch) {
+    const Sizes packed = tile.y.strides();
+    const int64_t* strides = indices != nullptr ? dy.tensor.strides : packed.data();
+    const int32_t* winners = indices != nullptr ? indices + tile.y.offset_in(dy.tensor) : nullptr;
+    if (indices == nullptr && tile.y.cells() > 0)
+      winners = passes.run(tile.x, tile.y, tile.x.read(x, passes.first_buffer(scratch)), nullptr, scratch).winners;
+    const Real* gradients = tile.y.read(dy, reinterpret_cast<Real*>(scratch + gradients_at));
+    Real* sums = tile.dx.target(dx, reinterpret_cast<Real*>(scratch + sums_at));
+    if (holders > kShortSum) {
+      auto* totals = reinterpret_cast<double*>(scratch + totals_at);
+      add_to_winners(pooling, distances, tile, gradients, winners, strides, totals);
+      std::transform(totals, totals + tile.dx.cells(), sums, [](double total) { return Real(total); });
+    } else {
+      add_to_winners(pooling, distances, tile, gradients, winners, strides, sums);
+    }
+    tile.dx.write(dx, sums);
+  });
 }
 
 }  // namespace
+}  // namespace cpu
 
 void pooling_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices) {
   if (y.tensor.elements() == 0) return;
 #ifdef CONVPRIM_WITH_CUDA
   if (context.is_gpu()) return gpu::pooling_forward(context, pooling, x, y, indices);
 #endif
-  const int64_t pixels = x.tensor.pixels() + y.tensor.pixels();
-  for_each_task(context, pooling, x.tensor, pixels, [&](const Task& task, auto planes, auto* scratch) {
-    auto* results = scratch + x.tensor.pixels() * task.lanes;
-    task.read(x, scratch);
-    cpu::with_vectors(cpu::best_instruction_set(), [&](auto /*set*/) {
-      planes.for_each_window([&](const Window& window, int64_t pixel, int64_t d, int64_t h, int64_t w) {
-        auto* result = results + pixel * task.lanes;
-        int32_t winners[kBlockLanes] = {};
-        if (pooling.mode != PoolingMode::kMax) return planes.average(window, result);
-        if (indices == nullptr) return planes.template maximum<false>(window, result, winners);
-        planes.template maximum<true>(window, result, winners);
-        for (int64_t lane = 0; lane < task.channels; ++lane)
-          indices[y.tensor.offset(task.image, task.channel + lane, d, h, w)] = winners[lane];
-      });
-    });
-    task.write(y, results);
-  });
+  with_real(x.tensor.type, y.tensor.type,
+            [&](auto zero) { cpu::pool<decltype(zero)>(context, pooling, x, y, indices); });
 }
 
 void pooling_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x, const int32_t* indices,
@@ -163,25 +277,9 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
 #ifdef CONVPRIM_WITH_CUDA
   if (context.is_gpu()) return gpu::pooling_backward(context, pooling, dy, x, indices, dx);
 #endif
-  const bool is_max = pooling.mode == PoolingMode::kMax, reads_x = is_max && indices == nullptr;
-  const int64_t inputs = dx.tensor.pixels(), pixels = (reads_x ? 2 : 1) * inputs + dy.tensor.pixels();
-  for_each_task(context, pooling, dx.tensor, pixels, [&](const Task& task, auto planes, auto* scratch) {
-    auto* sums = scratch + (reads_x ? inputs * task.lanes : 0);
-    auto* gradients = sums + inputs * task.lanes;
-    if (reads_x) task.read(x, scratch);
-    task.read(dy, gradients);
-    std::fill(sums, gradients, 0);
-    cpu::with_vectors(cpu::best_instruction_set(), [&](auto /*set*/) {
-      planes.for_each_window([&](const Window& window, int64_t pixel, int64_t d, int64_t h, int64_t w) {
-        std::decay_t<decltype(*scratch)> best[kBlockLanes];
-        int32_t winners[kBlockLanes] = {};
-        if (reads_x) planes.template maximum<true>(window, best, winners);
-        for (int64_t lane = 0; indices != nullptr && lane < task.channels; ++lane)
-          winners[lane] = indices[dy.tensor.offset(task.image, task.channel + lane, d, h, w)];
-        planes.spread(window, gradients + pixel * task.lanes, is_max ? winners : nullptr, sums);
-      });
-    });
-    task.write(dx, sums);
+  with_real(dy.tensor.type, dx.tensor.type, [&](auto zero) {
+    if (pooling.mode != PoolingMode::kMax) return cpu::spread_averages<decltype(zero)>(context, pooling, dy, dx);
+    cpu::spread_maxima<decltype(zero)>(context, pooling, dy, x, indices, dx);
   });
 }
 

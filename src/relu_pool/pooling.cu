@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads)
   int64_t at[kRank];
   if (!job.coordinates.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at)) return;
   const Axis* axes = job.pooling.axes;
-  Real sum = 0;
+  double sum = 0;  // a float would drift where thousands of windows hold one element
   for_each_holder(axes[0], at[kD], [&](int64_t d, int64_t t) {
     for_each_holder(axes[1], at[kH], [&](int64_t h, int64_t r) {
       for_each_holder(axes[2], at[kW], [&](int64_t w, int64_t s) {
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads)
       });
     });
   });
-  blend<T>(job.output, job.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]), sum);
+  blend<T>(job.output, job.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]), Real(sum));
 }
 
 bool is_global_average(const Pooling& pooling) {
