@@ -178,7 +178,7 @@ typedef struct {
   double epsilon;
   convprimDataType_t type;                     /* of the five inputs */
   const void *weight, *bias, *convolutionBias; /* each may be null */
-  const void *runningMean, *runningVariance;
+  const void *runningMean, *runningVariance; /* null for zeros, and for ones */
   void *scale, *shift; /* float, or double for double inputs */
 } convprimBatchNormFold_t;
 
@@ -433,6 +433,9 @@ convprimStatus_t convprimSetNormDescriptor(convprimNormDescriptor_t norm, convpr
 convprimStatus_t convprimGetNormDescriptor(convprimNormDescriptor_t norm, convprimNormMode_t *mode, int64_t *groups,
                                            double *epsilon, convprimDataType_t *parameterType,
                                            convprimActivationDescriptor_t activation);
+/* Changes how `mean` and `variance` are stored, until the descriptor is set again: as the data's 16-bit type if
+ * `narrow`, and with 1 / sqrt(variance + epsilon) for the variance if `inverted`. A fusion takes neither. */
+convprimStatus_t convprimSetNormStatisticsForm(convprimNormDescriptor_t norm, int narrow, int inverted);
 /* What any call below needs for this x. */
 convprimStatus_t convprimGetNormWorkspaceSize(convprimHandle_t handle, convprimNormDescriptor_t norm,
                                               convprimTensorDescriptor_t xDesc, size_t *bytes);
@@ -443,8 +446,14 @@ convprimStatus_t convprimNormForward(convprimHandle_t handle, convprimNormDescri
                                      const void *bias, convprimTensorDescriptor_t zDesc, const void *z, void *workspace,
                                      size_t bytes, void *mean, void *variance, convprimTensorDescriptor_t yDesc,
                                      void *y);
-/* Its two halves. Between them a caller may combine the statistics of several GPUs, or put running ones in their place.
- */
+/* The same for a batch norm, which also does convprimUpdateRunningStatistics, with no further launch. */
+convprimStatus_t convprimBatchNormTraining(convprimHandle_t handle, convprimNormDescriptor_t norm,
+                                           convprimTensorDescriptor_t xDesc, const void *x, const void *weight,
+                                           const void *bias, convprimTensorDescriptor_t zDesc, const void *z,
+                                           void *workspace, size_t bytes, void *mean, void *variance, double momentum,
+                                           convprimDataType_t runningType, void *runningMean, void *runningVariance,
+                                           convprimTensorDescriptor_t yDesc, void *y);
+/* The forward call's halves. Between them a caller may combine several GPUs' statistics, or put in running ones. */
 convprimStatus_t convprimNormStatistics(convprimHandle_t handle, convprimNormDescriptor_t norm,
                                         convprimTensorDescriptor_t xDesc, const void *x, void *workspace, size_t bytes,
                                         void *mean, void *variance);

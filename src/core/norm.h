@@ -13,6 +13,8 @@ struct Norm {
   int64_t groups = 1;  // of kGroup; 1 in the other modes
   double epsilon = 0;
   Activation<double> activation;
+  // How the statistics are stored: as the data's type, and with the inverse deviation for the variance.
+  bool has_narrow_statistics = false, has_inverted_variance = false;
 
   HOST_DEVICE bool is_per_image() const { return mode == NormMode::kGroup || mode == NormMode::kInstance; }
   HOST_DEVICE bool is_per_pixel() const { return mode == NormMode::kLayer || mode == NormMode::kRms; }

@@ -1,0 +1,52 @@
+// The C API: global average pooling, which is an average whose window is the image.
+#include <algorithm>
+
+#include "api/descriptors.h"
+#include "relu_pool/relu_pool.h"
+#include "runtime/device.h"
+#include "transform/transform.h"
+
+namespace convprim {
+namespace {
+
+Pooling checked_whole_window(const TensorDescriptor& large, const char* large_name, const TensorDescriptor& small,
+                             const char* small_name) {
+  Pooling pooling;
+  pooling.mode = PoolingMode::kAverageExcludePadding;
+  for (int i = 0; i < kSpatialRank; ++i) {
+    pooling.axes[i].input = large.tensor.dims[kD + i];
+    pooling.axes[i].taps = large.tensor.dims[kD + i];
+  }
+  require_dims(small, small_name, with_spatial_sizes(large, pooling.axes, &Axis::output), "the pooling gives");
+  require_type(small, small_name, large, large_name);
+  return pooling;
+}
+
+}  // namespace
+}  // namespace convprim
+
+using namespace convprim;
+
+convprimStatus_t convprimGlobalAveragePoolingForward(convprimHandle_t handle, double alpha,
+                                                     convprimTensorDescriptor_t xDesc, const void* x, double beta,
+                                                     convprimTensorDescriptor_t yDesc, void* y) {
+  return guarded([&] {
+    const DeviceScope scope(context_of(handle));
+    const Pooling pooling = checked_whole_window(ready(xDesc, "xDesc"), "x", ready(yDesc, "yDesc"), "y");
+    check_operands({{"x", xDesc->tensor, x}}, {"y", yDesc->tensor, y});
+    pooling_forward(context_of(handle), pooling, {xDesc->tensor, x}, {yDesc->tensor, y, alpha, beta}, nullptr);
+  });
+}
+
+convprimStatus_t convprimGlobalAveragePoolingBackward(convprimHandle_t handle, double alpha,
+                                                      convprimTensorDescriptor_t dyDesc, const void* dy, double beta,
+                                                      convprimTensorDescriptor_t dxDesc, void* dx) {
+  return guarded([&] {
+    const DeviceScope scope(context_of(handle));
+    checked_whole_window(ready(dxDesc, "dxDesc"), "dx", ready(dyDesc, "dyDesc"), "dy");
+    check_operands({{"dy", dyDesc->tensor, dy}}, {"dx", dxDesc->tensor, dx});
+    Tensor repeated = dxDesc->tensor;
+    std::copy_n(dyDesc->tensor.strides, kRank, repeated.strides);
+    convert(context_of(handle), repeated, dy, dxDesc->tensor, dx, alpha / double(repeated.pixels()), beta);
+  });
+}

@@ -1,0 +1,147 @@
+// The second step of a reduction over pixels: combines the parts that blocks have written, in a fixed order.
+//
+// A block owns a few neighbouring results of one image. Each result takes `span` neighbouring columns of every part.
+// A thread keeps one result and some of its columns, and strides over the parts. The threads' values meet through
+// shuffles, then shared memory, and on Hopper, where the parts are many, through a cluster of blocks.
+#include <cooperative_groups.h>
+
+#include <algorithm>
+
+#include "gpu/overlap.cuh"
+#include "norm/combine.h"
+#include "norm/reduction.cuh"
+
+namespace convprim {
+namespace gpu {
+namespace {
+
+constexpr int kMostThreads = 512, kLoadsInFlight = 4, kMostCluster = 8;
+constexpr int kSectorColumns = 4;  // pairs of floats in 32 bytes
+
+struct Arguments {
+  Combination job;
+  int lane_bits, width_bits;  // the threads along one result's columns, and along all the block's columns
+  int blocks_per_image, cluster;
+};
+
+template <class Value>
+__global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_constant__ Arguments arguments) {
+  using Real = typename Value::Real;
+  __shared__ Value values[kMostThreads];
+  const Combination& job = arguments.job;
+  const int lanes = 1 << arguments.lane_bits, width = 1 << arguments.width_bits;
+  const int thread = threadIdx.x, rank = blockIdx.x % arguments.cluster, block = blockIdx.x / arguments.cluster;
+  const int64_t image = block / arguments.blocks_per_image;
+  const int64_t result = int64_t(block % arguments.blocks_per_image) * (width >> arguments.lane_bits) +
+                         ((thread & (width - 1)) >> arguments.lane_bits);
+  const int64_t columns = job.results * job.span, step = (blockDim.x * arguments.cluster) >> arguments.width_bits;
+  const auto* pairs = static_cast<const Pair<Real>*>(job.pairs) + image * job.parts * columns + result * job.span;
+  const Real* counts = static_cast<const Real*>(job.counts) + image * job.parts;
+  follow_previous_kernel();
+
+  // The thread's terms, with the columns innermost.
+  Value value{};
+  const int first_column = thread & (lanes - 1);
+  int64_t part = (rank * blockDim.x + thread) >> arguments.width_bits, column = first_column;
+  while (result < job.results && first_column < job.span && part < job.parts) {
+    Value terms[kLoadsInFlight] = {};
+#pragma unroll
+    for (Value& term : terms) {
+      if (part < job.parts) term = Value::of(pairs[part * columns + column], counts + part);
+      column += lanes;
+      if (column >= job.span) {
+        column = first_column;
+        part += step;
+      }
+    }
+#pragma unroll
+    for (const Value& term : terms) value.add(term);
+  }
+
+  for (int distance = 1; distance < kWarp; distance *= 2)
+    if (distance < lanes || distance >= width) value.add(shuffled_down(value, distance));
+  values[thread] = value;
+  __syncthreads();
+  if (thread < kWarp) {
+    // The first warp's lanes share out the warps, and then meet again.
+    value = {};
+    for (int warp = thread >> arguments.width_bits; warp < blockDim.x / kWarp; warp += kWarp >> arguments.width_bits)
+      value.add(values[warp * kWarp + (thread & (width - 1))]);
+    for (int distance = width; distance < kWarp; distance *= 2) value.add(shuffled_down(value, distance));
+  }
+#if __CUDA_ARCH__ >= 900
+  if (arguments.cluster > 1) {
+    __shared__ Value gathered[kMostCluster][kWarp];
+    const auto cluster = cooperative_groups::this_cluster();
+    cluster.sync();  // the first block's shared memory exists only once it has started
+    if (thread < width) *cluster.map_shared_rank(&gathered[rank][thread], 0) = value;
+    cluster.sync();
+    if (rank == 0 && thread < width)
+      for (int other = 1; other < arguments.cluster; ++other) value.add(gathered[other][thread]);
+  }
+#endif
+  if (rank != 0 || thread >= width || first_column != 0 || result >= job.results) return;
+  const Pair<Real> pair = value.result();
+  job.to.write(image * job.results + result, pair.first, pair.second);
+}
+
+int bits_for(int64_t count, int most) {
+  int bits = 0;
+  while ((int64_t(1) << bits) < std::min<int64_t>(count, most)) ++bits;
+  return bits;
+}
+
+}  // namespace
+
+void combine(Context& context, const Combination& job) {
+  Arguments arguments{job, bits_for(job.span, kWarp)};
+  // A block reads whole sectors, and more where that still leaves a block for every multiprocessor.
+  const int64_t lanes = 1 << arguments.lane_bits, spare = job.images * job.results / context.facts.multiprocessors;
+  arguments.width_bits = bits_for(std::max<int64_t>(kSectorColumns, lanes * std::max<int64_t>(1, spare / 2)), kWarp);
+  const int width = 1 << arguments.width_bits;
+  arguments.blocks_per_image = int(ceil_div(job.results, width / lanes));
+  const int64_t blocks = job.images * arguments.blocks_per_image;
+  const int64_t wanted = width * std::min(job.parts, ceil_div(job.parts * ceil_div(job.span, lanes), kLoadsInFlight));
+  const int threads = std::max(kWarp, 1 << bits_for(wanted, kMostThreads));
+  // A cluster's two barriers cost about as much as a second round of loads.
+  arguments.cluster = 1;
+  if (context.facts.is_hopper() && wanted > 2 * threads) {
+    const int64_t room = ceil_div(context.facts.multiprocessors, blocks);
+    arguments.cluster = 1 << bits_for(std::min(room, ceil_div(wanted, threads)), kMostCluster);
+  }
+  Grid grid = overlapping(unsigned(blocks * arguments.cluster), threads);
+  grid.cluster = arguments.cluster;
+  const bool of_moments = job.counts != nullptr;
+  auto* kernel = of_moments ? combine_kernel<MomentsValue<float>> : combine_kernel<SumsValue<float>>;
+  if (job.to.type == DataType::kDouble)
+    kernel = of_moments ? combine_kernel<MomentsValue<double>> : combine_kernel<SumsValue<double>>;
+  launch(context, kernel, grid, arguments);
+}
+
+}  // namespace gpu
+
+void combine_statistics(Context& context, const Norm& norm, const PartialReduction& partial, float* mean,
+                        float* variance) {
+  const int64_t images = norm.is_per_image() ? partial.images : 1;
+  const int64_t results = norm.mode == NormMode::kGroup ? norm.groups : partial.channels;
+  gpu::combine(context, {images,
+                         partial.parts / images,
+                         results,
+                         partial.channels / results,
+                         partial.pairs,
+                         partial.counts,
+                         {DataType::kFloat, mean, variance}});
+}
+
+void combine_backward_sums(Context& context, const Norm& norm, const PartialReduction& partial, float* sums) {
+  const int64_t images = norm.is_per_image() ? partial.images : 1;
+  gpu::combine(context, {images,
+                         partial.parts / images,
+                         partial.channels,
+                         1,
+                         partial.pairs,
+                         nullptr,
+                         {DataType::kFloat, sums, sums + images * partial.channels}});
+}
+
+}  // namespace convprim
