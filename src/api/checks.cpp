@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <new>
 
+#include "api/overlap.h"
+
 namespace convprim {
 namespace {
 
@@ -14,45 +16,6 @@ convprimStatus_t record(convprimStatus_t status, const char* message) {
   std::snprintf(last_message, sizeof last_message, "%s", message);
   return status;
 }
-
-// Two elements collide if some steps along the axes, not all zero, add up to no distance. The search takes the axes
-// from the largest stride down, and tries only the steps that the remaining axes could undo: one each if they nest.
-class OverlapSearch {
- public:
-  OverlapSearch(const Tensor& tensor, const char* name) : name_(name) {
-    for (int dim = 0; dim < kRank; ++dim) {
-      if (tensor.dims[dim] == 1) continue;
-      const Step step{std::abs(tensor.strides[dim]), tensor.dims[dim] - 1};
-      int at = count_++;
-      for (; at > 0 && axes_[at - 1].stride < step.stride; --at) axes_[at] = axes_[at - 1];
-      axes_[at] = step;
-    }
-  }
-
-  bool overlaps() { return count_ > 0 && (axes_[count_ - 1].stride == 0 || collides(0, 0, false)); }
-
- private:
-  struct Step {
-    int64_t stride, most;
-  };
-
-  bool collides(int axis, int64_t distance, bool moved) {
-    if (axis == count_) return moved;
-    if (--tries_ == 0) fail(CONVPRIM_STATUS_NOT_SUPPORTED, name_, "'s axes interleave too finely to check for overlap");
-    int64_t rest = 0;
-    for (int later = axis + 1; later < count_; ++later) rest += axes_[later].stride * axes_[later].most;
-    const auto [stride, most] = axes_[axis];
-    const int64_t low = std::max(moved ? -most : 0, -floor_div(rest + distance, stride));
-    const int64_t high = std::min(most, floor_div(rest - distance, stride));
-    for (int64_t steps = low; steps <= high; ++steps)
-      if (collides(axis + 1, distance + steps * stride, moved || steps != 0)) return true;
-    return false;
-  }
-
-  const char* name_;
-  Step axes_[kRank] = {};
-  int count_ = 0, tries_ = 1 << 20;
-};
 
 }  // namespace
 
@@ -89,8 +52,20 @@ void check_pointer(const Operand& operand) {
 }
 
 void check_no_overlap(const Tensor& tensor, const char* name) {
-  require(tensor.elements() == 0 || !OverlapSearch(tensor, name).overlaps(), name,
-          " is written, but its strides make its elements overlap");
+  const Overlap overlap = overlap_within(tensor);
+  if (overlap == Overlap::kUndecided)
+    fail(CONVPRIM_STATUS_NOT_SUPPORTED, name, "'s axes interleave too finely to check for overlap");
+  require(overlap == Overlap::kNone, name, " is written, but its strides make its elements overlap");
+}
+
+void check_apart(const Operand& written, const Operand& other) {
+  const Overlap overlap = overlap_between(written.tensor, written.data, other.tensor, other.data);
+  if (overlap == Overlap::kUndecided)
+    fail(CONVPRIM_STATUS_NOT_SUPPORTED, written.name, " and ", other.name,
+         " interleave too finely to check for overlap");
+  require(overlap == Overlap::kNone, written.name, " and ", other.name,
+          written.data == other.data ? " are the same pointer, but " : " overlap, but ", written.name,
+          " is written and needs memory of its own");
 }
 
 void check_operands(std::initializer_list<Operand> inputs, const Operand& output, bool in_place) {
@@ -98,12 +73,25 @@ void check_operands(std::initializer_list<Operand> inputs, const Operand& output
   check_pointer(output);
   check_no_overlap(output.tensor, output.name);
   for (const Operand& input : inputs) {
-    if (input.data != output.data || input.tensor.elements() == 0 || output.tensor.elements() == 0) continue;
-    require(in_place, output.name, " and ", input.name,
-            " are the same pointer, but an output must not overlap an input");
-    require(input.tensor.type == output.tensor.type && input.tensor.same_strides(output.tensor), output.name, " and ",
-            input.name, " are the same pointer, but differ in type or strides");
+    if (in_place && input.data == output.data && output.tensor.elements() > 0) {
+      require(input.tensor.type == output.tensor.type && input.tensor.same_strides(output.tensor), output.name, " and ",
+              input.name, " are the same pointer, but differ in type or strides");
+    } else {
+      check_apart(output, input);
+    }
   }
+}
+
+Tensor plain_memory(size_t bytes) {
+  return {DataType::kHalf, {int64_t(std::min<size_t>(bytes / 2, kMaxSize)), 1, 1, 1, 1}, {1}};
+}
+
+void check_workspace(const void* workspace, size_t bytes, std::initializer_list<Operand> operands) {
+  if (bytes == 0) return;
+  require(workspace != nullptr, "workspace is null, but bytes is ", bytes);
+  const Tensor memory = plain_memory(bytes);
+  for (const Operand& operand : operands)
+    if (operand.data != nullptr) check_apart({"workspace", memory, workspace}, operand);
 }
 
 }  // namespace convprim

@@ -73,26 +73,26 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
   return query;
 }
 
-void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& residual, const Buffers& buffers) {
+void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Tensor& residual,
+                   const Buffers& buffers) {
   const Problem& problem = query.problem;
   const OperandNames names = operand_names(problem.pass);
-  const Operand x{names.x, problem.x, buffers.x}, w{names.w, problem.w, buffers.w};
+  const Operand x{names.x, problem.x, buffers.x}, w{names.w, filter, buffers.w};
   const Operand y{names.y, query.pooling ? query.pooling->pooled : problem.y, buffers.y};
   if (problem.pass == Pass::kForward) check_operands({x, w}, y);
   if (problem.pass == Pass::kBackwardData) check_operands({w, y}, x);
   if (problem.pass == Pass::kBackwardFilter) check_operands({x, y}, w);
-  if (workspace_bytes > 0) {
-    require(buffers.workspace != nullptr, "workspace is null, but bytes is ", workspace_bytes);
-    for (const Operand& operand : {x, w, y, Operand{"z", residual, buffers.epilogue.residual}})
-      require(operand.data != buffers.workspace || operand.tensor.elements() == 0, "workspace and ", operand.name,
-              " are the same pointer");
-    require(buffers.epilogue.bias != buffers.workspace, "workspace and bias are the same pointer");
-  }
+  const Epilogue<double>& epilogue = buffers.epilogue;
+  const Tensor bias{epilogue.bias_is_float ? DataType::kFloat : problem.type(),
+                    {1, problem.filters(), 1, 1, 1},
+                    {0, epilogue.bias_stride}};
+  check_workspace(buffers.workspace, workspace_bytes,
+                  {x, w, y, {"z", residual, epilogue.residual}, {"bias", bias, epilogue.bias}});
 }
 
 void run_checked(Context& context, Query query, size_t workspace_bytes, const Tensor& residual, Buffers buffers) {
   const Problem& problem = query.problem;
-  check_buffers(query, workspace_bytes, residual, buffers);
+  check_buffers(query, workspace_bytes, problem.w, residual, buffers);
   buffers.w = static_cast<char*>(buffers.w) + first_tap_offset(problem.w);
   if (problem.pass == Pass::kBackwardFilter && buffers.epilogue.beta != 0) buffers.epilogue.residual = buffers.w;
   query.workspace_limit = workspace_bytes;

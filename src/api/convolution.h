@@ -27,7 +27,9 @@ Query fused_query(convprimTensorDescriptor_t x, convprimTensorDescriptor_t w, co
 Epilogue<double> checked_epilogue(const convprimFusionDescriptor& fusion, double alpha, double beta, const void* z,
                                   const void* bias, const Operand& y);
 
-void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& residual, const Buffers& buffers);
+// `filter` describes the memory at Buffers::w, which for a prepared filter is not the problem's w.
+void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Tensor& residual,
+                   const Buffers& buffers);
 // Checks the pointers and runs. `buffers` has them as the caller gave them. `residual` describes the epilogue's.
 void run_checked(Context& context, Query query, size_t workspace_bytes, const Tensor& residual, Buffers buffers);
 

@@ -87,11 +87,12 @@ convprimStatus_t convprimPrepareFilter(convprimHandle_t handle, convprimPlan_t p
     Context& context = context_of(handle);
     const Query& query = checked_plan(plan, context, bytes).query;
     require(query.prepares_filter, "plan takes its filter as given: make it with CONVPRIM_FILTER_PREPARED");
-    require(bytes == 0 || workspace != nullptr, "workspace is null, but bytes is ", bytes);
-    check_pointer({"w", query.problem.w, w});
     require(prepared != nullptr, "prepared is null");
-    require(prepared != w && (bytes == 0 || (workspace != w && workspace != prepared)),
-            "w, workspace and prepared must be three different pointers");
+    const Tensor memory = plain_memory(plan->candidate.plan.prepared_bytes);
+    const Operand input{"w", query.problem.w, w}, output{"prepared", memory, prepared};
+    check_pointer(input);
+    check_apart(output, input);
+    check_workspace(workspace, bytes, {input, output});
     require_aligned(w, "w"), require_aligned(prepared, "prepared");
     const DeviceScope scope(context);
     plan->candidate.plan.prepare({nullptr, first_tap(query, w), nullptr, aligned_workspace(workspace)}, prepared,
@@ -118,7 +119,9 @@ convprimStatus_t convprimRunPlan(convprimHandle_t handle, convprimPlan_t plan, d
       require(z == nullptr && bias == nullptr, "z or bias is given, but plan has no fusion");
     }
     const Tensor& residual = plan->fusion ? plan->fusion->residual.tensor : query.problem.output();
-    check_buffers(query, bytes, residual, buffers);
+    check_buffers(query, bytes,
+                  query.prepares_filter ? plain_memory(plan->candidate.plan.prepared_bytes) : query.problem.w, residual,
+                  buffers);
     require_aligned(input, "input"), require_aligned(filter, "filter"), require_aligned(output, "output");
     require_aligned(buffers.epilogue.residual, "z");
     if (!query.prepares_filter) buffers.w = first_tap(query, filter);
