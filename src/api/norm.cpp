@@ -102,9 +102,7 @@ class NormCall {
            bytes);
     }
     if (needed == 0) return nullptr;
-    require(data != nullptr, "workspace is null, but bytes is ", bytes);
-    for (int i = 0; i < count_; ++i)
-      require(seen_[i].data != data, "workspace and ", seen_[i].name, " are the same pointer");
+    for (int i = 0; i < count_; ++i) check_workspace(data, bytes, {{seen_[i].name, seen_[i].tensor, seen_[i].data}});
     return static_cast<char*>(data) + -reinterpret_cast<uintptr_t>(data) % kWorkspaceAlignment;
   }
 
@@ -150,9 +148,12 @@ class NormCall {
     if (use == Use::kTensorWritten) check_no_overlap(operand.tensor, operand.name);
     for (int i = 0; i < count_ && (use == Use::kTensorWritten || use == Use::kArrayWritten); ++i) {
       const Seen& other = seen_[i];
-      if (other.data != operand.data) continue;
-      check_operands({{other.name, other.tensor, other.data}}, operand,
-                     use == Use::kTensorWritten && other.use == Use::kTensorRead);
+      const Operand earlier{other.name, other.tensor, other.data};
+      if (other.data == operand.data && use == Use::kTensorWritten && other.use == Use::kTensorRead) {
+        check_operands({earlier}, operand, true);
+      } else {
+        check_apart(operand, earlier);
+      }
     }
     seen_[count_++] = {operand.name, operand.tensor, operand.data, use};
   }

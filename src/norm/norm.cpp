@@ -1,7 +1,7 @@
 // Each call as a sequence of passes, and what lies in its workspace.
-#include "core/error.h"
 #include "core/solver.h"
 #include "norm/passes.h"
+#include "norm/sweep.h"
 #include "transform/transform.h"
 
 namespace convprim {
@@ -11,10 +11,8 @@ namespace {
 constexpr int64_t kMostChannelsSummedInPlace = 32;
 
 const NormPasses& passes_of([[maybe_unused]] const Context& context) {
-#ifdef CONVPRIM_WITH_NORM_KERNELS
+#ifdef CONVPRIM_WITH_CUDA
   if (context.is_gpu()) return gpu_norm_passes();
-#else
-  if (context.is_gpu()) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "norms have no GPU kernels");
 #endif
   return host_norm_passes();
 }
@@ -59,6 +57,13 @@ NormPass backward_pass(const Norm& norm, const NormParameters& parameters, const
   return pass;
 }
 
+// A call's second pass starts where the first ended, on what the cache still holds. The small kernel between the two
+// has waited for the first, so the second's loads need not wait for that one.
+void make_second(NormPass& pass) {
+  pass.reversed = false;
+  pass.has_settled_inputs = true;
+}
+
 // The offsets of a workspace's parts.
 struct Room {
   size_t per_set, sums, partials;
@@ -92,9 +97,10 @@ void finish_backward(Context& context, NormPass pass, char* workspace) {
 
 }  // namespace
 
-size_t norm_workspace(const DeviceFacts& /*device*/, const Norm& norm, const Tensor& x) {
+size_t norm_workspace(const DeviceFacts& device, const Norm& norm, const Tensor& x) {
   if (x.elements() == 0) return 0;
-  return Room(NormSets(norm, x), x).partials;
+  return Room(NormSets(norm, x), x).partials +
+         (device.is_gpu() ? sweep_partials_bytes(device, norm, canonical(norm, x)) : 0);
 }
 
 void norm_statistics(Context& context, const Norm& norm, const Input& x, char* workspace, void* mean, void* variance) {
@@ -133,7 +139,7 @@ void norm_forward(Context& context, const Norm& norm, const NormParameters& para
   NormPass first = pass_over(pass.norm, {}, x);
   first.statistics = statistics_of(first, mean, variance, running);
   passes_of(context).find_statistics(context, first, workspace + room.partials);
-  pass.reversed = false;  // the second pass starts where the first ended, on what the cache still holds
+  make_second(pass);
   passes_of(context).apply(context, pass);
 }
 
@@ -156,7 +162,7 @@ void norm_backward(Context& context, const Norm& norm, const NormParameters& par
     pass.norm.activation = {};
   }
   pass.sums = workspace + room.sums;
-  pass.reversed = false;
+  make_second(pass);
   finish_backward(context, pass, workspace);
 }
 

@@ -130,6 +130,8 @@ struct NormPass {
   double inverse_count = 0;        // 0 for statistics that do not depend on x
   NormResults statistics;          // of a pass that finds them
   NormGradients gradients;
+  // Whether the kernel ahead leaves the tensors alone, and lets this one start only after they are complete.
+  bool has_settled_inputs = false;
   bool reversed = true;  // whether a GPU goes from the last pixel to the first
 
   HOST_DEVICE int64_t channels() const { return x.tensor.dims[kC]; }
