@@ -7,8 +7,7 @@
 namespace bench {
 namespace {
 
-constexpr double kRotationBytes = 128 << 20;  // well over any cache
-constexpr double kMostSets = 4;
+constexpr double kRotationBytes = 128 << 20;                               // well over any cache
 constexpr double kLongMicroseconds = 10e3, kLongHostMicroseconds = 200e3;  // one run of this length times itself
 
 size_t aligned_bytes(int64_t elements, convprimDataType_t type) {
@@ -19,7 +18,7 @@ size_t aligned_bytes(int64_t elements, convprimDataType_t type) {
 }  // namespace
 
 Workload::Workload(Device& device, const Row& row)
-    : device_(device), row_(row), sets_(size_t(std::min(std::ceil(kRotationBytes / row.bytes()), kMostSets))) {
+    : device_(device), row_(row), sets_(size_t(std::min(std::ceil(kRotationBytes / row.bytes()), double(kMostSets)))) {
   // The host promises memory that it does not have, and ends the process that touches it.
   if (!device.is_gpu() && row.bytes() > double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE)))
     throw std::runtime_error(

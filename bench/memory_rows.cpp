@@ -19,18 +19,6 @@ struct Shape {
   Sizes dims;
 };
 
-// A device gathers only so many elements at a time.
-std::vector<double> gather_all(Device& device, convprimDataType_t type, const void* data, const Sizes& offsets) {
-  constexpr int64_t kAtATime = 16384;
-  std::vector<double> values;
-  for (auto next = offsets.begin(); next != offsets.end();) {
-    const auto first = std::exchange(next, next + std::min<int64_t>(kAtATime, offsets.end() - next));
-    const std::vector<double> part = device.gather(type, data, {first, next});
-    values.insert(values.end(), part.begin(), part.end());
-  }
-  return values;
-}
-
 class RowMaker {
  public:
   RowMaker(std::vector<Row>& rows, const char* family, const Shape& shape, const Configuration& configuration)
@@ -226,6 +214,17 @@ void add_pooling_rows(RowMaker& maker, const Pool& pool) {
 }
 
 }  // namespace
+
+std::vector<double> gather_all(Device& device, convprimDataType_t type, const void* data, const Sizes& offsets) {
+  constexpr int64_t kAtATime = 16384;  // the most that a device gathers
+  std::vector<double> values;
+  for (auto next = offsets.begin(); next != offsets.end();) {
+    const auto first = std::exchange(next, next + std::min<int64_t>(kAtATime, offsets.end() - next));
+    const std::vector<double> part = device.gather(type, data, {first, next});
+    values.insert(values.end(), part.begin(), part.end());
+  }
+  return values;
+}
 
 void add_memory_rows(std::vector<Row>& rows, int64_t batch) {
   auto batched = [&](Shape shape) {

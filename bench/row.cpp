@@ -18,7 +18,7 @@ double Row::h100_floor() const {
   const bool plain = configuration.math == CONVPRIM_MATH_STRICT || configuration.type == CONVPRIM_DATA_DOUBLE;
   const double float_rate = configuration.math == CONVPRIM_MATH_TF32 ? kTf32Rate : kTf32Rate / 2;
   const double rate = plain ? kPlainRate : configuration.type == CONVPRIM_DATA_FLOAT ? float_rate : kHalfRate;
-  return std::max({kLaunch, bytes() / kByteRate, operations / rate});
+  return std::max({kLaunch, (bytes() + reread_bytes) / kByteRate, operations / rate});
 }
 
 Operand packed_operand(const Sizes& dims, convprimLayout_t layout) {

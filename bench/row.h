@@ -8,6 +8,8 @@
 
 namespace bench {
 
+constexpr size_t kMostSets = 4;
+
 // One of the sets of tensors that timing rotates over.
 struct Buffers {
   std::array<const void*, 4> inputs{};
@@ -46,6 +48,7 @@ struct Row {
   int64_t output_elements = 0;
   convprimDataType_t output_type = CONVPRIM_DATA_FLOAT;
   double operations = 0;
+  double reread_bytes = 0;                        // of inputs that a second pass must read again
   std::optional<ConvolutionProblem> convolution;  // what a peer can run in its place
   std::shared_ptr<Row> baseline;                  // or a simpler row, which stands in the peer's column
 
@@ -72,6 +75,9 @@ Row prepared_row(const Row& plain);
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
 void add_memory_rows(std::vector<Row>& rows, int64_t batch);  // 0 for each shape's own
+void add_norm_rows(std::vector<Row>& rows, int64_t batch);
+// As Device::gather, for any number of elements.
+std::vector<double> gather_all(Device& device, convprimDataType_t type, const void* data, const Sizes& offsets);
 
 // Layers of the kinds that networks have, each in one configuration and pass. A seed gives the same ones anywhere.
 std::vector<ConvolutionProblem> random_problems(int count, uint64_t seed);

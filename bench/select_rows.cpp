@@ -45,6 +45,7 @@ std::vector<Row> all_rows(const Options& options) {
   add_convolution_rows(rows, parse_layers(kScoredLayers), true, options.batch);
   add_convolution_rows(rows, parse_layers(kMoreLayers), false, options.batch);
   add_memory_rows(rows, options.batch);
+  add_norm_rows(rows, options.batch);
   return rows;
 }
 
