@@ -162,6 +162,14 @@ typedef struct {
   void *inputSum; /* dx summed over all but the channels: the gradient of a bias that was added before the norm */
 } convprimNormGradients_t;
 
+/* One tensor of convprimTransformTensors. */
+typedef struct {
+  convprimTensorDescriptor_t xDesc;
+  const void *x;
+  convprimTensorDescriptor_t yDesc;
+  void *y;
+} convprimTransform_t;
+
 /* One batch norm's step of convprimUpdateRunningStatistics. */
 typedef struct {
   int64_t channels;
@@ -272,6 +280,8 @@ convprimStatus_t convprimGetTensorSizeInBytes(convprimTensorDescriptor_t tensor,
 /* y = alpha * x + beta * y, between any two layouts and types of equal dims. */
 convprimStatus_t convprimTransformTensor(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t xDesc,
                                          const void *x, double beta, convprimTensorDescriptor_t yDesc, void *y);
+/* y = x for many small tensors, such as a network's filters, in few launches and in any order. */
+convprimStatus_t convprimTransformTensors(convprimHandle_t handle, int count, const convprimTransform_t *transforms);
 /* y = alpha * bias + beta * y. A bias has y's rank and channels, and size 1 on every other axis. */
 convprimStatus_t convprimAddBias(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t biasDesc,
                                  const void *bias, double beta, convprimTensorDescriptor_t yDesc, void *y);

@@ -1,5 +1,6 @@
 // Conversion, bias and the bias gradient.
 #include <cmath>
+#include <deque>
 
 #include "harness/blend.h"
 #include "harness/harness.h"
@@ -41,6 +42,29 @@ DEVICE_TEST("conversion between any layouts and types", "[transform]") {
     const bool through_float = from == kDouble ? bytes_of(to) == 2 : blend.beta != 0;
     CHECK(y.mismatch(blend(x.written(), y), {0, through_float ? roundoff(kFloat) : 0}) == "");
   }
+}
+
+DEVICE_TEST("conversion of many tensors at once", "[transform]") {
+  Random random(5);
+  std::deque<DeviceTensor> xs, ys;
+  std::vector<convprimTransform_t> transforms;
+  // The first hundred have one pair of types, and so fill more than one launch.
+  for (int i = 0; i < 160; ++i) {
+    const bool is_usual = i < 100;
+    const Dims dims = random_dims(random);
+    const convprimDataType_t from = is_usual ? kFloat : generate_type(random);
+    const convprimDataType_t to = is_usual ? CONVPRIM_DATA_BFLOAT16 : generate_type(random);
+    const DeviceTensor& x = xs.emplace_back(device, from, random_values(dims, Data::kIntegers, from, random),
+                                            is_usual ? random.pick({kNchw, kNhwc}) : generate_storage(random, true));
+    const DeviceTensor& y = ys.emplace_back(device, to, dims, is_usual ? kNhwc : generate_storage(random));
+    transforms.push_back({x.descriptor(), x.data(), y.descriptor(), y.data()});
+  }
+  ok(convprimTransformTensors(device, int(transforms.size()), transforms.data()));
+  for (size_t i = 0; i < xs.size(); ++i) {
+    INFO("from " << text_of(xs[i]) << " to " << text_of(ys[i]));
+    CHECK(ys[i].mismatch(xs[i].written()) == "");
+  }
+  CHECK(convprimTransformTensors(device, 1, nullptr) == CONVPRIM_STATUS_BAD_PARAM);
 }
 
 DEVICE_TEST("conversion between the packed layouts, with short planes", "[transform]") {

@@ -3,6 +3,7 @@
 
 #include "api/descriptors.h"
 #include "runtime/device.h"
+#include "transform/convert_many.h"
 #include "transform/transform.h"
 
 namespace convprim {
@@ -145,6 +146,27 @@ convprimStatus_t convprimTransformTensor(convprimHandle_t handle, double alpha, 
     require_dims(to, "y", from, "x is");
     check_operands({{"x", from.tensor, x}}, {"y", to.tensor, y});
     convert(context_of(handle), from.tensor, x, to.tensor, y, alpha, beta);
+  });
+}
+
+convprimStatus_t convprimTransformTensors(convprimHandle_t handle, int count, const convprimTransform_t* transforms) {
+  return guarded([&] {
+    Context& context = context_of(handle);
+    const DeviceScope scope(context);
+    require(count >= 0, "count is ", count, ", but must be at least 0");
+    if (count > 0) non_null(transforms, "transforms");
+    std::vector<Conversion> conversions;
+    for (int i = 0; i < count; ++i) {
+      const auto& [xDesc, x, yDesc, y] = transforms[i];
+      const TensorDescriptor &from = ready(xDesc, "xDesc"), &to = ready(yDesc, "yDesc");
+      require_dims(to, "y", from, "x is");
+      check_operands({{"x", from.tensor, x}}, {"y", to.tensor, y});
+      conversions.push_back({{from.tensor, x}, {to.tensor, y}});
+    }
+#ifdef CONVPRIM_WITH_CUDA
+    if (context.is_gpu()) return gpu::convert_many(context, conversions);
+#endif
+    for (const auto& [from, to] : conversions) convert(context, from.tensor, from.data, to.tensor, to.data);
   });
 }
 
