@@ -237,6 +237,8 @@ const char *convprimGetErrorString(convprimStatus_t status);
 const char *convprimGetLastErrorMessage(void); /* this thread's last failure, as a sentence */
 /* Sends the whole process's log to `callback`, one thread at a time. Null restores what CONVPRIM_LOG asks for. */
 convprimStatus_t convprimSetLogCallback(convprimLogCallback_t callback, void *user);
+/* Adds "# convprim: " and one line of the caller's to the log, if there is one. */
+convprimStatus_t convprimLogRemark(const char *remark);
 
 /* ---- Handles. A handle serves one thread at a time. ---- */
 
@@ -414,6 +416,14 @@ convprimStatus_t convprimPoolingBackwardWithIndices(convprimHandle_t handle, con
                                                     double alpha, convprimTensorDescriptor_t dyDesc, const void *dy,
                                                     const int32_t *indices, double beta,
                                                     convprimTensorDescriptor_t dxDesc, void *dx);
+/* Between such indices and those of PyTorch: positions in a channel of x, counted with the last axis fastest. Both have
+ * the dims and strides of y. A tap in the padding, or a position that its window does not hold, becomes -1. */
+convprimStatus_t convprimPoolingIndicesToPositions(convprimHandle_t handle, convprimPoolingDescriptor_t pool,
+                                                   convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t yDesc,
+                                                   const int32_t *indices, int64_t *positions);
+convprimStatus_t convprimPoolingPositionsToIndices(convprimHandle_t handle, convprimPoolingDescriptor_t pool,
+                                                   convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t yDesc,
+                                                   const int64_t *positions, int32_t *indices);
 
 /* The mean of each image's channels: y has size 1 on every spatial axis. */
 convprimStatus_t convprimGlobalAveragePoolingForward(convprimHandle_t handle, double alpha,

@@ -1,4 +1,6 @@
 // The C API: versions, the log, handles, their tuning, and memory.
+#include <cstring>
+
 #include "api/descriptors.h"
 #include "runtime/device.h"
 #include "select/log.h"
@@ -32,6 +34,13 @@ const char* convprimGetErrorString(convprimStatus_t status) {
 
 convprimStatus_t convprimSetLogCallback(convprimLogCallback_t callback, void* user) {
   return guarded([&] { set_log_callback(callback, user); });
+}
+
+convprimStatus_t convprimLogRemark(const char* remark) {
+  return guarded([&] {
+    require(std::strchr(&non_null(remark, "remark"), '\n') == nullptr, "remark has more than one line");
+    if (is_logging()) log_remark(remark);
+  });
 }
 
 convprimStatus_t convprimCreate(convprimHandle_t* handle, int device) {

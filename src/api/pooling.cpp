@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "api/descriptors.h"
+#include "relu_pool/positions.h"
 #include "relu_pool/relu_pool.h"
 #include "runtime/device.h"
 
@@ -35,6 +36,24 @@ Tensor indices_like(const Pooling& pooling, Tensor tensor) {
   require(pooling.mode == PoolingMode::kMax, "pool averages, but only max pooling has indices");
   tensor.type = DataType::kFloat;
   return tensor;
+}
+
+template <class From, class To>
+convprimStatus_t translate(convprimHandle_t handle, convprimPoolingDescriptor_t pool, convprimTensorDescriptor_t x,
+                           convprimTensorDescriptor_t y, const From* from, To* to) {
+  return guarded([&] {
+    const DeviceScope scope(context_of(handle));
+    const Pooling pooling = checked_pooling(pool, ready(x, "xDesc"), "x", ready(y, "yDesc"), "y");
+    const Tensor indices = indices_like(pooling, y->tensor);
+    Tensor positions = indices;
+    positions.type = DataType::kDouble;
+    if constexpr (std::is_same_v<To, int64_t>) {
+      check_operands({{"indices", indices, from}}, {"positions", positions, to});
+    } else {
+      check_operands({{"positions", positions, from}}, {"indices", indices, to});
+    }
+    translate_winners(context_of(handle), pooling, y->tensor, from, to);
+  });
 }
 
 }  // namespace
@@ -143,4 +162,16 @@ convprimStatus_t convprimPoolingBackwardWithIndices(convprimHandle_t handle, con
     pooling_backward(context_of(handle), pooling, {dyDesc->tensor, dy}, {dxDesc->tensor}, indices,
                      {dxDesc->tensor, dx, alpha, beta});
   });
+}
+
+convprimStatus_t convprimPoolingIndicesToPositions(convprimHandle_t handle, convprimPoolingDescriptor_t pool,
+                                                   convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t yDesc,
+                                                   const int32_t* indices, int64_t* positions) {
+  return translate(handle, pool, xDesc, yDesc, indices, positions);
+}
+
+convprimStatus_t convprimPoolingPositionsToIndices(convprimHandle_t handle, convprimPoolingDescriptor_t pool,
+                                                   convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t yDesc,
+                                                   const int64_t* positions, int32_t* indices) {
+  return translate(handle, pool, xDesc, yDesc, positions, indices);
 }
