@@ -1,8 +1,8 @@
 import importlib.util
 
-collect_ignore = [] if importlib.util.find_spec("torch") else ["test_torch.py"]
+collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_torch*.py"]
 
 
 def pytest_terminal_summary(terminalreporter):
-    if collect_ignore:
+    if collect_ignore_glob:
         terminalreporter.write_line("convprim.torch was not tested, because PyTorch is not installed.")

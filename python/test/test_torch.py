@@ -1,4 +1,4 @@
-"""convprim.torch against stock PyTorch in double on the host."""
+"""Converted modules and `functional`, against stock PyTorch in double on the host."""
 
 import copy
 import os
@@ -12,14 +12,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
+from torch_support import derivatives, log, network, on_both, relative_error, served, step
 
 import convprim
 import convprim.torch
 from convprim.torch import convert, functional
-
-HAS_GPU = torch.cuda.is_available() or "CONVPRIM_REQUIRE_GPU" in os.environ
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
-on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 MODULES = [
     (nn.Conv1d(4, 6, 4, padding="same", dilation=3), (2, 4, 11)),
@@ -46,28 +43,6 @@ each_module = pytest.mark.parametrize(("module", "shape"), MODULES, ids=[repr(mo
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def network():
-    layers = [nn.Conv2d(3, 16, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2), nn.Conv2d(16, 16, 3, groups=16)]
-    return nn.Sequential(*layers, nn.ConvTranspose2d(16, 8, 2, stride=2), nn.AvgPool2d(3, 2, ceil_mode=True))
-
-
-def derivatives(module, x):
-    """The output, and first and second derivatives of a function of it."""
-    x = x.detach().requires_grad_()
-    inputs, y = [x, *module.parameters()], module(x)
-    first = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
-    return [y, *first, *torch.autograd.grad(sum(part.square().sum() for part in first), inputs)]
-
-
-def step(model, x):
-    y = model(x)
-    return [y, *torch.autograd.grad(y.float().square().sum(), list(model.parameters()))]
-
-
-def relative_error(ours, exact):
-    return ((ours.cpu().double() - exact).norm() / exact.norm()).item()
 
 
 @on_both
@@ -106,8 +81,11 @@ def test_convert_keeps_the_model():
 def test_weight_norm():
     stock, x = parametrizations.weight_norm(nn.Conv1d(3, 4, 3)).double(), torch.randn(2, 3, 8, dtype=torch.double)
     ours = convert(copy.deepcopy(stock))
-    assert "convprim" in ours(x).grad_fn.name() and "convprim" not in stock(x).grad_fn.name()
-    assert_close(derivatives(ours, x), derivatives(stock, x))
+    with log() as lines:
+        expected = derivatives(stock, x)
+        assert not lines
+        assert_close(derivatives(ours, x), expected)
+    assert served(lines) == {"convolution_overrideable", "convolution_backward_overrideable"}
     assert type(parametrize.remove_parametrizations(ours, "weight")) is convprim.torch.Conv1d
 
 
@@ -137,23 +115,71 @@ def test_compiles_to_one_graph(device, dynamic):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     for shape in [(2, 3, 12, 12), (3, 3, 16, 14)]:
         x = torch.randn(shape, device=device)
-        assert_close(step(compiled, x), step(model, x))
+        expected = step(model, x)
+        with log() as lines:
+            assert_close(step(compiled, x), expected)
+        assert served(lines) == {"convolution_overrideable", "convolution_backward_overrideable"}
 
 
-def test_operators_keep_pytorchs_rules():
-    x, w = torch.randn(2, 4, 6, 6, requires_grad=True), torch.randn(6, 2, 3, 3, requires_grad=True)
-    torch.library.opcheck(torch.ops.convprim.convolution, (x, w, None, [1, 0, 1, 2, 2, 1, 1, 1], 2, True))
-    torch.library.opcheck(torch.ops.convprim.pool, (x, True, [3, 3, 1, 1, 2, 2, 1, 1], 0, True, True))
+def test_tools_that_go_by_a_modules_class():
+    model = convert(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))).eval()
+    x = torch.randn(2, 3, 8, 8)
+    assert [node.op for node in torch.fx.symbolic_trace(model).graph.nodes][1:-1] == ["call_module"] * 4
+    fused = torch.ao.quantization.fuse_modules(model, [["0", "1", "2"]])
+    assert type(fused[0]) is torch.ao.nn.intrinsic.ConvReLU2d
+    assert_close(fused(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_quantizes():
+    quantization, x = torch.ao.quantization, torch.randn(2, 3, 8, 8)
+    model = convert(nn.Sequential(quantization.QuantStub(), nn.Conv2d(3, 4, 3), quantization.DeQuantStub())).eval()
+    model.qconfig = quantization.default_qconfig
+    prepared = quantization.prepare(model)
+    prepared(x)
+    assert type(quantization.convert(prepared)[1]) is torch.ao.nn.quantized.Conv2d
+
+
+def test_a_model_that_an_earlier_release_saved_loads():
+    module = pickle.loads(b"cconvprim.torch._modules\nConv2d\n)\x81.")
+    module.__setstate__(vars(nn.Conv2d(3, 4, 3)))
+    with log() as lines:
+        module(torch.randn(1, 3, 5, 5))
+    assert served(lines) == {"convolution_overrideable"}
+
+
+@on_both
+def test_autocast_casts_a_weight_once_in_a_region(device):
+    module, x = convert(nn.Conv2d(4, 4, 3)).to(device), torch.randn(1, 4, 5, 5, device=device, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        outputs = [module(x) for _ in range(3)]
+    assert len({y.grad_fn._saved_weight.data_ptr() for y in outputs}) == 1
+    module.weight.data.zero_()
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(module(x)[0, :, 0, 0], module.bias.bfloat16())
+
+
+@pytest.mark.parametrize("module", [nn.MaxPool3d(2), nn.AvgPool3d(2), nn.MaxPool2d(2), nn.AvgPool2d(2)], ids=repr)
+def test_pooling_has_pytorchs_type_under_autocast(module):
+    x = torch.randn(2, 4, 4, 4).bfloat16()
+    with torch.autocast("cpu"):
+        assert_close(convert(copy.deepcopy(module))(x), module(x))
+
+
+def test_runs_on_convprim_under_a_default_device():
+    with torch.device("cpu"), log() as lines:
+        convert(nn.Conv1d(2, 2, 1))(torch.randn(2, 3))
+    assert served(lines) == {"convolution_overrideable"}
 
 
 def test_mistakes_raise():
     x, w = torch.randn(1, 3, 8, 8), torch.randn(4, 3, 3, 3)
     for call, message in [
         (lambda: functional.conv2d(x[:, :2], w), "channels"),
-        (lambda: functional.conv2d(x.long(), w.long()), "int64"),
-        (lambda: functional.conv1d(x, w), "axes"),
-        (lambda: functional.conv2d(x, w, stride=2, padding="same"), "stride of 1"),
-        (lambda: functional.conv_transpose2d(x, w.transpose(0, 1), output_padding=1), "output_padding"),
+        (lambda: functional.conv2d(x, w.double()), "type"),
+        (lambda: functional.conv1d(x, w), "Expected 2D"),
+        (lambda: functional.conv2d(x, w, stride=2, padding="same"), "strided"),
+        (lambda: functional.conv_transpose2d(x, w.transpose(0, 1), output_padding=1), "output padding"),
         (lambda: functional.max_pool2d(x, 2, padding=2), "half"),
         (lambda: convprim.convolution(x, w.clone().requires_grad_()), "requires a gradient"),
     ]:
@@ -169,31 +195,6 @@ def test_plain_functions_take_tensors(device):
     )
     assert y.device.type == device and y.is_contiguous(memory_format=torch.channels_last)
     assert relative_error(y, nn.functional.conv2d(x.double(), w.double(), bias.double())) < 4e-3
-
-
-@needs_gpu
-def test_follows_the_tf32_flag():
-    x, w = torch.randn(16, 128, 28, 28), torch.randn(128, 128, 3, 3)
-    exact = nn.functional.conv2d(x.double(), w.double())
-    for allowed, least, most in [(False, 0, 5e-6), (True, 5e-5, 2e-3)]:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-            assert least < relative_error(functional.conv2d(x.cuda(), w.cuda()), exact) < most
-
-
-@needs_gpu
-def test_replays_in_a_cuda_graph():
-    model, x, side = convert(network()).cuda(), torch.randn(4, 3, 16, 16, device="cuda"), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        step(model, x)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        captured = step(model, x)
-    x.normal_()
-    graph.replay()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        assert_close(captured, step(model, x), rtol=0, atol=0)
 
 
 def test_two_processes_train_together():

@@ -1,8 +1,13 @@
 // convprim._torch: binds to the PyTorch of this process, and registers the operators.
 #include <dlfcn.h>
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
-#include "operator.h"
+#include <cstdlib>
+#include <string_view>
+
+#include "replace.h"
 
 namespace nb = nanobind;
 
@@ -10,6 +15,9 @@ namespace convprim::pytorch {
 namespace {
 
 nb::handle python_side;  // the module convprim.torch._native, which is never released
+
+// The ABI's dispatcher swallows exceptions, so an operator of Python's leaves its own here.
+thread_local PyObject* pending_exception = nullptr;
 
 // The stable ABI can raise nothing but RuntimeError. This function of PyTorch's own unpacks a tuple of integers, and
 // takes a -1 while a Python exception is pending as a failure: it then throws what carries that exception to the
@@ -52,11 +60,40 @@ void start(const char* library, nb::handle module) {
   define_operators();
 }
 
+// Gives the registration's address.
+uintptr_t install(const char* key, const std::vector<std::string>& names) {
+  shim::Library* kernels = nullptr;
+  shim::require(shim::aoti_torch_library_init_impl("aten", key, __FILE__, __LINE__, &kernels));
+  for (const std::string& name : names)
+    shim::require(shim::torch_library_impl(kernels, name.c_str(), Replacement::all().at(name), shim::kVersion));
+  return reinterpret_cast<uintptr_t>(kernels);
+}
+
+void uninstall(uintptr_t registration) {
+  shim::require(shim::aoti_torch_delete_library_object(reinterpret_cast<shim::Library*>(registration)));
+}
+
+void fail_call(nb::handle exception) { pending_exception = exception.inc_ref().ptr(); }
+
 }  // namespace
 
-bool allows_tf32() {
+bool is_tf32_forbidden() {
+  static const char* const value = std::getenv("NVIDIA_TF32_OVERRIDE");
+  static const bool is_forbidden = value != nullptr && std::string_view(value) == "0";
+  return is_forbidden;
+}
+
+CudnnSettings cudnn_settings() {
   const nb::gil_scoped_acquire gil;
-  return nb::cast<bool>(python_side.attr("allows_tf32")());
+  const nb::object settings = python_side.attr("cudnn_settings")();
+  return {nb::cast<bool>(settings[0]), nb::cast<bool>(settings[1]) && !is_tf32_forbidden()};
+}
+
+void call_python_operator(const std::string& name, shim::Value* stack) {
+  shim::require(shim::torch_call_dispatcher(("convprim_python::" + name).c_str(), "", stack, shim::kVersion));
+  if (pending_exception == nullptr) return;
+  const nb::gil_scoped_acquire gil;
+  raise(nb::steal(std::exchange(pending_exception, nullptr)));
 }
 
 void raise_out_of_memory(const char* message) {
@@ -67,5 +104,6 @@ void raise_out_of_memory(const char* message) {
 }  // namespace convprim::pytorch
 
 NB_MODULE(_torch, module) {  // NOLINT(performance-unnecessary-value-param): the macro's own signature
-  module.def("start", convprim::pytorch::start);
+  using namespace convprim::pytorch;
+  module.def("start", start).def("install", install).def("uninstall", uninstall).def("fail_call", fail_call);
 }

@@ -219,7 +219,9 @@ convprimHandle_t handle_for(const Tensor& tensor) {
 }
 
 convprimMath_t math_for(const Tensor& tensor) {
-  return tensor.on_gpu() && tensor.type() == Type::kFloat && allows_tf32() ? CONVPRIM_MATH_TF32 : CONVPRIM_MATH_DEFAULT;
+  if (!tensor.on_gpu() || tensor.type() != Type::kFloat) return CONVPRIM_MATH_DEFAULT;
+  const CudnnSettings cudnn = cudnn_settings();
+  return cudnn.enabled && cudnn.allows_tf32 ? CONVPRIM_MATH_TF32 : CONVPRIM_MATH_DEFAULT;
 }
 
 Workspace::Workspace(const Tensor& like, size_t bytes) {

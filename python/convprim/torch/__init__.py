@@ -1,6 +1,7 @@
-"""PyTorch's convolutions and pooling on convprim: `convert(model)`, the modules that it uses, and `functional`."""
+"""PyTorch on convprim: `enable()` for a whole process, or `convert(model)` for one model. See docs/pytorch.md."""
 
-from . import _native, functional  # noqa: F401 (_native defines the operators)
+from . import functional
+from ._enable import disable, enable, is_enabled
 from ._modules import (
     AvgPool1d,
     AvgPool2d,
@@ -31,5 +32,8 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "convert",
+    "disable",
+    "enable",
     "functional",
+    "is_enabled",
 ]

@@ -1,16 +1,18 @@
-"""The functions of `torch.nn.functional` with the same names, on convprim."""
+"""The functions of `torch.nn.functional` with the same names, on convprim.
 
+Each makes PyTorch's own call wherever that could be told apart from ours: see `is_plain`.
+"""
+
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .. import _core
-from .._arguments import POOLINGS, PerAxis, pad_sides, per_axis
-from . import _convolution  # noqa: F401 (it defines operators)
-from ._pooling import MAX, positions
-from ._tensors import prefers_channels_last
+from .._arguments import POOLINGS, PerAxis, per_axis
+from ._operators import Pooling, autocast, is_plain
 
 __all__ = [
     "avg_pool1d",
@@ -27,27 +29,40 @@ __all__ = [
     "max_pool3d",
 ]
 
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = "cuda" if tensor.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype is not torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_convolution = torch.ops.aten.convolution_overrideable.default
 
 
-def _batched(rank: int, input: Tensor, weight: Tensor | None = None) -> Tensor:
-    if input.dim() not in (rank + 1, rank + 2):
-        raise _core.Error(f"the input has {input.dim()} axes, but must have {rank + 2}, or {rank + 1} without a batch")
-    if weight is not None and weight.dim() != rank + 2:
-        raise _core.Error(f"the weight has {weight.dim()} axes, but must have {rank + 2}")
-    return input if input.dim() == rank + 2 else input.unsqueeze(0)
+def _with_our_errors(function: _Function) -> _Function:
+    """A convprim.Error is a RuntimeError too, so PyTorch's own becomes one with the same message."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:
+                raise
+            raise _core.Error(*error.args) from None
+
+    return cast(_Function, call)
 
 
-def _like_input(output: Tensor, input: Tensor) -> Tensor:
-    return output if output.dim() == input.dim() else output.squeeze(0)
+def _can_convolve(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return is_plain(input, weight, bias) and weight.dim() == rank + 2 and input.dim() in (rank + 1, rank + 2)
+
+
+def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    if x.dim() < w.dim():
+        return _convolve(x.unsqueeze(0), w, bias, *geometry).squeeze(0)
+    if torch._C._is_any_autocast_enabled():
+        x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
+    return cast(Tensor, _convolution(x, w, bias, *geometry))
 
 
 def _conv(rank: int) -> Callable[..., Tensor]:
+    stock: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv{rank}d")
+
     def conv(
         input: Tensor,
         weight: Tensor,
@@ -57,23 +72,28 @@ def _conv(rank: int) -> Callable[..., Tensor]:
         dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Tensor:
-        x, w = _autocast(_batched(rank, input, weight)), _autocast(weight)
+        if not _can_convolve(rank, input, weight, bias):
+            return stock(input, weight, bias, stride, padding, dilation, groups)
         steps, gaps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
         if not isinstance(padding, str):
-            before = after = per_axis("padding", padding, rank)
-        elif padding == "same" and max(steps) > 1:
-            raise _core.Error("padding='same' needs a stride of 1, as in PyTorch")
+            pads = per_axis("padding", padding, rank)
+        elif padding == "valid":
+            pads = [0] * rank
+        elif padding == "same" and steps == [1] * rank:
+            totals = [gaps[axis] * (weight.shape[axis + 2] - 1) for axis in range(rank)]
+            pads = [total // 2 for total in totals]
+            if any(total % 2 for total in totals):
+                input = torch.nn.functional.pad(input, [side for total in totals[::-1] for side in (0, total % 2)])
         else:
-            before, after = pad_sides(padding, [1] * rank, [int(taps) for taps in w.shape[2:]], steps, gaps)
-        channels_last = prefers_channels_last(x) or prefers_channels_last(w)
-        bias = None if bias is None else _autocast(bias)
-        y = torch.ops.convprim.convolution.default(x, w, bias, before + after + steps + gaps, groups, channels_last)
-        return _like_input(y, input)
+            return stock(input, weight, bias, stride, padding, dilation, groups)
+        return _convolve(input, weight, bias, steps, pads, gaps, False, [0] * rank, groups)
 
-    return conv
+    return _with_our_errors(conv)
 
 
 def _conv_transpose(rank: int) -> Callable[..., Tensor]:
+    stock: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv_transpose{rank}d")
+
     def conv_transpose(
         input: Tensor,
         weight: Tensor,
@@ -84,42 +104,58 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
         dilation: PerAxis = 1,
     ) -> Tensor:
-        x, w = _autocast(_batched(rank, input, weight)), _autocast(weight)
+        if not _can_convolve(rank, input, weight, bias):
+            return stock(input, weight, bias, stride, padding, output_padding, groups, dilation)
         steps, gaps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-        before, extras = per_axis("padding", padding, rank), per_axis("output_padding", output_padding, rank)
-        shape, after, zeros = [x.shape[0], w.shape[1] * groups], list(before), [0] * 2 * rank
-        for axis, extra in enumerate(extras):
-            if not 0 <= extra < max(steps[axis], gaps[axis]):
-                raise _core.Error("output_padding must be at least 0, and less than the stride or the dilation")
-            reach = (x.shape[axis + 2] - 1) * steps[axis] + gaps[axis] * (w.shape[axis + 2] - 1) + 1
-            if extra >= steps[axis]:  # too much for the gradient of any convolution: crop less, then append zeros
-                after[axis] = max(before[axis] - extra, 0)
-                zeros[-1 - 2 * axis] = max(extra - before[axis], 0)
-            shape.append(reach - 2 * before[axis] + extra - zeros[-1 - 2 * axis])
-        channels_last = prefers_channels_last(x) or prefers_channels_last(w)
-        window = before + after + steps + gaps
-        y = torch.ops.convprim.convolution_backward_data.default(x, w, shape, window, groups, channels_last)
-        if any(zeros):
-            y = torch.nn.functional.pad(y, zeros)
-        if bias is not None:
-            y = y.add_(_autocast(bias).view(shape[1], *[1] * rank))
-        return _like_input(y, input)
+        pads, extras = per_axis("padding", padding, rank), per_axis("output_padding", output_padding, rank)
+        return _convolve(input, weight, bias, steps, pads, gaps, True, extras, groups)
 
-    return conv_transpose
+    return _with_our_errors(conv_transpose)
 
 
-def _pool_window(rank: int, size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis) -> list[int]:
-    taps, pads, gaps = (
-        per_axis("kernel_size", size, rank),
-        per_axis("padding", padding, rank),
-        per_axis("dilation", dilation, rank),
-    )
-    if any(2 * pads[axis] > gaps[axis] * (taps[axis] - 1) + 1 for axis in range(rank)):
-        raise _core.Error("the padding must be at most half of the window, as in PyTorch")
-    return taps + pads + (taps if stride is None or stride in ([], ()) else per_axis("stride", stride, rank)) + gaps
+def _pool(
+    rank: int,
+    stock: Callable[[Tensor], Tensor],
+    x: Tensor,
+    window: tuple[PerAxis, PerAxis | None, PerAxis, PerAxis],
+    ceil_mode: bool,
+    mode: str,
+    divisor: int | None = None,
+) -> Tensor:
+    # A compiler fuses pooling with its neighbours, and the CPU's autocast pools three dimensions in float.
+    if (
+        torch.compiler.is_compiling()
+        or not is_plain(x)
+        or (rank == 3 and x.is_cpu and torch.is_autocast_enabled("cpu"))
+    ):
+        return stock(x)
+    size, stride, padding, dilation = window
+    try:
+        lists = [
+            per_axis("a window", part, rank)
+            for part in (size, size if stride in (None, (), []) else stride, padding, dilation)
+        ]
+        if rank == 1:  # as PyTorch does, which decides the strides
+            lists = [[neutral, *part] for neutral, part in zip((1, 1, 0, 1), lists, strict=True)]
+        image = x.unsqueeze(-2) if rank == 1 else x
+        arguments = *lists, ceil_mode, POOLINGS.index(mode), divisor
+        y: Tensor | None
+        if x.requires_grad and torch.is_grad_enabled():
+            same = (lambda image: stock(image.squeeze(-2)).unsqueeze(-2)) if rank == 1 else stock
+            y = Pooling.apply(image, same, mode == "max", *arguments)
+        else:
+            is_contiguous = rank == 1 and mode == "max" and x.is_cpu  # PyTorch has a kernel of its own for this
+            y, _ = torch.ops.convprim.pool.default(image.contiguous() if is_contiguous else image, False, *arguments)
+    except (RuntimeError, IndexError):  # declined, so PyTorch serves the call or names its mistake
+        y = None
+    if y is None:
+        return stock(x)
+    return y.squeeze(-2) if rank == 1 else y
 
 
 def _max_pool(rank: int) -> Callable[..., Any]:
+    function = getattr(torch.nn.functional, f"max_pool{rank}d")
+
     def max_pool(
         input: Tensor,
         kernel_size: PerAxis,
@@ -128,18 +164,20 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         dilation: PerAxis = 1,
         ceil_mode: bool = False,
         return_indices: bool = False,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        x, window = _batched(rank, input), _pool_window(rank, kernel_size, stride, padding, dilation)
-        keep_taps = return_indices or (x.requires_grad and torch.is_grad_enabled())
-        y, taps = torch.ops.convprim.pool.default(x, keep_taps, window, MAX, ceil_mode, prefers_channels_last(x))
-        if return_indices:
-            return _like_input(y, input), _like_input(positions(taps, x.shape[2:], window), input)
-        return _like_input(y, input)
+    ) -> Any:
+        window = kernel_size, stride, padding, dilation
 
-    return max_pool
+        def stock(x: Tensor) -> Any:
+            return function(x, *window, ceil_mode=ceil_mode, return_indices=return_indices)
+
+        return stock(input) if return_indices else _pool(rank, stock, input, window, ceil_mode, "max")
+
+    return _with_our_errors(max_pool)
 
 
 def _avg_pool(rank: int) -> Callable[..., Tensor]:
+    function = getattr(torch.nn.functional, f"avg_pool{rank}d")
+
     def avg_pool(
         input: Tensor,
         kernel_size: PerAxis,
@@ -149,15 +187,16 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        if divisor_override is not None:  # the library has no such mode
-            stock: Callable[..., Tensor] = getattr(torch.nn.functional, f"avg_pool{rank}d")
-            return stock(input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
-        x, window = _batched(rank, input), _pool_window(rank, kernel_size, stride, padding, 1)
-        mode = POOLINGS.index("average_include_padding" if count_include_pad else "average_exclude_padding")
-        y, _ = torch.ops.convprim.pool.default(x, False, window, mode, ceil_mode, prefers_channels_last(x))
-        return _like_input(y, input)
+        def stock(x: Tensor) -> Any:
+            divisor = () if divisor_override is None else (divisor_override,)
+            return function(
+                x, kernel_size, () if stride is None else stride, padding, ceil_mode, count_include_pad, *divisor
+            )
 
-    return avg_pool
+        mode = "average_include_padding" if count_include_pad else "average_exclude_padding"
+        return _pool(rank, stock, input, (kernel_size, stride, padding, 1), ceil_mode, mode, divisor_override)
+
+    return _with_our_errors(avg_pool)
 
 
 conv1d, conv2d, conv3d = _conv(1), _conv(2), _conv(3)

@@ -1,0 +1,76 @@
+"""Puts the native kernels in the place of PyTorch's own, below autograd."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from . import _native
+
+CONVOLUTIONS = ("_convolution", "convolution_backward")
+POOLINGS = tuple(
+    f"{name}{direction}"
+    for name in ("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d")
+    for direction in ("", "_backward")
+)
+NORMS = tuple(
+    f"{name}{direction}"
+    for name in ("native_batch_norm", "native_group_norm", "native_layer_norm")
+    for direction in ("", "_backward")
+)
+PORTABLE = CONVOLUTIONS + POOLINGS + NORMS
+EVERYTHING = (*PORTABLE, "cudnn_batch_norm", "cudnn_batch_norm_backward")
+_FASTER = {"CPU": CONVOLUTIONS, "CUDA": EVERYTHING}
+
+_lock = threading.Lock()
+_registrations: list[int] = []
+_stock_kernels: dict[tuple[str, str], Any] = {}
+
+
+def _run_stock(name: str, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    return _stock_kernels[name, keys.highestPriorityTypeId().name].call_boxed(keys, *arguments)
+
+
+@functools.cache
+def _prepare() -> None:
+    for name in EVERYTHING:
+        _native.offer_stock(name, functools.partial(_run_stock, name))
+    # PyTorch warns of the first kernel in a process that replaces another, and only Python's can be kept quiet.
+    with warnings.catch_warnings(), torch.library._scoped_library("convprim_python", "FRAGMENT") as library:
+        warnings.simplefilter("ignore")
+        library.impl("is_channels_last", torch.library.fallthrough_kernel, "CPU", allow_override=True)
+
+
+def replace_kernels(names_by_key: Mapping[str, Sequence[str]]) -> None:
+    with _lock:
+        if _registrations:
+            return
+        _prepare()
+        for key, names in names_by_key.items():
+            if key == "CUDA" and torch.version.cuda is None:  # AMD's GPUs have this key too
+                continue
+            _stock_kernels.update({(name, key): torch.library.get_kernel(f"aten::{name}", key) for name in names})
+            _registrations.append(_torch.install(key, names))
+
+
+def enable() -> None:
+    """Runs this process's convolutions on convprim from now on, and its pooling and norms where those are faster.
+
+    Like `disable`, it must not be called while another thread runs one of these operators.
+    """
+    replace_kernels(_FASTER)
+
+
+def disable() -> None:
+    """Gives PyTorch its own kernels back. Converted modules stay on convprim."""
+    with _lock:
+        while _registrations:
+            _torch.uninstall(_registrations.pop())
+
+
+def is_enabled() -> bool:
+    return bool(_registrations)

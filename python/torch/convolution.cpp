@@ -1,0 +1,210 @@
+// PyTorch's convolution and its gradients. A transposed convolution is backward-data, so its x is the library's y.
+#include <algorithm>
+
+#include "replace.h"
+
+namespace convprim::pytorch {
+namespace {
+
+using Gradients = std::tuple<Tensor, Tensor, Tensor>;
+
+// What PyTorch's operators take after their tensors.
+struct Geometry {
+  Ints stride, padding, dilation;
+  bool transposed;
+  Ints output_padding;
+  int64_t groups;
+};
+
+// With a number for each axis. The library checks the rest.
+Geometry checked(const Tensor& x, const Tensor& w, const Geometry& given) {
+  require_alike(x, w);
+  serve_if(x.rank() == w.rank() && x.rank() >= 3 && x.rank() <= CONVPRIM_MAX_RANK, "x and w need 3 to 5 axes each");
+  serve_if(x.elements() > 0 && w.elements() > 0, "a tensor is empty");
+  const int rank = x.rank() - 2;
+  Geometry geometry{per_axis(given.stride, rank),         per_axis(given.padding, rank),
+                    per_axis(given.dilation, rank),       given.transposed,
+                    per_axis(given.output_padding, rank), given.groups};
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t extra = geometry.output_padding[axis];
+    serve_if(extra == 0 || (given.transposed && extra > 0 && extra < geometry.stride[axis]),
+             "output_padding is not less than the stride");
+  }
+  return geometry;
+}
+
+// The layout of PyTorch's results, which depends on the backend that it would choose. cuDNN's rule is known here.
+bool has_channels_last_results(const Tensor& x, const Tensor& w, const Geometry& geometry, CudnnSettings cudnn) {
+  if (x.rank() == 3) {
+    if (w.strides() == packed_strides(w.sizes(), false)) return false;
+  } else {
+    if (!x.suggests_channels_last() && !w.suggests_channels_last()) return false;
+    if (x.on_gpu() && cudnn.enabled) return x.type() != Type::kDouble;
+  }
+  return ask_python<bool>("is_channels_last", x, w, geometry.stride, geometry.padding, geometry.dilation,
+                          geometry.transposed, geometry.output_padding, geometry.groups);
+}
+
+// On other cards than Hopper, the general tensor-core kernel runs wide layers at about half of cuDNN's rate.
+void leave_slow_layers(convprimHandle_t handle, const Tensor& w, int64_t groups, CudnnSettings cudnn) {
+  constexpr int64_t kWideChannels = 64;
+  constexpr int kHopper = 90;
+  const bool on_tensor_cores = w.type() == Type::kFloat ? cudnn.allows_tf32 : w.type() != Type::kDouble;
+  if (!w.on_gpu() || !cudnn.enabled || !on_tensor_cores || w.size(1) < kWideChannels ||
+      w.size(0) < kWideChannels * groups) {
+    return;
+  }
+  convprimDeviceProperties_t properties;
+  check(convprimGetDeviceProperties(handle, &properties));
+  serve_if(properties.computeCapability == kHopper, "cuDNN is faster at wide layers on this card");
+}
+
+// One layer, as the library sees it. Its tuned kernels want all of a call's tensors in one layout.
+class Layer {
+ public:
+  Layer(const Tensor& x, const Tensor& w, const Geometry& given, CudnnSettings cudnn)
+      : geometry_(checked(x, w, given)), handle_(handle_for(x)) {
+    const Ints& padding = geometry_.padding;
+    check(convprimSetConvolutionDescriptor(conv_, x.rank() - 2, padding.data(), padding.data(), geometry_.stride.data(),
+                                           geometry_.dilation.data(), geometry_.groups));
+    if (x.on_gpu() && x.type() == Type::kFloat && cudnn.enabled && cudnn.allows_tf32)
+      check(convprimSetConvolutionMath(conv_, CONVPRIM_MATH_TF32));
+    output_sizes_.resize(x.rank());
+    check(geometry_.transposed
+              ? convprimGetConvolutionInputDims(x.descriptor(), w.descriptor(), conv_, geometry_.output_padding.data(),
+                                                output_sizes_.data())
+              : convprimGetConvolutionOutputDims(x.descriptor(), w.descriptor(), conv_, output_sizes_.data()));
+    leave_slow_layers(handle_, w, geometry_.groups, cudnn);
+    channels_last_ = has_channels_last_results(x, w, geometry_, cudnn);
+  }
+
+  Tensor forward(const Tensor& input, const Tensor& weight, const Tensor& bias) const {
+    if (bias) {
+      require_alike(input, bias);
+      serve_if(bias.rank() == 1 && bias.size(0) == output_sizes_[1], "the bias does not have a value for each channel");
+    }
+    const Tensor x = input.packed(channels_last_), w = weight.packed(channels_last_);
+    Tensor y = x.new_empty(output_sizes_, channels_last_);
+    if (geometry_.transposed) {
+      run(CONVPRIM_PASS_BACKWARD_DATA, y, w, x, bias);
+    } else {
+      run(CONVPRIM_PASS_FORWARD, x, w, y, bias);
+    }
+    return y;
+  }
+
+  Gradients backward(const Tensor& gradient, const Tensor& input, const Tensor& weight,
+                     const std::vector<bool>& wanted) const {
+    require_alike(input, gradient);
+    serve_if(gradient.sizes() == output_sizes_, "the gradient does not have the output's sizes");
+    serve_if(wanted.size() == 3, "the mask does not have three entries");
+    const Tensor dy = gradient.packed(channels_last_);
+    const bool transposed = geometry_.transposed;
+    Tensor dx, dw, dbias;
+    // The filter comes first, so that its copies and workspace are gone before dx is made.
+    if (wanted[1]) {
+      const Tensor x = input.packed(channels_last_);
+      dw = dy.new_empty(weight.sizes(), channels_last_);
+      run(CONVPRIM_PASS_BACKWARD_FILTER, transposed ? dy : x, dw, transposed ? x : dy);
+    }
+    if (wanted[0]) {
+      dx = dy.new_empty(input.sizes(), channels_last_);
+      run(transposed ? CONVPRIM_PASS_FORWARD : CONVPRIM_PASS_BACKWARD_DATA, transposed ? dy : dx,
+          weight.packed(channels_last_), transposed ? dx : dy);
+    }
+    if (wanted[2]) {
+      dbias = dy.new_empty({dy.size(1)});
+      check(convprimBiasBackward(handle_, 1, dy.descriptor(), dy.data(), 0, dbias.channel_descriptor(dy.rank()),
+                                 dbias.mutable_data()));
+    }
+    return {std::move(dx), std::move(dw), std::move(dbias)};
+  }
+
+ private:
+  // The pass writes one of x, w and y.
+  void run(convprimPass_t pass, const Tensor& x, const Tensor& w, const Tensor& y, const Tensor& bias = {}) const {
+    const TensorDescriptor x_descriptor = x.descriptor(), w_descriptor = w.descriptor(), y_descriptor = y.descriptor();
+    constexpr convprimAlgorithm_t kAuto = CONVPRIM_ALGO_AUTO;
+    size_t bytes = 0;
+    if (bias && pass == CONVPRIM_PASS_FORWARD) {
+      const FusionDescriptor fusion;
+      check(convprimSetFusionBias(fusion, bias.channel_descriptor(y.rank())));
+      check(convprimGetFusedConvolutionWorkspaceSize(handle_, x_descriptor, w_descriptor, conv_, fusion, y_descriptor,
+                                                     kAuto, &bytes));
+      const Workspace workspace(x, bytes);
+      check(convprimFusedConvolutionForward(handle_, 1, x_descriptor, x.data(), w_descriptor, w.data(), conv_, kAuto,
+                                            workspace.data(), workspace.bytes(), fusion, 0, nullptr, bias.data(),
+                                            y_descriptor, y.mutable_data()));
+      return;
+    }
+    check(convprimGetConvolutionWorkspaceSize(handle_, pass, x_descriptor, w_descriptor, conv_, y_descriptor, kAuto,
+                                              &bytes));
+    const Workspace workspace(x, bytes);
+    auto call = [&](auto function, convprimTensorDescriptor_t first_descriptor, const Tensor& first,
+                    convprimTensorDescriptor_t second_descriptor, const Tensor& second,
+                    convprimTensorDescriptor_t output_descriptor, const Tensor& output) {
+      check(function(handle_, 1, first_descriptor, first.data(), second_descriptor, second.data(), conv_, kAuto,
+                     workspace.data(), workspace.bytes(), 0, output_descriptor, output.mutable_data()));
+    };
+    if (pass == CONVPRIM_PASS_FORWARD)
+      call(convprimConvolutionForward, x_descriptor, x, w_descriptor, w, y_descriptor, y);
+    if (pass == CONVPRIM_PASS_BACKWARD_DATA)
+      call(convprimConvolutionBackwardData, w_descriptor, w, y_descriptor, y, x_descriptor, x);
+    if (pass == CONVPRIM_PASS_BACKWARD_FILTER)
+      call(convprimConvolutionBackwardFilter, x_descriptor, x, y_descriptor, y, w_descriptor, w);
+    if (bias)
+      check(convprimAddBias(handle_, 1, bias.channel_descriptor(x.rank()), bias.data(), 1, x_descriptor,
+                            x.mutable_data()));
+  }
+
+  Geometry geometry_;
+  convprimHandle_t handle_;
+  ConvolutionDescriptor conv_;
+  Ints output_sizes_;
+  bool channels_last_ = false;
+};
+
+CudnnSettings settings_for(const Tensor& x) { return x.on_gpu() ? cudnn_settings() : CudnnSettings{}; }
+
+// Every convolution of PyTorch's passes through aten::_convolution, which is told the settings. The library is always
+// deterministic, and has nothing to benchmark.
+Tensor convolution_with_settings(const Tensor& x, const Tensor& w, const std::optional<Tensor>& bias,
+                                 const Ints& stride, const Ints& padding, const Ints& dilation, bool transposed,
+                                 const Ints& output_padding, int64_t groups, bool /*benchmark*/, bool /*deterministic*/,
+                                 bool cudnn_enabled, bool allow_tf32) {
+  const Layer layer(x, w, {stride, padding, dilation, transposed, output_padding, groups},
+                    {cudnn_enabled, allow_tf32 && !is_tf32_forbidden()});
+  return layer.forward(x, w, bias.value_or(Tensor()));
+}
+
+Tensor convolution(const Tensor& x, const Tensor& w, const std::optional<Tensor>& bias, const Ints& stride,
+                   const Ints& padding, const Ints& dilation, bool transposed, const Ints& output_padding,
+                   int64_t groups) {
+  const Layer layer(x, w, {stride, padding, dilation, transposed, output_padding, groups}, settings_for(x));
+  return layer.forward(x, w, bias.value_or(Tensor()));
+}
+
+Gradients gradients(const Tensor& dy, const Tensor& x, const Tensor& w, const Ints& stride, const Ints& padding,
+                    const Ints& dilation, bool transposed, const Ints& output_padding, int64_t groups,
+                    const std::vector<bool>& wanted) {
+  const Layer layer(x, w, {stride, padding, dilation, transposed, output_padding, groups}, settings_for(x));
+  return layer.backward(dy, x, w, wanted);
+}
+
+Gradients gradients_with_bias_sizes(const Tensor& dy, const Tensor& x, const Tensor& w,
+                                    const std::optional<Ints>& /*bias_sizes*/, const Ints& stride, const Ints& padding,
+                                    const Ints& dilation, bool transposed, const Ints& output_padding, int64_t groups,
+                                    const std::vector<bool>& wanted) {
+  return gradients(dy, x, w, stride, padding, dilation, transposed, output_padding, groups, wanted);
+}
+
+const Replacement kReplacements[] = {
+    replace<convolution_with_settings>("_convolution"),
+    replace<gradients_with_bias_sizes>("convolution_backward"),
+    // PyTorch gives these two derivatives but no kernels, and never calls them for our devices. Converted modules do.
+    replace<convolution>("convolution_overrideable"),
+    replace<gradients>("convolution_backward_overrideable"),
+};
+
+}  // namespace
+}  // namespace convprim::pytorch
