@@ -105,7 +105,7 @@ def time_call(_: argparse.Namespace) -> None:
 
 
 def time_sizes(options: argparse.Namespace) -> None:
-    """Each contender has run one other size before. cuDNN's two settings get sizes of their own, as they share plans."""
+    """Each contender has run one other size before. cuDNN's two settings share plans, so their sizes differ."""
     with torch.device("cuda"):
         model = NETWORKS["resnet50"][0]().eval().bfloat16().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     sizes = random.Random(0).sample(list(itertools.product(range(200, 640), repeat=2)), 2 * options.images)

@@ -61,7 +61,7 @@ def results(function, arguments, keywords, arrange=lambda tensor: tensor):
 
 
 def assert_same(ours, stock, exact, context):
-    """`exact` is stock's result from channels-first doubles. We may be no further from it than stock is, or the type."""
+    """`exact` is stock's result in double. We may be as far from it as stock is, and the type's tolerance more."""
     if isinstance(stock, Exception):
         is_a_gap = isinstance(stock, NotImplementedError) or "Unsupported memory format" in str(stock)
         assert is_a_gap or (isinstance(ours, type(stock)) and str(ours) == str(stock)), (ours, stock, context)
