@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int kModes = CONVPRIM_ACTIVATION_GELU + 1;
+constexpr int kModes = CONVPRIM_ACTIVATION_MISH + 1;
 
 // A few roundings in the type that the arithmetic is done in, on values up to about 10.
 Tolerance tolerance_for(convprimDataType_t type) {
@@ -45,8 +45,8 @@ DEVICE_TEST("activations and their gradients, in place too", "[activation]") {
 }
 
 DEVICE_TEST("activations of NaN, of zero and of extreme values", "[activation]") {
-  Values values({1, 1, 12});
-  values.data = {NAN, 0, 0.75, 1e-4, -1e-4, 9, -9, 80, -80, 200, -200, -60000};
+  Values values({1, 1, 14});
+  values.data = {NAN, 0, 0.75, 1e-4, -1e-4, 3, -3, 9, -9, 80, -80, 200, -200, -60000};
   for (int mode = 0; mode < kModes; ++mode)
     for (const convprimDataType_t type : kTypes) {
       const Activation activation{convprimActivationMode_t(mode), 0.75};

@@ -16,7 +16,7 @@ convprimStatus_t convprimDestroyActivationDescriptor(convprimActivationDescripto
 convprimStatus_t convprimSetActivationDescriptor(convprimActivationDescriptor_t activation,
                                                  convprimActivationMode_t mode, double parameter) {
   return guarded([&] {
-    const auto checked = checked_enum<ActivationMode>(mode, CONVPRIM_ACTIVATION_GELU, "mode");
+    const auto checked = checked_enum<ActivationMode>(mode, CONVPRIM_ACTIVATION_MISH, "mode");
     const bool clips = checked == ActivationMode::kClippedRelu;
     const bool scales = checked == ActivationMode::kLeakyRelu || checked == ActivationMode::kElu;
     if ((clips && !(parameter >= 0)) || (scales && !std::isfinite(parameter))) {

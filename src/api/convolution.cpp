@@ -25,7 +25,7 @@ convprimStatus_t run_pass(convprimHandle_t handle, Pass pass, Argument x, Argume
                     static_cast<char*>(workspace),
                     {alpha, beta}};
     if (beta != 0) buffers.epilogue.residual = buffers.output(pass);
-    run_checked(context, query, bytes, query.problem.output(), buffers);
+    run_checked(context, query, bytes, buffers);
   });
 }
 
@@ -73,8 +73,7 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
   return query;
 }
 
-void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Tensor& residual,
-                   const Buffers& buffers) {
+void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Buffers& buffers) {
   const Problem& problem = query.problem;
   const OperandNames names = operand_names(problem.pass);
   const Operand x{names.x, problem.x, buffers.x}, w{names.w, filter, buffers.w};
@@ -82,21 +81,16 @@ void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& fil
   if (problem.pass == Pass::kForward) check_operands({x, w}, y);
   if (problem.pass == Pass::kBackwardData) check_operands({w, y}, x);
   if (problem.pass == Pass::kBackwardFilter) check_operands({x, y}, w);
-  const Epilogue<double>& epilogue = buffers.epilogue;
-  const Tensor bias{epilogue.bias_is_float ? DataType::kFloat : problem.type(),
-                    {1, problem.filters(), 1, 1, 1},
-                    {0, epilogue.bias_stride}};
-  check_workspace(buffers.workspace, workspace_bytes,
-                  {x, w, y, {"z", residual, epilogue.residual}, {"bias", bias, epilogue.bias}});
+  check_workspace(buffers.workspace, workspace_bytes, {x, w, y});
 }
 
-void run_checked(Context& context, Query query, size_t workspace_bytes, const Tensor& residual, Buffers buffers) {
+void run_checked(Context& context, Query query, size_t workspace_bytes, Buffers buffers) {
   const Problem& problem = query.problem;
-  check_buffers(query, workspace_bytes, problem.w, residual, buffers);
+  check_buffers(query, workspace_bytes, problem.w, buffers);
   buffers.w = static_cast<char*>(buffers.w) + first_tap_offset(problem.w);
   if (problem.pass == Pass::kBackwardFilter && buffers.epilogue.beta != 0) buffers.epilogue.residual = buffers.w;
   query.workspace_limit = workspace_bytes;
-  run_convolution(context, query, residual, buffers);
+  run_convolution(context, query, buffers);
 }
 
 }  // namespace convprim

@@ -10,6 +10,7 @@ struct OperandNames {
   const char *x, *w, *y;
 };
 OperandNames operand_names(Pass pass);
+const char* output_name(Pass pass);
 
 // Checks x, w and conv against each other, and returns the dims of y.
 TensorDescriptor convolution_output(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
@@ -22,18 +23,15 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
 Query limited_query(convprimPass_t pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
                     convprimConvolutionDescriptor_t conv, convprimTensorDescriptor_t y, convprimAlgorithm_t algorithm,
                     size_t workspace_limit);
-Query fused_query(convprimTensorDescriptor_t x, convprimTensorDescriptor_t w, convprimConvolutionDescriptor_t conv,
-                  const convprimFusionDescriptor& fusion, const TensorDescriptor& y, convprimAlgorithm_t algorithm);
-Epilogue<double> checked_epilogue(const convprimFusionDescriptor& fusion, double alpha, double beta, const void* z,
-                                  const void* bias, const Operand& y);
 
 // `filter` describes the memory at Buffers::w, which for a prepared filter is not the problem's w.
-void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Tensor& residual,
-                   const Buffers& buffers);
-// Checks the pointers and runs. `buffers` has them as the caller gave them. `residual` describes the epilogue's.
-void run_checked(Context& context, Query query, size_t workspace_bytes, const Tensor& residual, Buffers buffers);
+void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Buffers& buffers);
+// Checks the pointers and runs. `buffers` has them as the caller gave them.
+void run_checked(Context& context, Query query, size_t workspace_bytes, Buffers buffers);
 
 size_t preferred_workspace(Context& context, const Query& query);
 convprimAlgorithmResult_t to_result(const Context& context, const Candidate& candidate);
+void write_results(const Context& context, const std::vector<Candidate>& ranking, int capacity, int* count,
+                   convprimAlgorithmResult_t* results);
 
 }  // namespace convprim

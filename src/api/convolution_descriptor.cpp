@@ -23,6 +23,11 @@ OperandNames operand_names(Pass pass) {
   return kNames[int(pass)];
 }
 
+const char* output_name(Pass pass) {
+  const OperandNames names = operand_names(pass);
+  return pass == Pass::kForward ? names.y : pass == Pass::kBackwardData ? names.x : names.w;
+}
+
 TensorDescriptor convolution_output(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
                                     convprimConvolutionDescriptor_t conv, Axis (&axes)[kSpatialRank]) {
   const OperandNames names = operand_names(pass);

@@ -75,13 +75,6 @@ struct convprimNormDescriptor {
   bool is_set() const { return norm.has_value(); }
 };
 
-// A part that is absent is not set.
-struct convprimFusionDescriptor {
-  convprimTensorDescriptor bias, residual;
-  convprimActivationDescriptor activation;
-  convprimPoolingDescriptor pooling;
-};
-
 namespace convprim {
 
 using TensorDescriptor = convprimTensorDescriptor;

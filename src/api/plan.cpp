@@ -1,5 +1,5 @@
 // The C API: plans, which keep one problem and its kernel.
-#include "api/convolution.h"
+#include "api/fusion.h"
 #include "runtime/device.h"
 #include "runtime/shared_library.h"
 #include "select/run.h"
@@ -56,14 +56,11 @@ convprimStatus_t convprimCreatePlan(convprimHandle_t handle, convprimPass_t pass
     if (pass == CONVPRIM_PASS_BACKWARD_FILTER) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "a plan cannot do backward-filter");
     auto made = std::make_unique<convprimPlan>();
     if (fusion != nullptr) {
-      require(pass == CONVPRIM_PASS_FORWARD, "fusion is given, but pass is ", int(pass), ", which is not FORWARD");
-      made->query = fused_query(xDesc, wDesc, conv, *fusion, ready(yDesc, "yDesc"), algorithm);
-      check_no_overlap(yDesc->tensor, "y");
+      made->query = fused_query(pass, xDesc, wDesc, conv, *fusion, yDesc, algorithm, workspaceLimit);
       made->fusion = *fusion;
     } else {
       made->query = limited_query(pass, xDesc, wDesc, conv, yDesc, algorithm, workspaceLimit);
     }
-    made->query.workspace_limit = workspaceLimit;
     made->query.prepares_filter = checked_enum<bool>(form, CONVPRIM_FILTER_PREPARED, "form");
     made->card = context.facts.name;
     made->choose_kernel(context);
@@ -103,33 +100,44 @@ convprimStatus_t convprimPrepareFilter(convprimHandle_t handle, convprimPlan_t p
 convprimStatus_t convprimRunPlan(convprimHandle_t handle, convprimPlan_t plan, double alpha, const void* input,
                                  const void* filter, void* workspace, size_t bytes, double beta, const void* z,
                                  const void* bias, void* output) {
+  const convprimFusionData_t data = basic_data(alpha, beta, z, bias);
+  return convprimRunFusedPlan(handle, plan, input, filter, workspace, bytes, &data, output);
+}
+
+convprimStatus_t convprimRunFusedPlan(convprimHandle_t handle, convprimPlan_t plan, const void* input,
+                                      const void* filter, void* workspace, size_t bytes,
+                                      const convprimFusionData_t* data, void* output) {
   return guarded([&] {
     Context& context = context_of(handle);
     const Query& query = checked_plan(plan, context, bytes).query;
-    Buffers buffers{const_cast<void*>(input),
-                    const_cast<void*>(filter),
-                    output,
-                    static_cast<char*>(workspace),
-                    {alpha, beta, beta != 0 ? output : nullptr}};
+    Buffers buffers{const_cast<void*>(input), const_cast<void*>(filter), output, static_cast<char*>(workspace)};
     if (query.problem.pass == Pass::kBackwardData) std::swap(buffers.x, buffers.y);
-    if (plan->fusion) {
-      const Operand y{"y", query.pooling ? query.pooling->pooled : query.problem.y, output};
-      buffers.epilogue = checked_epilogue(*plan->fusion, alpha, beta, z, bias, y);
-    } else {
-      require(z == nullptr && bias == nullptr, "z or bias is given, but plan has no fusion");
+    FusionData checked;
+    convprimFusionData_t values = non_null(data, "data");
+    // Without a fusion, beta scales the output, and every other value is refused as a part that is not there.
+    if (!plan->fusion) {
+      require(values.z == nullptr && values.bias == nullptr, "z or bias is given, but plan has no fusion");
+      values.beta = 0;
     }
-    const Tensor& residual = plan->fusion ? plan->fusion->residual.tensor : query.problem.output();
+    static const convprimFusionDescriptor kNoParts;
+    add_fusion_data(query, plan->fusion ? *plan->fusion : kNoParts, values, bytes, checked, buffers);
+    if (!plan->fusion) buffers.epilogue = {data->alpha, data->beta, data->beta != 0 ? output : nullptr};
     check_buffers(query, bytes,
-                  query.prepares_filter ? plain_memory(plan->candidate.plan.prepared_bytes) : query.problem.w, residual,
-                  buffers);
-    require_aligned(input, "input"), require_aligned(filter, "filter"), require_aligned(output, "output");
-    require_aligned(buffers.epilogue.residual, "z");
+                  query.prepares_filter ? plain_memory(plan->candidate.plan.prepared_bytes) : query.problem.w, buffers);
+    const std::pair<const void*, const char*> tensors[] = {{input, "input"},
+                                                           {filter, "filter"},
+                                                           {output, "output"},
+                                                           {buffers.epilogue.residual, "z"},
+                                                           {checked.preactivation, "preactivation"},
+                                                           {checked.saved, "saved"},
+                                                           {checked.norm_input, "normInput"}};
+    for (const auto& [pointer, name] : tensors) require_aligned(pointer, name);
     if (!query.prepares_filter) buffers.w = first_tap(query, filter);
 
     const DeviceScope scope(context);
     for (;;) {
       try {
-        return run_candidate(context, query, plan->candidate, residual, buffers);
+        return run_candidate(context, query, plan->candidate, buffers);
       } catch (const MissingLibrary&) {
         if (query.algorithm != Algorithm::kAuto || query.prepares_filter) throw;
         plan->choose_kernel(context);  // the facts now say that the library is missing

@@ -28,10 +28,7 @@ Query limited_query(convprimPass_t pass, convprimTensorDescriptor_t x, convprimT
                     size_t workspace_limit) {
   const Pass checked = checked_enum<Pass>(pass, CONVPRIM_PASS_BACKWARD_FILTER, "pass");
   Query query = checked_query(checked, x, w, conv, y, algorithm);
-  const OperandNames names = operand_names(checked);
-  check_no_overlap(query.problem.output(), checked == Pass::kForward        ? names.y
-                                           : checked == Pass::kBackwardData ? names.x
-                                                                            : names.w);
+  check_no_overlap(query.output(), output_name(checked));
   query.workspace_limit = workspace_limit;
   return query;
 }
@@ -60,6 +57,8 @@ void check_results(int capacity, const int* count, const convprimAlgorithmResult
   non_null(count, "count");
 }
 
+}  // namespace
+
 void write_results(const Context& context, const std::vector<Candidate>& ranking, int capacity, int* count,
                    convprimAlgorithmResult_t* results) {
   check_results(capacity, count, results);
@@ -67,7 +66,6 @@ void write_results(const Context& context, const std::vector<Candidate>& ranking
   for (int i = 0; i < std::min(capacity, *count); ++i) results[i] = to_result(context, ranking[i]);
 }
 
-}  // namespace
 }  // namespace convprim
 
 using namespace convprim;

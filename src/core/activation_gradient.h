@@ -32,6 +32,20 @@ HOST_DEVICE Real gradient(const Activation<Real>& activation, Real dy, Real x) {
     }
     case ActivationMode::kGelu:
       return dy * (Real(0.5) * (1 + std::erf(x * kSqrtHalf)) + x * kNormalPeak * std::exp(Real(-0.5) * x * x));
+    case ActivationMode::kGeluTanh: {
+      const Real gate = sigmoid(gelu_tanh_logit(x)), smaller = sigmoid(-std::abs(gelu_tanh_logit(x)));
+      if (smaller == 0) return dy * gate;  // the cube of x may have overflowed
+      return dy * (gate + smaller * (1 - smaller) * x * (Real(kGeluLinear) + Real(3 * kGeluCubic) * x * x));
+    }
+    case ActivationMode::kHardsigmoid:
+      return ((x > -3) & (x < 3)) ? dy * Real(1.0 / 6) : 0;
+    case ActivationMode::kHardswish:
+      return x <= -3 ? 0 : x < 3 ? dy * (x * Real(1.0 / 3) + Real(0.5)) : dy;
+    case ActivationMode::kMish: {
+      const MishGate<Real> gate(x);
+      const Real inverse = 1 / (gate.n + 2), slope = 4 * gate.exponential * inverse * (gate.exponential + 1) * inverse;
+      return x > 20 ? dy : dy * (gate.n * inverse + x * slope);
+    }
     default:
       return dy;
   }

@@ -18,6 +18,7 @@ struct DeviceFacts {
   double tensor_rate = 0;  // 16-bit operands, float sums; TF32 has half of it
   // True until loading the library has failed.
   bool has_cublas = true, has_cufft = true;
+  int most_cluster = 8;  // blocks; lowered when the card refuses a launch
 
   bool is_gpu() const { return capability > 0; }
   bool is_hopper() const { return capability == 90; }

@@ -1,11 +1,12 @@
-// What becomes of a finished sum: out = activation(alpha * sum + beta * residual + bias[channel]), rounded once.
+// What becomes of a finished sum, with one rounding:
+//   out = activation(alpha * scale[channel] * sum + beta * residual + bias[channel])
 #pragma once
 #include "core/activation.h"
 #include "core/data_type.h"
 
 namespace convprim {
 
-// Its values are run-time data, which no plan holds. The backward passes have no bias and no activation.
+// Its values are run-time data, which no plan holds. Backward-filter has no scale, no bias and no activation.
 template <class Real>
 struct Epilogue {
   Real alpha = 1, beta = 0;
@@ -14,10 +15,18 @@ struct Epilogue {
   int64_t bias_stride = 0;
   bool bias_is_float = false;
   Activation<Real> activation;
+  const void* scale = nullptr;  // packed, and of the type in which the output is summed
 
+  HOST_DEVICE bool depends_on_channel() const { return bias != nullptr || scale != nullptr; }
   // Whether alpha is all there is to apply: worth a path of its own in a tuned kernel.
   HOST_DEVICE bool only_scales() const {
-    return residual == nullptr && bias == nullptr && activation.mode == ActivationMode::kIdentity;
+    return residual == nullptr && !depends_on_channel() && activation.mode == ActivationMode::kIdentity;
+  }
+
+  // With alpha.
+  template <class T>
+  HOST_DEVICE Real scale_of(int64_t channel) const {
+    return scale == nullptr ? alpha : alpha * Real(static_cast<const Accumulator<T>*>(scale)[channel]);
   }
 
   template <class T>
@@ -30,7 +39,7 @@ struct Epilogue {
   // The value of the output's element at `offset`. Inlined, this is some hundred instructions: do not unroll it far.
   template <class T>
   HOST_DEVICE T finish(Real sum, int64_t offset, int64_t channel) const {
-    Real value = alpha * sum;
+    Real value = scale_of<T>(channel) * sum;
     if (residual != nullptr) value += beta * Real(static_cast<const T*>(residual)[offset]);
     if (bias != nullptr) value += bias_of<T>(channel);
     return T(activation(value));
@@ -39,7 +48,7 @@ struct Epilogue {
   template <class Other>
   Epilogue<Other> as() const {
     const Activation<Other> other{activation.mode, Other(activation.parameter)};
-    return {Other(alpha), Other(beta), residual, bias, bias_stride, bias_is_float, other};
+    return {Other(alpha), Other(beta), residual, bias, bias_stride, bias_is_float, other, scale};
   }
 };
 

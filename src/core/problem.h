@@ -17,7 +17,8 @@ struct Problem {
   Math math = Math::kDefault;
   Tensor x, w, y;
   int64_t groups = 1;
-  Axis axes[kSpatialRank];  // D, H, W
+  Axis axes[kSpatialRank];    // D, H, W
+  int64_t merged_groups = 1;  // each group is so many smaller ones, and its filter is zero off their diagonal blocks
 
   HOST_DEVICE DataType type() const { return x.type; }
   HOST_DEVICE int64_t batch() const { return x.dims[kN]; }
@@ -27,6 +28,7 @@ struct Problem {
   HOST_DEVICE int64_t group_filters() const { return filters() / groups; }
   HOST_DEVICE int64_t taps() const { return w.pixels(); }
   HOST_DEVICE const Tensor& output() const { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
+  Tensor& output() { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
 
   bool is_pointwise() const { return axes[0].is_pointwise() && axes[1].is_pointwise() && axes[2].is_pointwise(); }
   bool is_unit_stride() const { return axes[0].stride == 1 && axes[1].stride == 1 && axes[2].stride == 1; }

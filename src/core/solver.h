@@ -12,6 +12,8 @@
 namespace convprim {
 
 class Context;
+struct Fusion;
+struct FusionData;
 
 enum class Algorithm { kAuto, kDirect, kIm2col, kImplicitGemm, kFft };
 enum class Processor { kHost, kGpu };
@@ -20,10 +22,12 @@ constexpr int kVectorBytes = 16;
 constexpr size_t kWorkspaceAlignment = 256;
 constexpr size_t kNoLimit = ~size_t(0) / 2;
 
-// The largest power of two, up to kVectorBytes, that divides each pointer. The residual counts with the output.
+// The largest power of two, up to kVectorBytes, that divides each pointer. Tensors of the output's shape count with it.
 // Queries plan for aligned pointers, so a solver that needs a workspace to run at all must not need more for others.
 struct Alignment {
   int x = kVectorBytes, w = kVectorBytes, y = kVectorBytes;
+
+  int& output(Pass pass) { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
 };
 
 // Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.
@@ -55,6 +59,19 @@ struct Request {
   // A solver may leave out plans whose estimates would exceed this. Planning then costs least for the quickest
   // problems, where it matters most.
   double microseconds_to_beat = INFINITY;
+  const Fusion* fusion = nullptr;  // given only to solvers that fuse all its parts after the epilogue
+
+  // The request for a problem that runs beside steps which take this much of the workspace and of the time.
+  Request inner(const Problem& other, size_t bytes = 0, double microseconds = 0) const {
+    return {other,
+            device,
+            alignment,
+            workspace_limit > bytes ? workspace_limit - bytes : 0,
+            pooling,
+            prepares_filter,
+            microseconds_to_beat - microseconds,
+            fusion};
+  }
 };
 
 // For a kernel that fuses only the maxima of squares, with no residual and 32-bit offsets.
@@ -70,8 +87,10 @@ struct Buffers {
   void *x = nullptr, *w = nullptr, *y = nullptr;  // the pass writes one of them
   char* workspace = nullptr;                      // aligned to kWorkspaceAlignment, and holding anything
   Epilogue<double> epilogue;
+  const FusionData* fusion = nullptr;
 
   void* output(Pass pass) const { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
+  void*& output(Pass pass) { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
 };
 
 // One way to run a request. A plan shrinks to the workspace limit if it can, and is offered at its least if it cannot.
@@ -91,13 +110,22 @@ struct Plan {
   std::function<void(const Buffers&, void* prepared, Context&)> prepare;
 };
 
+// The parts of a fused call that a solver's kernels may take on beside the Epilogue. `select` runs the rest as steps.
+enum Part : unsigned {
+  kPooling = 1,     // Request::pooling
+  kStatistics = 2,  // this and those below are in Request::fusion
+  kPreactivation = 4,
+  kGradient = 8,
+  kLateResidual = 16,
+};
+
 struct Solver {
   const char* name;  // "backend.family"
   Algorithm algorithm;
   Processor processor;
   // Pure, and quick: it runs on every new shape, for every solver. It calls no CUDA function.
   Refusal (*plan)(const Request&, std::vector<Plan>&);
-  bool fuses_pooling = false;
+  unsigned fuses = 0;  // Parts
 };
 
 // A solver joins the list through a Registration at namespace scope in its own file.

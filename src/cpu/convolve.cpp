@@ -175,14 +175,18 @@ class Worker {
       return;
     }
     if (epilogue.alpha != 1) copy(set, sums.sizes, sums.view, sums.view, epilogue.alpha);
+    auto by_channel = [&](const void* data, DataType type, int64_t stride) {
+      View view{static_cast<char*>(const_cast<void*>(data)), type};  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+      view.strides[kGroupDim] = schedule_.extents[kOut] * stride;
+      view.strides[kChannelDim] = stride;
+      return view.from(sums.corner);
+    };
+    if (epilogue.scale != nullptr) multiply(sums.sizes, by_channel(epilogue.scale, schedule_.real, 1), sums.view);
     if (epilogue.residual != nullptr)
       add(set, sums.sizes, call_.view_of(schedule_.c, epilogue.residual).from(sums.corner), sums.view, epilogue.beta);
     if (epilogue.bias != nullptr) {
-      View bias{static_cast<char*>(const_cast<void*>(epilogue.bias)),  // NOLINT(cppcoreguidelines-pro-type-const-cast)
-                epilogue.bias_is_float ? DataType::kFloat : output.type};
-      bias.strides[kGroupDim] = schedule_.extents[kOut] * epilogue.bias_stride;
-      bias.strides[kChannelDim] = epilogue.bias_stride;
-      add(set, sums.sizes, bias.from(sums.corner), sums.view);
+      const DataType type = epilogue.bias_is_float ? DataType::kFloat : output.type;
+      add(set, sums.sizes, by_channel(epilogue.bias, type, epilogue.bias_stride), sums.view);
     }
     if (epilogue.activation.mode != ActivationMode::kIdentity)
       activate(set, sums.sizes, sums.view, epilogue.activation);

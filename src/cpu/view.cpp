@@ -259,7 +259,22 @@ void activate_rows(InstructionSet set, Walks walks, Real* data, const Activation
   });
 }
 
+template <class Real>
+void multiply_rows(Walks walks, const Real* factors, Real* data) {
+  const Walk row = walks.take([](const Walk& walk) { return walk.to == 1; });
+  walks.for_each([&](int64_t from, int64_t to) {
+    for (int64_t i = 0; i < row.count; ++i) data[to + i] *= factors[from + i * row.from];
+  });
+}
+
 }  // namespace
+
+void multiply(const Sizes& sizes, const View& factors, const View& to) {
+  const Walks walks(sizes, factors.strides, to.strides);
+  if (to.type == DataType::kDouble)
+    return multiply_rows(walks, reinterpret_cast<const double*>(factors.data), reinterpret_cast<double*>(to.data));
+  multiply_rows(walks, reinterpret_cast<const float*>(factors.data), reinterpret_cast<float*>(to.data));
+}
 
 void copy(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale) {
   move_view(set, {sizes, from.strides, to.strides}, from, to, scale, false);

@@ -44,6 +44,9 @@ void copy_to_panels(InstructionSet set, Sizes sizes, const View& from, const Vie
 // Does nothing if the box has no runs of neighbours.
 void enqueue(const Sizes& sizes, const View& view, PrefetchQueue& queue);
 
+// to *= factors, both float or both double.
+void multiply(const Sizes& sizes, const View& factors, const View& to);
+
 // In place, on float or double.
 void activate(InstructionSet set, const Sizes& sizes, const View& view, const Activation<double>& activation);
 

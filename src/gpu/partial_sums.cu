@@ -125,7 +125,7 @@ void merge_axes(Sum& sum, const Tensor& partial, const Tensor& output, bool keep
 void add_partial_sums(Context& context, const Tensor& partial, const void* partials, int splits, const Tensor& output,
                       void* to, const Epilogue<double>& epilogue) {
   Sum sum{};
-  merge_axes(sum, partial, output, epilogue.bias != nullptr);
+  merge_axes(sum, partial, output, epilogue.depends_on_channel());
   sum.elements = output.elements(), sum.splits = splits, sum.slices = 1;
   // Slice until the card is half full of threads, while each still has two splits to add.
   const int64_t wanted_threads = int64_t(context.facts.multiprocessors) * 1024;

@@ -1,33 +1,70 @@
-// Activations for results that are rounded to 16 bits. They trade the last bits of a float for fewer instructions.
+// Activations for results that are rounded to 16 bits. They trade the last bits of a float for fewer instructions,
+// since a pass over 16-bit data has about 15 of them for each element before arithmetic is its limit.
+//
+// The mode should be a constant: see with_constant_mode.
 #pragma once
-#include "core/activation.h"
+#include "core/activation_gradient.h"
 
 namespace convprim {
 
-// The standard normal distribution at x, by formula 26.2.17 of Abramowitz and Stegun.
-struct Normal {
-  float density, below;
+// These two flush subnormal numbers to zero, which saves the instructions that would rescale them.
+DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float quick_sigmoid(float x) {
+  x = 1 + quick_exp2(-1.44269504F * x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
-  DEVICE explicit Normal(float x) {
-    density = 0.39894228F * __expf(-0.5F * x * x);
-    const float t = __fdividef(1, 1 + 0.2316419F * fabsf(x));
-    const float tail =
-        density * t * (0.31938153F + t * (-0.35656378F + t * (1.7814779F + t * (-1.821256F + t * 1.3302744F))));
-    below = x < 0 ? tail : 1 - tail;
+// The standard normal distribution beyond |x|, within 2.1e-7. Its logarithm is a minimax polynomial in the distance,
+// which stops where the tail is too small to matter.
+struct NormalTail {
+  float distance, tail;
+
+  DEVICE explicit NormalTail(float x) : distance(fminf(fabsf(x), 9)) {
+    const float a = distance;
+    const float high = 0.00787572987F + a * (-0.000711417785F + a * 2.71678559e-5F);
+    tail = quick_exp2(-1 + a * (-1.15112455F + a * (-0.459019646F + a * (-0.0530806325F + a * high))));
   }
 };
 
-// The mode should be a constant: see with_constant_mode.
 DEVICE float activate_quickly(const Activation<float>& activation, float x) {
   switch (activation.mode) {
     case ActivationMode::kSigmoid:
-      return __fdividef(1, 1 + __expf(-x));
+      return quick_sigmoid(x);
     case ActivationMode::kSilu:
-      return __fdividef(x, 1 + __expf(-x));
-    case ActivationMode::kGelu:
-      return x * Normal(x).below;
+      return x * quick_sigmoid(x);
+    case ActivationMode::kGeluTanh:
+      return x * quick_sigmoid(gelu_tanh_logit(x));
+    case ActivationMode::kGelu: {
+      const NormalTail normal(x);
+#if __CUDA_ARCH__ >= 800
+      asm("max.NaN.f32 %0, %0, 0.0;" : "+f"(x));
+#else
+      x = x < 0 ? 0 : x;
+#endif
+      return x - normal.distance * normal.tail;
+    }
     default:
       return activation(x);
+  }
+}
+
+// dy * f'(x)
+DEVICE float gradient_quickly(const Activation<float>& activation, float dy, float x) {
+  switch (activation.mode) {
+    case ActivationMode::kSilu: {
+      const float gate = quick_sigmoid(x), value = x * gate;
+      return dy * (gate + (value - value * gate));
+    }
+    case ActivationMode::kGelu: {
+      const float tail = NormalTail(x).tail, density = quick_exp2(-0.72134752F * x * x - 1.32574806F);
+      return dy * ((x < 0 ? tail : 1 - tail) + x * density);
+    }
+    default:
+      return gradient(activation, dy, x);
   }
 }
 

@@ -64,7 +64,7 @@ class Run {
     // Some of cuBLAS's kernels round a 16-bit product before they add the output to it.
     const bool adds_in_place = epilogue.residual == tensors_.output && element_bytes(problem.type()) > 2;
     writes_output_ = chunks.in_place.output && chunks.depth.is_whole() && chunks.depth.range(0).pieces == 1 &&
-                     epilogue.bias == nullptr && epilogue.activation.mode == ActivationMode::kIdentity &&
+                     !epilogue.depends_on_channel() && epilogue.activation.mode == ActivationMode::kIdentity &&
                      (epilogue.residual == nullptr || adds_in_place);
     // With no copy to bound them, the rows go in one call.
     if (writes_output_ && chunks.in_place.data) chunks_.rows.chunk = chunks.rows.longest_chunk;

@@ -1,7 +1,7 @@
 // Activations are operations of the elementwise kernel.
+#include "core/activation_gradient.h"
 #include "gpu/quick_activation.cuh"
 #include "relu_pool/gpu.h"
-#include "core/activation_gradient.h"
 #include "transform/elementwise.cuh"
 
 namespace convprim::gpu {
@@ -15,11 +15,10 @@ struct Activate {
 
   static DEVICE Real of(const Activation<Real>& known, Real value, Real x) {
     if constexpr (sizeof(T) == 2) {
-      if (!kBackward) return activate_quickly(known, value);
-      if (const Normal normal(x); known.mode == ActivationMode::kGelu)
-        return value * (normal.below + x * normal.density);
+      return kBackward ? gradient_quickly(known, value, x) : activate_quickly(known, value);
+    } else {
+      return kBackward ? gradient(known, value, x) : known(value);
     }
-    return kBackward ? gradient(known, value, x) : known(value);
   }
 
   template <int kLanes>

@@ -39,7 +39,9 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
                   query.alignment,
                   usable_bytes(query.workspace_limit),
                   query.pooling ? &*query.pooling : nullptr,
-                  query.prepares_filter};
+                  query.prepares_filter,
+                  INFINITY,
+                  query.fusion ? &*query.fusion : nullptr};
   const bool one_variant = query.kernel.find('/') != std::string_view::npos;
   std::vector<Candidate> candidates;
   std::vector<Plan> plans;

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "convprim.h"
-#include "core/solver.h"
+#include "core/fusion.h"
 #include "runtime/context.h"
 
 namespace convprim {
@@ -19,6 +19,10 @@ struct Query {
   std::string_view kernel;            // a solver or one of its kernels; empty for any
   bool prepares_filter = false;
   bool has_epilogue = false;  // a bias, a residual or an activation
+  std::optional<Fusion> fusion;
+
+  // What the call writes.
+  const Tensor& output() const { return pooling ? pooling->pooled : problem.output(); }
 };
 
 // A flipped filter has negative strides and starts at its last tap, this many bytes in.

@@ -48,6 +48,17 @@ void write_line(const std::string& line) {
   std::fflush(log.file);
 }
 
+std::string fusion_items(const Fusion& fusion) {
+  const std::pair<bool, const char*> parts[] = {
+      {fusion.transforms_input(), "a transformed input"},  {!fusion.resampling.is_identity(), "resampling"},
+      {fusion.preactivation.has_value(), "preactivation"}, {fusion.residual_is_late, "a late residual"},
+      {(fusion.parts() & kStatistics) != 0, "statistics"}, {(fusion.parts() & kGradient) != 0, "a gradient"}};
+  std::string items;
+  for (const auto& [is_present, name] : parts)
+    if (is_present) items += text(", with ", name);
+  return items;
+}
+
 }  // namespace
 
 void set_log_callback(convprimLogCallback_t callback, void* user) {
@@ -66,16 +77,18 @@ void log_remark(const std::string& remark) {
 void log_call(const Query& query, const Candidate& candidate, bool on_gpu) {
   if (!is_logging()) return;
   constexpr const char* kAlgorithms[] = {"", "direct", "im2col", "implicit_gemm", "fft"};
-  std::string line = problem_arguments(query.problem);
+  const Problem problem = query.fusion ? query.fusion->resampled(query.problem) : query.problem;
+  std::string line = problem_arguments(problem);
   if (query.workspace_limit < kNoLimit) line += text(" --workspace ", query.workspace_limit);
   if (query.algorithm != Algorithm::kAuto) line += text(" --algorithm ", kAlgorithms[int(query.algorithm)]);
   line += text(on_gpu ? "" : " --device host", " # convprim: ", candidate.kernel());
   if (candidate.measured) line += ", tuned";
   if (query.pooling) line += ", with pooling";
+  if (query.fusion) line += fusion_items(*query.fusion);
   if (query.prepares_filter) line += ", prepared filter";
   const auto [x, w, y] = query.alignment;
   if (std::min({x, w, y}) < kVectorBytes) line += text(", x w y aligned to ", x, " ", w, " ", y, " bytes");
-  write_line(line + problem_oddities(query.problem));
+  write_line(line + problem_oddities(problem));
 }
 
 }  // namespace convprim

@@ -11,6 +11,25 @@ void append(std::string& key, const Values&... values) {
 
 void append_tensor(std::string& key, const Tensor& tensor) { append(key, tensor.type, tensor.dims, tensor.strides); }
 
+void append_activation(std::string& key, const Activation<double>& activation) {
+  append(key, activation.mode, bit_cast<uint64_t>(activation.parameter));
+}
+
+void append_fusion(std::string& key, const Fusion& fusion) {
+  for (const auto* tensor : {&fusion.input_scale, &fusion.input_shift, &fusion.scale, &fusion.bias, &fusion.residual,
+                             &fusion.preactivation, &fusion.saved, &fusion.norm_input}) {
+    append(key, tensor->has_value());
+    if (*tensor) append_tensor(key, **tensor);
+  }
+  append_activation(key, fusion.input_activation);
+  append_activation(key, fusion.activation);
+  append(key, fusion.resampling, fusion.residual_is_late, fusion.norm.has_value());
+  if (!fusion.norm) return;
+  append(key, fusion.norm->mode, fusion.norm->parameter_type, fusion.norm->groups,
+         bit_cast<uint64_t>(fusion.norm->epsilon));
+  append_activation(key, fusion.norm->activation);
+}
+
 void write_key(const Query& query, size_t workspace_limit, std::string& key) {
   const Problem& problem = query.problem;
   key.clear();
@@ -22,6 +41,8 @@ void write_key(const Query& query, size_t workspace_limit, std::string& key) {
            query.pooling->keeps_order);
     append_tensor(key, query.pooling->pooled);
   }
+  append(key, query.fusion.has_value());
+  if (query.fusion) append_fusion(key, *query.fusion);
   key += query.kernel;
 }
 

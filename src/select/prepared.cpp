@@ -28,7 +28,8 @@ Refusal plan_prepared(const Solver& solver, const Request& request, std::vector<
   plans.erase(std::remove_if(plans.begin(), plans.end(), [](const Plan& plan) { return !plan.prepare; }), plans.end());
 
   Problem problem = request.problem;
-  Request plain{problem, request.device, request.alignment, request.workspace_limit, request.pooling};
+  Request plain = request.inner(problem);
+  plain.prepares_filter = false;
   plain.alignment.w = kVectorBytes;
   std::vector<Plan> offered;
   for (const Tensor& form : packed_forms(request.problem.w, problem.x.nearest_layout())) {

@@ -4,27 +4,33 @@
 #include "runtime/shared_library.h"
 #include "select/log.h"
 #include "select/plan_cache.h"
-#include "select/steps.h"
 
 namespace convprim {
 namespace {
 
-int alignment_of(const void* pointer, const void* other = nullptr) {
-  const uintptr_t bits = reinterpret_cast<uintptr_t>(pointer) | reinterpret_cast<uintptr_t>(other) | kVectorBytes;
+int alignment_of(std::initializer_list<const void*> pointers) {
+  uintptr_t bits = kVectorBytes;
+  for (const void* pointer : pointers) bits |= reinterpret_cast<uintptr_t>(pointer);
   return int(bits & -bits);
+}
+
+Alignment alignment_of(Pass pass, const Buffers& buffers) {
+  Alignment alignment{alignment_of({buffers.x}), alignment_of({buffers.w}), alignment_of({buffers.y})};
+  const FusionData data = buffers.fusion != nullptr ? *buffers.fusion : FusionData();
+  alignment.output(pass) =
+      alignment_of({buffers.output(pass), buffers.epilogue.residual, data.preactivation, data.saved, data.norm_input});
+  return alignment;
 }
 
 }  // namespace
 
-void run_convolution(Context& context, Query query, const Tensor& residual, Buffers buffers) {
+void run_convolution(Context& context, Query query, Buffers buffers) {
   const DeviceScope scope(context);
-  const bool forward = query.problem.pass == Pass::kForward;
-  query.alignment = {alignment_of(buffers.x), alignment_of(buffers.w),
-                     alignment_of(buffers.y, forward ? buffers.epilogue.residual : nullptr)};
+  query.alignment = alignment_of(query.problem.pass, buffers);
   auto& cache = context.state<PlanCache>();
   for (;;) {
     try {
-      return run_candidate(context, query, cache.best(query, context), residual, buffers);
+      return run_candidate(context, query, cache.best(query, context), buffers);
     } catch (const MissingLibrary& missing) {
       cache.clear();  // the facts now say that it is missing, so no new plan uses it
       const std::vector<Candidate> others = rank_candidates(query, context);
@@ -34,11 +40,9 @@ void run_convolution(Context& context, Query query, const Tensor& residual, Buff
   }
 }
 
-void run_candidate(Context& context, const Query& query, const Candidate& candidate, const Tensor& residual,
-                   Buffers buffers) {
+void run_candidate(Context& context, const Query& query, const Candidate& candidate, Buffers buffers) {
   log_call(query, candidate, context.is_gpu());
   if (candidate.plan.workspace > 0) buffers.workspace = aligned_workspace(buffers.workspace);
-  if (query.problem.pass == Pass::kForward) match_residual(context, residual, query.problem.y, buffers);
   candidate.plan.run(buffers, context);
 }
 

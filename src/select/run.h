@@ -5,13 +5,12 @@
 
 namespace convprim {
 
-// `buffers` holds the caller's workspace, at any address, and `residual` describes the epilogue's residual.
+// `buffers` holds the caller's workspace, at any address.
 // The query's alignment is filled in from the pointers.
-void run_convolution(Context& context, Query query, const Tensor& residual, Buffers buffers);
+void run_convolution(Context& context, Query query, Buffers buffers);
 
 // Runs a candidate of the query, on the current device.
-void run_candidate(Context& context, const Query& query, const Candidate& candidate, const Tensor& residual,
-                   Buffers buffers);
+void run_candidate(Context& context, const Query& query, const Candidate& candidate, Buffers buffers);
 
 char* aligned_workspace(void* workspace);
 

@@ -1,14 +1,14 @@
-// What any solver may need around it: an empty batch, a huge one, a residual in another layout, pooling that it does
-// not fuse.
+// Runs as steps of their own the parts of a request that a solver does not fuse, so that every part works on every
+// backend. output_steps.cpp has those after the convolution, and input_steps.cpp those before it.
 #pragma once
-#include "core/solver.h"
+#include "core/fusion.h"
 
 namespace convprim {
 
-// The solver's plans, each wrapped in the steps that the request needs.
+// Takes any request: an empty batch, a problem of any size, pooling and every part of a Fusion.
 Refusal plan_with_steps(const Solver& solver, const Request& request, std::vector<Plan>& plans);
 
-// Kernels read the residual at the output's strides. One that has others is first copied into the output.
-void match_residual(Context& context, const Tensor& residual, const Tensor& output, Buffers& buffers);
+// Adds the parts of `fusion` before the convolution. The request has only those after it that the solver fuses.
+Refusal plan_input_steps(const Solver& solver, const Request& request, const Fusion& fusion, std::vector<Plan>& plans);
 
 }  // namespace convprim

@@ -21,7 +21,7 @@ void Tuning::add(const Findings& more) {
 }
 
 void Tuning::apply(const Query& query, std::vector<Candidate>& candidates) const {
-  if (findings_->empty() || query.pooling || query.prepares_filter) return;
+  if (findings_->empty() || query.pooling || query.fusion || query.prepares_filter) return;
   const auto found = findings_->find(tuning_key(query.problem));
   if (found == findings_->end()) return;
   const Finding& finding = found->second;

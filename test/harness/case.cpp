@@ -16,7 +16,8 @@ Names names_of(convprimMath_t /*unused*/) { return {"default", "tf32", "strict"}
 Names names_of(convprimPoolingMode_t /*unused*/) { return {"max", "average", "average_inside"}; }
 Names names_of(Layout /*unused*/) { return {"nchw", "nhwc", "odd", "broadcast"}; }
 Names names_of(convprimActivationMode_t /*unused*/) {
-  return {"identity", "relu", "leaky", "clipped", "sigmoid", "tanh", "elu", "silu", "gelu"};
+  return {"identity", "relu", "leaky",     "clipped",     "sigmoid",   "tanh", "elu",
+          "silu",     "gelu", "gelu_tanh", "hardsigmoid", "hardswish", "mish"};
 }
 
 Names split(const std::string& text, char separator) {

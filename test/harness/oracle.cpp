@@ -104,6 +104,18 @@ Point evaluate(const Activation& activation, double x) {
       return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
     case CONVPRIM_ACTIVATION_GELU:
       return {x * below, below + x * std::exp(-x * x / 2) / std::sqrt(2 * M_PI)};
+    case CONVPRIM_ACTIVATION_GELU_TANH: {
+      const double root = std::sqrt(2 / M_PI), t = std::tanh(root * (x + 0.044715 * x * x * x));
+      return {x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) / 2 * root * (1 + 3 * 0.044715 * x * x)};
+    }
+    case CONVPRIM_ACTIVATION_HARDSIGMOID:
+      return {x <= -3 ? 0 : x >= 3 ? 1 : x / 6 + 0.5, std::abs(x) < 3 ? 1.0 / 6 : 0};
+    case CONVPRIM_ACTIVATION_HARDSWISH:
+      return {x <= -3 ? 0 : x >= 3 ? x : x * (x + 3) / 6, x <= -3 ? 0 : x < 3 ? x / 3 + 0.5 : 1};
+    case CONVPRIM_ACTIVATION_MISH: {
+      const double t = std::tanh(std::log1p(std::exp(x)));
+      return {x * t, t + x * (1 - t * t) * sigmoid};
+    }
     default:
       return {x, 1};
   }

@@ -51,10 +51,10 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
       residuals[row] = residuals[0].load(static_cast<const T*>(epilogue.residual) + offset + row * job.out.h);
 #pragma unroll
   for (int lane = 0; lane < kLanes; ++lane) {
-    const float bias = epilogue.bias_of<T>(channel + lane);
+    const float scale = epilogue.scale_of<T>(channel + lane), bias = epilogue.bias_of<T>(channel + lane);
 #pragma unroll
     for (int row = 0; row < kStrip; ++row)
-      sums[row][lane] = epilogue.alpha * sums[row][lane] + epilogue.beta * residuals[row][lane] + bias;
+      sums[row][lane] = scale * sums[row][lane] + epilogue.beta * residuals[row][lane] + bias;
   }
   const Activation<float> activation = epilogue.activation;
   if (activation.is_piecewise_linear()) {

@@ -116,7 +116,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return offer(request, Core::kScalar, 7, "scalar7", plans) == nullptr ? nullptr : refusal;
 }
 
-const Registration kRegistration({"direct.depthwise", Algorithm::kDirect, Processor::kGpu, plan, true});
+const Registration kRegistration({"direct.depthwise", Algorithm::kDirect, Processor::kGpu, plan, kPooling});
 
 }  // namespace
 }  // namespace convprim::depthwise

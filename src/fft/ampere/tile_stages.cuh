@@ -167,11 +167,12 @@ DEVICE void store_stage(const TileProgram& program, const Place* places, Point* 
     }
     with_port_type(port, [&](auto element) {
       using T = decltype(element);
-      const float bias = program.epilogue.bias_of<T>(outer.channel);
+      const float scale = program.epilogue.scale_of<T>(outer.channel),
+                  bias = program.epilogue.bias_of<T>(outer.channel);
       Walker<T> to(port.tensor.data, outer.offset, outer.stride);
 #pragma unroll
       for (int i = 0; i < 2 * kRadix; ++i) {
-        const T value(program.epilogue.alpha * element_of(x, i) + bias);
+        const T value(scale * element_of(x, i) + bias);
         T* address = to.next();
         if (outer.has(i)) *address = value;
       }

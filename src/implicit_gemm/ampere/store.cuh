@@ -90,7 +90,8 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
   for (int element = first + kOutputRun * int(threadIdx.x); element < end; element += kOutputRun * kThreads) {
     const auto sum = addends.sum<float4>(element);
     if (!place(element)) continue;
-    float values[] = {epilogue.alpha * sum.x, epilogue.alpha * sum.y, epilogue.alpha * sum.z, epilogue.alpha * sum.w};
+    float values[] = {sum.x, sum.y, sum.z, sum.w};
+    for (int i = 0; i < kOutputRun; ++i) values[i] *= epilogue.scale_of<T>(channel + i * tile.access.inner);
     if (!only_scales) {
       for (int i = 0; i < kOutputRun; ++i) {
         if (epilogue.residual != nullptr)

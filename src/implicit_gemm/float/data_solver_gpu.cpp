@@ -333,7 +333,7 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kRegistration({"implicit_gemm.float_data", Algorithm::kImplicitGemm, Processor::kGpu, plan_data_pass,
-                                  true});
+                                  kPooling});
 
 }  // namespace
 }  // namespace convprim::float_gemm

@@ -361,7 +361,7 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
                                 group_start + work.first_filter,
                                 group_start + parameters.group_filters,
                                 1 + group};
-    const Biases<kBlocks> biases(staging);
+    const RowTerms<kBlocks> terms(staging);
     const bool adds = parameters.destination.epilogue.residual != nullptr;
     if (adds || !(parameters.stores_by_map || parameters.pools)) fill_column_table(columns, parameters, work, group);
     if (adds) Chunks<kBlocks, kPixels>::start(staging);
@@ -377,7 +377,7 @@ DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline 
       multiply_as<Bfloat16>(d, parameters, reduction, pipeline);
     }
 
-    finish(d, staging, biases);
+    finish(d, staging, terms);
     if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging, columns, group);
     uint32_t words[kBlocks][kPixels / 4];
     round_sums(words, d, parameters.destination.type);

@@ -98,7 +98,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return refusal;
 }
 
-const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});
+const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, kPooling});
 
 }  // namespace
 }  // namespace convprim::hopper

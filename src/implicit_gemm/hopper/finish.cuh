@@ -54,44 +54,49 @@ DEVICE float2 widen_pair(DataType type, uint32_t word) {
   return pair;
 }
 
-// The biases of a thread's 2 kBlocks rows. They load during the main loop, where registers are few, so each is in one
-// lane of the quad that shares those rows.
+// The scales and biases of a thread's 2 kBlocks rows. They load during the main loop, where registers are few, so each
+// is in one lane of the quad that shares those rows.
 template <int kBlocks>
-class Biases {
+class RowTerms {
  public:
-  Biases() = default;
-  DEVICE explicit Biases(const Staging<true>& staging) {
+  RowTerms() = default;
+  DEVICE explicit RowTerms(const Staging<true>& staging) {
     const Epilogue<float>& epilogue = staging.destination.epilogue;
-    if (epilogue.bias == nullptr) return;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       const int i = 4 * word + int(threadIdx.x % 4);
       const int row = min(staging.first_row + i / 2 * kBlock + i % 2 * 8 + own_row(), staging.end_row - 1);
+      scales_[word] = epilogue.scale != nullptr ? static_cast<const float*>(epilogue.scale)[row] : 1;
+      if (epilogue.bias == nullptr) continue;
       const int64_t offset = row * epilogue.bias_stride;
-      words_[word] = epilogue.bias_is_float ? static_cast<const uint32_t*>(epilogue.bias)[offset]
-                                            : static_cast<const uint16_t*>(epilogue.bias)[offset];
+      biases_[word] = epilogue.bias_is_float ? static_cast<const uint32_t*>(epilogue.bias)[offset]
+                                             : static_cast<const uint16_t*>(epilogue.bias)[offset];
     }
   }
 
-  DEVICE float of(int i, const Destination& destination) const {
-    const uint32_t word = __shfl_sync(~0U, words_[i / 4], i % 4, 4);
+  DEVICE float scale(int i) const { return __shfl_sync(~0U, scales_[i / 4], i % 4, 4); }
+  DEVICE float bias(int i, const Destination& destination) const {
+    const uint32_t word = __shfl_sync(~0U, biases_[i / 4], i % 4, 4);
     return destination.epilogue.bias_is_float ? __uint_as_float(word) : widen_pair(destination.type, word).x;
   }
 
  private:
   static constexpr int kWords = ceil_div(kBlocks, 2);
-  uint32_t words_[kWords] = {};
+  float scales_[kWords] = {};
+  uint32_t biases_[kWords] = {};
 };
 
 template <bool kFuses, int kBlocks, int kCount>
-DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging, const Biases<kBlocks>& biases) {
+DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging,
+                           const RowTerms<kBlocks>& terms) {
 #pragma unroll
   for (int half = 0; half < 2 * kBlocks; ++half) {
-    const float bias = kFuses ? biases.of(half, staging.destination) : 0;
+    const float scale = staging.destination.epilogue.alpha * (kFuses ? terms.scale(half) : 1);
+    const float bias = kFuses ? terms.bias(half, staging.destination) : 0;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       float& sum = d[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
-      sum = staging.destination.epilogue.alpha * sum + bias;
+      sum = scale * sum + bias;
     }
   }
 }
@@ -166,10 +171,10 @@ DEVICE void activate_smoothly(float (&d)[kBlocks][kCount], const Activation<floa
 }
 
 template <bool kFuses, int kBlocks, int kCount>
-DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging, const Biases<kBlocks>& biases = {}) {
+DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging, const RowTerms<kBlocks>& terms = {}) {
   const Epilogue<float>& epilogue = staging.destination.epilogue;
   if (epilogue.only_scales() && epilogue.alpha == 1) return;
-  scale_and_bias(d, staging, biases);
+  scale_and_bias(d, staging, terms);
   if (epilogue.residual != nullptr) add_residual(d, staging);
   if constexpr (kFuses) {
     if (!epilogue.activation.is_piecewise_linear()) {

@@ -69,7 +69,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return nullptr;
 }
 
-const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});
+const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan, kPooling});
 
 }  // namespace
 }  // namespace convprim::merged

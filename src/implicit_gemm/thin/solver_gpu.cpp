@@ -44,7 +44,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
                                                        : offer(request, gather_shapes(request), gather_plan, plans);
 }
 
-const Registration kRegistration({"implicit_gemm.thin", Algorithm::kImplicitGemm, Processor::kGpu, plan, true});
+const Registration kRegistration({"implicit_gemm.thin", Algorithm::kImplicitGemm, Processor::kGpu, plan, kPooling});
 
 }  // namespace
 }  // namespace convprim::thin

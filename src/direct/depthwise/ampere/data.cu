@@ -196,9 +196,10 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
   constexpr int kRunWidth = Core::kWidth / Core::kRuns, kSums = Core::kLength * Core::kWidth;
 #pragma unroll
   for (int column = 0; column < Core::kWidth; ++column) {
-    const float bias = epilogue.bias_of<T>(min(first_channel + core.channel(column), job.channels - 1));
+    const int channel = min(first_channel + core.channel(column), job.channels - 1);
+    const float scale = epilogue.scale_of<T>(channel), bias = epilogue.bias_of<T>(channel);
 #pragma unroll
-    for (auto& row : core.sums) row[column] = epilogue.alpha * row[column] + bias;
+    for (auto& row : core.sums) row[column] = scale * row[column] + bias;
   }
 #pragma unroll
   for (int run = 0; run < Core::kRuns; ++run) {

@@ -39,23 +39,28 @@ DEVICE void prefetch_residual(const float* residual, const StoreLayout& layout, 
   }
 }
 
-// A lane loads one bias of every 32, and the others take it from there.
+// A lane loads the scale and the bias of one channel in every 32, and the others take them from there.
 template <class C>
 DEVICE void scale_and_bias(typename C::Sums& sums, const Epilogue<float>& epilogue, int first_channel, int columns) {
-  if (epilogue.bias != nullptr) {
+  if (epilogue.depends_on_channel()) {
     const int lane = int(settled(threadIdx.x % 32));
-    float biases[C::kColumns / 32];
+    float scales[C::kColumns / 32], biases[C::kColumns / 32];
 #pragma unroll
-    for (int i = 0; i < C::kColumns / 32; ++i)
-      biases[i] = __ldg(static_cast<const float*>(epilogue.bias) +
-                        (first_channel + min(32 * i + lane, columns - 1)) * epilogue.bias_stride);
+    for (int i = 0; i < C::kColumns / 32; ++i) {
+      const int channel = first_channel + min(32 * i + lane, columns - 1);
+      scales[i] = epilogue.scale_of<float>(channel);
+      biases[i] = epilogue.bias_of<float>(channel);
+    }
 #pragma unroll
     for (int pair = 0; pair < C::kCount / 2; ++pair) {
       const int i = pair / 2 * 4 + pair % 2, column = pair / 2 * 8 + pair % 2;
+      const float scale = __shfl_sync(~0U, scales[column / 32], column % 32 + lane % 4 * 2);
       const float bias = __shfl_sync(~0U, biases[column / 32], column % 32 + lane % 4 * 2);
 #pragma unroll
-      for (auto& block : sums)
-        block[i] = epilogue.alpha * block[i] + bias, block[i + 2] = epilogue.alpha * block[i + 2] + bias;
+      for (auto& block : sums) {
+        block[i] = scale * block[i] + bias;
+        block[i + 2] = scale * block[i + 2] + bias;
+      }
     }
   } else if (epilogue.alpha != 1) {
 #pragma unroll

@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kPackThreads)
       entry.needs = entry.needs << kPhaseBits | (phase[axis] + 1);
     }
     tables.columns[index] = channel >= 0 ? entry : ColumnEntry{0, kMaxPhases + 1};
-    tables.biases[index] = channel >= 0 ? epilogue.bias_of<T>(channel) : 0;
+    tables.affines[index] =
+        channel >= 0 ? float2{epilogue.scale_of<T>(channel), epilogue.bias_of<T>(channel)} : float2{};
   }
 }
 
@@ -129,17 +130,17 @@ DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 1
 // A staged store takes over a residual, and a smooth activation, which is too long to unroll.
 template <class T>
 DEVICE void finish_piece(PieceSums& sums, const PieceStore<T>& store, float* stage, const Epilogue<float>& epilogue,
-                         const float* biases) {
-  if (store.arguments.store == Store::kMaxima) return store.maxima(sums, epilogue, biases);
+                         const float2* affines) {
+  if (store.arguments.store == Store::kMaxima) return store.maxima(sums, epilogue, affines);
   const bool staged = store.arguments.store == Store::kStaged;
   const bool leaves_rest = staged && (epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear());
-  if (epilogue.alpha != 1 || epilogue.bias != nullptr) {
+  if (epilogue.alpha != 1 || epilogue.depends_on_channel()) {
 #pragma unroll
     for (int j = 0; j < kMaxStripTiles; ++j) {
-      const float2 bias = __ldg(reinterpret_cast<const float2*>(biases + j * kTileColumns));
+      const float4 two = __ldg(reinterpret_cast<const float4*>(affines + j * kTileColumns));
 #pragma unroll
       for (int i = 0; i < kWarpRows / 4; ++i)
-        sums[i / 4][j][i % 4] = epilogue.alpha * sums[i / 4][j][i % 4] + (i % 2 == 0 ? bias.x : bias.y);
+        sums[i / 4][j][i % 4] = (i % 2 == 0 ? two.x : two.z) * sums[i / 4][j][i % 4] + (i % 2 == 0 ? two.y : two.w);
     }
   }
   if (!staged && epilogue.residual != nullptr) store.add_residual(sums, epilogue);
@@ -207,7 +208,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (strip >= gather.strips) continue;
 
     finish_piece(sums, store, reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes), epilogue,
-                 tables.biases + strip * kStripColumns + lane % 4 * 2);
+                 tables.affines + strip * kStripColumns + lane % 4 * 2);
   }
 }
 
@@ -268,7 +269,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
   const size_t fragments = layout.add(size_t(pack.words) * 4 + size_t(shape.strip_tiles) * kFragmentBytes);
   const size_t unit_bytes = layout.add(size_t(shape.chunk_steps() + 1) * kStepUnits * sizeof(int));
   const size_t columns = layout.add(size_t(pack.strips) * kStripColumns * sizeof(ColumnEntry));
-  const size_t biases = layout.add(size_t(pack.strips) * kStripColumns * sizeof(float));
+  const size_t affines = layout.add(size_t(pack.strips) * kStripColumns * sizeof(float2));
   const auto run = [=, planned = gather_arguments(shape), type = problem.type(), math = problem.math,
                     forward = problem.pass == Pass::kForward](const Buffers& buffers, Context& context) {
     const Epilogue<float> epilogue = buffers.epilogue.as<float>();
@@ -277,7 +278,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
     const GatherTables tables{reinterpret_cast<uint2*>(buffers.workspace + fragments),
                               reinterpret_cast<int*>(buffers.workspace + unit_bytes),
                               reinterpret_cast<ColumnEntry*>(buffers.workspace + columns),
-                              reinterpret_cast<float*>(buffers.workspace + biases)};
+                              reinterpret_cast<float2*>(buffers.workspace + affines)};
     const Grid grid = overlapping(unsigned(shape.tile.count(shape.view) * shape.slabs()), shape.warps * kWarpLanes,
                                   shape.shared_bytes(gather.store == Store::kStaged));
     with_format(type, math, [&](auto format) {

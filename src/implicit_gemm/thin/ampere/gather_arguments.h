@@ -11,7 +11,7 @@ struct GatherTables {
   uint2* fragments;  // of the filter: [strip][chunk][step][tile][lane], and one step more, which is only prefetched
   int* unit_bytes;   // where in the patch each unit of a chunk's reduction is, likewise
   ColumnEntry* columns;
-  float* biases;
+  float2* affines;  // each column's scale and bias
 };
 
 struct GatherArguments {

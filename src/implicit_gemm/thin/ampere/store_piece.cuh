@@ -134,17 +134,17 @@ struct PieceStore {
   }
 
   // The bias and the ramp keep the order of the sums, so only the maxima need them.
-  DEVICE void maxima(const PieceSums& sums, const Epilogue<float>& epilogue, const float* biases) const {
+  DEVICE void maxima(const PieceSums& sums, const Epilogue<float>& epilogue, const float2* affines) const {
     const Ramp ramp(epilogue.activation);
     float values[2][2 * kMaxStripTiles];
 #pragma unroll
     for (int place = 0; place < 2 * kMaxStripTiles; ++place) {
       const int tile = place / 2, odd = place % 2;
-      const float bias = __ldg(biases + tile * kTileColumns + odd);
+      const float2 affine = __ldg(affines + tile * kTileColumns + odd);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        auto corner = [&](int i) { return epilogue.alpha * sums[2 * half + i / 2][tile][i % 2 * 2 + odd]; };
-        values[half][place] = larger(larger(corner(0), corner(1)), larger(corner(2), corner(3))) + bias;
+        auto corner = [&](int i) { return affine.x * sums[2 * half + i / 2][tile][i % 2 * 2 + odd]; };
+        values[half][place] = larger(larger(corner(0), corner(1)), larger(corner(2), corner(3))) + affine.y;
         ramp.apply(values[half][place]);
       }
     }

@@ -1,0 +1,72 @@
+// The parts of a fused call, where they are more than an Epilogue and pooling.
+//
+//   x'  = pad(upsample(input_activation(input_scale * x + input_shift)))
+//   u   = alpha * scale * conv(x', w) + bias (+ beta * residual)          `preactivation` gets this
+//   out = activation(u), or u * activation'(saved)  (+ beta * residual, if it is late)
+//
+// and then pooling, and then a norm's statistics or the first half of its gradient.
+#pragma once
+#include <optional>
+
+#include "core/norm.h"
+#include "core/resampling.h"
+#include "core/solver.h"
+
+namespace convprim {
+
+// A Problem that goes with this has the caller's x, and the axes of x'.
+struct Fusion {
+  std::optional<Tensor> input_scale, input_shift;
+  Activation<double> input_activation;
+  Resampling resampling;
+
+  std::optional<Tensor> scale, bias, residual, preactivation;
+  bool residual_is_late = false;
+  Activation<double> activation;
+  std::optional<Tensor> saved, norm_input;
+  std::optional<Norm> norm;  // its gradient with a norm_input, and else its statistics
+
+  bool transforms_input() const {
+    return input_scale || input_shift || input_activation.mode != ActivationMode::kIdentity;
+  }
+  bool scales_each_image() const { return scale && scale->dims[kN] > 1; }
+  bool biases_each_image() const { return bias && bias->dims[kN] > 1; }
+  // Whether the scale must be copied before an Epilogue can point to it.
+  bool converts_scale() const {
+    return scale && !scales_each_image() && (element_bytes(scale->type) == 2 || !scale->has_unit_stride(kC));
+  }
+  // Those that follow the Epilogue.
+  unsigned parts() const {
+    return (norm && !norm_input ? kStatistics : 0U) | (preactivation ? kPreactivation : 0U) |
+           (saved || norm_input ? kGradient : 0U) | (residual_is_late ? kLateResidual : 0U);
+  }
+  // Whether a kernel could take the parts after the convolution as they lie.
+  bool suits_kernel(const Tensor& output) const {
+    for (const auto* tensor : {&residual, &preactivation, &saved, &norm_input})
+      if (*tensor && !(*tensor)->same_strides(output)) return false;
+    return !scales_each_image() && !biases_each_image();
+  }
+  bool is_epilogue(const Tensor& output) const {
+    return !transforms_input() && resampling.is_identity() && !converts_scale() && parts() == 0 && suits_kernel(output);
+  }
+
+  // The plain convolution of x'.
+  Problem resampled(Problem problem) const {
+    if (resampling.is_identity()) return problem;
+    const Layout layout = problem.x.nearest_layout();
+    for (int i = 0; i < kSpatialRank; ++i) problem.x.dims[kD + i] = problem.axes[i].input;
+    problem.x = problem.x.packed(layout);
+    return problem;
+  }
+};
+
+// The memory of those parts. That of the scale, the bias and the residual is in the Epilogue.
+struct FusionData {
+  const void *input_scale = nullptr, *input_shift = nullptr;
+  void* preactivation = nullptr;
+  const void *saved = nullptr, *norm_input = nullptr;
+  NormParameters norm;
+  void *mean = nullptr, *variance = nullptr, *sums = nullptr;
+};
+
+}  // namespace convprim

@@ -1,0 +1,60 @@
+// Nearest upsampling, and then padding that repeats the data, as a map between the positions of one axis.
+#pragma once
+#include "core/arithmetic.h"
+
+namespace convprim {
+
+enum class PaddingMode : int64_t { kZeros, kReflect, kReplicate, kCircular, kSymmetric };
+
+// Zeros are the convolution's own padding, and no part of this. Padding reaches across the data at most once, unless
+// it replicates.
+struct AxisMap {
+  int64_t factor = 1;
+  int64_t pad_before = 0, pad_after = 0;
+  PaddingMode mode = PaddingMode::kZeros;
+
+  struct Range {
+    int64_t begin, end;
+  };
+  static constexpr int kRegions = 3;  // the data, the padding before it and the padding after it
+
+  HOST_DEVICE bool is_identity() const { return factor == 1 && pad_before == 0 && pad_after == 0; }
+  HOST_DEVICE int64_t mapped_size(int64_t size) const { return pad_before + size * factor + pad_after; }
+
+  // The element, of `size`, that this position repeats.
+  HOST_DEVICE int64_t source(int64_t position, int64_t size) const {
+    const int64_t length = size * factor, skip = mode == PaddingMode::kReflect ? 1 : 0;
+    int64_t i = position - pad_before;
+    if (i < 0) {
+      i = mode == PaddingMode::kReplicate ? 0 : mode == PaddingMode::kCircular ? i + length : skip - 1 - i;
+    } else if (i >= length) {
+      i = mode == PaddingMode::kReplicate  ? length - 1
+          : mode == PaddingMode::kCircular ? i - length
+                                           : 2 * length - 1 - skip - i;
+    }
+    return factor == 1 ? i : factor == 2 ? i >> 1 : i / factor;
+  }
+
+  // The positions in one region that repeat an element. The range may be empty or inverted.
+  HOST_DEVICE Range copies(int64_t element, int64_t size, int region) const {
+    const int64_t length = size * factor, skip = mode == PaddingMode::kReflect ? 1 : 0;
+    const Range own{element * factor, (element + 1) * factor};
+    if (region == 0) return {pad_before + own.begin, pad_before + own.end};
+    const bool before = region == 1;
+    const Range padding = before ? Range{-pad_before, 0} : Range{length, length + pad_after};
+    const int64_t shift = before ? -length : length, mirror = before ? skip : 2 * length - skip;
+    Range image{mirror - own.end, mirror - own.begin};
+    if (mode == PaddingMode::kCircular) image = {own.begin + shift, own.end + shift};
+    if (mode == PaddingMode::kReplicate) image = element == (before ? 0 : size - 1) ? padding : Range{0, 0};
+    return {pad_before + (image.begin > padding.begin ? image.begin : padding.begin),
+            pad_before + (image.end < padding.end ? image.end : padding.end)};
+  }
+};
+
+struct Resampling {
+  AxisMap axes[3];  // D, H, W
+
+  bool is_identity() const { return axes[0].is_identity() && axes[1].is_identity() && axes[2].is_identity(); }
+};
+
+}  // namespace convprim

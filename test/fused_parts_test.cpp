@@ -1,0 +1,103 @@
+// The parts of the fused call beyond bias, residual, activation and pooling, which fusion_test.cpp has.
+#include "fused_parts.h"
+
+namespace {
+
+using Strings = std::vector<std::string>;
+
+// Between them they reach every solver of the forward and backward-data passes.
+Strings layers() {
+  return {"type=half layout=nhwc n=2 c=24 k=72 size=10x12 filter=3 pad=1",
+          "type=float n=2 c=40 k=36 size=8x12 filter=3 pad=1 stride=2",
+          "type=bfloat16 layout=nhwc n=2 c=16 k=16 groups=16 size=12x10 filter=3 pad=1",
+          "type=half n=3 c=8 k=8 groups=8 size=6x6 filter=5 pad=2",
+          "type=half layout=nhwc n=2 c=32 k=32 groups=4 size=8x8 filter=3 pad=1 stride=2",
+          "type=double layout=odd n=2 c=4 k=12 groups=2 size=3x4x6 filter=2 pad=1 flip"};
+}
+
+}  // namespace
+
+DEVICE_TEST("a scale for each channel, in the epilogue of every kernel", "[fusion]") {
+  Coverage coverage;
+  for (const std::string& layer : layers()) {
+    coverage += check_fused(device, layer + " pass=forward alpha=0.5", "scale float_terms");
+    coverage += check_fused(device, layer + " pass=data activation=relu z=nhwc beta=-1", "scale bias");
+    if (Case(layer).size.size() == 2)
+      coverage += check_fused(device, layer + " pass=forward activation=relu pool=max pool_filter=2 pool_stride=2",
+                              "scale bias float_terms");
+  }
+  for (const char* solver : {"direct.", "im2col.", "implicit_gemm.", "fft."}) CHECK(coverage.count(solver) > 0);
+}
+
+DEVICE_TEST("the parts after a convolution", "[fusion]") {
+  const std::pair<const char*, const char*> parts[] = {
+      {"activation=relu z=nhwc beta=0.5", "scale=image bias preactivation"},
+      {"activation=leaky parameter=0.5 z=nchw beta=2", "scale bias=image float_terms"},
+      {"activation=hardswish", "bias preactivation"},
+      {"activation=relu z=nhwc beta=1", "bias late statistics=group"},
+      {"", "statistics=batch"},
+      {"", "bias statistics=layer"},
+      {"activation=gelu z=nhwc beta=1", "gradient"},
+      {"activation=leaky parameter=0.25 z=nhwc beta=1", "gradient late"},
+      {"activation=relu z=nhwc beta=1", "norm_gradient=batch saved float_terms"},
+      {"activation=silu", "norm_gradient=group"},
+      {"", "norm_gradient=instance"}};
+  int turn = 0;
+  for (const auto& [words, part] : parts)
+    for (const char* pass : {" pass=forward ", " pass=data "})
+      check_fused(device, layers()[turn++ % 5 + int(*words == 0)] + pass + words, part);
+  check_fused(device, layers()[0] + " pass=forward activation=relu pool=max pool_filter=2 pool_stride=2",
+              "bias=image preactivation statistics=instance");
+}
+
+DEVICE_TEST("the parts before a convolution, in each pass", "[fusion]") {
+  int turn = 0;
+  for (const char* parts :
+       {"input_scale input_shift=image input_activation=relu", "input_scale=image float_terms padding=reflect",
+        "padding=replicate", "padding=circular input_activation=leaky", "padding=symmetric"})
+    for (const char* pass : {" pass=forward", " pass=data", " pass=filter alpha=0.5 beta=1"})
+      check_fused(device, layers()[turn++ % 6] + pass, parts);
+  for (const char* mode : {"reflect", "replicate", "circular", "symmetric"})
+    for (const char* pass : {"forward", "data"})
+      check_fused(device, std::string("type=float c=2 k=3 size=2x3 filter=3 pad=3x0 after=1x2 pass=") + pass,
+                  std::string("upsample=2x1 padding=") + mode);
+  check_fused(device, layers()[0] + " pass=data activation=relu z=nhwc beta=1", "padding=reflect scale bias");
+  check_fused(device, layers()[0] + " pass=forward activation=relu pool=max pool_filter=2 pool_stride=2",
+              "padding=reflect upsample=2x2");
+}
+
+DEVICE_TEST("upsampling runs as phases on the small image", "[fusion]") {
+  const std::pair<const char*, const char*> cases[] = {
+      {"type=half layout=nhwc n=2 c=16 k=24 size=5x6 filter=3 pad=1", "upsample=2x2"},
+      {"type=half layout=nhwc c=8 k=8 size=3x4x4 filter=3 pad=2x1x1 after=0x1x1",
+       "upsample=1x2x2 input_activation=relu"},
+      {"type=float n=2 c=6 k=4 groups=2 size=7x1 filter=2x5 dilation=3x1 pad=1x4 after=3x0 flip", "upsample=1x3"},
+      {"type=double c=3 k=3 groups=3 size=9 filter=1", "upsample=4"}};
+  for (const auto& [layer, parts] : cases)
+    for (const char* pass : {" pass=forward", " pass=data", " pass=filter beta=1"}) {
+      const bool has_epilogue = std::string(pass).find("filter") == std::string::npos;
+      const Coverage coverage =
+          check_fused(device, layer + std::string(pass), parts + std::string(has_epilogue ? " bias" : ""));
+      CHECK(coverage.count(device.is_gpu() ? "direct.general/phases" : "direct.host/phases") > 0);
+    }
+  // A stride, a dilation or a wide padding leaves only the large image.
+  for (const char* words : {"stride=2 pad=1", "dilation=2", "pad=3"})
+    check_fused(device, std::string("type=float pass=forward c=2 k=2 size=4x5 filter=3 ") + words, "upsample=2x2");
+}
+
+DEVICE_TEST("nearest upsampling and its gradient", "[fusion]") {
+  Random random(1);
+  for (const convprimDataType_t type : kTypes)
+    for (const Storage& storage : {kNchw, kNhwc, kOdd}) {
+      const DeviceTensor small(device, type, random_values({2, 8, 3, 8}, Data::kIntegers, type, random), storage);
+      const DeviceTensor large(device, type, random_values({2, 8, 9, 16}, Data::kIntegers, type, random), storage);
+      const Pool windows = *Case("pool=average pool_filter=3x2 pool_stride=3x2").pool;
+      ok(convprimUpsampleForward(device, 2, small.descriptor(), small.data(), -1, large.descriptor(), large.data()));
+      Values copies = oracle::pooling_backward(windows, oracle::blend(6, small.written(), 0, {}), large.written());
+      CHECK(large.mismatch(oracle::blend(2, copies, -1, large.written()), {1e-14}) == "");
+      large.restore();
+      ok(convprimUpsampleBackward(device, 0.5, large.descriptor(), large.data(), 1, small.descriptor(), small.data()));
+      CHECK(small.mismatch(oracle::blend(3, oracle::pooling_forward(windows, large.written()), 1, small.written()),
+                           {1e-14}) == "");
+    }
+}
