@@ -44,9 +44,22 @@ DEVICE_TEST("activations and their gradients, in place too", "[activation]") {
   }
 }
 
+DEVICE_TEST("the hard activations have PyTorch's slopes at their kinks", "[activation]") {
+  Values kinks({1, 1, 2});
+  kinks.data = {-3, 3};
+  const DeviceTensor x(device, kFloat, kinks), dy(device, kFloat, Values(kinks.dims, 1)),
+      dx(device, kFloat, kinks.dims);
+  for (const auto& [mode, upper] :
+       {std::pair{CONVPRIM_ACTIVATION_HARDSIGMOID, 0.0}, {CONVPRIM_ACTIVATION_HARDSWISH, 1.0}}) {
+    ok(convprimActivationBackward(device, Activation{mode}.describe(), 1, dy.descriptor(), dy.data(), x.descriptor(),
+                                  x.data(), 0, dx.descriptor(), dx.data()));
+    CHECK(dx.read().data == std::vector{0.0, upper});
+  }
+}
+
 DEVICE_TEST("activations of NaN, of zero and of extreme values", "[activation]") {
-  Values values({1, 1, 14});
-  values.data = {NAN, 0, 0.75, 1e-4, -1e-4, 3, -3, 9, -9, 80, -80, 200, -200, -60000};
+  Values values({1, 1, 12});
+  values.data = {NAN, 0, 0.75, 1e-4, -1e-4, 9, -9, 80, -80, 200, -200, -60000};
   for (int mode = 0; mode < kModes; ++mode)
     for (const convprimDataType_t type : kTypes) {
       const Activation activation{convprimActivationMode_t(mode), 0.75};

@@ -410,11 +410,14 @@ DEVICE_TEST("bad arguments for the fused call", "[errors]") {
       .refuses("pool", Owned(convprimCreatePoolingDescriptor, convprimDestroyPoolingDescriptor), "pool was created")
       .succeeds();
 
+  const Owned wrong_bias(convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor);
+  ok(convprimSetFusionBias(wrong_bias, a.w.descriptor()));
+  ok(convprimSetFusionPooling(wrong_bias, a.pool));
   size_t bytes = 1;
   Call(change_in(bytes), convprimGetFusedConvolutionWorkspaceSize,
        "GetFusedWorkspace handle xDesc wDesc conv fusion yDesc algorithm bytes", device, a.x.descriptor(),
        a.w.descriptor(), a.conv, a.fusion, a.pooled.descriptor(), kAuto, &bytes)
-      .refuses("fusion", other, "bias is 6x2x3x3, but one value per channel is 1x6x1x1")
+      .refuses("fusion", wrong_bias, "bias is 6x2x3x3, but one value per channel is 1x6x1x1")
       .refuses("yDesc", overlapping(a.pooled.dims()), "y is written")
       .succeeds();
   const Call call(a.damage(), convprimFusedConvolutionForward,

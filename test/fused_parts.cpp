@@ -305,6 +305,7 @@ void FusedCall::check(const std::string& prefix, Coverage& coverage) {
     ok(convprimGetFusedKernel(device_, *c.pass, x_->descriptor(), w_->descriptor(), conv, fusion_, y_->descriptor(),
                               CONVPRIM_ALGO_AUTO, SIZE_MAX, &kernel));
     const Buffer workspace(device_, kernel.workspace, 2);
+    workspace.fill_with_nan();
     output().restore();
     for (const Optional* written : {&preactivation_, &sums_, &mean_, &variance_})
       if (*written) (*written)->restore();

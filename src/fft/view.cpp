@@ -9,7 +9,6 @@ namespace {
 View view_of(const Tensor& tensor, const Lowering& lowering, const Tiling& tiling) {
   View view;
   view.type = tensor.type;
-  view.group_filters = lowering.filters;
   for (int index = 0; index < kSpatialRank; ++index) {
     const LoweredAxis& lowered = lowering.axes[index];
     ViewAxis& axis = view.axes[index];
@@ -87,6 +86,7 @@ Operands::Operands(const Problem& problem, const Lowering& lowering, const Tilin
   signal = backward_data ? y : x;
   kernel = problem.pass == Pass::kBackwardFilter ? y : w;
   result = problem.pass == Pass::kForward ? y : backward_data ? x : w;
+  result.view.group_outputs = backward_data ? problem.group_channels() : problem.group_filters();
   epilogue.alpha /= tiling.points();
 }
 

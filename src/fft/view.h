@@ -28,7 +28,7 @@ struct View {
   ViewAxis axes[kSpatialRank];
   int64_t strides[kSpatialRank] = {};
   int64_t origin = 0, group_stride = 0, image_stride = 0, channel_stride = 0, filter_stride = 0;
-  int64_t group_filters = 0;
+  int64_t group_outputs = 0;  // the channels of a group of the pass's output
 
   HOST_DEVICE Plane plane(int group, int row, int column) const {
     auto index_of = [&](Role role) { return role == row_role ? row : role == column_role ? column : 0; };
@@ -47,7 +47,7 @@ struct View {
     }
     plane.offset +=
         origin + group * group_stride + tile * image_stride + channel * channel_stride + filter * filter_stride;
-    plane.channel = group * group_filters + filter;
+    plane.channel = group * group_outputs + filter + channel;  // x and y have one of the two
     return plane;
   }
 
