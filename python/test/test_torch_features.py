@@ -220,6 +220,20 @@ def test_average_with_a_divisor(device, way, ceil_mode):
     assert_close(ours, expected, check_device=False)
 
 
+@on_both
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("forward_is_ours", [False, True])
+def test_either_side_reads_what_the_other_saved(device, layout, forward_is_ours):
+    layers = nn.BatchNorm2d(16), nn.MaxPool2d(3, 2, 1), nn.Tanh(), nn.GroupNorm(2, 16), nn.Tanh(), nn.LayerNorm(8)
+    model, x = nn.Sequential(*layers).to(device), torch.randn(4, 16, 16, 16, device=device).to(memory_format=layout)
+    inputs = [x.requires_grad_(), *model.parameters()]
+    expected = torch.autograd.grad(model(x).sin().mean(), inputs)
+    with enabled() if forward_is_ours else contextlib.nullcontext():
+        loss = model(x).sin().mean()
+    with contextlib.nullcontext() if forward_is_ours else enabled():
+        assert_close(torch.autograd.grad(loss, inputs), expected, rtol=1e-4, atol=1e-7)
+
+
 def test_workers_of_a_data_loader():
     images, w = torch.randn(4, 3, 32, 32), torch.randn(8, 3, 3, 3)
 
