@@ -1,5 +1,5 @@
 // PyTorch's convolution and its gradients. A transposed convolution is backward-data, so its x is the library's y.
-#include <algorithm>
+#include <cstdint>
 
 #include "replace.h"
 
@@ -124,37 +124,20 @@ class Layer {
   // The pass writes one of x, w and y.
   void run(convprimPass_t pass, const Tensor& x, const Tensor& w, const Tensor& y, const Tensor& bias = {}) const {
     const TensorDescriptor x_descriptor = x.descriptor(), w_descriptor = w.descriptor(), y_descriptor = y.descriptor();
-    constexpr convprimAlgorithm_t kAuto = CONVPRIM_ALGO_AUTO;
-    size_t bytes = 0;
-    if (bias && pass == CONVPRIM_PASS_FORWARD) {
-      const FusionDescriptor fusion;
-      check(convprimSetFusionBias(fusion, bias.channel_descriptor(y.rank())));
-      check(convprimGetFusedConvolutionWorkspaceSize(handle_, x_descriptor, w_descriptor, conv_, fusion, y_descriptor,
-                                                     kAuto, &bytes));
-      const Workspace workspace(x, bytes);
-      check(convprimFusedConvolutionForward(handle_, 1, x_descriptor, x.data(), w_descriptor, w.data(), conv_, kAuto,
-                                            workspace.data(), workspace.bytes(), fusion, 0, nullptr, bias.data(),
-                                            y_descriptor, y.mutable_data()));
-      return;
-    }
-    check(convprimGetConvolutionWorkspaceSize(handle_, pass, x_descriptor, w_descriptor, conv_, y_descriptor, kAuto,
-                                              &bytes));
-    const Workspace workspace(x, bytes);
-    auto call = [&](auto function, convprimTensorDescriptor_t first_descriptor, const Tensor& first,
-                    convprimTensorDescriptor_t second_descriptor, const Tensor& second,
-                    convprimTensorDescriptor_t output_descriptor, const Tensor& output) {
-      check(function(handle_, 1, first_descriptor, first.data(), second_descriptor, second.data(), conv_, kAuto,
-                     workspace.data(), workspace.bytes(), 0, output_descriptor, output.mutable_data()));
-    };
-    if (pass == CONVPRIM_PASS_FORWARD)
-      call(convprimConvolutionForward, x_descriptor, x, w_descriptor, w, y_descriptor, y);
-    if (pass == CONVPRIM_PASS_BACKWARD_DATA)
-      call(convprimConvolutionBackwardData, w_descriptor, w, y_descriptor, y, x_descriptor, x);
-    if (pass == CONVPRIM_PASS_BACKWARD_FILTER)
-      call(convprimConvolutionBackwardFilter, x_descriptor, x, y_descriptor, y, w_descriptor, w);
-    if (bias)
-      check(convprimAddBias(handle_, 1, bias.channel_descriptor(x.rank()), bias.data(), 1, x_descriptor,
-                            x.mutable_data()));
+    const FusionDescriptor fusion;
+    if (bias) check(convprimSetFusionBias(fusion, bias.channel_descriptor(x.rank())));
+    convprimAlgorithmResult_t kernel;
+    check(convprimGetFusedKernel(handle_, pass, x_descriptor, w_descriptor, conv_, fusion, y_descriptor,
+                                 CONVPRIM_ALGO_AUTO, SIZE_MAX, &kernel));
+    const Workspace workspace(x, kernel.workspace);
+    convprimFusionData_t data{};
+    data.alpha = 1;
+    data.bias = bias.data();
+    // Asking to write to an input would copy it, where PyTorch shares its memory lazily.
+    auto address = [](const Tensor& tensor) { return const_cast<void*>(tensor.data()); };
+    check(convprimFusedConvolution(handle_, pass, x_descriptor, address(x), w_descriptor, address(w), conv_,
+                                   CONVPRIM_ALGO_AUTO, workspace.data(), workspace.bytes(), fusion, &data, y_descriptor,
+                                   address(y)));
   }
 
   Geometry geometry_;
