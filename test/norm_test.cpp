@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int kActivations = CONVPRIM_ACTIVATION_GELU + 1;
+constexpr int kActivations = CONVPRIM_ACTIVATION_MISH + 1;
 
 // The optional parts, at random.
 NormCase with_random_parts(NormCase c, Random& random) {

@@ -268,6 +268,10 @@ convprimStatus_t convprimBatchNormTraining(convprimHandle_t handle, convprimNorm
     require(call.norm.mode == NormMode::kBatch, "norm is not a batch norm, and has no running statistics");
     require(std::isfinite(momentum), "momentum is not finite");
     const auto type = checked_enum<DataType>(runningType, CONVPRIM_DATA_BFLOAT16, "runningType");
+    if (sum_type(type) != sum_type(call.x.tensor.type)) {
+      fail(CONVPRIM_STATUS_NOT_SUPPORTED, "runningType is ", type_name(type), ", but x is ",
+           type_name(call.x.tensor.type), ", and that mix of types is not supported");
+    }
     call.weight_and_bias(weight, bias);
     const Input residual = call.input("z", "zDesc", zDesc, z, kOptional);
     if (mean != nullptr || variance != nullptr) call.written_statistics(mean, variance);

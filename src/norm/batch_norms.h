@@ -14,9 +14,7 @@ HOST_DEVICE void process_channel(const convprimRunningStatistics_t& norm, int64_
 
 HOST_DEVICE void process_channel(const convprimBatchNormFold_t& norm, int64_t channel) {
   const auto type = DataType(norm.type);
-  auto read = [&](const void* array, double absent) {
-    return array != nullptr ? read_as<double>(array, type, channel) : absent;
-  };
+  auto read = [&](const void* array, double absent) { return read_or(array, type, channel, absent); };
   const double scale = read(norm.weight, 1) / std::sqrt(read(norm.runningVariance, 1) + norm.epsilon);
   const double shift = (read(norm.convolutionBias, 0) - read(norm.runningMean, 0)) * scale + read(norm.bias, 0);
   write_as(norm.scale, sum_type(type), channel, scale);

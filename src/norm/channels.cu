@@ -22,8 +22,9 @@ class Terms {
     if (lane < own && column < sweep.columns()) {
       const int64_t channel = column / sweep.repeat;
       NormTerms<Real> terms;
-      pass_.load_set(terms, pass_.set_of(walk.image, channel, 0));
+      const int64_t set = pass_.set_of(walk.image, channel, 0);
       pass_.load_channel(terms, channel);
+      pass_.load_set(terms, set);
       all[threadIdx.x] = terms;
     }
     __syncthreads();
@@ -132,7 +133,7 @@ __global__ void __launch_bounds__(kSweepThreads, kBackwardSweep.resident_blocks)
 }  // namespace
 
 Grid SweepArguments::grid(bool reduces) const {
-  const int ring = sweep.lanes > 1 ? kSweepStages * stage_bytes : 0;
+  const int ring = sweep.lanes > 1 ? rings_bytes : 0;
   const int value_bytes = 3 * element_bytes(sum_type(pass.x.tensor.type));
   const int threads = round_up(sweep.width * sweep.height, kWarp);
   return overlapping(unsigned(sweep.blocks()), threads,
@@ -155,8 +156,8 @@ SweepArguments sweep_arguments(const Context& context, const SweepKernel& kernel
     arguments.data[i] = const_cast<void*>(data[i]);
     arguments.steps[i] = (pass.reversed ? -1 : 1) * sweep.parts * sweep.height * sweep.strides[i].position;
     if (i >= kSweptInputs || data[i] == nullptr) continue;
-    arguments.ring_offsets[i] = arguments.stage_bytes;
-    arguments.stage_bytes += kRingRowBytes;
+    arguments.ring_offsets[i] = arguments.rings_bytes;
+    arguments.rings_bytes += kRingBytes;
   }
   arguments.pairs = partials;
   arguments.after_pairs = partials != nullptr ? partials + sweep.pairs_bytes(pass.x.tensor.type) : nullptr;

@@ -7,12 +7,34 @@
 
 namespace convprim {
 
+// An element of an array that may be null. Real is double if the array is. On a GPU a float is read without a branch,
+// so that several loads can be in flight.
 template <class Real>
-HOST_DEVICE Real read_as(const void* array, DataType type, int64_t index) {
+HOST_DEVICE Real read_or(const void* array, DataType type, int64_t index, Real absent) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) {
+    const int bytes = type == DataType::kFloat ? 4 : 2;
+    uint32_t bits = 0;
+    asm volatile(
+        "{ .reg .pred wide, narrow; setp.eq.s32 wide, %2, 4; setp.eq.s32 narrow, %2, 2;"
+        "  @wide ld.global.u32 %0, [%1]; @narrow ld.global.u16 %0, [%1]; }"
+        : "+r"(bits)
+        : "l"(static_cast<const char*>(array) + index * bytes), "r"(array != nullptr ? bytes : 0)
+        : "memory");
+    const auto half = float(bit_cast<Half>(uint16_t(bits))), other = bit_cast<float>(bits << (bytes == 4 ? 0 : 16));
+    return array == nullptr ? absent : type == DataType::kHalf ? half : other;
+  }
+#endif
+  if (array == nullptr) return absent;
   if (type == DataType::kFloat) return Real(static_cast<const float*>(array)[index]);
   if (type == DataType::kDouble) return Real(static_cast<const double*>(array)[index]);
   if (type == DataType::kHalf) return Real(float(static_cast<const Half*>(array)[index]));
   return Real(float(static_cast<const Bfloat16*>(array)[index]));
+}
+
+template <class Real>
+HOST_DEVICE Real read_as(const void* array, DataType type, int64_t index) {
+  return read_or<Real>(array, type, index, 0);
 }
 
 template <class Real>
@@ -142,34 +164,37 @@ struct NormPass {
 
   template <class Real>
   HOST_DEVICE Real weight(int64_t channel) const {
-    return parameters.weight != nullptr ? read_as<Real>(parameters.weight, norm.parameter_type, channel) : 1;
+    return read_or<Real>(parameters.weight, norm.parameter_type, channel, 1);
   }
 
   template <class Real>
   HOST_DEVICE void load_channel(NormTerms<Real>& terms, int64_t channel) const {
     terms.weight = weight<Real>(channel);
-    terms.bias = parameters.bias != nullptr ? read_as<Real>(parameters.bias, norm.parameter_type, channel) : 0;
+    terms.bias = read_or<Real>(parameters.bias, norm.parameter_type, channel, 0);
   }
 
   template <class Real>
   HOST_DEVICE void load_statistics(NormTerms<Real>& terms, int64_t set) const {
     const DataType type = statistics_type(norm, x.tensor.type);
-    terms.mean = norm.mode != NormMode::kRms ? read_as<Real>(parameters.mean, type, set) : 0;
+    terms.mean = read_or<Real>(norm.mode != NormMode::kRms ? parameters.mean : nullptr, type, set, 0);
     const Real variance = read_as<Real>(parameters.variance, type, set);
     terms.inverse_deviation = norm.has_inverted_variance ? variance : 1 / std::sqrt(variance + Real(norm.epsilon));
   }
 
   template <class Real>
   HOST_DEVICE void load_set(NormTerms<Real>& terms, int64_t set) const {
+    load_statistics(terms, set);
+    terms.mean_gradient = 0;
+    terms.mean_product = 0;
+    if (inverse_count == 0) return;
     Real gradient = 0, product = 0;
     if (set_sums != nullptr) {
       gradient = static_cast<const Real*>(set_sums)[set];
       product = static_cast<const Real*>(set_sums)[sets.count + set];
-    } else if (inverse_count != 0) {
+    } else {
       add_weighted_sums(set, 0, 1, gradient, product);
     }
-    load_statistics(terms, set);
-    terms.mean_gradient = norm.mode != NormMode::kRms ? gradient * Real(inverse_count) : 0;
+    if (norm.mode != NormMode::kRms) terms.mean_gradient = gradient * Real(inverse_count);
     terms.mean_product = product * Real(inverse_count);
   }
 

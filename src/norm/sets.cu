@@ -26,8 +26,7 @@ class Pixel {
     if (input.data != nullptr) offset_ = set / tensor.pixels() * tensor.strides[kN] + pixel_offset(tensor, pixel);
   }
   DEVICE Real operator[](int64_t channel) const {
-    if (input_.data == nullptr) return 0;
-    return read_as<Real>(input_.data, input_.tensor.type, offset_ + channel * input_.tensor.strides[kC]);
+    return read_or<Real>(input_.data, input_.tensor.type, offset_ + channel * input_.tensor.strides[kC], 0);
   }
 
  private:

@@ -107,7 +107,6 @@ void split_positions(Sweep& sweep, int64_t resident) {
 
 Sweep complete(Sweep sweep, const DeviceFacts& device, const SweepKernel& kernel) {
   const int64_t resident = int64_t(device.multiprocessors) * kernel.resident_blocks;
-  sweep.is_last_read = kernel.is_last_read;
   shape_block(sweep, kernel, resident);
   if (sweep.width > 0) split_positions(sweep, resident);
   return sweep;

@@ -3,7 +3,6 @@
 // A thread copies its packs some steps ahead into a ring in shared memory, of which it reads only its own part. So many
 // loads are in flight at no cost in registers, and the main loop, with all its activations, need not be unrolled.
 #pragma once
-#include "core/activation_gradient.h"
 #include "gpu/ampere/async_copy.cuh"
 #include "gpu/overlap.cuh"
 #include "gpu/quick_activation.cuh"
@@ -15,7 +14,7 @@
 namespace convprim::gpu {
 
 constexpr int kSweepStages = 4;
-constexpr int kRingRowBytes = kSweepThreads * kPackBytes;  // one input's part of a stage
+constexpr int kStageBytes = kSweepThreads * kPackBytes, kRingBytes = kSweepStages * kStageBytes;  // of each input
 
 struct SweepArguments {
   NormPass pass;
@@ -23,8 +22,8 @@ struct SweepArguments {
   Activation<float> activation;
   void* data[kSweptTensors];       // null where a tensor is absent
   int64_t steps[kSweptTensors];    // from a thread's pack to its next, in elements
-  int ring_offsets[kSweptInputs];  // within a stage
-  int stage_bytes;
+  int ring_offsets[kSweptInputs];  // of each input's ring
+  int rings_bytes;
   void *pairs, *after_pairs;
 
   HOST_DEVICE const Tensor& tensor(int which) const {
@@ -104,16 +103,11 @@ class Sweeper {
       const Sweep::Strides& strides = sweep.strides[i];
       offsets_[i] = image * strides.image + slot * strides.slot + (kLanes > 1 ? position * strides.position : 0);
     }
+    own_ring_ = shared_address(ring()) + threadIdx.x * kPackBytes;
+    asm("" : "+r"(own_ring_));  // or the compiler works it out again at each use
     const bool starts_early = arguments.pass.has_settled_inputs;
     if (!starts_early) follow_previous_kernel();
     if constexpr (kLanes > 1) {
-#if __CUDA_ARCH__ >= 800
-      if (sweep.is_last_read) {
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
-      } else {
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy_));
-      }
-#endif
 #pragma unroll 1
       for (int ahead = 0; ahead < kSweepStages; ++ahead) refill(ahead < steps);
     }
@@ -134,9 +128,19 @@ class Sweeper {
 #if __CUDA_ARCH__ >= 800
       if (tensor == kSweptX) wait_for_copies<kSweepStages - 1>();
 #endif
-      const auto pack = Pack<T>::load(reinterpret_cast<const T*>(in_ring(tensor)));
+      uint32_t words[4];
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(in_ring(tensor))
+                   : "memory");
 #pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) values[lane] = pack[lane];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if constexpr (std::is_same_v<T, Bfloat16>) {
+          values[lane] = bit_cast<float>(lane % 2 == 0 ? words[lane / 2] << 16 : words[lane / 2] & 0xffff0000);
+        } else {
+          values[lane] = bit_cast<Pack<T>>(words)[lane];
+        }
+      }
     }
   }
 
@@ -199,7 +203,7 @@ class Sweeper {
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) {
         if constexpr (sizeof(T) == 2) {
-          dz[lane] = gradient(known, dz[lane], inputs[lane]);
+          dz[lane] = gradient_quickly(known, dz[lane], inputs[lane]);
         } else {
           dz[lane] = gradient(known, dz[lane], inputs[lane]);
         }
@@ -239,8 +243,8 @@ class Sweeper {
     extern __shared__ uint4 sweep_ring[];
     return reinterpret_cast<char*>(sweep_ring);
   }
-  DEVICE char* in_ring(int tensor) const {
-    return ring() + stage_ * arguments_.stage_bytes + arguments_.ring_offsets[tensor] + threadIdx.x * kPackBytes;
+  DEVICE uint32_t in_ring(int tensor) const {
+    return own_ring_ + stage_ + (tensor == kSweptX ? 0 : arguments_.ring_offsets[tensor]);
   }
 
   DEVICE int64_t element(int tensor) const {
@@ -258,17 +262,16 @@ class Sweeper {
       offsets_[i] += arguments_.steps[i];
       if (!exists || (i >= kSweptZ && !has(i))) continue;
 #if __CUDA_ARCH__ >= 800
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(in_ring(i))),
-                   "l"(from), "l"(policy_)
-                   : "memory");
+      // No evict-first hint: ptxas can turn a copy with a cache hint into an illegal instruction.
+      copy_async<kPackBytes>(in_ring(i), from);
 #else
-      Pack<T>::load(from).store(reinterpret_cast<T*>(in_ring(i)));
+      Pack<T>::load(from).store(static_cast<T*>(__cvta_shared_to_generic(in_ring(i))));
 #endif
     }
 #if __CUDA_ARCH__ >= 800
     commit_copies();
 #endif
-    stage_ = (stage_ + 1) % kSweepStages;
+    stage_ = (stage_ + kStageBytes) % kRingBytes;
   }
 
   template <class Body>
@@ -283,8 +286,8 @@ class Sweeper {
   const SweepArguments& arguments_;
   int64_t part_;                    // counted through all the images
   int64_t offsets_[kSweptTensors];  // of the next pack to copy or to write; for single elements, of position 0
-  uint64_t policy_ = 0;
-  unsigned stage_ = 0;
+  uint32_t own_ring_;               // the address of the thread's pack in x's first stage
+  uint32_t stage_ = 0;              // in bytes
 };
 
 constexpr unsigned kStatisticsInputs = 1 << kSweptX, kForwardInputs = kStatisticsInputs | 1 << kSweptZ,

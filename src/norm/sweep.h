@@ -25,11 +25,10 @@ constexpr int kSweptInputs = kSweptOutput;
 struct SweepKernel {
   int resident_blocks;  // on a multiprocessor
   bool spans_pixels;    // a row of threads holds all of a pixel's channels
-  bool is_last_read;    // of its inputs, which the cache should then drop first
 };
 // The blocks are as many as leave each thread the registers for its channels' terms and sums.
-constexpr SweepKernel kStatisticsSweep{4, false, false}, kApplySweep{4, false, true}, kSumsSweep{2, false, false},
-    kBackwardSweep{2, false, true}, kPixelSweep{4, true, true}, kPixelBackwardSweep{2, true, true};
+constexpr SweepKernel kStatisticsSweep{4, false}, kApplySweep{4, false}, kSumsSweep{2, false}, kBackwardSweep{2, false},
+    kPixelSweep{4, true}, kPixelBackwardSweep{2, true};
 
 struct Sweep {
   struct Strides {
@@ -44,8 +43,6 @@ struct Sweep {
   int64_t repeat = 1;         // the columns of each channel
   int width = 0, height = 0;
   int64_t slabs = 0, parts = 0;  // an image's blocks along the slots, and along the positions
-
-  bool is_last_read = false;
 
   HOST_DEVICE int slot_columns() const { return along_pixels ? 1 : lanes; }
   HOST_DEVICE int64_t columns() const { return slots * slot_columns(); }
