@@ -2,6 +2,7 @@
 
 from . import functional
 from ._enable import disable, enable, is_enabled
+from ._explain import explain
 from ._modules import (
     AvgPool1d,
     AvgPool2d,
@@ -34,6 +35,7 @@ __all__ = [
     "convert",
     "disable",
     "enable",
+    "explain",
     "functional",
     "is_enabled",
 ]

@@ -1,0 +1,18 @@
+"""The backend of `torch.compile(model, backend="convprim")`. docs/compile.md says what it does.
+
+| Module | Job |
+| --- | --- |
+| `_backend` | The entry point, and the order of the steps below. |
+| `_capture` | Keeps a few layers whole on their way through autograd. |
+| `_simplify`, `_activations` | Removes copies and casts between layers, and recognises activations. |
+| `_lift` | Makes a call of each convolution, norm and linear layer. |
+| `_merge_input`, `_merge_output`, `_merge_norms` | The rules that move a neighbour into a call. |
+| `_parameters` | Folds batch norms, packs filters and updates running statistics, for all layers at once. |
+| `_emit`, `_layout` | Makes operators of the calls, and settles the strides. |
+| `_concatenate` | Lets operators write into the channels of a concatenation. |
+"""
+
+from ._backend import backend
+from ._explain import Call, Explanation
+
+__all__ = ["Call", "Explanation", "backend"]

@@ -1,0 +1,118 @@
+"""Removes what stands between layers and changes no value: copies, and autocast's casts to float and back."""
+
+import torch
+from torch import fx
+from torch.fx import Graph, Node
+
+from . import _activations
+from ._capture import CIRCULAR_PAD, CIRCULAR_PAD_BACKWARD, UPSAMPLE, UPSAMPLE_BACKWARD
+from ._graph import (
+    CAST,
+    NARROW_TYPES,
+    REARRANGEMENTS,
+    arguments,
+    aten,
+    call,
+    cast,
+    first,
+    insert,
+    is_call,
+    is_mutated,
+    is_tensor,
+    live,
+    permute,
+    replace,
+    root,
+    same_region,
+    value,
+)
+from ._layout import pin
+from ._operators import CIRCULAR, REFLECT, REPLICATE
+
+_MODES = {"reflection": REFLECT, "replication": REPLICATE}
+PADS = {getattr(aten, f"{name}_pad{rank}d").default: mode for name, mode in _MODES.items() for rank in (1, 2, 3)}
+PAD_GRADIENTS = {
+    getattr(aten, f"{name}_pad{rank}d_backward").default: mode for name, mode in _MODES.items() for rank in (1, 2, 3)
+}
+PADS[CIRCULAR_PAD] = PAD_GRADIENTS[CIRCULAR_PAD_BACKWARD] = CIRCULAR
+
+# These only move values, so a cast may come before them or after.
+_MOVES = (*REARRANGEMENTS, *PADS, UPSAMPLE, aten.constant_pad_nd.default)
+# On 16-bit data these compute in float and round once.
+_COMPUTED_IN_FLOAT = (*_activations.FORWARD, *_activations.BACKWARD, *PAD_GRADIENTS, UPSAMPLE_BACKWARD)
+
+
+def is_widening(node: object) -> bool:
+    if not isinstance(node, Node) or not is_call(node, CAST):
+        return False
+    return value(node).dtype == torch.float32 and value(first(node)).dtype in NARROW_TYPES
+
+
+def is_narrowing(node: object) -> bool:
+    if not isinstance(node, Node) or not is_call(node, CAST):
+        return False
+    return value(node).dtype in NARROW_TYPES and value(first(node)).dtype == torch.float32
+
+
+def unwidened(node: Node) -> Node:
+    return first(node) if is_widening(node) else node
+
+
+def drop_copies(graph: Graph) -> None:
+    for node in live(graph, aten.clone.default, aten.alias.default, aten.mul.Tensor, aten.div.Tensor):
+        if not is_tensor(node.args[0]) or node.args[1:] not in ((), (1,)):
+            continue
+        source = first(node)
+        is_seen = any(is_call(user, pin) or user.op == "output" for user in node.users) or is_call(root(node), pin)
+        if not is_seen and value(node).dtype == value(source).dtype and not is_mutated(root(source)):
+            replace(node, source)
+    for node in live(graph, aten.permute.default):
+        if is_call(first(node), aten.permute.default) and not is_call(root(node), pin):
+            replace(node, permute(node, first(node), arguments(node)["dims"]))
+
+
+def _retyped(node: Node, operands: dict[Node, Node], dtype: torch.dtype) -> Node:
+    """The node's operator, with other operands in the place of some."""
+    assert callable(node.target)
+    args = fx.map_arg(node.args, lambda operand: operands.get(operand, operand))
+    return insert(node, node.target, args, dict(node.kwargs), value(node).to(dtype))
+
+
+def _commutes_with_casts(node: Node) -> bool:
+    if is_call(node, aten.constant_pad_nd.default):
+        return bool(arguments(node)["value"] == 0)
+    return is_call(node, *_MOVES, aten.relu.default)
+
+
+def _delay_widening(node: Node) -> None:
+    if _commutes_with_casts(node) and is_widening(first(node)):
+        source = first(first(node))
+        replace(node, call(node, CAST, _retyped(node, {first(node): source}, value(source).dtype), torch.float32))
+
+
+def _hasten_narrowing(node: Node) -> None:
+    """Moves the cast towards its source, as long as nothing else needs the float."""
+    source, dtype = first(node), value(node).dtype
+    if is_widening(source):
+        if value(first(source)).dtype == dtype:
+            replace(node, first(source))
+        return
+    twin = min(user for user in source.users if is_call(user, CAST) and value(user).dtype == dtype)
+    if twin is not node and same_region(twin, node) and not is_mutated(root(source)):
+        replace(node, twin)
+    elif _commutes_with_casts(source) and all(user is node or is_call(user, CAST) for user in source.users):
+        earlier = cast(source, first(source), dtype)
+        replace(node, _retyped(source, {first(source): earlier}, dtype))
+        _hasten_narrowing(earlier)
+    elif is_call(source, *_COMPUTED_IN_FLOAT):
+        operands = list(filter(is_tensor, source.all_input_nodes))
+        if all(is_widening(operand) and value(first(operand)).dtype == dtype for operand in operands):
+            replace(node, _retyped(source, {operand: first(operand) for operand in operands}, dtype))
+
+
+def cancel_casts(graph: Graph) -> None:
+    for node in live(graph):
+        if is_narrowing(node):
+            _hasten_narrowing(node)
+        else:
+            _delay_widening(node)
