@@ -101,3 +101,35 @@ DEVICE_TEST("nearest upsampling and its gradient", "[fusion]") {
                            {1e-14}) == "");
     }
 }
+
+GPU_TEST("the wgmma kernel takes on statistics and the tail's parts", "[fusion][hopper]") {
+  convprimDeviceProperties_t properties;
+  ok(convprimGetDeviceProperties(device, &properties));
+  if (properties.computeCapability != 90) return;
+  const char* const kFused = "implicit_gemm.hopper/fused_";
+  // Ragged tiles of pixels and of filters, whole tiles, phases of odd sizes, groups, and more tiles than blocks.
+  const Strings shapes = {
+      "type=half n=3 c=72 k=200 size=13x9 filter=3 pad=1", "type=bfloat16 n=2 c=192 k=192 size=16x24 filter=1",
+      "type=half n=1 c=40 k=24 size=15x17 filter=3 pad=1 stride=2",
+      "type=half n=2 c=48 k=80 groups=2 size=70 filter=5 pad=2", "type=half n=5 c=16 k=16 size=128x120 filter=1"};
+  const std::pair<const char*, const char*> parts[] = {
+      {"pass=forward", "statistics=batch"},
+      {"pass=forward activation=relu z=nhwc beta=1", "bias statistics=group"},
+      {"pass=data", "statistics=batch"},
+      {"pass=forward activation=gelu", "scale bias float_terms preactivation"},
+      {"pass=forward activation=leaky parameter=0.5 z=nhwc beta=0.5", "bias preactivation"},
+      {"pass=forward activation=silu z=nhwc beta=1", "late"},
+      {"pass=data activation=gelu", "gradient"},
+      {"pass=data activation=leaky parameter=0.25 z=nhwc beta=1", "gradient late"},
+      {"pass=data activation=relu z=nhwc beta=1", "norm_gradient=batch saved float_terms"},
+      {"pass=data activation=clipped parameter=2", "norm_gradient=batch"},
+      {"pass=data activation=silu", "norm_gradient=group float_terms"}};
+  for (size_t shape = 0; shape < shapes.size(); ++shape)
+    for (const auto& [words, part] : parts) {
+      const bool is_large = shape + 1 == shapes.size();
+      check_fused(device, shapes[shape] + " layout=nhwc " + words, part,
+                  is_large ? std::string(kFused) + "run_128" : kFused);
+    }
+  check_fused(device, "type=half layout=nhwc n=2 c=32 k=72 size=12x12 filter=3 pad=1 pass=forward",
+              "upsample=2x2 bias statistics=group", "implicit_gemm.hopper/phases_fused_");
+}

@@ -38,6 +38,10 @@ DEVICE float activate_quickly(const Activation<float>& activation, float x) {
       return x * quick_sigmoid(x);
     case ActivationMode::kGeluTanh:
       return x * quick_sigmoid(gelu_tanh_logit(x));
+    case ActivationMode::kMish: {
+      const float n = MishGate<float>(x).n;
+      return x * __fdividef(n, n + 2);
+    }
     case ActivationMode::kGelu: {
       const NormalTail normal(x);
 #if __CUDA_ARCH__ >= 800

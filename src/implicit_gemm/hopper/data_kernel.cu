@@ -1,299 +1,15 @@
-// Forward and backward-data on wgmma, for half and bfloat16.
-//
-// A block stays on its multiprocessor and takes every gridDim-th item. Its first warpgroup produces: one ring holds
-// patches of the input, 64 channels each, and another holds the filter, one tap of 64 channels to a slot. The other
-// two warpgroups consume whole tiles in turn, with filters as wgmma's rows and pixels as its columns.
-//
-// A run of pixels gets one patch per tap, which the copy engine builds in im2col mode. Any other tile gets one patch
-// with its halo for all the taps of a plane, and each tap is a shifted descriptor over it. The columns of a band that
-// lie past the image's width then read on into the next row, and are dropped.
-#include "gpu/hopper/pipeline.cuh"
-#include "gpu/hopper/wgmma.cuh"
-#include "implicit_gemm/hopper/data_kernel.h"
-#include "implicit_gemm/hopper/finish.cuh"
-#include "implicit_gemm/hopper/load.cuh"
+// The store of data_pipeline.cuh for any output and any epilogue. A consumer applies the epilogue to its sums in their
+// registers, and stores them through a staging buffer: as they are, as pairs of phases, or as maxima.
+#include "implicit_gemm/hopper/data_pipeline.cuh"
 #include "implicit_gemm/hopper/maxima.cuh"
 #include "implicit_gemm/hopper/pair_store.cuh"
-#include "implicit_gemm/hopper/stream.cuh"
-#include "runtime/launch.h"
 
 namespace convprim::hopper {
 namespace {
 
-constexpr int kThreads = 384, kProducerRegisters = 40, kConsumerRegisters = 232;
-constexpr int kFilterWarp = 3;  // the warps before it load patches, or copy a streamed input
-
-// Calls body(item, phase) for this block's tiles, in the order that all its warps follow.
-template <class Body>
-DEVICE void for_each_tile(const Schedule& schedule, Body body) {
-#pragma unroll 1
-  for (int item = int(blockIdx.x); item < schedule.items; item += int(gridDim.x))
-#pragma unroll 1
-    for (int phase = 0; phase < schedule.phases; ++phase) body(item, phase);
-}
-
-// Calls body(d, channel) for each tap along D and each block of channels: the outer order of the reduction.
-template <class Body>
-DEVICE void for_each_plane(const DataParameters& parameters, const Work& work, Body body) {
-  if (work.taps[1].count == 0 || work.taps[2].count == 0) return;
-#pragma unroll 1
-  for (int d = 0; d < work.taps[0].count; ++d)
-#pragma unroll 1
-    for (int channel = 0; channel < parameters.group_channels; channel += kBlock) body(d, channel);
-}
-
-// ---- Producers ----
-
-DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, Ring ring) {
-  const Schedule& schedule = parameters.schedule;
-  const Walk* walks = schedule.walks;
-  int ready = 0;
-  for_each_tile(schedule, [&](int item, int phase) {
-    const Work work = schedule.work(item, phase);
-    __syncwarp();
-    if (parameters.streams.boxes > 0) {
-      wait_for_stream(parameters.streams.inputs[0], schedule.tiles.pixel(work.pixel_tile, schedule.tiles.pixels - 1),
-                      ready);
-    }
-    if (!elect_one()) return;  // always the same lane, which alone moves along the ring
-    Pixel start = schedule.tiles.pixel(work.pixel_tile, 0);
-#pragma unroll
-    for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * walks[i].stride + walks[i].lower;
-    for_each_plane(parameters, work, [&](int d, int channel) {
-      channel += work.group * parameters.group_channels;
-      const int depth = work.taps[0].first_offset + d * walks[0].dilation;
-      auto slot = [&] { return patches + ring.slot * parameters.patch_slot_bytes; };
-      if (schedule.tiles.shape != TileShape::kRun) {
-        tma_load(slot(), parameters.input_map, ring.acquire(parameters.patch_bytes),
-                 {channel, start.at[2], start.at[1], start.at[0] + depth, start.n});
-        ring.next();
-        return;
-      }
-#pragma unroll 1
-      for (int h = 0; h < work.taps[1].count; ++h)
-#pragma unroll 1
-        for (int w = 0; w < work.taps[2].count; ++w, ring.next())
-          load_im2col(slot(), parameters.input_map, parameters.im2col_rank, ring.acquire(parameters.patch_bytes),
-                      channel, start, depth, work.taps[1].first_offset + h * walks[1].dilation,
-                      work.taps[2].first_offset + w * walks[2].dilation);
-    });
-  });
-}
-
-// A filter of one tap over a channels-first input. Each warp loads one box of 64 pixels.
-DEVICE void produce_planes(const DataParameters& parameters, uint32_t patches, Ring ring, int warp) {
-  const Schedule& schedule = parameters.schedule;
-  for_each_tile(schedule, [&](int item, int phase) {
-    const Work work = schedule.work(item, phase);
-    const int first = work.group * parameters.group_channels;
-    for_each_plane(parameters, work, [&](int, int channel) {
-      ring.wait_empty();
-      load_planes(patches + ring.slot * parameters.patch_slot_bytes + warp * kBoxBytes, parameters.planes,
-                  schedule.tiles, work.pixel_tile, warp * kBlock, first + channel, first + parameters.group_channels,
-                  kBlock);
-      barrier_arrive_after_copies(ring.full(ring.slot));
-      ring.next();
-    });
-  });
-  asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
-}
-
-// The map is (C, taps, K, groups) in both passes. Backward-data reads the same boxes as an MN-major operand.
-template <int kBlocks>
-DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, Ring ring) {
-  const Schedule& schedule = parameters.schedule;
-  const Walk* walks = schedule.walks;
-  for_each_tile(schedule, [&](int item, int phase) {
-    if (parameters.resident && item != int(blockIdx.x)) return;
-    const Work work = schedule.work(item, phase);
-    const int first_tap = work.taps[0].first_tap + work.taps[1].first_tap + work.taps[2].first_tap;
-    for_each_plane(parameters, work, [&](int d, int channel) {
-#pragma unroll 1
-      for (int h = 0; h < work.taps[1].count; ++h)
-#pragma unroll 1
-        for (int w = 0; w < work.taps[2].count; ++w, ring.next()) {
-          const int tap = first_tap + d * walks[0].tap_step + h * walks[1].tap_step + w * walks[2].tap_step;
-          const uint32_t full = ring.acquire(kBlocks * kBoxBytes), slot = filters + ring.slot * kBlocks * kBoxBytes;
-          if (!parameters.backward) {
-            tma_load(slot, parameters.filter_map, full, {channel, tap, work.first_filter, work.group});
-            continue;
-          }
-#pragma unroll
-          for (int m = 0; m < kBlocks; ++m)
-            tma_load(slot + m * kBoxBytes, parameters.filter_map, full,
-                     {work.first_filter + m * kBlock, tap, channel, work.group});
-        }
-    });
-  });
-}
-
-// ---- Consumers ----
-
-// A tile's reduction: `patches` patches of `steps` steps each, whose taps lie in rows of `row_taps`.
-struct Reduction {
-  int patches, steps, row_taps;
-  int repeats;       // patches to a block of channels
-  int first_offset;  // bytes from the start of a patch to its first tap
-
-  DEVICE Reduction(const DataParameters& parameters, const Work& work) {
-    const int taps = work.taps[1].count * work.taps[2].count;
-    const bool halo = parameters.schedule.tiles.shape != TileShape::kRun;
-    repeats = halo ? min(taps, 1) : taps;
-    patches = work.taps[0].count * ceil_div(parameters.group_channels, kBlock) * repeats;
-    steps = halo ? taps : 1;
-    row_taps = work.taps[2].count;
-    first_offset =
-        halo ? work.taps[1].first_offset * parameters.patch_pitch + work.taps[2].first_offset * kRowBytes : 0;
-  }
-};
-
-struct Pipeline {
-  Ring patch_ring, filter_ring;
-  Turns turns;
-  uint32_t patches, filters;
-  int group, owner = 1;
-
-  // Whether the next tile is this consumer's; if not, moves past it. A tile with no patches takes no turn.
-  DEVICE bool owns(int patch_count, int step_count) {
-    owner ^= int(patch_count > 0);
-    if (owner != group) patch_ring.skip(patch_count), filter_ring.skip(step_count);
-    return owner == group;
-  }
-};
-
-template <int kBlocks, int kCount>
-DEVICE void clear(float (&d)[kBlocks][kCount]) {
-#pragma unroll
-  for (int i = 0; i < kBlocks * kCount; ++i) d[i % kBlocks][i / kBlocks] = 0;
-}
-
-template <class T, bool kBackward, bool kPlanes, int kBlocks, int kCount>
-DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
-                     Pipeline& pipeline, bool passes_turn = true) {
-  // In units of 16 bytes, from one slice of 16 channels to the next.
-  constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;
-  Ring &patch_ring = pipeline.patch_ring, &filter_ring = pipeline.filter_ring;
-  const Walk* walks = parameters.schedule.walks;
-  const int group_bytes = parameters.schedule.tiles.shape == TileShape::kStrip ? parameters.patch_pitch : 8 * kRowBytes;
-  int previous_patch = -1, previous_filter = -1;
-  int channels = parameters.group_channels, repeats = reduction.repeats;  // left in this plane, and of this block
-#pragma unroll 1
-  for (int patch = 0; patch < reduction.patches; ++patch, previous_patch = patch_ring.slot, patch_ring.next()) {
-    patch_ring.wait_full();
-    if constexpr (kPlanes) async_proxy_fence();
-    uint32_t row = pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset;
-    int column = 0;
-    const bool whole = channels > kBlock / 2;  // else the block's second half is zeros
-    if (--repeats == 0)
-      repeats = reduction.repeats, channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
-#pragma unroll 1
-    for (int step = 0; step < reduction.steps; ++step, previous_filter = filter_ring.slot, filter_ring.next()) {
-      filter_ring.wait_full();
-      const uint64_t a = shared_operand(pipeline.filters + filter_ring.slot * kBlocks * kBoxBytes);
-      const uint64_t b =
-          shared_operand(row + column * walks[2].dilation * kRowBytes, group_bytes, kPlanes ? kBoxBytes : 0);
-      auto multiply_slices = [&](auto slices) {
-        wgmma_fence();
-#pragma unroll
-        for (int k = 0; k < slices; ++k)
-#pragma unroll
-          for (int m = 0; m < kBlocks; ++m)
-            wgmma<T, kBackward, kPlanes>(d[m], a + (m * kBoxBytes / 16 + k * kFilterSlice), b + k * kPatchSlice,
-                                         k > 0 || previous_filter >= 0);
-        wgmma_commit();
-      };
-      if (kPlanes || whole) {
-        multiply_slices(std::integral_constant<int, 4>());
-      } else {
-        multiply_slices(std::integral_constant<int, 2>());
-      }
-      if (++column == reduction.row_taps) column = 0, row += walks[1].dilation * parameters.patch_pitch;
-      wgmma_wait<1>();  // this step stays in flight, and the one before has left its slots
-      if (previous_filter >= 0 && !parameters.resident) filter_ring.release(previous_filter);
-      if (step == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
-    }
-  }
-  if (passes_turn) pipeline.turns.pass(pipeline.group);
-  wgmma_wait<0>();
-  pin_sums(d);
-  if (!parameters.resident) filter_ring.release(previous_filter);
-  patch_ring.release(previous_patch);
-}
-
-template <class T, class Sums>
-DEVICE void multiply_as(Sums& d, const DataParameters& parameters, const Reduction& reduction, Pipeline& pipeline) {
-  constexpr int kPixels = 2 * std::extent_v<Sums, 1>;
-  if constexpr (kPixels % kBlock == 0 && kPixels / kBlock <= kFilterWarp) {
-    if (parameters.planes.vector > 0) {
-      if (parameters.backward) return multiply<T, true, true>(d, parameters, reduction, pipeline);
-      return multiply<T, false, true>(d, parameters, reduction, pipeline);
-    }
-  }
-  if (parameters.backward) return multiply<T, true, false>(d, parameters, reduction, pipeline);
-  multiply<T, false, false>(d, parameters, reduction, pipeline);
-}
-
-// For a channels-last output: short chunks go through a ring of buffers to the copy engine.
-template <int kBlocks, int kWords>
-DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters, int pixel_tile,
-                         const Staging<true>& staging, int& buffer) {
-  constexpr int kChunkBytes = kMapColumns * kRowBytes;
-  const int ring_bytes = min(parameters.staging_bytes, 4 * kChunkBytes);
-  const PixelTiles& tiles = parameters.schedule.tiles;
-
-  const bool leader = threadIdx.x % 128 == 0, strip = tiles.shape == TileShape::kStrip;
-  const Pixel origin =
-      tiles.shape == TileShape::kRun ? Pixel{0, {0, 0, pixel_tile * tiles.pixels}} : tiles.pixel(pixel_tile, 0);
-#pragma unroll
-  for (int m = 0; m < kBlocks; ++m)
-#pragma unroll
-    for (int column = 0; column < 4 * kWords; column += kMapColumns) {
-      if (m > 0 && staging.first_row + m * kBlock >= staging.end_row) return;
-      const uint32_t chunk = shared_address(staging.memory) + buffer;
-#pragma unroll
-      for (int j = 0; j < kMapColumns / 16; ++j)
-        store_fragment(chunk + fragment_offset(true, j), true, &words[m][column / 4 + 4 * j]);
-      async_proxy_fence();
-      // The wait frees the next buffer, so one barrier to a chunk is enough.
-      if (leader && ring_bytes == 2 * kChunkBytes) wait_for_stores_to_read<0>();
-      if (leader) wait_for_stores_to_read<2>();
-      sync_threads(staging.barrier);
-      if (leader) {
-        tma_store(chunk, parameters.output_map,
-                  {staging.first_row + m * kBlock, origin.at[2] + (strip ? 0 : column),
-                   origin.at[1] + (strip ? column / kStripWidth : 0), origin.at[0], origin.n});
-        commit_stores();
-      }
-      buffer = (buffer + kChunkBytes) & (ring_bytes - 1);
-    }
-}
-
-// Column i lies at locate(i) in the tensor, if it is one of the first `count` and that pixel exists.
-template <class Locate>
-DEVICE void fill_column_table(int* columns, int count, const SmallTensor& tensor, int group, Locate locate) {
-  sync_threads(1 + group);  // every warp has finished with the last table
-#pragma unroll 1
-  for (int column = int(threadIdx.x % 128); column < round_up(count, kBlock); column += 128) {
-    const Pixel pixel = locate(column);
-    columns[column] = column < count && tensor.contains(pixel) ? tensor.offset(pixel) : kNoOffset;
-  }
-  sync_threads(1 + group);
-}
-
-DEVICE void fill_column_table(int* columns, const DataParameters& parameters, const Work& work, int group) {
-  const Schedule& schedule = parameters.schedule;
-  fill_column_table(columns, schedule.tiles.pixels, parameters.output, group, [&](int column) {
-    Pixel pixel = schedule.tiles.pixel(work.pixel_tile, column);
-#pragma unroll
-    for (int i = 0; i < kSpatialRank; ++i)
-      pixel.at[i] = pixel.at[i] * schedule.walks[i].output_stride + work.residues[i];
-    return pixel;
-  });
-}
-
 template <int kBlocks, int kCount>
 DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters& parameters, int pixel_tile,
-                         const Staging<true>& staging, int* columns, int group) {
+                         const AnyStaging& staging, int* columns, int group) {
   constexpr int kRoom = round_up(kCount / 4, 8);  // whole fragments of 16 columns
   const PixelTiles& tiles = parameters.schedule.tiles;
   float maxima[kBlocks][kRoom] = {};
@@ -302,15 +18,15 @@ DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters
   round_sums(words, maxima, parameters.maxima.type);
   fill_column_table(columns, kCount / 2, parameters.pooled, group,
                     [&](int column) { return window_of(tiles, pixel_tile, column); });
-  Staging<true>{parameters.maxima, staging.memory,  staging.bytes,  columns,
-                staging.first_row, staging.end_row, staging.barrier}
+  AnyStaging{parameters.maxima, staging.memory,  staging.bytes,  columns,
+             staging.first_row, staging.end_row, staging.barrier}
       .store(words);
 }
 
 template <int kPixels, int kBlocks>
 DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_t* staging, Pipeline pipeline) {
   const Schedule& schedule = parameters.schedule;
-  for_each_tile(schedule, [&](int item, int phase) {
+  for_each_tile(schedule, [&](int item, int phase) CONVPRIM_INLINE {
     if (phase % 2 != 0) return;
     const Work work = schedule.work(item, phase);
     const Reduction first(parameters, work), second(parameters, schedule.work(item, phase + 1));
@@ -339,106 +55,44 @@ DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_
   });
 }
 
-template <int kPixels, int kBlocks>
-DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
-  const Schedule& schedule = parameters.schedule;
-  const int group = pipeline.group;
-  int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
-  uint8_t* const memory = shared + kHeadBytes + group * parameters.staging_bytes;
-  if constexpr (can_pair(kPixels, kBlocks * kBlock)) {
-    if (parameters.stores_pairs) return consume_pairs<kPixels, kBlocks>(parameters, columns, memory, pipeline);
-  }
-  int buffer = 0;
-  for_each_tile(schedule, [&](int item, int phase) {
-    const Work work = schedule.work(item, phase);
-    const Reduction reduction(parameters, work);
-    if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
-    const int group_start = work.group * parameters.group_filters;
-    const Staging<true> staging{parameters.destination,
-                                memory,
-                                parameters.staging_bytes,
-                                columns,
-                                group_start + work.first_filter,
-                                group_start + parameters.group_filters,
-                                1 + group};
-    const RowTerms<kBlocks> terms(staging);
-    const bool adds = parameters.destination.epilogue.residual != nullptr;
-    if (adds || !(parameters.stores_by_map || parameters.pools)) fill_column_table(columns, parameters, work, group);
-    if (adds) Chunks<kBlocks, kPixels>::start(staging);
-    if (parameters.resident) pipeline.filter_ring.phase = 0;
+struct AnyStore {
+  static constexpr bool serves(TileSize /*size*/) { return true; }
 
-    float d[kBlocks][kPixels / 2];
-    if (reduction.patches > 0) pipeline.turns.take(group);
-    if (reduction.patches == 0) {
-      clear(d);
-    } else if (parameters.destination.type == DataType::kHalf) {
-      multiply_as<Half>(d, parameters, reduction, pipeline);
-    } else {
-      multiply_as<Bfloat16>(d, parameters, reduction, pipeline);
+  template <int kPixels, int kBlocks>
+  static DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
+    const Schedule& schedule = parameters.schedule;
+    const int group = pipeline.group;
+    int* const columns = column_table(shared, group);
+    if constexpr (can_pair(kPixels, kBlocks * kBlock)) {
+      if (parameters.stores_pairs)
+        return consume_pairs<kPixels, kBlocks>(parameters, columns,
+                                               shared + kHeadBytes + group * parameters.staging_bytes, pipeline);
     }
+    for_each_tile(schedule, [&](int item, int phase) CONVPRIM_INLINE {
+      const Work work = schedule.work(item, phase);
+      const Reduction reduction(parameters, work);
+      if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
+      const auto staging = staging_of<AnyStaging>(parameters, shared, work, group);
+      const RowTerms<kBlocks> terms(staging);
+      const bool adds = parameters.destination.epilogue.residual != nullptr;
+      if (adds || !parameters.pools) fill_column_table(columns, parameters, work, group);
+      if (adds) Chunks<kBlocks, kPixels>::start(staging);
 
-    finish(d, staging, terms);
-    if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging, columns, group);
-    uint32_t words[kBlocks][kPixels / 4];
-    round_sums(words, d, parameters.destination.type);
-    parameters.stores_by_map ? store_by_map(words, parameters, work.pixel_tile, staging, buffer) : staging.store(words);
-  });
-  if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them
-}
-
-template <int kPixels, int kBlocks>
-__global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_constant__ DataParameters parameters) {
-  extern __shared__ __align__(kSwizzlePeriod) uint8_t shared[];
-  const Ring patch_ring{shared_address(shared), parameters.patch_slots};
-  const Ring filter_ring{patch_ring.end(), parameters.filter_slots};
-  const Turns turns{filter_ring.end()};
-  const uint32_t patches = shared_address(shared) + parameters.fixed_bytes();
-  const uint32_t filters = patches + parameters.patch_slots * parameters.patch_slot_bytes;
-  const int warp = warp_index();
-  const bool planes = parameters.planes.vector > 0;
-
-  if (warp == 0) {
-    patch_ring.init(4, planes ? kPixels / kBlock * 32 : 1), filter_ring.init(4), turns.init();
-    if (threadIdx.x < kDataStreamWarps) barrier_init(turns.end() + 8 * threadIdx.x, 1);
-    barrier_init_fence();
-  } else if (warp == 1 && elect_one()) {
-    if (!planes) prefetch_map(parameters.input_map);
-    prefetch_map(parameters.filter_map);
-    if (parameters.stores_by_map) prefetch_map(parameters.output_map);
+      float d[kBlocks][kPixels / 2];
+      sum_tile<true>(d, parameters, reduction, pipeline);
+      finish(d, staging, terms);
+      if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging, columns, group);
+      uint32_t words[kBlocks][kPixels / 4];
+      round_sums(words, d, parameters.destination.type);
+      staging.store(words);
+    });
   }
-  __syncthreads();
-  allow_next_kernel();
-  wait_for_previous_kernel();
-
-  if (warp < 4) {
-    shrink_registers<kProducerRegisters>();
-    if (warp == kFilterWarp) {
-      if (elect_one()) produce_filters<kBlocks>(parameters, filters, filter_ring);
-    } else if (planes) {
-      if (warp < kPixels / kBlock) produce_planes(parameters, patches, patch_ring, warp);
-    } else if (warp == 0) {
-      produce_patches(parameters, patches, patch_ring);
-    } else if (parameters.streams.boxes > 0) {
-      copy_streams(parameters.streams, patches - warp * kBoxBytes, turns.end() + 8 * (warp - 1));
-    }
-  } else {
-    grow_registers<kConsumerRegisters>();
-    consume<kPixels, kBlocks>(parameters, shared, {patch_ring, filter_ring, turns, patches, filters, warp / 4 - 1});
-  }
-}
-
-template <size_t... kSizes>
-auto kernel_of(int size, std::index_sequence<kSizes...> /*all*/) {
-  constexpr void (*kKernels[])(DataParameters) = {
-      convolve_data<kDataTiles[kSizes].pixels, kDataTiles[kSizes].filters / kBlock>...};
-  return kKernels[size];
-}
+};
 
 }  // namespace
 
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters) {
-  launch(context, kernel_of(size, std::make_index_sequence<std::size(kDataTiles)>()),
-         overlapping(dim3(blocks), kThreads, parameters.shared_bytes()), parameters);
+  launch_with<AnyStore>(context, size, blocks, parameters);
 }
 
 }  // namespace convprim::hopper

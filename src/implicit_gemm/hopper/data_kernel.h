@@ -1,6 +1,9 @@
 // The kernel of the forward and backward-data passes, as its plan sees it. Its "input" is x or dy, its "filters" are
 // the channels of the output, and its "channels" those of the input.
 #pragma once
+#include <vector_types.h>
+
+#include "core/norm.h"
 #include "implicit_gemm/hopper/stream.h"
 #include "implicit_gemm/hopper/transfers.h"
 #include "runtime/context.h"
@@ -79,6 +82,37 @@ struct Schedule {
   }
 };
 
+// Where each tile leaves two numbers for each of its rows: see PartialReduction, of which a tile is a part.
+struct Partials {
+  float2* pairs = nullptr;
+  float* counts = nullptr;
+  int channels = 0;
+};
+
+// What tail_kernel.cu does with the rounded sums. Its tensors have the output's strides, and may be null.
+struct Tail {
+  const uint16_t *residual, *saved, *norm_input;
+  uint16_t* preactivation;
+  float beta;
+  bool residual_is_late, differentiates;
+  Activation<float> activation;
+
+  NormParameters norm;
+  bool parameters_are_float;
+  float epsilon;
+  Divisor set_channels;
+  int image_sets;  // from one image's statistics to the next's
+};
+
+// The tail kernel is built for these tiles alone, since each adds to the time to compile.
+constexpr bool has_tail(TileSize size) { return size.pixels % kBlock == 0; }
+// The activations that the two kernels for channels-last outputs have.
+HOST_DEVICE constexpr bool is_common(ActivationMode mode) {
+  return mode <= ActivationMode::kClippedRelu || mode == ActivationMode::kSilu || mode == ActivationMode::kGelu;
+}
+// Of one consumer: two chunks, and four floats for each row of the tallest tile.
+constexpr int kTailStagingBytes = 2 * kMapColumns * kRowBytes + 3 * kBlock * 4 * int(sizeof(float));
+
 struct DataParameters {
   CUtensorMap input_map, filter_map, output_map;
   Streams streams;
@@ -96,6 +130,8 @@ struct DataParameters {
   int patch_pitch;     // bytes from one row of a strip's patch to the next
   int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
   int staging_bytes;  // of one consumer
+  Partials partials;
+  Tail tail;
 
   // What precedes the rings in shared memory.
   HOST_DEVICE int fixed_bytes() const {
@@ -108,5 +144,7 @@ struct DataParameters {
 
 // `size` is an index into kDataTiles.
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
+void launch_channels_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
+void launch_tail_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 
 }  // namespace convprim::hopper

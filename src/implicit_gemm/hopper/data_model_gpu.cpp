@@ -4,10 +4,29 @@
 namespace convprim::hopper {
 namespace {
 
+constexpr double kStatisticsCycles = 220;
+
+// Each tensor that the tail reads waits on L2 once for a chunk, and a smooth activation adds arithmetic.
+double tail_cycles(const Fusion& fusion) {
+  constexpr double kLines = 900, kSmooth = 500;
+  const Activation<double>& activation = fusion.norm ? fusion.norm->activation : fusion.activation;
+  return kLines + (activation.is_piecewise_linear() ? 0 : kSmooth);
+}
+
+// What the parts after the epilogue move beside the output.
+double fusion_bytes(const Convolution& convolution) {
+  if (!convolution.fusion) return 0;
+  const Fusion& fusion = *convolution.fusion;
+  const int tensors = int(fusion.saved.has_value()) + int(fusion.norm_input.has_value()) +
+                      int(fusion.preactivation.has_value()) + int(fusion.residual_is_late);
+  return tensors * double(convolution.output.bytes());
+}
+
 // The cycles in which a consumer stores 64 by 64 sums.
 double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
   constexpr double kByMap = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
+  if (convolution.has_tail()) return tail_cycles(*convolution.fusion);
   if (can_store_by_map(convolution, tiling.shape)) return kByMap;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
@@ -63,7 +82,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
 
   const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
   const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
-  const double store = chunk_cycles(tiling, convolution, destination) * columns / kBlock * size.filters / kBlock;
+  const double store =
+      (chunk_cycles(tiling, convolution, destination) + (convolution.measures() ? kStatisticsCycles : 0)) * columns /
+      kBlock * size.filters / kBlock;
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
   const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
@@ -73,10 +94,13 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                             : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
                             : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
                                                                                            : kWriteCost;
-  const double traffic =
-      kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) + write_cost * double(written.bytes());
+  const double traffic = kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) +
+                         write_cost * double(written.bytes()) + fusion_bytes(convolution);
   const double compute = cycles / (kCycleScale * device.cycles_per_us);
-  return kStartMicroseconds + (halo ? kHaloMicroseconds : 0) +
+  const bool combines = convolution.fusion && convolution.fusion->norm;
+  const double combine =
+      combines ? kLaunchMicroseconds + 2 * double(partial_bytes(tiling, convolution)) / device.bytes_per_us : 0;
+  return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) +
          with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
                       kDataStreamWarps);
 }

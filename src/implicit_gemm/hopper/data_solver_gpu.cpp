@@ -69,15 +69,17 @@ Convolution describe(const Request& request) {
   }
   convolution.im2col = Im2col(convolution.sweeps);
   if (request.pooling != nullptr) convolution.pools = true, convolution.pooled = request.pooling->pooled;
+  if (request.fusion != nullptr) convolution.fusion = *request.fusion;
   return convolution;
 }
 
 // Shares shared memory between the two rings. False if they do not fit.
 bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   constexpr int kShallowStaging = 2 * kMapColumns * kRowBytes;
+  const int least_staging = convolution.has_tail() ? kTailStagingBytes : kShallowStaging;
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = kDataTiles[tiling.size].filters * kRowBytes;
-  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * kShallowStaging -
+  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * least_staging -
                    (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0);
   const bool halo = tiling.shape != TileShape::kRun;
   const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
@@ -103,7 +105,7 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
     tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
   }
   const int spare = room - tiling.patch_slots * patch_bytes - tiling.filter_slots * filter_bytes;
-  tiling.staging_bytes = spare >= 2 * kShallowStaging ? 2 * kShallowStaging : kShallowStaging;
+  tiling.staging_bytes = spare >= 2 * kShallowStaging && !convolution.has_tail() ? 2 * kShallowStaging : least_staging;
   return true;
 }
 
@@ -225,9 +227,12 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
     parameters.output_map = tiled_map(tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor),
                                       output, {kBlock, width, kMapColumns / width, 1, 1});
   }
-  if (epilogue.residual != nullptr) make_room_for_residual(parameters, tiling, convolution, context.facts);
+  if (epilogue.residual != nullptr && !convolution.has_tail())
+    make_room_for_residual(parameters, tiling, convolution, context.facts);
   stage(context, tiling.filter, buffers.w, tiling.input, given, buffers.workspace);
-  launch_data_kernel(context, tiling.size, tiling.blocks, parameters);
+  if (convolution.fusion) return launch_fused(context, tiling, convolution, buffers, parameters);
+  (has_channel_lines(convolution) && is_common(epilogue.activation.mode) ? launch_channels_kernel : launch_data_kernel)(
+      context, tiling.size, tiling.blocks, parameters);
 }
 
 void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector, bool streams,
@@ -254,17 +259,23 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
     if (!is_worth_offering(size.filters, convolution->group_filters)) continue;
     if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMaxPlanePixels)) continue;
     if (!make_tiling(tiling, *convolution, request.device)) continue;
+    if (convolution->fusion && !suits_fusion(tiling, *convolution)) continue;
+    WorkspaceLayout all = workspace;
+    if (convolution->fusion && convolution->fusion->norm)
+      tiling.partials_at = all.add(partial_bytes(tiling, *convolution));
     const double microseconds = estimate(tiling, *convolution, request.device);
     // A spread plan is built on the best of these, and may win where that does not.
     if (microseconds > request.microseconds_to_beat && !convolution->strided) continue;
-    plans.push_back({text(convolution->pools ? "pooled_" : "", kind, "_", size.pixels, "x", size.filters,
-                          streams ? "_streamed" : ""),
-                     microseconds, workspace.bytes(), workspace.bytes(),
+    plans.push_back({text(convolution->pools    ? "pooled_"
+                          : convolution->fusion ? "fused_"
+                                                : "",
+                          kind, "_", size.pixels, "x", size.filters, streams ? "_streamed" : ""),
+                     microseconds, all.bytes(), all.bytes(),
                      [tiling, convolution](const Buffers& buffers, Context& context) {
                        run(tiling, *convolution, buffers, context);
                      }});
     // The residual of the largest tiles leaves few patches in flight.
-    if (is_short(*convolution) && size.pixels * size.filters > kLargeTile)
+    if (is_short(*convolution) && !convolution->has_tail() && size.pixels * size.filters > kLargeTile)
       plans.back().epilogue_microseconds = kLargeTileShare * microseconds;
   }
 }
@@ -283,6 +294,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
 
   const size_t first = plans.size();
   const auto convolution = std::make_shared<const Convolution>(describe(request));
+  if (const Refusal refusal = convolution->fusion ? check_fusion(*convolution) : nullptr) return refusal;
   const Sweep* sweeps = convolution->sweeps;
   const bool pointwise = convolution->taps == 1 && std::all_of(sweeps, sweeps + kSpatialRank, [](const Sweep& sweep) {
                            return sweep.stride == 1 && sweep.lower == 0 && sweep.input == sweep.output;

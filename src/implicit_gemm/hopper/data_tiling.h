@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 
+#include "core/fusion.h"
 #include "implicit_gemm/hopper/data_kernel.h"
 #include "implicit_gemm/hopper/operand.h"
 
@@ -23,6 +24,10 @@ struct Convolution {
   Im2col im2col;
   bool pools = false;
   Tensor pooled;  // the maxima of the output's 2x2 windows, if so
+  std::optional<Fusion> fusion;
+
+  bool measures() const { return fusion && fusion->parts() == kStatistics; }
+  bool has_tail() const { return fusion && !measures(); }
 };
 
 // What distinguishes one plan of a convolution from another.
@@ -37,12 +42,12 @@ struct Tiling {
   int patch_bytes, patch_slots, filter_slots, staging_bytes;
   bool resident, trims;
   Operand input, filter;
-  size_t workspace;
+  size_t partials_at;  // in the workspace
 };
 
 // The copy engine writes whole 16-byte units, even past the last channel.
 inline bool can_store_by_map(const Convolution& convolution, TileShape shape) {
-  return !convolution.strided && !convolution.pools && shape != TileShape::kBand &&
+  return !convolution.strided && !convolution.pools && !convolution.has_tail() && shape != TileShape::kBand &&
          suits_copy_engine(convolution.output, convolution.output_alignment) &&
          convolution.group_filters % kChannelAlignment == 0 &&
          (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
@@ -55,7 +60,8 @@ inline bool can_store_pairs(const Tiling& tiling, const Convolution& convolution
   const int64_t bits = convolution.output_alignment / 2 | dx.dims[kW] | dx.strides[kN] | dx.strides[kC] |
                        dx.strides[kD] | dx.strides[kH];
   return walk.output_stride == 2 && walk.phases.value == 2 && dx.strides[kW] == 1 && bits % 2 == 0 &&
-         tiling.plane_vector == 0 && can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
+         !convolution.fusion && tiling.plane_vector == 0 &&
+         can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
 }
 
 // Of the output, or of its maxima, whose columns are not in the order of their pixels.
@@ -72,6 +78,26 @@ inline Destination destination_of(const Convolution& convolution, TileShape shap
   }
   return destination;
 }
+
+inline bool has_channel_lines(const Convolution& convolution) {
+  const Destination destination = destination_of(convolution, TileShape::kRun, false);
+  return !convolution.pools && destination.along_rows && destination.vector == kChannelAlignment;
+}
+
+// A norm's partial results: two floats for each part and channel, and then each part's count.
+inline int64_t part_count(const Tiling& tiling, const Convolution& convolution) {
+  return tiling.tiles.count * convolution.phases;
+}
+inline size_t partial_bytes(const Tiling& tiling, const Convolution& convolution) {
+  return size_t(part_count(tiling, convolution) * (2 * convolution.output.dims[kC] + 1)) * sizeof(float);
+}
+
+// data_fusion_gpu.cpp has these three, for a convolution with a fusion.
+Refusal check_fusion(const Convolution& convolution);
+bool suits_fusion(const Tiling& tiling, const Convolution& convolution);
+// Launches the kernel that takes the parts, and then what combines its partial results.
+void launch_fused(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,
+                  DataParameters& parameters);
 
 // In microseconds.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device);

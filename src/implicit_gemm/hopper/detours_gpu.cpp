@@ -88,7 +88,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (const Refusal refusal = check_request(request)) return refusal;
   const size_t first = plans.size();
   const Refusal refusal = plan_product(request, plans);
-  if (request.pooling != nullptr) return refusal;
+  if (request.pooling != nullptr || request.fusion != nullptr) return refusal;
   if (refusal == nullptr && can_spread(request.problem, request.alignment.x)) {
     if (auto spread = plan_spread(request, fastest(plans, first))) plans.push_back(std::move(*spread));
   } else if (auto turned = plan_turned(request)) {
@@ -98,7 +98,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return refusal;
 }
 
-const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, kPooling});
+const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan,
+                            kPooling | kStatistics | kPreactivation | kGradient | kLateResidual});
 
 }  // namespace
 }  // namespace convprim::hopper

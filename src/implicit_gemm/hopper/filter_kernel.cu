@@ -214,7 +214,8 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
     if (parameters.destination.type == DataType::kFloat) {
       store_partial_sums(d[0], parameters.destination, columns, first_row, end_row);
     } else {
-      const Staging<false> staging{parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
+      const Staging<Lines::kOfFilter> staging{
+          parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
       if (parameters.destination.epilogue.residual != nullptr) Chunks<1, C::kUnits * kBlock>::start(staging);
       finish(d, staging);
       uint32_t words[1][C::kUnits * kBlock / 4];

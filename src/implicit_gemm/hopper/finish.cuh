@@ -8,8 +8,8 @@
 namespace convprim::hopper {
 
 // The staging memory, once the copy engine has read the last tile from it.
-template <bool kFuses>
-DEVICE void claim_memory(const Staging<kFuses>& staging) {
+template <Lines kLines>
+DEVICE void claim_memory(const Staging<kLines>& staging) {
   if (threadIdx.x % 128 == 0) wait_for_stores_to_read();
   sync_threads(staging.barrier);
 }
@@ -19,8 +19,8 @@ template <int kBlocks, int kColumns>
 struct Chunks {
   static constexpr int kAcross = ceil_div(kColumns, kBlock), kCount = kBlocks * kAcross;
 
-  template <bool kFuses>
-  static DEVICE void load(const Staging<kFuses>& staging, int first) {
+  template <Lines kLines>
+  static DEVICE void load(const Staging<kLines>& staging, int first) {
     staging.with_lines([&](auto transposed, auto vector) {
 #pragma unroll 1
       for (int chunk = first, offset = 0; chunk < kCount && offset < staging.bytes; ++chunk, offset += kBoxBytes)
@@ -31,8 +31,8 @@ struct Chunks {
   }
 
   // Starts on the first batch, and brings the others into L2. This comes before finish(), and may come long before.
-  template <bool kFuses>
-  static DEVICE void start(const Staging<kFuses>& staging) {
+  template <Lines kLines>
+  static DEVICE void start(const Staging<kLines>& staging) {
     claim_memory(staging);
     load(staging, 0);
 #pragma unroll 1
@@ -60,7 +60,8 @@ template <int kBlocks>
 class RowTerms {
  public:
   RowTerms() = default;
-  DEVICE explicit RowTerms(const Staging<true>& staging) {
+  template <Lines kLines>
+  DEVICE explicit RowTerms(const Staging<kLines>& staging) {
     const Epilogue<float>& epilogue = staging.destination.epilogue;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -86,13 +87,13 @@ class RowTerms {
   uint32_t biases_[kWords] = {};
 };
 
-template <bool kFuses, int kBlocks, int kCount>
-DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging,
+template <Lines kLines, int kBlocks, int kCount>
+DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kLines>& staging,
                            const RowTerms<kBlocks>& terms) {
 #pragma unroll
   for (int half = 0; half < 2 * kBlocks; ++half) {
-    const float scale = staging.destination.epilogue.alpha * (kFuses ? terms.scale(half) : 1);
-    const float bias = kFuses ? terms.bias(half, staging.destination) : 0;
+    const float scale = staging.destination.epilogue.alpha * (Staging<kLines>::kFuses ? terms.scale(half) : 1);
+    const float bias = Staging<kLines>::kFuses ? terms.bias(half, staging.destination) : 0;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       float& sum = d[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
@@ -101,8 +102,8 @@ DEVICE void scale_and_bias(float (&d)[kBlocks][kCount], const Staging<kFuses>& s
   }
 }
 
-template <bool kFuses, int kBlocks, int kCount>
-DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging) {
+template <Lines kLines, int kBlocks, int kCount>
+DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kLines>& staging) {
   using All = Chunks<kBlocks, 2 * kCount>;
   const Destination& destination = staging.destination;
   const int room = staging.bytes / kBoxBytes;
@@ -134,7 +135,15 @@ DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kFuses>& sta
   }
 }
 
-// The functions are too long to unroll, and registers have no run-time index. So 16 sums at a time visit this
+// For the two smooth activations that follow most layers which have one, and whose quick forms are short.
+template <ActivationMode kMode, int kBlocks, int kCount>
+DEVICE void activate_unrolled(float (&d)[kBlocks][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i)
+    d[i / kCount][i % kCount] = activate_quickly({kMode}, d[i / kCount][i % kCount]);
+}
+
+// The other functions are too long to unroll, and registers have no run-time index. So 16 sums at a time visit this
 // thread's part of the staging memory.
 template <int kBlocks, int kCount>
 DEVICE void activate_smoothly(float (&d)[kBlocks][kCount], const Activation<float>& activation, uint8_t* memory) {
@@ -170,21 +179,21 @@ DEVICE void activate_smoothly(float (&d)[kBlocks][kCount], const Activation<floa
   }
 }
 
-template <bool kFuses, int kBlocks, int kCount>
-DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kFuses>& staging, const RowTerms<kBlocks>& terms = {}) {
+template <Lines kLines, int kBlocks, int kCount>
+DEVICE void finish(float (&d)[kBlocks][kCount], const Staging<kLines>& staging, const RowTerms<kBlocks>& terms = {}) {
   const Epilogue<float>& epilogue = staging.destination.epilogue;
   if (epilogue.only_scales() && epilogue.alpha == 1) return;
   scale_and_bias(d, staging, terms);
   if (epilogue.residual != nullptr) add_residual(d, staging);
-  if constexpr (kFuses) {
-    if (!epilogue.activation.is_piecewise_linear()) {
-      claim_memory(staging);
-      activate_smoothly(d, epilogue.activation, staging.memory);
-      sync_threads(staging.barrier);
-    } else {
-      activate_linearly(epilogue.activation, d);
-    }
+  if constexpr (kLines == Lines::kOfChannels) {
+    if (epilogue.activation.mode == ActivationMode::kGelu) return activate_unrolled<ActivationMode::kGelu>(d);
+    if (epilogue.activation.mode == ActivationMode::kSilu) return activate_unrolled<ActivationMode::kSilu>(d);
+  } else if (kLines == Lines::kAny && !epilogue.activation.is_piecewise_linear()) {
+    sync_threads(staging.barrier);
+    activate_smoothly(d, epilogue.activation, staging.memory);
+    return sync_threads(staging.barrier);
   }
+  if constexpr (Staging<kLines>::kFuses) activate_linearly(epilogue.activation, d);
 }
 
 }  // namespace convprim::hopper

@@ -52,9 +52,17 @@ DEVICE void store_fragment(uint32_t address, bool transposed, const uint32_t* wo
 
 enum class Move { kStore, kLoadResidual, kPrefetchResidual };
 
-// kFuses is false where there is never a bias or an activation, and lines never run along the rows.
-template <bool kFuses>
+// What a kernel knows of its output when it is compiled.
+enum class Lines {
+  kOfFilter,    // they run along the columns, and there is no scale, bias or activation
+  kOfChannels,  // they run along the rows in whole vectors, and the activation is a common one
+  kAny,
+};
+
+template <Lines kLines>
 struct Staging {
+  static constexpr bool kFuses = kLines != Lines::kOfFilter;
+
   const Destination& destination;
   uint8_t* memory;
   int bytes;               // room for whole chunks
@@ -62,7 +70,7 @@ struct Staging {
   int first_row, end_row;  // rows exist below the end
   int barrier;
 
-  DEVICE bool transposes() const { return kFuses && destination.along_rows; }
+  DEVICE bool transposes() const { return kLines == Lines::kOfChannels || (kFuses && destination.along_rows); }
 
   // Between the use of a chunk as fragments and as lines.
   DEVICE void meet(bool transposed) const {
@@ -73,7 +81,7 @@ struct Staging {
   // Calls body(transposed, vector) with constants.
   template <class Body>
   DEVICE void with_lines(Body body) const {
-    const int vector = destination.vector;
+    const int vector = kLines == Lines::kOfChannels ? 8 : destination.vector;
     if (transposes()) {
       if (vector == 8) return body(std::true_type(), std::integral_constant<int, 8>());
       return body(std::true_type(), std::integral_constant<int, 1>());
@@ -112,7 +120,7 @@ struct Staging {
     constexpr int kLineLanes = kVector == 1 ? 32 : kBlock / kVector, kPassLines = 32 / kLineLanes;
     // Single elements go in halves of lines. Loads have few registers, and take half of the lines too.
     constexpr int kBatches = kVector > 1 ? 1 : kStores ? 2 : 4;
-    constexpr int kLines = (kBatches == 4 ? 8 : 16) / kPassLines;
+    constexpr int kOwnLines = (kBatches == 4 ? 8 : 16) / kPassLines;
     const int lane = int(threadIdx.x % 32);
     const uint32_t stride = destination.row_stride;  // offsets wrap round only where nothing exists
     auto* const tensor =
@@ -120,27 +128,27 @@ struct Staging {
 #pragma unroll 1
     for (int batch = 0; batch < kBatches; ++batch) {
       const int position = lane % kLineLanes * kVector + batch % 2 * 32;
-      const int first = int(threadIdx.x / 32 % 4) * 16 + lane / kLineLanes + batch / 2 * kLines;
+      const int first = int(threadIdx.x / 32 % 4) * 16 + lane / kLineLanes + batch / 2 * kOwnLines;
       const int own_column = kTransposed ? 0 : columns[column + position];
       const int own_row = first_row + row + (kTransposed ? position : first);
       const int rows = own_column == kNoOffset ? 0 : end_row - own_row;
       const uint32_t base = own_column + own_row * stride;
       uint8_t* const lines = memory + offset + first * kRowBytes;
       const int swizzled = 2 * position ^ first % kPassLines * 16;
-      Word words[kLines];
+      Word words[kOwnLines];
       // All reads come before all writes, so that their latencies overlap.
 #pragma unroll
-      for (int step = 0; step < 2 * kLines; ++step) {
-        const int i = step % kLines, line = i * kPassLines;
+      for (int step = 0; step < 2 * kOwnLines; ++step) {
+        const int i = step % kOwnLines, line = i * kPassLines;
         const int start = kTransposed ? columns[column + first + line] : 0;
         const bool exists = start != kNoOffset && (kTransposed ? 0 : line) < rows;
         auto* const far = reinterpret_cast<Word*>(tensor + int(base + (kTransposed ? start : line * stride)));
         auto* const near = reinterpret_cast<Word*>(lines + line * kRowBytes + (swizzled ^ line % 8 * 16));
         if constexpr (kMove == Move::kPrefetchResidual) {
-          if (step < kLines && exists) prefetch_to_l2(far);
+          if (step < kOwnLines && exists) prefetch_to_l2(far);
         } else if constexpr (!kStores && kVector > 1) {
-          if (step < kLines) copy_async<sizeof(Word)>(shared_address(near), far, exists);
-        } else if (step < kLines) {
+          if (step < kOwnLines) copy_async<sizeof(Word)>(shared_address(near), far, exists);
+        } else if (step < kOwnLines) {
           words[i] = kStores ? *near : exists ? *far : Word{};
         } else if (!kStores || exists) {
           *(kStores ? far : near) = words[i];
@@ -149,5 +157,8 @@ struct Staging {
     }
   }
 };
+
+using ChannelStaging = Staging<Lines::kOfChannels>;
+using AnyStaging = Staging<Lines::kAny>;
 
 }  // namespace convprim::hopper

@@ -39,29 +39,36 @@ DEVICE void prefetch_residual(const float* residual, const StoreLayout& layout, 
   }
 }
 
-// A lane loads the scale and the bias of one channel in every 32, and the others take them from there.
+// sum = combine(sum, its channel's term). A lane loads one term of every 32, and the others take it from there.
+template <class C, class Combine>
+DEVICE void apply_by_channel(typename C::Sums& sums, const void* terms, int64_t stride, int first_channel, int columns,
+                             Combine combine) {
+  const int lane = int(settled(threadIdx.x % 32));
+  float own[C::kColumns / 32];
+#pragma unroll
+  for (int i = 0; i < C::kColumns / 32; ++i)
+    own[i] = static_cast<const float*>(terms)[(first_channel + min(32 * i + lane, columns - 1)) * stride];
+#pragma unroll
+  for (int pair = 0; pair < C::kCount / 2; ++pair) {
+    const int i = pair / 2 * 4 + pair % 2, column = pair / 2 * 8 + pair % 2;
+    const float term = __shfl_sync(~0U, own[column / 32], column % 32 + lane % 4 * 2);
+#pragma unroll
+    for (auto& block : sums) {
+      block[i] = combine(block[i], term);
+      block[i + 2] = combine(block[i + 2], term);
+    }
+  }
+}
+
+// The scale has a pass of its own, since the widest tiles have no registers for both terms.
 template <class C>
 DEVICE void scale_and_bias(typename C::Sums& sums, const Epilogue<float>& epilogue, int first_channel, int columns) {
-  if (epilogue.depends_on_channel()) {
-    const int lane = int(settled(threadIdx.x % 32));
-    float scales[C::kColumns / 32], biases[C::kColumns / 32];
-#pragma unroll
-    for (int i = 0; i < C::kColumns / 32; ++i) {
-      const int channel = first_channel + min(32 * i + lane, columns - 1);
-      scales[i] = epilogue.scale_of<float>(channel);
-      biases[i] = epilogue.bias_of<float>(channel);
-    }
-#pragma unroll
-    for (int pair = 0; pair < C::kCount / 2; ++pair) {
-      const int i = pair / 2 * 4 + pair % 2, column = pair / 2 * 8 + pair % 2;
-      const float scale = __shfl_sync(~0U, scales[column / 32], column % 32 + lane % 4 * 2);
-      const float bias = __shfl_sync(~0U, biases[column / 32], column % 32 + lane % 4 * 2);
-#pragma unroll
-      for (auto& block : sums) {
-        block[i] = scale * block[i] + bias;
-        block[i + 2] = scale * block[i + 2] + bias;
-      }
-    }
+  if (epilogue.scale != nullptr)
+    apply_by_channel<C>(sums, epilogue.scale, 1, first_channel, columns,
+                        [](float sum, float scale) { return sum * scale; });
+  if (epilogue.bias != nullptr) {
+    apply_by_channel<C>(sums, epilogue.bias, epilogue.bias_stride, first_channel, columns,
+                        [&](float sum, float bias) { return epilogue.alpha * sum + bias; });
   } else if (epilogue.alpha != 1) {
 #pragma unroll
     for (int i = 0; i < C::kBlocks * C::kCount; ++i) sums[i / C::kCount][i % C::kCount] *= epilogue.alpha;
