@@ -22,18 +22,9 @@ Index spatial_index(const Sizes& sizes, int64_t otherwise) {
 std::vector<Candidate> candidates(const ConvolutionProblem& problem, Device& device, const Options& options) {
   const auto results = query(convprimListConvolutionKernels, device.handle(), problem.layer, problem.configuration,
                              problem.pass, options.workspace);
-  const bool filtered = !options.backends.empty() || !options.kernels.empty();
-  if (!filtered && results[0].status != CONVPRIM_STATUS_SUCCESS) throw std::runtime_error(results[0].reason);
-  std::vector<Candidate> list;
-  for (const convprimAlgorithmResult_t& result : results) {
-    if (result.status != CONVPRIM_STATUS_SUCCESS) continue;
-    if (!options.backends.empty() && !matches(options.backends, kAlgorithmNames.at(result.algorithm))) continue;
-    if (!options.kernels.empty() && !matches(options.kernels, result.kernel, "*")) continue;
-    if (options.slowest > 0 && result.microseconds > options.slowest) break;
-    if (!list.empty() && (!options.all_kernels || result.microseconds > options.hopeless * list[0].estimate)) break;
-    list.push_back(convolution_candidate(device.handle(), problem, result, filtered || !list.empty()));
-  }
-  return list;
+  return choose_candidates(results, options, [&](const convprimAlgorithmResult_t& result, bool forced) {
+    return convolution_candidate(device.handle(), problem, result, forced);
+  });
 }
 
 Samples expected(const ConvolutionProblem& problem, Device& device, const Buffers& buffers) {
@@ -46,6 +37,22 @@ Samples expected(const ConvolutionProblem& problem, Device& device, const Buffer
 }
 
 }  // namespace
+
+std::vector<Candidate> choose_candidates(const std::vector<convprimAlgorithmResult_t>& results, const Options& options,
+                                         const MakeCandidate& make) {
+  const bool filtered = !options.backends.empty() || !options.kernels.empty();
+  if (!filtered && results[0].status != CONVPRIM_STATUS_SUCCESS) throw std::runtime_error(results[0].reason);
+  std::vector<Candidate> list;
+  for (const convprimAlgorithmResult_t& result : results) {
+    if (result.status != CONVPRIM_STATUS_SUCCESS) continue;
+    if (!options.backends.empty() && !matches(options.backends, kAlgorithmNames.at(result.algorithm))) continue;
+    if (!options.kernels.empty() && !matches(options.kernels, result.kernel, "*")) continue;
+    if (options.slowest > 0 && result.microseconds > options.slowest) break;
+    if (!list.empty() && (!options.all_kernels || result.microseconds > options.hopeless * list[0].estimate)) break;
+    list.push_back(make(result, filtered || !list.empty()));
+  }
+  return list;
+}
 
 Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProblem& problem,
                                 const convprimAlgorithmResult_t& result, bool forced) {

@@ -67,6 +67,10 @@ std::vector<Index> sample_indices(const Operand& tensor, int64_t terms_each);
 
 // A call's two inputs are in the C API's order: x and w, w and dy, or x and dy.
 Row convolution_row(const ConvolutionProblem& problem);
+// The kernels of a list that the options ask for. make(result, forced) gives the call, held to that kernel if `forced`.
+using MakeCandidate = std::function<Candidate(const convprimAlgorithmResult_t&, bool)>;
+std::vector<Candidate> choose_candidates(const std::vector<convprimAlgorithmResult_t>& results, const Options& options,
+                                         const MakeCandidate& make);
 // A call with AUTO and the result's workspace, which is held to the result's kernel if `forced`.
 Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProblem& problem,
                                 const convprimAlgorithmResult_t& result, bool forced);
@@ -74,6 +78,8 @@ Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProble
 Row prepared_row(const Row& plain);
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
+// The layer with each of the other parts of the fused call that suits it.
+void add_part_rows(std::vector<Row>& rows, const Layer& layer, const Configuration& configuration);
 void add_memory_rows(std::vector<Row>& rows, int64_t batch);  // 0 for each shape's own
 void add_norm_rows(std::vector<Row>& rows, int64_t batch);
 // As Device::gather, for any number of elements.

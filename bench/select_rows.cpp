@@ -24,10 +24,12 @@ void add_convolution_rows(std::vector<Row>& rows, std::vector<Layer> layers, boo
         for (const auto pass : {CONVPRIM_PASS_FORWARD, CONVPRIM_PASS_BACKWARD_DATA, CONVPRIM_PASS_BACKWARD_FILTER})
           rows.push_back(convolution_row({layer, configuration, pass}));
       }
+      const size_t parts = rows.size();
+      if (layer.family != "fused") add_part_rows(rows, layer, configuration);
       for (size_t i = first; i < rows.size(); ++i) {
         rows[i].usual_layer = usual;
         rows[i].usual_configuration = is_scored(layer.family, configuration.name());
-        rows[i].usual_pass = i == first || (layer.family != "batch1" && layer.family != "large_filter");
+        rows[i].usual_pass = i == first || (i < parts && layer.family != "batch1" && layer.family != "large_filter");
       }
     }
   }
