@@ -16,8 +16,10 @@ namespace {
 constexpr int64_t kRung = 4;           // each rung of a ladder joins this many cells of the one below
 constexpr int64_t kTopTaps = 8;        // so few are joined directly
 constexpr int64_t kStripCells = 2048;  // a ladder's three strips should stay in the first cache
-constexpr int64_t kLineCells = 16;     // but a strip is at least a cache line wide
-constexpr int64_t kShortSum = 32;      // more terms than this would drift in a float
+// But a strip is at least a cache line wide. Far memory is read much faster in longer runs, if the second cache has
+// room.
+constexpr int64_t kLineCells = 16, kRunCells = 256, kFarStripCells = 1 << 15;
+constexpr int64_t kShortSum = 32;  // more terms than this would drift in a float
 
 struct Repeat {
   int64_t count = 1, from = 0, to = 0;  // a number of times, and the two strides
@@ -251,20 +253,26 @@ class Runner {
 }  // namespace
 
 int64_t sharing_cells(const AxisPass& pass) {
-  // Costs are in loads of a vector. A store counts for two, and the start of a fold for many.
-  constexpr double kLanes = 8, kStore = 2, kFold = 60;
+  // Costs are in loads of a vector from the first cache. A store counts for two, and the start of a fold for many.
+  constexpr double kLanes = 8, kStore = 2, kFold = 60, kFarLoad = 3;
   const Axis& axis = pass.axis;
   const Strip strip(pass);
   const auto inner = double(pass.inner), taps = double(std::min(axis.taps, axis.input));
-  const double row = axis.stride == 1 ? inner / kLanes : std::floor(inner / kLanes) + std::fmod(inner, kLanes);
-  const double alone = double(axis.output) * row * (pass.transposed ? taps * (2 + kStore) : taps + kStore);
+  const double row = std::floor(inner / kLanes) + std::fmod(inner, kLanes);  // loads for a row that stands alone
+  const double borders =
+      std::min(double(axis.output), 2 * double(std::max<int64_t>(axis.pad, 0)) / double(axis.stride));
+  const double rows =
+      axis.stride == 1 ? double(axis.output) * inner / kLanes + borders * row : double(axis.output) * row;
+  const double load = taps > kTopTaps && taps * inner > 2 * kStripCells ? kFarLoad : 1;
+  const double alone = rows * (pass.transposed ? taps * (2 + kStore) : taps * load + kStore);
   const double rungs = std::max(0.0, std::ceil(std::log2(double(axis.taps) / kTopTaps) / 2));
   const double each = 2 * (1 + kStore) + rungs * 2 * (kRung + kStore) + double(std::min(axis.taps, kTopTaps)) + kStore;
   const double shared = double(strip.length) * inner / kLanes * each + (3 + 2 * rungs) * kFold;
   const bool would_drift = pass.transposed && std::min(axis.output, ceil_div(axis.reach(), axis.stride)) > kShortSum &&
                            axis.taps > kShortSum;
   if (alone <= shared && !would_drift) return 0;
-  return 3 * strip.length * std::min(pass.inner, std::max(kLineCells, kStripCells / strip.length));
+  const int64_t least_width = std::clamp(kFarStripCells / strip.length, kLineCells, kRunCells);
+  return 3 * strip.length * std::min(pass.inner, std::max(least_width, kStripCells / strip.length));
 }
 
 template <class Real>

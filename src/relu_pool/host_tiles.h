@@ -59,9 +59,8 @@ struct Box {
     return {reinterpret_cast<char*>(buffer), kDataType<Real>, strides()};
   }
   View view_of(const Tensor& tensor, const void* data) const {
-    View view{static_cast<char*>(const_cast<void*>(data)), tensor.type};  // NOLINT(*-pro-type-const-cast)
-    std::copy_n(tensor.strides, kRank, view.strides.begin());
-    return view.from(corner);
+    const int64_t* steps = tensor.strides;
+    return cpu::view_of(data, tensor.type, {steps[kN], steps[kC], steps[kD], steps[kH], steps[kW]}).from(corner);
   }
 };
 
@@ -84,11 +83,13 @@ class Tiling {
  public:
   // Unless `reduces`, no work runs across a vector's lanes, and the tensor's own layout is best.
   Tiling(const Pooling& pooling, const Tensor& x, bool backward, bool reduces) : x_(x), backward_(backward) {
-    constexpr int64_t kTileCells = 1 << 15;  // a few buffers of this size stay in the second cache
-    constexpr int64_t kMostCells = 1 << 23;  // fewer channels than a vector, rather than larger buffers
-    constexpr int64_t kLanes = 16;           // a cache line of channels
-    constexpr int64_t kLongRow = 128;        // worth vectors of its own
-    constexpr int64_t kBandOverOverlap = 4;  // bounds the work that neighbouring bands both do
+    // A few buffers of this size stay in the second cache. Without passes there is just one, and often none.
+    const int64_t tile_cells = reduces ? 1 << 15 : 1 << 18;
+    constexpr int64_t kMostCells = 1 << 23;         // fewer channels than a vector, rather than larger buffers
+    constexpr int64_t kLanes = 16;                  // a cache line of channels
+    constexpr int64_t kLongRow = 128;               // worth vectors of its own
+    constexpr int64_t kSmallPlanesCells = 1 << 13;  // worth the start of a tile
+    constexpr int64_t kBandOverOverlap = 4;         // bounds the work that neighbouring bands both do
     std::copy_n(pooling.axes, kSpatialRank, axes_);
     while (band_dim_ < kW && band_axis().input == 1 && band_axis().output == 1) ++band_dim_;
     const Axis& band = band_axis();
@@ -103,14 +104,14 @@ class Tiling {
         channels > 1 && least_cells <= kMostCells / std::min(channels, kLanes) &&
         (x.nearest_layout() == Layout::kChannelsLast || (reduces && channels >= kLanes / 2 && !rows_fill_vectors));
     if (!interleaved_) {
-      channels_ = std::max<int64_t>(kTileCells / 4 / slice / std::max(band.input, band.output), 1);
+      channels_ = std::max<int64_t>(kSmallPlanesCells / slice / std::max(band.input, band.output), 1);
     } else if (x.nearest_layout() == Layout::kChannelsLast) {
-      channels_ = std::max(kTileCells / least_cells / kLanes * kLanes, kLanes);
+      channels_ = std::max(tile_cells / least_cells / kLanes * kLanes, kLanes);
     } else {
       channels_ = kLanes;
     }
     channels_ = std::min(channels_, channels);
-    const int64_t inputs = std::max(least_inputs, kTileCells / channels_ / slice);
+    const int64_t inputs = std::max(least_inputs, tile_cells / channels_ / slice);
     const int64_t outputs = std::max<int64_t>(inputs / band.stride, 1);
     bands_ = ceil_div(backward ? band.input : band.output, backward ? outputs * band.stride : outputs);
     band_size_ = std::min(backward ? band.input : band.output, backward ? outputs * band.stride : outputs);

@@ -63,11 +63,12 @@ class Passes {
   }
 
  private:
-  // Maxima go from the innermost axis outward, which keeps the taps in order. Sums meet the innermost axis where the
-  // cells are fewest, since its pass fills vectors worst. That pass is never left out, so there is always one.
+  // Maxima go from the innermost axis outward, which keeps the taps in order. Sums of planes meet the innermost axis
+  // where the cells are fewest, since its pass fills vectors worst. That pass is never left out, so there is always
+  // one.
   template <class Visit>
   void for_each_pass(const Box& inputs, const Box& outputs, const Visit& visit) const {
-    const bool is_max = pooling_.mode == PoolingMode::kMax, outward = is_max || transposed_;
+    const bool is_max = pooling_.mode == PoolingMode::kMax, outward = is_max || transposed_ || inputs.interleaved;
     int dims[kSpatialRank], count = 0;
     for (int dim = kW; dim >= kD; --dim)
       if (dim == kW || !pooling_.axes[dim - kD].is_pointwise()) dims[count++] = dim;
@@ -118,12 +119,16 @@ void divide(const Pooling& pooling, const Box& box, const Real* from, Real* to) 
       const int64_t d = box.corner[kD] + row / box.sizes[kH], h = box.corner[kH] + row % box.sizes[kH];
       for (int64_t w = begin, count = 0; w < end; w += count) {
         count = w == whole.begin ? std::max<int64_t>(whole.size(), 1) : 1;
-        const auto divisor = Real(Window(pooling, d, h, w).divisor());
+        const int64_t size = Window(pooling, d, h, w).divisor();
+        const Real divisor = Real(size), reciprocal = 1 / divisor;
         for (int64_t plane = 0; plane < planes; ++plane) {
           const int64_t first = plane * strides[kC] + row * strides[kH] + (w - begin) * strides[kW];
           const int64_t last = first + count * strides[kW];
-#pragma omp simd
-          for (int64_t i = first; i < last; ++i) to[i] = from[i] / divisor;
+          if ((size & (size - 1)) == 0) {  // the reciprocal is exact, and a product is quicker
+            for (int64_t i = first; i < last; ++i) to[i] = from[i] * reciprocal;
+          } else {
+            for (int64_t i = first; i < last; ++i) to[i] = from[i] / divisor;
+          }
         }
       }
     }
@@ -196,32 +201,52 @@ class TapDistances {
   std::vector<uint64_t> listed_;
 };
 
-// Adds each window's gradient to its winner, if that is the tile's own. Neighbouring windows often share their winner,
-// so the channels take turns, and no addition waits for the one before.
+// Windows that are neighbours in memory: the channels of one pixel, or a row of one channel.
+struct WindowRun {
+  int64_t count, winner_stride;
+  uint64_t corner_step, channel_step;  // from one window to the next, in pixels and in cells
+  uint64_t pixel_stride, pixels;       // of the sums
+};
+
+// Adds each window's gradient to its winner, if that is among the sums.
+template <class Real, class Sum>
+[[gnu::noinline]] void add_run(const WindowRun& given, const TapDistances& distances, uint64_t corner,
+                               const Real* gradients, const int32_t* winners, Sum* sums) {
+  const WindowRun run = given;
+  const uint64_t* table = distances.listed().data();
+  const uint64_t listed = distances.listed().size();
+  auto add = [&](int64_t i, uint64_t distance) {
+    const uint64_t pixel = corner + i * run.corner_step + distance;
+    if (pixel < run.pixels) sums[pixel * run.pixel_stride + i * run.channel_step] += gradients[i];
+  };
+  for (int64_t i = 0; i < run.count; ++i) {
+    // This inner loop has few enough values for the registers.
+    for (; i < run.count && uint32_t(winners[i * run.winner_stride]) < listed; ++i)
+      add(i, table[winners[i * run.winner_stride]]);
+    const int64_t tap = i < run.count ? winners[i * run.winner_stride] : -1;
+    if (tap >= 0 && tap < distances.taps()) add(i, distances.compute(tap));
+  }
+}
+
 template <class Real, class Sum>
 void add_to_winners(const Pooling& pooling, const TapDistances& distances, const Tile& tile, const Real* gradients,
                     const int32_t* winners, const int64_t* winner_strides, Sum* sums) {
   const Axis axes[] = {axis_between(pooling, kD, tile.dx, tile.y), axis_between(pooling, kH, tile.dx, tile.y),
                        axis_between(pooling, kW, tile.dx, tile.y)};
   const Sizes from = tile.y.strides(), to = tile.dx.strides();
-  const uint64_t pixels = tile.dx.pixels(), listed = distances.listed().size();
-  const uint64_t* table = distances.listed().data();
+  const Dim along = tile.y.interleaved ? kC : kW;
+  const WindowRun run{tile.y.sizes[along],   winner_strides[along], uint64_t(along == kW ? axes[2].stride : 0),
+                      uint64_t(along == kC), uint64_t(to[kW]),      uint64_t(tile.dx.pixels())};
+  Box starts = tile.y;
+  starts.sizes[along] = 1;
   std::fill_n(sums, tile.dx.cells(), Sum(0));
-  for_each_pixel(tile.y, [&](int64_t d, int64_t h, int64_t w) {
-    const uint64_t corner = distances.pixel(axes[0].position(d, 0), axes[1].position(h, 0), axes[2].position(w, 0));
-    const Real* gradient = gradients + offset_of(from.data(), d, h, w);
-    const int32_t* winner = winners + offset_of(winner_strides, d, h, w);
-    for (int64_t c = 0; c < tile.y.sizes[kC]; ++c) {
-      const int64_t tap = winner[c * winner_strides[kC]];
-      uint64_t pixel = pixels;
-      if (__builtin_expect(uint64_t(tap) < listed, 1)) {
-        pixel = corner + table[tap];
-      } else if (tap >= 0 && tap < distances.taps()) {
-        pixel = corner + distances.compute(tap);
-      }
-      if (pixel < pixels) sums[pixel * to[kW] + c * to[kC]] += gradient[c * from[kC]];
-    }
-  });
+  for (int64_t c = 0; c < starts.sizes[kC]; ++c) {
+    for_each_pixel(starts, [&](int64_t d, int64_t h, int64_t w) {
+      const uint64_t corner = distances.pixel(axes[0].position(d, 0), axes[1].position(h, 0), axes[2].position(w, 0));
+      add_run(run, distances, corner, gradients + c * from[kC] + offset_of(from.data(), d, h, w),
+              winners + c * winner_strides[kC] + offset_of(winner_strides, d, h, w), sums + c * to[kC]);
+    });
+  }
 }
 
 template <class Real>
