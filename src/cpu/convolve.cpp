@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "cpu/finish.h"
 #include "cpu/gemm.h"
 #include "cpu/parallel.h"
 
@@ -25,8 +26,10 @@ struct Call {
     void* const pointers[kRoles] = {transposed ? buffers.y : buffers.x, buffers.w, transposed ? buffers.x : buffers.y};
     WorkspaceLayout layout;
     for (const Role role : {kImage, kFilter, kResult}) {
-      tensors[role] = view_of(role, pointers[role]);
-      if (!schedule.operands[role].packed) continue;
+      const Operand& operand = schedule.operands[role];
+      tensors[role] = view_of(pointers[role], operand.type, operand.strides);
+      tensors[role].data += operand.offset * element_bytes(operand.type);
+      if (!operand.packed) continue;
       packings[role] = schedule.packing(role);
       packed_at[role] = layout.add(bytes_of(role) * (role == kFilter && keeps_filter ? blocks : 1));
     }
@@ -39,11 +42,6 @@ struct Call {
     scratch_bytes = layout.bytes();
   }
 
-  View view_of(Role role, const void* pointer) const {
-    const Operand& operand = schedule.operands[role];
-    char* data = static_cast<char*>(const_cast<void*>(pointer));  // NOLINT(cppcoreguidelines-pro-type-const-cast)
-    return {data + operand.offset * element_bytes(operand.type), operand.type, operand.strides};
-  }
   Range blocks_of(int64_t split) const {
     return {blocks * split / schedule.splits, blocks * (split + 1) / schedule.splits};
   }
@@ -58,12 +56,6 @@ struct Call {
   View tensors[kRoles];
   Packing packings[kRoles];
   size_t packed_at[kRoles] = {}, split_at = 0, totals_at = 0, spans_at[kSpatialRank] = {}, scratch_bytes = 0;
-};
-
-// The part of an operand in use. The view starts at the corner.
-struct Block {
-  Sizes corner, sizes;
-  View view;
 };
 
 // A block's range of each index.
@@ -85,20 +77,21 @@ struct Position {
   }
 
   // In the caller's tensor.
-  Block block_of(const Call& call, Role role) const {
-    Block block{};
+  Piece block_of(const Call& call, Role role) const {
+    Piece block{};
     for (int dim = 0; dim < kViewRank; ++dim) {
       Range range = ranges[kIndexOf[role][dim]];
       if (role == kImage && dim > 0 && dim <= kSpatialRank)
         range = call.schedule.axes[dim - 1].inputs_of(range, ranges[kTapD + dim - 1]);
-      block.corner[dim] = range.begin, block.sizes[dim] = range.size();
+      block.corner[dim] = range.begin;
+      block.sizes[dim] = range.size();
     }
     block.view = call.tensors[role].from(block.corner);
     return block;
   }
 };
 
-bool is_empty(const Block& block) { return std::find(block.sizes.begin(), block.sizes.end(), 0) != block.sizes.end(); }
+bool is_empty(const Piece& block) { return std::find(block.sizes.begin(), block.sizes.end(), 0) != block.sizes.end(); }
 
 class Worker {
  public:
@@ -146,7 +139,8 @@ class Worker {
     const Position before = position_;
     position_.move_to(schedule_, task, false);
     has_filter_ = call_.keeps_filter && position_.has_filter_of(before) && split == split_;
-    task_ = task, split_ = split;
+    task_ = task;
+    split_ = split;
   }
 
   // `sums` is for the packed block, unless the output is written in place. The rest says what is worth prefetching.
@@ -165,32 +159,8 @@ class Worker {
   }
 
   void finish() const {
-    const Epilogue<double>& epilogue = call_.epilogue;
-    const InstructionSet set = schedule_.set;
-    const Block& sums = blocks_[schedule_.c];
-    const View output = call_.tensors[schedule_.c].from(sums.corner);
-    if (epilogue.only_scales()) {
-      if (sums.view.data != output.data || epilogue.alpha != 1)
-        copy(set, sums.sizes, sums.view, output, epilogue.alpha);
-      return;
-    }
-    if (epilogue.alpha != 1) copy(set, sums.sizes, sums.view, sums.view, epilogue.alpha);
-    auto by_channel = [&](const void* data, DataType type, int64_t stride) {
-      View view{static_cast<char*>(const_cast<void*>(data)), type};  // NOLINT(cppcoreguidelines-pro-type-const-cast)
-      view.strides[kGroupDim] = schedule_.extents[kOut] * stride;
-      view.strides[kChannelDim] = stride;
-      return view.from(sums.corner);
-    };
-    if (epilogue.scale != nullptr) multiply(sums.sizes, by_channel(epilogue.scale, schedule_.real, 1), sums.view);
-    if (epilogue.residual != nullptr)
-      add(set, sums.sizes, call_.view_of(schedule_.c, epilogue.residual).from(sums.corner), sums.view, epilogue.beta);
-    if (epilogue.bias != nullptr) {
-      const DataType type = epilogue.bias_is_float ? DataType::kFloat : output.type;
-      add(set, sums.sizes, by_channel(epilogue.bias, type, epilogue.bias_stride), sums.view);
-    }
-    if (epilogue.activation.mode != ActivationMode::kIdentity)
-      activate(set, sums.sizes, sums.view, epilogue.activation);
-    if (sums.view.data != output.data) copy(set, sums.sizes, sums.view, output);
+    cpu::finish(schedule_.set, call_.epilogue, blocks_[schedule_.c], call_.tensors[schedule_.c],
+                schedule_.extents[kOut]);
   }
 
   char* packed(Role role) const { return scratch_ + call_.packed_at[role]; }
@@ -206,7 +176,7 @@ class Worker {
   void look_ahead(int64_t next_task, int64_t next_block, bool finishes) {
     const bool ends_task = next_task != task_;
     auto fetch = [&](const Position& position, Role role) {
-      const Block block = position.block_of(call_, role);
+      const Piece block = position.block_of(call_, role);
       if (!is_empty(block)) enqueue(block.sizes, block.view, queue_);
     };
     queue_.clear();
@@ -224,7 +194,7 @@ class Worker {
   }
 
   void pack(Role role) const {
-    const Block& block = blocks_[role];
+    const Piece& block = blocks_[role];
     const View source = call_.tensors[role].from(block.corner);
     if (role != schedule_.b || !schedule_.is_paneled()) return copy(schedule_.set, block.sizes, source, block.view);
     copy_to_panels(schedule_.set, block.sizes, source, block.view, schedule_.operands[role].packed_order[0],
@@ -273,7 +243,8 @@ class Worker {
       };
       const int64_t image_stride =
           place(kImage, span.outputs > 0 && span.taps > 0 ? span.input : blocks_[kImage].corner[dim]);
-      counts[pixel] = span.outputs, counts[tap] = span.taps;
+      counts[pixel] = span.outputs;
+      counts[tap] = span.taps;
       strides[pixel][kImage] = span.input_per_output * image_stride;
       strides[tap][kImage] = span.input_per_tap * image_stride;
       strides[pixel][kResult] = span.output_step * place(kResult, span.output);
@@ -302,7 +273,9 @@ class Worker {
     if (!schedule_.taps_innermost) push(kIn);
 
     auto start_of = [&](Role role) { return blocks_[role].view.data + offsets[role] * call_.real_bytes; };
-    product.a = start_of(schedule_.a), product.b = start_of(schedule_.b), product.c = start_of(schedule_.c);
+    product.a = start_of(schedule_.a);
+    product.b = start_of(schedule_.b);
+    product.c = start_of(schedule_.c);
     multiply(schedule_.set, schedule_.real, product, queue_);
   }
 
@@ -320,7 +293,7 @@ class Worker {
   const Schedule& schedule_;
   char* scratch_;
   Position position_;
-  Block blocks_[kRoles] = {};
+  Piece blocks_[kRoles] = {};
   PrefetchQueue queue_;
   int64_t task_ = 0, split_ = 0;
   bool has_filter_ = false;  // from the task before

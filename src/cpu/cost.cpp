@@ -7,7 +7,6 @@
 namespace convprim::cpu {
 namespace {
 
-constexpr double kCyclesPerMicrosecond = 3000;
 constexpr double kBlockCycles = 800, kProductCycles = 250, kTileCycles = 20, kBarrierCycles = 6000;
 constexpr double kCopyCycles = 0.2, kTransposeCycles = 0.45, kGatherCycles = 1.5;  // to pack an element
 // To wait for an element of the caller's, and for the start of a run of them. Multiplying hides most of it.
@@ -55,7 +54,8 @@ Multiplying multiplying(const Schedule& schedule) {
     const double span_taps =
         cut.cut == Cut::kByTap ? 1 : std::max(1.0, cut.cut == Cut::kByInput ? taps : pairs / pixels);
     const double span_pixels = std::max(1.0, pairs / spans / span_taps);
-    terms *= pairs, products *= spans;
+    terms *= pairs;
+    products *= spans;
     (writes_filter ? depth : rows) *= span_pixels;
     if (in_lanes) {
       lanes *= span_taps;

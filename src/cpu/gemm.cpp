@@ -24,7 +24,9 @@ class Cursor {
     for (int i = nest_.size - 2; i >= 0; --i) {
       const Loop& loop = nest_.loops[i];
       const int64_t move = ++index_[i] < loop.count ? 1 : 1 - loop.count;
-      outer_.a += move * loop.a, outer_.b += move * loop.b, outer_.c += move * loop.c;
+      outer_.a += move * loop.a;
+      outer_.b += move * loop.b;
+      outer_.c += move * loop.c;
       if (move == 1) break;
       index_[i] = 0;
     }
@@ -114,7 +116,8 @@ VECTOR_INLINE void multiply_tile(const Tiles<Element<V>>& tiles, const Row* rows
           }
         }
       }
-      at += tiles.a_step, b += tiles.b_step;
+      at += tiles.a_step;
+      b += tiles.b_step;
     } while (--left != 0);
   }
   write_tile(tiles, rows, sums);
@@ -169,7 +172,8 @@ class Multiplication {
 
   void run() {
     Cursor depth(product_.depth);
-    tiles_.a_step = depth.inner().a, tiles_.b_step = depth.inner().b;
+    tiles_.a_step = depth.inner().a;
+    tiles_.b_step = depth.inner().b;
     tiles_.depth = stretches_;
     tiles_.overwrites = product_.overwrites;
     int64_t left = product_.depth.count();
@@ -185,7 +189,9 @@ class Multiplication {
         const Loop stretch = depth.next(std::min(wanted, stretch_limit));
         owed += rate * double(stretch.count);
         *end = {stretch.count, stretch.a, stretch.b, int64_t(owed)};
-        owed -= double(end->lines), wanted -= stretch.count, left -= stretch.count;
+        owed -= double(end->lines);
+        wanted -= stretch.count;
+        left -= stretch.count;
       }
       tiles_.depth_end = end;
       const int64_t lanes_at_once = product_.rows_overlap ? panel_lanes_ : product_.lanes;
@@ -220,7 +226,9 @@ class Multiplication {
             continue;
           }
           if (lanes > width_) sweep_panel(count, lanes - ragged, kMasks + kWidest);
-          tiles_.a += lanes - width_, tiles_.b += lanes - width_, tiles_.c += lanes - width_;
+          tiles_.a += lanes - width_;
+          tiles_.b += lanes - width_;
+          tiles_.c += lanes - width_;
           sweep_panel(count, width_, kMasks + kWidest - width_ + ragged);
         }
       }
@@ -235,7 +243,8 @@ class Multiplication {
     tiles_.rows_end = rows_;
     auto run_tiles = [&](int count, int height) {
       if (count == 0) return;
-      tiles_.rows = tiles_.rows_end, tiles_.rows_end += count;
+      tiles_.rows = tiles_.rows_end;
+      tiles_.rows_end += count;
       kernels[height - 1](tiles_);
     };
     const int spare = rows % kTileRows, shared = spare > 0 && rows > kTileRows ? spare + kTileRows : 0;

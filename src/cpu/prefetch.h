@@ -9,7 +9,11 @@ class PrefetchQueue {
  public:
   static constexpr int kLineBytes = 64;
 
-  void clear() { next_ = end_ = 0, lines_ = 0, at_ = stop_ = 0; }
+  void clear() {
+    next_ = end_ = 0;
+    lines_ = 0;
+    at_ = stop_ = 0;
+  }
   // Drops what does not fit.
   void push(const char* start, int64_t bytes) {
     if (end_ == kMostRuns) return;
@@ -26,7 +30,8 @@ class PrefetchQueue {
     for (; lines > 0; --lines, at += kLineBytes) {
       if (at >= stop_) {
         if (next_ == end_) break;
-        at = runs_[next_].start, stop_ = runs_[next_++].stop;
+        at = runs_[next_].start;
+        stop_ = runs_[next_++].stop;
       }
       // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may start before its tensor does
       __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);

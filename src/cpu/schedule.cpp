@@ -66,8 +66,12 @@ bool halve(Schedule& schedule, int threads, const Allowed& allowed, const Measur
     const double gain = std::max(1 - measure() / old_measure, 1e-9);
     // The constant settles near ties in favour of the larger gain.
     const double loss = schedule.cycles(threads) / old_cycles - 1 + 1e-3, price = loss > 0 ? loss / gain : loss;
-    if (best < 0 || price < best_price) best = index, best_price = price;
-    schedule.pieces[index] = pieces, schedule.sizes[index] = size;
+    if (best < 0 || price < best_price) {
+      best = index;
+      best_price = price;
+    }
+    schedule.pieces[index] = pieces;
+    schedule.sizes[index] = size;
   }
   if (best >= 0) set_pieces(schedule, best, 2 * schedule.pieces[best]);
   return best >= 0;
@@ -82,7 +86,8 @@ Operand operand_of(const Tensor& tensor, int64_t group_stride, int64_t first_str
 void describe(Schedule& schedule, const Problem& problem) {
   const bool transposed = problem.pass == Pass::kBackwardData;
   int64_t* extents = schedule.extents;
-  extents[kBatch] = problem.batch(), extents[kGroup] = problem.groups;
+  extents[kBatch] = problem.batch();
+  extents[kGroup] = problem.groups;
   extents[kIn] = transposed ? problem.group_filters() : problem.group_channels();
   extents[kOut] = transposed ? problem.group_channels() : problem.group_filters();
   const Tensor &image = transposed ? problem.y : problem.x, &result = transposed ? problem.x : problem.y,
@@ -96,10 +101,12 @@ void describe(Schedule& schedule, const Problem& problem) {
     Axis axis = problem.axes[dim - 1];
     if (!transposed && axis.taps == 1 && axis.pad == 0) {  // the inputs that the stride skips need not be packed
       operands[kImage].strides[dim] *= axis.stride;
-      axis.input = ceil_div(axis.input, axis.stride), axis.stride = 1;
+      axis.input = ceil_div(axis.input, axis.stride);
+      axis.stride = 1;
     }
     schedule.axes[dim - 1] = {axis, transposed};
-    extents[kPixelD + dim - 1] = schedule.axes[dim - 1].outputs(), extents[kTapD + dim - 1] = axis.taps;
+    extents[kPixelD + dim - 1] = schedule.axes[dim - 1].outputs();
+    extents[kTapD + dim - 1] = axis.taps;
   }
 }
 
@@ -231,9 +238,16 @@ Schedule::Schedule(const Problem& problem, InstructionSet set, Lanes lanes)
       pass(problem.pass),
       lanes(lanes) {
   describe(*this, problem);
-  if (pass == Pass::kBackwardFilter) b = kResult, c = kFilter;
+  if (pass == Pass::kBackwardFilter) {
+    b = kResult;
+    c = kFilter;
+  }
   if (lanes == Lanes::kGroups) lane_index = kGroup;
-  if (lanes == Lanes::kTaps && c == kFilter) lane_index = kIn, a = kResult, b = kImage;
+  if (lanes == Lanes::kTaps && c == kFilter) {
+    lane_index = kIn;
+    a = kResult;
+    b = kImage;
+  }
   if (lanes == Lanes::kTaps && c != kFilter) fold_taps(*this);
   choose_cuts(*this);
   std::fill_n(granules, kIndices, 1);
@@ -264,7 +278,10 @@ void Schedule::share_among(int threads) {
     do {
       // A thread that falls behind holds the others up for part of an item.
       const double now = trial.cycles(threads) * (1 + 0.15 * std::min(1.0, threads / items()));
-      if (now < least) least = now, *this = trial;
+      if (now < least) {
+        least = now;
+        *this = trial;
+      }
     } while (items() < kEnoughTasks * threads && halve(trial, threads, changes_no_sum, [&] { return 1 / items(); }));
   }
 }

@@ -11,6 +11,8 @@
 
 namespace convprim::cpu {
 
+constexpr double kCyclesPerMicrosecond = 3000;
+
 enum Index { kBatch, kPixelD, kPixelH, kPixelW, kTapD, kTapH, kTapW, kGroup, kIn, kOut, kIndices };
 enum Role { kImage, kFilter, kResult, kRoles };
 

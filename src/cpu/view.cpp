@@ -50,9 +50,11 @@ class Walks {
     for (int i = 0; i < std::max(count_, 1);) {
       function(from, to);
       for (i = 0; i < std::max(count_, 1); ++i) {
-        from += walks_[i].from, to += walks_[i].to;
+        from += walks_[i].from;
+        to += walks_[i].to;
         if (++index[i] < walks_[i].count) break;
-        from -= walks_[i].count * walks_[i].from, to -= walks_[i].count * walks_[i].to;
+        from -= walks_[i].count * walks_[i].from;
+        to -= walks_[i].count * walks_[i].to;
         index[i] = 0;
       }
     }

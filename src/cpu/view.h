@@ -32,6 +32,11 @@ struct View {
   }
 };
 
+// Inputs are viewed as outputs are.
+inline View view_of(const void* data, DataType type, const Sizes& strides) {
+  return {static_cast<char*>(const_cast<void*>(data)), type, strides};  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+}
+
 // to = scale * from, and to += scale * from. The types are both double, or one is float and the other is not double.
 // The two views are one and the same, or share no element.
 void copy(InstructionSet set, const Sizes& sizes, const View& from, const View& to, double scale = 1);
