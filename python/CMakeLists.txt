@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp core_convolution.cpp core_norm.cpp)
 target_link_libraries(_core PRIVATE convprim::convprim)
 file(GLOB torch_sources CONFIGURE_DEPENDS torch/*.cpp)
 nanobind_add_module(_torch NB_SUPPRESS_WARNINGS NOMINSIZE ${torch_sources})

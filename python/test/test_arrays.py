@@ -105,22 +105,111 @@ def test_ranks():
     [
         ({"w": random(4, 5, 3, 3)}, "5 input channels"),
         ({"w": random(4, 3, 3)}, "3 axes"),
-        ({"w": random(4, 3, 3, 3).astype(np.float32)}, "float"),
-        ({"x": np.zeros((1, 3, 8, 8), int)}, "x: its type"),
-        ({"x": [[[1.0]]]}, "x: it is not an array"),
-        ({"x": random(1, 3, 8, 8)[..., ::-1]}, "x: .*stride"),
+        ({"w": random(4, 3, 3, 3).astype(np.float32)}, "w holds float32, but must hold float64"),
+        ({"w": random(4, 3, 3, 3)[..., ::-1]}, "negative stride.*flip=True"),
+        ({"x": np.zeros((1, 3, 8, 8), np.uint8)}, "x holds uint8, but must hold one of float32"),
+        ({"x": np.zeros((1, 3, 8, 8), complex)}, "x holds complex128"),
+        ({"x": np.zeros((1, 3, 8, 8), ">f8")}, "x holds >f8"),
+        ({"x": np.zeros((1, 3, 8, 8), object)}, "x holds object"),
+        ({"x": [[[1.0]]]}, "x is of type list"),
+        ({"x": None}, "x is of type NoneType"),
+        ({"x": random(8, 8)}, r"x has the shape \(8, 8\).*x\[None, None\]"),
+        ({"x": np.empty((1, 3, 0, 8))}, "only a batch may be empty"),
+        ({"x": random(1, 3, 8, 8)[..., ::-1]}, r"negative stride: give x.copy\(\)"),
+        ({"x": np.ma.masked_greater(random(1, 3, 8, 8), 1)}, "x is a masked array"),
+        ({"bias": np.ma.masked_equal([1.0, 2, 3, 4], 2)}, "bias is a masked array"),
+        ({"out": np.ma.masked_all((1, 4, 6, 6))}, "out is a masked array"),
         ({"out": np.broadcast_to(0.0, (1, 4, 6, 6))}, "out: it is read-only"),
         ({"out": np.empty((1, 4, 6, 5))}, "out has the shape"),
-        ({"bias": random(5)}, "bias"),
-        ({"stride": 0}, "stride"),
+        ({"bias": random(5)}, r"bias has the shape \(5,\), but must have \(4,\)"),
+        ({"residual": random(1, 4, 6, 5)}, "residual has the shape"),
+        ({"stride": 0}, "stride has 0, but must be at least 1"),
         ({"stride": 1.5}, "whole numbers"),
+        ({"stride": "2"}, "stride takes whole numbers, but has '2'"),
+        ({"dilation": 2**70}, "dilation .* at most"),
+        ({"groups": 1.0}, "groups takes whole numbers, but has 1.0"),
+        ({"padding": -1}, "padding has -1"),
         ({"padding": (1, 2, 3)}, "3 entries"),
+        ({"padding": "reflect"}, "'same', 'full'"),
+        ({"padding_mode": "edge"}, "'replicate'"),
+        ({"flip": "no"}, "True or False"),
         ({"algorithm": "winograd"}, "implicit_gemm"),
+        ({"activation": np.tanh}, "activation is <ufunc"),
+        ({"activation": "elu", "activation_parameter": "1"}, "activation_parameter is '1', but must be a number"),
+        ({"stream": -1}, "stream has -1"),
     ],
 )
 def test_names_each_mistake(change, message):
     with pytest.raises(convprim.Error, match=message):
         convprim.convolution(**{"x": random(1, 3, 8, 8), "w": random(4, 3, 3, 3)} | change)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: convprim.norm(x, mode="group", groups=3), "4 channels.* 3 groups"),
+        (lambda x: convprim.norm(x, groups=2), "only 'group' takes it"),
+        (lambda x: convprim.norm(x[:1, :, :1]), "more than one value"),
+        (lambda x: convprim.norm(x, random(8)[::2]), "weight has gaps"),
+        (lambda x: convprim.norm(x, statistics=(random(4), random(5))), "the variance of statistics has the shape"),
+        (lambda x: convprim.norm(x, mode="layer", running=(random(4), random(4))), "batch norm"),
+        (lambda x: convprim.norm_backward(x, x, statistics=convprim.norm_statistics(x)), "training=True"),
+        (lambda x: convprim.norm_backward(x, x, training=False), "needs the statistics"),
+        (lambda x: convprim.upsample_backward(x, 4), "does not divide"),
+        (lambda x: convprim.pool(x, 0), "window has 0"),
+        (lambda x: convprim.pool_backward(x, x, 2), r"dy has the shape \(2, 4, 6\), but must have \(2, 4, 3\)"),
+        (lambda x: convprim.convolution_backward_data(x, x, x), "input_shape is an array"),
+        (lambda x: convprim.convolution_backward_filter(x, x, (4, 4, 1, 1)), "filter_shape has 4 axes"),
+        (lambda x: convprim.rank_algorithms(x.shape, x.shape, workspace_limit="1G"), "workspace_limit takes whole"),
+    ],
+)
+def test_names_each_mistake_in_other_functions(call, message):
+    with pytest.raises(convprim.Error, match=message):
+        call(random(2, 4, 6))
+
+
+@pytest.mark.parametrize("name", [name for name in convprim.__all__ if name.islower()])
+def test_lists_the_keywords_after_an_unknown_one(name):
+    with pytest.raises(TypeError, match=rf"^{name}\(\) has no keyword 'strides': it takes \w+, "):
+        getattr(convprim, name)(strides=2)
+
+
+def test_takes_a_masked_array_that_hides_nothing():
+    x = random(1, 2, 8)
+    assert_array_equal(convprim.activation(np.ma.masked_invalid(x)), np.maximum(x, 0))
+
+
+@pytest.mark.parametrize("knows_versions", [True, False])
+@pytest.mark.parametrize(("stream", "told"), [(None, 1), (0, 1), (4096, 4096)])
+def test_tells_a_gpu_library_the_stream(stream, told, knows_versions):
+    streams = []
+
+    class Pretender:
+        """Claims to be on a GPU, but hands over the host's memory."""
+
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, *, stream=None, **options):
+            if options and not knows_versions:
+                raise TypeError("unknown keyword")
+            streams.append(stream)
+            return self.array.__dlpack__(**options)
+
+    x, w, bias, y = random(2, 3, 9, 8), random(4, 3, 3, 2), np.ones(4), np.empty((2, 4, 5, 7))
+    convprim.convolution(Pretender(x), Pretender(w), Pretender(bias), out=Pretender(y), stream=stream, **GEOMETRY)
+    assert streams == [told] * 4
+    assert_allclose(y, reference(x, w) + 1, atol=1e-12)
+
+
+def test_flips_and_pads_in_full():
+    x, w = random(20), random(6)
+    assert_allclose(
+        convprim.convolution(x[None, None], w[None, None], flip=True, padding="full")[0, 0], np.convolve(x, w)
+    )
 
 
 def test_threads_share_nothing():
