@@ -234,6 +234,17 @@ def test_either_side_reads_what_the_other_saved(device, layout, forward_is_ours)
         assert_close(torch.autograd.grad(loss, inputs), expected, rtol=1e-4, atol=1e-7)
 
 
+def test_weights_at_an_odd_address():
+    x, w, bias = torch.randn(1, 2, 5), torch.randn(3, 2, 3), torch.randn(3)
+    stored = [
+        torch.frombuffer(bytearray(b"." + part.numpy().tobytes()), dtype=part.dtype, offset=1) for part in (w, bias)
+    ]
+    with enabled(), log() as lines:
+        y = torch.conv1d(x, stored[0].view_as(w), stored[1])
+    assert served(lines) == {"_convolution"}
+    assert_close(y, torch.conv1d(x, w, bias))
+
+
 def test_workers_of_a_data_loader():
     images, w = torch.randn(4, 3, 32, 32), torch.randn(8, 3, 3, 3)
 

@@ -86,9 +86,9 @@ class Layer {
     const Tensor x = input.packed(channels_last_), w = weight.packed(channels_last_);
     Tensor y = x.new_empty(output_sizes_, channels_last_);
     if (geometry_.transposed) {
-      run(CONVPRIM_PASS_BACKWARD_DATA, y, w, x, bias);
+      run(CONVPRIM_PASS_BACKWARD_DATA, y, w, x, bias.packed(false));
     } else {
-      run(CONVPRIM_PASS_FORWARD, x, w, y, bias);
+      run(CONVPRIM_PASS_FORWARD, x, w, y, bias.packed(false));
     }
     return y;
   }

@@ -171,9 +171,12 @@ bool Tensor::suggests_channels_last() const {
 }
 
 Tensor Tensor::packed(bool channels_last, Type type) const {
-  if (!handle_ || (type == type_ && is_packed(channels_last))) return *this;
+  // A file that is mapped into memory, as checkpoints are, may hold a tensor at any address.
+  const size_t alignment = type_ == Type::kDouble ? 8 : type_ == Type::kFloat ? 4 : type_ <= Type::kBfloat16 ? 2 : 1;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(data()) % alignment == 0;
+  if (!handle_ || (type == type_ && is_packed(channels_last) && is_aligned)) return *this;
   Tensor copy = empty(sizes_, type, device_, channels_last);
-  if (rank() >= 3 && rank() <= CONVPRIM_MAX_RANK && std::max(type, type_) <= Type::kBfloat16) {
+  if (is_aligned && rank() >= 3 && rank() <= CONVPRIM_MAX_RANK && std::max(type, type_) <= Type::kBfloat16) {
     check(
         convprimTransformTensor(handle_for(*this), 1, descriptor(), data(), 0, copy.descriptor(), copy.mutable_data()));
   } else {

@@ -65,7 +65,7 @@ class Tensor {
   bool is_packed(bool channels_last) const;
   // As PyTorch's suggest_memory_format, which decides the layout of most results. It needs four or five axes.
   bool suggests_channels_last() const;
-  // This tensor if it is packed so and has that type, and else a copy.
+  // This tensor if it is packed so, is aligned to its elements and has that type, and else a copy.
   Tensor packed(bool channels_last) const { return packed(channels_last, type_); }
   Tensor packed(bool channels_last, Type type) const;
 
