@@ -131,7 +131,7 @@ class NormRun {
   Optional parameter(double absent) {
     const Dims dims{1, c_.dims[1], 1};
     if (!c_.has_parameters) return {{}, Values(dims, absent)};
-    return {DeviceTensor(device_, c_.parameter_type(), normal(dims))};
+    return {DeviceTensor(device_, c_.parameter_type(), normal(dims), {Layout::kNchw, 0, random_.one_in(4) ? 1 : 0})};
   }
 
   Optional what_is_saved() const {

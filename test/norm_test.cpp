@@ -57,6 +57,18 @@ DEVICE_TEST("norms of tensors that take many tiles, blocks and parts", "[norm]")
         check_norm(device, with_random_parts({mode, dims, type, storage, 32}, random));
 }
 
+DEVICE_TEST("layer and RMS norms whose threads take several packs", "[norm]") {
+  const int64_t elements = device.is_gpu() ? 1'700'000 : 30'000;
+  Random random(6);
+  for (const int64_t channels : {96, 128, 768, 1024, 3072})
+    for (const convprimDataType_t type : {kBfloat16, kFloat}) {
+      NormCase c{random.pick({kLayerNorm, kLayerNorm, kRmsNorm}), {elements / channels + 1, channels, 1}, type};
+      c.has_skip = random.one_in(2);
+      c.has_float_parameters = random.one_in(2);
+      check_norm(device, c, channels);
+    }
+}
+
 GPU_TEST("norms of tensors that fill the card", "[norm]") {
   const std::pair<convprimNormMode_t, Dims> shapes[] = {
       {kBatchNorm, {33, 24, 56, 57}}, {kGroupNorm, {2, 96, 128, 120}}, {kLayerNorm, {4, 192, 56, 57}}};

@@ -137,7 +137,7 @@ Grid SweepArguments::grid(bool reduces) const {
   const int value_bytes = 3 * element_bytes(sum_type(pass.x.tensor.type));
   const int threads = round_up(sweep.width * sweep.height, kWarp);
   return overlapping(unsigned(sweep.blocks()), threads,
-                     std::max(ring, reduces ? threads * sweep.lanes * value_bytes : 0));
+                     std::max(ring, reduces ? threads * sweep.packs * sweep.lanes * value_bytes : 0));
 }
 
 SweepArguments sweep_arguments(const Context& context, const SweepKernel& kernel, const NormPass& pass, char* partials,
@@ -157,7 +157,7 @@ SweepArguments sweep_arguments(const Context& context, const SweepKernel& kernel
     arguments.steps[i] = (pass.reversed ? -1 : 1) * sweep.parts * sweep.height * sweep.strides[i].position;
     if (i >= kSweptInputs || data[i] == nullptr) continue;
     arguments.ring_offsets[i] = arguments.rings_bytes;
-    arguments.rings_bytes += kRingBytes;
+    arguments.rings_bytes += sweep.packs * kSweepRingBytes;
   }
   arguments.pairs = partials;
   arguments.after_pairs = partials != nullptr ? partials + sweep.pairs_bytes(pass.x.tensor.type) : nullptr;

@@ -1,5 +1,6 @@
 // Layer and RMS norm with the channels last, in one pass each way. A row of threads owns a pixel, and each thread one
-// pack of its channels. The row is a power of two of a warp's lanes, or whole warps, and its last threads may be idle.
+// to three packs of its channels. The row is a power of two of a warp's lanes, or whole warps, and its last threads may
+// be idle.
 #include "norm/gpu.h"
 #include "norm/sweep.cuh"
 
@@ -51,10 +52,10 @@ class RowMeans {
   // The mean of term(lane) over the threads that have a pixel.
   template <int kLanes, class Term>
   DEVICE float of(bool is_live, const Term& term) {
-    float sums[1] = {term(0)};
+    float halves[2] = {term(0), term(1)};  // two chains, which do not wait for each other
 #pragma unroll
-    for (int lane = 1; lane < kLanes; ++lane) sums[0] += term(lane);
-    if (!is_live) sums[0] = 0;
+    for (int lane = 2; lane < kLanes; ++lane) halves[lane % 2] += term(lane);
+    float sums[1] = {is_live ? halves[0] + halves[1] : 0};
     (*this)(sums);
     return sums[0];
   }
@@ -67,16 +68,30 @@ class RowMeans {
 template <class T, int kLanes>
 DEVICE void load_parameters(const SweepArguments& arguments, const void* array, int64_t slot, float absent,
                             float (&values)[kLanes]) {
-  auto fill = [&](const auto& value_of) {
-#pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) values[lane] = value_of(slot * kLanes + lane);
+  constexpr int kPackSize = kPackLanes<T>;
+  auto channel_of = [&](int lane) {
+    return (slot + lane / kPackSize * arguments.sweep.width) * kPackSize + lane % kPackSize;
   };
+  auto load_packs = [&](const auto* from) {
+    using Element = std::decay_t<decltype(*from)>;
+#pragma unroll
+    for (int first = 0; first < kLanes; first += kPackLanes<Element>) {
+      const auto pack = Pack<Element>::load(from + channel_of(first));
+#pragma unroll
+      for (int lane = 0; lane < kPackLanes<Element>; ++lane) values[first + lane] = pack[lane];
+    }
+  };
+  const DataType type = arguments.pass.norm.parameter_type;
   if (array == nullptr || slot >= arguments.sweep.slots) {
-    fill([&](int64_t /*channel*/) { return absent; });
-  } else if (arguments.pass.norm.parameter_type == DataType::kFloat) {
-    fill([&](int64_t channel) { return static_cast<const float*>(array)[channel]; });
+#pragma unroll
+    for (float& value : values) value = absent;
+  } else if (reinterpret_cast<uintptr_t>(array) % kPackBytes != 0) {
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) values[lane] = read_as<float>(array, type, channel_of(lane));
+  } else if (type == DataType::kFloat) {
+    load_packs(static_cast<const float*>(array));
   } else {
-    fill([&](int64_t channel) { return float(static_cast<const T*>(array)[channel]); });
+    load_packs(static_cast<const T*>(array));
   }
 }
 
@@ -100,8 +115,8 @@ DEVICE Statistics<T> statistics_in(const Norm& norm, const void* data) {
   return {const_cast<void*>(data), sizeof(T) == 4 || !norm.has_narrow_statistics};
 }
 
-template <class T, int kLanes = kPackLanes<T>>
-__global__ void __launch_bounds__(kSweepThreads, kPixelSweep.resident_blocks)
+template <class T, int kPacks, int kLanes = kPacks* kPackLanes<T>>
+__global__ void __launch_bounds__(kSweepThreads, resident_blocks(kPixelSweep, kPacks))
     forward_kernel(const __grid_constant__ SweepArguments arguments) {
   const NormPass& pass = arguments.pass;
   Sweeper<T, kLanes, kForwardInputs> walk(arguments);
@@ -139,8 +154,8 @@ __global__ void __launch_bounds__(kSweepThreads, kPixelSweep.resident_blocks)
   }
 }
 
-template <class T, int kLanes = kPackLanes<T>>
-__global__ void __launch_bounds__(kSweepThreads, kPixelBackwardSweep.resident_blocks)
+template <class T, int kPacks, int kLanes = kPacks* kPackLanes<T>>
+__global__ void __launch_bounds__(kSweepThreads, resident_blocks(kPixelBackwardSweep, kPacks))
     backward_kernel(const __grid_constant__ SweepArguments arguments) {
   const NormPass& pass = arguments.pass;
   Sweeper<T, kLanes, kBackwardInputs> walk(arguments);
@@ -197,14 +212,26 @@ __global__ void __launch_bounds__(kSweepThreads, kPixelBackwardSweep.resident_bl
   if (pass.gradients.input_sum != nullptr) walk.write_part(input_sums, arguments.after_pairs);
 }
 
+// Calls function(T{}, packs) for a sweep that has packs.
+template <class Function>
+void with_packs_per_thread(const SweepArguments& arguments, const Function& function) {
+  with_packs(arguments, [&](auto zero, auto lanes) {
+    if constexpr (lanes() > 1) {
+      if (arguments.sweep.packs == 1) function(zero, std::integral_constant<int, 1>{});
+      if (arguments.sweep.packs == 2) function(zero, std::integral_constant<int, 2>{});
+      if (arguments.sweep.packs == 3) function(zero, std::integral_constant<int, 3>{});
+    }
+  });
+}
+
 }  // namespace
 
 bool GpuNormPasses::forward_at_once(Context& context, const NormPass& pass) const {
   if (!pass.norm.is_per_pixel()) return false;
   const SweepArguments arguments = sweep_arguments(context, kPixelSweep, pass, nullptr);
   if (arguments.sweep.width == 0) return false;
-  with_packs(arguments, [&](auto zero, auto lanes) {
-    if constexpr (lanes() > 1) launch(context, forward_kernel<decltype(zero)>, arguments.grid(false), arguments);
+  with_packs_per_thread(arguments, [&](auto zero, auto packs) {
+    launch(context, forward_kernel<decltype(zero), packs()>, arguments.grid(false), arguments);
   });
   return true;
 }
@@ -213,8 +240,8 @@ bool GpuNormPasses::backward_at_once(Context& context, const NormPass& pass, con
   if (!pass.norm.is_per_pixel()) return false;
   SweepArguments arguments = sweep_arguments(context, kPixelBackwardSweep, pass, partials, dz);
   if (arguments.sweep.width == 0) return false;
-  with_packs(arguments, [&](auto zero, auto lanes) {
-    if constexpr (lanes() > 1) launch(context, backward_kernel<decltype(zero)>, arguments.grid(true), arguments);
+  with_packs_per_thread(arguments, [&](auto zero, auto packs) {
+    launch(context, backward_kernel<decltype(zero), packs()>, arguments.grid(true), arguments);
   });
   const NormGradients& gradients = pass.gradients;
   if (gradients.weight != nullptr || gradients.bias != nullptr)

@@ -13,6 +13,7 @@ constexpr int kLeastSteps = 2;    // loads that are in flight together cost no m
 // With images as positions each element of an image has a partial result, which takes this many to pay for.
 constexpr int64_t kLeastImages = 16;
 constexpr int64_t kLeastLargePlane = 4096;  // pixels
+constexpr int kMostOtherBytes = 8192;       // of shared memory beside the rings
 
 using Tensors = const Tensor* const (&)[kSweptTensors];
 
@@ -79,10 +80,24 @@ void join_images(Sweep& sweep) {
   sweep.images = 1;
 }
 
+// The threads that share a pixel: a power of two of a warp's lanes, or whole warps.
+int row_width(int64_t least) { return least <= kWarp ? power_of_two_from(least, kWarp) : int(round_up(least, kWarp)); }
+
+// The most packs that divide a pixel evenly among a row of threads, if the card is still full with them.
+int packs_per_thread(const Sweep& sweep, const DeviceFacts& device) {
+  for (const int packs : {3, 2}) {
+    const int64_t width = sweep.slots / packs, threads = sweep.images * sweep.positions * width;
+    if (sweep.slots % packs == 0 && width <= kSweepThreads && width == row_width(width) &&
+        threads >= int64_t(device.multiprocessors) * kSweepThreads * kLeastSteps)
+      return packs;
+  }
+  return 1;
+}
+
 void shape_block(Sweep& sweep, const SweepKernel& kernel, int64_t resident) {
   if (kernel.spans_pixels) {
-    if (sweep.lanes == 1 || sweep.slots > kSweepThreads) return;
-    sweep.width = sweep.slots <= kWarp ? power_of_two_from(sweep.slots, kWarp) : int(round_up(sweep.slots, kWarp));
+    if (sweep.lanes == 1 || sweep.slots > kSweepThreads * sweep.packs) return;
+    sweep.width = row_width(sweep.slots / sweep.packs);
   } else if (sweep.along_pixels) {
     const int64_t to_fill_the_card = ceil_div(resident * kSweepThreads, sweep.images * sweep.slots);
     const int64_t wanted = std::max({sweep.positions / kWantedSteps, to_fill_the_card, int64_t(kLeastHeight)});
@@ -95,7 +110,7 @@ void shape_block(Sweep& sweep, const SweepKernel& kernel, int64_t resident) {
     sweep.width = int(slabs == 1 ? sweep.slots : round_up(ceil_div(sweep.slots, slabs), 2));
   }
   sweep.height = kSweepThreads / sweep.width;
-  sweep.slabs = ceil_div(sweep.slots, sweep.width);
+  sweep.slabs = ceil_div(sweep.slots, sweep.width * sweep.packs);
 }
 
 // The blocks are whole waves. Large images get waves of their own, so that the grid still moves as one front.
@@ -106,7 +121,7 @@ void split_positions(Sweep& sweep, int64_t resident) {
 }
 
 Sweep complete(Sweep sweep, const DeviceFacts& device, const SweepKernel& kernel) {
-  const int64_t resident = int64_t(device.multiprocessors) * kernel.resident_blocks;
+  const int64_t resident = int64_t(device.multiprocessors) * resident_blocks(kernel, sweep.packs);
   shape_block(sweep, kernel, resident);
   if (sweep.width > 0) split_positions(sweep, resident);
   return sweep;
@@ -118,10 +133,16 @@ int lanes_of(const Tensor& x) { return x.type == DataType::kDouble ? 1 : kPackBy
 
 Sweep plan_sweep(const DeviceFacts& device, const SweepKernel& kernel, const Norm& norm, Tensors tensors,
                  bool is_aligned) {
+  const auto inputs = std::count_if(tensors, tensors + kSweptInputs, [](const Tensor* t) { return t != nullptr; });
+  auto rings_fit = [&](int packs) { return inputs * packs * kSweepRingBytes + kMostOtherBytes <= device.shared_bytes; };
   // Terms that change with the position are loaded for one element at a time.
-  const bool takes_packs = is_aligned && norm.is_per_pixel() == kernel.spans_pixels;
+  const bool takes_packs = is_aligned && norm.is_per_pixel() == kernel.spans_pixels && rings_fit(1);
   Sweep sweep = view(norm, tensors, takes_packs ? lanes_of(*tensors[kSweptX]) : 1);
   if (!norm.is_per_image()) join_images(sweep);
+  const bool is_plain =
+      norm.activation.mode == ActivationMode::kIdentity && tensors[kSweptZ] == nullptr && tensors[kSweptDz] == nullptr;
+  const int packs = kernel.spans_pixels && is_plain ? packs_per_thread(sweep, device) : 1;
+  if (rings_fit(packs)) sweep.packs = packs;
   return complete(sweep, device, kernel);
 }
 
@@ -132,16 +153,21 @@ size_t sweep_partials_bytes(const DeviceFacts& device, const Norm& norm, const T
   const Tensor* const alone[kSweptTensors] = {&x};
   const Tensor* const with_gaps[kSweptTensors] = {&x, &spaced};
   size_t most = 0;
+  auto allow_for = [&](const Sweep& viewed, const SweepKernel& kernel) {
+    const Sweep sweep = complete(viewed, device, kernel);
+    const size_t pairs = sweep.pairs_bytes(x.type), counts = size_t(sweep.images * sweep.parts) * sizeof(double);
+    most = std::max(most, pairs + (kernel.spans_pixels ? pairs : counts));
+  };
   for (const Sweep& apart :
        {view(norm, alone, lanes_of(x)), view(norm, with_gaps, lanes_of(x)), view(norm, alone, 1)}) {
     Sweep joined = apart;
     if (!norm.is_per_image()) join_images(joined);
-    for (const SweepKernel& kernel : {kStatisticsSweep, kSumsSweep, kBackwardSweep, kPixelBackwardSweep}) {
-      if (kernel.spans_pixels && !norm.is_per_pixel()) continue;
-      for (const Sweep& sweep : {complete(apart, device, kernel), complete(joined, device, kernel)}) {
-        const size_t pairs = sweep.pairs_bytes(x.type), counts = size_t(sweep.images * sweep.parts) * sizeof(double);
-        most = std::max(most, pairs + (kernel.spans_pixels ? pairs : counts));
-      }
+    for (Sweep sweep : {apart, joined}) {
+      for (const SweepKernel& kernel : {kStatisticsSweep, kSumsSweep, kBackwardSweep}) allow_for(sweep, kernel);
+      if (!norm.is_per_pixel()) continue;
+      allow_for(sweep, kPixelBackwardSweep);
+      sweep.packs = packs_per_thread(sweep, device);
+      allow_for(sweep, kPixelBackwardSweep);
     }
   }
   return most;

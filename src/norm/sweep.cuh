@@ -13,9 +13,6 @@
 
 namespace convprim::gpu {
 
-constexpr int kSweepStages = 4;
-constexpr int kStageBytes = kSweepThreads * kPackBytes, kRingBytes = kSweepStages * kStageBytes;  // of each input
-
 struct SweepArguments {
   NormPass pass;
   Sweep sweep;
@@ -68,12 +65,21 @@ __device__ __noinline__ inline int64_t pixel_offset(const Tensor& tensor, int64_
   return tensor.offset(0, 0, row / tensor.dims[kH], row % tensor.dims[kH], pixel % tensor.dims[kW]);
 }
 
-// A thread's walk. kInputs has a bit for each input that the kernel may read.
+// The compiler takes two instructions for the upper bfloat16 of a word, where a mask is enough.
+template <class T>
+DEVICE float lane_of(const uint32_t (&words)[4], int lane) {
+  if (!std::is_same_v<T, Bfloat16>) return bit_cast<Pack<T>>(words)[lane];
+  return bit_cast<float>(lane % 2 == 0 ? words[lane / 2] << 16 : words[lane / 2] & 0xffff0000);
+}
+
+// A thread's walk. kLanes is all its elements in a step. kInputs has a bit for each input that the kernel may read.
 template <class T, int kLanes, unsigned kInputs>
 class Sweeper {
  public:
   using Real = Accumulator<T>;
   using Values = Real[kLanes];
+  static constexpr int kPackSize = kLanes == 1 ? 1 : kPackLanes<T>, kPacks = kLanes / kPackSize;
+  static constexpr bool kIsPlain = kPacks > 1;  // there is no activation, z or dz
 
   int64_t image, position;
   int64_t slab, slot;
@@ -114,7 +120,9 @@ class Sweeper {
     if (starts_early) follow_previous_kernel();
   }
 
-  DEVICE bool has(int tensor) const { return arguments_.data[tensor] != nullptr; }
+  DEVICE bool has(int tensor) const {
+    return !(kIsPlain && (tensor == kSweptZ || tensor == kSweptDz)) && arguments_.data[tensor] != nullptr;
+  }
   DEVICE int64_t next_position() const {
     const int64_t front = arguments_.sweep.parts * arguments_.sweep.height;
     return arguments_.pass.reversed ? position - front : position + front;
@@ -128,18 +136,15 @@ class Sweeper {
 #if __CUDA_ARCH__ >= 800
       if (tensor == kSweptX) wait_for_copies<kSweepStages - 1>();
 #endif
-      uint32_t words[4];
-      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(in_ring(tensor))
-                   : "memory");
 #pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if constexpr (std::is_same_v<T, Bfloat16>) {
-          values[lane] = bit_cast<float>(lane % 2 == 0 ? words[lane / 2] << 16 : words[lane / 2] & 0xffff0000);
-        } else {
-          values[lane] = bit_cast<Pack<T>>(words)[lane];
-        }
+      for (int pack = 0; pack < kPacks; ++pack) {
+        uint32_t words[4];
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(in_ring(tensor, pack))
+                     : "memory");
+#pragma unroll
+        for (int lane = 0; lane < kPackSize; ++lane) values[pack * kPackSize + lane] = lane_of<T>(words, lane);
       }
     }
   }
@@ -156,7 +161,14 @@ class Sweeper {
     if constexpr (kLanes == 1) {
       write_as(arguments_.data[tensor], arguments_.pass.x.tensor.type, element(tensor), values[0]);
     } else {
-      Pack<T>::rounded(values).store(static_cast<T*>(arguments_.data[tensor]) + offsets_[tensor]);
+      T* to = static_cast<T*>(arguments_.data[tensor]) + offsets_[tensor];
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        Real own[kPackSize];
+#pragma unroll
+        for (int lane = 0; lane < kPackSize; ++lane) own[lane] = values[pack * kPackSize + lane];
+        Pack<T>::rounded(own).store(to + pack * pack_stride());
+      }
     }
   }
 
@@ -190,7 +202,7 @@ class Sweeper {
   template <class Affine>
   DEVICE void read_dz(Values& dz, const Affine& affine) const {
     read(kSweptDy, dz);
-    if (arguments_.activation.mode == ActivationMode::kIdentity) return;
+    if (kIsPlain || arguments_.activation.mode == ActivationMode::kIdentity) return;
     Values inputs;
     if (arguments_.pass.z_is_output) {
       read(kSweptZ, inputs);
@@ -215,7 +227,7 @@ class Sweeper {
   template <class Value>
   DEVICE void write_part(Value (&values)[kLanes], void* pairs, void* counts = nullptr) const {
     const Sweep& sweep = arguments_.sweep;
-    const int own = sweep.along_pixels ? 1 : kLanes, columns = sweep.width * own;
+    const int own = !kIsPlain && sweep.along_pixels ? 1 : kLanes, columns = sweep.width * own;
     auto* all = reinterpret_cast<Value*>(ring());  // [row][lane][column of threads]
     __syncthreads();
 #pragma unroll
@@ -231,8 +243,11 @@ class Sweeper {
     }
     const int64_t first = slab * columns;
     auto* to = static_cast<Pair<Real>*>(pairs) + part_ * sweep.columns() + first;
-    for (int i = threadIdx.x; i < columns && first + i < sweep.columns(); i += blockDim.x)
-      to[i] = all[sweep.along_pixels ? i : i % kLanes * sweep.width + i / kLanes].pair();
+    for (int i = threadIdx.x; i < columns && first + i < sweep.columns(); i += blockDim.x) {
+      const int in_slab = i / kPackSize, pack = kPacks > 1 ? in_slab / sweep.width : 0;
+      const int lane = pack * kPackSize + i % kPackSize;
+      to[i] = all[sweep.along_pixels ? i : lane * sweep.width + in_slab - pack * sweep.width].pair();
+    }
     if constexpr (std::is_same_v<Value, MomentsValue<Real>>) {
       if (slab == 0 && threadIdx.x == 0) static_cast<Real*>(counts)[part_] = all[0].moments.count;
     }
@@ -243,9 +258,10 @@ class Sweeper {
     extern __shared__ uint4 sweep_ring[];
     return reinterpret_cast<char*>(sweep_ring);
   }
-  DEVICE uint32_t in_ring(int tensor) const {
-    return own_ring_ + stage_ + (tensor == kSweptX ? 0 : arguments_.ring_offsets[tensor]);
+  DEVICE uint32_t in_ring(int tensor, int pack) const {
+    return own_ring_ + stage_ + pack * kSweepRingBytes + (tensor == kSweptX ? 0 : arguments_.ring_offsets[tensor]);
   }
+  DEVICE int pack_stride() const { return arguments_.sweep.width * kPackSize; }
 
   DEVICE int64_t element(int tensor) const {
     const Sweep& sweep = arguments_.sweep;
@@ -261,24 +277,27 @@ class Sweeper {
       const T* from = static_cast<const T*>(arguments_.data[i]) + offsets_[i];
       offsets_[i] += arguments_.steps[i];
       if (!exists || (i >= kSweptZ && !has(i))) continue;
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
 #if __CUDA_ARCH__ >= 800
-      // No evict-first hint: ptxas can turn a copy with a cache hint into an illegal instruction.
-      copy_async<kPackBytes>(in_ring(i), from);
+        // No evict-first hint: ptxas can turn a copy with a cache hint into an illegal instruction.
+        copy_async<kPackBytes>(in_ring(i, pack), from + pack * pack_stride());
 #else
-      Pack<T>::load(from).store(static_cast<T*>(__cvta_shared_to_generic(in_ring(i))));
+        Pack<T>::load(from + pack * pack_stride()).store(static_cast<T*>(__cvta_shared_to_generic(in_ring(i, pack))));
 #endif
+      }
     }
 #if __CUDA_ARCH__ >= 800
     commit_copies();
 #endif
-    stage_ = (stage_ + kStageBytes) % kRingBytes;
+    stage_ = (stage_ + kSweepStageBytes) % kSweepRingBytes;
   }
 
   template <class Body>
   DEVICE void with_activation(const Body& body) const {
     if constexpr (kLanes == 1) {
       body(Activation<Real>{arguments_.activation.mode, Real(arguments_.pass.norm.activation.parameter)});
-    } else {
+    } else if constexpr (!kIsPlain) {
       with_constant_mode(arguments_.activation, body);
     }
   }

@@ -17,6 +17,9 @@
 namespace convprim {
 
 constexpr int kSweepThreads = 256;
+// Each thread copies its packs this many steps ahead, into a ring in shared memory for each input.
+constexpr int kSweepStages = 4, kSweepStageBytes = kSweepThreads * 16,
+              kSweepRingBytes = kSweepStages * kSweepStageBytes;
 
 enum SweptTensor { kSweptX, kSweptDy, kSweptZ, kSweptSkip, kSweptOutput, kSweptDz, kSweptTensors };
 constexpr int kSweptInputs = kSweptOutput;
@@ -30,6 +33,12 @@ struct SweepKernel {
 constexpr SweepKernel kStatisticsSweep{4, false}, kApplySweep{4, false}, kSumsSweep{2, false}, kBackwardSweep{2, false},
     kPixelSweep{4, true}, kPixelBackwardSweep{2, true};
 
+// A kernel that spans pixels may give a thread two or three packs of a pixel, in half as many blocks. That leaves no
+// thread idle and spreads the cost of the pixel's sums, which would otherwise bound the kernel by its instructions.
+constexpr int resident_blocks(const SweepKernel& kernel, int packs) {
+  return kernel.resident_blocks / (packs > 1 ? 2 : 1);
+}
+
 struct Sweep {
   struct Strides {
     int64_t image, position, slot;
@@ -37,6 +46,7 @@ struct Sweep {
 
   int lanes = 1;  // the elements of a pack
   int64_t images = 0, positions = 0, slots = 0;
+  int packs = 1;  // the slots of each thread, which lie `width` apart
   Strides strides[kSweptTensors] = {};
   bool is_flat = true;        // otherwise a position is a pixel whose offset needs its coordinates
   bool along_pixels = false;  // packs, and neighbouring threads, lie along the positions
