@@ -6,6 +6,7 @@
 #pragma once
 #include <initializer_list>
 #include <optional>
+#include <type_traits>
 
 #include "convprim/tensor.hpp"
 
@@ -51,9 +52,29 @@ struct Pool {
   bool counts_padding = true;  // in an average
 };
 
+namespace detail {
+
+// Where a Pool is expected, {2, 4} looks like a 2x4 window, and would be a window of 2 with a stride of 4. Overloads
+// that take this keep it from compiling. Write Pool{{2, 4}} for the one, and Pool{2, 4} for the other.
+template <size_t kCount>
+using BareNumbers = const int64_t (&)[kCount];
+template <size_t kCount>
+using IfSeveral = std::enable_if_t<(kCount > 1), int>;
+
+struct OptionalPool : std::optional<Pool> {
+  using optional::optional;
+  using optional::operator=;
+  OptionalPool() = default;
+  OptionalPool(const std::optional<Pool>& pool) : optional(pool) {}
+  template <size_t kCount, IfSeveral<kCount> = 0>
+  OptionalPool(BareNumbers<kCount>) = delete;  // write Pool{{2, 4}} for a 2x4 window
+};
+
+}  // namespace detail
+
 struct Activation {
   convprimActivationMode_t mode = CONVPRIM_ACTIVATION_IDENTITY;
-  double parameter = 0;
+  std::optional<double> parameter = {};  // by default 6 for clipped ReLU, 0.01 for leaky ReLU and 1 for ELU
 };
 constexpr Activation kRelu{CONVPRIM_ACTIVATION_RELU};
 
@@ -61,7 +82,7 @@ constexpr Activation kRelu{CONVPRIM_ACTIVATION_RELU};
 struct Fusion {
   Tensor bias = {};
   Activation activation = {};
-  std::optional<Pool> max_pool = {};
+  detail::OptionalPool max_pool = {};
   Tensor residual = {};
 };
 
@@ -117,7 +138,11 @@ inline PoolingDescriptor describe(const Pool& options, convprimPoolingMode_t mod
 
 inline ActivationDescriptor describe(const Activation& options) {
   ActivationDescriptor activation;
-  check(convprimSetActivationDescriptor(activation, options.mode, options.parameter));
+  const double usual = options.mode == CONVPRIM_ACTIVATION_CLIPPED_RELU ? 6
+                       : options.mode == CONVPRIM_ACTIVATION_LEAKY_RELU ? 0.01
+                       : options.mode == CONVPRIM_ACTIVATION_ELU        ? 1
+                                                                        : 0;
+  check(convprimSetActivationDescriptor(activation, options.mode, options.parameter.value_or(usual)));
   return activation;
 }
 
@@ -291,6 +316,15 @@ inline Tensor average_pool_backward(const Tensor& dy, const Tensor& x, const Poo
                                     const Into& into = {}) {
   return detail::pool_backward(detail::average_mode(options), dy, x, options, into);
 }
+
+template <size_t kCount, detail::IfSeveral<kCount> = 0>
+Tensor max_pool(const Tensor&, detail::BareNumbers<kCount>, const Into& = {}) = delete;  // a 2x4 window is {{2, 4}}
+template <size_t kCount, detail::IfSeveral<kCount> = 0>
+Tensor average_pool(const Tensor&, detail::BareNumbers<kCount>, const Into& = {}) = delete;  // a 2x4 window is {{2, 4}}
+template <size_t kCount, detail::IfSeveral<kCount> = 0>
+Tensor max_pool_backward(const Tensor&, const Tensor&, detail::BareNumbers<kCount>, const Into& = {}) = delete;
+template <size_t kCount, detail::IfSeveral<kCount> = 0>
+Tensor average_pool_backward(const Tensor&, const Tensor&, detail::BareNumbers<kCount>, const Into& = {}) = delete;
 
 }  // namespace v1
 }  // namespace convprim

@@ -162,3 +162,39 @@ DEVICE_TEST("C++ mistakes throw, with a message", "[cpp]") {
   if (device.is_gpu())
     CHECK(refusal([&] { cp::conv(x, w.cpu()); }) == "one tensor is on GPU 0, but another is on the host");
 }
+
+HOST_TEST("C++ activations have the usual parameters by default", "[cpp]") {
+  const auto x = cp::Tensor::from({1, 1, 3}, {-100, 2, 9});
+  auto values = [&](const cp::Activation& activation) { return cp::activate(x, activation).values(); };
+  CHECK(values({CONVPRIM_ACTIVATION_CLIPPED_RELU}) == std::vector<float>{0, 2, 6});
+  CHECK(values({CONVPRIM_ACTIVATION_CLIPPED_RELU, 1}) == std::vector<float>{0, 1, 1});
+  CHECK(values({CONVPRIM_ACTIVATION_LEAKY_RELU, 0}) == std::vector<float>{0, 2, 9});
+  cp::Activation assigned;
+  for (const auto mode : {CONVPRIM_ACTIVATION_LEAKY_RELU, CONVPRIM_ACTIVATION_ELU}) {
+    assigned.mode = mode;
+    CHECK(std::abs(values(assigned)[0] + 1) < 1e-6);
+  }
+}
+
+// Whether an expression in a tensor x compiles.
+#define COMPILES(...) compiles([](const auto& x) -> decltype(void(__VA_ARGS__)) {})
+template <class Use>
+constexpr bool compiles(Use /*use*/) {
+  return std::is_invocable_v<Use, cp::Tensor>;
+}
+
+HOST_TEST("bare numbers that look like a C++ pooling window do not compile", "[cpp]") {
+  CHECK(!COMPILES(cp::average_pool(x, {2, 4})));
+  CHECK(!COMPILES(cp::max_pool(x, {2, 4, 1}, x)));
+  CHECK(!COMPILES(cp::max_pool_backward(x, x, {2, 4})));
+  CHECK(!COMPILES(cp::average_pool_backward(x, x, {2, 4})));
+  CHECK(!COMPILES(cp::Fusion{x, cp::kRelu, {{2, 4}}}));
+  CHECK(COMPILES(cp::Fusion{x, cp::kRelu, cp::Pool{{2, 4}}}));
+  CHECK(COMPILES(cp::Fusion{x, cp::kRelu, std::optional<cp::Pool>()}));
+  CHECK(COMPILES(cp::Fusion{x, cp::kRelu, std::nullopt}));
+  const auto image = cp::Tensor::full({1, 1, 8, 8}, 1);
+  CHECK(cp::average_pool(image, {{2, 4}}).shape() == cp::Shape{1, 1, 4, 2});
+  CHECK(cp::average_pool(image, cp::Pool{2, 4}).shape() == cp::Shape{1, 1, 2, 2});
+  CHECK(cp::average_pool(image, {{2, 4}, 1}).shape() == cp::Shape{1, 1, 7, 5});
+  CHECK(cp::average_pool(image, {4}).shape() == cp::Shape{1, 1, 2, 2});
+}
