@@ -11,7 +11,15 @@ include_directories(SYSTEM ${CUDNN_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
 
 add_library(convprim_cudnn SHARED entry_points.cpp real_cudnn.cpp translation.cpp)
 target_link_libraries(convprim_cudnn PRIVATE convprim::convprim ${CMAKE_DL_LIBS})
-target_link_options(convprim_cudnn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+file(STRINGS ${CUDNN_INCLUDE_DIR}/cudnn_version.h major_line REGEX "^#define CUDNN_MAJOR ")
+string(REGEX MATCH "[0-9]+" cudnn_major "${major_line}")
+configure_file(exports.map.in exports.map @ONLY)
+target_link_options(convprim_cudnn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+
+if(CONVPRIM_TESTS)
+  add_test(NAME cudnn_preload_versions COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/test/check-versions
+    ${CMAKE_C_COMPILER} $<TARGET_FILE:convprim_cudnn> ${cudnn_major})
+endif()
 
 find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
 if(CONVPRIM_TESTS AND CUDNN_LIBRARY)
