@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 
 file(STRINGS include/convprim.h version_lines REGEX "^#define CONVPRIM_VERSION_(MAJOR|MINOR|PATCH) ")
 string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
@@ -6,7 +6,8 @@ list(JOIN version "." version)
 project(convprim VERSION ${version} LANGUAGES C CXX DESCRIPTION "Convolution primitives for NVIDIA GPUs and the host")
 
 option(CONVPRIM_CUDA "Build the GPU code where the CUDA Toolkit is found" ON)
-option(CONVPRIM_H100_ONLY "Compile GPU code for the H100 alone, which is quicker" OFF)
+set(CONVPRIM_ARCHITECTURES all CACHE STRING "The cards to compile for: all, native, or a list such as 80;90")
+option(CONVPRIM_H100_ONLY "The same as CONVPRIM_ARCHITECTURES=90" OFF)
 option(CONVPRIM_TESTS "Build the tests where Catch2 is found" ${PROJECT_IS_TOP_LEVEL})
 option(CONVPRIM_PROGRAMS "Build the examples, the benchmark, the command and the cuDNN preload" ${PROJECT_IS_TOP_LEVEL})
 option(CONVPRIM_PYTHON "Build the Python package, which needs nanobind" OFF)

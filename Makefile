@@ -37,7 +37,7 @@ lint: configure
 
 configure:
 	scripts/install-packages g++ cmake ninja-build libeigen3-dev libcli11-dev nlohmann-json3-dev zlib1g-dev catch2 python3
-	cmake -S . -B "$(BUILD)" $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja) $(CMAKE_FLAGS)
+	cmake -S . -B "$(BUILD)" $(if $(wildcard $(BUILD)/CMakeCache.txt),,-G Ninja -DCONVPRIM_ARCHITECTURES=native) $(CMAKE_FLAGS)
 
 clean:
 	cmake --build "$(BUILD)" --target clean

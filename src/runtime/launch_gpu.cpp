@@ -26,6 +26,10 @@ void check_cuda(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // clears it, unless it has destroyed the CUDA context
   if (status == cudaErrorMemoryAllocation) fail(CONVPRIM_STATUS_ALLOC_FAILED, "out of memory while ", doing);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    fail(CONVPRIM_STATUS_NO_DEVICE,
+         "this convprim has no code for the GPU: build it again with -DCONVPRIM_ARCHITECTURES=native or all");
+  }
   const bool fatal = status == cudaErrorIllegalAddress || status == cudaErrorMisalignedAddress ||
                      status == cudaErrorLaunchFailure || status == cudaErrorIllegalInstruction;
   fail(CONVPRIM_STATUS_EXECUTION_FAILED, "CUDA failed while ", doing, ": ", cudaGetErrorString(status),
