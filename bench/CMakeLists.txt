@@ -10,7 +10,8 @@ configure_file(built_in.cpp.in built_in.cpp @ONLY)
 # All but main and the peers, for the command and the tests to share.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-add_library(convprim_bench_core STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp)
+file(GLOB words CONFIGURE_DEPENDS ../src/words/*.cpp)
+add_library(convprim_bench_core STATIC ${sources} ${words} ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp)
 target_include_directories(convprim_bench_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(convprim_bench_core PUBLIC convprim::convprim PRIVATE Eigen3::Eigen ${CMAKE_DL_LIBS})
 # None of this code is timed, and it compiles in half the time.

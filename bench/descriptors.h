@@ -51,18 +51,23 @@ inline Convolution make_convolution(const Layer& layer, const Configuration& con
 
 // What convprimRankConvolutionAlgorithms or convprimListConvolutionKernels says of a problem.
 inline std::vector<convprimAlgorithmResult_t> query(decltype(convprimListConvolutionKernels)* function,
-                                                    convprimHandle_t handle, const Layer& layer,
-                                                    const Configuration& configuration, convprimPass_t pass,
+                                                    convprimHandle_t handle, convprimPass_t pass, const Tensor& x,
+                                                    const Tensor& w, const Convolution& conv, const Tensor& y,
                                                     size_t workspace_limit) {
-  const Tensor x = make_tensor(layer.x, configuration), w = make_tensor(layer.w, configuration),
-               y = make_tensor(layer.y, configuration);
-  const Convolution conv = make_convolution(layer, configuration);
   int count = 0;
   check(function(handle, pass, x.get(), w.get(), conv.get(), y.get(), workspace_limit, 0, &count, nullptr));
   if (count == 0) throw std::runtime_error("this build of convprim has no kernel for the device");
   std::vector<convprimAlgorithmResult_t> results(count);
   check(function(handle, pass, x.get(), w.get(), conv.get(), y.get(), workspace_limit, count, &count, results.data()));
   return results;
+}
+
+inline std::vector<convprimAlgorithmResult_t> query(decltype(convprimListConvolutionKernels)* function,
+                                                    convprimHandle_t handle, const Layer& layer,
+                                                    const Configuration& configuration, convprimPass_t pass,
+                                                    size_t workspace_limit) {
+  return query(function, handle, pass, make_tensor(layer.x, configuration), make_tensor(layer.w, configuration),
+               make_convolution(layer, configuration), make_tensor(layer.y, configuration), workspace_limit);
 }
 
 }  // namespace bench

@@ -5,6 +5,7 @@
 #include <array>
 #include <string>
 
+#include "../src/words/problem.h"
 #include "text.h"
 
 namespace bench {
@@ -56,14 +57,20 @@ struct Layer {
   double operations() const { return 2 * double(product(y)) * double(product(w)) / double(w[0]); }
 };
 
-// The stride, padding and dilation as typed: empty for the default, one number for all axes, or one per axis. Padding
-// may also be "same", "valid", or before and after with a colon between.
-struct WindowText {
-  std::string stride, pad, dilation;
-};
-
 // Completes a layer that has x, w and groups, and checks it. `prefix` goes before a field's name in a message.
 void complete_layer(Layer& layer, const WindowText& window, const std::string& prefix);
+
+// A row of a layer list, whose format is in docs/cli.md. The words are empty where the row does not give them.
+struct ListedLayer {
+  Layer layer;
+  int row = 0;
+  std::string type, layout, math, pass;
+};
+
+constexpr size_t kMostLayers = 10000;
+
+std::vector<ListedLayer> parse_layer_list(std::string_view text);
+// The shapes alone.
 std::vector<Layer> parse_layers(std::string_view text);
 std::vector<Layer> read_layers(const std::string& path);
 

@@ -1,4 +1,4 @@
-// Reads what people type and what spreadsheets save. A mistake throws std::runtime_error with a line that names it.
+// Reads and writes tables as spreadsheets do. A mistake throws std::runtime_error with a line that names it.
 #pragma once
 #include <cstdint>
 #include <cstdio>
@@ -8,30 +8,11 @@
 #include <string_view>
 #include <vector>
 
+#include "../src/words/text.h"
+
 namespace bench {
 
-using Sizes = std::vector<int64_t>;
-
-std::string lower(std::string text);
-std::string trim(std::string_view text);
-std::string quote(const std::string& text);  // for a message: shortened, and on one line
-
-// Calls `function`, and puts `place` before the message of what it throws.
-template <class Function>
-auto naming(const std::string& place, Function function) {
-  try {
-    return function();
-  } catch (const std::runtime_error& error) {
-    throw std::runtime_error(place + ": " + error.what());
-  }
-}
-
-int64_t parse_integer(const std::string& text);
-// 32x3x224x224, 32,3,224,224, [32, 3, 224, 224] or (3,).
-Sizes parse_sizes(const std::string& text);
-std::string join_sizes(const Sizes& sizes);
-// 0, 4096, 64MB, 1.5 GiB. A kilobyte is 1024 bytes.
-size_t parse_bytes(const std::string& text);
+using namespace convprim::words;  // NOLINT(google-build-using-namespace): the numbers and words in a table's cells
 
 struct Record {
   int row = 0;  // counted from 1, as a spreadsheet shows it
@@ -45,17 +26,31 @@ struct Table {
   std::string cell(const Record& record, const std::string& column) const;  // empty where there is none
 };
 
+constexpr size_t kMostTableBytes = 16 << 20;
+
 // The header is the first row that names all of `required`, and its separator (comma, semicolon or tab) is the
-// table's. Rows above it and empty rows are left out.
-Table parse_table(std::string_view text, const std::vector<std::string>& required);
-std::string read_text_file(const std::string& path);
+// table's. Rows above it and empty rows are left out. A column may go by any of its names in `columns`.
+Table parse_table(std::string_view text, const std::vector<std::string>& required, const Names& columns = {});
+
+class InputFile {
+ public:
+  explicit InputFile(const std::string& path);
+  // The next part of the file, which is one byte more than a table may have. It is shorter only at the end.
+  std::string read();
+
+ private:
+  std::unique_ptr<FILE, int (*)(FILE*)> file_;
+};
+
+// `other` may be null.
+bool is_same_file(const std::string& path, const char* other);
 std::string format_number(const char* format, double value, const char* if_not_finite = "-");
 
 // Writes each row through at once, so that a run that is stopped keeps them. Throws std::system_error.
 class CsvWriter {
  public:
-  // An empty path writes nothing. Refuses to write over `input`.
-  CsvWriter(const std::string& path, const std::string& input);
+  // An empty path writes nothing. Refuses to write over the two inputs, or the files that the library's variables name.
+  CsvWriter(const std::string& path, const std::string& layers, const std::string& tuning = "");
   // A spreadsheet shows each cell as it is, never as a formula.
   void write(const std::vector<std::string>& cells);
 

@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json 3.9 REQUIRED)
 
-add_executable(convprim_command main.cpp request.cpp query.cpp bench.cpp tune.cpp info.cpp)
+add_executable(convprim_command main.cpp request.cpp tasks.cpp log_file.cpp query.cpp bench.cpp tune.cpp info.cpp)
 set_target_properties(convprim_command PROPERTIES OUTPUT_NAME convprim)
 target_link_libraries(convprim_command PRIVATE convprim_bench_core CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(convprim_command PRIVATE
@@ -11,7 +11,7 @@ target_compile_definitions(convprim_command PRIVATE
 
 find_package(Python3 COMPONENTS Interpreter)
 if(CONVPRIM_TESTS AND Python3_FOUND)
-  foreach(name command tuning)
+  foreach(name command tuning logs)
     add_test(NAME ${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
     set_tests_properties(${name} PROPERTIES
       ENVIRONMENT "CONVPRIM_BIN=$<TARGET_FILE_DIR:convprim_command>;OMP_WAIT_POLICY=passive")

@@ -2,14 +2,14 @@
 #pragma once
 #include <string>
 
+#include "../src/words/problem.h"
+
 namespace cli {
 
 struct Arguments {
-  std::string input, filter, layers;
-  std::string pad, stride, dilation, groups;
-  std::string type = "f32", layout = "nchw", pass = "forward", math = "default";
-  bool flip = false;
-  std::string workspace = "unlimited", device = "auto", algorithm = "all";
+  convprim::words::ProblemText problem;
+  std::string layers;  // a layer list or a log
+  std::string device = "auto", algorithm = "all";
   int threads = 0;
   bool kernels = false;
   double max_seconds = 2;

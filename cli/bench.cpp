@@ -48,15 +48,15 @@ class Runner {
 
 const char* name_of(const Outcome& outcome) { return bench::kAlgorithmNames.at(outcome.estimate.algorithm); }
 
-void print_table(const bench::ConvolutionProblem& problem, const std::vector<Outcome>& outcomes, const char* best) {
+void print_table(const Task& task, const std::vector<Outcome>& outcomes, const char* best) {
   using bench::format_number;
   constexpr const char* kColumns = "%-14s %12s %13s %9s %11s %8s  %s\n";
-  std::printf("\n%s\n", describe(problem).c_str());
+  std::printf("\n%s\n", describe(task).c_str());
   std::printf(kColumns, "algorithm", "time (us)", "estimate (us)", "TFLOP/s", "workspace", "error", "kernel");
   for (const Outcome& outcome : outcomes)
     std::printf(kColumns, name_of(outcome), format_number("%.1f", outcome.microseconds).c_str(),
                 format_number("%.1f", outcome.estimate.microseconds).c_str(),
-                format_number("%.3g", problem.layer.operations() / outcome.microseconds / 1e6).c_str(),
+                format_number("%.3g", task.problem.layer.operations() / outcome.microseconds / 1e6).c_str(),
                 describe_bytes(double(outcome.estimate.workspace)).c_str(),
                 format_number("%.1e", outcome.error).c_str(),
                 outcome.reason.empty() ? outcome.estimate.kernel : outcome.reason.c_str());
@@ -84,14 +84,29 @@ void write_row(bench::CsvWriter& csv, const bench::ConvolutionProblem& problem, 
              format_number("%.2e", outcome.error, ""), outcome.status, outcome.reason});
 }
 
+// The benchmark's tensors are packed, and of one type.
+void make_plain(std::vector<Task>& tasks) {
+  bool has_changed = false;
+  for (Task& task : tasks) {
+    const Task plain{task.problem, task.workspace_limit, {}, false, task.calls};
+    has_changed = has_changed || plain.identity() != task.identity();
+    task = plain;
+  }
+  if (!has_changed) return;
+  std::fputs("note: problems with other strides or a float dw are timed on packed tensors of one type\n", stderr);
+  merge_equal(tasks);
+}
+
 }  // namespace
 
 int run_bench(const Arguments& arguments) {
-  const Request request(arguments);
-  request.require_runnable(arguments.device);
-  const auto device = bench::naming("--device", [&] { return bench::open_device(arguments.device); });
+  Request request(arguments);
+  request.require_runnable();
+  const auto device = bench::naming("--device", [&] { return bench::open_device(request.device); });
   configure(device->handle(), arguments);
-  bench::CsvWriter csv(arguments.csv, arguments.layers);
+  make_plain(request.list);
+  request.put_costly_first(device->handle());
+  bench::CsvWriter csv(arguments.csv, arguments.layers, arguments.tuning);
   csv.write({"name", "input", "filter", "config", "pass", "algorithm", "kernel", "us", "estimate_us", "workspace_bytes",
              "error", "status", "reason"});
   if (!arguments.json) std::printf("device: %s\n", device->name().c_str());
@@ -99,16 +114,17 @@ int run_bench(const Arguments& arguments) {
   const ProgressBar progress;
   Json answers = Json::array();
   bool all_well = true;
-  for (size_t done = 0; done < request.problems.size(); ++done) {
-    const bench::ConvolutionProblem& problem = request.problems[done];
-    const Ranking ranking = request.rank(device->handle(), problem);
+  double total = 0;
+  for (size_t done = 0; done < request.list.size(); ++done) {
+    const Task& task = request.list[done];
+    const bench::ConvolutionProblem& problem = task.problem;
+    const Ranking ranking = request.rank(device->handle(), task);
     Runner runner(*device, problem);
     std::vector<Outcome> outcomes;
     const char* best = nullptr;
     double fastest = INFINITY;
     for (const convprimAlgorithmResult_t& result : ranking) {
-      progress.show((double(done) + double(outcomes.size()) / double(ranking.size())) /
-                    double(request.problems.size()));
+      progress.show((double(done) + double(outcomes.size()) / double(ranking.size())) / double(request.list.size()));
       const Outcome& outcome = outcomes.emplace_back(runner.run(result, arguments.max_seconds));
       progress.clear();
       write_row(csv, problem, outcome);
@@ -118,13 +134,17 @@ int run_bench(const Arguments& arguments) {
       best = name_of(outcome);
     }
     all_well = all_well && best != nullptr;
-    if (!arguments.json) print_table(problem, outcomes, best);
+    total += double(task.calls) * fastest;
+    if (!arguments.json) print_table(task, outcomes, best);
     answers.push_back({{"best", best != nullptr ? Json(best) : Json()},
                        {"device", device->name()},
                        {"problem", cli::to_json(problem)},
+                       {"calls", task.calls},
                        {"algorithms", to_json(outcomes)}});
   }
   if (arguments.json) request.print_json(answers);
+  if (!arguments.json && request.is_list && all_well)
+    std::printf("\ntotal: %s with the fastest of each\n", describe_time(total).c_str());
   return all_well ? 0 : 1;
 }
 

@@ -9,19 +9,21 @@
 namespace {
 
 void add_problem_options(CLI::App& command, cli::Arguments& arguments) {
-  command.add_option("--input", arguments.input, "Batch, channels and 1 to 3 spatial sizes: 32x192x40x40");
-  command.add_option("--filter", arguments.filter, "Output channels, input channels per group, taps: 192x192x3x3");
-  command.add_option("--pad,--padding", arguments.pad, "1, 1x2, same, or before:after (default 0)");
-  command.add_option("--stride", arguments.stride, "2 or 2x1 (default 1)");
-  command.add_option("--dilation", arguments.dilation, "2 or 2x1 (default 1)");
-  command.add_option("--groups", arguments.groups, "How many (default 1)");
-  command.add_option("layers,--layers", arguments.layers, "A CSV file of layers, instead of the above");
-  command.add_flag("--flip", arguments.flip, "True convolution, instead of cross-correlation");
-  command.add_option("--type,--dtype", arguments.type, "f32, f64, f16 or bf16")->capture_default_str();
-  command.add_option("--layout", arguments.layout, "nchw or nhwc")->capture_default_str();
-  command.add_option("--pass", arguments.pass, "forward, backward_data, backward_filter or all")->capture_default_str();
-  command.add_option("--math", arguments.math, "default, tf32 or strict")->capture_default_str();
-  command.add_option("--workspace", arguments.workspace, "The limit, such as 0 or 64MB")->capture_default_str();
+  command.add_option("--input", arguments.problem.input, "Batch, channels and 1 to 3 spatial sizes: 32x192x40x40");
+  command.add_option("--filter", arguments.problem.filter,
+                     "Output channels, input channels per group, taps: 192x192x3x3");
+  command.add_option("--pad,--padding", arguments.problem.pad, "1, 1x2, same, or before:after (default 0)");
+  command.add_option("--stride", arguments.problem.stride, "2 or 2x1 (default 1)");
+  command.add_option("--dilation", arguments.problem.dilation, "2 or 2x1 (default 1)");
+  command.add_option("--groups", arguments.problem.groups, "How many (default 1)");
+  command.add_option("layers,--layers", arguments.layers, "A CSV file of layers or a log, instead of the above");
+  command.add_flag("--flip", arguments.problem.flip, "True convolution, instead of cross-correlation");
+  command.add_option("--type,--dtype", arguments.problem.type, "f32, f64, f16 or bf16 (default f32)");
+  command.add_option("--layout", arguments.problem.layout, "nchw or nhwc (default nchw)");
+  command.add_option("--pass", arguments.problem.pass,
+                     "forward, backward_data, backward_filter or all (default forward)");
+  command.add_option("--math", arguments.problem.math, "default, tf32 or strict");
+  command.add_option("--workspace", arguments.problem.workspace, "The limit, such as 0 or 64MB (default unlimited)");
   command.add_option("--threads", arguments.threads, "Of the host device")->check(CLI::Range(1, 1024));
   command.add_flag("--json", arguments.json, "Print JSON");
 }
@@ -67,7 +69,9 @@ int run(int argc, char** argv) {
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   bench->add_option("--csv", arguments.csv, "Write the results to this file too");
-  tune->add_option("-o,--output,--tuning", arguments.tuning, "The tuning file")->envname("CONVPRIM_TUNING");
+  tune->add_option("-o,--output,--tuning", arguments.tuning,
+                   "The tuning file (default: beside the list or log, as NAME.tuning.json)")
+      ->envname("CONVPRIM_TUNING");
   tune->add_option("--max-seconds", arguments.max_seconds, "What the search may take per problem")
       ->check(CLI::PositiveNumber)
       ->capture_default_str();

@@ -59,11 +59,12 @@ void print_table(const Ranking& ranking, const Bounds& bounds) {
 }  // namespace
 
 int run_query(const Arguments& arguments) {
-  const Request request(arguments);
-  const bench::Handle handle = is_card(arguments.device) ? open_card(arguments.device) : bench::naming("--device", [&] {
-    return bench::open_handle(arguments.device, ", h100, a100, rtx4090");
+  Request request(arguments);
+  const bench::Handle handle = is_card(request.device) ? open_card(request.device) : bench::naming("--device", [&] {
+    return bench::open_handle(request.device, ", h100, a100, rtx4090");
   });
   configure(handle.get(), arguments);
+  request.put_costly_first(handle.get());
   const convprimDeviceProperties_t device = bench::device_properties(handle);
   const bool calibrated = bench::is_h100(device);
   if (!arguments.json)
@@ -71,12 +72,15 @@ int run_query(const Arguments& arguments) {
                 calibrated ? "" : " (the cost model was not measured on it: `convprim bench` gives real times)");
   Json answers = Json::array();
   bool all_run = true;
-  for (const bench::ConvolutionProblem& problem : request.problems) {
-    const Ranking ranking = request.rank(handle.get(), problem);
+  double total = 0;
+  for (const Task& task : request.list) {
+    const bench::ConvolutionProblem& problem = task.problem;
+    const Ranking ranking = request.rank(handle.get(), task);
+    if (has_best(ranking)) total += double(task.calls) * ranking[0].microseconds;
     const Bounds bounds(problem, device);
     all_run = all_run && has_best(ranking);
     if (!arguments.json) {
-      std::printf("\n%s\n", describe(problem).c_str());
+      std::printf("\n%s\n", describe(task).c_str());
       print_table(ranking, bounds);
       continue;
     }
@@ -86,6 +90,7 @@ int run_query(const Arguments& arguments) {
                        {"device", device.name},
                        {"calibrated", calibrated},
                        {"problem", to_json(problem)},
+                       {"calls", task.calls},
                        {"operations", bounds.operations},
                        {"tensor_bytes", bounds.bytes},
                        {"bound", bounds.cause() != nullptr ? Json(bounds.cause()) : Json()},
@@ -94,6 +99,8 @@ int run_query(const Arguments& arguments) {
                        {"algorithms", results}});
   }
   if (arguments.json) request.print_json(answers);
+  if (!arguments.json && request.is_list && all_run)
+    std::printf("\ntotal: %s by estimate\n", describe_time(total).c_str());
   return all_run ? 0 : 1;
 }
 

@@ -1,111 +1,56 @@
 #include "request.h"
 
 #include <algorithm>
+#include <map>
 
 namespace cli {
 namespace {
 
 using bench::naming;
+using bench::plain;
 
-// For each value of an enum, its own name and then the others that people use.
-using Names = std::vector<std::vector<std::string>>;
-const Names kTypes = {{"f32", "float", "float32", "fp32", "single", "tf32"},
-                      {"f64", "double", "float64", "fp64"},
-                      {"f16", "half", "float16", "fp16"},
-                      {"bf16", "bfloat16", "bfloat"}};
-const Names kLayouts = {{"nchw", "ncw", "ncl", "ncdhw", "channels_first"},
-                        {"nhwc", "nwc", "nlc", "ndhwc", "channels_last", "channels_last_3d"}};
-const Names kMaths = {{"default"}, {"tf32"}, {"strict"}};
-const Names kPasses = {{"forward", "fwd", "fprop"},
-                       {"backward_data", "bwd_data", "dgrad"},
-                       {"backward_filter", "bwd_filter", "backward_weight", "backward_weights", "wgrad"},
-                       {"all"}};
-const Names kAlgorithms = {{"auto", "best"}, {"direct"}, {"im2col", "gemm"}, {"implicit_gemm"}, {"fft"}, {"all"}};
-
-// Without letter case, word separators, or the library that it was copied from.
-std::string plain(const std::string& text) {
-  std::string word = bench::lower(bench::trim(text));
-  for (const std::string_view library : {"torch.", "numpy.", "np."})
-    if (word.rfind(library, 0) == 0) word.erase(0, library.size());
-  word.erase(std::remove_if(word.begin(), word.end(), [](char c) { return c == '_' || c == '-' || c == ' '; }),
-             word.end());
-  return word;
-}
-
-size_t choose(const std::string& flag, const std::string& text, const Names& names) {
-  std::string choices;
-  for (size_t value = 0; value < names.size(); ++value) {
-    for (const std::string& name : names[value])
-      if (plain(name) == plain(text)) return value;
-    choices += (value == 0 ? "" : value + 1 == names.size() ? " or " : ", ") + names[value][0];
-  }
-  throw std::runtime_error(flag + ": " + bench::quote(text) + " is not " + choices);
-}
-
-bench::Configuration parse_configuration(const Arguments& arguments) {
-  bench::Configuration configuration{convprimDataType_t(choose("--type", arguments.type, kTypes)),
-                                     convprimLayout_t(choose("--layout", arguments.layout, kLayouts)),
-                                     convprimMath_t(choose("--math", arguments.math, kMaths))};
-  if (plain(arguments.type) == "tf32") {
-    if (configuration.math == CONVPRIM_MATH_STRICT) throw std::runtime_error("--type tf32 contradicts --math strict");
-    configuration.math = CONVPRIM_MATH_TF32;
-  }
-  return configuration;
-}
-
-std::vector<bench::Layer> parse_layers(const Arguments& arguments) {
-  if (!arguments.layers.empty()) {
-    for (const auto& [flag, text] : {std::pair{"--input", arguments.input},
-                                     {"--filter", arguments.filter},
-                                     {"--pad", arguments.pad},
-                                     {"--stride", arguments.stride},
-                                     {"--dilation", arguments.dilation},
-                                     {"--groups", arguments.groups}})
-      if (!text.empty())
-        throw std::runtime_error(
-            flag + (" cannot go with a layer list, and " + bench::quote(arguments.layers) + " was taken as one"));
-    return bench::read_layers(arguments.layers);
-  }
-  if (arguments.input.empty() || arguments.filter.empty())
-    throw std::runtime_error(std::string(arguments.input.empty() ? "--input" : "--filter") +
-                             " is missing: give --input 32x192x40x40 --filter 192x192x3x3, or --layers FILE");
-  bench::Layer layer;
-  layer.x = naming("--input", [&] { return bench::parse_sizes(arguments.input); });
-  layer.w = naming("--filter", [&] { return bench::parse_sizes(arguments.filter); });
-  if (!arguments.groups.empty())
-    layer.groups = naming("--groups", [&] { return bench::parse_integer(arguments.groups); });
-  bench::complete_layer(layer, {arguments.stride, arguments.pad, arguments.dilation}, "--");
-  return {layer};
+Ranking ask(decltype(convprimListConvolutionKernels)* function, convprimHandle_t handle, const Task& task) {
+  const Descriptors given(task);
+  return bench::query(function, handle, task.problem.pass, given.x, given.w, given.conv, given.y, task.workspace_limit);
 }
 
 }  // namespace
 
 Request::Request(const Arguments& arguments)
-    : workspace_limit(naming("--workspace", [&] { return bench::parse_bytes(arguments.workspace); })),
-      kernels(arguments.kernels) {
-  const bench::Configuration configuration = parse_configuration(arguments);
-  const size_t chosen = choose("--algorithm", arguments.algorithm, kAlgorithms);
+    : Tasks(read_tasks(arguments)), kernels(arguments.kernels), is_list(source != Source::kOptions || list.size() > 1) {
+  const bench::Names names = {{"auto", "best"}, {"direct"}, {"im2col", "gemm"}, {"implicit_gemm"}, {"fft"}, {"all"}};
+  const size_t chosen = naming("--algorithm", [&] { return bench::choose(arguments.algorithm, names); });
   if (chosen < bench::kAlgorithmNames.size()) algorithm = convprimAlgorithm_t(chosen);
-  const size_t wanted = choose("--pass", arguments.pass, kPasses), all = bench::kPassNames.size();
-  is_list = !arguments.layers.empty() || wanted == all;
-  for (bench::Layer& layer : parse_layers(arguments)) {
-    layer.flipped = arguments.flip;
-    for (size_t pass = 0; pass < all; ++pass)
-      if (wanted == pass || wanted == all) problems.push_back({layer, configuration, convprimPass_t(pass)});
-  }
+  // CONVPRIM_LOG may still name the log from the program's run, and this run's calls must not be added to it.
+  if (bench::is_same_file(arguments.layers, std::getenv("CONVPRIM_LOG")))
+    bench::check(convprimSetLogCallback([](const char*, void*) {}, nullptr));
 }
 
-Ranking Request::rank(convprimHandle_t handle, const bench::ConvolutionProblem& problem) const {
-  Ranking ranking = bench::query(kernels ? convprimListConvolutionKernels : convprimRankConvolutionAlgorithms, handle,
-                                 problem.layer, problem.configuration, problem.pass, workspace_limit);
+Ranking list_kernels(convprimHandle_t handle, const Task& task) {
+  return ask(convprimListConvolutionKernels, handle, task);
+}
+
+Ranking Request::rank(convprimHandle_t handle, const Task& task) const {
+  Ranking ranking = kernels ? list_kernels(handle, task) : ask(convprimRankConvolutionAlgorithms, handle, task);
   if (algorithm == CONVPRIM_ALGO_AUTO) return {ranking.at(0)};
   auto other = [&](const convprimAlgorithmResult_t& result) { return algorithm && result.algorithm != algorithm; };
   ranking.erase(std::remove_if(ranking.begin(), ranking.end(), other), ranking.end());
   return ranking;
 }
 
-void Request::require_runnable(const std::string& device) const {
-  if (problems[0].layer.x[0] == 0) throw std::runtime_error("--input: an empty batch has nothing to time");
+void Request::put_costly_first(convprimHandle_t handle) {
+  if (source != Source::kLog) return;
+  std::multimap<double, Task, std::greater<>> by_cost;
+  for (const Task& task : list) {
+    const double estimate = naming(describe(task), [&] { return list_kernels(handle, task).at(0).microseconds; });
+    by_cost.emplace(double(task.calls) * estimate, task);
+  }
+  list.clear();
+  for (const auto& [cost, task] : by_cost) list.push_back(task);
+}
+
+void Request::require_runnable() const {
+  if (list[0].problem.layer.x[0] == 0) throw std::runtime_error("--input: an empty batch has nothing to time");
   if (is_card(device))
     throw std::runtime_error("--device: " + bench::quote(device) +
                              " is a card's description, for `query` alone: give auto, host or a GPU's number");
@@ -127,14 +72,24 @@ void configure(convprimHandle_t handle, const Arguments& arguments) {
     naming("--tuning", [&] { bench::check(convprimImportTuning(handle, arguments.tuning.c_str())); });
 }
 
-std::string describe(const bench::ConvolutionProblem& problem) {
+std::string describe(const Task& task) {
   using bench::join_sizes;
-  const auto& [layer, configuration, pass] = problem;
+  const auto& [layer, configuration, pass] = task.problem;
   std::string text = layer.name.empty() ? "" : bench::quote(layer.name) + ": ";
   text += "input " + join_sizes(layer.x) + ", filter " + join_sizes(layer.w) + ", output " + join_sizes(layer.y);
-  text += std::string(", ") + bench::kPassNames.at(pass) + ", " + kTypes[configuration.type][0] + " " +
-          kLayouts[configuration.layout][0];
-  return configuration.math == CONVPRIM_MATH_DEFAULT ? text : text + ", " + kMaths[configuration.math][0] + " math";
+  text += std::string(", ") + bench::kPassNames.at(pass) + ", " + bench::type_names()[configuration.type][0] + " " +
+          bench::layout_names()[configuration.layout][0];
+  if (configuration.math != CONVPRIM_MATH_DEFAULT) text += ", " + bench::math_names()[configuration.math][0] + " math";
+  if (task.float_dw) text += ", float dw";
+  for (size_t i = 0; i < task.strides.size(); ++i)
+    if (!task.strides.at(i).empty())
+      text += std::string(", ") + "xwy"[i] + " strides " + join_sizes(task.strides.at(i));
+  return task.calls == 1 ? text : text + ", " + std::to_string(task.calls) + " calls";
+}
+
+std::string describe_time(double microseconds) {
+  return microseconds < 1e4 ? bench::format_number("%.1f us", microseconds)
+                            : bench::format_number("%.1f ms", microseconds / 1e3);
 }
 
 std::string describe_bytes(double bytes) {
@@ -156,9 +111,9 @@ Json to_json(const bench::ConvolutionProblem& problem) {
           {"dilation", layer.dilation},
           {"groups", layer.groups},
           {"flip", layer.flipped},
-          {"type", kTypes[configuration.type][0]},
-          {"layout", kLayouts[configuration.layout][0]},
-          {"math", kMaths[configuration.math][0]},
+          {"type", bench::type_names()[configuration.type][0]},
+          {"layout", bench::layout_names()[configuration.layout][0]},
+          {"math", bench::math_names()[configuration.math][0]},
           {"pass", bench::kPassNames.at(pass)}};
 }
 

@@ -1,9 +1,8 @@
-// What the subcommands share: the problems that the arguments describe, their ranking, and how both are shown.
+// What the subcommands share: the problems, their ranking, and how both are shown.
 #pragma once
 #include <nlohmann/json.hpp>
 
-#include "arguments.h"
-#include "row.h"
+#include "tasks.h"
 
 namespace cli {
 
@@ -12,27 +11,30 @@ using Ranking = std::vector<convprimAlgorithmResult_t>;
 
 constexpr std::array<const char*, 3> kCards = {"h100", "a100", "rtx4090"};
 
-struct Request {
-  std::vector<bench::ConvolutionProblem> problems;
-  size_t workspace_limit = SIZE_MAX;
+struct Request : Tasks {
   std::optional<convprimAlgorithm_t> algorithm;  // AUTO: the best alone
   bool kernels = false;
-  bool is_list = false;  // a layer list or all passes, whose JSON is an array
+  bool is_list = false;  // a file or all passes, whose JSON is an array
 
   explicit Request(const Arguments& arguments);
 
   // The fastest first, and the refused last.
-  Ranking rank(convprimHandle_t handle, const bench::ConvolutionProblem& problem) const;
-  void require_runnable(const std::string& device) const;
+  Ranking rank(convprimHandle_t handle, const Task& task) const;
+  // Orders a log's problems by the estimated time of all their calls. A layer list keeps its order.
+  void put_costly_first(convprimHandle_t handle);
+  void require_runnable() const;
   void print_json(const Json& answers) const;
 };
+
+Ranking list_kernels(convprimHandle_t handle, const Task& task);
 
 bool is_card(const std::string& device);
 bench::Handle open_card(const std::string& device);
 // Applies --threads and --tuning.
 void configure(convprimHandle_t handle, const Arguments& arguments);
 
-std::string describe(const bench::ConvolutionProblem& problem);
+std::string describe(const Task& task);
+std::string describe_time(double microseconds);
 std::string describe_bytes(double bytes);
 Json to_json(const bench::ConvolutionProblem& problem);
 Json to_json(const convprimAlgorithmResult_t& result);

@@ -167,6 +167,13 @@ class LayerLists(Case):
             (CLEAN + "bad,1,3,4,1,8,8,3,3,1,0,1\n", ["row 4", "more cells"]),
             (CLEAN + "bad,1,3,4,1,8\n", ["row 4", "filter"]),
             (CLEAN + '"bad,1,3,4,1,8,3,1,0,1\n', ["row 4", "quotation"]),
+            (CLEAN.replace("stem", '"stem').replace("line", '"line"'), ["row 2", "quotation"]),
+            (CLEAN.replace("stem", '"stem').replace("line", 'line"'), ["row 2", "quotation"]),
+            (CLEAN + 'audio,1,1,1,1,"44,100",3,1,0,1\n', ["row 4", "two ways", "44100", "44x100"]),
+            (CLEAN + "audio,1,1,1,1,44\u00a0100,3,1,0,1\n", ["row 4", "two ways"]),
+            (CLEAN + 'audio,1,1,1,1,"44,100","1,024",1,0,1\n', ["row 4", "two ways"]),
+            (CLEAN + 'bad,1,1,1,1,8x8,3,1,"1,00",1\n', ["row 4", "pad", "1,00"]),
+            ("n,c,k,input,filter,type\n1,1,1,8,3,int4\n", ["row 2", "type", "int4"]),
             (CLEAN.replace("filter", "taps"), ["row 1", "filter"]),
             (CLEAN.replace("groups", "n"), ["row 1", "two columns"]),
             (HEADER, ["no layer"]),
@@ -176,7 +183,26 @@ class LayerLists(Case):
         ]:
             self.refused(f"query {self.file(text)}", "layers.csv", *words)
         self.refused(f"query {self.file(CLEAN, 'utf-16')}", "UTF-8")
+        windows = self.file(CLEAN.replace("line", "l\u00ednea"), "cp1252")
+        self.refused(f"query {windows}", "row 3", "UTF-8")
         self.refused(f"query {self.folder}/absent.csv", "absent.csv")
+
+    def test_takes_the_names_of_pytorch_and_a_format_for_each_row(self):
+        layers = self.file(
+            "Name,Batch size,in_channels,out_channels,input_size,kernel_size,padding,dtype,memory_format,pass\n"
+            '"two\nlines",2,3,8,"224,224","(3, 3)",1,torch.bfloat16,torch.channels_last,all\n'
+            "plain,2,3,8,9,3,,,,\n"
+        )
+
+        def problems(words):
+            found = [answer["problem"] for answer in self.answer(f"query {layers} --device host {words}")]
+            return [(problem["output"], problem["type"], problem["layout"], problem["pass"]) for problem in found]
+
+        image, line = [2, 8, 224, 224], [2, 8, 7]
+        passes = [(image, "bf16", "nhwc", name) for name in ("forward", "backward_data", "backward_filter")]
+        self.assertEqual(problems(""), [*passes, (line, "f32", "nchw", "forward")])
+        overridden = [(image, "f16", "nhwc", "forward"), (line, "f16", "nchw", "forward")]
+        self.assertEqual(problems("--type f16 --pass forward"), overridden)
 
     def test_notes_a_column_that_it_ignores(self):
         self.assertIn("'strid'", run(f"query --device host {self.file(CLEAN.replace('stride', 'strid'))}").stderr)

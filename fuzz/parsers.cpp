@@ -1,4 +1,4 @@
-// Reads any bytes as a layer list, and their lines as the values of the command's options.
+// Reads any bytes as a layer list or a log, and their lines as the values of the command's options.
 #include <sstream>
 
 #include "request.h"
@@ -19,13 +19,14 @@ void try_to(const Parse& parse) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string text(data, data + size);
-  try_to([&] { bench::parse_layers(text); });
+  cli::Arguments arguments;
+  try_to([&] { cli::parse_tasks(arguments, text, [] { return std::string(); }); });
 
-  cli::Arguments a;
+  bench::ProblemText& a = arguments.problem;
   std::istringstream lines(text);
   for (std::string* value : {&a.input, &a.filter, &a.pad, &a.stride, &a.dilation, &a.groups, &a.workspace, &a.type,
-                             &a.layout, &a.math, &a.pass, &a.algorithm})
+                             &a.layout, &a.math, &a.pass, &arguments.algorithm})
     std::getline(lines, *value);
-  try_to([&] { cli::describe(cli::Request(a).problems.at(0)); });
+  try_to([&] { cli::describe(cli::Request(arguments).list.at(0)); });
   return 0;
 }

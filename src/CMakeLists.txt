@@ -17,7 +17,7 @@ else()
   message(STATUS "convprim: building without tuning files, which need nlohmann/json (3.9 or later)")
   list(FILTER sources EXCLUDE REGEX "/tuning_file\\.cpp$")
 endif()
-set_source_files_properties(select/tuning_file.cpp PROPERTIES COMPILE_OPTIONS -O1)  # half the time to compile
+set_source_files_properties(api/tuning_file.cpp PROPERTIES COMPILE_OPTIONS -O1)  # half the time to compile
 
 # Whether an element falls in a vector or in the tail of a row depends on the threads, and must not change its rounding.
 set_source_files_properties(cpu/view.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
@@ -31,7 +31,7 @@ target_link_libraries(convprim PRIVATE OpenMP::OpenMP_CXX $<TARGET_NAME_IF_EXIST
 target_link_options(convprim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/convprim.map)
 set_target_properties(convprim PROPERTIES
   VERSION ${PROJECT_VERSION}
-  SOVERSION 0  # the ABI only grows, so this never changes
+  SOVERSION 0  # programs that were built against an earlier version keep running
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/convprim.map
   LINKER_LANGUAGE CXX
   CXX_VISIBILITY_PRESET hidden

@@ -1,10 +1,10 @@
-// The C API: versions, the log, handles, their tuning, and memory.
+// The C API: versions, the log, handles and memory.
 #include <cstring>
 
 #include "api/descriptors.h"
+#include "api/tuning_file.h"
 #include "runtime/device.h"
 #include "select/log.h"
-#include "select/tuning_file.h"
 
 using namespace convprim;
 
@@ -13,11 +13,6 @@ namespace {
 convprimHandle_t new_handle(std::unique_ptr<Context> context) {
   adopt_environment_tuning(*context);
   return new convprimHandle{std::move(context)};
-}
-
-std::string checked_path(const char* path) {
-  require(non_null(path, "path") != '\0', "path is empty");
-  return path;
 }
 
 }  // namespace
@@ -96,24 +91,6 @@ convprimStatus_t convprimGetHostThreads(convprimHandle_t handle, int* threads) {
   return guarded([&] { non_null(threads, "threads") = context_of(handle).threads(); });
 }
 
-convprimStatus_t convprimImportTuning(convprimHandle_t handle, const char* path) {
-  return guarded([&] {
-    Context& context = context_of(handle);
-    learn(context, read_tuning_file(checked_path(path), context.facts.name));
-  });
-}
-
-convprimStatus_t convprimExportTuning(convprimHandle_t handle, const char* path) {
-  return guarded([&] {
-    Context& context = context_of(handle);
-    write_tuning_file(checked_path(path), context.facts.name, context.state<Tuning>().findings());
-  });
-}
-
-convprimStatus_t convprimClearTuning(convprimHandle_t handle) {
-  return guarded([&] { forget_tuning(context_of(handle)); });
-}
-
 convprimStatus_t convprimMalloc(convprimHandle_t handle, void** pointer, size_t bytes) {
   return guarded([&] {
     const DeviceScope scope(context_of(handle));
@@ -134,6 +111,12 @@ convprimStatus_t convprimMemcpy(convprimHandle_t handle, void* to, const void* f
     const DeviceScope scope(context_of(handle));
     if (bytes == 0) return;
     require(to != nullptr && from != nullptr, to == nullptr ? "to" : "from", " is null, but bytes is ", bytes);
+    if (context_of(handle).is_gpu()) {
+      const auto first = reinterpret_cast<uintptr_t>(to), second = reinterpret_cast<uintptr_t>(from);
+      if (first == second) return synchronize(context_of(handle));
+      require(std::max(first, second) - std::min(first, second) >= bytes,
+              "to and from overlap, which a GPU cannot copy");
+    }
     copy(context_of(handle), to, from, bytes);
   });
 }

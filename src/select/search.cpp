@@ -112,6 +112,7 @@ void search(Context& context, const Query& query, double seconds) {
   Finding finding{query.workspace_limit, context.is_gpu() ? 1 : context.threads()};
   std::optional<Scratch> scratch;
   std::map<Algorithm, Winner> winners;
+  std::optional<Winner> untimed_choice;
   for (const Candidate& candidate : ranking) {
     if (candidate.status != CONVPRIM_STATUS_SUCCESS) break;
     const Algorithm algorithm = candidate.solver->algorithm;
@@ -122,8 +123,9 @@ void search(Context& context, const Query& query, double seconds) {
     if (!scratch) scratch.emplace(context, query.problem);
     try {
       const double time = measure(context, candidate.plan, scratch->with_workspace(candidate.plan.workspace));
-      if (!has_rival || time < winners[algorithm].microseconds)
-        winners[algorithm] = {candidate.kernel(), candidate.plan.workspace, std::floor(time * 1e3 + 1) / 1e3};
+      const Winner timed{candidate.kernel(), candidate.plan.workspace, std::floor(time * 1e3 + 1) / 1e3};
+      if (!has_rival || time < winners[algorithm].microseconds) winners[algorithm] = timed;
+      if (&candidate == ranking.data()) untimed_choice = timed;
     } catch (const MissingLibrary& error) {
       log_remark(text(candidate.kernel(), " is not timed: ", error.what()));
     } catch (const Error& error) {
@@ -132,6 +134,8 @@ void search(Context& context, const Query& query, double seconds) {
     }
   }
   for (const auto& [algorithm, winner] : winners) finding.winners.push_back(winner);
+  if (untimed_choice && winners[ranking[0].solver->algorithm].kernel != untimed_choice->kernel)
+    finding.winners.push_back(*untimed_choice);
   learn(context, winners.empty() ? Findings() : Findings{{tuning_key(query.problem), finding}});
 }
 

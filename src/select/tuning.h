@@ -7,7 +7,7 @@
 
 namespace convprim {
 
-// The fastest kernel of one algorithm.
+// The fastest kernel of one algorithm, or the cost model's choice.
 struct Winner {
   std::string kernel;
   size_t workspace = 0;
@@ -18,6 +18,7 @@ struct Finding {
   size_t workspace_limit = kNoLimit;  // of the search: it saw no kernel that needs more
   int threads = 1;                    // of the host; 1 on a GPU
   std::vector<Winner> winners;
+  std::string entry;  // as the tuning file that it came from had it, if there was one
 };
 
 using Findings = std::map<std::string, Finding>;  // by tuning_key
@@ -31,17 +32,16 @@ class Tuning {
   void add(const Findings& more);
   void share(const Tuning& other) { findings_ = other.findings_; }
 
-  // Gives the winners their measured times, and lets nothing that the search passed over rank before them.
+  // Gives the winners their measured times, and lets nothing that the search passed over rank before them. The
+  // first by estimate stays first unless a winner is known to be at least as fast.
   void apply(const Query& query, std::vector<Candidate>& candidates) const;
 
  private:
   std::shared_ptr<Findings> findings_ = std::make_shared<Findings>();
 };
 
-// Each of these three also empties the handle's plan cache.
+// Each of these two also empties the handle's plan cache.
 void learn(Context& context, const Findings& findings);
 void forget_tuning(Context& context);
-// Takes the findings in the file that CONVPRIM_TUNING names, which is read once per process and card.
-void adopt_environment_tuning(Context& context);
 
 }  // namespace convprim

@@ -1,6 +1,6 @@
 // Stands in for tuning_file.cpp where nlohmann/json is not installed.
+#include "api/tuning_file.h"
 #include "core/error.h"
-#include "select/tuning_file.h"
 
 namespace convprim {
 namespace {
@@ -11,7 +11,6 @@ namespace {
 
 }  // namespace
 
-bool tuning_file_exists(const std::string& /*path*/) { absent(); }
 Findings read_tuning_file(const std::string& /*path*/, const std::string& /*card*/) { absent(); }
 void write_tuning_file(const std::string& /*path*/, const std::string& /*card*/, const Findings& /*findings*/) {
   absent();
