@@ -72,6 +72,23 @@ DEVICE_TEST("a search teaches AUTO its winner", "[select]") {
   }
 }
 
+DEVICE_TEST("a fused call takes the finding of its convolution", "[select]") {
+  const Device tuned(device.ordinal());
+  const Case c = "pass=forward layout=nhwc n=2 c=32 k=32 size=14x14 filter=3 pad=1";
+  CHECK(Shape{c}.find(tuned, 60)[0].measured == 1);
+  for (const char* parts : {"bias activation=relu", "bias pool_filter=3 pool_stride=2"}) {
+    Convolution convolution(tuned, c.with(parts));
+    convolution.randomize(Data::kReals);
+    Route route;
+    ok(convolution.query(route));
+    const CapturedLog log;
+    ok(convolution.run(route));
+    CHECK(log.lines.at(0).find(", tuned") != std::string::npos);
+    const Convolution::Expected expected = convolution.expected();
+    CHECK(convolution.output().mismatch(expected.exact, expected.tolerance).empty());
+  }
+}
+
 HOST_TEST("a search refuses a wrong budget, and a card that is absent", "[select]") {
   const Shape shape{"pass=forward c=4 k=4 size=8"};
   CHECK_THROWS(shape.find(device, -1));

@@ -105,7 +105,7 @@ std::string Candidate::reason() const {
 
 std::vector<Candidate> rank_candidates(const Query& query, Context& context) {
   std::vector<Candidate> candidates = gather(query, context.facts, Wanted::kAll);
-  context.state<Tuning>().apply(query, candidates);
+  context.state<Tuning>().apply(query, context.facts, candidates);
   std::stable_sort(candidates.begin(), candidates.end(), ranks_before);
   return candidates;
 }
@@ -120,7 +120,7 @@ Candidate best_candidate(const Query& query, Context& context) {
   const DeviceFacts& device = context.facts;
   const Tuning& tuning = context.state<Tuning>();
   std::vector<Candidate> candidates = gather(query, device, tuning.findings().empty() ? Wanted::kBest : Wanted::kAll);
-  tuning.apply(query, candidates);
+  tuning.apply(query, device, candidates);
   if (candidates.empty()) {
     if (query.kernel.empty()) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "this build has no such kernel for ", device.name);
     fail(CONVPRIM_STATUS_NOT_SUPPORTED, "conv names the kernel \"", query.kernel,

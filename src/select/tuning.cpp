@@ -48,6 +48,32 @@ Candidate* heir_of(const Winner& winner, const Query& query, std::vector<Candida
   return heir;
 }
 
+// The search times the convolution alone. For a call that fuses more, or has a prepared filter, the model says how much
+// that changes each kernel's time.
+class PlainCall {
+ public:
+  PlainCall(const Query& query, const Problem& problem, const DeviceFacts& device)
+      : is_same_(!query.has_epilogue && !query.pooling && !query.fusion && !query.prepares_filter) {
+    if (is_same_) return;
+    const Query plain{problem, std::nullopt, query.alignment, query.algorithm, query.workspace_limit};
+    for (Candidate& candidate : rank_by_estimate(plain, device))
+      if (candidate.status == CONVPRIM_STATUS_SUCCESS) plans_.emplace(candidate.kernel(), candidate.plan);
+  }
+
+  bool has(const Candidate& candidate) const { return is_same_ || plans_.count(candidate.kernel()) > 0; }
+  const Plan& of(const Candidate& candidate) const { return is_same_ ? candidate.plan : plans_.at(candidate.kernel()); }
+
+  // More work adds its estimate to the plain call's time, and less work saves its share.
+  double carry_over(double time, const Candidate& candidate) const {
+    const double before = of(candidate).microseconds, after = candidate.plan.microseconds;
+    return after >= before ? time + (after - before) : time * after / before;
+  }
+
+ private:
+  bool is_same_;
+  std::map<std::string, Plan> plans_;  // by kernel
+};
+
 }  // namespace
 
 std::string tuning_key(const Problem& problem) { return problem_arguments(problem) + problem_oddities(problem); }
@@ -57,15 +83,17 @@ void Tuning::add(const Findings& more) {
   for (const auto& [key, finding] : more) (*findings_)[key] = finding;
 }
 
-void Tuning::apply(const Query& query, std::vector<Candidate>& candidates) const {
-  if (findings_->empty() || query.pooling || query.fusion || query.prepares_filter) return;
-  const auto found = findings_->find(tuning_key(query.problem));
+void Tuning::apply(const Query& query, const DeviceFacts& device, std::vector<Candidate>& candidates) const {
+  if (findings_->empty()) return;
+  const Problem problem = query.fusion ? query.fusion->resampled(query.problem) : query.problem;
+  const auto found = findings_->find(tuning_key(problem));
   if (found == findings_->end()) return;
   const Finding& finding = found->second;
+  const PlainCall plain(query, problem, device);
 
   // The search says nothing about a kernel that needs more workspace than it had, so that one keeps its first place.
   Candidate* const untimed = fastest(candidates, [](const Candidate&) { return true; });
-  if (untimed == nullptr || untimed->plan.workspace > finding.workspace_limit) return;
+  if (untimed == nullptr || !plain.has(*untimed) || plain.of(*untimed).workspace > finding.workspace_limit) return;
 
   // No kernel that the search passed over is faster than its algorithm's winner, but that is all that is known of it.
   std::map<Algorithm, double> bounds;
@@ -80,13 +108,14 @@ void Tuning::apply(const Query& query, std::vector<Candidate>& candidates) const
       double& bound = bounds.emplace(solver->algorithm, time).first->second;
       bound = std::min(bound, time);
     }
-    if (candidate == nullptr || !fits) continue;
+    if (candidate == nullptr || !fits || !plain.has(*candidate)) continue;
     double& own = measured.emplace(candidate, INFINITY).first->second;
-    own = std::min(own, time + (query.has_epilogue ? candidate->plan.epilogue_microseconds : 0));
+    own = std::min(own, plain.carry_over(time, *candidate));
     best = std::min(best, own);
   }
   const auto bound = bounds.find(untimed->solver->algorithm);
-  const bool may_be_fastest = measured.count(untimed) == 0 && bound != bounds.end() && bound->second < best;
+  const bool may_be_fastest =
+      measured.count(untimed) == 0 && bound != bounds.end() && plain.carry_over(bound->second, *untimed) < best;
   if (measured.empty() || may_be_fastest) return;
 
   for (Candidate& candidate : candidates) {

@@ -34,7 +34,7 @@ class Tuning {
 
   // Gives the winners their measured times, and lets nothing that the search passed over rank before them. The
   // first by estimate stays first unless a winner is known to be at least as fast.
-  void apply(const Query& query, std::vector<Candidate>& candidates) const;
+  void apply(const Query& query, const DeviceFacts& device, std::vector<Candidate>& candidates) const;
 
  private:
   std::shared_ptr<Findings> findings_ = std::make_shared<Findings>();
