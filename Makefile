@@ -5,7 +5,7 @@ CMAKE_FLAGS ?=
 # More for the Python tests: with `torch` they cover convprim.torch.
 PIP_PACKAGES ?=
 
-.PHONY: all demo test lenet bench lint configure clean
+.PHONY: all demo test lenet resnet bench lint configure clean
 .NOTPARALLEL:
 build_target = cmake --build "$(BUILD)" --parallel $(JOBS) --target $(1)
 
@@ -22,10 +22,10 @@ test: configure
 	$(call build_target,all)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
 
-lenet: configure
+lenet resnet: configure
 	$(if $(findstring --data,$(ARGS)),,scripts/install-packages dataset-fashion-mnist)
-	$(call build_target,lenet)
-	"$(BUILD)/bin/lenet" $(ARGS)
+	$(call build_target,$@)
+	"$(BUILD)/bin/$@" $(ARGS)
 
 bench: configure
 	$(call build_target,convprim_bench)

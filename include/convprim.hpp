@@ -4,155 +4,14 @@
 //   const auto x = convprim::Tensor::from({1, 1, 4}, {1, 2, 3, 4}), w = convprim::Tensor::from({1, 1, 2}, {10, 1});
 //   const std::vector<float> y = convprim::conv(x.gpu(), w.gpu()).values();  // 12, 23, 34
 #pragma once
-#include <initializer_list>
-#include <optional>
-#include <type_traits>
-
-#include "convprim/tensor.hpp"
+#include "convprim/fusion.hpp"
+#include "convprim/norm.hpp"
+#include "convprim/options.hpp"
 
 namespace convprim {
 inline namespace v1 {
 
-// One number for all spatial axes, or one for each.
-class PerAxis {
- public:
-  PerAxis(int64_t all) : numbers_{all} {}
-  PerAxis(std::initializer_list<int64_t> each) : numbers_(each) {}
-  PerAxis(Shape each) : numbers_(std::move(each)) {}
-
-  Shape of(const Tensor& tensor, const char* name) const {
-    if (tensor.rank() < 3) detail::refuse("a tensor of " + std::to_string(tensor.rank()) + " axes has no spatial axis");
-    const size_t axes = tensor.shape().size() - 2;
-    if (numbers_.size() != 1 && numbers_.size() != axes) {
-      detail::refuse(std::string(name) + " has " + std::to_string(numbers_.size()) + " numbers, but there are " +
-                     std::to_string(axes) + " spatial axes");
-    }
-    return numbers_.size() == axes ? numbers_ : Shape(axes, numbers_[0]);
-  }
-
- private:
-  Shape numbers_;
-};
-
-struct Conv {
-  PerAxis stride = 1, pad = 0, dilation = 1;
-  int64_t groups = 1;
-  std::optional<PerAxis> pad_after = {};  // by default as `pad`
-  convprimAlgorithm_t algorithm = CONVPRIM_ALGO_AUTO;
-  convprimMath_t math = CONVPRIM_MATH_DEFAULT;
-  convprimConvolutionMode_t mode = CONVPRIM_MODE_CROSS_CORRELATION;
-};
-
-struct Pool {
-  PerAxis window = 2;
-  std::optional<PerAxis> stride = {};  // by default as `window`
-  PerAxis pad = 0, dilation = 1;
-  std::optional<PerAxis> pad_after = {};  // by default as `pad`
-  bool ceil_mode = false;
-  bool counts_padding = true;  // in an average
-};
-
 namespace detail {
-
-// Where a Pool is expected, {2, 4} looks like a 2x4 window, and would be a window of 2 with a stride of 4. Overloads
-// that take this keep it from compiling. Write Pool{{2, 4}} for the one, and Pool{2, 4} for the other.
-template <size_t kCount>
-using BareNumbers = const int64_t (&)[kCount];
-template <size_t kCount>
-using IfSeveral = std::enable_if_t<(kCount > 1), int>;
-
-struct OptionalPool : std::optional<Pool> {
-  using optional::optional;
-  using optional::operator=;
-  OptionalPool() = default;
-  OptionalPool(const std::optional<Pool>& pool) : optional(pool) {}
-  template <size_t kCount, IfSeveral<kCount> = 0>
-  OptionalPool(BareNumbers<kCount>) = delete;  // write Pool{{2, 4}} for a 2x4 window
-};
-
-}  // namespace detail
-
-struct Activation {
-  convprimActivationMode_t mode = CONVPRIM_ACTIVATION_IDENTITY;
-  std::optional<double> parameter = {};  // by default 6 for clipped ReLU, 0.01 for leaky ReLU and 1 for ELU
-};
-constexpr Activation kRelu{CONVPRIM_ACTIVATION_RELU};
-
-// max_pool(activation(conv(x, w) + residual + bias)), where each part is optional.
-struct Fusion {
-  Tensor bias = {};
-  Activation activation = {};
-  detail::OptionalPool max_pool = {};
-  Tensor residual = {};
-};
-
-// Where an operation puts its result: tensor = alpha * result + beta * tensor. Without a tensor it makes a new one.
-struct Into {
-  Tensor tensor;
-  double alpha = 1, beta = 0;
-
-  Into() = default;
-  Into(Tensor tensor, double alpha = 1, double beta = 0) : tensor(std::move(tensor)), alpha(alpha), beta(beta) {}
-};
-
-namespace detail {
-
-// The handle for tensors that must share a device. Absent ones are left out.
-inline Handle& handle_for(const Tensor& first, std::initializer_list<const Tensor*> others) {
-  auto place = [](int device) { return device == kHost ? "the host" : "GPU " + std::to_string(device); };
-  for (const Tensor* other : others)
-    if (*other && other->device() != first.device())
-      refuse("one tensor is on " + place(first.device()) + ", but another is on " + place(other->device()));
-  return Handle::of(first.device());
-}
-
-// A new tensor takes its type, device and layout from `like`.
-inline Tensor output(const Into& into, const Shape& shape, const Tensor& like) {
-  if (!into.tensor && into.beta != 0) refuse("beta is not 0, but there is no tensor to add to");
-  if (!into.tensor) return Tensor(shape, like.type(), like.device(), like.layout());
-  if (into.tensor.shape() != shape)
-    refuse("the output is " + text(into.tensor.shape()) + ", but must be " + text(shape));
-  return into.tensor;
-}
-
-inline ConvolutionDescriptor describe(const Conv& options, const Tensor& x) {
-  const Shape before = options.pad.of(x, "pad"), after = options.pad_after.value_or(options.pad).of(x, "pad_after");
-  const Shape stride = options.stride.of(x, "stride"), dilation = options.dilation.of(x, "dilation");
-  ConvolutionDescriptor conv;
-  check(convprimSetConvolutionDescriptor(conv, x.rank() - 2, before.data(), after.data(), stride.data(),
-                                         dilation.data(), options.groups));
-  check(convprimSetConvolutionMath(conv, options.math));
-  check(convprimSetConvolutionMode(conv, options.mode));
-  return conv;
-}
-
-inline PoolingDescriptor describe(const Pool& options, convprimPoolingMode_t mode, const Tensor& x) {
-  const Shape window = options.window.of(x, "window"), stride = options.stride.value_or(options.window).of(x, "stride");
-  const Shape before = options.pad.of(x, "pad"), after = options.pad_after.value_or(options.pad).of(x, "pad_after");
-  const Shape dilation = options.dilation.of(x, "dilation");
-  PoolingDescriptor pool;
-  check(convprimSetPoolingDescriptor(pool, mode, x.rank() - 2, window.data(), before.data(), after.data(),
-                                     stride.data(), dilation.data(), options.ceil_mode ? 1 : 0));
-  return pool;
-}
-
-inline ActivationDescriptor describe(const Activation& options) {
-  ActivationDescriptor activation;
-  const double usual = options.mode == CONVPRIM_ACTIVATION_CLIPPED_RELU ? 6
-                       : options.mode == CONVPRIM_ACTIVATION_LEAKY_RELU ? 0.01
-                       : options.mode == CONVPRIM_ACTIVATION_ELU        ? 1
-                                                                        : 0;
-  check(convprimSetActivationDescriptor(activation, options.mode, options.parameter.value_or(usual)));
-  return activation;
-}
-
-// A bias has one axis here, and the rank of its data in the C API.
-inline TensorDescriptor describe_bias(const Tensor& bias, const Tensor& data) {
-  if (bias.rank() != 1) refuse("a bias has one axis, but this one has " + std::to_string(bias.rank()));
-  Shape dims(padded(data.shape()).size(), 1), strides = dims;
-  dims[1] = bias.shape()[0], strides[1] = bias.strides()[0];
-  return Tensor::wrap(bias.data(), dims, bias.type(), bias.device(), strides).descriptor();
-}
 
 inline Shape conv_shape(const Tensor& x, const Tensor& w, const ConvolutionDescriptor& conv) {
   Shape shape = x.shape();
@@ -235,31 +94,6 @@ inline Tensor conv_transpose(const Tensor& x, const Tensor& w, const Conv& optio
   return conv_backward_data(x, w, shape, options, into);
 }
 
-// Without pooling, the residual may be `into`.
-inline Tensor fused_conv(const Tensor& x, const Tensor& w, const Conv& options, const Fusion& parts,
-                         const Tensor& into = {}) {
-  Handle& handle = detail::handle_for(x, {&w, &parts.bias, &parts.residual, &into});
-  const ConvolutionDescriptor conv = detail::describe(options, x);
-  Shape shape = detail::conv_shape(x, w, conv);
-  const FusionDescriptor fusion;
-  check(convprimSetFusionActivation(fusion, detail::describe(parts.activation)));
-  if (parts.bias) check(convprimSetFusionBias(fusion, detail::describe_bias(parts.bias, x)));
-  if (parts.residual) check(convprimSetFusionResidual(fusion, parts.residual.descriptor()));
-  if (parts.max_pool) {
-    const PoolingDescriptor pool = detail::describe(*parts.max_pool, CONVPRIM_POOLING_MAX, x);
-    check(convprimSetFusionPooling(fusion, pool));
-    shape = detail::pooled_shape(pool, shape);
-  }
-  Tensor y = detail::output(into, shape, x);
-  size_t bytes = 0;
-  check(convprimGetFusedConvolutionWorkspaceSize(handle, x.descriptor(), w.descriptor(), conv, fusion, y.descriptor(),
-                                                 options.algorithm, &bytes));
-  check(convprimFusedConvolutionForward(
-      handle, 1, x.descriptor(), x.data(), w.descriptor(), w.data(), conv, options.algorithm, handle.workspace(bytes),
-      bytes, fusion, parts.residual ? 1 : 0, parts.residual.data(), parts.bias.data(), y.descriptor(), y.data()));
-  return y;
-}
-
 // ---- Bias, with one value per channel ----
 
 // In place.
@@ -325,6 +159,43 @@ template <size_t kCount, detail::IfSeveral<kCount> = 0>
 Tensor max_pool_backward(const Tensor&, const Tensor&, detail::BareNumbers<kCount>, const Into& = {}) = delete;
 template <size_t kCount, detail::IfSeveral<kCount> = 0>
 Tensor average_pool_backward(const Tensor&, const Tensor&, detail::BareNumbers<kCount>, const Into& = {}) = delete;
+
+inline Tensor global_average_pool(const Tensor& x, const Into& into = {}) {
+  Shape shape = x.shape();
+  for (size_t axis = 2; axis < shape.size(); ++axis) shape[axis] = 1;
+  Tensor y = detail::output(into, shape, x);
+  check(convprimGlobalAveragePoolingForward(detail::handle_for(x, {&y}), into.alpha, x.descriptor(), x.data(),
+                                            into.beta, y.descriptor(), y.data()));
+  return y;
+}
+inline Tensor global_average_pool_backward(const Tensor& dy, const Shape& x_shape, const Into& into = {}) {
+  Tensor dx = detail::output(into, x_shape, dy);
+  check(convprimGlobalAveragePoolingBackward(detail::handle_for(dy, {&dx}), into.alpha, dy.descriptor(), dy.data(),
+                                             into.beta, dx.descriptor(), dx.data()));
+  return dx;
+}
+
+// ---- Nearest upsampling ----
+
+inline Tensor upsample(const Tensor& x, const PerAxis& factors, const Into& into = {}) {
+  Shape shape = x.shape();
+  size_t axis = 2;
+  for (const int64_t factor : factors.of(x, "factors")) {
+    if (factor < 1 || factor > INT64_MAX / shape[axis])
+      detail::refuse("an upsampling's factor is " + std::to_string(factor));
+    shape[axis++] *= factor;
+  }
+  Tensor y = detail::output(into, shape, x);
+  check(convprimUpsampleForward(detail::handle_for(x, {&y}), into.alpha, x.descriptor(), x.data(), into.beta,
+                                y.descriptor(), y.data()));
+  return y;
+}
+inline Tensor upsample_backward(const Tensor& dy, const Shape& x_shape, const Into& into = {}) {
+  Tensor dx = detail::output(into, x_shape, dy);
+  check(convprimUpsampleBackward(detail::handle_for(dy, {&dx}), into.alpha, dy.descriptor(), dy.data(), into.beta,
+                                 dx.descriptor(), dx.data()));
+  return dx;
+}
 
 }  // namespace v1
 }  // namespace convprim

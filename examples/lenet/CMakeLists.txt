@@ -1,10 +1,8 @@
-find_package(ZLIB QUIET)
-if(NOT ZLIB_FOUND)
-  message(STATUS "convprim: not building the LeNet example, which needs zlib")
+if(NOT TARGET example_common)
   return()
 endif()
-add_executable(lenet lenet.cpp dataset.cpp)
-target_link_libraries(lenet PRIVATE convprim::convprim ZLIB::ZLIB)
+add_executable(lenet lenet.cpp)
+target_link_libraries(lenet PRIVATE example_common)
 
 find_package(Python3 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)

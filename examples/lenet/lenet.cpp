@@ -9,19 +9,16 @@
 //
 // A dense layer is a convolution whose filter is as large as its input, so one kind of layer serves for all five.
 #include <chrono>
-#include <cmath>
-#include <convprim.hpp>
 #include <cstdio>
-#include <random>
 
-#include "dataset.h"
 #include "options.h"
+#include "training.h"
 
 namespace {
 
 namespace cp = convprim;
 
-constexpr int kBatch = 50;
+constexpr int kBatch = 50, kEpochs = 5;
 constexpr double kLearningRate = 0.04, kMomentum = 0.9;
 
 // Something to learn. Its velocity is a decaying sum of its gradients.
@@ -36,15 +33,6 @@ struct Parameter {
   // value = value - rate * velocity
   void descend(double rate) const { value.assign(velocity, -rate, 1); }
 };
-
-// Weights of a size that neither grows nor shrinks the signal as it passes a layer with a ReLU.
-cp::Tensor random_filter(const cp::Shape& shape, std::mt19937& random) {
-  const int64_t inputs = shape[1] * shape[2] * shape[3];
-  std::normal_distribution<float> normal(0, std::sqrt(2.0F / float(inputs)));
-  std::vector<float> weights(shape[0] * inputs);
-  for (float& weight : weights) weight = normal(random);
-  return cp::Tensor::from(shape, weights);
-}
 
 // What follows a layer's convolution and bias.
 enum class Then { kNothing, kRelu, kReluAndPool };
@@ -128,46 +116,6 @@ class Network {
   std::vector<Layer> layers_;
 };
 
-struct Batch {
-  std::vector<float> pixels;  // always kBatch images: a short batch ends in blank ones
-  std::vector<int> labels;
-
-  // The images order[first], order[first + 1] and so on, scaled to a mean of about 0 and a variance of about 1.
-  Batch(const Dataset& data, const std::vector<int>& order, int first) : pixels(kBatch * kPixels) {
-    constexpr float kMean = 73, kScale = 1.0F / 90;
-    for (int i = 0; i < std::min(kBatch, data.size() - first); ++i) {
-      const uint8_t* image = &data.pixels[size_t(order[first + i]) * kPixels];
-      std::transform(image, image + kPixels, &pixels[i * kPixels],
-                     [](float value) { return (value - kMean) * kScale; });
-      labels.push_back(data.labels[order[first + i]]);
-    }
-  }
-};
-
-std::vector<int> indices_of(const Dataset& data) {
-  std::vector<int> indices(data.size());
-  std::iota(indices.begin(), indices.end(), 0);
-  return indices;
-}
-
-// The loss is minus the logarithm of the probability that a softmax gives the right class. Returns its sum, and
-// replaces the scores with the gradient of its mean: the probabilities, less 1 at the right class.
-double cross_entropy(std::vector<float>& scores, const std::vector<int>& labels) {
-  double loss = 0;
-  for (size_t i = 0; i < labels.size(); ++i) {
-    float* score = &scores[i * kClasses];
-    const float highest = *std::max_element(score, score + kClasses);
-    double sum = 0;
-    for (int k = 0; k < kClasses; ++k) sum += std::exp(score[k] - highest);
-    const double log_sum = highest + std::log(sum);
-    loss += log_sum - score[labels[i]];
-    for (int k = 0; k < kClasses; ++k)
-      score[k] = float(std::exp(score[k] - log_sum) - (k == labels[i] ? 1 : 0)) / kBatch;
-  }
-  std::fill(scores.begin() + int(labels.size()) * kClasses, scores.end(), 0);
-  return loss;
-}
-
 void train(Network& network, const Dataset& data, int epochs, std::mt19937& random) {
   constexpr double kWarmUp = 0.05;  // of the training, in which the rate rises; it then falls to 0
   const auto start = std::chrono::steady_clock::now();
@@ -176,7 +124,7 @@ void train(Network& network, const Dataset& data, int epochs, std::mt19937& rand
     std::shuffle(order.begin(), order.end(), random);
     double loss = 0;
     for (int first = 0; first < data.size(); first += kBatch) {
-      Batch batch(data, order, first);
+      Batch batch(data, order, first, kBatch);
       std::vector<float> scores = network.scores(batch.pixels);
       loss += cross_entropy(scores, batch.labels);
       const double progress = (epoch + double(first) / data.size()) / epochs;
@@ -188,33 +136,21 @@ void train(Network& network, const Dataset& data, int epochs, std::mt19937& rand
   }
 }
 
-double accuracy(Network& network, const Dataset& data) {
-  const std::vector<int> order = indices_of(data);
-  int right = 0;
-  for (int first = 0; first < data.size(); first += kBatch) {
-    Batch batch(data, order, first);
-    const std::vector<float> scores = network.scores(batch.pixels);
-    for (size_t i = 0; i < batch.labels.size(); ++i) {
-      const float* score = &scores[i * kClasses];
-      if (std::max_element(score, score + kClasses) - score == batch.labels[i]) ++right;
-    }
-  }
-  return double(right) / data.size();
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
-  const Options options = parse_options(argc, argv);
+  const Options options = parse_options(argc, argv, {"lenet", kEpochs, /*has_backends*/ true});
   try {
-    const Dataset training = read_dataset(options.folder, "train"), test = read_dataset(options.folder, "t10k");
+    const Dataset training = read_dataset(options.folder, "train", options.images);
+    const Dataset test = read_dataset(options.folder, "t10k", options.images);
     const cp::Handle& handle = cp::Handle::of(options.device);
     std::printf("LeNet on %s, with %d images to train on and %d to test\n", handle.device_name().c_str(),
                 training.size(), test.size());
     std::mt19937 random(options.seed);
     Network network(handle.device(), options.algorithm, random);
     train(network, training, options.epochs, random);
-    std::printf("test accuracy %.1f%%\n", 100 * accuracy(network, test));
+    const double share = accuracy(test, kBatch, [&](Batch& batch) { return network.scores(batch.pixels); });
+    std::printf("test accuracy %.1f%%\n", 100 * share);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "lenet: %s\n", error.what());
     return 1;

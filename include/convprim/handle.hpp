@@ -54,6 +54,7 @@ using PoolingDescriptor =
     Owner<convprimPoolingDescriptor_t, convprimCreatePoolingDescriptor, convprimDestroyPoolingDescriptor>;
 using ActivationDescriptor =
     Owner<convprimActivationDescriptor_t, convprimCreateActivationDescriptor, convprimDestroyActivationDescriptor>;
+using NormDescriptor = Owner<convprimNormDescriptor_t, convprimCreateNormDescriptor, convprimDestroyNormDescriptor>;
 using FusionDescriptor =
     Owner<convprimFusionDescriptor_t, convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor>;
 

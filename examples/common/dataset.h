@@ -14,4 +14,4 @@ struct Dataset {
 };
 
 // Reads PART-images-idx3-ubyte and PART-labels-idx1-ubyte, each plain or as .gz. An exception names the file at fault.
-Dataset read_dataset(const std::string& folder, const std::string& part);
+Dataset read_dataset(const std::string& folder, const std::string& part, int most_images);

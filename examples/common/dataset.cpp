@@ -66,7 +66,7 @@ class IdxFile {
 
 }  // namespace
 
-Dataset read_dataset(const std::string& folder, const std::string& part) {
+Dataset read_dataset(const std::string& folder, const std::string& part, int most_images) {
   constexpr uint32_t kBytesIn3Axes = 0x803, kBytesIn1Axis = 0x801;
   Dataset dataset;
 
@@ -83,5 +83,7 @@ Dataset read_dataset(const std::string& folder, const std::string& part) {
     labels.fail("does not have a label for each of " + std::to_string(count) + " images");
   dataset.labels = labels.read_rest(count);
   if (*std::max_element(dataset.labels.begin(), dataset.labels.end()) >= kClasses) labels.fail("has a label above 9");
+  dataset.labels.resize(std::min(count, size_t(most_images)));
+  dataset.pixels.resize(dataset.labels.size() * kPixels);
   return dataset;
 }
