@@ -215,7 +215,8 @@ class Files(TuningCase):
 
 
 class Stored(TuningCase):
-    """The files in stored/ were written by earlier releases, and are never changed."""
+    """The files in stored/ were written by earlier releases, and are never changed. Where a name says "estimates", the
+    release wrote it for a described card, with its kernels' estimates in place of measured times."""
 
     def test_every_entry_serves_and_survives_an_export(self):
         devices = {"host": "host"} | ({"NVIDIA H100 80GB HBM3": "h100"} if self.answer("info")["cuda"] else {})
