@@ -1,4 +1,4 @@
-# Every source under this folder is part of one program. Those named *_gpu.cpp call the CUDA runtime.
+# Every source under this folder, but for stand_in/, is part of one program. Those named *_gpu.cpp call the CUDA runtime.
 find_package(Catch2 QUIET)
 if(NOT Catch2_FOUND)
   message(STATUS "convprim: not building the tests, which need Catch2 (2.13 or 3)")
@@ -8,11 +8,13 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/stand_in/")
 if(NOT CONVPRIM_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "_gpu\\.cpp$")
 endif()
-add_executable(convprim_tests ${sources})
-# src/ is there for its header-only index arithmetic: the tests link only what the library exports.
+# The tests link what the library exports. src/ is there for its header-only index arithmetic, and for the two files that
+# runtime_test.cpp runs over a stand-in for the driver.
+add_executable(convprim_tests ${sources} ../src/runtime/cards.cpp ../src/runtime/device_scope.cpp)
 target_include_directories(convprim_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(convprim_tests PRIVATE convprim Catch2::Catch2 OpenMP::OpenMP_CXX Threads::Threads)
 if(CONVPRIM_WITH_CUDA)
@@ -32,3 +34,12 @@ catch_discover_tests(convprim_tests TEST_SPEC "~[gpu]~[.]" PROPERTIES ${properti
 catch_discover_tests(convprim_tests TEST_SPEC "[gpu]~[huge]~[.]" PROPERTIES ${properties} LABELS gpu)
 # These take up to 30 GB each.
 catch_discover_tests(convprim_tests TEST_SPEC "[huge]" PROPERTIES ${properties} LABELS gpu RESOURCE_LOCK gpu_memory)
+
+if(CONVPRIM_WITH_CUDA)
+  add_executable(convprim_stand_in_test stand_in/runtime.cpp
+    ../src/runtime/cufft_gpu.cpp ../src/runtime/launch_gpu.cpp ../src/runtime/scratch_gpu.cpp)
+  target_include_directories(convprim_stand_in_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(convprim_stand_in_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(convprim_stand_in_test PRIVATE -O0)
+  add_test(NAME runtime_stand_ins COMMAND convprim_stand_in_test)
+endif()

@@ -1,5 +1,7 @@
 // Streams, graphs and the current device, as a program with a CUDA runtime of its own sees them.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 
 #include "harness/each_kernel.h"
 #include "harness/harness.h"
@@ -20,7 +22,9 @@ std::shared_ptr<CUstream_st> make_stream() {
 // Capture fails if the calls allocate or synchronise, and leaves out whatever they put on another stream.
 class Graph {
  public:
-  Graph(const Device& device, const std::function<convprimStatus_t()>& calls) {
+  Graph(const Device& device, const std::function<convprimStatus_t()>& calls,
+        std::shared_ptr<CUstream_st> stream = make_stream())
+      : stream_(std::move(stream)) {
     ok(convprimSetStream(device, stream_.get()));
     cuda(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeGlobal));
     const convprimStatus_t status = calls();
@@ -34,15 +38,44 @@ class Graph {
     executable_.reset(executable, cudaGraphExecDestroy);
   }
 
+  void launch(cudaStream_t stream) const { cuda(cudaGraphLaunch(executable_.get(), stream)); }
   void replay() const {
-    cuda(cudaGraphLaunch(executable_.get(), stream_.get()));
+    launch(stream_.get());
     cuda(cudaStreamSynchronize(stream_.get()));
   }
 
  private:
-  std::shared_ptr<CUstream_st> stream_ = make_stream();
+  std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<CUgraphExec_st> executable_;
 };
+
+// A bias's gradient whose sums are split among blocks, and so meet in memory that the caller does not give.
+class SplitSum {
+ public:
+  SplitSum(const Device& device, double value)
+      : device_(device),
+        value_(value),
+        dy_(device, kFloat, Values(Dims{32, 16, 56, 56}, value)),
+        sums_(device, kFloat, Values(Dims{1, 16, 1, 1}, 0)) {}
+
+  // It adds to the sums, so that a wrong one in any round shows at the end.
+  convprimStatus_t add() const {
+    return convprimBiasBackward(device_, 1, dy_.descriptor(), dy_.data(), 1, sums_.descriptor(), sums_.data());
+  }
+  std::string mismatch_after(int rounds) const {
+    return sums_.mismatch(Values(sums_.dims(), rounds * value_ * 32 * 56 * 56));
+  }
+
+ private:
+  Device device_;
+  double value_;
+  DeviceTensor dy_, sums_;
+};
+
+template <class Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name));
+}
 
 }  // namespace
 
@@ -135,6 +168,90 @@ GPU_TEST("calls of one handle on two streams share nothing", "[promises][streams
     }
   };
   for_each_kernel(device, visit, [](Case& c) { c.beta = 0; });
+}
+
+GPU_TEST("bias gradients that were captured on one stream can be replayed at once on two", "[promises][graphs]") {
+  constexpr int kRounds = 100;
+  const std::shared_ptr<CUstream_st> streams[] = {make_stream(), make_stream()};
+  const SplitSum first(device, 1), second(device, -2), plain(device, 4);
+  ok(convprimSetStream(device, streams[0].get()));
+  ok(plain.add());
+  const Graph graphs[] = {{device, [&] { return first.add(); }, streams[0]},
+                          {device, [&] { return second.add(); }, streams[0]}};
+  ok(convprimSetStream(device, streams[0].get()));
+  for (int round = 0; round < kRounds; ++round) {
+    for (int i = 0; i < 2; ++i) graphs[i].launch(streams[i].get());
+    ok(plain.add());
+  }
+  ok(convprimSetStream(device, nullptr));
+  cuda(cudaDeviceSynchronize());
+  CHECK(first.mismatch_after(kRounds) == "");
+  CHECK(second.mismatch_after(kRounds) == "");
+  CHECK(plain.mismatch_after(kRounds + 1) == "");
+}
+
+GPU_TEST("bias gradients share nothing on streams that come and go, or beside a capture", "[promises][streams]") {
+  std::vector<SplitSum> sums;
+  for (const double value : {1, -2, 4, -8, 16}) sums.emplace_back(device, value);
+  constexpr int kRounds = 20;
+  for (size_t i = 0; i < 3; ++i) {
+    const auto stream = make_stream();  // destroyed while its work is under way, so the next may have its address
+    ok(convprimSetStream(device, stream.get()));
+    for (int round = 0; round < kRounds; ++round) ok(sums[i].add());
+  }
+  const auto captured = make_stream(), other = make_stream();
+  ok(convprimSetStream(device, captured.get()));
+  ok(sums[3].add());
+  const auto calls = [&] {
+    ok(sums[3].add());
+    ok(convprimSetStream(device, other.get()));
+    return sums[4].add();
+  };
+  Graph(device, calls, captured).replay();
+  cuda(cudaDeviceSynchronize());
+  for (size_t i = 0; i < sums.size(); ++i) CHECK(sums[i].mismatch_after(i < 3 ? kRounds : i == 3 ? 2 : 1) == "");
+}
+
+GPU_TEST("a problem on cuFFT can be captured after many others", "[promises][graphs]") {
+  auto run_on_cufft = [&](Convolution& convolution) {
+    Route route{CONVPRIM_ALGO_FFT, "fft.cufft"};
+    convolution.randomize(Data::kReals);
+    ok(convolution.query(route));
+    ok(convolution.run(route));
+    return route;
+  };
+  const Case c = "pass=forward n=1 c=2 k=3 size=40 filter=9";
+  Convolution first(device, c);
+  const Route route = run_on_cufft(first);
+  const Buffer::Image plain = first.y.buffer().download();
+  for (int batch = 2; batch < 150; ++batch) {
+    Convolution other(device, c.with("c=5 k=7 n=" + std::to_string(batch)));
+    run_on_cufft(other);
+  }
+  const Buffer workspace(device, route.workspace);
+  first.y.restore();
+  Graph(device, [&] { return first.call(route, workspace.data()); }).replay();
+  CHECK((first.y.buffer().download() == plain));
+}
+
+GPU_TEST("a handle runs in the program's own CUDA context, and leaves it current", "[promises]") {
+  auto* const create = driver_function<CUresult(CUcontext*, unsigned, CUdevice)>("cuCtxCreate_v2");
+  auto* const destroy = driver_function<CUresult(CUcontext)>("cuCtxDestroy_v2");
+  auto* const get_current = driver_function<CUresult(CUcontext*)>("cuCtxGetCurrent");
+  ok(convprimSynchronize(device));  // this handle now has the primary context
+  CUcontext own = nullptr, current = nullptr;
+  REQUIRE(create(&own, 0, device.ordinal()) == CUDA_SUCCESS);
+  const std::shared_ptr<CUctx_st> owner(own, destroy);
+  const Device inside(device.ordinal());
+  for (const Device& handle : {inside, device}) {
+    CHECK(check(handle, "n=2 c=16 k=16 size=9x9 filter=3 type=half layout=nhwc").count() > 0);
+    get_current(&current);
+    CHECK(current == own);
+  }
+  const Buffer memory(inside, 256);
+  auto* const get_attribute = driver_function<CUresult(void*, CUpointer_attribute, void*)>("cuPointerGetAttribute");
+  get_attribute(&current, CU_POINTER_ATTRIBUTE_CONTEXT, memory.data());
+  CHECK(current == own);
 }
 
 // With one GPU this can show only that the calls work.

@@ -57,7 +57,7 @@ convprimStatus_t convprimCreateForCard(convprimHandle_t* handle, const char* car
 convprimStatus_t convprimDestroy(convprimHandle_t handle) {
   return guarded([&] {
     const std::unique_ptr<convprimHandle> owner(handle);
-    if (handle == nullptr || handle->context->device() < 0) return;
+    if (handle == nullptr || !has_cuda_context(*handle->context)) return;
     const DeviceScope scope(*handle->context);  // cuBLAS and cuFFT free their memory on the current GPU
     handle->context.reset();
   });

@@ -47,8 +47,9 @@ struct Method {
              kWorkspaceAlignment;
     };
     const double signal = bytes(chunk.m, chunk.k), kernel = bytes(chunk.n, chunk.k), result = bytes(chunk.m, chunk.n);
-    const double work = std::max(uses_cufft ? cufft_work_bytes(std::max({signal, kernel, result})) : 0,
-                                 multiplier == Multiplier::kCublas ? double(kCublasWorkspaceBytes) : 0);
+    const double work =
+        std::max(uses_cufft ? cufft_work_bytes(std::max({signal, kernel, result}), points * point_bytes()) : 0,
+                 multiplier == Multiplier::kCublas ? double(kCublasWorkspaceBytes) : 0);
     return {signal, kernel, result, work};
   }
 
@@ -213,8 +214,9 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
   keep_best(choices, request.workspace_limit);
   for (const Choice& choice : choices) {
     const Method method(request, lowering, choice.tiling, uses_cufft);
-    auto run = [problem, lowering, choice, method](const Buffers& buffers, Context& context) {
-      if (method.uses_cufft) load_cufft(context);
+    auto run = [problem, lowering, choice, method, cufft_user = std::make_shared<char>()](const Buffers& buffers,
+                                                                                          Context& context) {
+      if (method.uses_cufft) load_cufft(context, cufft_user);
       if (method.multiplier == Multiplier::kCublas) load_cublas(context);
       const Operands operands(problem, lowering, choice.tiling, buffers);
       const GpuSteps steps(context, operands, choice, lowering.fold, method, buffers.workspace);

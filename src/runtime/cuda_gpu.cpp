@@ -1,8 +1,29 @@
-#include "core/error.h"
+#include <cuda.h>
+
 #include "runtime/gpu.h"
 #include "runtime/launch.h"
+#include "runtime/shared_library.h"
 
 namespace convprim::gpu {
+namespace {
+
+// Straight from the driver, since a call of the CUDA runtime may start a context on the first GPU.
+struct ContextApi {
+  SharedLibrary driver{"libcuda.so.1"};
+  decltype(cuCtxGetCurrent)* get_current = driver.function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set_current = driver.function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(cuCtxGetDevice)* get_device = driver.function<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
+};
+
+const ContextApi& context_api() {
+  static const ContextApi api;
+  return api;
+}
+
+// The runtime's error codes have the driver's numbers.
+void check_driver(CUresult result, const char* doing) { check_cuda(cudaError_t(result), doing); }
+
+}  // namespace
 
 int count() {
   int driver = 0, devices = 0;
@@ -20,21 +41,30 @@ int count() {
   return devices;
 }
 
+// Not cudaGetDevice, which for a thread without a context gives the GPU that this library entered last.
 int current() {
-  int device = 0;
-  check_cuda(cudaGetDevice(&device), "asking for the current GPU");
+  CUdevice device = 0;
+  if (current_context() != nullptr) check_driver(context_api().get_device(&device), "asking for the current GPU");
   return device;
 }
 
-void make_current(int device) { check_cuda(cudaSetDevice(device), "selecting the GPU"); }
-void restore_current(int device) noexcept { cudaSetDevice(device); }
+void* current_context() {
+  CUcontext context = nullptr;
+  check_driver(context_api().get_current(&context), "asking for the current context");
+  return context;
+}
+
+void set_current_context(void* context) noexcept { context_api().set_current(static_cast<CUcontext>(context)); }
+
+void enter_primary_context(int device) { check_cuda(cudaSetDevice(device), "selecting the GPU"); }
 
 Card describe(int device) {
   cudaDeviceProp properties{};
   check_cuda(cudaGetDeviceProperties(&properties, device), "describing the GPU");
+  // Some cards that share the host's memory, and some virtual ones, have no answer for a clock.
   auto attribute = [&](cudaDeviceAttr name) {
     int value = 0;
-    check_cuda(cudaDeviceGetAttribute(&value, name, device), "describing the GPU");
+    if (cudaDeviceGetAttribute(&value, name, device) != cudaSuccess) cudaGetLastError();
     return value;
   };
   return {properties.name,

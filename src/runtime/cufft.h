@@ -1,5 +1,7 @@
 // Batched complex transforms on cuFFT, in place and unscaled.
 #pragma once
+#include <algorithm>
+
 #include "core/tensor.h"
 #include "runtime/context.h"
 
@@ -13,11 +15,15 @@ struct Transforms {
   bool is_double = false;
 };
 
-// A bound on cuFFT's work area for transforms of this many bytes in all.
-constexpr double cufft_work_bytes(double data_bytes) { return 2 * data_bytes + (64 << 10); }
+// The work area for transforms of this many bytes in all, and for one. cuFFT mostly needs as much as the data, but
+// allows itself 8 times that. A batch for which it asks too much runs in pieces, at worst of one transform each.
+constexpr double cufft_work_bytes(double data_bytes, double transform_bytes) {
+  return std::max(2 * data_bytes, 8 * transform_bytes) + (64 << 10);
+}
 
-// Throws MissingLibrary. A run calls it before writing any output.
-void load_cufft(Context& context);
+// Throws MissingLibrary. A run calls it before writing any output. The cuFFT plans that the run goes on to use are kept
+// while `user` lives, so a later run with the same user makes none, and can be captured.
+void load_cufft(Context& context, const std::shared_ptr<const void>& user);
 
 // `sign` is that of the exponent. `work_area` is aligned to 256 bytes and has cufft_work_bytes().
 void transform(Context& context, const Transforms& transforms, void* data, int sign, void* work_area);

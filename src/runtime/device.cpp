@@ -8,36 +8,13 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "runtime/gpu.h"
+#include "runtime/cards.h"
 
 namespace convprim {
 namespace {
 
 constexpr int kOldestCapability = 75;
-constexpr double kCopyEfficiency = 0.9;  // of the memory's pin rate
-constexpr size_t kHostAlignment = 256;   // as on the GPU
-
-DeviceFacts facts_of(const gpu::Card& card) {
-  // Operations per cycle of a multiprocessor. Data-centre cards have a minor number of 0, but for the consumer 12.0.
-  const bool data_centre = card.capability % 10 == 0 && card.capability < 120, ampere = card.capability < 90;
-  const double float_operations = card.capability <= 80 ? 128 : 256;
-  const double double_operations = data_centre ? float_operations / 2 : 4;
-  const double tensor_operations = !data_centre ? 512 : ampere ? 2048 : 4096;
-
-  DeviceFacts facts;
-  facts.name = card.name;
-  facts.capability = card.capability;
-  facts.multiprocessors = card.multiprocessors;
-  facts.shared_bytes = card.shared_bytes;
-  facts.l2_bytes = card.l2_bytes;
-  facts.cycles_per_us = card.clock_khz * 1e-3;
-  facts.bytes_per_us = kCopyEfficiency * 2 * card.memory_clock_khz * 1e-3 * card.memory_bus_bits / 8;
-  const double cycles = facts.cycles_per_us * card.multiprocessors;
-  facts.float_rate = cycles * float_operations;
-  facts.double_rate = cycles * double_operations;
-  facts.tensor_rate = cycles * tensor_operations;
-  return facts;
-}
+constexpr size_t kHostAlignment = 256;  // as on the GPU
 
 // Asking the driver for clock rates takes a millisecond or more, and handles must be cheap.
 gpu::Card known_card(int device) {
@@ -70,28 +47,7 @@ std::unique_ptr<Context> open_device(int device) {
 }
 
 std::unique_ptr<Context> describe_card(std::string_view card) {
-  const std::pair<std::string_view, gpu::Card> cards[] = {
-      {"h100", {"NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, 50 << 20, 1980000, 2619000, 5120}},
-      {"a100", {"NVIDIA A100-SXM4-80GB", 80, 108, 163 << 10, 40 << 20, 1410000, 1593000, 5120}},
-      {"rtx4090", {"NVIDIA GeForce RTX 4090", 89, 128, 99 << 10, 72 << 20, 2520000, 10501000, 384}}};
-  for (const auto& [name, description] : cards)
-    if (name == card) return std::make_unique<Context>(kDescribedDevice, facts_of(description));
-  fail(CONVPRIM_STATUS_BAD_PARAM, "card is \"", card, "\", but the known cards are h100, a100 and rtx4090");
-}
-
-DeviceScope::DeviceScope(const Context& context) {
-  if (context.device() == kDescribedDevice) {
-    fail(CONVPRIM_STATUS_NO_DEVICE, "handle only describes an ", context.facts.name,
-         ": run on one from convprimCreate");
-  }
-  if (!context.is_gpu()) return;
-  const int current = gpu::current();
-  gpu::make_current(context.device());  // even if it is current: a new thread has no CUDA context until then
-  if (current != context.device()) previous_ = current;
-}
-
-DeviceScope::~DeviceScope() {
-  if (previous_ != kHostDevice) gpu::restore_current(previous_);
+  return std::make_unique<Context>(kDescribedDevice, facts_of(card_named(card)));
 }
 
 void* allocate(const Context& context, size_t bytes) {

@@ -14,10 +14,14 @@ struct Card {
 
 // 0 where there is no driver or no GPU. A broken or old driver throws.
 int count();
-int current();
-void make_current(int device);
-void restore_current(int device) noexcept;
 Card describe(int device);
+
+// Contexts are CUcontexts. A thread may have none, which is null, and its GPU is then 0.
+int current();
+void* current_context();
+void set_current_context(void* context) noexcept;
+// Starts the context that the CUDA runtime uses for a GPU, and makes it current.
+void enter_primary_context(int device);
 
 void* allocate(size_t bytes);
 void release(void* pointer);

@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "runtime/launch.h"
+#include "runtime/shared_library.h"
 
 namespace convprim {
 namespace {
@@ -53,7 +54,14 @@ void launch_untyped(Context& context, const void* kernel, const Grid& grid, void
   const cudaLaunchConfig_t config{
       grid.blocks, dim3(grid.threads), size_t(grid.shared_bytes), static_cast<cudaStream_t>(context.stream), attributes,
       count};
-  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  // A slice of a card may have no group of multiprocessors that is large enough. The call is then planned again.
+  if (status == cudaErrorInvalidClusterSize) {
+    cudaGetLastError();
+    context.facts.most_cluster = grid.cluster - 1;
+    throw MissingLibrary(text("the GPU cannot hold a cluster of ", grid.cluster, " blocks"));
+  }
+  check_cuda(status, "launching a kernel");
 }
 
 }  // namespace convprim

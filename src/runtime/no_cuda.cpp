@@ -10,8 +10,9 @@ namespace {
 
 int count() { return 0; }
 int current() { absent(); }
-void make_current(int /*device*/) { absent(); }
-void restore_current(int /*device*/) noexcept {}
+void* current_context() { absent(); }
+void set_current_context(void* /*context*/) noexcept {}
+void enter_primary_context(int /*device*/) { absent(); }
 Card describe(int /*device*/) { absent(); }
 void* allocate(size_t /*bytes*/) { absent(); }
 void release(void* /*pointer*/) { absent(); }

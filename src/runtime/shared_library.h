@@ -6,8 +6,8 @@
 
 namespace convprim {
 
-// Thrown before a run has written anything. Whoever throws it clears the library's flag in the context's facts, so
-// that AUTO can plan again without it.
+// A library, or an ability of the card, turns out to be missing before a run has written any result. Whoever throws
+// this corrects the context's facts, so that AUTO can plan again.
 struct MissingLibrary : Error {
   explicit MissingLibrary(const std::string& message) : Error(CONVPRIM_STATUS_NOT_SUPPORTED, message) {}
 };

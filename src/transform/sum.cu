@@ -2,11 +2,10 @@
 // terms: its threads are columns, which own sums, by rows, which take turns at the terms and meet in shared memory.
 // Threads and packs run along whichever of the two is contiguous. A second kernel adds the splits.
 #include <algorithm>
-#include <vector>
 
 #include "gpu/overlap.cuh"
 #include "gpu/partial_sums.h"
-#include "runtime/gpu.h"
+#include "runtime/scratch.h"
 #include "transform/gpu.h"
 #include "transform/pack.cuh"
 #include "transform/walk.h"
@@ -16,26 +15,8 @@ namespace {
 
 constexpr int kThreads = 256, kLoadsInFlight = 8;
 constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int kLeastColumns = 16;  // where they are contiguous: 256 bytes of packs
-
-// The call has no workspace, so the handle keeps the splits' sums, apart for each stream. Memory comes several slots at
-// a time, so that a call on a new stream, as in a graph's capture, does not allocate.
-class SplitSums {
- public:
-  static constexpr size_t kSlotBytes = 512 << 10, kSlotsAtATime = 16;
-
-  void* of_stream(void* stream) {
-    const size_t slot = std::find(streams_.begin(), streams_.end(), stream) - streams_.begin();
-    if (slot == memory_.size() * kSlotsAtATime)
-      memory_.emplace_back(allocate(kSlotBytes * kSlotsAtATime), [](void* data) { cudaFree(data); });
-    if (slot == streams_.size()) streams_.push_back(stream);
-    return static_cast<char*>(memory_[slot / kSlotsAtATime].get()) + slot % kSlotsAtATime * kSlotBytes;
-  }
-
- private:
-  std::vector<void*> streams_;
-  std::vector<std::shared_ptr<void>> memory_;
-};
+constexpr int kLeastColumns = 16;              // where they are contiguous: 256 bytes of packs
+constexpr size_t kMostSplitBytes = 512 << 10;  // of all the splits' sums
 
 struct Reduction {
   Walk sums;   // through the input, the output and one split's sums
@@ -197,15 +178,19 @@ void reduce(Context& context, Reduction job, const Input& from, const Output& to
     return;
   }
   divide_work(job, int64_t(context.facts.multiprocessors) * kBlocksPerMultiprocessor,
-              int64_t(SplitSums::kSlotBytes / sizeof(Real)) / job.sums_in_all);
+              int64_t(kMostSplitBytes / sizeof(Real)) / job.sums_in_all);
   job.is_short = job.terms.rank <= 2 && std::max(from.tensor.span(), job.terms.elements) <= INT32_MAX / 2;
   if (job.is_short) job.inner_terms = Divisor(job.terms.size(0));
   const int splits = int(ceil_div(job.terms.elements, job.share));
-  job.split_sums = splits > 1 ? context.state<SplitSums>().of_stream(context.stream) : nullptr;
-  launch(context, sum_kernel<T, kLanes>,
-         overlapping(dim3(unsigned(ceil_div(job.sums.elements, job.columns)), splits), kThreads), job,
-         static_cast<const T*>(from.data), Real(to.alpha), Real(to.beta));
-  if (splits == 1) return;
+  auto sum_splits = [&] {
+    launch(context, sum_kernel<T, kLanes>,
+           overlapping(dim3(unsigned(ceil_div(job.sums.elements, job.columns)), splits), kThreads), job,
+           static_cast<const T*>(from.data), Real(to.alpha), Real(to.beta));
+  };
+  if (splits == 1) return sum_splits();
+  const StreamScratch scratch(context, splits * job.sums_in_all * sizeof(Real));
+  job.split_sums = scratch.data();
+  sum_splits();
   add_partial_sums(context, to.tensor.packed(Layout::kChannelsLast), job.split_sums, splits, to.tensor, to.data,
                    {to.alpha, to.beta, to.beta != 0 ? to.data : nullptr});
 }

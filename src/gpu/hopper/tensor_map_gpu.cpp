@@ -5,6 +5,8 @@
 namespace convprim {
 namespace {
 
+static_assert(alignof(CUtensorMap) >= 64, "the driver and the TMA unit need a tensor map on a boundary of 64 bytes");
+
 // Asked of the runtime, so that the library does not link against the driver.
 template <class Function>
 Function* driver_function(const char* name) {

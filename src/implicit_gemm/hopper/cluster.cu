@@ -87,7 +87,9 @@ template <class C>
 void offer(Request& request, const Shape& shape, std::vector<Plan>& plans) {
   // A split is worth planning only while the card has room for more blocks and each keeps some depth.
   constexpr int kMostBlocks = 400, kLeastBlocks = 48, kLeastDepth = 32, kShallow = 256;
+  const int most_cluster = std::min({kMostCluster, request.device.most_cluster, request.device.multiprocessors});
   for (int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
+    if (cluster > most_cluster) break;
     const Division division{C::kRows, C::kColumns, cluster};
     const int64_t blocks = shape.tiles(division) * cluster;
     if (cluster > 1 && (blocks > kMostBlocks || shape.depth < int64_t(cluster) * kLeastDepth)) continue;
