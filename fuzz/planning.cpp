@@ -106,6 +106,30 @@ void plan_pooled(Input& input, Problem p, Sizes dims, convprimDataType_t type, s
   plan(input, p, fusion.get(), limit);
 }
 
+// Upsampling, a padding mode, and one of the parts after the convolution.
+void plan_parts(Input& input, Problem p, size_t axes, convprimDataType_t type, size_t limit) {
+  const auto fusion = make_owned(convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor);
+  const auto norm = make_owned(convprimCreateNormDescriptor, convprimDestroyNormDescriptor);
+  if (input.ConsumeBool()) accepted(convprimSetFusionUpsampling(fusion.get(), int(axes), input.sizes(axes, 1).data()));
+  if (input.ConsumeBool())
+    accepted(convprimSetFusionPaddingMode(fusion.get(), input.choice(CONVPRIM_PADDING_SYMMETRIC)));
+  Sizes dims(axes + 2);
+  accepted(convprimGetFusedOutputDims(p.x, p.w, p.conv, fusion.get(), dims.data()));
+  const bench::Tensor y = describe(input, dims, type, input.choice(CONVPRIM_LAYOUT_NHWC));
+  p.y = y.get();
+  convprimTensorDescriptor_t output = p.pass == CONVPRIM_PASS_BACKWARD_DATA ? p.x : p.y;
+  const convprimNormMode_t mode = input.choice(CONVPRIM_NORM_RMS);
+  accepted(convprimSetNormDescriptor(norm.get(), mode, input.size(1), 1, type, nullptr));
+  const int part = input.ConsumeIntegralInRange(0, 3);
+  if (part == 1) accepted(convprimSetFusionStatistics(fusion.get(), norm.get()));
+  if (part == 2) accepted(convprimSetFusionNormGradient(fusion.get(), norm.get(), output, nullptr));
+  if (part == 3) accepted(convprimSetFusionPreactivation(fusion.get(), output));
+  convprimAlgorithmResult_t kernel{};
+  if (accepted(convprimGetFusedKernel(p.handle, p.pass, p.x, p.w, p.conv, fusion.get(), p.y, CONVPRIM_ALGO_AUTO, limit,
+                                      &kernel)))
+    verify(kernel.workspace <= limit, "a workspace fits the limit");
+}
+
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -141,5 +165,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (!rank(problem, limit)) return 0;
   if (input.rarely()) plan(input, problem, nullptr, limit);
   if (input.rarely()) plan_pooled(input, problem, y_dims, type, limit);
+  if (input.rarely()) plan_parts(input, problem, axes, type, limit);
   return 0;
 }
