@@ -30,7 +30,7 @@ struct Layer {
 
   Fusion fusion() const {
     const int64_t factors[] = {2, 2};
-    const Fusion fusion(convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor);
+    Fusion fusion(convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor);
     ok(convprimSetFusionUpsampling(fusion, 2, factors));
     ok(convprimSetFusionScale(fusion, scale.descriptor()));
     ok(convprimSetFusionStatistics(fusion, norm));

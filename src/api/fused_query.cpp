@@ -128,38 +128,38 @@ TensorDescriptor fused_output(convprimTensorDescriptor_t x, convprimTensorDescri
              : unpooled;
 }
 
-Query fused_query(convprimPass_t given_pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
-                  convprimConvolutionDescriptor_t conv, const convprimFusionDescriptor& given,
+Query fused_query(convprimPass_t pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
+                  convprimConvolutionDescriptor_t conv, const convprimFusionDescriptor& fusion,
                   convprimTensorDescriptor_t y, convprimAlgorithm_t algorithm, size_t workspace_limit) {
-  const Pass pass = checked_enum<Pass>(given_pass, CONVPRIM_PASS_BACKWARD_FILTER, "pass");
-  const bool backward = pass == Pass::kBackwardData;
-  require_parts_go_together(pass, given);
-  Resampled resampled(ready(x, backward ? "dxDesc" : "xDesc"), ready(conv, "conv"), given);
+  const Pass checked = checked_enum<Pass>(pass, CONVPRIM_PASS_BACKWARD_FILTER, "pass");
+  const bool backward = checked == Pass::kBackwardData;
+  require_parts_go_together(checked, fusion);
+  Resampled resampled(ready(x, backward ? "dxDesc" : "xDesc"), ready(conv, "conv"), fusion);
 
   // With pooling, the problem's y is the residual's, or one that exists only if a step needs it.
-  TensorDescriptor unpooled = ready(y, pass == Pass::kForward ? "yDesc" : "dyDesc");
+  TensorDescriptor unpooled = ready(y, checked == Pass::kForward ? "yDesc" : "dyDesc");
   std::optional<Pooling> pooling;
-  if (given.pooling.is_set()) {
+  if (fusion.pooling.is_set()) {
     Axis axes[kSpatialRank];
-    unpooled = convolution_output(pass, &resampled.x, w, &resampled.conv, axes);
+    unpooled = convolution_output(checked, &resampled.x, w, &resampled.conv, axes);
     require_countable(unpooled, "the convolution");
-    pooling = pooling_over(given.pooling, unpooled, "x");
+    pooling = pooling_over(fusion.pooling, unpooled, "x");
     require_dims(*y, "y", with_spatial_sizes(unpooled, pooling->axes, &Axis::output), "the pooling gives");
     require_type(*y, "y", *x, "x");
-    unpooled.tensor = checked_companion(given.residual, "z", unpooled, "x")
+    unpooled.tensor = checked_companion(fusion.residual, "z", unpooled, "x")
                           .value_or(unpooled.tensor.packed(y->tensor.nearest_layout()));
   }
-  Query query = checked_query(pass, &resampled.x, w, &resampled.conv, &unpooled, algorithm);
+  Query query = checked_query(checked, &resampled.x, w, &resampled.conv, &unpooled, algorithm);
   query.problem.x = x->tensor;
   query.kernel = conv->kernel;
   query.workspace_limit = workspace_limit;
 
-  Fusion fusion = backward ? checked_parts(given, *y, "dy", *x, *x) : checked_parts(given, *x, "x", unpooled, *y);
-  fusion.resampling = resampled.resampling;
-  query.has_epilogue = fusion.scale || fusion.bias || fusion.residual || given.activation.is_set();
-  if (pooling) query.pooling = FusedPooling{*pooling, y->tensor, fusion.activation.keeps_order() && !fusion.residual};
-  if (!fusion.is_epilogue(query.problem.output())) query.fusion = fusion;
-  check_no_overlap(query.output(), output_name(pass));
+  Fusion parts = backward ? checked_parts(fusion, *y, "dy", *x, *x) : checked_parts(fusion, *x, "x", unpooled, *y);
+  parts.resampling = resampled.resampling;
+  query.has_epilogue = parts.scale || parts.bias || parts.residual || fusion.activation.is_set();
+  if (pooling) query.pooling = FusedPooling{*pooling, y->tensor, parts.activation.keeps_order() && !parts.residual};
+  if (!parts.is_epilogue(query.problem.output())) query.fusion = parts;
+  check_no_overlap(query.output(), output_name(checked));
   return query;
 }
 

@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "core/error.h"
-#include "select/calibration.h"
 #include "select/prepared.h"
 #include "select/steps.h"
 #include "select/tuning.h"
@@ -49,8 +48,7 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
   double own = INFINITY;  // the least time of those that run and load no library
   for (const Solver& solver : solvers()) {
     if (!is_asked(solver, query, device)) continue;
-    const Correction corrected = correction_for(solver);
-    if (wanted == Wanted::kBest) request.microseconds_to_beat = corrected.undo(query.problem.pass, own);
+    if (wanted == Wanted::kBest) request.microseconds_to_beat = own;
     plans.clear();
     const Refusal refusal = (query.prepares_filter ? plan_prepared : plan_with_steps)(solver, request, plans);
     if (plans.empty() && std::isinf(request.microseconds_to_beat)) {
@@ -59,8 +57,7 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
       continue;
     }
     for (Plan& plan : plans) {
-      plan.microseconds =
-          corrected(query.problem.pass, plan.microseconds + (query.has_epilogue ? plan.epilogue_microseconds : 0));
+      if (query.has_epilogue) plan.microseconds += plan.epilogue_microseconds;
       const bool fits = plan.workspace <= request.workspace_limit;
       if (fits && wanted == Wanted::kBest && plan.microseconds > own) continue;
       plan.workspace = callers_bytes(plan.workspace), plan.least_workspace = callers_bytes(plan.least_workspace);

@@ -4,6 +4,7 @@
 
 #include "core/compose.h"
 #include "resample/resample.h"
+#include "select/calibration.h"
 #include "select/split.h"
 #include "select/steps.h"
 #include "transform/transform.h"
@@ -11,9 +12,19 @@
 namespace convprim {
 namespace {
 
-Refusal plan_kernel(const Solver& solver, const Request& request, std::vector<Plan>& plans) {
+// A solver's correction is for its own model, and so comes before the time of any step is added.
+Refusal plan_kernel(const Solver& solver, Request request, std::vector<Plan>& plans) {
+  const Correction corrected = correction_for(solver);
+  const Pass pass = request.problem.pass;
+  request.microseconds_to_beat = corrected.undo(pass, request.microseconds_to_beat);
+  const size_t first = plans.size();
   const bool fuses = request.pooling != nullptr || request.fusion != nullptr;
-  return fuses ? solver.plan(request, plans) : plan_any_size(solver, request, plans);
+  const Refusal refusal = fuses ? solver.plan(request, plans) : plan_any_size(solver, request, plans);
+  for (size_t i = first; i < plans.size(); ++i) {
+    plans[i].microseconds = corrected(pass, plans[i].microseconds);
+    plans[i].epilogue_microseconds *= corrected.factor[int(pass)];
+  }
+  return refusal;
 }
 
 // Writes x' to the workspace. In backward-data, transforms dy there, and sums the copies in the gradient of x'.

@@ -151,8 +151,8 @@ Refusal plan_with_steps(const Solver& solver, const Request& request, std::vecto
     if (parts == 0) return refusal;
   }
 
-  OutputSteps steps(request, fusion);
-  const StepCosts costs = steps.costs;
+  const OutputSteps steps(request, fusion);
+  const StepCosts& costs = steps.costs;
   Problem problem = request.problem;
   problem.output() = steps.sums();
   Request inner = costs.inner(request, problem);
@@ -160,7 +160,7 @@ Refusal plan_with_steps(const Solver& solver, const Request& request, std::vecto
   inner.fusion = nullptr;
   const size_t first = plans.size();
   const Refusal refusal = plan_input_steps(solver, inner, fusion, plans);
-  compose(plans, first, costs, std::move(steps));
+  compose(plans, first, costs, steps);
   return refusal;
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "core/compose.h"
 #include "implicit_gemm/hopper/data_solver.h"
 #include "implicit_gemm/hopper/operand.h"
 #include "implicit_gemm/hopper/spread.h"
@@ -16,24 +17,18 @@ const Plan& fastest(const std::vector<Plan>& plans, size_t first = 0) {
                            [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; });
 }
 
-// The best plan for `inner`, whose output lies at the head of the workspace. Its time and workspace include the second
-// step's.
-std::optional<Plan> into_workspace(const Request& request, const Problem& inner, double second_step) {
-  const bool backward = inner.pass == Pass::kBackwardData;
-  Request product{inner, request.device, request.alignment};
-  (backward ? product.alignment.x : product.alignment.y) = kVectorBytes;
-  product.microseconds_to_beat = request.microseconds_to_beat - second_step;
+// The best plan for `inner`, whose output lies at the head of the workspace, with steps around it that take so long.
+template <class Steps>
+std::optional<Plan> into_workspace(const Request& request, const Problem& inner, double microseconds, Steps steps) {
+  StepCosts costs{{}, microseconds};
+  costs.workspace.add(inner.output().bytes());
+  Request product = costs.inner(request, inner);
+  product.alignment.output(inner.pass) = kVectorBytes;
   std::vector<Plan> plans;
   if (plan_product(product, plans) != nullptr) return {};
-  Plan plan = fastest(plans);
-  const size_t head = round_up(inner.output().bytes(), kWorkspaceAlignment);
-  plan.microseconds += second_step, plan.workspace += head, plan.least_workspace += head;
-  plan.run = [backward, head, multiply = std::move(plan.run)](Buffers buffers, Context& context) {
-    (backward ? buffers.x : buffers.y) = buffers.workspace;
-    buffers.workspace += head;
-    multiply(buffers, context);
-  };
-  return plan;
+  plans = {fastest(plans)};
+  compose(plans, 0, costs, std::move(steps));
+  return std::move(plans[0]);
 }
 
 // Backward-data of one tap at a stride: a dense product, and then the zeros between its results.
@@ -41,17 +36,19 @@ std::optional<Plan> plan_spread(const Request& request, const Plan& phased) {
   constexpr double kSpreadShare = 1.15;  // of the time that its bytes take
   const Problem &problem = request.problem, inner = without_stride(problem);
   const double bytes = double(inner.x.bytes() + problem.x.bytes());
-  auto plan = into_workspace(request, inner, kLaunchMicroseconds + kSpreadShare * bytes / request.device.bytes_per_us);
+  auto steps = [problem, by_phases = phased.run](const Buffers& given, Buffers& step, const RunPlan& multiply,
+                                                 Context& context) {
+    // The workspace would round the sums before the rest of the epilogue.
+    if (!given.epilogue.only_scales()) return by_phases(given, context);
+    step.x = given.workspace;
+    multiply(step, context);
+    spread(context, problem, step.x, given.x);
+  };
+  auto plan = into_workspace(request, inner, kLaunchMicroseconds + kSpreadShare * bytes / request.device.bytes_per_us,
+                             std::move(steps));
   if (!plan) return {};
   plan->variant = "spread";
   plan->workspace = plan->least_workspace = std::max(plan->workspace, phased.workspace);
-  plan->run = [problem, multiply = std::move(plan->run), by_phases = phased.run](const Buffers& buffers,
-                                                                                 Context& context) {
-    // The workspace would round the sums before beta * dx is added.
-    if (!buffers.epilogue.only_scales()) return by_phases(buffers, context);
-    multiply(buffers, context);
-    spread(context, problem, buffers.workspace, buffers.x);
-  };
   return plan;
 }
 
@@ -66,20 +63,21 @@ std::optional<Plan> plan_turned(const Request& request) {
       (output.pixels() % kChannelAlignment == 0 && !phased))
     return {};
   Problem inner = problem;
-  (backward ? inner.x : inner.y) = turned;
-  auto plan = into_workspace(
-      request, inner, kLaunchMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us);
-  if (!plan) return {};
-  plan->variant = "turned";
-  plan->run = [output, turned, pass = problem.pass, multiply = std::move(plan->run)](Buffers buffers,
-                                                                                     Context& context) {
-    if (buffers.epilogue.residual != nullptr) {
-      convert(context, output, buffers.epilogue.residual, turned, buffers.workspace);
-      buffers.epilogue.residual = buffers.workspace;
+  inner.output() = turned;
+  auto steps = [output, turned, pass = problem.pass](const Buffers& given, Buffers& step, const RunPlan& multiply,
+                                                     Context& context) {
+    step.output(pass) = given.workspace;
+    if (given.epilogue.residual != nullptr) {
+      convert(context, output, given.epilogue.residual, turned, given.workspace);
+      step.epilogue.residual = given.workspace;
     }
-    multiply(buffers, context);
-    convert(context, turned, buffers.workspace, output, buffers.output(pass));
+    multiply(step, context);
+    convert(context, turned, given.workspace, output, given.output(pass));
   };
+  auto plan = into_workspace(
+      request, inner, kLaunchMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us,
+      steps);
+  if (plan) plan->variant = "turned";
   return plan;
 }
 
