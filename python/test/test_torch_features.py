@@ -234,6 +234,26 @@ def test_either_side_reads_what_the_other_saved(device, layout, forward_is_ours)
         assert_close(torch.autograd.grad(loss, inputs), expected, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_stand_in_for_cudnns_batch_norm_on_the_host(training, dtype):
+    x = torch.randn(4, 6, 5, 3).to(dtype, memory_format=torch.channels_last).requires_grad_()
+    weight, bias, running = torch.randn(6).requires_grad_(), torch.randn(6).requires_grad_(), torch.rand(2, 6) + 1
+
+    def results(function):
+        statistics = running.clone()
+        y = function(x, weight, bias, *statistics, training, 0.3, 1e-3)[0]
+        return y, statistics, *torch.autograd.grad(y, (x, weight, bias), x.detach().cos())
+
+    expected = results(torch.native_batch_norm)
+    registration = convprim._torch.install("CPU", ["cudnn_batch_norm", "cudnn_batch_norm_backward"])
+    try:
+        with enabled():
+            assert_close(results(torch.cudnn_batch_norm), expected)
+    finally:
+        convprim._torch.uninstall(registration)
+
+
 def test_weights_at_an_odd_address():
     x, w, bias = torch.randn(1, 2, 5), torch.randn(3, 2, 3), torch.randn(3)
     stored = [

@@ -3,6 +3,10 @@
 
 #include "replace.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace convprim::pytorch {
 namespace {
 
@@ -33,30 +37,44 @@ Geometry checked(const Tensor& x, const Tensor& w, const Geometry& given) {
   return geometry;
 }
 
-// The layout of PyTorch's results, which depends on the backend that it would choose. cuDNN's rule is known here.
+// The layout of PyTorch's results, which depends on the backend that it would choose. The usual cases are known here.
 bool has_channels_last_results(const Tensor& x, const Tensor& w, const Geometry& geometry, CudnnSettings cudnn) {
   if (x.rank() == 3) {
     if (w.strides() == packed_strides(w.sizes(), false)) return false;
   } else {
     if (!x.suggests_channels_last() && !w.suggests_channels_last()) return false;
     if (x.on_gpu() && cudnn.enabled) return x.type() != Type::kDouble;
+    constexpr int64_t kLeastNnpackBatch = 16;  // the host's other backends all keep the layout of such an image
+    if (!x.on_gpu() && x.rank() == 4 && !x.is_packed(false) && x.size(0) < kLeastNnpackBatch) return true;
   }
   return ask_python<bool>("is_channels_last", x, w, geometry.stride, geometry.padding, geometry.dilation,
                           geometry.transposed, geometry.output_padding, geometry.groups);
 }
 
-// On other cards than Hopper, the general tensor-core kernel runs wide layers at about half of cuDNN's rate.
+bool has_amx() {
+#ifdef __x86_64__
+  constexpr unsigned kFeatureLeaf = 7, kAmxBfloat16 = 1U << 22;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(kFeatureLeaf, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & kAmxBfloat16) != 0;
+#else
+  return false;
+#endif
+}
+
+// Wide layers are matrix products. The host's kernels do not use AMX for those, and on other cards than Hopper the
+// general tensor-core kernel reaches about half of cuDNN's rate.
 void leave_slow_layers(convprimHandle_t handle, const Tensor& w, int64_t groups, CudnnSettings cudnn) {
   constexpr int64_t kWideChannels = 64;
   constexpr int kHopper = 90;
-  const bool on_tensor_cores = w.type() == Type::kFloat ? cudnn.allows_tf32 : w.type() != Type::kDouble;
-  if (!w.on_gpu() || !cudnn.enabled || !on_tensor_cores || w.size(1) < kWideChannels ||
-      w.size(0) < kWideChannels * groups) {
-    return;
+  if (w.size(1) < kWideChannels || w.size(0) / groups < kWideChannels) return;
+  if (!w.on_gpu()) {
+    static const bool kHasAmx = has_amx();
+    serve_if(!kHasAmx || w.type() != Type::kBfloat16, "oneDNN is faster at wide bfloat16 layers on this CPU");
+  } else if (cudnn.enabled && (w.type() == Type::kFloat ? cudnn.allows_tf32 : w.type() != Type::kDouble)) {
+    convprimDeviceProperties_t properties;
+    check(convprimGetDeviceProperties(handle, &properties));
+    serve_if(properties.computeCapability == kHopper, "cuDNN is faster at wide layers on this card");
   }
-  convprimDeviceProperties_t properties;
-  check(convprimGetDeviceProperties(handle, &properties));
-  serve_if(properties.computeCapability == kHopper, "cuDNN is faster at wide layers on this card");
 }
 
 // One layer, as the library sees it. Its tuned kernels want all of a call's tensors in one layout.
