@@ -1,5 +1,7 @@
 // PyTorch's convolution and its gradients. A transposed convolution is backward-data, so its x is the library's y.
 #include <cstdint>
+#include <functional>
+#include <numeric>
 
 #include "replace.h"
 
@@ -62,11 +64,14 @@ bool has_amx() {
 }
 
 // Wide layers are matrix products. The host's kernels do not use AMX for those, and on other cards than Hopper the
-// general tensor-core kernel reaches about half of cuDNN's rate.
-void leave_slow_layers(convprimHandle_t handle, const Tensor& w, int64_t groups, CudnnSettings cudnn) {
+// general tensor-core kernel reaches about half of cuDNN's rate. The way back to PyTorch takes some 30 us, which a
+// layer of few products does not make up for.
+void leave_slow_layers(convprimHandle_t handle, const Tensor& w, int64_t groups, double products, CudnnSettings cudnn) {
+  constexpr double kLeastHostProducts = 2e7, kLeastGpuProducts = 2e9;
   constexpr int64_t kWideChannels = 64;
   constexpr int kHopper = 90;
   if (w.size(1) < kWideChannels || w.size(0) / groups < kWideChannels) return;
+  if (products < (w.on_gpu() ? kLeastGpuProducts : kLeastHostProducts)) return;
   if (!w.on_gpu()) {
     static const bool kHasAmx = has_amx();
     serve_if(!kHasAmx || w.type() != Type::kBfloat16, "oneDNN is faster at wide bfloat16 layers on this CPU");
@@ -92,7 +97,10 @@ class Layer {
               ? convprimGetConvolutionInputDims(x.descriptor(), w.descriptor(), conv_, geometry_.output_padding.data(),
                                                 output_sizes_.data())
               : convprimGetConvolutionOutputDims(x.descriptor(), w.descriptor(), conv_, output_sizes_.data()));
-    leave_slow_layers(handle_, w, geometry_.groups, cudnn);
+    const Ints& windows = geometry_.transposed ? x.sizes() : output_sizes_;
+    const double products = std::accumulate(windows.begin() + 2, windows.end(),
+                                            double(windows[0]) * double(w.elements()), std::multiplies<>());
+    leave_slow_layers(handle_, w, geometry_.groups, products, cudnn);
     channels_last_ = has_channels_last_results(x, w, geometry_, cudnn);
   }
 

@@ -25,14 +25,15 @@ NORMS = tuple(
 PORTABLE = CONVOLUTIONS + POOLINGS + NORMS
 EVERYTHING = (*PORTABLE, "cudnn_batch_norm", "cudnn_batch_norm_backward")
 _FASTER = {"CPU": CONVOLUTIONS, "CUDA": EVERYTHING}
+_KEY_SETS = {key: torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in _native.KEYS}
 
 _lock = threading.Lock()
 _registrations: list[int] = []
 _stock_kernels: dict[tuple[str, str], Any] = {}
 
 
-def _run_stock(name: str, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-    return _stock_kernels[name, keys.highestPriorityTypeId().name].call_boxed(keys, *arguments)
+def _run_stock(name: str, key: str, *arguments: Any) -> Any:
+    return _stock_kernels[name, key].call_boxed(_KEY_SETS[key], *arguments)
 
 
 @functools.cache

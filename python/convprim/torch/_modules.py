@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
+from torch._jit_internal import is_scripting
 from torch.nn.utils import parametrize
 
 from . import functional
@@ -73,6 +73,9 @@ class _Twin(ABCMeta):
     def __module__(cls) -> Any:  # type: ignore[override]
         return __name__ if "_stock" in vars(cls) else vars(cls)["__module__"]
 
+    def __repr__(cls) -> str:
+        return f"<class '{cls.__module__}.{cls.__qualname__}'>"
+
     def __eq__(cls, other: object) -> bool:
         return other is cls or ("_stock" in vars(cls) and other is cls.__bases__[0])
 
@@ -85,34 +88,34 @@ class Conv1d(nn.Conv1d, metaclass=_Twin):
     _stock = nn.Conv1d._conv_forward
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _conv(self, functional.conv1d, input, weight, bias)
-        return self._stock(input, weight, bias)
+        return self._stock(input, weight, bias)  # type: ignore[no-any-return]
 
 
 class Conv2d(nn.Conv2d, metaclass=_Twin):
     _stock = nn.Conv2d._conv_forward
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _conv(self, functional.conv2d, input, weight, bias)
-        return self._stock(input, weight, bias)
+        return self._stock(input, weight, bias)  # type: ignore[no-any-return]
 
 
 class Conv3d(nn.Conv3d, metaclass=_Twin):
     _stock = nn.Conv3d._conv_forward
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _conv(self, functional.conv3d, input, weight, bias)
-        return self._stock(input, weight, bias)
+        return self._stock(input, weight, bias)  # type: ignore[no-any-return]
 
 
 class ConvTranspose1d(nn.ConvTranspose1d, metaclass=_Twin):
     _stock = nn.ConvTranspose1d.forward
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _conv_transpose(self, functional.conv_transpose1d, input, output_size)
         return self._stock(input, output_size)
 
@@ -121,7 +124,7 @@ class ConvTranspose2d(nn.ConvTranspose2d, metaclass=_Twin):
     _stock = nn.ConvTranspose2d.forward
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _conv_transpose(self, functional.conv_transpose2d, input, output_size)
         return self._stock(input, output_size)
 
@@ -130,7 +133,7 @@ class ConvTranspose3d(nn.ConvTranspose3d, metaclass=_Twin):
     _stock = nn.ConvTranspose3d.forward
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _conv_transpose(self, functional.conv_transpose3d, input, output_size)
         return self._stock(input, output_size)
 
@@ -139,7 +142,7 @@ class MaxPool1d(nn.MaxPool1d, metaclass=_Twin):
     _stock = nn.MaxPool1d.forward
 
     def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _max_pool(self, functional.max_pool1d, input)
         return self._stock(input)
 
@@ -148,7 +151,7 @@ class MaxPool2d(nn.MaxPool2d, metaclass=_Twin):
     _stock = nn.MaxPool2d.forward
 
     def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _max_pool(self, functional.max_pool2d, input)
         return self._stock(input)
 
@@ -157,7 +160,7 @@ class MaxPool3d(nn.MaxPool3d, metaclass=_Twin):
     _stock = nn.MaxPool3d.forward
 
     def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _max_pool(self, functional.max_pool3d, input)
         return self._stock(input)
 
@@ -166,7 +169,7 @@ class AvgPool1d(nn.AvgPool1d, metaclass=_Twin):
     _stock = nn.AvgPool1d.forward
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _avg_pool(self, functional.avg_pool1d, input)
         return self._stock(input)
 
@@ -175,7 +178,7 @@ class AvgPool2d(nn.AvgPool2d, metaclass=_Twin):
     _stock = nn.AvgPool2d.forward
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _avg_pool(self, functional.avg_pool2d, input)
         return self._stock(input)
 
@@ -184,7 +187,7 @@ class AvgPool3d(nn.AvgPool3d, metaclass=_Twin):
     _stock = nn.AvgPool3d.forward
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return _avg_pool(self, functional.avg_pool3d, input)
         return self._stock(input)
 

@@ -1,5 +1,6 @@
 """Binds the native operators of python/torch to this process's PyTorch, and answers what they ask of Python."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +24,7 @@ def cudnn_settings() -> tuple[bool, bool]:
 
 
 def offer(name: str, signature: str, function: Callable[..., Any], placeholder: object) -> None:
-    """Lets native code call `function(keys, *arguments)`. The placeholder stands for its result if it raises."""
+    """Lets native code call `function(key, *arguments)`. The placeholder stands for its result if it raises."""
 
     def kernel(*arguments: Any) -> Any:
         try:
@@ -34,7 +35,7 @@ def offer(name: str, signature: str, function: Callable[..., Any], placeholder: 
 
     _LIBRARY.define(name + signature)
     for key in KEYS:
-        _LIBRARY.impl(name, kernel, key, with_keyset=True)
+        _LIBRARY.impl(name, functools.partial(kernel, key), key)
 
 
 def offer_stock(name: str, function: Callable[..., Any]) -> None:
@@ -45,10 +46,10 @@ def offer_stock(name: str, function: Callable[..., Any]) -> None:
 
 
 def _is_channels_last(_: object, x: Tensor, w: Tensor, *geometry: Any) -> bool:
-    backend = torch._C._select_conv_backend(x, w, None, *geometry)  # type: ignore[attr-defined]
+    backend = torch._C._select_conv_backend(x, w, None, *geometry)
     if x.dim() == 3:
         x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)
-    layout = torch._C._conv_determine_backend_memory_format(x, w, backend)  # type: ignore[attr-defined]
+    layout = torch._C._conv_determine_backend_memory_format(x, w, backend)
     return bool(layout != torch.contiguous_format)
 
 

@@ -32,15 +32,11 @@ def is_plain(*tensors: Tensor | None) -> bool:
         return False
     if torch.compiler.is_compiling():
         return not torch.compiler._is_exporting_flag  # Dynamo takes is_exporting() to be always true
-    if torch._C._is_torch_function_mode_enabled():
-        return not _is_watched() and all(
-            isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()
-        )
-    return not _is_watched()
-
-
-def _is_watched() -> bool:
-    return bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())  # type: ignore[attr-defined]
+    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        return False
+    return not torch._C._is_torch_function_mode_enabled() or all(
+        isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()
+    )
 
 
 def _kept_casts(device: str) -> dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]]:
@@ -90,7 +86,7 @@ class Pooling(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> Any:
         x, taps = ctx.saved_tensors
         is_derived = torch.is_grad_enabled()
         if is_derived or torch.compiler.is_compiling() or not is_plain(dy):

@@ -57,7 +57,8 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Tens
         return _convolve(x.unsqueeze(0), w, bias, *geometry).squeeze(0)
     if torch._C._is_any_autocast_enabled():
         x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
-    return cast(Tensor, _convolution(x, w, bias, *geometry))
+    y: Tensor = _convolution(x, w, bias, *geometry)
+    return y
 
 
 def _conv(rank: int) -> Callable[..., Tensor]:
@@ -142,7 +143,7 @@ def _pool(
         y: Tensor | None
         if x.requires_grad and torch.is_grad_enabled():
             same = (lambda image: stock(image.squeeze(-2)).unsqueeze(-2)) if rank == 1 else stock
-            y = Pooling.apply(image, same, mode == "max", *arguments)
+            y = Pooling.apply(image, same, mode == "max", *arguments)  # type: ignore[no-untyped-call]
         else:
             is_contiguous = rank == 1 and mode == "max" and x.is_cpu  # PyTorch has a kernel of its own for this
             y, _ = torch.ops.convprim.pool.default(image.contiguous() if is_contiguous else image, False, *arguments)
