@@ -24,7 +24,6 @@ NORMS = tuple(
 )
 PORTABLE = CONVOLUTIONS + POOLINGS + NORMS
 EVERYTHING = (*PORTABLE, "cudnn_batch_norm", "cudnn_batch_norm_backward")
-_FASTER = {"CPU": CONVOLUTIONS, "CUDA": EVERYTHING}
 _KEY_SETS = {key: torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in _native.KEYS}
 
 _lock = threading.Lock()
@@ -46,10 +45,14 @@ def _prepare() -> None:
         library.impl("is_channels_last", torch.library.fallthrough_kernel, "CPU", allow_override=True)
 
 
+def _uninstall() -> None:
+    while _registrations:
+        _torch.uninstall(_registrations.pop())
+
+
 def replace_kernels(names_by_key: Mapping[str, Sequence[str]]) -> None:
     with _lock:
-        if _registrations:
-            return
+        _uninstall()
         _prepare()
         for key, names in names_by_key.items():
             if key == "CUDA" and torch.version.cuda is None:  # AMD's GPUs have this key too
@@ -58,19 +61,18 @@ def replace_kernels(names_by_key: Mapping[str, Sequence[str]]) -> None:
             _registrations.append(_torch.install(key, names))
 
 
-def enable() -> None:
-    """Runs this process's convolutions on convprim from now on, and its pooling and norms where those are faster.
+def enable(*, norms: bool = False) -> None:
+    """Runs this process's convolutions on convprim from now on, and on a GPU its pooling, and its norms if asked.
 
     Like `disable`, it must not be called while another thread runs one of these operators.
     """
-    replace_kernels(_FASTER)
+    replace_kernels({"CPU": CONVOLUTIONS, "CUDA": EVERYTHING if norms else CONVOLUTIONS + POOLINGS})
 
 
 def disable() -> None:
     """Gives PyTorch its own kernels back. Converted modules stay on convprim."""
     with _lock:
-        while _registrations:
-            _torch.uninstall(_registrations.pop())
+        _uninstall()
 
 
 def is_enabled() -> bool:
