@@ -16,5 +16,5 @@ if(CONVPRIM_FUZZ)
   endif()
   # Such a build plans for GPUs and never runs on one, so the kernels need no code.
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fdevice-syntax-only>")
-  set(CONVPRIM_H100_ONLY ON)
+  set(CONVPRIM_CARDS 90)
 endif()
