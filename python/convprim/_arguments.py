@@ -77,7 +77,7 @@ def real(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if hasattr(value, "__len__") or value not in (None, False, True):
+    if value is not None and (hasattr(value, "__len__") or value not in (False, True)):
         raise Error(f"{name} is {value!r}, but must be True or False")
     return bool(value)
 
@@ -95,6 +95,8 @@ def _spread(name: str, value: object, rank: int) -> list[object]:
 
 
 def per_axis(name: str, value: PerAxis, rank: int, least: int = 0) -> list[int]:
+    if type(value) is int:  # the usual case, without the costly tests for a list
+        return [integer(name, value, least)] * rank
     return [integer(name, entry, least) for entry in _spread(name, value, rank)]
 
 
@@ -123,6 +125,9 @@ def pad_sides(
             for size, count, step, gap in zip(sizes, taps, stride, dilation, strict=True)
         ]
         return [max(total // 2, 0) for total in totals], [max(total - total // 2, 0) for total in totals]
+    if type(padding) is int:
+        sides = per_axis("padding", padding, len(sizes))
+        return sides, sides
     pairs = [_entries(entry) for entry in _spread("padding", padding, len(sizes))]
     if any(len(pair) not in (1, 2) for pair in pairs):
         raise Error(f"padding is {padding!r}, but each entry must be a number, or a pair: before and after")

@@ -1,5 +1,6 @@
 """Takes in a call's arrays, and knows what differs between their libraries: allocation and the current stream."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -27,8 +28,9 @@ def packed_strides(shape: Sequence[int], channels_last: bool = False) -> list[in
     return strides
 
 
-def _library_of(array: object) -> str | None:
-    roots = (kind.__module__.partition(".")[0] for kind in type(array).__mro__)
+@functools.lru_cache
+def _library_of(kind: type) -> str | None:
+    roots = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((root for root in roots if root in ("numpy", "torch", "cupy")), None)
 
 
@@ -49,7 +51,7 @@ def _plain(name: str, array: Any) -> Any:
     masked = sys.modules.get("numpy.ma")
     if (masked is not None and masked.is_masked(array)) or hasattr(array, "get_mask"):
         raise Error(f"{name} is a masked array, and convprim knows no masks: fill it first, as with {name}.filled(0)")
-    if _library_of(array) != "torch" or not hasattr(array, "is_neg"):
+    if _library_of(array.__class__) != "torch" or not hasattr(array, "is_neg"):
         return array
     if array.is_neg():
         raise Error(f"{name} is a view that PyTorch negates on reading: give {name}.resolve_neg()")
@@ -65,7 +67,7 @@ class Home:
     """
 
     def __init__(self, name: str, array: Any, stream: int | None) -> None:
-        self.name, self._array, self._library = name, array, _library_of(array)
+        self.name, self._array, self._library = name, array, _library_of(array.__class__)
         self._views: list[Array] = []
         current = self._current_stream()
         given = None if stream is None else integer("stream", stream, 0, 2**64 - 1)
@@ -87,7 +89,7 @@ class Home:
 
     def _ordered(self, array: Any) -> Any:
         """The array, or a capsule of it, once its library's pending work on it comes before our stream's."""
-        if _gpu_of(array) is None or self._library == _library_of(array) == "torch":
+        if _gpu_of(array) is None or self._library == _library_of(array.__class__) == "torch":
             return array
         stream = self.stream or _DLPACK_DEFAULT_STREAM
         try:
@@ -124,13 +126,14 @@ class Home:
 
     @staticmethod
     def _describe(name: str, view: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
-        if any(size > 1 and stride < 0 for size, stride in zip(shape, strides, strict=True)):
+        is_reversed = min(strides) < 0
+        if is_reversed and any(size > 1 and stride < 0 for size, stride in zip(shape, strides, strict=True)):
             hint = ", or the filter unflipped and flip=True" if name == "w" else ""
             raise Error(f"{name} is a reversed view, with a negative stride: give {name}.copy(){hint}")
         if 0 in shape[1:]:
             raise Error(f"{name} has the shape {tuple(view.shape)}, but only a batch may be empty")
         try:
-            return view.described(shape, [abs(stride) for stride in strides])
+            return view.described(shape, [abs(stride) for stride in strides] if is_reversed else strides)
         except Error as error:
             raise Error(f"{name}: {error}") from None
 

@@ -29,8 +29,9 @@ struct Repeat {
 struct Fold {
   int64_t length, taps = 1, step = 0;
   Repeat rows = {}, planes = {};
-  int64_t first_winner = 0, winner_step = 0;  // what the taps add to their winners
-  bool joins = false;                         // whether `to` holds later taps of the same windows
+  int64_t first_winner = 0, winner_step = 0;                // what the taps add to their winners
+  bool joins = false;                                       // whether `to` holds later taps of the same windows
+  int64_t tap_rows = 1, row_step = 0, row_winner_step = 0;  // further rows of a small window
 };
 
 enum class Reduction { kSum, kMax, kMaxWithWinners };
@@ -69,6 +70,11 @@ struct Registers {
     take<true>(from, at, fold.first_winner);
     for (int64_t tap = 1; tap < taps; ++tap)
       take<false>(from, at + tap * fold.step, fold.first_winner + tap * fold.winner_step);
+    for (int64_t row = 1; row < fold.tap_rows; ++row) {
+      const int64_t start = at + row * fold.row_step, winner = fold.first_winner + row * fold.row_winner_step;
+      for (int64_t tap = 0; tap < taps; ++tap)
+        take<false>(from, start + tap * fold.step, winner + tap * fold.winner_step);
+    }
   }
 
   VECTOR_INLINE void sum_in_parts(const Fold& fold, const Cells<Real>& from, int64_t at) {
@@ -137,6 +143,17 @@ struct Strip {
   int64_t starts, length;  // the positions from the first window's start to the last one's start, and to its end
 };
 
+// Calls visit(outputs, their taps inside the input): once for all windows that meet no padding, and once for each
+// other.
+template <class Visit>
+void for_each_run(const Axis& axis, const Visit& visit) {
+  const Range whole = inside(-axis.pad, axis.stride, axis.input - axis.reach() + 1, {0, axis.output});
+  for (int64_t output = 0, end = 0; output < axis.output; output = end) {
+    end = std::max(output + 1, output == whole.begin ? whole.end : 0);
+    visit(Range{output, end}, inside(axis.position(output, 0), axis.dilation, axis.input, {0, axis.taps}));
+  }
+}
+
 template <class Real>
 class Runner {
  public:
@@ -151,22 +168,35 @@ class Runner {
     });
   }
 
-  // All windows that meet no padding are one fold, and each of the others is a fold of its own.
   void gather() const {
-    const Range whole = inside(-axis_.pad, axis_.stride, axis_.input - axis_.reach() + 1, {0, axis_.output});
-    const Repeat planes{pass_.outer, axis_.input * inner_, axis_.output * inner_};
-    for (int64_t output = 0, count = 0; output < axis_.output; output += count) {
-      count = output == whole.begin ? std::max<int64_t>(whole.size(), 1) : 1;
-      const Range taps = inside(axis_.position(output, 0), axis_.dilation, axis_.input, {0, axis_.taps});
-      const Cells<Real> to = to_ + output * inner_;
-      if (taps.size() == 0) {
-        for (int64_t plane = 0; plane < planes.count; ++plane) clear(to + plane * planes.to, inner_);
-        continue;
-      }
-      const Repeat rows{count, axis_.stride * inner_, inner_};
-      fold(
-          {inner_, taps.size(), axis_.dilation * inner_, rows, planes, taps.begin * pass_.tap_weight, pass_.tap_weight},
-          from_ + axis_.position(output, taps.begin) * inner_, to);
+    const Axis& down = pass_.rows;
+    const int64_t from_row = axis_.input * inner_, to_row = axis_.output * inner_;
+    // With one axis, a fold goes through all planes. With two, it goes through the rows of one.
+    const bool has_rows = down.taps > 1;
+    for (int64_t plane = 0; plane < (has_rows ? pass_.outer : 1); ++plane) {
+      for_each_run(down, [&](Range rows, Range row_taps) {
+        const Repeat planes{has_rows ? rows.size() : pass_.outer, down.stride * from_row, to_row};
+        for_each_run(axis_, [&](Range outputs, Range taps) {
+          const Cells<Real> to = to_ + ((plane * down.output + rows.begin) * to_row + outputs.begin * inner_);
+          if (taps.size() == 0 || row_taps.size() == 0) {
+            for (int64_t i = 0; i < planes.count; ++i) clear(to + i * planes.to, outputs.size() * inner_);
+            return;
+          }
+          const int64_t top = plane * down.input + down.position(rows.begin, row_taps.begin), weight = pass_.tap_weight;
+          fold({inner_,
+                taps.size(),
+                axis_.dilation * inner_,
+                {outputs.size(), axis_.stride * inner_, inner_},
+                planes,
+                (row_taps.begin * axis_.taps + taps.begin) * weight,
+                weight,
+                false,
+                row_taps.size(),
+                down.dilation * from_row,
+                axis_.taps * weight},
+               from_ + (top * from_row + axis_.position(outputs.begin, taps.begin) * inner_), to);
+        });
+      });
     }
   }
 
@@ -255,6 +285,7 @@ class Runner {
 int64_t sharing_cells(const AxisPass& pass) {
   // Costs are in loads of a vector from the first cache. A store counts for two, and the start of a fold for many.
   constexpr double kLanes = 8, kStore = 2, kFold = 60, kFarLoad = 3;
+  if (pass.rows.taps > 1) return 0;
   const Axis& axis = pass.axis;
   const Strip strip(pass);
   const auto inner = double(pass.inner), taps = double(std::min(axis.taps, axis.input));

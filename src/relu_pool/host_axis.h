@@ -20,7 +20,10 @@ struct AxisPass {
   int64_t outer = 1, inner = 1;
   bool is_max = false, transposed = false;
   int32_t tap_weight = 1;  // what one tap along this axis adds to a winner
+  // A small window is pooled along the next axis out in the same pass, unless transposed. It lies within `outer`.
+  Axis rows;
 };
+constexpr int64_t kMostJoinedTaps = 9;
 
 // How many cells of scratch memory the pass wants, because its windows overlap enough to share partial results. Or 0.
 int64_t sharing_cells(const AxisPass& pass);

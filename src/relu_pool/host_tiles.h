@@ -7,6 +7,10 @@
 
 namespace convprim::cpu {
 
+inline int64_t offset_of(const int64_t* strides, int64_t d, int64_t h, int64_t w) {
+  return d * strides[kD] + h * strides[kH] + w * strides[kW];
+}
+
 // A tile's part of one tensor, and how a buffer packs it.
 struct Box {
   Sizes corner = {}, sizes = {};  // by a tensor's Dim

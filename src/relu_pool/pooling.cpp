@@ -1,12 +1,12 @@
 // Pooling on the host, and the choice of device. A tile is pooled along one axis after another. An average's gradient
 // takes the same passes transposed, and a maximum's gradient is added straight to each window's winner.
 #include <limits>
-#include <vector>
 
 #include "core/solver.h"
 #include "relu_pool/gpu.h"
 #include "relu_pool/host_axis.h"
 #include "relu_pool/host_tiles.h"
+#include "relu_pool/host_winners.h"
 #include "relu_pool/window.h"
 #include "transform/host_blocks.h"
 
@@ -22,10 +22,6 @@ void for_each_pixel(const Box& box, const Visit& visit) {
       for (int64_t w = 0; w < box.sizes[kW]; ++w) visit(d, h, w);
 }
 
-int64_t offset_of(const int64_t* strides, int64_t d, int64_t h, int64_t w) {
-  return d * strides[kD] + h * strides[kH] + w * strides[kW];
-}
-
 // The passes that take any tile's inputs to its outputs or, transposed, its outputs to its inputs.
 template <class Real>
 class Passes {
@@ -36,7 +32,8 @@ class Passes {
     cells_ = std::max(inputs.cells(), largest.y.cells());
     for_each_pass(inputs, largest.y, [&](int dim, const AxisPass& pass, bool /*is_last*/) {
       sharing_[dim] = sharing_cells(pass);
-      cells_ = std::max(cells_, pass.outer * pass.inner * (transposed ? pass.axis.input : pass.axis.output));
+      cells_ = std::max(cells_,
+                        pass.outer * pass.rows.output * pass.inner * (transposed ? pass.axis.input : pass.axis.output));
     });
     cells_ = round_up(cells_, kCacheLineBytes);
     all_cells_ = round_up(2 * cells_ + *std::max_element(sharing_, sharing_ + kRank), kCacheLineBytes);
@@ -69,15 +66,20 @@ class Passes {
   template <class Visit>
   void for_each_pass(const Box& inputs, const Box& outputs, const Visit& visit) const {
     const bool is_max = pooling_.mode == PoolingMode::kMax, outward = is_max || transposed_ || inputs.interleaved;
+    const bool joins_rows = inputs.interleaved && !transposed_ && pooling_.axes[1].taps > 1 &&
+                            pooling_.axes[1].taps * pooling_.axes[2].taps <= kMostJoinedTaps;
     int dims[kSpatialRank], count = 0;
     for (int dim = kW; dim >= kD; --dim)
-      if (dim == kW || !pooling_.axes[dim - kD].is_pointwise()) dims[count++] = dim;
+      if (dim == kW || !(pooling_.axes[dim - kD].is_pointwise() || (dim == kH && joins_rows))) dims[count++] = dim;
     if (!outward) std::reverse(dims, dims + count);
     Sizes sizes = (transposed_ ? outputs : inputs).sizes;
     for (int i = 0; i < count; ++i) {
       AxisPass pass{axis_between(pooling_, dims[i], inputs, outputs), 1, 1, is_max, transposed_};
       (inputs.interleaved ? pass.inner : pass.outer) = sizes[kC];
-      for (int dim = kD; dim < dims[i]; ++dim) pass.outer *= sizes[dim];
+      const bool has_rows = joins_rows && dims[i] == kW;
+      if (has_rows) pass.rows = axis_between(pooling_, kH, inputs, outputs);
+      for (int dim = kD; dim < (has_rows ? kH : dims[i]); ++dim) pass.outer *= sizes[dim];
+      if (has_rows) sizes[kH] = outputs.sizes[kH];
       for (int dim = dims[i] + 1; dim <= kW; ++dim) {
         pass.inner *= sizes[dim];
         pass.tap_weight *= int32_t(pooling_.axes[dim - kD].taps);
@@ -178,77 +180,6 @@ void spread_averages(Context& context, const Pooling& pooling, const Input& dy, 
   });
 }
 
-// How many pixels of the input lie between a window's corner and each of its taps. The arithmetic is modulo 2^64, since
-// a corner may lie far out in the padding.
-class TapDistances {
- public:
-  explicit TapDistances(const Pooling& pooling) : axes_(pooling.axes) {
-    constexpr int64_t kMostListed = 1 << 12;
-    for (int64_t tap = 0; tap < std::min(taps(), kMostListed); ++tap) listed_.push_back(compute(tap));
-  }
-
-  const std::vector<uint64_t>& listed() const { return listed_; }
-  int64_t taps() const { return axes_[0].taps * axes_[1].taps * axes_[2].taps; }
-  [[gnu::noinline]] uint64_t compute(int64_t tap) const {
-    const int64_t row = tap / axes_[2].taps;
-    return pixel(row / axes_[1].taps * axes_[0].dilation, row % axes_[1].taps * axes_[1].dilation,
-                 tap % axes_[2].taps * axes_[2].dilation);
-  }
-  uint64_t pixel(uint64_t d, uint64_t h, uint64_t w) const { return (d * axes_[1].input + h) * axes_[2].input + w; }
-
- private:
-  const Axis* axes_;
-  std::vector<uint64_t> listed_;
-};
-
-// Windows that are neighbours in memory: the channels of one pixel, or a row of one channel.
-struct WindowRun {
-  int64_t count, winner_stride;
-  uint64_t corner_step, channel_step;  // from one window to the next, in pixels and in cells
-  uint64_t pixel_stride, pixels;       // of the sums
-};
-
-// Adds each window's gradient to its winner, if that is among the sums.
-template <class Real, class Sum>
-[[gnu::noinline]] void add_run(const WindowRun& given, const TapDistances& distances, uint64_t corner,
-                               const Real* gradients, const int32_t* winners, Sum* sums) {
-  const WindowRun run = given;
-  const uint64_t* table = distances.listed().data();
-  const uint64_t listed = distances.listed().size();
-  auto add = [&](int64_t i, uint64_t distance) {
-    const uint64_t pixel = corner + i * run.corner_step + distance;
-    if (pixel < run.pixels) sums[pixel * run.pixel_stride + i * run.channel_step] += gradients[i];
-  };
-  for (int64_t i = 0; i < run.count; ++i) {
-    // This inner loop has few enough values for the registers.
-    for (; i < run.count && uint32_t(winners[i * run.winner_stride]) < listed; ++i)
-      add(i, table[winners[i * run.winner_stride]]);
-    const int64_t tap = i < run.count ? winners[i * run.winner_stride] : -1;
-    if (tap >= 0 && tap < distances.taps()) add(i, distances.compute(tap));
-  }
-}
-
-template <class Real, class Sum>
-void add_to_winners(const Pooling& pooling, const TapDistances& distances, const Tile& tile, const Real* gradients,
-                    const int32_t* winners, const int64_t* winner_strides, Sum* sums) {
-  const Axis axes[] = {axis_between(pooling, kD, tile.dx, tile.y), axis_between(pooling, kH, tile.dx, tile.y),
-                       axis_between(pooling, kW, tile.dx, tile.y)};
-  const Sizes from = tile.y.strides(), to = tile.dx.strides();
-  const Dim along = tile.y.interleaved ? kC : kW;
-  const WindowRun run{tile.y.sizes[along],   winner_strides[along], uint64_t(along == kW ? axes[2].stride : 0),
-                      uint64_t(along == kC), uint64_t(to[kW]),      uint64_t(tile.dx.pixels())};
-  Box starts = tile.y;
-  starts.sizes[along] = 1;
-  std::fill_n(sums, tile.dx.cells(), Sum(0));
-  for (int64_t c = 0; c < starts.sizes[kC]; ++c) {
-    for_each_pixel(starts, [&](int64_t d, int64_t h, int64_t w) {
-      const uint64_t corner = distances.pixel(axes[0].position(d, 0), axes[1].position(h, 0), axes[2].position(w, 0));
-      add_run(run, distances, corner, gradients + c * from[kC] + offset_of(from.data(), d, h, w),
-              winners + c * winner_strides[kC] + offset_of(winner_strides, d, h, w), sums + c * to[kC]);
-    });
-  }
-}
-
 template <class Real>
 void spread_maxima(Context& context, const Pooling& pooling, const Input& dy, const Input& x, const int32_t* indices,
                    const Output& dx) {
@@ -259,7 +190,6 @@ void spread_maxima(Context& context, const Pooling& pooling, const Input& dy, co
   const Tiling tiling(pooling, dx.tensor, true, indices == nullptr);
   const Tile largest = tiling.largest();
   const Passes<Real> passes(pooling, largest, false, true);
-  const TapDistances distances(pooling);
   WorkspaceLayout layout;
   layout.add(indices == nullptr ? passes.scratch_bytes() : 0);
   const size_t gradients_at = layout.add(largest.y.cells() * sizeof(Real));
@@ -275,10 +205,12 @@ void spread_maxima(Context& context, const Pooling& pooling, const Input& dy, co
     Real* sums = tile.dx.target(dx, reinterpret_cast<Real*>(scratch + sums_at));
     if (holders > kShortSum) {
       auto* totals = reinterpret_cast<double*>(scratch + totals_at);
-      add_to_winners(pooling, distances, tile, gradients, winners, strides, totals);
-      std::transform(totals, totals + tile.dx.cells(), sums, [](double total) { return Real(total); });
+      add_to_winners(pooling, tile, gradients, winners, strides, totals);
+      with_vectors(best_instruction_set(), [&](auto /*set*/) {
+        std::transform(totals, totals + tile.dx.cells(), sums, [](double total) { return Real(total); });
+      });
     } else {
-      add_to_winners(pooling, distances, tile, gradients, winners, strides, sums);
+      add_to_winners(pooling, tile, gradients, winners, strides, sums);
     }
     tile.dx.write(dx, sums);
   });
