@@ -253,6 +253,9 @@ DEVICE_TEST("pooling at the edges of its definition", "[pooling]") {
     for (const char* mode : {"pool=max", "pool=average", "pool=average_inside"})
       check_everywhere(device, *Case(mode).with("pool_filter=2 pool_dilation=3 pool_pad=1").pool, {2}, {1, 2});
   }
+  SECTION("no window may hold the first input") {
+    check_everywhere(device, pool_of("pool=average pool_filter=1 pool_stride=3 pool_pad=2 pool_after=0"), {2}, {1, 2});
+  }
   SECTION("the mean of a half image is kept in float") {
     check_everywhere(device, pool_of("pool=average pool_filter=128x64"), {128, 64}, List(8192, 0.5));
   }

@@ -203,7 +203,7 @@ class Runner {
   // Adds each output to the inputs of its window: a fold for each tap or for each output, whichever are fewer.
   void scatter() const {
     const Repeat planes{pass_.outer, axis_.output * inner_, axis_.input * inner_};
-    const bool tiles = axis_.dilation == 1 && (axis_.taps == axis_.stride || axis_.output == 1) && axis_.pad <= 0 &&
+    const bool tiles = axis_.dilation == 1 && (axis_.taps == axis_.stride || axis_.output == 1) && axis_.pad >= 0 &&
                        axis_.output > 0 && axis_.position(axis_.output - 1, axis_.taps) >= axis_.input;
     if (!tiles) clear(to_, planes.count * planes.to);
     auto add = [&](int64_t output, int64_t tap, const Repeat& rows) {
