@@ -216,6 +216,27 @@ def test_checkpoints_save_only_their_inputs():
     assert 2 <= saved_bytes(checkpointed) < 2.1
 
 
+def test_a_constant_factor_and_a_standardised_filter():
+    def run(m, x):
+        w = F.batch_norm(m.w.view(1, 8, -1), None, None, training=True).view_as(m.w)
+        return F.conv2d(x, w, m.b, padding=1) * 0.2 + x
+
+    model, x = prepare(lambda: Net(run, w=torch.randn(8, 8, 3, 3), b=torch.randn(8)))
+    calls = summary(compare(model, x))
+    assert "forward scale residual" in calls and "batch_norm" not in calls
+
+
+def test_a_cache_that_the_forward_pass_overwrites():
+    def run(m, x):
+        y = m.conv(F.pad(m.cache, (2, 0)))
+        m.cache.copy_(x.detach())
+        return y + x
+
+    model, x = prepare(lambda: Net(run, conv=conv(padding=(1, 0))))
+    model.register_buffer("cache", torch.randn_like(x))
+    compare(model, x, 2 * x)
+
+
 def test_converted_models_are_fused_too():
     model, x = prepare(lambda: convprim.torch.convert(conv_norm(8, 8, 3, nn.ReLU())))
     assert {"forward statistics", "backward_filter"} <= summary(compare(model, x)).keys()

@@ -100,6 +100,11 @@ def is_mutated(node: Node) -> bool:
     )
 
 
+def can_be_read_later(node: Node) -> bool:
+    """Whether the backward pass may read this itself, in the place of a copy of it."""
+    return not is_mutated(root(node))
+
+
 def is_steady_input(node: Node) -> bool:
     """Whether this is, or views, an input of the forward pass that has one value all through the graph."""
     source = root(node)

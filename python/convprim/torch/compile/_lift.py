@@ -15,6 +15,7 @@ from ._graph import (
     CAST,
     NARROW_TYPES,
     REARRANGEMENTS,
+    RESHAPES,
     arguments,
     aten,
     call,
@@ -29,6 +30,7 @@ from ._graph import (
     permute,
     prune,
     replace,
+    root,
     users_behind_views,
     value,
 )
@@ -156,6 +158,8 @@ def _lift_norm(node: Node) -> None:
         return leave(node, "its parameters have other types")
     if not a.get("training", True) or any(isinstance(a.get(name), Node) for name in ("group", "eps", "momentum")):
         return leave(node, "its settings are symbolic")
+    if is_call(x, *RESHAPES) and root(x).op == "placeholder":
+        return leave(node, "it reshapes an input, as the standardisation of a filter does")
     if is_layer_norm and not _suits_layer_norm(node):
         return leave(node, "it does not lie between convolutions")
 

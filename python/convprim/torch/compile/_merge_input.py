@@ -12,7 +12,7 @@ from torch.fx import Node
 from . import _operators as kinds
 from ._activations import activation_of
 from ._capture import UPSAMPLE, UPSAMPLE_BACKWARD
-from ._graph import arguments, aten, first, is_call, root, same_region, value
+from ._graph import arguments, aten, can_be_read_later, first, is_call, root, same_region, value
 from ._lift import refusal
 from ._merge_output import batch_norm_affine, channel_values, is_foldable, open_convolution, operand_pairs
 from ._operators import Geometry, absorb, parts_of, producer, set_parts
@@ -61,9 +61,12 @@ def merge_geometry(node: Node) -> None:
     while not node.kwargs.get("transposed"):
         parts = parts_of(node)
         geometry = _with(parts["geometry"], parts[operand], is_gradient=False)
-        if geometry is None or refusal(node.graph, value(first(parts[operand]))):
+        if geometry is None:
             break
-        set_parts(node, _name(parts[operand]), geometry=geometry, **{operand: first(parts[operand])})
+        source = first(parts[operand])
+        if refusal(node.graph, value(source)) or not can_be_read_later(source):
+            break
+        set_parts(node, _name(parts[operand]), geometry=geometry, **{operand: source})
 
 
 def merge_geometry_gradient(node: Node) -> bool:

@@ -32,6 +32,7 @@ from ._graph import (
     same_region,
     same_shape,
     same_size,
+    sizes,
     users_behind_views,
     value,
 )
@@ -121,11 +122,21 @@ def merge_batch_norm(node: Node) -> bool:
     return True
 
 
-def merge_scale(node: Node) -> bool:
+def _scalings(node: Node) -> Iterator[tuple[Node, Node]]:
+    """The convolution that a product scales, with a factor for each channel."""
     for y, other in operand_pairs(node):
         convolution = open_convolution(y, node, "scale", "bias")
-        if convolution is None or (factors := channel_values(node, other, y)) is None:
-            continue
+        if convolution is not None and (factors := channel_values(node, other, y)) is not None:
+            yield convolution, factors
+    convolution, factor = open_convolution(node.args[0], node, "scale", "bias"), node.args[1]
+    if convolution is not None and isinstance(factor, int | float):
+        y = value(node)
+        settings = {"dtype": kinds.statistics_type(y), "device": y.device}
+        yield convolution, call(node, aten.full.default, sizes(node.graph, y.shape[1:2]), factor, **settings)
+
+
+def merge_scale(node: Node) -> bool:
+    for convolution, factors in _scalings(node):
         scale, bias = (parts_of(convolution).get(name) for name in ("scale", "bias"))
         if scale is None and bias is not None and can_fold(factors, bias):
             like = value(bias).to(kinds.statistics_type(value(bias)))

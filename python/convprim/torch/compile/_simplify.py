@@ -13,11 +13,11 @@ from ._graph import (
     arguments,
     aten,
     call,
+    can_be_read_later,
     cast,
     first,
     insert,
     is_call,
-    is_mutated,
     is_tensor,
     live,
     permute,
@@ -45,7 +45,8 @@ _COMPUTED_IN_FLOAT = (*_activations.FORWARD, *_activations.BACKWARD, *PAD_GRADIE
 def is_widening(node: object) -> bool:
     if not isinstance(node, Node) or not is_call(node, CAST):
         return False
-    return value(node).dtype == torch.float32 and value(first(node)).dtype in NARROW_TYPES
+    is_wider = value(node).dtype == torch.float32 and value(first(node)).dtype in NARROW_TYPES
+    return is_wider and can_be_read_later(first(node))
 
 
 def is_narrowing(node: object) -> bool:
@@ -64,7 +65,7 @@ def drop_copies(graph: Graph) -> None:
             continue
         source = first(node)
         is_seen = any(is_call(user, pin) or user.op == "output" for user in node.users) or is_call(root(node), pin)
-        if not is_seen and value(node).dtype == value(source).dtype and not is_mutated(root(source)):
+        if not is_seen and value(node).dtype == value(source).dtype and can_be_read_later(source):
             replace(node, source)
     for node in live(graph, aten.permute.default):
         if is_call(first(node), aten.permute.default) and not is_call(root(node), pin):
@@ -98,7 +99,7 @@ def _hasten_narrowing(node: Node) -> None:
             replace(node, first(source))
         return
     twin = min(user for user in source.users if is_call(user, CAST) and value(user).dtype == dtype)
-    if twin is not node and same_region(twin, node) and not is_mutated(root(source)):
+    if twin is not node and same_region(twin, node) and can_be_read_later(source):
         replace(node, twin)
     elif _commutes_with_casts(source) and all(user is node or is_call(user, CAST) for user in source.users):
         earlier = cast(source, first(source), dtype)
