@@ -278,6 +278,21 @@ def test_concatenation_and_branches_with_inductor(device):
         compare(model.eval(), x, -x, backend=backend)
 
 
+def test_distributed_data_parallel():
+    """Each filter of a megabyte ends a bucket, where Dynamo splits the graph."""
+    layers = [conv_norm(8, 128, 1, nn.ReLU()), conv_norm(128, 128, 3, nn.ReLU()), conv(128, 128)]
+    model, x = prepare(lambda: Net(lambda m, x: m.layers(x), layers=nn.Sequential(*layers)), shape=(2, 8, 4, 4))
+    twin, explanation = copy.deepcopy(model), Explanation()
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        compiled = torch.compile(parallel, backend=recording_backend(explanation))
+        torch.testing.assert_close(step(model, compiled, x), step(twin, twin, x))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert summary(explanation)["backward_filter"] == 3
+
+
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
 def test_cuda_graphs():
     model, x = prepare(resnet, "cuda")

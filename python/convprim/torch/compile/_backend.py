@@ -81,6 +81,7 @@ def _fuse(graph: Graph) -> None:
 
     _parameters.fold_batch_norms(graph)
     _parameters.update_running_statistics(graph)
+    _parameters.count_batches(graph)
     _parameters.pack_filters(graph)
     _emit.emit_calls(graph)
 

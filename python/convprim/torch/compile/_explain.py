@@ -24,6 +24,8 @@ from ._operators import BATCH_NORM, GROUP_NORM, INTO, LAYER_NORM, ops
 _NORM_NAMES = {BATCH_NORM: "batch_norm", GROUP_NORM: "group_norm", LAYER_NORM: "layer_norm"}
 _NO_WORK = (operator.getitem, aten.empty_strided.default)
 _TIMED_RUNS = 5
+# The GPU idles for about 2 ms while the host queues the timed runs, so that their times are the kernels' alone.
+_HEAD_START_CYCLES = 4_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,13 +84,11 @@ def _microseconds(run: Callable[[], Any], like: Tensor) -> float:
         run()
         return 1e6 * (time.perf_counter() - begin)
     with torch.cuda.device(like.device):
-        graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        with torch.cuda.graph(graph):
-            for _ in range(_TIMED_RUNS):
-                run()
-        graph.replay()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         events[0].record()
-        graph.replay()
+        for _ in range(_TIMED_RUNS):
+            run()
         events[1].record()
         events[1].synchronize()
     return float(1e3 * events[0].elapsed_time(events[1]) / _TIMED_RUNS)

@@ -8,12 +8,13 @@ from torch.fx import Node
 
 from . import _operators as kinds
 from ._activations import activation_of, gradient_of, saved_by
-from ._graph import cast, first, is_call, place_after, replace, same_region, value
+from ._graph import NARROW_TYPES, cast, first, hint, is_call, place_after, replace, same_region, value
 from ._merge_output import is_like, open_convolution, operand_pairs
 from ._operators import absorb, find_result, parts_of, producer, result, set_parts
 from ._simplify import is_widening
 
 _SETTINGS = ("norm_mode", "groups", "epsilon")
+_LEAST_DENSE_CHANNELS = 8  # one vector of 16-bit elements
 
 
 def _gradients_of(norm: Node) -> list[Node]:
@@ -79,12 +80,22 @@ def merge_activation(node: Node) -> bool:
     return True
 
 
+def _finds_sums_as_it_stores(convolution: Node) -> bool:
+    """On a GPU only dense 16-bit kernels do. After the others a pass of its own reads their result and writes dz."""
+    parts = parts_of(convolution)
+    data = value(parts["input"])
+    is_dense = parts["geometry"].groups == 1 and hint(data.size(1)) >= _LEAST_DENSE_CHANNELS
+    return not data.is_cuda or (is_dense and data.dtype in NARROW_TYPES)
+
+
 def merge_sums(node: Node) -> bool:
     parts = parts_of(node)
     dy, has_activation = parts["dy"], "activation" in parts
     convolution = open_convolution(dy, node, "scale", "bias", "z", shared=not has_activation)
     if convolution is None or parts["norm_mode"] == kinds.LAYER_NORM:
         return False
+    if has_activation and find_result(node, "dz") is None and not _finds_sums_as_it_stores(convolution):
+        return False  # the norm's own gradient never stores dz
     moved = {name: parts.get(name) for name in (*_SETTINGS, "mean", "variance", "activation", "parameter", "saved")}
     moved |= {"norm_input": parts["x"], "norm_weight": parts.get("weight"), "norm_bias": parts.get("bias")}
     if not place_after(convolution, *moved.values()):

@@ -130,9 +130,9 @@ def _scalings(node: Node) -> Iterator[tuple[Node, Node]]:
             yield convolution, factors
     convolution, factor = open_convolution(node.args[0], node, "scale", "bias"), node.args[1]
     if convolution is not None and isinstance(factor, int | float):
-        y = value(node)
-        settings = {"dtype": kinds.statistics_type(y), "device": y.device}
-        yield convolution, call(node, aten.full.default, sizes(node.graph, y.shape[1:2]), factor, **settings)
+        like = value(node)
+        settings = {"dtype": kinds.statistics_type(like), "device": like.device}
+        yield convolution, call(node, aten.full.default, sizes(node.graph, like.shape[1:2]), factor, **settings)
 
 
 def merge_scale(node: Node) -> bool:

@@ -132,6 +132,10 @@ def _update_by_arithmetic(node: Node) -> None:
     prune(unbiased)
 
 
+def _pass_of(store: Node) -> Any:
+    return store.meta.get("partitioner_tag")
+
+
 def _replace_stores(stores: list[Node], target: Any, *args: Any) -> None:
     node = call(max(stores), target, *args)
     node.meta["took"] = [f"{len(args[0])} layers"]
@@ -146,27 +150,30 @@ def update_running_statistics(graph: Graph) -> None:
     for node in live(graph, running_statistics):
         parts = parts_of(node)
         buffers = {name: parts[name] for name in ("running_mean", "running_variance")}
-        stores = [_store_of(find_result(node, name), buffer) for name, buffer in buffers.items()]
+        stores = [store for name, buffer in buffers.items() if (store := _store_of(find_result(node, name), buffer))]
         types = {kinds.statistics_type(value(buffer)) for buffer in buffers.values()} | {value(node).dtype}
-        if all(stores) and len(types) == len({value(buffer).dtype for buffer in buffers.values()}) == 1:
+        if len(stores) == 2 and len(types) == len({value(buffer).dtype for buffer in buffers.values()}) == 1:
             (count,) = sizes(graph, [node.meta["count"]])
             row = (*buffers.values(), parts["mean"], parts["variance"], count, parts["momentum"])
-            groups[value(node).device].append((stores, row))
+            groups[value(node).device, _pass_of(stores[0])].append((stores, row))
         else:
             _update_by_arithmetic(node)
     for group in groups.values():
         columns = map(list, zip(*(row for _, row in group), strict=True))
-        copies = [store for stores, _ in group for store in stores if store is not None]
+        copies = [store for stores, _ in group for store in stores]
         _replace_stores(copies, ops.update_running_statistics.default, *columns)
 
-    counters = {}
+
+def count_batches(graph: Graph) -> None:
+    groups = defaultdict(list)
     for node in live(graph, aten.add.Tensor):
         is_step = node.args[1:] == (1,) and not node.kwargs and value(node).dim() == 0
         store = _store_of(node, first(node)) if is_step and value(node).dtype == torch.int64 else None
-        if store is not None and store.meta.get("partitioner_tag") != "must_be_in_backward":
-            counters[first(node)] = store
-    if len(counters) > 1:
-        _replace_stores(list(counters.values()), ops.count_batches.default, list(counters))
+        if store is not None:
+            groups[value(node).device, _pass_of(store)].append(store)
+    for stores in groups.values():
+        if len(stores) > 1:
+            _replace_stores(stores, ops.count_batches.default, list(map(first, stores)))
 
 
 def _filters_to_pack(graph: Graph) -> Iterator[tuple[Node, Node]]:
