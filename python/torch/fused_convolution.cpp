@@ -39,7 +39,7 @@ struct Call {
   }
 
   void run(convprimPass_t pass, const Tensor& x, const Tensor& w, const Tensor& y) const {
-    const convprimHandle_t handle = handle_for(x);
+    convprimHandle_t handle = handle_for(x);
     const TensorDescriptor x_descriptor = x.descriptor(), w_descriptor = w.descriptor(), y_descriptor = y.descriptor();
     check(convprimGetFusedKernel(handle, pass, x_descriptor, w_descriptor, convolution, fusion, y_descriptor,
                                  CONVPRIM_ALGO_AUTO, std::numeric_limits<size_t>::max(), &last_kernel));

@@ -16,7 +16,7 @@ Workspace norm_workspace(convprimHandle_t handle, const Norm& norm, const Tensor
 Tensors norm(const Tensor& out, const Tensor& x, bool channels_last, int64_t norm_mode, int64_t groups, double epsilon,
              const Optional& weight, const Optional& bias, const Optional& mean, const Optional& variance,
              const Optional& z, int64_t activation, double parameter) {
-  const convprimHandle_t handle = handle_for(x);
+  convprimHandle_t handle = handle_for(x);
   const Norm norm = describe_norm(norm_mode, groups, epsilon, parameter_type(x, weight, bias), activation, parameter);
   const Tensor y = out ? out : x.new_empty(x.sizes(), channels_last);
   const Tensor arrays[] = {array_of(weight), array_of(bias), array_of(mean), array_of(variance)};
@@ -40,7 +40,7 @@ Tensors norm_gradient(const Tensor& dy, const Tensor& x, bool channels_last, int
                       const Tensor& variance, int64_t activation, double parameter, const Optional& saved,
                       const Optional& skip, const Optional& sums, bool wants_dz, bool wants_dweight, bool wants_dbias,
                       bool wants_dx_sum) {
-  const convprimHandle_t handle = handle_for(x);
+  convprimHandle_t handle = handle_for(x);
   const Type type = parameter_type(x, weight, bias);
   const Norm norm = describe_norm(norm_mode, groups, epsilon, type, activation, parameter);
   const Workspace workspace = norm_workspace(handle, norm, x);

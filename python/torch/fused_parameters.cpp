@@ -24,7 +24,7 @@ void require_each(size_t count, std::initializer_list<size_t> sizes) {
 // Converts each filter to `type`, and packs it. The filters have three axes or more.
 Tensor pack_filters(const Tensors& filters, const Ints& offsets, int64_t size, int64_t type, bool channels_last) {
   require_each(filters.size(), {offsets.size()});
-  const Tensor flat = Tensor::empty({size}, Type(type), filters[0].device());
+  Tensor flat = Tensor::empty({size}, Type(type), filters[0].device());
   std::deque<TensorDescriptor> descriptors;
   std::vector<convprimTransform_t> transforms;
   for (size_t index = 0; index < filters.size(); ++index) {
@@ -43,7 +43,7 @@ Tensor pack_filters(const Tensors& filters, const Ints& offsets, int64_t size, i
 Tensor fold_batch_norms(const Tensors& arrays, const Ints& places, const std::vector<double>& epsilons,
                         const Ints& offsets, int64_t size) {
   require_each(epsilons.size(), {places.size() / 5, offsets.size() / 2});
-  const Tensor flat = Tensor::empty({size}, statistics_type(arrays.at(0)), arrays[0].device());
+  Tensor flat = Tensor::empty({size}, statistics_type(arrays.at(0)), arrays[0].device());
   std::deque<Tensor> packed;
   std::vector<convprimBatchNormFold_t> norms(epsilons.size());
   for (size_t index = 0; index < norms.size(); ++index) {

@@ -157,7 +157,7 @@ convprimStatus_t convprimTransformTensors(convprimHandle_t handle, int count, co
     if (count > 0) non_null(transforms, "transforms");
     std::vector<Conversion> conversions;
     for (int i = 0; i < count; ++i) {
-      const auto& [xDesc, x, yDesc, y] = transforms[i];
+      auto [xDesc, x, yDesc, y] = transforms[i];
       const TensorDescriptor &from = ready(xDesc, "xDesc"), &to = ready(yDesc, "yDesc");
       require_dims(to, "y", from, "x is");
       check_operands({{"x", from.tensor, x}}, {"y", to.tensor, y});
