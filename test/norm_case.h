@@ -33,7 +33,7 @@ struct NormCase {
   bool is_per_pixel() const { return mode == kLayerNorm || mode == kRmsNorm; }
 
   Owned<convprimNormDescriptor_t> describe(bool with_activation = true) const {
-    const Owned<convprimNormDescriptor_t> norm(convprimCreateNormDescriptor, convprimDestroyNormDescriptor);
+    Owned<convprimNormDescriptor_t> norm(convprimCreateNormDescriptor, convprimDestroyNormDescriptor);
     ok(convprimSetNormDescriptor(norm, mode, groups, epsilon, parameter_type(),
                                  (with_activation ? activation : Activation{}).describe()));
     return norm;

@@ -45,11 +45,12 @@ DEVICE_TEST("norms of every mode, type, rank and storage", "[norm]") {
 
 DEVICE_TEST("norms of tensors that take many tiles, blocks and parts", "[norm]") {
   const std::pair<convprimNormMode_t, Dims> shapes[] = {
-      {kBatchNorm, {4, 16, 40, 41}}, {kBatchNorm, {5, 144, 7, 7}},    {kBatchNorm, {40, 24, 7, 7}},
-      {kBatchNorm, {700, 72, 1}},    {kBatchNorm, {2, 2056, 3, 3}},   {kGroupNorm, {2, 96, 24, 16}},
-      {kGroupNorm, {1, 1280, 8, 4}}, {kInstanceNorm, {2, 8, 96, 64}}, {kInstanceNorm, {90, 16, 4, 4}},
-      {kLayerNorm, {2, 96, 15, 15}}, {kLayerNorm, {130, 384, 1}},     {kLayerNorm, {1, 768, 7, 7}},
-      {kLayerNorm, {9, 2056, 1, 1}}, {kRmsNorm, {3, 1000, 11}},       {kRmsNorm, {2, 8, 50, 40}}};
+      {kBatchNorm, {4, 16, 40, 41}},   {kBatchNorm, {5, 144, 7, 7}},  {kBatchNorm, {40, 24, 7, 7}},
+      {kBatchNorm, {700, 72, 1}},      {kBatchNorm, {2500, 3, 5}},    {kBatchNorm, {2, 2056, 3, 3}},
+      {kGroupNorm, {2, 96, 24, 16}},   {kGroupNorm, {1, 1280, 8, 4}}, {kInstanceNorm, {2, 8, 96, 64}},
+      {kInstanceNorm, {90, 16, 4, 4}}, {kLayerNorm, {2, 96, 15, 15}}, {kLayerNorm, {130, 384, 1}},
+      {kLayerNorm, {1, 768, 7, 7}},    {kLayerNorm, {9, 2056, 1, 1}}, {kRmsNorm, {3, 1000, 11}},
+      {kRmsNorm, {2, 8, 50, 40}}};
   Random random(2);
   for (const auto& [mode, dims] : shapes)
     for (const Storage& storage : {kNhwc, kNchw})

@@ -3,8 +3,6 @@
 // A block owns a few neighbouring results of one image. Each result takes `span` neighbouring columns of every part.
 // A thread keeps one result and some of its columns, and strides over the parts. The threads' values meet through
 // shuffles, then shared memory, and on Hopper, where the parts are many, through a cluster of blocks.
-#include <cooperative_groups.h>
-
 #include <algorithm>
 
 #include "gpu/overlap.cuh"
@@ -72,10 +70,11 @@ __global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_cons
 #if __CUDA_ARCH__ >= 900
   if (arguments.cluster > 1) {
     __shared__ Value gathered[kMostCluster][kWarp];
-    const auto cluster = cooperative_groups::this_cluster();
-    cluster.sync();  // the first block's shared memory exists only once it has started
-    if (thread < width) *cluster.map_shared_rank(&gathered[rank][thread], 0) = value;
-    cluster.sync();
+    __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();  // the first block's shared memory exists only once it has started
+    if (thread < width) *static_cast<Value*>(__cluster_map_shared_rank(&gathered[rank][thread], 0)) = value;
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
     if (rank == 0 && thread < width)
       for (int other = 1; other < arguments.cluster; ++other) value.add(gathered[other][thread]);
   }
@@ -107,7 +106,8 @@ void combine(Context& context, const Combination& job) {
   arguments.cluster = 1;
   if (context.facts.is_hopper() && wanted > 2 * threads) {
     const int64_t room = ceil_div(context.facts.multiprocessors, blocks);
-    arguments.cluster = 1 << bits_for(std::min(room, ceil_div(wanted, threads)), kMostCluster);
+    arguments.cluster =
+        1 << bits_for(std::min(room, ceil_div(wanted, threads)), std::min(kMostCluster, context.facts.most_cluster));
   }
   Grid grid = overlapping(unsigned(blocks * arguments.cluster), threads);
   grid.cluster = arguments.cluster;

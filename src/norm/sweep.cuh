@@ -60,7 +60,7 @@ void with_packs(const SweepArguments& arguments, const Function& function) {
   });
 }
 
-__device__ __noinline__ inline int64_t pixel_offset(const Tensor& tensor, int64_t pixel) {
+__device__ __attribute__((noinline)) inline int64_t pixel_offset(const Tensor& tensor, int64_t pixel) {
   const int64_t row = pixel / tensor.dims[kW];
   return tensor.offset(0, 0, row / tensor.dims[kH], row % tensor.dims[kH], pixel % tensor.dims[kW]);
 }
