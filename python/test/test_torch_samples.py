@@ -7,12 +7,14 @@ import re
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_support import enabled, log, on_both, served
 
 import convprim.torch
+
+pytest.importorskip("expecttest", reason="PyTorch's samples need it")
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
 
 # Importing the samples has locked the flags of torch.backends, which other tests set.
 torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True

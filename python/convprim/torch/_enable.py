@@ -28,6 +28,7 @@ _KEY_SETS = {key: torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key 
 
 _lock = threading.Lock()
 _registrations: list[int] = []
+_installed: dict[str, Sequence[str]] = {}
 _stock_kernels: dict[tuple[str, str], Any] = {}
 
 
@@ -46,12 +47,15 @@ def _prepare() -> None:
 
 
 def _uninstall() -> None:
+    _installed.clear()
     while _registrations:
         _torch.uninstall(_registrations.pop())
 
 
 def replace_kernels(names_by_key: Mapping[str, Sequence[str]]) -> None:
     with _lock:
+        if names_by_key == _installed:
+            return
         _uninstall()
         _prepare()
         for key, names in names_by_key.items():
@@ -59,6 +63,7 @@ def replace_kernels(names_by_key: Mapping[str, Sequence[str]]) -> None:
                 continue
             _stock_kernels.update({(name, key): torch.library.get_kernel(f"aten::{name}", key) for name in names})
             _registrations.append(_torch.install(key, names))
+        _installed.update(names_by_key)
 
 
 def enable(*, norms: bool = False) -> None:
