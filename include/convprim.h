@@ -186,8 +186,8 @@ typedef struct {
   double epsilon;
   convprimDataType_t type;                     /* of the five inputs */
   const void *weight, *bias, *convolutionBias; /* each may be null */
-  const void *runningMean, *runningVariance; /* null for zeros, and for ones */
-  void *scale, *shift; /* float, or double for double inputs */
+  const void *runningMean, *runningVariance;   /* null for zeros, and for ones */
+  void *scale, *shift;                         /* float, or double for double inputs */
 } convprimBatchNormFold_t;
 
 /* The values of a fused call's parts. Start from zeros: a pointer is null where the fusion lacks its part. */
@@ -254,6 +254,11 @@ convprimStatus_t convprimGetStream(convprimHandle_t handle, void **cudaStream);
 /* How many threads the host device uses; 0 restores OpenMP's default. Results do not depend on it. */
 convprimStatus_t convprimSetHostThreads(convprimHandle_t handle, int threads);
 convprimStatus_t convprimGetHostThreads(convprimHandle_t handle, int *threads);
+/* Runs the calling thread's host calls, on any handle, on the program's own threads. Null restores the library's.
+ * parallelFor must call run(begin, end, work) on ranges that cover [0, count) once, and return when all are done. */
+typedef void (*convprimParallelFor_t)(void *pool, int64_t count, void (*run)(int64_t begin, int64_t end, void *work),
+                                      void *work);
+convprimStatus_t convprimSetHostThreadPool(convprimParallelFor_t parallelFor, void *pool);
 
 /* Conveniences, so that one program runs on either device. Any memory of that device will do for a tensor. */
 convprimStatus_t convprimMalloc(convprimHandle_t handle, void **pointer, size_t bytes);

@@ -84,6 +84,29 @@ HOST_TEST("a call with several threads runs in the child of a fork", "[cpu]") {
   ok(convprimSetHostThreads(device, 0));
 }
 
+HOST_TEST("a program can lend its own threads", "[cpu]") {
+  Convolution convolution(device, "pass=forward n=4 c=16 k=16 size=28x28 filter=3");
+  convolution.randomize(Data::kReals);
+  const Route route = routes_of(convolution, "implicit_gemm.host").front();
+  auto last_first = [](void* shares, int64_t count, void (*run)(int64_t, int64_t, void*), void* work) {
+    *static_cast<int64_t*>(shares) += count;
+    run(1, count, work);
+    run(0, 1, work);
+  };
+  int64_t shares = 0;
+  ok(convprimSetHostThreads(device, 3));
+  ok(convprimSetHostThreadPool(last_first, &shares));
+  const convprimStatus_t status = convolution.run(route);
+  ok(convprimSetHostThreadPool(nullptr, nullptr));
+  ok(status);
+  const Buffer::Image borrowed = convolution.output().buffer().download();
+  convolution.output().restore();
+  ok(convolution.run(route));
+  CHECK(shares == 3);
+  CHECK((convolution.output().buffer().download() == borrowed));
+  ok(convprimSetHostThreads(device, 0));
+}
+
 HOST_TEST("a long sum of equal terms does not drift", "[cpu]") {
   for (const char* text :
        {"pass=filter n=4 size=1000x1000", "pass=forward c=600000 size=1", "pass=data k=60000 size=9 filter=9 pad=4"}) {

@@ -144,5 +144,11 @@ bench::Peer* convprim_bench_make_peer(convprimHandle_t handle) {
   if (device != CONVPRIM_DEVICE_HOST) throw std::runtime_error("oneDNN is a peer of the host: add --device host");
   bench::check(convprimGetHostThreads(handle, &threads));
   omp_set_num_threads(threads);
+  // oneDNN's idle threads spin, so both sides run on them.
+  auto on_openmp = [](void* /*pool*/, int64_t count, void (*run)(int64_t, int64_t, void*), void* work) {
+#pragma omp parallel for schedule(static, 1)
+    for (int64_t share = 0; share < count; ++share) run(share, share + 1, work);
+  };
+  bench::check(convprimSetHostThreadPool(on_openmp, nullptr));
   return new bench::OnednnPeer;
 }

@@ -52,6 +52,7 @@ constexpr uint64_t kVersion = uint64_t(2) << 56 | uint64_t(10) << 48;
   F(torch_library_impl, Status(Library*, const char*, Kernel, uint64_t)) \
   F(aoti_torch_delete_library_object, Status(Library*)) \
   F(torch_call_dispatcher, Status(const char*, const char*, Value*, uint64_t)) \
+  F(torch_parallel_for, Status(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*)) \
   F(torch_get_num_threads, Status(uint32_t*))
 // clang-format on
 

@@ -217,6 +217,11 @@ convprimHandle_t handle_for(const Tensor& tensor) {
     uint32_t threads = 0;
     require(shim::torch_get_num_threads(&threads));
     check(convprimSetHostThreads(handle, int(threads)));
+    // PyTorch's idle threads spin, and would keep the library's own from the cores.
+    auto on_own_threads = [](void* /*pool*/, int64_t count, void (*run)(int64_t, int64_t, void*), void* work) {
+      require(shim::torch_parallel_for(0, count, 1, run, work));
+    };
+    check(convprimSetHostThreadPool(on_own_threads, nullptr));
   }
   return handle;
 }

@@ -3,6 +3,7 @@
 
 #include "api/descriptors.h"
 #include "api/tuning_file.h"
+#include "cpu/team.h"
 #include "runtime/device.h"
 #include "select/log.h"
 
@@ -81,10 +82,14 @@ convprimStatus_t convprimGetStream(convprimHandle_t handle, void** cudaStream) {
 
 convprimStatus_t convprimSetHostThreads(convprimHandle_t handle, int threads) {
   return guarded([&] {
-    constexpr int kMaxThreads = 1024;  // OpenMP ends the process when it cannot start a thread
+    constexpr int kMaxThreads = 1024;
     require(threads >= 0 && threads <= kMaxThreads, "threads is ", threads, ", but must be from 0 to ", kMaxThreads);
     context_of(handle).requested_threads = threads;
   });
+}
+
+convprimStatus_t convprimSetHostThreadPool(convprimParallelFor_t parallelFor, void* pool) {
+  return guarded([&] { cpu::borrow_threads(parallelFor, pool); });
 }
 
 convprimStatus_t convprimGetHostThreads(convprimHandle_t handle, int* threads) {

@@ -148,12 +148,27 @@ struct Dismissal {
   ~Dismissal() { delete std::exchange(own_team, nullptr); }
 };
 
-// The child of a fork has the team's memory but none of its threads. It can neither use nor end that team.
-[[maybe_unused]] const int kForgetsAfterFork = pthread_atfork(nullptr, nullptr, [] { own_team = nullptr; });
+thread_local convprimParallelFor_t borrowed_for = nullptr;
+thread_local void* borrowed_pool = nullptr;
+thread_local bool has_forked = false;
+
+// The child of a fork has none of its parent's other threads. It can neither use nor end the team, and the pool that
+// this thread lends may be just as lost, even if it lends it again.
+[[maybe_unused]] const int kForgetsAfterFork = pthread_atfork(nullptr, nullptr, [] {
+  own_team = nullptr;
+  has_forked = true;
+});
 
 }  // namespace
 
 void run_shares(int shares, void (*function)(const void* argument, int share), const void* argument) {
+  if (borrowed_for != nullptr && !has_forked) {
+    auto run = [&](int64_t begin, int64_t end) {
+      for (int64_t share = begin; share < end; ++share) function(argument, int(share));
+    };
+    auto call = [](int64_t begin, int64_t end, void* work) { (*static_cast<decltype(run)*>(work))(begin, end); };
+    return borrowed_for(borrowed_pool, shares, call, &run);
+  }
   // Within the caller's own parallel region the cores are taken already.
   if (omp_in_parallel() != 0 && omp_get_active_level() >= omp_get_max_active_levels()) {
     for (int share = 0; share < shares; ++share) function(argument, share);
@@ -162,6 +177,11 @@ void run_shares(int shares, void (*function)(const void* argument, int share), c
   thread_local const Dismissal dismissal;
   if (own_team == nullptr) own_team = new Team;
   own_team->run(shares, function, argument);
+}
+
+void borrow_threads(convprimParallelFor_t parallel_for, void* pool) {
+  borrowed_for = parallel_for;
+  borrowed_pool = pool;
 }
 
 }  // namespace convprim::cpu
