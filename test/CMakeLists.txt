@@ -24,7 +24,7 @@ endif()
 
 # Optimising a test takes longer than running it. Only the loops over elements are worth it.
 target_compile_options(convprim_tests PRIVATE -O0)
-set_source_files_properties(harness/oracle.cpp harness/values.cpp harness/device.cpp harness/huge.cpp
+set_source_files_properties(harness/oracle.cpp harness/values.cpp harness/device.cpp harness/huge.cpp harness/oddities.cpp
                             PROPERTIES COMPILE_OPTIONS -O2)
 
 # One CTest test per case, so that they run side by side.

@@ -73,11 +73,13 @@ TEST_CASE("a count with no room for a tile's overhang is cut into pieces", "[lim
   for (const int64_t batch : {kRange - kOverhang - 1, kRange - kOverhang, kRange - 1}) {
     Case c = "pass=forward type=half";
     c.n = batch;
+    std::vector<std::string> offered;
     for (const convprimAlgorithmResult_t& result : Shape{c}.list(h100, SIZE_MAX)) {
       const std::string name = result.kernel;
-      if (name.find("implicit_gemm.thin") == 0)
-        CHECK(name == (batch < kRange - kOverhang ? "implicit_gemm.thin" : "implicit_gemm.thin/pieces"));
+      if (name.find("implicit_gemm.thin") == 0 && result.status == CONVPRIM_STATUS_SUCCESS) offered.push_back(name);
     }
+    REQUIRE(offered.size() == 1);
+    CHECK(offered[0] == (batch < kRange - kOverhang ? "implicit_gemm.thin" : "implicit_gemm.thin/pieces"));
   }
 }
 

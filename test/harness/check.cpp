@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
 #include <stdexcept>
 
 #include "harness/report.h"
@@ -11,6 +12,15 @@ namespace test {
 namespace {
 
 bool starts_with(const std::string& text, const std::string& prefix) { return text.rfind(prefix, 0) == 0; }
+
+// What ran of each prefix that the current test has named.
+std::map<std::string, Coverage> named_solvers;
+std::mutex named_mutex;
+
+bool is_about_the_card(const std::string& reason) {
+  auto says = [&](const char* words) { return reason.find(words) != std::string::npos; };
+  return says("Hopper") || says("sm_") || says("compute capability");
+}
 
 std::string chosen_kernel() {
   const char* chosen = std::getenv("CONVPRIM_TEST_KERNEL");
@@ -34,9 +44,7 @@ enum class Outcome { kRight, kRefused, kWrong };
 Outcome check_route(const Convolution& convolution, const Route& route, const Convolution::Expected& expected,
                     Data data) {
   const convprimStatus_t status = convolution.run(route);
-  const bool may_refuse = !route.kernel.empty() && is_shifted(convolution.problem());
-  if (may_refuse && (status == CONVPRIM_STATUS_NOT_SUPPORTED || status == CONVPRIM_STATUS_WORKSPACE_TOO_SMALL))
-    return Outcome::kRefused;
+  if (is_refusal_of_pointers(convolution.problem(), route, status)) return Outcome::kRefused;
   if (!expect(status == CONVPRIM_STATUS_SUCCESS,
               std::string(convprimGetErrorString(status)) + ": " + convprimGetLastErrorMessage()))
     return Outcome::kWrong;
@@ -72,9 +80,7 @@ void add_pooled_routes(const Convolution& convolution, const std::string& prefix
 
 Coverage check_pass(const Device& device, const Case& c, const std::string& prefix) {
   Convolution convolution(device, c);
-  Coverage coverage;
-  for (const convprimAlgorithmResult_t& result : convolution.kernels())
-    if (result.status != CONVPRIM_STATUS_SUCCESS) coverage.refusals[result.kernel].insert(result.reason);
+  Coverage coverage = refusals_of(convolution);
   const std::vector<Route> routes = routes_of(convolution, prefix);
   if (routes.empty()) return coverage;
 
@@ -149,21 +155,52 @@ std::vector<Route> routes_of(const Convolution& convolution, const std::string& 
   return routes;
 }
 
-Coverage check(const Device& device, const Case& c, const std::string& prefix) {
+Coverage refusals_of(const Convolution& convolution) {
+  Coverage coverage;
+  for (const convprimAlgorithmResult_t& result : convolution.kernels())
+    if (result.status != CONVPRIM_STATUS_SUCCESS) coverage.refusals[result.kernel].insert(result.reason);
+  return coverage;
+}
+
+bool is_refusal_of_pointers(const Case& c, const Route& route, convprimStatus_t status) {
+  return !route.kernel.empty() && is_shifted(c) &&
+         (status == CONVPRIM_STATUS_NOT_SUPPORTED || status == CONVPRIM_STATUS_WORKSPACE_TOO_SMALL);
+}
+
+Coverage check_each_pass(const Case& c, const std::string& prefix, const std::function<Coverage(const Case&)>& check) {
   Coverage coverage;
   for (const convprimPass_t pass : {kForward, kBackwardData, kBackwardFilter}) {
     if (c.pass ? pass != *c.pass : c.is_fused() && pass != kForward) continue;
     Case one = c;
     one.pass = pass;
-    with_note(one.text(), [&] { coverage += check_pass(device, one, prefix); });
+    with_note(one.text(), [&] { coverage += check(one); });
   }
+  const std::lock_guard lock(named_mutex);
+  if (!prefix.empty()) named_solvers[prefix] += coverage;
   return coverage;
 }
 
+Coverage check(const Device& device, const Case& c, const std::string& prefix) {
+  return check_each_pass(c, prefix, [&](const Case& one) { return check_pass(device, one, prefix); });
+}
+
+void run_test(void (*test)(Device&), Device& device) {
+  named_solvers.clear();
+  test(device);
+  if (!chosen_kernel().empty()) return;
+  for (const auto& [prefix, coverage] : named_solvers) {
+    std::string failure = "the test names " + prefix + ", which passed none of its cases. The refusals:";
+    bool needs_another_card = false;
+    for (const auto& [solver, reasons] : coverage.refusals) {
+      if (!starts_with(solver, prefix) && !starts_with(prefix, solver)) continue;
+      needs_another_card = needs_another_card || std::any_of(reasons.begin(), reasons.end(), is_about_the_card);
+      for (const std::string& reason : reasons) failure += "\n  " + reason;
+    }
+    expect(coverage.count(prefix) > 0 || needs_another_card, failure);
+  }
+}
+
 void expect_every_solver_ran(const Coverage& coverage, const std::string& prefix) {
-  auto is_about_the_card = [](const std::string& reason) {
-    return reason.find("Hopper") != std::string::npos || reason.find("sm_") != std::string::npos;
-  };
   for (const auto& [solver, reasons] : coverage.refusals) {
     if (!is_wanted(solver, prefix) || std::all_of(reasons.begin(), reasons.end(), is_about_the_card)) continue;
     std::string failure = solver + " passed no case. It refused with:";

@@ -29,6 +29,14 @@ std::vector<Route> routes_of(const Convolution& convolution, const std::string& 
 // the other kernels still run.
 Coverage check(const Device& device, const Case& c, const std::string& prefix = "");
 
+// What other checks share with that one. A kernel that is named may refuse pointers that are not aligned.
+Coverage refusals_of(const Convolution& convolution);
+bool is_refusal_of_pointers(const Case& c, const Route& route, convprimStatus_t status);
+Coverage check_each_pass(const Case& c, const std::string& prefix, const std::function<Coverage(const Case&)>& check);
+
+// Runs a test, and fails it if it checked cases on a prefix and no such kernel passed any, unless for want of a card.
+void run_test(void (*test)(Device&), Device& device);
+
 // Fails unless each solver that matches the prefixes ran, but for those that need another card.
 void expect_every_solver_ran(const Coverage& coverage, const std::string& prefix = "");
 

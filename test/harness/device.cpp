@@ -5,6 +5,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "harness/check.h"
 #include "harness/report.h"
 
 namespace test {
@@ -70,7 +71,7 @@ Device device_for_this_thread(int ordinal) {
 void on_host(void (*test)(Device&)) {
   count_test(false);
   Device host(CONVPRIM_DEVICE_HOST);
-  test(host);
+  run_test(test, host);
 }
 
 void on_gpu(void (*test)(Device&)) {
@@ -81,7 +82,7 @@ void on_gpu(void (*test)(Device&)) {
   count_test(skipped);
   if (skipped) return;
   Device gpu(0);
-  test(gpu);
+  run_test(test, gpu);
 }
 
 Dims strides_of(const Dims& dims, const Storage& storage) {
