@@ -14,7 +14,7 @@ int width_of(const Extent& size) { return int(std::max(size.n, size.k)); }
 Choice choose(const Request& request, const Tiling& tiling, const TileShape& shape, const TileShape& filter_shape) {
   const Problem& problem = request.problem;
   const Extent& whole = tiling.extent;
-  const double group_bytes = double(whole.n * whole.k) * tiling.points() * 8,
+  const double group_bytes = double(whole.n * whole.k) * Spectrum::size_for(tiling.points(), false) * 8,
                group_planes = double(whole.m) * width_of(whole);
   const double most_groups =
       std::min(std::min(double(request.workspace_limit), kAmpleBytes) / group_bytes, kMostPlanes / group_planes);
@@ -22,7 +22,8 @@ Choice choose(const Request& request, const Tiling& tiling, const TileShape& sha
   Choice choice{tiling, whole};
   choice.chunk.groups = ceil_div(whole.groups, chunks);
   const auto groups = double(choice.chunk.groups);
-  choice.workspace = groups * group_bytes, choice.least_workspace = group_bytes;
+  choice.workspace = groups * group_bytes;
+  choice.least_workspace = group_bytes;
   auto moved = [&](const Tensor& tensor) {
     // With channels last, a block uses only its own group's part of each sector.
     return double(tensor.elements()) * (tensor.nearest_layout() == Layout::kChannelsLast

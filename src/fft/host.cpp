@@ -27,7 +27,7 @@ struct Blocks {
 struct Layout {
   cpu::InstructionSet set;
   int group_lanes, row_lanes;  // one of them is 1
-  int points;
+  int points;                  // of a spectrum, its energy included
   // A deep product wants each frequency's matrices together. A shallow one lets the transforms work in place.
   bool by_frequency;
 
@@ -65,7 +65,8 @@ void multiply_vector(const Complex<V>* signal, const Real* kernel, Complex<V>* r
   }
   unrolled<kColumns>([&](auto n) {
     if (accumulate) sums[n] = sums[n] + result[n * stride];
-    result[n * stride].re = sums[n].re, result[n * stride].im = sums[n].im;
+    result[n * stride].re = sums[n].re;
+    result[n * stride].im = sums[n].im;
   });
 }
 
@@ -103,7 +104,7 @@ class HostSteps {
  private:
   void transform(const Operand& operand, const Range& range, Real* spectrum, int sign) {
     const Blocks blocks = layout_.blocks(range.groups, range.rows, range.columns);
-    const Epilogue<Real> epilogue = operands_.epilogue.template as<Real>();
+    const Destination<Real> destination = operands_.destination<Real>();
     const size_t pitch = size_t(2) * transform_.lanes(), vector_bytes = pitch * sizeof(Real);
     const size_t scratch_bytes = layout_.by_frequency ? (layout_.points + 1) * vector_bytes : 0;
     cpu::parallel_runs(context_, blocks.count(), scratch_bytes, [&](int64_t begin, int64_t end, char* scratch) {
@@ -121,7 +122,7 @@ class HostSteps {
         Real* block =
             layout_.by_frequency ? reinterpret_cast<Real*>(scratch + -uintptr_t(scratch) % vector_bytes) : home;
         if (sign == kInverse && block != home) copy_points(home, blocks.point_stride, block, 1);
-        sign == kInverse ? transform_.inverse(block, planes, operand, epilogue)
+        sign == kInverse ? transform_.inverse(block, planes, operand, destination)
                          : transform_.forward(operand, planes, block);
         if (sign == kForward && block != home) copy_points(block, 1, home, blocks.point_stride);
       }
@@ -138,7 +139,8 @@ class HostSteps {
         constexpr int kAhead = 16;
         __builtin_prefetch(&source + kAhead * from_stride);
         __builtin_prefetch(&target + kAhead * to_stride, 1);
-        target.re = source.re, target.im = source.im;
+        target.re = source.re;
+        target.im = source.im;
       }
     });
   }
@@ -213,7 +215,8 @@ Layout layout_of(const Problem& problem, const Tiling& tiling, cpu::InstructionS
   auto vectors = [&](const Layout& layout) {
     return layout.vectors(size.groups, size.m, size.k + size.n) + layout.vectors(size.groups, size.n, size.k);
   };
-  const Layout along_rows{set, 1, lanes, tiling.points(), deep}, along_groups{set, lanes, 1, tiling.points(), deep};
+  const Layout along_rows{set, 1, lanes, tiling.frequencies(), deep},
+      along_groups{set, lanes, 1, tiling.frequencies(), deep};
   return vectors(along_groups) < vectors(along_rows) ? along_groups : along_rows;
 }
 

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fft/noise.h"
+#include "plain/host_run.h"
+
 namespace convprim::fft {
 namespace {
 
 // A segment this small stays in the first cache through all its remaining stages.
 constexpr int64_t kCachedBytes = 16 << 10;
 // The points of a row that are moved for all lanes at once, for the same reason.
-constexpr int kRunPoints = 64;
+constexpr int kRunPoints = kLongestRun;
 constexpr int kLineAlignment = 64;
 
 template <class Real>
@@ -38,7 +41,10 @@ void run_stage(const typename HostTransform<Real>::Stage& stage, Complex<V>* dat
           unrolled<kRadix - 1>([&](auto q) { x[q + 1] = times_conjugate(x[q + 1], twiddles[q + 1]); });
         butterfly<Real, kSign>(x);
         if (kSign == kForward && step > 0) unrolled<kRadix - 1>([&](auto q) { x[q + 1] = x[q + 1] * twiddles[q + 1]; });
-        unrolled<kRadix>([&](auto q) { point[q * apart].re = x[q].re, point[q * apart].im = x[q].im; });
+        unrolled<kRadix>([&](auto q) {
+          point[q * apart].re = x[q].re;
+          point[q * apart].im = x[q].im;
+        });
       }
     }
 }
@@ -105,7 +111,7 @@ void HostTransform<Real>::for_each_run(const Visit& visit) const {
         visit(Run{{d, h, w}, (int64_t(d) * lengths[1] + h) * lengths[2] + w, std::min(kRunPoints, lengths[2] - w)});
 }
 
-// Calls visit(plane, offset in the tensor, place in the lines, count) for what each plane has of a run.
+// Calls visit(line) for what each plane has of a run.
 template <class Real>
 template <class Visit>
 void HostTransform<Real>::for_each_line(const Run& run, const View& view, const Plane* planes,
@@ -120,8 +126,8 @@ void HostTransform<Real>::for_each_line(const Run& run, const View& view, const 
       if (at[0] < plane.begin[0] || at[0] >= plane.end[0] || at[1] < plane.begin[1] || at[1] >= plane.end[1]) continue;
       const int begin = std::max(at[2], plane.begin[2]), end = std::min(at[2] + run.count, plane.end[2]);
       if (begin < end)
-        visit(plane, plane.offset + row + begin * view.strides[2], (half * lanes_ + lane) * pitch + begin - at[2],
-              end - begin);
+        visit(Line{lane, plane.offset + row + begin * view.strides[2], plane.channel,
+                   (half * lanes_ + lane) * pitch + begin - at[2], end - begin});
     }
   }
 }
@@ -142,7 +148,7 @@ void HostTransform<Real>::exchange(const Run& run, Real* lines, Real* block) con
       auto line = [&](int index) { return lines + index * pitch + first; };
       if (kSign == kForward) {
         unrolled<2 * kLanes>([&](auto index) { square[index / kLanes][index % kLanes] = cpu::load<V>(line(index)); });
-        cpu::transpose(square[0]), cpu::transpose(square[1]);
+        for (auto& half : square) cpu::transpose(half);
       }
       unrolled<kLanes>([&](auto index) {
         if (first + index >= count) return;
@@ -150,14 +156,16 @@ void HostTransform<Real>::exchange(const Run& run, Real* lines, Real* block) con
         const Complex<Real> twist = twists[(first + index) * twist_step];
         if (kSign == kForward) {
           const Complex<V> twisted = Complex<V>{square[0][index], square[1][index]} * twist;
-          point.re = twisted.re, point.im = twisted.im;
+          point.re = twisted.re;
+          point.im = twisted.im;
         } else {
           const Complex<V> sums = times_conjugate(point, twist);
-          square[0][index] = sums.re, square[1][index] = sums.im;
+          square[0][index] = sums.re;
+          square[1][index] = sums.im;
         }
       });
       if (kSign == kInverse) {
-        cpu::transpose(square[0]), cpu::transpose(square[1]);
+        for (auto& half : square) cpu::transpose(half);
         unrolled<2 * kLanes>([&](auto index) { cpu::store(line(index), square[index / kLanes][index % kLanes]); });
       }
     }
@@ -177,6 +185,60 @@ void HostTransform<Real>::run_stages(size_t first, Real* segment, int64_t points
   if (kSign == kInverse) run_stage<kSign>(set_, stage, segment, points);
 }
 
+// Each lane's sum of squares, and its largest magnitude.
+template <class Real>
+void HostTransform<Real>::measure(const Real* block, Real* energies, Real* peaks) const {
+  cpu::with_vectors(set_, [&](auto type) {
+    using V = cpu::Vector<Real, decltype(type)>;
+    const auto* points = reinterpret_cast<const Complex<V>*>(block);
+    V squares[2] = {}, highest[2] = {}, lowest[2] = {};
+    for (int point = 0; point < tiling_.points(); ++point)
+      unrolled<2>([&](auto part) {
+        const V value = part == 0 ? points[point].re : points[point].im;
+        squares[part] += value * value;
+        highest[part] = value > highest[part] ? value : highest[part];
+        lowest[part] = value < lowest[part] ? value : lowest[part];
+      });
+    for (int lane = 0; lane < cpu::kLanes<V>; ++lane) {
+      peaks[lane] = std::max({highest[0][lane], highest[1][lane], -lowest[0][lane], -lowest[1][lane]});
+      energies[lane] = squares[0][lane] + squares[1][lane] + (peaks[lane] > 0 ? kLeastEnergy<Real> : 0);
+    }
+  });
+}
+
+// Where many of a line's results are not trusted, their plain sums are made together.
+template <class Real>
+template <class T>
+void HostTransform<Real>::store_line(const Operand& to, const Destination<Real>& destination, const Line& line,
+                                     const Real* results, Real level) const {
+  constexpr int kFewSuspects = 3;
+  const Epilogue<Real>& epilogue = destination.epilogue;
+  auto* data = static_cast<T*>(to.data);
+  const int64_t stride = to.view.strides[2];
+  int suspects = 0;
+  for (int index = 0; index < line.count; ++index) suspects += int(!is_trusted(results[index], level));
+  if (suspects > kFewSuspects) {
+    double sums[kRunPoints];
+    add_run(set_, destination.plain, line.offset, to.view.axes[2].map.step, line.count, sums);
+    for (int64_t index = 0, offset = line.offset; index < line.count; ++index, offset += stride)
+      data[offset] = epilogue.template finish<T>(Real(sums[index]), offset, line.channel);
+    return;
+  }
+  if (epilogue.only_scales()) {
+    const Real scale = epilogue.alpha * destination.inverse_gain;
+    for (int index = 0; index < line.count; ++index) data[line.offset + index * stride] = T(scale * results[index]);
+  } else {
+    for (int64_t index = 0, offset = line.offset; index < line.count; ++index, offset += stride)
+      if (is_trusted(results[index], level))
+        data[offset] = epilogue.template finish<T>(results[index] * destination.inverse_gain, offset, line.channel);
+  }
+  for (int64_t index = 0, offset = line.offset; suspects > 0; ++index, offset += stride) {
+    if (is_trusted(results[index], level)) continue;
+    destination.settle(data, offset, line.channel, destination.plain.terms_at(offset), results[index], level);
+    --suspects;
+  }
+}
+
 template <class Real>
 void HostTransform<Real>::forward(const Operand& from, const Plane* planes, Real* block) const {
   const int64_t stride = from.view.strides[2];
@@ -186,37 +248,42 @@ void HostTransform<Real>::forward(const Operand& from, const Plane* planes, Real
     for_each_run([&](const Run& run) {
       std::fill_n(lines, 2 * lanes_ * round_up(run.count, lanes_), Real(0));
       bool empty = true;
-      for_each_line(run, from.view, planes, [&](const Plane& /*plane*/, int64_t offset, int place, int count) {
-        for (int index = 0; index < count; ++index) lines[place + index] = Real(data[offset + index * stride]);
+      for_each_line(run, from.view, planes, [&](const Line& line) {
+        for (int index = 0; index < line.count; ++index)
+          lines[line.place + index] = Real(data[line.offset + index * stride]);
         empty = false;
       });
       if (!empty) return exchange<kForward>(run, lines, block);
       std::fill_n(block + run.first * 2 * lanes_, run.count * 2 * lanes_, Real(0));
     });
   });
+  Real energies[kMostLanes], peaks[kMostLanes];
+  measure(block, energies, peaks);
+  Real* last = block + int64_t(tiling_.points()) * 2 * lanes_;
+  for (int lane = 0; lane < lanes_; ++lane) {
+    const Complex<Real> point = energy_point(energies[lane], from.is_signal);
+    last[lane] = point.re;
+    last[lanes_ + lane] = point.im;
+  }
   run_stages<kForward>(0, block, tiling_.points());
 }
 
 template <class Real>
 void HostTransform<Real>::inverse(Real* block, const Plane* planes, const Operand& to,
-                                  const Epilogue<Real>& epilogue) const {
+                                  const Destination<Real>& destination) const {
   run_stages<kInverse>(0, block, tiling_.points());
-  const int64_t stride = to.view.strides[2];
-  const Real alpha = epilogue.alpha;
+  Real energies[kMostLanes], peaks[kMostLanes], levels[kMostLanes];
+  measure(block, energies, peaks);
+  const Real* last = block + int64_t(tiling_.points()) * 2 * lanes_;
+  for (int lane = 0; lane < lanes_; ++lane)
+    levels[lane] = trusted_level<Real>({last[lane], last[lanes_ + lane]}, tiling_.points(), peaks[lane]);
   alignas(kLineAlignment) Real lines[2 * kMostLanes * kRunPoints];
   with_summed_type<Real>(to.view.type, [&](auto element) {
-    using T = decltype(element);
-    auto* data = static_cast<T*>(to.data);
     for_each_run([&](const Run& run) {
       if (run.at[fold_] >= to.view.axes[fold_].count) return;
       exchange<kInverse>(run, lines, block);
-      for_each_line(run, to.view, planes, [&](const Plane& plane, int64_t offset, int place, int count) {
-        if (epilogue.only_scales()) {
-          for (int index = 0; index < count; ++index) data[offset + index * stride] = T(alpha * lines[place + index]);
-          return;
-        }
-        for (int index = 0; index < count; ++index, offset += stride)
-          data[offset] = epilogue.template finish<T>(lines[place + index], offset, plane.channel);
+      for_each_line(run, to.view, planes, [&](const Line& line) {
+        store_line<decltype(element)>(to, destination, line, lines + line.place, levels[line.lane]);
       });
     });
   });

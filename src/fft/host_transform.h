@@ -1,7 +1,8 @@
 // The host's transforms. A vector holds the same point of several planes, so no value ever changes lanes.
 //
 // A block is one vector of planes: for each point, the real parts and then the imaginary parts. It is transformed in
-// place, and its frequencies end up in an order of their own, which the inverse takes back.
+// place, and its frequencies end up in an order of their own, which the inverse takes back. One more point follows,
+// with the planes' energies.
 #pragma once
 #include "cpu/vector.h"
 #include "fft/butterfly.h"
@@ -21,7 +22,7 @@ class HostTransform {
   int lanes() const { return lanes_; }
   // There is a plane for each lane. Blocks are aligned to their complex vectors.
   void forward(const Operand& from, const Plane* planes, Real* block) const;
-  void inverse(Real* block, const Plane* planes, const Operand& to, const Epilogue<Real>& epilogue) const;
+  void inverse(Real* block, const Plane* planes, const Operand& to, const Destination<Real>& destination) const;
 
   // Works on segments of radix * steps * inner points. A butterfly takes points that lie steps * inner apart.
   struct Stage {
@@ -37,6 +38,13 @@ class HostTransform {
     int count;
   };
 
+  // What one plane has of a run.
+  struct Line {
+    int lane;
+    int64_t offset, channel;  // in the tensor
+    int place, count;         // in the run's lines
+  };
+
   template <class Visit>
   void for_each_run(const Visit& visit) const;
   template <class Visit>
@@ -45,6 +53,10 @@ class HostTransform {
   void exchange(const Run& run, Real* lines, Real* block) const;
   template <int kSign>
   void run_stages(size_t first, Real* segment, int64_t points) const;
+  void measure(const Real* block, Real* energies, Real* peaks) const;
+  template <class T>
+  void store_line(const Operand& to, const Destination<Real>& destination, const Line& line, const Real* results,
+                  Real level) const;
 
   Tiling tiling_;
   int fold_, lanes_;

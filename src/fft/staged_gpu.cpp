@@ -21,10 +21,7 @@ enum class Multiplier { kPlain, kCublas, kTensorCores };
 // How a tiling is run.
 struct Method {
   Method(const Request& request, const Lowering& lowering, const Tiling& tiling, bool uses_cufft)
-      : uses_cufft(uses_cufft),
-        is_double(request.problem.type() == DataType::kDouble),
-        tf32(request.problem.type() == DataType::kFloat && request.problem.math == Math::kTf32),
-        points(tiling.points()) {
+      : uses_cufft(uses_cufft), is_double(request.problem.type() == DataType::kDouble), points(tiling.points()) {
     const DeviceFacts& device = request.device;
     if (is_deep(tiling.extent)) {
       multiplier = device.is_hopper() && !uses_cufft ? Multiplier::kTensorCores
@@ -43,7 +40,8 @@ struct Method {
   // The sizes of the workspace's parts: the three spectra, and the work area that cuFFT and cuBLAS take turns in.
   std::array<double, 4> parts(const Extent& chunk) const {
     auto bytes = [&](int64_t rows, int64_t columns) {
-      return std::ceil(planes(chunk.groups, rows, columns) * points * point_bytes() / kWorkspaceAlignment) *
+      return std::ceil(planes(chunk.groups, rows, columns) * Spectrum::size_for(points, by_frequency()) *
+                       point_bytes() / kWorkspaceAlignment) *
              kWorkspaceAlignment;
     };
     const double signal = bytes(chunk.m, chunk.k), kernel = bytes(chunk.n, chunk.k), result = bytes(chunk.m, chunk.n);
@@ -53,7 +51,7 @@ struct Method {
     return {signal, kernel, result, work};
   }
 
-  bool uses_cufft, is_double, tf32;
+  bool uses_cufft, is_double;
   int points;
   Multiplier multiplier = Multiplier::kPlain;
   TileShape shape;
@@ -76,10 +74,9 @@ class GpuSteps {
 
   void transform_result(const Range& range) const {
     const Spectrum from = spectrum(result_, range);
-    if (!method_.uses_cufft)
-      return run_tile_program(context_, inverse_program(method_.shape, from, operands_.result, operands_.epilogue));
+    if (!method_.uses_cufft) return run_tile_program(context_, inverse_program(method_.shape, from, operands_));
     run_cufft(from, kInverse);
-    unfold_tiles(context_, tiling_, fold_, from, operands_.result, operands_.epilogue);
+    unfold_tiles(context_, tiling_, fold_, from, operands_);
   }
 
   void multiply(const Extent& size, bool accumulate) const {
@@ -89,8 +86,7 @@ class GpuSteps {
     const Product product{matrices(signal_, size.m, size.k), matrices(kernel_, size.n, size.k),
                           matrices(result_, size.m, size.n), accumulate};
     if (method_.multiplier == Multiplier::kPlain) return multiply_plainly(context_, product, method_.is_double);
-    if (method_.multiplier == Multiplier::kTensorCores)
-      return multiply_on_tensor_cores(context_, product, method_.tf32);
+    if (method_.multiplier == Multiplier::kTensorCores) return multiply_on_tensor_cores(context_, product);
     // cuBLAS sees every matrix transposed.
     auto operand = [](const Spectrum& spectrum, Transpose transpose) {
       return GemmOperand{spectrum.data, spectrum.pitch.value, int64_t(spectrum.pitch.value) * spectrum.range.rows,
@@ -100,14 +96,14 @@ class GpuSteps {
     const Gemm gemm{size.n,
                     size.m,
                     size.k,
-                    size.groups * method_.points,
+                    size.groups * product.result.frequencies(),
                     operand(product.kernel, Transpose::kConjugate),
                     operand(product.signal, Transpose::kNo),
                     operand(product.result, Transpose::kNo),
                     type,
                     type,
                     true,
-                    method_.tf32 ? Math::kTf32 : Math::kDefault,
+                    Math::kDefault,
                     1,
                     accumulate ? 1.0 : 0.0};
     convprim::multiply(context_, gemm, work_area_);
@@ -143,7 +139,7 @@ class GpuSteps {
 };
 
 double product_microseconds(const Method& method, const DeviceFacts& device, const Extent& chunk) {
-  constexpr double kMemoryEfficiency = 1.16, kTf32Efficiency = 0.291, kSplitEfficiency = 0.165, kOverlap = 0.209;
+  constexpr double kMemoryEfficiency = 1.16, kSplitEfficiency = 0.165, kOverlap = 0.209;
   constexpr double kPlainSpeed = 1.07;
   const double matrices = double(chunk.groups) * method.points;
   const auto m = double(chunk.m), n = double(chunk.n), k = double(chunk.k);
@@ -154,12 +150,11 @@ double product_microseconds(const Method& method, const DeviceFacts& device, con
     const int columns = product_columns(chunk.n);
     const double tiles = matrices * double(ceil_div(chunk.m, kProductRows) * ceil_div(chunk.n, columns));
     const double rows = double(round_up(chunk.m, kProductRows / 2)) / double(ceil_div(chunk.m, kProductRows));
-    const double rate =
-        device.tensor_rate / device.multiprocessors * (method.tf32 ? kTf32Efficiency : kSplitEfficiency);
+    const double rate = device.tensor_rate / device.multiprocessors * kSplitEfficiency;
     compute = std::ceil(tiles / device.multiprocessors) * 8 * rows * (columns + 16) *
               double(round_up(chunk.k, kProductDepth)) / rate;
   } else if (method.multiplier == Multiplier::kCublas) {
-    const double rate = method.is_double ? device.double_rate : method.tf32 ? 2 * device.float_rate : device.float_rate;
+    const double rate = method.is_double ? device.double_rate : device.float_rate;
     compute = 8 * matrices * double(round_up(chunk.m, 64)) * double(round_up(chunk.n, 64)) * (k + 8) / (0.7 * rate);
   } else {
     // Both operands come from L2 for each multiply-add, eight at a time.

@@ -90,8 +90,10 @@ const LengthTable& cross_table() {
 TileProgram program_of(const TileShape& shape, bool by_frequency) {
   TileProgram program;
   program.shape = shape;
-  program.rows = Divisor(shape.rows), program.planes = Divisor(shape.planes);
+  program.rows = Divisor(shape.rows);
+  program.planes = Divisor(shape.planes);
   program.outer_radix = shape.order[0].radix;
+  program.outer_growth = std::sqrt(float(program.outer_radix));
   program.outer_steps = shape.rows / program.outer_radix;
   program.outer_gap = Divisor(shape.order[0].steps);
   program.middle_count = shape.stages - 2;
@@ -101,15 +103,20 @@ TileProgram program_of(const TileShape& shape, bool by_frequency) {
     const auto [radix, steps, down] = shape.order[index];
     const bool is_inner = index == shape.stages - 1;
     Stage& stage = is_inner ? program.inner : program.middle[index - 1];
-    stage.radix = radix, stage.steps = Divisor(steps);
+    stage.radix = radix;
+    stage.steps = Divisor(steps);
     stage.step_stride = down ? shape.row_pitch : 1;
     stage.apart = steps * stage.step_stride;
     stage.segment_stride = radix * stage.apart;
     stage.butterflies = shape.planes * shape.rows * shape.columns / radix;
-    stage.first = Divisor(down ? shape.columns : shape.rows), stage.first_stride = down ? 1 : shape.row_pitch;
-    stage.second = program.planes, stage.second_stride = shape.plane_pitch;
-    if (by_frequency && (is_inner || !down))
-      std::swap(stage.first, stage.second), std::swap(stage.first_stride, stage.second_stride);
+    stage.first = Divisor(down ? shape.columns : shape.rows);
+    stage.first_stride = down ? 1 : shape.row_pitch;
+    stage.second = program.planes;
+    stage.second_stride = shape.plane_pitch;
+    if (by_frequency && (is_inner || !down)) {
+      std::swap(stage.first, stage.second);
+      std::swap(stage.first_stride, stage.second_stride);
+    }
     stage.twiddles = twiddles;
     if (steps > 1) twiddles += radix * steps;
   }
@@ -182,10 +189,12 @@ TileShape::TileShape(const Lowering& lowering, const Tiling& tiling, const Devic
   if (by_frequency)
     plane_pitch +=
         planes >= kBankPoints ? 1 - plane_pitch % 2 : (kBankPoints / planes - plane_pitch) & (kBankPoints - 1);
-  shared_bytes = int(round_up(planes * plane_pitch + twiddles, 2) * kPointBytes + 2 * planes * sizeof(Place));
+  shared_bytes = int(round_up(planes * plane_pitch + twiddles, 2) * kPointBytes + 2 * planes * sizeof(Place) +
+                     Ledger::bytes(*this));
   constexpr int kMostResident = 4;
   resident_blocks = std::min(room_for_blocks(device, shared_bytes), kMostResident);
   if (resident_blocks == 0) planes = 0;
+  while (planes > 0 && planes << (team_bits + 1) <= threads()) ++team_bits;
 }
 
 TileProgram forward_program(const TileShape& shape, const Operand& from, const Spectrum& to) {
@@ -195,12 +204,11 @@ TileProgram forward_program(const TileShape& shape, const Operand& from, const S
   return program;
 }
 
-TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operand& to,
-                            const Epilogue<double>& epilogue) {
+TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operands& operands) {
   TileProgram program = program_of(shape, from.by_frequency);
   program.in.spectrum = from;
-  program.out = tensor_port(program, to, from);
-  program.epilogue = epilogue.as<float>();
+  program.out = tensor_port(program, operands.result, from);
+  program.destination = operands.destination<float>();
   return program;
 }
 
@@ -210,8 +218,9 @@ TileProgram fused_program(const TileShape& shape, const Operands& operands, int 
   Spectrum results(nullptr, {first_group, 0, 0, int(size.groups), int(size.m), int(std::max(size.n, size.k))},
                    kernel.points, false);
   Spectrum signals = results;
-  signals.range.columns = int(size.k), results.range.columns = int(size.n);
-  TileProgram program = inverse_program(shape, results, operands.result, operands.epilogue);
+  signals.range.columns = int(size.k);
+  results.range.columns = int(size.n);
+  TileProgram program = inverse_program(shape, results, operands);
   program.in = tensor_port(program, operands.signal, signals);
   program.kernel = kernel;
   return program;

@@ -19,6 +19,9 @@ constexpr int kMostTileThreads = 512;  // of a multiprocessor, which leaves each
 // The fused product holds one frequency of all its inputs in registers.
 constexpr int kMostFusedChannels = 4;
 
+// Butterflies with suspect results that a block gathers, so that few of its warps run the plain sum's long code.
+constexpr int kQueueEntries = 128;
+
 // A launch numbers its planes in 31 bits, with room for its last block to overhang.
 constexpr int kMostPlanes = 1 << 30;
 
@@ -45,6 +48,11 @@ struct TileShape {
   int planes = 0;             // 0 if they do not fit
   int row_pitch = 0, plane_pitch = 0;
   int shared_bytes = 0, resident_blocks = 0;
+  int team_bits = 0;  // 2^team_bits threads measure a plane
+
+  int threads() const { return kMostTileThreads / resident_blocks / 32 * 32; }
+  HOST_DEVICE int team_parts() const { return ceil_div(1 << team_bits, 32); }
+  HOST_DEVICE int energy_parts() const { return planes > kMostTileThreads / 32 ? planes : kMostTileThreads / 32; }
 };
 
 // A plane as the kernel keeps it in shared memory.
@@ -52,6 +60,26 @@ struct Place {
   int64_t offset;
   int channel, group;
   int fold_begin, fold_end, cross_begin, cross_count;
+};
+
+// What a block keeps in shared memory to tell which results it can trust.
+struct Ledger {
+  float* fetched;   // [plane][kMostFusedChannels]: energies from a spectrum
+  float* levels;    // [plane]
+  float* energies;  // [plane][part]
+  int* queued;
+  uint16_t* queue;
+
+  HOST_DEVICE Ledger(const TileShape& shape, void* memory)
+      : fetched(static_cast<float*>(memory)),
+        levels(fetched + shape.planes * kMostFusedChannels),
+        energies(levels + shape.planes),
+        queued(reinterpret_cast<int*>(energies + shape.energy_parts())),
+        queue(reinterpret_cast<uint16_t*>(queued + 1)) {}
+  static size_t bytes(const TileShape& shape) {
+    return (shape.planes * (kMostFusedChannels + 1) + shape.energy_parts() + 1) * sizeof(float) +
+           kQueueEntries * sizeof(uint16_t);
+  }
 };
 
 // A stage between shared memory and itself. A butterfly's number has four digits, of which the first two say which
@@ -79,6 +107,7 @@ struct TileProgram {
   TileShape shape;
   Divisor rows, planes;
   int outer_radix = 0, outer_steps = 0;  // the stage that also folds
+  float outer_growth = 1;                // the root of its radix
 
   Divisor outer_gap;  // between the elements of one of its butterflies, along the folded axis
   int middle_count = 0;
@@ -86,12 +115,11 @@ struct TileProgram {
   bool inner_planes_first = false;  // as Stage::first
   Port in, out;
   Spectrum kernel;  // if both ports are tensors, what the planes are multiplied by in between
-  Epilogue<float> epilogue;
+  Destination<float> destination;
 };
 
 TileProgram forward_program(const TileShape& shape, const Operand& from, const Spectrum& to);
-TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operand& to,
-                            const Epilogue<double>& epilogue);
+TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operands& operands);
 // Transform, product and inverse for `size`, which starts at `first_group` and has all of m, n and k.
 TileProgram fused_program(const TileShape& shape, const Operands& operands, int first_group, const Extent& size,
                           const Spectrum& kernel);

@@ -65,6 +65,8 @@ struct Tiling {
   Extent extent;
 
   int points() const { return lengths[0] * lengths[1] * lengths[2]; }
+  // A spectrum has one more, for its energy: see noise.h.
+  int frequencies() const { return points() + 1; }
 };
 
 // The products of `factors` up to `most`, in order.

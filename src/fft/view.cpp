@@ -77,7 +77,7 @@ View filter_view(const Problem& problem, const Lowering& lowering, const Tiling&
 }  // namespace
 
 Operands::Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers)
-    : epilogue(buffers.epilogue) {
+    : destination_{buffers.epilogue, PlainSum(problem).on(buffers), 1.0 / tiling.points()} {
   const bool backward_data = problem.pass == Pass::kBackwardData;
   const Operand x{image_view(problem.x, Role::kChannel, !backward_data, lowering, tiling), buffers.x};
   Operand y{image_view(problem.y, Role::kFilter, backward_data, lowering, tiling), buffers.y};
@@ -87,7 +87,7 @@ Operands::Operands(const Problem& problem, const Lowering& lowering, const Tilin
   kernel = problem.pass == Pass::kBackwardFilter ? y : w;
   result = problem.pass == Pass::kForward ? y : backward_data ? x : w;
   result.view.group_outputs = backward_data ? problem.group_channels() : problem.group_filters();
-  epilogue.alpha /= tiling.points();
+  signal.is_signal = true;
 }
 
 }  // namespace convprim::fft

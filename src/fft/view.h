@@ -3,6 +3,7 @@
 #pragma once
 #include "core/solver.h"
 #include "fft/tiling.h"
+#include "plain/sum.h"
 
 namespace convprim::fft {
 
@@ -73,6 +74,22 @@ struct Range {
 struct Operand {
   View view;
   void* data = nullptr;
+  bool is_signal = false;
+};
+
+// Where the sums go.
+template <class Real>
+struct Destination {
+  Epilogue<Real> epilogue;
+  PlainSum plain;
+  Real inverse_gain = 1;  // undoes the gain of the transforms
+
+  // Stores a result that is not trusted at its plane's `level`: see noise.h.
+  template <class T>
+  HOST_DEVICE void settle(T* data, int64_t offset, int64_t channel, const Terms& terms, Real result, Real level) const {
+    const PlainResult sum = plain.add_unless_above<T>(terms, level * inverse_gain);
+    data[offset] = epilogue.template finish<T>(sum.is_whole ? Real(sum.value) : result * inverse_gain, offset, channel);
+  }
 };
 
 // Rows and columns are m and k of the signal, n and k of the kernel, and m and n of the result.
@@ -80,7 +97,14 @@ struct Operands {
   Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers);
 
   Operand signal, kernel, result;
-  Epilogue<double> epilogue;  // its alpha also undoes the gain of the transforms
+
+  template <class Real>
+  Destination<Real> destination() const {
+    return {destination_.epilogue.as<Real>(), destination_.plain, Real(destination_.inverse_gain)};
+  }
+
+ private:
+  Destination<double> destination_;
 };
 
 }  // namespace convprim::fft

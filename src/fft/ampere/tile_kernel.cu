@@ -1,8 +1,9 @@
 // The kernel that runs a tile program: forward transforms, inverse ones, or both with the product in between.
 //
-// A block owns a few neighbouring planes. Shared memory holds them, the twiddle factors, and where each plane lies in
-// the tensors. Lengths and strides are run-time data, and only the butterflies are compiled for each radix.
-#include "fft/ampere/tile_stages.cuh"
+// A block owns a few neighbouring planes. Shared memory holds them, the twiddle factors, where each plane lies in
+// the tensors, and a Ledger. Lengths and strides are run-time data, and only the butterflies are compiled for each
+// radix.
+#include "fft/ampere/tile_trust.cuh"
 #include "fft/kernels.h"
 #include "gpu/overlap.cuh"
 #include "runtime/launch.h"
@@ -22,8 +23,14 @@ DEVICE Place place_of(const TileShape& shape, const Port& port, int index) {
 #pragma unroll
   for (int axis = 0; axis < kSpatialRank; ++axis) {
     const int begin = plane.begin[axis], count = plane.end[axis] - begin;
-    if (axis == shape.fold) place.fold_begin = begin, place.fold_end = begin + count;
-    if (axis == shape.cross) place.cross_begin = begin, place.cross_count = count;
+    if (axis == shape.fold) {
+      place.fold_begin = begin;
+      place.fold_end = begin + count;
+    }
+    if (axis == shape.cross) {
+      place.cross_begin = begin;
+      place.cross_count = count;
+    }
     empty = empty || count <= 0;
   }
   if (empty) place.fold_end = 0;
@@ -63,10 +70,16 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
   auto* planes = reinterpret_cast<Point*>(out_places + shape.planes);
   Point* twiddles = planes + shape.planes * shape.plane_pitch;
   const bool loads = program.in.tensor.data != nullptr, stores = program.out.tensor.data != nullptr;
+  const Ledger ledger(shape, twiddles + shape.twiddles);
 
-  if (loads && program.in.columns < shape.columns)
+  if (stores) fetch_energies(program, ledger, loads);
+  if (threadIdx.x == 0) *ledger.queued = 0;
+  if (loads && program.in.columns < shape.columns) {
     for (int index = int(threadIdx.x); index < shape.planes * shape.plane_pitch; index += int(blockDim.x))
       planes[index] = {0, 0};
+  } else {
+    clear_padding(program, planes);
+  }
 #pragma unroll 1
   for (int index = int(threadIdx.x); index < 2 * shape.planes; index += int(blockDim.x)) {
     const bool in = index < shape.planes;
@@ -87,6 +100,9 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
         program.outer_radix,
         [&](auto radix) { load_stage<decltype(radix)::value>(program, in_places, planes, twiddles); }, OuterRadices{});
     __syncthreads();
+    measure_energies(shape, planes, ledger);
+    __syncthreads();
+    if (!stores) store_energies(program, ledger);
     middle_stages<kForward>(program, planes, twiddles);
   }
   // With several channels to mix, the innermost stage goes forward before that and back after it.
@@ -97,26 +113,36 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
         program.inner.radix, [&](auto radix) { inner_stage<decltype(radix)::value>(program, work, in_places, planes); },
         InnerRadices{});
     if (!stores) return;
+    if (work.inverse) set_levels(program, ledger, loads);
     __syncthreads();
     if (work.inverse) break;
     width == 2 ? mix_planes<2>(program, in_places, planes) : mix_planes<kMostFusedChannels>(program, in_places, planes);
     __syncthreads();
-    work.forward = false, work.inverse = true;
+    work.forward = false;
+    work.inverse = true;
   }
   middle_stages<kInverse>(program, planes, twiddles);
+  raise_levels(program, planes, ledger);
+  __syncthreads();
+  uint32_t own_rounds = 0;
   with_radix(
       program.outer_radix,
-      [&](auto radix) { store_stage<decltype(radix)::value>(program, out_places, planes, twiddles); }, OuterRadices{});
-  if (!is_affine(program.epilogue)) finish_stores(program, out_places, planes);
+      [&](auto radix) {
+        own_rounds = store_stage<decltype(radix)::value>(program, out_places, planes, twiddles, ledger);
+      },
+      OuterRadices{});
+  if (!is_affine(program.destination.epilogue)) finish_stores(program, out_places, planes, ledger);
+  __syncthreads();
+  settle_suspects(program, out_places, planes, ledger, own_rounds);
 }
 
 }  // namespace
 
 void run_tile_program(Context& context, const TileProgram& program) {
   const TileShape& shape = program.shape;
-  const int threads = kMostTileThreads / shape.resident_blocks / 32 * 32;
   launch(context, tile_kernel,
-         overlapping(dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), threads, shape.shared_bytes), program);
+         overlapping(dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), shape.threads(), shape.shared_bytes),
+         program);
 }
 
 }  // namespace convprim::fft

@@ -1,6 +1,7 @@
 // The steps of a tile program. Each is done by the whole block, and a thread takes one butterfly at a time.
 #pragma once
 #include "fft/butterfly.h"
+#include "fft/noise.h"
 #include "fft/tile_program.h"
 
 namespace convprim::fft {
@@ -48,7 +49,8 @@ DEVICE T load_if(bool present, const T* from) {
 struct OuterButterfly {
   DEVICE OuterButterfly(const TileProgram& program, const Port& port, const Place* places, Point* planes, int number) {
     const int first = port.first.peel(number), second = port.second.peel(number);
-    const int plane = port.planes_first ? first : number, column = port.planes_first ? second : first;
+    plane = port.planes_first ? first : number;
+    const int column = port.planes_first ? second : first;
     const int step = port.planes_first ? number : second;
     const bool flat = program.shape.cross < 0;
     const int across = flat ? 0 : column;
@@ -69,6 +71,11 @@ struct OuterButterfly {
 
   DEVICE bool has(int element) const { return (uint32_t(present >> (element & 32)) & 1U << element % 32) != 0; }
 
+  // An element that the last stage has put back into shared memory.
+  DEVICE float stored(int element, int radix) const {
+    return element < radix ? points[element * apart].re : points[(element - radix) * apart].im;
+  }
+
   // The twiddle factors, each times the part of the fold's twist that the butterfly's inputs share. Along a single axis
   // their table would be as large as a plane, so they are made as powers.
   template <int kSign, int kRadix>
@@ -78,7 +85,10 @@ struct OuterButterfly {
       Point factor = half_turned(-kSign * 0.5F * share);
       const Point ratio = half_turned(kSign * 2 * share);
 #pragma unroll
-      for (int k = 0; k < kRadix; ++k) x[k] = x[k] * factor, factor = factor * ratio;
+      for (int k = 0; k < kRadix; ++k) {
+        x[k] = x[k] * factor;
+        factor = factor * ratio;
+      }
     } else if (start > 0) {
 #pragma unroll
       for (int k = 0; k < kRadix; ++k) x[k] = twiddled<kSign>(x[k], twiddles[start * kRadix + k]);
@@ -89,7 +99,7 @@ struct OuterButterfly {
   uint64_t present;        // a bit for each element that the tensor has
   int64_t offset, stride;  // of its elements in the tensor
   int start, gap;          // the same along the folded axis
-  int channel, apart;
+  int plane, channel, apart;
 };
 
 // The part of the twist that differs among a butterfly's inputs.
@@ -146,12 +156,16 @@ DEVICE void with_port_type(const Port& port, const Function& function) {
   type == DataType::kFloat ? function(float{}) : type == DataType::kHalf ? function(Half{}) : function(Bfloat16{});
 }
 
-// Unless the epilogue is affine, the sums go back to shared memory for finish_stores.
+// The sums go back to shared memory if the epilogue is not affine, and if any is suspect. Such a butterfly joins the
+// queue. Returns a bit for each of this thread's rounds that found the queue full.
 template <int kRadix>
-DEVICE void store_stage(const TileProgram& program, const Place* places, Point* planes, const Point* twiddles) {
+DEVICE uint32_t store_stage(const TileProgram& program, const Place* places, Point* planes, const Point* twiddles,
+                            const Ledger& ledger) {
   const Port& port = program.out;
+  const Epilogue<float>& epilogue = program.destination.epilogue;
+  uint32_t own_rounds = 0;
 #pragma unroll 1
-  for (int number = int(threadIdx.x); number < port.butterflies; number += int(blockDim.x)) {
+  for (int number = int(threadIdx.x), round = 0; number < port.butterflies; number += int(blockDim.x), ++round) {
     const OuterButterfly outer(program, port, places, planes, number);
     if (outer.present == 0) continue;
     Point x[kRadix];
@@ -160,40 +174,58 @@ DEVICE void store_stage(const TileProgram& program, const Place* places, Point* 
     outer.twiddle<kInverse>(x, program.shape.cross < 0, twiddles);
     butterfly<float, kInverse>(x);
     twist<kInverse>(x);
-    if (!is_affine(program.epilogue)) {
+    // The level is never finite where a sum is not, so the least of the others tells all.
+    float least = INFINITY;
+    auto watch = [&](int i) { least = fminf(least, fabsf(element_of(x, i))); };
+    if (is_affine(epilogue)) {
+      with_port_type(port, [&](auto element) {
+        using T = decltype(element);
+        const float bias = epilogue.bias_of<T>(outer.channel),
+                    scale = epilogue.scale_of<T>(outer.channel) * program.destination.inverse_gain;
+        Walker<T> to(port.tensor.data, outer.offset, outer.stride);
 #pragma unroll
-      for (int q = 0; q < kRadix; ++q) outer.points[q * outer.apart] = x[q];
-      continue;
+        for (int i = 0; i < 2 * kRadix; ++i) {
+          const T value(scale * element_of(x, i) + bias);
+          T* address = to.next();
+          if (outer.has(i)) *address = value;
+          if (outer.has(i)) watch(i);
+        }
+      });
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * kRadix; ++i)
+        if (outer.has(i)) watch(i);
     }
-    with_port_type(port, [&](auto element) {
-      using T = decltype(element);
-      const float scale = program.epilogue.scale_of<T>(outer.channel),
-                  bias = program.epilogue.bias_of<T>(outer.channel);
-      Walker<T> to(port.tensor.data, outer.offset, outer.stride);
+    const bool is_suspect = !is_trusted(least, ledger.levels[outer.plane]);
+    if (!is_suspect && is_affine(epilogue)) continue;
 #pragma unroll
-      for (int i = 0; i < 2 * kRadix; ++i) {
-        const T value(scale * element_of(x, i) + bias);
-        T* address = to.next();
-        if (outer.has(i)) *address = value;
-      }
-    });
+    for (int q = 0; q < kRadix; ++q) outer.points[q * outer.apart] = x[q];
+    if (!is_suspect) continue;
+    const int entry = atomicAdd(ledger.queued, 1);
+    if (entry < kQueueEntries) ledger.queue[entry] = uint16_t(number);
+    own_rounds |= uint32_t(entry >= kQueueEntries) << round;
   }
+  return own_rounds;
 }
 
-// A thread reads back only what it wrote itself.
-DEVICE void finish_stores(const TileProgram& program, const Place* places, Point* planes) {
+// Stores the sums that are trusted. A thread reads back only what it wrote itself.
+DEVICE void finish_stores(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger) {
+  const Destination<float>& destination = program.destination;
   const Port& port = program.out;
   const int radix = program.outer_radix;
   for (int number = int(threadIdx.x); number < port.butterflies; number += int(blockDim.x)) {
     const OuterButterfly outer(program, port, places, planes, number);
+    const float level = ledger.levels[outer.plane];
     with_port_type(port, [&](auto element) {
       using T = decltype(element);
 #pragma unroll 1
       for (int i = 0; i < 2 * radix; ++i) {
         if (!outer.has(i)) continue;
-        const float sum = i < radix ? outer.points[i * outer.apart].re : outer.points[(i - radix) * outer.apart].im;
+        const float sum = outer.stored(i, radix);
+        if (!is_trusted(sum, level)) continue;
         const int64_t offset = outer.offset + i * outer.stride;
-        static_cast<T*>(port.tensor.data)[offset] = program.epilogue.finish<T>(sum, offset, outer.channel);
+        static_cast<T*>(port.tensor.data)[offset] =
+            destination.epilogue.finish<T>(sum * destination.inverse_gain, offset, outer.channel);
       }
     });
   }
@@ -276,12 +308,13 @@ DEVICE void inner_stage(const TileProgram& program, const InnerWork& work, const
 template <int kWidth>
 DEVICE void mix_planes(const TileProgram& program, const Place* places, Point* planes) {
   constexpr int kBatch = 16 / (kWidth * kWidth);  // frequencies whose loads are in flight together
-  const int points = program.kernel.points, pitch = program.shape.plane_pitch;
+  const int points = program.kernel.points, pitch = program.shape.plane_pitch,
+            kernel_pitch = int(program.kernel.plane_stride());
   const int inputs = program.kernel.range.columns, outputs = program.kernel.range.rows;
   for (int first = 0; first < program.shape.planes; first += program.in.spectrum.pitch.value) {
     if (places[first].group >= program.kernel.range.groups) break;
     const Point* kernel =
-        static_cast<const Point*>(program.kernel.data) + int64_t(places[first].group) * outputs * inputs * points;
+        static_cast<const Point*>(program.kernel.data) + int64_t(places[first].group) * outputs * inputs * kernel_pitch;
 #pragma unroll 1
     for (int start = int(threadIdx.x); start < points; start += kBatch * int(blockDim.x)) {
       Point factors[kBatch][kWidth * kWidth];
@@ -290,7 +323,7 @@ DEVICE void mix_planes(const TileProgram& program, const Place* places, Point* p
         const int frequency = start + i / (kWidth * kWidth) * int(blockDim.x), n = i / kWidth % kWidth, k = i % kWidth;
         const bool present = frequency < points && n < outputs && k < inputs;
         factors[i / (kWidth * kWidth)][n * kWidth + k] =
-            present ? load_point(kernel + (n * inputs + k) * points + frequency) : Point{0, 0};
+            present ? load_point(kernel + (n * inputs + k) * kernel_pitch + frequency) : Point{0, 0};
       }
 #pragma unroll
       for (int batch = 0; batch < kBatch; ++batch) {

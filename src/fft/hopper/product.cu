@@ -22,12 +22,11 @@ constexpr int kRowBytes = 128, kSlotWords = kRowBytes / 4;
 constexpr int kGroupRows = 32, kParts = 2, kPartRows = kProductRows / kParts;
 constexpr int kRingBytes = 192 << 10, kSwizzleAlignment = 1024;
 
-template <int kColumns_, bool kSplit_>
+template <int kColumns_>
 struct Config {
   static constexpr int kColumns = kColumns_;
-  static constexpr bool kSplit = kSplit_;
   static constexpr int kSignalBytes = kProductRows * kRowBytes, kKernelBytes = kColumns * kRowBytes;
-  static constexpr int kSlotBytes = kSignalBytes + (kSplit ? 2 : 1) * kKernelBytes, kSlots = kRingBytes / kSlotBytes;
+  static constexpr int kSlotBytes = kSignalBytes + 2 * kKernelBytes, kSlots = kRingBytes / kSlotBytes;
   static constexpr int kSharedBytes = kRingBytes + 2 * kSwizzleAlignment;  // the barriers have the second
 };
 
@@ -59,7 +58,6 @@ DEVICE void multiply_slot(const float* row, uint32_t kernel, float (&sums)[C::kC
   const float sign = word % 2 == 0 ? 1 : -1;
   const uint64_t b = shared_operand(kernel), b_correction = shared_operand(kernel + C::kKernelBytes);
   float partial[C::kColumns / 2];
-  float(&target)[C::kColumns / 2] = C::kSplit ? partial : sums;
 #pragma unroll
   for (int batch = 0; batch < kBatches; ++batch) {
     uint32_t a[kSteps][4], a_correction[kSteps][4];
@@ -74,17 +72,15 @@ DEVICE void multiply_slot(const float* row, uint32_t kernel, float (&sums)[C::kC
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int advance = (batch * kSteps + step) * 2;  // 32 bytes a step
-      if constexpr (C::kSplit) wgmma<Bfloat16>(target, a_correction[step], b_correction + advance, advance > 0);
-      wgmma<float>(target, a[step], b + advance, true);
+      wgmma<Bfloat16>(partial, a_correction[step], b_correction + advance, advance > 0);
+      wgmma<float>(partial, a[step], b + advance, true);
     }
     wgmma_commit();
     wgmma_wait<0>();
   }
-  pin_sums(reinterpret_cast<float(&)[1][C::kColumns / 2]>(target));
-  if constexpr (C::kSplit) {
+  pin_sums(reinterpret_cast<float(&)[1][C::kColumns / 2]>(partial));
 #pragma unroll
-    for (int i = 0; i < C::kColumns / 2; ++i) sums[i] += partial[i];
-  }
+  for (int i = 0; i < C::kColumns / 2; ++i) sums[i] += partial[i];
 }
 
 // A thread has both parts of two neighbouring columns. The rows' padding is written too.
@@ -119,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < 4) {
     shrink_registers<40>();
-    if (warp == 0 ? !elect_one() : !C::kSplit) return;
+    if (warp == 0 && !elect_one()) return;
     for (int number = int(blockIdx.x); number < shape.tiles; number += int(gridDim.x)) {
       const Tile tile(shape, number, C::kColumns);
       for (int word = 0; word < 2 * shape.depth; word += kSlotWords, ring.next()) {
@@ -157,11 +153,14 @@ __global__ void __launch_bounds__(kThreads, 1)
       };
       if (shape.accumulate)
         transfer([](float4 result, float& a, float& b, float& c, float& d) {
-          a = result.x, b = result.y, c = result.z, d = result.w;
+          a = result.x;
+          b = result.y;
+          c = result.z;
+          d = result.w;
         });
       for (int k = 0; k < shape.depth; k += kProductDepth, ring.next()) {
         ring.wait_full();
-        if constexpr (C::kSplit) barrier_wait(split.full(ring.slot), ring.phase);
+        barrier_wait(split.full(ring.slot), ring.phase);
         const int slot = ring.slot * C::kSlotBytes;
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
@@ -175,15 +174,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-CUtensorMap map_of(const Spectrum& spectrum, int box_rows, bool tf32) {
+CUtensorMap map_of(const Spectrum& spectrum, int box_rows) {
   const Range& range = spectrum.range;
   const int64_t row = int64_t(2) * spectrum.pitch.value;
   const TensorView view{DataType::kFloat,
                         3,
-                        {int64_t(2) * range.columns, range.rows, int64_t(range.groups) * spectrum.points},
+                        {int64_t(2) * range.columns, range.rows, int64_t(range.groups) * spectrum.frequencies()},
                         {1, row, row * range.rows},
-                        kRowBytes,
-                        tf32};
+                        kRowBytes};
   return tiled_map(view, spectrum.data, {kSlotWords, box_rows, 1});
 }
 
@@ -191,7 +189,7 @@ template <class C>
 void launch_product(Context& context, const Product& product) {
   const Range& range = product.result.range;
   const int column_tiles = ceil_div(range.columns, C::kColumns), row_tiles = ceil_div(range.rows, kProductRows);
-  const int tiles = product.result.points * range.groups * row_tiles * column_tiles;
+  const int tiles = product.result.frequencies() * range.groups * row_tiles * column_tiles;
   const Shape shape{Divisor(column_tiles),
                     Divisor(row_tiles),
                     tiles,
@@ -202,16 +200,16 @@ void launch_product(Context& context, const Product& product) {
                     product.accumulate};
   launch(context, product_kernel<C>,
          overlapping(dim3(std::min(tiles, context.facts.multiprocessors)), kThreads, C::kSharedBytes),
-         map_of(product.signal, kProductRows, !C::kSplit), map_of(product.kernel, C::kColumns, !C::kSplit), shape);
+         map_of(product.signal, kProductRows), map_of(product.kernel, C::kColumns), shape);
 }
 
 }  // namespace
 
-void multiply_on_tensor_cores(Context& context, const Product& product, bool tf32) {
+void multiply_on_tensor_cores(Context& context, const Product& product) {
   if (product_columns(product.result.range.columns) == 128) {
-    tf32 ? launch_product<Config<128, false>>(context, product) : launch_product<Config<128, true>>(context, product);
+    launch_product<Config<128>>(context, product);
   } else {
-    tf32 ? launch_product<Config<64, false>>(context, product) : launch_product<Config<64, true>>(context, product);
+    launch_product<Config<64>>(context, product);
   }
 }
 
