@@ -76,6 +76,8 @@ Candidate convolution_candidate(convprimHandle_t handle, const ConvolutionProble
                                 const convprimAlgorithmResult_t& result, bool forced);
 // The same row through a plan with a prepared filter, which has the plain call as its baseline.
 Row prepared_row(const Row& plain);
+// A forward row with silence in half of its input, which has the plain one as its baseline.
+Row silent_row(const Row& plain);
 Reference convolution_reference(const ConvolutionProblem& problem, const Buffers& buffers);
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
 // The layer with each of the other parts of the fused call that suits it.

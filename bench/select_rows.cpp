@@ -31,6 +31,9 @@ void add_convolution_rows(std::vector<Row>& rows, std::vector<Layer> layers, boo
         rows[i].usual_configuration = is_scored(layer.family, configuration.name());
         rows[i].usual_pass = i == first || (i < parts && layer.family != "batch1" && layer.family != "large_filter");
       }
+      if (layer.family != "large_filter") continue;
+      rows.push_back(silent_row(rows[first]));
+      rows.back().usual_layer = false;
     }
   }
 }
