@@ -6,6 +6,7 @@
 
 #include "gpu/overlap.cuh"
 #include "gpu/partial_sums.h"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim {
@@ -36,9 +37,23 @@ struct alignas(kRun * sizeof(T) < 16 ? kRun * sizeof(T) : 16) Run {
   T values[kRun];
 };
 
+// A warp takes each sum of the tile that is not finite. The tile starts at the output's `offset`.
+DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int rows, int columns, float* sums) {
+  const SumAxis &inner = sum.axes[0], &outer = sum.axes[1];
+#pragma unroll 1
+  for (int index = int(threadIdx.x / 32); index < rows * inner.tile; index += kThreads / 32) {
+    const int row = index / inner.tile, column = index % inner.tile;
+    if (column >= columns || isfinite(sums[index])) continue;
+    const float value = sum_again_in_warp<float, Half, Bfloat16>(
+        plain, offset + row * outer.to_stride + column * inner.to_stride, sums[index]);
+    if (threadIdx.x % 32 == 0) sums[index] = value;
+  }
+}
+
 template <class T, class Real = Accumulator<T>>
-__global__ void __launch_bounds__(kThreads)
-    add_partial_sums_kernel(const Sum sum, const Real* from, T* to, const Epilogue<Real> epilogue) {
+__global__ void __launch_bounds__(kThreads, 4)
+    add_partial_sums_kernel(const Sum sum, const Real* from, T* to, const Epilogue<Real> epilogue,
+                            const __grid_constant__ PlainSum plain) {
   __shared__ Run<Real> sums[kThreads];
   int64_t offset = 0, channel = 0, left[2];
   int block = int(blockIdx.x);
@@ -79,6 +94,14 @@ __global__ void __launch_bounds__(kThreads)
     const Run<Real> other = sums[threadIdx.x + half * sum.lanes.value];
     for (int i = 0; i < kRun; ++i) total.values[i] += other.values[i];
     sums[threadIdx.x] = total;
+  }
+  if constexpr (std::is_same_v<Real, float>) {
+    const float all = total.values[0] + total.values[1] + total.values[2] + total.values[3];
+    if (plain && __syncthreads_or(!isfinite(all))) {
+      mend_tile(sum, plain, offset, rows, columns, sums[0].values);
+      __syncthreads();
+      total = sums[threadIdx.x];
+    }
   }
 
   if (sum.writes_vectors) {
@@ -123,7 +146,7 @@ void merge_axes(Sum& sum, const Tensor& partial, const Tensor& output, bool keep
 }  // namespace
 
 void add_partial_sums(Context& context, const Tensor& partial, const void* partials, int splits, const Tensor& output,
-                      void* to, const Epilogue<double>& epilogue) {
+                      void* to, const Epilogue<double>& epilogue, const PlainSum& plain) {
   Sum sum{};
   merge_axes(sum, partial, output, epilogue.depends_on_channel());
   sum.elements = output.elements(), sum.splits = splits, sum.slices = 1;
@@ -152,7 +175,7 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
     using T = decltype(zero);
     using Real = Accumulator<T>;
     launch(context, add_partial_sums_kernel<T>, overlapping(blocks, kThreads), sum, static_cast<const Real*>(partials),
-           static_cast<T*>(to), epilogue.as<Real>());
+           static_cast<T*>(to), epilogue.as<Real>(), plain);
   });
 }
 

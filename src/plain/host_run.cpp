@@ -69,11 +69,10 @@ void add_run_of(const PlainSum& plain, const int64_t (&at)[kRank], int64_t step,
 
 }  // namespace
 
-void add_run(cpu::InstructionSet set, const PlainSum& plain, DataType type, int64_t offset, int64_t step, int count,
-             double* sums) {
+void add_run(cpu::InstructionSet set, const PlainSum& plain, int64_t offset, int64_t step, int count, double* sums) {
   int64_t at[kRank];
   plain.locate(offset, at);
-  with_type(type, [&](auto element) {
+  with_type(plain.type, [&](auto element) {
     cpu::with_vectors(set, [&](auto /*set*/) { add_run_of<decltype(element)>(plain, at, step, count, sums); });
   });
 }

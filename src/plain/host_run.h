@@ -9,7 +9,6 @@ constexpr int kLongestRun = 64;
 
 // The first output lies at `offset`, and the others follow at intervals of `step` along W. In backward-data that is
 // a multiple of the stride.
-void add_run(cpu::InstructionSet set, const PlainSum& plain, DataType type, int64_t offset, int64_t step, int count,
-             double* sums);
+void add_run(cpu::InstructionSet set, const PlainSum& plain, int64_t offset, int64_t step, int count, double* sums);
 
 }  // namespace convprim

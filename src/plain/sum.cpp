@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#define MERGED 1
 namespace convprim {
 namespace {
 
@@ -55,13 +54,14 @@ bool is_better_inside(const SumIndex& a, const SumIndex& b) {
 
 }  // namespace
 
-PlainSum::PlainSum(const Problem& problem) : pass_(problem.pass), merged_groups_(MERGED) {
+PlainSum::PlainSum(const Problem& problem)
+    : pass(problem.pass), type(problem.type()), merged_groups_(problem.merged_groups) {
   const Tensor &x = problem.x, &w = problem.w, &y = problem.y;
-  const int64_t channels = problem.group_channels() / MERGED;
-  const int64_t filters = problem.group_filters() / MERGED;
+  const int64_t channels = problem.group_channels() / problem.merged_groups;
+  const int64_t filters = problem.group_filters() / problem.merged_groups;
   for (int dim = kD; dim <= kW; ++dim) indices[dim - kD] = spatial_index(problem, dim);
   SumIndex& last = indices[kSpatialRank];
-  if (pass_ == Pass::kBackwardFilter) {
+  if (pass == Pass::kBackwardFilter) {
     last = channel_index(problem.batch(), x.strides[kN], y.strides[kN]);
     channel_dim_ = kN;
     group_outputs_ = WideDivisor(problem.group_filters());
@@ -70,7 +70,7 @@ PlainSum::PlainSum(const Problem& problem) : pass_(problem.pass), merged_groups_
     weight_group_stride_ = problem.group_filters() * y.strides[kC];
     weight_member_stride_ = y.strides[kC];
   } else {
-    const bool forward = pass_ == Pass::kForward;
+    const bool forward = pass == Pass::kForward;
     const Tensor& read = forward ? x : y;
     last = channel_index(forward ? channels : filters, read.strides[kC], w.strides[forward ? kC : kN]);
     group_outputs_ = WideDivisor(forward ? filters : channels);
@@ -96,8 +96,8 @@ PlainSum::PlainSum(const Problem& problem) : pass_(problem.pass), merged_groups_
 
 PlainSum PlainSum::on(const Buffers& buffers) const {
   PlainSum sum = *this;
-  sum.signal = pass_ == Pass::kBackwardData ? buffers.y : buffers.x;
-  sum.weights = pass_ == Pass::kBackwardFilter ? buffers.y : buffers.w;
+  sum.signal = pass == Pass::kBackwardData ? buffers.y : buffers.x;
+  sum.weights = pass == Pass::kBackwardFilter ? buffers.y : buffers.w;
   return sum;
 }
 

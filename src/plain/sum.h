@@ -50,10 +50,23 @@ class PlainSum {
   // A copy that reads these tensors.
   PlainSum on(const Buffers& buffers) const;
 
+  // A kernel that needs no mending is given an empty one.
+  HOST_DEVICE explicit operator bool() const { return signal != nullptr; }
+
   // The terms of the output's element at `offset`. There are none if no element lies there.
   HOST_DEVICE Terms terms_at(int64_t offset) const {
     int64_t at[kRank];
-    if (!locate(offset, at)) return {};
+    return locate(offset, at) ? terms_of(at) : Terms{};
+  }
+
+  HOST_DEVICE bool contains(const int64_t (&at)[kRank]) const {
+    bool inside = true;
+    for (const OutputAxis& axis : axes_) inside = inside && at[axis.dim] <= axis.last;
+    return inside;
+  }
+
+  // Coordinates count from the lowest address, which matters only in a flipped dw.
+  HOST_DEVICE Terms terms_of(const int64_t (&at)[kRank]) const {
     Terms terms = first_terms(at);
     PLAIN_PRAGMA(unroll)
     for (int i = 0; i < kSumIndices; ++i) terms.counts[i] = span(indices[i], at[indices[i].dim], terms);
@@ -179,6 +192,8 @@ class PlainSum {
     return distance;
   }
 
+  Pass pass = Pass::kForward;
+  DataType type = DataType::kFloat;
   SumIndex indices[kSumIndices];  // the innermost first
   const void *signal = nullptr, *weights = nullptr;
 
@@ -219,7 +234,6 @@ class PlainSum {
     int64_t last = 0, inner_span = 0;  // the largest coordinate, and the largest offset of the axes after this one
   };
 
-  Pass pass_ = Pass::kForward;
   OutputAxis axes_[kRank];  // by falling stride
   int64_t lowest_offset_ = 0;
   // The output's axis that is divided into groups. Its other one of kN and kC selects a part of the signal.

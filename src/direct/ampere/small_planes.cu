@@ -11,6 +11,7 @@
 #include "gpu/ampere/async_copy.cuh"
 #include "gpu/ampere/mma.cuh"
 #include "gpu/overlap.cuh"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::direct {
@@ -57,9 +58,11 @@ DEVICE uint32_t beyond_tf32(uint32_t word) {
   return __float_as_uint(__uint_as_float(word) - __uint_as_float(word & 0xffffe000));
 }
 
-// `planes` and `sums` are this warp's channel of the first image.
+// `planes` and `sums` are this warp's channel of the first image, which starts at the output's `offset`. So many
+// `images` exist.
 template <class T>
-DEVICE void multiply(const Job& job, const T* planes, const float* weights, float* sums) {
+DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int images, const T* planes,
+                     const float* weights, float* sums) {
   const int lane = int(threadIdx.x % 32), row = lane / 4, word = lane % 4;
   const int in_pitch = job.in.pitch / int(sizeof(T)), out_pitch = job.out.pitch / int(sizeof(float));
   const float* columns[kPixelTiles];
@@ -89,19 +92,31 @@ DEVICE void multiply(const Job& job, const T* planes, const float* weights, floa
       }
     }
   }
+  float all = 0;
 #pragma unroll
   for (int tile = 0; tile < kPixelTiles; ++tile)
 #pragma unroll
     for (int i = 0; i < 4 * kImageTiles; ++i) {
       const int image = i / 4 * 16 + i % 4 / 2 * 8 + row, pixel = 8 * tile + 2 * word + i % 2;
-      if (pixel < job.out.pixels) sums[image * out_pitch + pixel] = d[tile][i / 4][i % 4];
+      if (pixel >= job.out.pixels) continue;
+      sums[image * out_pitch + pixel] = d[tile][i / 4][i % 4];
+      all += d[tile][i / 4][i % 4];
+    }
+  if (__all_sync(~0U, isfinite(all))) return;
+  __syncwarp();
+#pragma unroll 1
+  for (int image = 0; image < images; ++image)
+#pragma unroll 1
+    for (int pixel = lane; pixel < job.out.pixels; pixel += 32) {
+      float& sum = sums[image * out_pitch + pixel];
+      sum = mended<T>(plain, offset + image * job.out.image_stride + pixel, sum);
     }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     small_planes_kernel(const __grid_constant__ Job job, const T* input, const T* filter, T* output,
-                        const Epilogue<float> epilogue) {
+                        const Epilogue<float> epilogue, const __grid_constant__ PlainSum plain) {
   follow_previous_kernel();
   constexpr int kVector = kVectorBytes / sizeof(T);
   extern __shared__ float4 shared_vectors[];
@@ -133,7 +148,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
 
   // Images and channels past the last hold anything, and so do their sums, which are not stored.
-  multiply(job, reinterpret_cast<const T*>(shared) + warp * job.in.pixels, weights,
+  multiply(job, plain, first_image * job.out.image_stride + (first_channel + min(warp, channels - 1)) * job.out.pixels,
+           warp < channels ? images : 0, reinterpret_cast<const T*>(shared) + warp * job.in.pixels, weights,
            reinterpret_cast<float*>(shared + job.sums_start()) + warp * job.out.pixels);
   __syncthreads();
 
@@ -179,18 +195,23 @@ Job job_of(const Problem& problem) {
   int64_t x_steps[kSpatialRank], y_steps[kSpatialRank], first_y_place = 0, distances = 1;
   for (int index = kSpatialRank - 1; index >= 0; --index) {
     const Axis& axis = problem.axes[index];
-    x_steps[index] = distances, y_steps[index] = -axis.stride * distances;
+    x_steps[index] = distances;
+    y_steps[index] = -axis.stride * distances;
     first_y_place += (axis.output - 1) * axis.stride * distances;
     distances *= span_of(axis);
-    job.spans[index] = Divisor(span_of(axis)), job.dilations[index] = Divisor(axis.dilation);
+    job.spans[index] = Divisor(span_of(axis));
+    job.dilations[index] = Divisor(axis.dilation);
     job.first_distance[index] = int(axis.pad - (axis.output - 1) * axis.stride);
-    job.taps[index] = int(axis.taps), job.tap_strides[index] = int(problem.w.strides[kD + index]);
+    job.taps[index] = int(axis.taps);
+    job.tap_strides[index] = int(problem.w.strides[kD + index]);
   }
   const bool forward = problem.pass == Pass::kForward;
   const int bytes = element_bytes(problem.type()), sum_bytes = sizeof(float);
   (forward ? job.in : job.out) = side_of(problem.x, forward ? bytes : sum_bytes, x_steps, 0);
   (forward ? job.out : job.in) = side_of(problem.y, forward ? sum_bytes : bytes, y_steps, first_y_place);
-  job.batch = int(problem.batch()), job.channels = int(problem.channels()), job.distances = int(distances);
+  job.batch = int(problem.batch());
+  job.channels = int(problem.channels());
+  job.distances = int(distances);
   job.channel_blocks = Divisor(ceil_div(job.channels, kChannels));
   job.filter_stride = int(problem.w.strides[kN]);
   return job;
@@ -231,13 +252,14 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (job.shared_bytes() > request.device.shared_bytes) return "needs more shared memory";
 
   const int blocks = job.channel_blocks.value * ceil_div(job.batch, kImages);
-  auto run = [job, blocks, type = problem.type(), pass = problem.pass](const Buffers& buffers, Context& context) {
+  auto run = [job, blocks, plain = PlainSum(problem), type = problem.type(), pass = problem.pass](
+                 const Buffers& buffers, Context& context) {
     with_type(type, [&](auto element) {
       using T = decltype(element);
       if constexpr (!std::is_same_v<T, double>) {
         launch(context, small_planes_kernel<T>, overlapping(dim3(blocks), kThreads, job.shared_bytes()), job,
                static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y), static_cast<const T*>(buffers.w),
-               static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>());
+               static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>(), plain.on(buffers));
       }
     });
   };

@@ -111,6 +111,12 @@ struct Band {
   }
 };
 
+// One axis of the output's tile in shared memory.
+struct OutAxis {
+  int dim = kN, step = 0;  // tile i starts at i * step
+  Divisor stride;          // bytes
+};
+
 struct Job {
   // A block is a batch of segments (in backward-filter), a tile of channels, and every splits-th tile of pixels.
   Divisor batches, channel_tiles, splits;
@@ -122,6 +128,9 @@ struct Job {
   // Where the kernel pools, the box of `out` has single elements, each the first corner of a window. These are the
   // bytes from there to the next ones.
   int corner_below = 0, corner_right = 0;
+
+  OutAxis out_axes[kRank];  // by side
+  int out_start = 0;
 
   int channels = 0, tile_channels = 0;  // of the output
   // Strips are numbered within a unit, which is the channel or octet of channels that a warp or thread works on.

@@ -2,6 +2,7 @@
 #pragma once
 #include "core/solver.h"
 #include "direct/depthwise/job.h"
+#include "plain/sum.h"
 
 namespace convprim::depthwise {
 
@@ -16,9 +17,9 @@ struct Launch {
 
 // Forward and backward-data.
 void launch_data(Context& context, const Launch& how, const Job& job, const void* in, const void* w, void* out,
-                 const Epilogue<float>& epilogue);
+                 const Epilogue<float>& epilogue, const PlainSum& plain);
 
 void launch_filter(Context& context, const Launch& how, const Job& job, const Reduction& reduction, const void* x,
-                   const void* dy, void* target, const Epilogue<float>& epilogue);
+                   const void* dy, void* target, const Epilogue<float>& epilogue, const PlainSum& plain);
 
 }  // namespace convprim::depthwise

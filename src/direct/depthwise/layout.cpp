@@ -266,6 +266,9 @@ Program lay_out(const Shape& shape, const Tiling& tiling) {
   // Backward-filter reads on past the input where a segment is short, and drops what it finds.
   const int last_read = shared.end() + (reduces ? job.in_rows[shape.core == Core::kScalar ? crew.taps - 1 : 1] : 0);
   out.offset = reduces ? in.offset + in.bytes : shared.add(out.bytes);
+  job.out_start = out.offset;
+  for (int side = 0; side < kRank; ++side)
+    job.out_axes[side] = {shape.order[side], int(out.spans.sides[side].step), Divisor(out.strides[shape.order[side]])};
   if (!reduces) {
     job.weight_pitch = weight_pitch(shape);
     job.weight_table = shared.add(unit_count(shape, tiling) * job.weight_pitch);

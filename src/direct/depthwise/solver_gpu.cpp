@@ -9,20 +9,22 @@
 namespace convprim::depthwise {
 namespace {
 
-void run(const Problem& problem, const Program& program, const Buffers& buffers, Context& context) {
+void run(const Problem& problem, const Program& program, const PlainSum& plain, const Buffers& buffers,
+         Context& context) {
   const auto epilogue = buffers.epilogue.as<float>();
   if (problem.pass != Pass::kBackwardFilter) {
     const void* in = problem.pass == Pass::kForward ? buffers.x : buffers.y;
-    launch_data(context, program.launch, program.job, in, buffers.w, buffers.output(problem.pass), epilogue);
+    launch_data(context, program.launch, program.job, in, buffers.w, buffers.output(problem.pass), epilogue, plain);
     return;
   }
   const Reduction& reduction = program.reduction;
   const bool is_split = program.job.splits.value > 1;
   launch_filter(context, program.launch, program.job, reduction, buffers.x, buffers.y,
-                is_split ? buffers.workspace : buffers.w, is_split ? Epilogue<float>{} : epilogue);
+                is_split ? buffers.workspace : buffers.w, is_split ? Epilogue<float>{} : epilogue,
+                is_split ? PlainSum{} : plain);
   if (is_split)
     add_partial_sums(context, problem.w.packed(Layout::kChannelsFirst), buffers.workspace, program.job.splits.value,
-                     problem.w, buffers.w, buffers.epilogue);
+                     problem.w, buffers.w, buffers.epilogue, plain);
 }
 
 size_t workspace_of(const Shape& shape, const Choice& choice, const Tensor& w) {
@@ -91,8 +93,8 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
   Plan plan{text(shape.pools ? "pooled_" : "", variant),
             share_of(shape) * best.choice.microseconds + waits(shape, request.device),
             std::max(least, workspace_of(shape, best.choice, problem.w)), least};
-  plan.run = [problem, program = best.program](const Buffers& buffers, Context& context) {
-    run(problem, *program, buffers, context);
+  plan.run = [problem, program = best.program, plain = PlainSum(problem)](const Buffers& buffers, Context& context) {
+    run(problem, *program, plain.on(buffers), buffers, context);
   };
   plans.push_back(std::move(plan));
   return nullptr;

@@ -6,6 +6,7 @@
 #include "implicit_gemm/float/interleave.h"
 #include "implicit_gemm/float/pixel_map.h"
 #include "implicit_gemm/float/tile.h"
+#include "plain/sum.h"
 
 namespace convprim::float_gemm {
 
@@ -67,6 +68,8 @@ struct DataGeometry {
 
   // Of each phase: how many outputs it has along an axis, and how far the first lies from the output's start.
   int output_sizes[kSpatialRank][kMostPhases], output_offsets[kSpatialRank][kMostPhases];
+  // Its output i is element i * period + residue.
+  int periods[kSpatialRank], residues[kSpatialRank][kMostPhases];
   int output_strides[kRank];
   StoreLayout store;
   int split_stride;
@@ -117,8 +120,8 @@ struct DataPlan {
 
 void pack_filter(Context& context, const PackedFilter& layout, const void* filter, void* packed);
 
-// Launches the product alone, on prepared planes and a packed filter.
+// Launches the product alone, on prepared planes and a packed filter. `plain` may be empty.
 void multiply_data(Context& context, const DataPlan& plan, const float* planes, const void* packed, float* output,
-                   const Epilogue<float>& epilogue);
+                   const Epilogue<float>& epilogue, const PlainSum& plain);
 
 }  // namespace convprim::float_gemm

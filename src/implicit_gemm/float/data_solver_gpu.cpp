@@ -21,8 +21,7 @@ struct Forward {
   int input_alignment, output_alignment;
   Axis axes[kSpatialRank];  // with the most outputs and taps of any phase
   DataGeometry geometry{};  // its taps and phases
-  int residues[kSpatialRank][kMostPhases] = {};
-  PhaseLayout apart{};  // with no elements if the phases are written in place
+  PhaseLayout apart{};      // with no elements if the phases are written in place
   double mean_taps = 1;
   int phases = 1;
   bool pools = false;  // the output is then the pooled tensor
@@ -40,7 +39,7 @@ void lay_phases_apart(Forward& forward) {
   for (int a = kSpatialRank - 1; a >= 0; --a) {
     std::fill_n(apart.residue_offsets[a], kMostPhases, PhaseLayout::kZeros);
     for (int phase = 0; phase < forward.geometry.phases[a].value; ++phase)
-      apart.residue_offsets[a][forward.residues[a][phase]] = int(phase * stride);
+      apart.residue_offsets[a][forward.geometry.residues[a][phase]] = int(phase * stride);
     stride *= forward.geometry.phases[a].value;
   }
   apart.elements = stride;
@@ -72,8 +71,10 @@ Forward as_forward(const Request& request) {
       forward.axes[a].taps = std::max(forward.axes[a].taps, phase.axis.taps);
       geometry.taps[a][phases] = {int(phase.axis.taps), int(phase.axis.pad), int(phase.first_tap), int(phase.tap_step)};
       geometry.output_sizes[a][phases] = int(interleaves ? forward.axes[a].output : phase.axis.output);
-      forward.residues[a][phases++] = residue, taps += int(phase.axis.taps);
+      geometry.residues[a][phases++] = residue;
+      taps += int(phase.axis.taps);
     }
+    geometry.periods[a] = period;
     forward.apart.periods[a] = Divisor(period);
     geometry.phases[a] = Divisor(phases), geometry.tap_strides[a] = tap_stride;
     tap_stride *= int(axis.taps), forward.phases *= phases, forward.mean_taps *= double(taps) / phases;
@@ -92,8 +93,9 @@ void aim(DataGeometry& geometry, const Forward& forward) {
   for (int a = 0; a < kSpatialRank; ++a) {
     int& stride = geometry.output_strides[kD + a];
     for (int phase = 0; phase < geometry.phases[a].value; ++phase)
-      geometry.output_offsets[a][phase] =
-          forward.interleaves() ? forward.apart.residue_offsets[a][forward.residues[a][phase]] : phase * stride;
+      geometry.output_offsets[a][phase] = forward.interleaves()
+                                              ? forward.apart.residue_offsets[a][forward.geometry.residues[a][phase]]
+                                              : phase * stride;
     if (!forward.interleaves() && forward.axes[a].output > 1) stride *= geometry.phases[a].value;
   }
   const int alignment = is_direct ? forward.output_alignment : kVectorBytes;
@@ -273,7 +275,10 @@ double least_microseconds(const TileShape& shape, const Forward& forward, const 
   return kStartMicroseconds + cycles / (kSustainedClock * device.cycles_per_us);
 }
 
-void run(const Candidate& candidate, Pass pass, const Tensor& output, const Buffers& buffers, Context& context) {
+void run(const Candidate& candidate, const Problem& problem, const Tensor& output, const Buffers& buffers,
+         Context& context) {
+  const Pass pass = problem.pass;
+  const PlainSum plain = problem.merged_groups > 1 ? PlainSum(problem).on(buffers) : PlainSum{};
   const DataPlan& plan = candidate.plan;
   char* const packed = buffers.workspace + plan.filter_offset;
   pack_filter(context, plan.filter, buffers.w, packed);
@@ -283,14 +288,15 @@ void run(const Candidate& candidate, Pass pass, const Tensor& output, const Buff
   auto* const to = static_cast<float*>(buffers.output(pass));
   auto* const partials = reinterpret_cast<float*>(buffers.workspace + candidate.partials_offset);
   if (splits == 1 && candidate.apart.elements == 0) {
-    multiply_data(context, plan, planes, packed, to, buffers.epilogue.as<float>());
+    multiply_data(context, plan, planes, packed, to, buffers.epilogue.as<float>(), plain);
     return;
   }
-  multiply_data(context, plan, planes, packed, partials, {});
+  multiply_data(context, plan, planes, packed, partials, {}, splits == 1 ? plain : PlainSum{});
   if (splits == 1) {
     interleave_phases(context, candidate.apart, partials, output, to, buffers.epilogue.as<float>());
   } else {
-    add_partial_sums(context, output.packed(output.nearest_layout()), partials, splits, output, to, buffers.epilogue);
+    add_partial_sums(context, output.packed(output.nearest_layout()), partials, splits, output, to, buffers.epilogue,
+                     plain);
   }
 }
 
@@ -322,12 +328,11 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
       keep_better(best, schedule(plan, *segments, forward, request), request.workspace_limit);
     }
     if (!best) continue;
-    plans.push_back(
-        {(forward.pools ? "pooled_" : "") + kDataShapes[shape].name(), best->microseconds, best->workspace,
-         best->least_workspace,
-         [candidate = *best, pass = problem.pass, output = forward.output](const Buffers& buffers, Context& context) {
-           run(candidate, pass, output, buffers, context);
-         }});
+    plans.push_back({(forward.pools ? "pooled_" : "") + kDataShapes[shape].name(), best->microseconds, best->workspace,
+                     best->least_workspace,
+                     [candidate = *best, problem, output = forward.output](const Buffers& buffers, Context& context) {
+                       run(candidate, problem, output, buffers, context);
+                     }});
   }
   return plans.size() > offered ? nullptr : "needs a tile's input to fit in shared memory, and shorter sums";
 }

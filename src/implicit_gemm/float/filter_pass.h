@@ -6,6 +6,7 @@
 #pragma once
 #include "implicit_gemm/float/pixel_map.h"
 #include "implicit_gemm/float/tile.h"
+#include "plain/sum.h"
 
 namespace convprim::float_gemm {
 
@@ -90,6 +91,6 @@ struct FilterPlan {
 
 // Launches the product alone, on prepared planes.
 void multiply_filter(Context& context, const FilterPlan& plan, const float* gathered, const float* streamed,
-                     float* output, const Epilogue<float>& epilogue);
+                     float* output, const Epilogue<float>& epilogue, const PlainSum& plain);
 
 }  // namespace convprim::float_gemm

@@ -165,19 +165,22 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
   geometry.tap_stride = int(written.pixel_stride()), geometry.split_stride = int(written.elements());
 }
 
-void run(const Candidate& candidate, const Tensor& w, const Buffers& buffers, Context& context) {
+void run(const Candidate& candidate, const Problem& problem, const Buffers& buffers, Context& context) {
+  const Tensor& w = problem.w;
+  const PlainSum plain = PlainSum(problem).on(buffers);
   const FilterPlan& plan = candidate.plan;
   const bool swapped = candidate.is_swapped;
   const float* gathered = prepare_planes(context, plan.gathered, swapped ? buffers.y : buffers.x, buffers.workspace);
   const float* streamed = prepare_planes(context, plan.streamed, swapped ? buffers.x : buffers.y, buffers.workspace);
   const int splits = plan.geometry.splits.value;
   if (!candidate.writes_partials) {
-    multiply_filter(context, plan, gathered, streamed, static_cast<float*>(buffers.w), buffers.epilogue.as<float>());
+    multiply_filter(context, plan, gathered, streamed, static_cast<float*>(buffers.w), buffers.epilogue.as<float>(),
+                    plain);
     return;
   }
   auto* const partials = reinterpret_cast<float*>(buffers.workspace + candidate.partials_offset);
-  multiply_filter(context, plan, gathered, streamed, partials, {});
-  add_partial_sums(context, partial_layout(w, swapped), partials, splits, w, buffers.w, buffers.epilogue);
+  multiply_filter(context, plan, gathered, streamed, partials, {}, {});
+  add_partial_sums(context, partial_layout(w, swapped), partials, splits, w, buffers.w, buffers.epilogue, plain);
 }
 
 Refusal plan_filter_pass(const Request& request, std::vector<Plan>& plans) {
@@ -201,8 +204,8 @@ Refusal plan_filter_pass(const Request& request, std::vector<Plan>& plans) {
     }
     if (!best) continue;
     plans.push_back({kFilterShapes[shape].name(), best->microseconds, best->workspace, best->least_workspace,
-                     [candidate = *best, w = problem.w](const Buffers& buffers, Context& context) {
-                       run(candidate, w, buffers, context);
+                     [candidate = *best, problem](const Buffers& buffers, Context& context) {
+                       run(candidate, problem, buffers, context);
                      }});
   }
   return plans.size() > offered ? nullptr : "needs a stage's input to fit in shared memory, and shorter sums";

@@ -11,6 +11,7 @@
 #include "implicit_gemm/hopper/finish.cuh"
 #include "implicit_gemm/hopper/load.cuh"
 #include "implicit_gemm/hopper/stream.cuh"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::hopper {
@@ -197,6 +198,20 @@ DEVICE void store_partial_sums(const float (&d)[kCount], const Destination& dest
   }
 }
 
+// The pixels of a square that overhang dy meet x with zeros. An input spoils its whole column.
+template <int kCount>
+DEVICE void mend_square(float (&d)[kCount], const FilterParameters& parameters, const int* columns, int first_row,
+                        int end_row) {
+  mend_sums<Half, Bfloat16>(
+      parameters.plain, d, [](int i) { return i % 4 < 2; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const int row = first_row + own_row() + i / 2 % 2 * 8,
+                  offset = columns[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+        return offset != kNoOffset && row < end_row &&
+               parameters.plain.locate(offset + row * parameters.destination.row_stride, at);
+      });
+}
+
 template <class C>
 DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_t slots, Ring ring, int group) {
   int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
@@ -214,6 +229,7 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
     if (parameters.destination.type == DataType::kFloat) {
       store_partial_sums(d[0], parameters.destination, columns, first_row, end_row);
     } else {
+      if constexpr (C::kSquare) mend_square(d[0], parameters, columns, first_row, end_row);
       const Staging<Lines::kOfFilter> staging{
           parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
       if (parameters.destination.epilogue.residual != nullptr) Chunks<1, C::kUnits * kBlock>::start(staging);

@@ -4,6 +4,7 @@
 #pragma once
 #include "implicit_gemm/hopper/stream.h"
 #include "implicit_gemm/hopper/transfers.h"
+#include "plain/sum.h"
 #include "runtime/context.h"
 
 namespace convprim::hopper {
@@ -37,6 +38,7 @@ struct FilterParameters {
   Planes x_planes, dy_planes;  // x is read by planes only if dy is
   DataType input_type;
   Destination destination;
+  PlainSum plain;      // for a square tile
   SmallTensor output;  // dw, or one partial sum of it
   PixelTiles steps;
   // An item's digits, lowest first. Taps count in squares along H and W for a square tile.

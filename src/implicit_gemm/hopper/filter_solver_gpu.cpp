@@ -191,6 +191,9 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
 
   const bool square = kFilterTiles[tiling.size].square;
   if (square) {
+    Problem written = problem;
+    if (route == Route::kTransposed) written.w = written_tensor(problem, route);
+    parameters.plain = PlainSum(written).on(buffers);
     parameters.x_map =
         tiled_map(channels_last_view(tiling.x.tensor), x, {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
   } else if (tiling.x_vector == 0) {
@@ -209,7 +212,7 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
   const Tensor packed = problem.w.packed(Layout::kChannelsLast);
   if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
   if (route == Route::kPartials)
-    add_partial_sums(context, packed, result, tiling.splits, problem.w, buffers.w, buffers.epilogue);
+    add_partial_sums(context, packed, result, tiling.splits, problem.w, buffers.w, buffers.epilogue, parameters.plain);
 }
 
 void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed, const Request& request,

@@ -40,7 +40,9 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 
   const bool reduces = problem.pass == Pass::kBackwardFilter;
   Problem wide = problem;
-  wide.groups /= count, wide.w.dims[kC] *= count;
+  wide.groups /= count;
+  wide.w.dims[kC] *= count;
+  wide.merged_groups = count;
   if (reduces) wide.w.type = DataType::kFloat;
   wide.w = wide.w.packed(Layout::kChannelsLast);
   const size_t head = round_up(wide.w.bytes(), kWorkspaceAlignment);

@@ -6,6 +6,7 @@
 #include "direct/depthwise/ampere/strips.cuh"
 #include "direct/depthwise/kernels.h"
 #include "gpu/ampere/ramp.cuh"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 #include "transform/pack.cuh"
 
@@ -190,6 +191,38 @@ struct BandedCore : TensorCore<T, kStrip> {
   }
 };
 
+// The coordinates of the output that lies `place` bytes into shared memory, in the block's tile number `tile`.
+DEVICE void locate_output(const Job& job, int tile, int place, int64_t (&at)[kRank]) {
+  const Block block(job);
+  int number = block.split + tile * job.splits.value;
+#pragma unroll 1
+  for (int side = 0; side < kRank; ++side)
+    at[job.out_axes[side].dim] =
+        (side == job.channel_side ? block.channel_tile : job.tiles[side].peel(number)) * job.out_axes[side].step;
+  place -= job.out_start;
+#pragma unroll 1
+  for (int side = kRank - 1; side >= 0; --side) {
+    const OutAxis& axis = job.out_axes[side];
+    const int steps = axis.stride.quotient(place);
+    at[axis.dim] += steps;
+    place -= steps * axis.stride.value;
+  }
+}
+
+// The tensor cores multiply other channels or columns by zeros. An input spoils both sums of a run, or neither.
+template <class T, class Core>
+DEVICE void mend_strips(const Job& job, const PlainSum& plain, int tile, int out, Core& core) {
+  mend_sums<T>(
+      plain, core.sums, [](int i) { return i % 2 == 0; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const int run = i / 2 % 2;
+        if (!core.exists(run)) return false;
+        locate_output(job, tile, out + core.out_offset(run) + job.out_rows[i / Core::kWidth] + i % 2 * int(sizeof(T)),
+                      at);
+        return plain.contains(at);
+      });
+}
+
 // On the sums, in place.
 template <class T, class Core>
 DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int first_channel, int out, Core& core) {
@@ -235,7 +268,8 @@ DEVICE void write_strips(const Job& job, int out, const Core& core) {
 }
 
 template <class T, class Core>
-DEVICE void compute_tile(const Job& job, const Epilogue<float>& epilogue, bool is_plain, int first_channel, int stage) {
+DEVICE void compute_tile(const Job& job, const Epilogue<float>& epilogue, const PlainSum& plain, bool has_epilogue,
+                         int first_channel, int tile, int stage) {
   for (int item = warp_index(); item < job.units.size * job.groups.value; item += warp_count()) {
     Core core(job, item, stage);
     for (int phase = 0, next = 0; phase < job.phase_count; ++phase) {
@@ -251,7 +285,8 @@ DEVICE void compute_tile(const Job& job, const Epilogue<float>& epilogue, bool i
             core.template add<taps.value>(job, job.segments[next]);
         });
       }
-      if (!is_plain) apply_epilogue<T>(job, epilogue, first_channel, job.phases[phase].out, core);
+      if constexpr (Core::kRuns > 1) mend_strips<T>(job, plain, tile, job.phases[phase].out, core);
+      if (has_epilogue) apply_epilogue<T>(job, epilogue, first_channel, job.phases[phase].out, core);
       write_strips(job, job.phases[phase].out, core);
     }
   }
@@ -260,7 +295,8 @@ DEVICE void compute_tile(const Job& job, const Epilogue<float>& epilogue, bool i
 template <class T, class Core>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
     depthwise_data_kernel(const __grid_constant__ Job job, const void* in, const void* w, void* out,
-                          const __grid_constant__ Epilogue<float> epilogue, bool is_plain) {
+                          const __grid_constant__ Epilogue<float> epilogue, bool has_epilogue,
+                          const __grid_constant__ PlainSum plain) {
   const Block block(job);
   const int first_channel = block.channel_tile * job.tile_channels;
   auto load = [&](int tile, int stage) { load_box<T>(job.boxes[0], tile, in, stage); };
@@ -273,7 +309,9 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
       Core::list_weights(job, Filter<T>(job, w, first_channel + channel), channel, segment, i % Core::kWeightLanes);
     }
   };
-  auto compute = [&](int stage) { compute_tile<T, Core>(job, epilogue, is_plain, first_channel, stage); };
+  auto compute = [&](int tile, int stage) {
+    compute_tile<T, Core>(job, epilogue, plain, has_epilogue, first_channel, tile, stage);
+  };
   // A thread loads the next residual into just the chunks that it has stored, so no barrier lies between.
   auto store = [&](int tile) {
     if (tile >= 0) job.corner_below > 0 ? store_maxima<T>(job, tile, out) : store_box<T>(job.boxes[1], tile, out);
@@ -295,13 +333,13 @@ auto data_kernel(Core core) {
 }  // namespace
 
 void launch_data(Context& context, const Launch& how, const Job& job, const void* in, const void* w, void* out,
-                 const Epilogue<float>& epilogue) {
+                 const Epilogue<float>& epilogue, const PlainSum& plain) {
   const auto kernel = how.type == DataType::kHalf       ? data_kernel<Half, 7>(how.core)
                       : how.type == DataType::kBfloat16 ? data_kernel<Bfloat16, 7>(how.core)
                       : how.strip == 7                  ? data_kernel<float, 7>(how.core)
                                                         : data_kernel<float, 14>(how.core);
   launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), job, in, w, out, epilogue,
-         epilogue.only_scales() && epilogue.alpha == 1);
+         !epilogue.only_scales() || epilogue.alpha != 1, plain);
 }
 
 }  // namespace convprim::depthwise

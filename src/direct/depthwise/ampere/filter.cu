@@ -4,6 +4,7 @@
 // shared memory. Each core keeps its sums apart until the end, and then adds them in a fixed order.
 #include "direct/depthwise/ampere/strips.cuh"
 #include "direct/depthwise/kernels.h"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::depthwise {
@@ -228,8 +229,8 @@ struct BandedCore {
 };
 
 template <class T, class Core>
-DEVICE void write_taps(const Share& share, int first_channel, int split, void* target,
-                       const Epilogue<float>& epilogue) {
+DEVICE void write_taps(const Share& share, int first_channel, int split, void* target, const Epilogue<float>& epilogue,
+                       const PlainSum& plain) {
   const Job& job = share.job;
   const Reduction& reduction = share.reduction;
   const int channels = min(job.tile_channels, job.channels - first_channel);
@@ -239,10 +240,10 @@ DEVICE void write_taps(const Share& share, int first_channel, int split, void* t
     const int row = index / channels / job.band.taps, t = row % kSegmentTaps;
     const int segment = row / kSegmentTaps * job.band.windows;
     if (t >= share.segments[segment].taps) continue;
-    const float sum = Core::total(share, channel, segment, t, column);
-
     const int64_t offset = split * reduction.split_elements + int64_t(first_channel + channel) * job.w_channel_stride +
                            share.segments[segment].w + t * job.w_tap_stride + column * job.w_column_stride;
+    float sum = Core::total(share, channel, segment, t, column);
+    if (plain) sum = mended<T>(plain, offset, sum);
     auto write = [&](auto* to) {
       using Out = std::remove_pointer_t<decltype(to)>;
       const auto* residual = static_cast<const Out*>(epilogue.residual);
@@ -259,7 +260,8 @@ DEVICE void write_taps(const Share& share, int first_channel, int split, void* t
 template <class T, class Core>
 __global__ void __launch_bounds__(kMostThreads, 2)
     depthwise_filter_kernel(const __grid_constant__ Job job, const __grid_constant__ Reduction reduction, const void* x,
-                            const void* dy, void* target, const __grid_constant__ Epilogue<float> epilogue) {
+                            const void* dy, void* target, const __grid_constant__ Epilogue<float> epilogue,
+                            const __grid_constant__ PlainSum plain) {
   const Block block(job);
   const int first_segment = block.batch * reduction.batch_segments;
   const Share share{job, reduction, job.segments + first_segment,
@@ -270,10 +272,11 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     load_box<T>(job.boxes[1], tile, dy, stage);
   };
   stream_tiles(
-      job, block, Core::kGroup, false, load, [] {}, [&](int stage) { core.add_tile(share, stage); }, [](int) {});
+      job, block, Core::kGroup, false, load, [] {}, [&](int /*tile*/, int stage) { core.add_tile(share, stage); },
+      [](int) {});
   core.publish(share);
   __syncthreads();
-  write_taps<T, Core>(share, block.channel_tile * job.tile_channels, block.split, target, epilogue);
+  write_taps<T, Core>(share, block.channel_tile * job.tile_channels, block.split, target, epilogue, plain);
 }
 
 template <class T, int kStrip>
@@ -292,13 +295,13 @@ auto filter_kernel(const Launch& how) {
 }  // namespace
 
 void launch_filter(Context& context, const Launch& how, const Job& job, const Reduction& reduction, const void* x,
-                   const void* dy, void* target, const Epilogue<float>& epilogue) {
+                   const void* dy, void* target, const Epilogue<float>& epilogue, const PlainSum& plain) {
   const auto kernel = how.type == DataType::kHalf       ? filter_kernel<Half, 7>(how)
                       : how.type == DataType::kBfloat16 ? filter_kernel<Bfloat16, 7>(how)
                       : how.strip == 7                  ? filter_kernel<float, 7>(how)
                                                         : filter_kernel<float, 14>(how);
   launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), job, reduction, x, dy,
-         target, epilogue);
+         target, epilogue, plain);
 }
 
 }  // namespace convprim::depthwise

@@ -77,8 +77,8 @@ DEVICE void prepare_boxes(const Job& job, const Block& block) {
 }
 
 // Runs a block's tiles through a ring of stages. load(tile, stage) starts copies, and `stage` is a byte offset.
-// While the first are in flight, prepare() runs. After compute(stage) for each tile, and once before the first with -1,
-// comes finish(tile), whose own copies are waited for if `finish_loads`.
+// While the first are in flight, prepare() runs. After compute(tile, stage) for each tile, and once before the first
+// with -1, comes finish(tile), whose own copies are waited for if `finish_loads`.
 template <class Load, class Prepare, class Compute, class Finish>
 DEVICE void stream_tiles(const Job& job, const Block& block, int group_strips, bool finish_loads, Load&& load,
                          Prepare&& prepare, Compute&& compute, Finish&& finish) {
@@ -98,7 +98,7 @@ DEVICE void stream_tiles(const Job& job, const Block& block, int group_strips, b
         wait_for_copies<kMostStages - 1>();
       }
       __syncthreads();
-      compute(stage);
+      compute(tile, stage);
       __syncthreads();
     }
     if (tile + job.stages < block.tiles) load(tile + job.stages, stage);

@@ -9,6 +9,7 @@
 #include "gpu/hopper/tma.cuh"
 #include "implicit_gemm/float/data_pass.h"
 #include "implicit_gemm/float/hopper/store.cuh"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::float_gemm {
@@ -159,8 +160,35 @@ DEVICE RowTarget target_of(const DataGeometry& g, const DataTile& tile, int row,
   return target;
 }
 
+// Which of the tile's pixels a thread's row is. Where the kernel pools, the second half of the rows lies below the
+// first.
+DEVICE int pixel_of_row(const DataGeometry& g, int first_row, int row) {
+  const int own = first_row + row / 2 * 64;
+  return g.pools() ? own / 16 * 8 + own % 8 : own + row % 2 * 8;
+}
+
+// Merged groups multiply each other's channels by zeros. An input spoils its whole row.
 template <class C>
-DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>& epilogue, Memory<C> memory, int warp) {
+DEVICE void mend_tile(typename C::Sums& sums, const DataGeometry& g, const PlainSum& plain, const DataTile& tile,
+                      int first_row) {
+  mend_sums<float>(
+      plain, sums, [](int i) { return i % C::kCount == 0 || i % C::kCount == 2; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const int half = i / 2 % 2, index = tile.first_pixel + pixel_of_row(g, first_row, i / C::kCount * 2 + half);
+        const int column = tile.column_tile * C::kColumns + i % C::kCount / 4 * 8 + int(threadIdx.x % 4) * 2 + i % 2;
+        const Pixel pixel = g.map.pixel(index);
+        at[kN] = pixel.image;
+        at[kC] = tile.group * g.columns + column;
+#pragma unroll
+        for (int a = 0; a < kSpatialRank; ++a) at[kD + a] = pixel.at[a] * g.periods[a] + g.residues[a][tile.phases[a]];
+        if (g.pools()) at[kH] = 2 * at[kH] + half;
+        return column < g.columns && plain.contains(at);
+      });
+}
+
+template <class C>
+DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>& epilogue, const PlainSum& plain,
+                    Memory<C> memory, int warp) {
   const int group_row = warp / 4 * 64 * C::kBlocks, first_row = group_row + warp % 4 * 16 + int(threadIdx.x % 32 / 4);
   Store<C> store(g.store, output, memory.filter_ring.barriers, warp);
   const uint32_t lane_channel = settled(threadIdx.x % 4 * 2 * DataStage<C>::kNextChannel);
@@ -168,8 +196,7 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
     uint32_t homes[C::kThreadRows], padding[C::kThreadRows];
 #pragma unroll
     for (int row = 0; row < C::kThreadRows; ++row) {
-      const int own = first_row + row / 2 * 64, lower = row % 2 * g.pair_step;
-      const int index = g.pools() ? own / 16 * 8 + own % 8 : own + row % 2 * 8;
+      const int index = pixel_of_row(g, first_row, row), lower = row % 2 * g.pair_step;
       const Pixel pixel = g.map.pixel(min(tile.first_pixel + index, g.map.pixels - 1));
       const Taps taps[] = {tile.taps[0], tile.taps[1].moved(lower), tile.taps[2]};
       homes[row] = settled(uint32_t(g.map.home(pixel) + lower * g.map.axes[1].pitch) * 4);
@@ -204,6 +231,7 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
     constexpr int kResidualLead = 8;
     reduce<C>(sums, memory.filter_ring, tile.stages(), open, epilogue.residual != nullptr ? kResidualLead : 0,
               [&] { prefetch_residual<C>(static_cast<const float*>(epilogue.residual), g.store, target); });
+    if (plain) mend_tile<C>(sums, g, plain, tile, first_row);
     finish<C>(sums, epilogue, g.store, target);
     g.pools() ? store.put_maxima(sums, target) : store.put(sums, epilogue.activation, target, true);
   });
@@ -213,7 +241,8 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     float_data_kernel(const __grid_constant__ DataGeometry g, const __grid_constant__ CUtensorMap input,
-                      const uint8_t* packed, float* output, const __grid_constant__ Epilogue<float> epilogue) {
+                      const uint8_t* packed, float* output, const __grid_constant__ Epilogue<float> epilogue,
+                      const __grid_constant__ PlainSum plain) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const Memory<C> memory(shared, g);
   const int warp = warp_index();
@@ -234,21 +263,21 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (warp == 1 && elect_one()) load_filters<C>(g, packed, memory);
   } else {
     grow_registers<C::kConsumerRegisters>();
-    consume<C>(g, output, epilogue, memory, warp - 4);
+    consume<C>(g, output, epilogue, plain, memory, warp - 4);
   }
 }
 
 }  // namespace
 
 void multiply_data(Context& context, const DataPlan& plan, const float* planes, const void* packed, float* output,
-                   const Epilogue<float>& epilogue) {
+                   const Epilogue<float>& epilogue, const PlainSum& plain) {
   const TileShape& shape = kDataShapes[plan.shape];
   const CUtensorMap input =
       tiled_map(view_of(plan.input, kRowBytes, !shape.is_split), planes, {kSegment, shape.depth, 1, 1});
   with_config<kDataShapes>(plan.shape, [&](auto config) {
     using C = decltype(config);
     launch(context, float_data_kernel<C>, overlapping(unsigned(plan.blocks), C::kThreads, plan.shared_bytes),
-           plan.geometry, input, static_cast<const uint8_t*>(packed), output, epilogue);
+           plan.geometry, input, static_cast<const uint8_t*>(packed), output, epilogue, plain);
   });
 }
 

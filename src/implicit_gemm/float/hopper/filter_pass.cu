@@ -9,6 +9,7 @@
 #include "gpu/hopper/tma.cuh"
 #include "implicit_gemm/float/filter_pass.h"
 #include "implicit_gemm/float/hopper/store.cuh"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::float_gemm {
@@ -127,9 +128,22 @@ struct FilterStage {
   DEVICE void close() const {}
 };
 
+// Pixels past the image's end meet zeros of one operand, and so does padding. The other then spoils a row or a column.
+template <class C, class Locate>
+DEVICE void mend_tile(typename C::Sums& sums, const FilterGeometry& g, const PlainSum& plain,
+                      const Target<Locate>& target) {
+  mend_sums<float>(
+      plain, sums, [](int /*i*/) { return true; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const int thread = int(threadIdx.x % 128), column = i % C::kCount / 4 * 8 + thread % 4 * 2 + i % 2;
+        const RowTarget row = target.locate(i / C::kCount, thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8);
+        return row.exists && column < target.columns && plain.locate(row.offset + column * g.store.column_stride, at);
+      });
+}
+
 template <class C>
-DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float>& epilogue, Memory<C> memory,
-                    int warp) {
+DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float>& epilogue, const PlainSum& plain,
+                    Memory<C> memory, int warp) {
   const int quad = int(threadIdx.x % 32 / 4);
   Ring ring{uniform(memory.ring.barriers), int(uniform(g.slots))};
   const uint32_t slot_bytes = uniform(g.slot_bytes), row_bytes = uniform(8 * g.patch_width * 4);
@@ -167,6 +181,7 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
     Epilogue<float> scales;  // the pass has no bias and no activation, which the compiler should know
     scales.alpha = epilogue.alpha, scales.beta = epilogue.beta, scales.residual = epilogue.residual;
     const auto target = make_target(min(g.columns - tile.first_column, C::kColumns), 0, locate);
+    if (plain) mend_tile<C>(sums, g, plain, target);
     finish<C>(sums, scales, g.store, target);
     Store<C>(g.store, output, ring.barriers, warp).put(sums, scales.activation, target, false);
   }
@@ -176,7 +191,7 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     float_filter_kernel(const __grid_constant__ FilterGeometry g, const __grid_constant__ CUtensorMap gathered,
                         const __grid_constant__ CUtensorMap streamed, float* output,
-                        const __grid_constant__ Epilogue<float> epilogue) {
+                        const __grid_constant__ Epilogue<float> epilogue, const __grid_constant__ PlainSum plain) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const Memory<C> memory(shared, g);
   const int warp = warp_index();
@@ -195,14 +210,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     produce<C>(g, gathered, streamed, memory, warp);
   } else {
     grow_registers<C::kConsumerRegisters>();
-    consume<C>(g, output, epilogue, memory, warp - kProducerWarps);
+    consume<C>(g, output, epilogue, plain, memory, warp - kProducerWarps);
   }
 }
 
 }  // namespace
 
 void multiply_filter(Context& context, const FilterPlan& plan, const float* gathered, const float* streamed,
-                     float* output, const Epilogue<float>& epilogue) {
+                     float* output, const Epilogue<float>& epilogue, const PlainSum& plain) {
   const FilterGeometry& g = plan.geometry;
   with_config<kFilterShapes>(plan.shape, [&](auto config) {
     using C = decltype(config);
@@ -211,7 +226,7 @@ void multiply_filter(Context& context, const FilterPlan& plan, const float* gath
            tiled_map(view_of(plan.gathered, g.is_swizzled() ? kRowBytes : 0, !C::kSplit), gathered,
                      {g.patch_width, box_channels, 1, 1}),
            tiled_map(view_of(plan.streamed, kRowBytes, !C::kSplit), streamed, {kStagePixels, C::kColumns, 1, 1}),
-           output, epilogue);
+           output, epilogue, plain);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "gpu/overlap.cuh"
 #include "implicit_gemm/thin/ampere/formats.cuh"
 #include "implicit_gemm/thin/ampere/store_piece.cuh"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::thin {
@@ -127,6 +128,28 @@ DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 1
   }
 }
 
+// A row meets zeros in the filter for other groups, other phases and the filling of the reduction. An input spoils the
+// whole row. Where the kernel pools, `plain` locates the pooled element, and four rows in turn are its corners.
+template <class Format, class T>
+DEVICE void mend_piece(PieceSums& sums, const PieceStore<T>& store, const PlainSum& plain) {
+  constexpr int kBlockSums = 4 * kMaxStripTiles;  // of 16 rows
+  const GatherArguments& gather = store.arguments;
+  mend_sums<T>(
+      plain, sums, [](int i) { return i % kBlockSums == 0 || i % kBlockSums == 2; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const int tile = i % kBlockSums / 4,
+                  row = piece_row(gather.store, i / kBlockSums * 2 + i / 2 % 2, store.lane / 4);
+        if (tile >= gather.strip_tiles) return false;
+        const ColumnEntry column = store.column(tile * kTileColumns + store.lane % 4 * 2 + i % 2);
+        if (!exists(store.rows[row], column) || !plain.locate(store.rows[row].offset + column.offset, at)) return false;
+        if (gather.store == Store::kMaxima) {
+          at[kH] = 2 * at[kH] + row / 2 % 2;
+          at[kW] = 2 * at[kW] + row % 2;
+        }
+        return true;
+      });
+}
+
 // A staged store takes over a residual, and a smooth activation, which is too long to unroll.
 template <class T>
 DEVICE void finish_piece(PieceSums& sums, const PieceStore<T>& store, float* stage, const Epilogue<float>& epilogue,
@@ -157,7 +180,7 @@ DEVICE void finish_piece(PieceSums& sums, const PieceStore<T>& store, float* sta
 template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kMaxThreads)
     gather_kernel(const __grid_constant__ GatherArguments gather, const T* input, const GatherTables tables, T* output,
-                  const __grid_constant__ Epilogue<float> epilogue) {
+                  const __grid_constant__ Epilogue<float> epilogue, const __grid_constant__ PlainSum plain) {
   follow_previous_kernel();
   char* shared = shared_memory();
   auto* table = reinterpret_cast<RowEntry*>(shared);
@@ -207,6 +230,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (gather.store == Store::kStaged && gather.pieces == warps) __syncthreads();  // the stage overlays the patch
     if (strip >= gather.strips) continue;
 
+    mend_piece<Format>(sums, store, plain);
     finish_piece(sums, store, reinterpret_cast<float*>(shared + gather.stage_start + warp * kStageBytes), epilogue,
                  tables.affines + strip * kStripColumns + lane % 4 * 2);
   }
@@ -270,6 +294,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
   const size_t unit_bytes = layout.add(size_t(shape.chunk_steps() + 1) * kStepUnits * sizeof(int));
   const size_t columns = layout.add(size_t(pack.strips) * kStripColumns * sizeof(ColumnEntry));
   const size_t affines = layout.add(size_t(pack.strips) * kStripColumns * sizeof(float2));
+  const PlainSum plain(request.pooling != nullptr ? request.pooling->covered(problem) : problem);
   const auto run = [=, planned = gather_arguments(shape), type = problem.type(), math = problem.math,
                     forward = problem.pass == Pass::kForward](const Buffers& buffers, Context& context) {
     const Epilogue<float> epilogue = buffers.epilogue.as<float>();
@@ -287,7 +312,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
       launch(context, pack_kernel<Format>, overlapping(unsigned(ceil_div(pack.words, kPackThreads)), kPackThreads),
              pack, gather, static_cast<const T*>(buffers.w), tables, epilogue);
       launch(context, gather_kernel<Format>, grid, gather, static_cast<const T*>(forward ? buffers.x : buffers.y),
-             tables, static_cast<T*>(forward ? buffers.y : buffers.x), epilogue);
+             tables, static_cast<T*>(forward ? buffers.y : buffers.x), epilogue, plain.on(buffers));
     });
   };
   return {shape.store == Store::kMaxima ? "pooled" : "", shape.microseconds, layout.bytes(), layout.bytes(), run};

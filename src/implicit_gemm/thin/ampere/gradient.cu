@@ -255,7 +255,7 @@ Plan gradient_plan(const Request& request, const GradientShape& shape) {
   const Problem& problem = request.problem;
   const Tensor partial = problem.w.packed(Layout::kChannelsLast);
   const auto run = [gradient = gradient_arguments(shape, partial), partial, filter = problem.w, type = problem.type(),
-                    math = problem.math, mirrored = shape.mirrored,
+                    math = problem.math, mirrored = shape.mirrored, plain = PlainSum(problem),
                     grid = overlapping(shape.slabs() * shape.parts, shape.warps() * kWarpLanes, shape.shared_bytes())](
                        const Buffers& buffers, Context& context) {
     auto* partials = reinterpret_cast<float*>(buffers.workspace);
@@ -265,7 +265,8 @@ Plan gradient_plan(const Request& request, const GradientShape& shape) {
       launch(context, gradient_kernel<Format>, grid, gradient, static_cast<const T*>(mirrored ? buffers.y : buffers.x),
              static_cast<const T*>(mirrored ? buffers.x : buffers.y), partials);
     });
-    add_partial_sums(context, partial, partials, gradient.parts, filter, buffers.w, buffers.epilogue);
+    add_partial_sums(context, partial, partials, gradient.parts, filter, buffers.w, buffers.epilogue,
+                     plain.on(buffers));
   };
   return {"", shape.microseconds, partial_sums_bytes(problem.w, shape.parts), partial_sums_bytes(problem.w, 1), run};
 }
