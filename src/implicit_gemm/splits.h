@@ -18,13 +18,14 @@ inline int64_t splits_that_fill(const Request& request, int64_t tiles, int64_t s
 
 // Calls multiply(tensors, epilogue), on the workspace if there are splits, and then adds them.
 template <class Multiply>
-void run_splits(Context& context, const Problem& problem, int64_t splits, const Buffers& buffers, Multiply&& multiply) {
+void run_splits(Context& context, const Problem& problem, int64_t splits, const Buffers& buffers, Multiply&& multiply,
+                const PlainSum& plain = {}) {
   PerTensor<void*> tensors = by_role(problem.pass, buffers.x, buffers.w, buffers.y);
   if (splits == 1) return multiply(tensors, buffers.epilogue);
   tensors.output = buffers.workspace;
   multiply(tensors, Epilogue<double>{});
   add_partial_sums(context, with_partial_output(problem).output(), buffers.workspace, int(splits), problem.output(),
-                   buffers.output(problem.pass), buffers.epilogue);
+                   buffers.output(problem.pass), buffers.epilogue, plain);
 }
 
 }  // namespace convprim

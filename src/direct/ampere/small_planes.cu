@@ -3,13 +3,14 @@
 //
 // A block owns 8 neighbouring channels of 32 images, which are whole vectors of each image, and a warp owns a channel.
 // Shared memory holds the planes, their sums, and each channel's weights by the distance between two pixels, from which
-// a warp gathers its matrix. TF32 holds 16-bit data exactly, and float takes three products.
+// a warp gathers its matrix. TF32 holds 16-bit data exactly, and float takes three products, with
+// the gain that split_float.cuh explains.
 #include <algorithm>
 #include <cmath>
 
 #include "core/solver.h"
 #include "gpu/ampere/async_copy.cuh"
-#include "gpu/ampere/mma.cuh"
+#include "gpu/ampere/split_float.cuh"
 #include "gpu/overlap.cuh"
 #include "plain/mend.cuh"
 #include "runtime/launch.h"
@@ -57,12 +58,14 @@ DEVICE float weight_at(const Job& job, const T* filter, int index) {
 DEVICE uint32_t beyond_tf32(uint32_t word) {
   return __float_as_uint(__uint_as_float(word) - __uint_as_float(word & 0xffffe000));
 }
+DEVICE uint32_t raised_rest(uint32_t word) { return __float_as_uint(__uint_as_float(beyond_tf32(word)) * kSplitGain); }
 
 // `planes` and `sums` are this warp's channel of the first image, which starts at the output's `offset`. So many
 // `images` exist.
 template <class T>
 DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int images, const T* planes,
                      const float* weights, float* sums) {
+  constexpr float kGain = std::is_same_v<T, float> ? kSplitGain : 1;
   const int lane = int(threadIdx.x % 32), row = lane / 4, word = lane % 4;
   const int in_pitch = job.in.pitch / int(sizeof(T)), out_pitch = job.out.pitch / int(sizeof(float));
   const float* columns[kPixelTiles];
@@ -70,11 +73,13 @@ DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int imag
   for (int tile = 0; tile < kPixelTiles; ++tile) columns[tile] = weights + job.out.places[8 * tile + row];
   float d[kPixelTiles][kImageTiles][4] = {};
   for (int pixel = word; pixel - word < job.in.pixels; pixel += 8) {
-    uint32_t a[kImageTiles][4], a_rest[kImageTiles][4];
+    uint32_t whole[kImageTiles][4], a[kImageTiles][4], a_rest[kImageTiles][4];
 #pragma unroll
     for (int i = 0; i < 4 * kImageTiles; ++i) {
       const int image = i / 4 * 16 + i % 2 * 8 + row, at = pixel + i % 4 / 2 * 4;
-      a[i / 4][i % 4] = at < job.in.pixels ? __float_as_uint(float(planes[image * in_pitch + at])) : 0;
+      const float value = at < job.in.pixels ? float(planes[image * in_pitch + at]) : 0;
+      whole[i / 4][i % 4] = __float_as_uint(value);
+      a[i / 4][i % 4] = __float_as_uint(value * kGain);
       a_rest[i / 4][i % 4] = beyond_tf32(a[i / 4][i % 4]);
     }
     const int first = job.in.places[pixel], second = job.in.places[pixel + 4];
@@ -86,7 +91,7 @@ DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int imag
       for (int part = 0; part < kImageTiles; ++part) {
         if constexpr (std::is_same_v<T, float>) {
           mma<float>(d[tile][part], a_rest[part], b0, b1);
-          mma<float>(d[tile][part], a[part], beyond_tf32(b0), beyond_tf32(b1));
+          mma<float>(d[tile][part], whole[part], raised_rest(b0), raised_rest(b1));
         }
         mma<float>(d[tile][part], a[part], b0, b1);
       }
@@ -99,7 +104,7 @@ DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int imag
     for (int i = 0; i < 4 * kImageTiles; ++i) {
       const int image = i / 4 * 16 + i % 4 / 2 * 8 + row, pixel = 8 * tile + 2 * word + i % 2;
       if (pixel >= job.out.pixels) continue;
-      sums[image * out_pitch + pixel] = d[tile][i / 4][i % 4];
+      sums[image * out_pitch + pixel] = d[tile][i / 4][i % 4] * (1 / kGain);
       all += d[tile][i / 4][i % 4];
     }
   if (__all_sync(~0U, isfinite(all))) return;

@@ -2,6 +2,7 @@
 #pragma once
 #include "core/solver.h"
 #include "gpu/product.h"
+#include "plain/sum.h"
 
 namespace convprim::ampere {
 
@@ -72,6 +73,7 @@ struct Arguments {
   bool writes_floats;
   Epilogue<float> epilogue;
   PhaseMap phases[kPhasesPerLaunch];
+  PlainSum plain;  // may be empty
 };
 
 // How a product is shared out among blocks.

@@ -1,6 +1,6 @@
 // The kinds of arithmetic. Each multiplies a warp's fragments of one slice: eight words of the depth.
 #pragma once
-#include "gpu/ampere/mma.cuh"
+#include "gpu/ampere/split_float.cuh"
 
 namespace convprim::ampere {
 
@@ -42,30 +42,26 @@ struct Tf32 {
   template <class Sums, class A, class B>
   static DEVICE void multiply(Sums& sums, A& a, B& b) {
     auto round = [](float x) { return __float_as_uint(nudge_for_tf32(x)); };
-    transform(a, a, round), transform(b, b, round);
+    transform(a, a, round);
+    transform(b, b, round);
     multiply_fragments<float>(sums, a, b);
   }
 };
 
-// Float accuracy from two products. With xh the rounding of x to TF32 and xl the rest, x w = xh wh + (xl w + xh wl).
-// The bracket is 2^-10 of the whole, so bfloat16 is exact enough for it, and its terms are neighbours in the depth of
-// one instruction.
+// Float accuracy: see split_float.cuh. The sums are kSplitGain times too large.
 struct SplitFloat {
   using Element = float;
   static constexpr int kProducts = 2;
-
-  // An infinite input has a NaN for its rest.
-  static DEVICE float high(float x) { return cut_to_tf32(nudge_for_tf32(x)); }
 
   template <class Sums, class A, class B>
   static DEVICE void multiply(Sums& sums, A& a, B& b) {
     A a_heads;
     B b_heads;
-    auto head = [](float x) { return __float_as_uint(high(x)); };
-    transform(a_heads, a, head), transform(b_heads, b, head);
+    transform(a_heads, a, [](float x) { return split_a_rounded(x).head; });
+    transform(b_heads, b, [](float w) { return split_b_rounded(w).head; });
     multiply_fragments<float>(sums, a_heads, b_heads);
-    transform(a, a, [](float x) { return bfloat16_pair(x - high(x), high(x)); });
-    transform(b, b, [](float w) { return bfloat16_pair(w, w - high(w)); });
+    transform(a, a, [](float x) { return split_a_rounded(x).correction; });
+    transform(b, b, [](float w) { return split_b_rounded(w).correction; });
     multiply_fragments<Bfloat16>(sums, a, b);
   }
 };

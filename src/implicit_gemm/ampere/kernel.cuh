@@ -64,7 +64,8 @@ DEVICE void multiply_step(const DataReader& data, const FilterReader& filter, ty
   for (int slice = 0; slice < C::kSlices; ++slice) {
     Fragments<C::kWarpRows / 16> a;
     Fragments<C::kWarpColumns / 16> b;
-    data.read(a, slice), filter.read(b, slice);
+    data.read(a, slice);
+    filter.read(b, slice);
     C::Format::multiply(sums, a, b);
   }
 }
@@ -147,11 +148,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
       // What the addition loses stays in the sum, so the error does not grow with the number of folds.
       for_each_sum(sums, totals, [](float& sum, float& total) {
         const float before = total;
-        total += sum, sum -= total - before;
+        total += sum;
+        sum -= total - before;
       });
     }
   }
-  if (C::Format::kProducts == 2) for_each_sum(sums, totals, [](float& sum, float total) { sum += total; });
+  if (C::Format::kProducts == 2)
+    for_each_sum(sums, totals, [](float& sum, float total) { sum = (sum + total) * kSplitLoss; });
 
   __syncthreads();
   team.after_multiplying();
@@ -171,18 +174,25 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
                         phase.access.output};
   if (sizeof(T) == 2 && !arguments.writes_floats)
     return store_elements<T, C::kThreads>(arguments, tile, addends, first, end);
-  store_elements<float, C::kThreads>(arguments, tile, addends, first, end);
+  store_elements<float, C::kThreads, C::Format::kProducts == 2>(arguments, tile, addends, first, end);
 }
 
 template <class C, class Team>
 void launch_product(Context& context, const Problem& problem, int launches, const Division& division,
-                    const PerTensor<void*>& tensors, const Epilogue<double>& epilogue) {
+                    const PerTensor<void*>& tensors, const Epilogue<double>& epilogue, const PlainSum& plain) {
   for (int i = 0; i < launches; ++i) {
     unsigned blocks = 0;
-    const Arguments arguments = make_arguments(problem, division, tensors, epilogue, i * kPhasesPerLaunch, blocks);
+    Arguments arguments = make_arguments(problem, division, tensors, epilogue, i * kPhasesPerLaunch, blocks);
+    if (division.splits == 1) arguments.plain = plain;
     const int bytes = int(sizeof(typename C::Shared)) + Team::kSharedBytes;
     launch(context, mma_kernel<C, Team>, {blocks, C::kThreads, bytes, division.cluster, true}, arguments);
   }
+}
+
+// Only split floats need mending, where they overflow.
+template <class C>
+PlainSum plain_sum_for(const Problem& problem, const Buffers& buffers) {
+  return C::Format::kProducts == 2 ? PlainSum(problem).on(buffers) : PlainSum{};
 }
 
 // Calls function(Format{}) with the problem's arithmetic.

@@ -36,10 +36,13 @@ void offer(const Request& request, const Shape& shape, std::vector<Plan>& plans)
     plan.microseconds += partial_sums_microseconds(request.device, problem.output(), division.splits);
   }
   plan.run = [problem, division, launches = shape.launches](const Buffers& buffers, Context& context) {
-    run_splits(context, problem, division.splits, buffers,
-               [&](const PerTensor<void*>& tensors, const Epilogue<double>& epilogue) {
-                 launch_product<C, Alone>(context, problem, launches, division, tensors, epilogue);
-               });
+    const PlainSum plain = plain_sum_for<C>(problem, buffers);
+    run_splits(
+        context, problem, division.splits, buffers,
+        [&](const PerTensor<void*>& tensors, const Epilogue<double>& epilogue) {
+          launch_product<C, Alone>(context, problem, launches, division, tensors, epilogue, plain);
+        },
+        plain);
   };
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 #include "gpu/ampere/mma.cuh"
 #include "implicit_gemm/ampere/arguments.h"
+#include "plain/mend.cuh"
 
 namespace convprim::ampere {
 
@@ -21,7 +22,7 @@ struct Addends {
     return total;
   }
   static DEVICE void add(float& a, float b) { a += b; }
-  static DEVICE void add(float4& a, const float4& b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+  static DEVICE void add(float4& a, const float4& b) { a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 };
 
 // The padding keeps a warp's writes in different banks.
@@ -43,7 +44,8 @@ DEVICE Addends stage_sums(float* memory, const typename Config::Sums& sums) {
       if constexpr (kAlongColumns) {
         *reinterpret_cast<float2*>(to) = {first, second};
       } else {
-        to[0] = first, to[kColumnStride] = second;
+        to[0] = first;
+        to[kColumnStride] = second;
       }
     }
   }
@@ -58,7 +60,7 @@ struct OutputTile {
 };
 
 // Stores the elements from `first` up to `end`.
-template <class T, int kThreads>
+template <class T, int kThreads, bool kMends = false>
 DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, const Addends& addends, int first,
                            int end) {
   const Epilogue<float>& epilogue = arguments.epilogue;
@@ -71,19 +73,24 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
     channel = tile.first_channel + column;
     return row < tile.rows && column < tile.columns;
   };
+  auto checked = [&](float sum, int at) {
+    if constexpr (kMends) sum = arguments.plain ? mended<T>(arguments.plain, at, sum) : sum;
+    return sum;
+  };
   const bool only_scales = epilogue.only_scales();
   if (tile.access.bytes < kOutputRun * int(sizeof(T))) {
     if (only_scales) {
 #pragma unroll 4
       for (int element = first + int(threadIdx.x); element < end; element += kThreads) {
-        const T value(epilogue.alpha * addends.sum<float>(element));
-        if (place(element)) output[offset] = value;
+        const float sum = addends.sum<float>(element);
+        if (place(element)) output[offset] = T(epilogue.alpha * checked(sum, offset));
       }
       return;
     }
 #pragma unroll 1
     for (int element = first + int(threadIdx.x); element < end; element += kThreads)
-      if (place(element)) output[offset] = epilogue.finish<T>(addends.sum<float>(element), offset, channel);
+      if (place(element))
+        output[offset] = epilogue.finish<T>(checked(addends.sum<float>(element), offset), offset, channel);
     return;
   }
 #pragma unroll 2
@@ -91,6 +98,8 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
     const auto sum = addends.sum<float4>(element);
     if (!place(element)) continue;
     float values[] = {sum.x, sum.y, sum.z, sum.w};
+    if (kMends && !isfinite(sum.x + sum.y + sum.z + sum.w))
+      for (int i = 0; i < kOutputRun; ++i) values[i] = checked(values[i], offset + i);
     for (int i = 0; i < kOutputRun; ++i) values[i] *= epilogue.scale_of<T>(channel + i * tile.access.inner);
     if (!only_scales) {
       for (int i = 0; i < kOutputRun; ++i) {

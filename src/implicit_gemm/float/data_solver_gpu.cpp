@@ -278,7 +278,8 @@ double least_microseconds(const TileShape& shape, const Forward& forward, const 
 void run(const Candidate& candidate, const Problem& problem, const Tensor& output, const Buffers& buffers,
          Context& context) {
   const Pass pass = problem.pass;
-  const PlainSum plain = problem.merged_groups > 1 ? PlainSum(problem).on(buffers) : PlainSum{};
+  const PlainSum plain =
+      problem.merged_groups > 1 || problem.math == Math::kDefault ? PlainSum(problem).on(buffers) : PlainSum{};
   const DataPlan& plan = candidate.plan;
   char* const packed = buffers.workspace + plan.filter_offset;
   pack_filter(context, plan.filter, buffers.w, packed);

@@ -103,7 +103,8 @@ void offer(Request& request, const Shape& shape, std::vector<Plan>& plans) {
     plan.run = [problem = request.problem, division, launches = shape.launches](const Buffers& buffers,
                                                                                 Context& context) {
       launch_product<C, Cluster>(context, problem, launches, division,
-                                 by_role(problem.pass, buffers.x, buffers.w, buffers.y), buffers.epilogue);
+                                 by_role(problem.pass, buffers.x, buffers.w, buffers.y), buffers.epilogue,
+                                 plain_sum_for<C>(problem, buffers));
     };
   }
 }

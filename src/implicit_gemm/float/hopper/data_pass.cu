@@ -167,12 +167,13 @@ DEVICE int pixel_of_row(const DataGeometry& g, int first_row, int row) {
   return g.pools() ? own / 16 * 8 + own % 8 : own + row % 2 * 8;
 }
 
-// Merged groups multiply each other's channels by zeros. An input spoils its whole row.
+// Merged groups multiply each other's channels by zeros. An input spoils its whole row. Split floats may overflow
+// anywhere.
 template <class C>
 DEVICE void mend_tile(typename C::Sums& sums, const DataGeometry& g, const PlainSum& plain, const DataTile& tile,
                       int first_row) {
   mend_sums<float>(
-      plain, sums, [](int i) { return i % C::kCount == 0 || i % C::kCount == 2; },
+      plain, sums, [](int i) { return C::kSplit || i % C::kCount == 0 || i % C::kCount == 2; },
       [&](int i, int64_t(&at)[kRank]) {
         const int half = i / 2 % 2, index = tile.first_pixel + pixel_of_row(g, first_row, i / C::kCount * 2 + half);
         const int column = tile.column_tile * C::kColumns + i % C::kCount / 4 * 8 + int(threadIdx.x % 4) * 2 + i % 2;

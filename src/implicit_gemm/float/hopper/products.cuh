@@ -1,19 +1,12 @@
 // The main loop of the float kernels: operand A is gathered into registers, and B streams through a ring.
-//
-// Float accuracy takes two products. With a = ah + al and b = bh + bl, where ah and bh are TF32,
-// a b = ah bh + (al b + a bl) nearly. The bracket is 2^-10 of the whole, so bfloat16 is exact enough for it, and its
-// two terms are neighbours in the reduction of one bfloat16 instruction.
+// Default math takes two products: see split_float.cuh.
 #pragma once
-#include "gpu/ampere/mma.cuh"
+#include "gpu/ampere/split_float.cuh"
 #include "gpu/hopper/pipeline.cuh"
 #include "gpu/hopper/wgmma.cuh"
 #include "implicit_gemm/float/tile.h"
 
 namespace convprim::float_gemm {
-
-// An infinity is in the other product.
-DEVICE uint32_t correction_of_a(float a) { return bfloat16_pair(a - cut_to_tf32(a), a); }
-DEVICE uint32_t correction_of_b(float b, float head) { return bfloat16_pair(b, b - head); }
 
 DEVICE uint32_t load_shared(uint32_t address) {
   uint32_t word;
@@ -74,8 +67,10 @@ DEVICE void multiply_half(typename C::Sums& sums, const Stage& stage, int half) 
     const int step = i / (C::kBlocks * 4), m = i / 4 % C::kBlocks;
     asm volatile("" : "+r"(heads[step][m][i % 4]));  // keeps the arithmetic ahead of the fence
     if constexpr (C::kSplit) {
-      corrections[step][m][i % 4] = correction_of_a(__uint_as_float(heads[step][m][i % 4]));
-      asm volatile("" : "+r"(corrections[step][m][i % 4]));
+      const SplitWords split = split_a(__uint_as_float(heads[step][m][i % 4]));
+      heads[step][m][i % 4] = split.head;
+      corrections[step][m][i % 4] = split.correction;
+      asm volatile("" : "+r"(heads[step][m][i % 4]), "+r"(corrections[step][m][i % 4]));
     }
   }
   wgmma_fence();
@@ -102,7 +97,10 @@ DEVICE void reduce(typename C::Sums& sums, Ring& ring, int stages, Open open, in
 #pragma unroll
   for (int i = 0; i < C::kBlocks * C::kCount; ++i) sums[i / C::kCount][i % C::kCount] = 0;
   while (stages > 0) {
-    if (stages <= lead) prefetch(), lead = 0;
+    if (stages <= lead) {
+      prefetch();
+      lead = 0;
+    }
     int left = C::kSplit ? min(stages - lead, Carries<C>::kSteps / C::kSteps) : stages - lead, previous_slot = -1;
     stages -= left;
     pin_sums(sums);
@@ -130,6 +128,10 @@ DEVICE void reduce(typename C::Sums& sums, Ring& ring, int stages, Open open, in
 #pragma unroll
       for (int i = 0; i < C::kBlocks * C::kCount / 2; ++i) carries.take_from(sums, i % C::kBlocks, i / C::kBlocks);
     }
+  }
+  if constexpr (C::kSplit) {
+#pragma unroll
+    for (int i = 0; i < C::kBlocks * C::kCount; ++i) sums[i / C::kCount][i % C::kCount] *= kSplitLoss;
   }
 }
 

@@ -1,13 +1,14 @@
 // The kinds of arithmetic. A format says how a word is prepared on its way to shared memory, and multiplies fragments.
 #pragma once
 #include "core/problem.h"
-#include "gpu/ampere/mma.cuh"
+#include "gpu/ampere/split_float.cuh"
 
 namespace convprim::thin {
 
 template <class T>
 struct SixteenBit {
   using Element = T;
+  static constexpr bool kIsSplit = false;
   template <int kWords>
   struct Fragment {
     uint32_t words[kWords];
@@ -27,10 +28,10 @@ struct Tf32 : SixteenBit<float> {
   }
 };
 
-// Float accuracy from two products. With a' for a less its rounding to TF32, a b = the TF32 product + a' b + a b',
-// nearly. The last two are 2^-11 of the whole, so bfloat16 serves, and are neighbours in one instruction's reduction.
+// Float accuracy: see split_float.cuh.
 struct SplitFloat {
   using Element = float;
+  static constexpr bool kIsSplit = true;
   template <int kWords>
   struct Fragment {
     uint32_t words[kWords], corrections[kWords];
@@ -38,9 +39,10 @@ struct SplitFloat {
     DEVICE void prepare(bool is_a) {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
-        const float whole = __uint_as_float(words[i]), head = nudge_for_tf32(whole), rest = whole - cut_to_tf32(head);
-        words[i] = __float_as_uint(head);
-        corrections[i] = is_a ? bfloat16_pair(rest, whole) : bfloat16_pair(whole, rest);
+        const float whole = __uint_as_float(words[i]);
+        const SplitWords split = is_a ? split_a_rounded(whole) : split_b_rounded(whole);
+        words[i] = split.head;
+        corrections[i] = split.correction;
       }
     }
   };
@@ -52,7 +54,7 @@ struct SplitFloat {
     mma<Bfloat16>(product, a.corrections, b.corrections[0], b.corrections[1]);
     mma<float>(product, a.words, b.words[0], b.words[1]);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += product[i];
+    for (int i = 0; i < 4; ++i) sums[i] += kSplitLoss * product[i];
   }
 };
 

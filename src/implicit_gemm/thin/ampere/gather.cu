@@ -135,7 +135,7 @@ DEVICE void mend_piece(PieceSums& sums, const PieceStore<T>& store, const PlainS
   constexpr int kBlockSums = 4 * kMaxStripTiles;  // of 16 rows
   const GatherArguments& gather = store.arguments;
   mend_sums<T>(
-      plain, sums, [](int i) { return i % kBlockSums == 0 || i % kBlockSums == 2; },
+      plain, sums, [](int i) { return Format::kIsSplit || i % kBlockSums == 0 || i % kBlockSums == 2; },
       [&](int i, int64_t(&at)[kRank]) {
         const int tile = i % kBlockSums / 4,
                   row = piece_row(gather.store, i / kBlockSums * 2 + i / 2 % 2, store.lane / 4);
