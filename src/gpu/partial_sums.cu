@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   if constexpr (std::is_same_v<Real, float>) {
     const float all = total.values[0] + total.values[1] + total.values[2] + total.values[3];
     if (plain && __syncthreads_or(!isfinite(all))) {
-      mend_tile(sum, plain, offset, rows, columns, sums[0].values);
+      mend_tile(sum, plain, offset, rows, columns, reinterpret_cast<float*>(sums));
       __syncthreads();
       total = sums[threadIdx.x];
     }

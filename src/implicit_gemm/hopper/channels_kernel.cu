@@ -63,7 +63,7 @@ struct ChannelStore {
       if (adds) Chunks<kBlocks, kPixels>::start(staging);
 
       float d[kBlocks][kPixels / 2];
-      sum_tile<true>(d, parameters, reduction, pipeline);
+      sum_tile<true>(d, parameters, item, phase, reduction, pipeline);
       finish(d, staging, terms);
       uint32_t words[kBlocks][kPixels / 4];
       round_sums(words, d, parameters.destination.type);

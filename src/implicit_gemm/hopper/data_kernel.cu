@@ -79,7 +79,7 @@ struct AnyStore {
       if (adds) Chunks<kBlocks, kPixels>::start(staging);
 
       float d[kBlocks][kPixels / 2];
-      sum_tile<true>(d, parameters, reduction, pipeline);
+      sum_tile<true>(d, parameters, item, phase, reduction, pipeline);
       finish(d, staging, terms);
       if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging, columns, group);
       uint32_t words[kBlocks][kPixels / 4];

@@ -6,6 +6,7 @@
 #include "core/norm.h"
 #include "implicit_gemm/hopper/stream.h"
 #include "implicit_gemm/hopper/transfers.h"
+#include "plain/sum.h"
 #include "runtime/context.h"
 
 namespace convprim::hopper {
@@ -132,6 +133,7 @@ struct DataParameters {
   int staging_bytes;  // of one consumer
   Partials partials;
   Tail tail;
+  PlainSum plain;  // empty unless a tile reads the channels of other groups
 
   // What precedes the rings in shared memory.
   HOST_DEVICE int fixed_bytes() const {

@@ -16,6 +16,7 @@
 #include "implicit_gemm/hopper/finish.cuh"
 #include "implicit_gemm/hopper/load.cuh"
 #include "implicit_gemm/hopper/stream.cuh"
+#include "plain/mend.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::hopper {
@@ -277,10 +278,29 @@ DEVICE Staging staging_of(const DataParameters& parameters, uint8_t* shared, con
           1 + group};
 }
 
-// Waits for this consumer's turn, and sums its tile.
+// A tile may multiply the channels of other groups by zeros. An input then spoils its whole column.
+template <int kBlocks, int kCount>
+DEVICE void mend_tile(float (&d)[kBlocks][kCount], const DataParameters& parameters, int item, int phase) {
+  if (!parameters.plain) return;
+  mend_sums<Half, Bfloat16>(
+      parameters.plain, d, [](int i) { return i < kCount && i % 4 < 2; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const Work work = parameters.schedule.work(item, phase);
+        const int filter = work.first_filter + i / kCount * kBlock + own_row() + i / 2 % 2 * 8;
+        const Pixel pixel =
+            output_pixel(parameters.schedule, work, i % kCount / 4 * 8 + int(threadIdx.x % 4) * 2 + i % 2);
+        at[kN] = pixel.n;
+        at[kC] = work.group * parameters.group_filters + filter;
+#pragma unroll
+        for (int a = 0; a < kSpatialRank; ++a) at[kD + a] = pixel.at[a];
+        return filter < parameters.group_filters && parameters.plain.contains(at);
+      });
+}
+
+// Waits for this consumer's turn, and sums the tile of `item` in `phase`.
 template <bool kMayReadPlanes, int kBlocks, int kCount>
-DEVICE void sum_tile(float (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
-                     Pipeline& pipeline) {
+DEVICE void sum_tile(float (&d)[kBlocks][kCount], const DataParameters& parameters, int item, int phase,
+                     const Reduction& reduction, Pipeline& pipeline) {
   if (parameters.resident) pipeline.filter_ring.phase = 0;
   if (reduction.patches > 0) pipeline.turns.take(pipeline.group);
   if (reduction.patches == 0) {
@@ -290,6 +310,7 @@ DEVICE void sum_tile(float (&d)[kBlocks][kCount], const DataParameters& paramete
   } else {
     multiply_as<Bfloat16, kMayReadPlanes>(d, parameters, reduction, pipeline);
   }
+  mend_tile(d, parameters, item, phase);
 }
 
 // Store::consume is the loop of a consumer.

@@ -70,6 +70,9 @@ Convolution describe(const Request& request) {
   convolution.im2col = Im2col(convolution.sweeps);
   if (request.pooling != nullptr) convolution.pools = true, convolution.pooled = request.pooling->pooled;
   if (request.fusion != nullptr) convolution.fusion = *request.fusion;
+  // The kernel multiplies whole halves of a block of channels.
+  if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % (kBlock / 2) != 0))
+    convolution.plain.emplace(request.problem);
   return convolution;
 }
 
@@ -209,6 +212,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   parameters.planes.data = static_cast<const uint16_t*>(input);
   parameters.destination.data = parameters.maxima.data = output;
   parameters.destination.epilogue = epilogue.as<float>();
+  if (convolution.plain) parameters.plain = convolution.plain->on(buffers);
   if (tiling.plane_vector == 0 && tiling.shape != TileShape::kRun) {
     parameters.input_map = tiled_map(channels_last_view(tiling.input.tensor), input,
                                      {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});

@@ -25,6 +25,7 @@ struct Convolution {
   bool pools = false;
   Tensor pooled;  // the maxima of the output's 2x2 windows, if so
   std::optional<Fusion> fusion;
+  std::optional<PlainSum> plain;  // where a tile reads the channels of other groups
 
   bool measures() const { return fusion && fusion->parts() == kStatistics; }
   bool has_tail() const { return fusion && !measures(); }
@@ -60,7 +61,7 @@ inline bool can_store_pairs(const Tiling& tiling, const Convolution& convolution
   const int64_t bits = convolution.output_alignment / 2 | dx.dims[kW] | dx.strides[kN] | dx.strides[kC] |
                        dx.strides[kD] | dx.strides[kH];
   return walk.output_stride == 2 && walk.phases.value == 2 && dx.strides[kW] == 1 && bits % 2 == 0 &&
-         !convolution.fusion && tiling.plane_vector == 0 &&
+         !convolution.fusion && !convolution.plain && tiling.plane_vector == 0 &&
          can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
 }
 

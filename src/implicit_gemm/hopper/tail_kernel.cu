@@ -251,7 +251,7 @@ struct TailStore {
       }
 
       float d[kBlocks][kPixels / 2];
-      sum_tile<false>(d, parameters, reduction, pipeline);
+      sum_tile<false>(d, parameters, item, phase, reduction, pipeline);
       const Epilogue<float>& epilogue = parameters.destination.epilogue;
       if (epilogue.depends_on_channel() || epilogue.alpha != 1) scale_and_bias(d, staging, terms);
       uint32_t words[kBlocks][kPixels / 4];
