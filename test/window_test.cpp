@@ -21,6 +21,7 @@ DEVICE_TEST("odd data stays in its windows through FFT", "[window][fft]") {
               {"n=2 c=3 k=5 size=40x44 filter=7 pad=3", "n=2 size=3000 filter=255 beta=-0.5 alpha=2",
                "n=5 c=6 k=7 size=15x16 filter=5x4 pad=2 stride=2x1 dilation=1x2 flip beta=1",
                "c=4 k=4 groups=4 size=30x30 filter=9 pad=4 bias beta=1 activation=leaky parameter=0.25",
+               "pass=filter n=2 c=3 k=4 size=9x10 filter=3 type=half float_dw",
                "c=2 k=2 size=6x9x12 filter=3 stride=1x1x2 type=double"},
               "fft.");
 }

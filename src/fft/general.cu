@@ -117,11 +117,9 @@ __global__ void __launch_bounds__(kThreads)
       const auto [offset, inside] = half == 0 ? re : im;
       const Real sum = half == 0 ? sums.re : sums.im;
       if (!inside) continue;
-      if (is_trusted(sum, level)) {
-        data[offset] = destination.epilogue.template finish<T>(sum * destination.inverse_gain, offset, channel);
-      } else {
-        destination.settle(data, offset, channel, destination.plain.terms_at(offset), sum, level);
-      }
+      const Real settled =
+          is_trusted(sum, level) ? sum * destination.inverse_gain : destination.settle(offset, sum, level);
+      data[offset] = destination.epilogue.template finish<T>(settled, offset, channel);
     }
   });
 }

@@ -234,7 +234,7 @@ void HostTransform<Real>::store_line(const Operand& to, const Destination<Real>&
   }
   for (int64_t index = 0, offset = line.offset; suspects > 0; ++index, offset += stride) {
     if (is_trusted(results[index], level)) continue;
-    destination.settle(data, offset, line.channel, destination.plain.terms_at(offset), results[index], level);
+    data[offset] = epilogue.template finish<T>(destination.settle(offset, results[index], level), offset, line.channel);
     --suspects;
   }
 }

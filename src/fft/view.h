@@ -84,11 +84,19 @@ struct Destination {
   PlainSum plain;
   Real inverse_gain = 1;  // undoes the gain of the transforms
 
-  // Stores a result that is not trusted at its plane's `level`: see noise.h.
-  template <class T>
-  HOST_DEVICE void settle(T* data, int64_t offset, int64_t channel, const Terms& terms, Real result, Real level) const {
-    const PlainResult sum = plain.add_unless_above<T>(terms, level * inverse_gain);
-    data[offset] = epilogue.template finish<T>(sum.is_whole ? Real(sum.value) : result * inverse_gain, offset, channel);
+  // The sum of the output at `offset`, whose result is not trusted at its plane's `level`: see noise.h.
+  HOST_DEVICE Real settle(int64_t offset, Real result, Real level) const {
+    const Terms terms = plain.terms_at(offset);
+    const Real noise = level * inverse_gain;
+    PlainResult sum;
+    if constexpr (std::is_same_v<Real, double>) {
+      sum = plain.add_unless_above<double>(terms, noise);
+    } else {
+      sum = plain.type == DataType::kFloat  ? plain.add_unless_above<float>(terms, noise)
+            : plain.type == DataType::kHalf ? plain.add_unless_above<Half>(terms, noise)
+                                            : plain.add_unless_above<Bfloat16>(terms, noise);
+    }
+    return sum.is_whole ? Real(sum.value) : result * inverse_gain;
   }
 };
 

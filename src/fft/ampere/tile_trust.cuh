@@ -135,10 +135,11 @@ DEVICE void settle_butterfly(const TileProgram& program, const Place* places, Po
   for (uint64_t suspects = (low | uint64_t(high) << radix) & outer.present; suspects != 0; suspects &= suspects - 1) {
     const int i = __ffsll(int64_t(suspects)) - 1;
     const int64_t offset = outer.offset + i * outer.stride;
-    const Terms terms = program.destination.plain.terms_at(offset);
+    const float sum = program.destination.settle(offset, outer.stored(i, radix), level);
     with_port_type(program.out, [&](auto element) {
-      program.destination.settle(static_cast<decltype(element)*>(program.out.tensor.data), offset, outer.channel, terms,
-                                 outer.stored(i, radix), level);
+      using T = decltype(element);
+      static_cast<T*>(program.out.tensor.data)[offset] =
+          program.destination.epilogue.finish<T>(sum, offset, outer.channel);
     });
   }
 }
