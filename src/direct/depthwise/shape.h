@@ -53,7 +53,6 @@ struct Shape {
 
   bool is_backward_data() const { return problem.pass == Pass::kBackwardData; }
   bool is_backward_filter() const { return problem.pass == Pass::kBackwardFilter; }
-  bool is_channels_last() const { return order[0] == kC; }
   int phase_count() const { return axes[0].phases * axes[1].phases * axes[2].phases; }
   int segment_count() const {
     return axes[0].count() * axes[1].count() * axes[2].count() * (is_backward_data() ? multiplier : 1);
@@ -64,17 +63,6 @@ struct Shape {
 // The layout that the kernels would read.
 inline Layout layout_of(const Problem& problem) {
   return (problem.pass == Pass::kBackwardData ? problem.y : problem.x).nearest_layout();
-}
-
-struct Variant {
-  Core core;
-  int strip;
-};
-
-// The kernels that are compiled for a problem's type and layout.
-inline std::vector<Variant> variants_of(const Problem& problem) {
-  if (problem.type() == DataType::kFloat) return {{Core::kScalar, 7}, {Core::kScalar, 14}};
-  return {{layout_of(problem) == Layout::kChannelsLast ? Core::kDiagonal : Core::kBanded, 7}, {Core::kScalar, 7}};
 }
 
 Refusal describe(const Request& request, Core core, int strip, Shape& shape);
