@@ -62,7 +62,8 @@ DEVICE void mend_sums(const PlainSum& plain, Sums& array, const Watches& watches
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
     int64_t at[kRank];
-    if (!isfinite(values[i]) && locate(i, at)) values[i] = float(sum_again<Types...>(plain, plain.terms_of(at), values[i]));
+    if (!isfinite(values[i]) && locate(i, at))
+      values[i] = float(sum_again<Types...>(plain, plain.terms_of(at), values[i]));
   }
   __syncwarp();
 #pragma unroll
