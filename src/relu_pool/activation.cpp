@@ -1,6 +1,6 @@
 // Activations on the host, and the choice of device.
-#include "relu_pool/gpu.h"
 #include "core/activation_gradient.h"
+#include "relu_pool/gpu.h"
 #include "transform/host_blocks.h"
 
 namespace convprim {
