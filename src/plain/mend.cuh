@@ -24,7 +24,7 @@ DEVICE double sum_again(const PlainSum& plain, const Terms& terms, float spoiled
 }
 
 template <class... Types>
-__device__ __noinline__ float sum_again_at(const PlainSum& plain, int64_t offset, float spoiled) {
+__device__ __attribute__((noinline)) float sum_again_at(const PlainSum& plain, int64_t offset, float spoiled) {
   return float(sum_again<Types...>(plain, plain.terms_at(offset), spoiled));
 }
 
@@ -36,7 +36,7 @@ DEVICE float mended(const PlainSum& plain, int64_t offset, float sum) {
 
 // The same sum, made by a whole warp.
 template <class... Types>
-__device__ __noinline__ float sum_again_in_warp(const PlainSum& plain, int64_t offset, float spoiled) {
+__device__ __attribute__((noinline)) float sum_again_in_warp(const PlainSum& plain, int64_t offset, float spoiled) {
   double sum = sum_again<Types...>(plain, plain.terms_at(offset), spoiled, int(threadIdx.x % 32), 32);
   for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
   return float(sum);
