@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import os
 import subprocess
@@ -223,11 +224,16 @@ def test_average_with_a_divisor(device, way, ceil_mode):
 @on_both
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("forward_is_ours", [False, True])
-def test_either_side_reads_what_the_other_saved(device, layout, forward_is_ours):
+def test_either_side_reads_what_the_other_saved(device, layout, forward_is_ours, request):
+    # Stock's own float error here grows with its threads, to past the tolerance.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
     layers = nn.BatchNorm2d(16), nn.MaxPool2d(3, 2, 1), nn.Tanh(), nn.GroupNorm(2, 16), nn.Tanh(), nn.LayerNorm(8)
     model, x = nn.Sequential(*layers).to(device), torch.randn(4, 16, 16, 16, device=device).to(memory_format=layout)
     inputs = [x.requires_grad_(), *model.parameters()]
-    expected = torch.autograd.grad(model(x).sin().mean(), inputs)
+    exact = copy.deepcopy(model).double()
+    expected = [g.float() for g in torch.autograd.grad(exact(x.double()).sin().mean(), [x, *exact.parameters()])]
     with enabled() if forward_is_ours else contextlib.nullcontext():
         loss = model(x).sin().mean()
     with contextlib.nullcontext() if forward_is_ours else enabled():
