@@ -111,7 +111,10 @@ def describe(operator: dict[str, Any]) -> str:
 
 
 def write_profile(profile: torch.profiler.profile, path: Path) -> None:
-    """The kernels by their total time, and then each launch in order, with the call that it belongs to."""
+    """The kernels by their total time, and then each launch in order, with the call that it belongs to.
+
+    A kernel may start early and wait for the one before it, so its time counts from when that one ends.
+    """
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         profile.export_chrome_trace(file.name)
         events = json.loads(Path(file.name).read_text())["traceEvents"]
@@ -119,13 +122,14 @@ def write_profile(profile: torch.profiler.profile, path: Path) -> None:
     launches = [event for event in events if event.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy")]
     totals: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    lines = []
+    lines, end = [], 0.0
     for launch in sorted(launches, key=lambda launch: float(launch["ts"])):
         name = launch["name"].removeprefix("void ").replace("(anonymous namespace)::", "").replace("convprim::", "")
         operator = operators.get(launch["args"].get("External id"))
-        totals[family := name.split("<")[0].split("(")[0][:80]] += launch["dur"]
+        begin, end = max(end, launch["ts"]), launch["ts"] + launch["dur"]
+        totals[family := name.split("<")[0].split("(")[0][:80]] += end - begin
         counts[family] += 1
-        lines.append(f"{launch['dur']:9.1f}  {name.split('(')[0][:90]:90}  {describe(operator) if operator else ''}")
+        lines.append(f"{end - begin:9.1f}  {name.split('(')[0][:90]:90}  {describe(operator) if operator else ''}")
     summary = [f"{total:9.1f}  {counts[family]:4} x {family}" for family, total in totals.most_common()]
     path.write_text("\n".join([f"{totals.total():9.1f}  us in {len(launches)} launches", *summary, "", *lines, ""]))
 
