@@ -39,7 +39,8 @@ class RowMaker {
       row.input_elements.push_back(product(dims));
       operands.push_back(packed_operand(dims, from.layout));
     }
-    row.output_elements = product(output), row.output_type = to.type;
+    row.output_elements = product(output);
+    row.output_type = to.type;
     row.candidates = [run](Device& device, const Options& /*options*/) {
       return std::vector<Candidate>{
           {"-", NAN, 0, [run, handle = device.handle()](const Buffers& buffers) { check(run(handle, buffers)); }}};
@@ -51,8 +52,10 @@ class RowMaker {
       // A formula reads the same elements whatever their values, so one round finds them and the next uses them.
       std::vector<Sizes> offsets(operands.size());
       for (const Index& index : indices)
-        formula(index,
-                [&](int input, const Index& at) { return offsets[input].push_back(operands[input].offset(at)), 0; });
+        formula(index, [&](int input, const Index& at) {
+          offsets[input].push_back(operands[input].offset(at));
+          return 0;
+        });
       std::vector<std::vector<double>> values;
       for (size_t i = 0; i < operands.size(); ++i)
         values.push_back(gather_all(device, from.type, buffers.inputs.at(i), offsets[i]));
@@ -171,7 +174,10 @@ struct Pool {
       if (h < 0 || w < 0 || h >= shape.dims[2] || w >= shape.dims[3]) continue;
       const double value = read(source, at);
       if (!is_max) result += value / double(window * window);
-      if (is_max && value > result) result = value, winner = at;
+      if (is_max && value > result) {
+        result = value;
+        winner = at;
+      }
     }
     return {result, winner};
   }

@@ -31,10 +31,17 @@ int64_t channels(Dice& dice) {
 void draw_channels(Dice& dice, Layer& layer) {
   const int64_t batch = dice.pick<int64_t>({1, 2, 4, 8, 16, 24, 32, 64, 128, 256}), kind = dice.between(0, 9);
   int64_t c = channels(dice), k = dice.one_in(2) ? c : channels(dice);
-  if (kind == 0) c = dice.between(1, 4), k = std::min<int64_t>(k, 128);  // a first layer
-  if (kind == 1 || kind == 2) k = layer.groups = c;                      // depthwise
-  if (kind == 3) layer.groups = 1 << dice.between(1, 5), k = c = layer.groups << dice.between(2, 6);
-  layer.x = {batch, c}, layer.w = {k, c / layer.groups};
+  if (kind == 0) {  // a first layer
+    c = dice.between(1, 4);
+    k = std::min<int64_t>(k, 128);
+  }
+  if (kind == 1 || kind == 2) k = layer.groups = c;  // depthwise
+  if (kind == 3) {
+    layer.groups = 1 << dice.between(1, 5);
+    k = c = layer.groups << dice.between(2, 6);
+  }
+  layer.x = {batch, c};
+  layer.w = {k, c / layer.groups};
 }
 
 Layer draw_layer(Dice& dice) {
@@ -45,7 +52,8 @@ Layer draw_layer(Dice& dice) {
       rank == 3 ? dice.pick<int64_t>({1, 3, 3, 3, 5}) : dice.pick<int64_t>({1, 1, 2, 3, 3, 3, 3, 5, 7, 11});
   const int64_t doublings = dice.between(0, rank == 3 ? 2 : 4), least = int64_t(rank == 1 ? 64 : 7) << doublings;
   const int64_t size = dice.one_in(2) ? least : dice.between(least, 2 * least);
-  layer.x.insert(layer.x.end(), rank, size), layer.w.insert(layer.w.end(), rank, taps);
+  layer.x.insert(layer.x.end(), rank, size);
+  layer.w.insert(layer.w.end(), rank, taps);
   WindowText window{dice.one_in(4) ? "2" : "1", "same"};
   if (dice.one_in(10)) {
     window.dilation = std::to_string(dice.between(2, 4));

@@ -107,7 +107,9 @@ void Report::print_selection() const {
   int near = 0;
   for (const auto& [line, fastest] : results_) {
     const double ratio = line.measurement.microseconds / fastest;
-    logarithms += std::log(ratio), worst = std::max(worst, ratio), near += ratio <= kNear ? 1 : 0;
+    logarithms += std::log(ratio);
+    worst = std::max(worst, ratio);
+    near += ratio <= kNear ? 1 : 0;
   }
   std::printf(
       "\nThe untimed choice over the fastest kernel: %.3f on geometric average, within 25%% on %d of %zu rows, "

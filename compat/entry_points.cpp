@@ -17,7 +17,10 @@ constexpr double kSearchSeconds = 0.25;
 template <class Own, class Function, class... Arguments>
 cudnnStatus_t serve(const Own& own, const Real<Function>& real, Arguments... arguments) {
   try {
-    if (!is_inside_cudnn) return own(), CUDNN_STATUS_SUCCESS;
+    if (!is_inside_cudnn) {
+      own();
+      return CUDNN_STATUS_SUCCESS;
+    }
   } catch (const Declined& reason) {
     log_remark(real.name, "goes to cuDNN", reason.what());
   } catch (const std::exception& error) {

@@ -42,7 +42,10 @@ class Input : public FuzzedDataProvider {
 bench::Tensor describe(Input& input, const Sizes& dims, convprimDataType_t type, convprimLayout_t layout) {
   const bench::Tensor tensor = make_owned(convprimCreateTensorDescriptor, convprimDestroyTensorDescriptor);
   const int rank = int(dims.size());
-  if (input.rarely()) type = input.choice(CONVPRIM_DATA_BFLOAT16), layout = input.choice(CONVPRIM_LAYOUT_NHWC);
+  if (input.rarely()) {
+    type = input.choice(CONVPRIM_DATA_BFLOAT16);
+    layout = input.choice(CONVPRIM_LAYOUT_NHWC);
+  }
   return accepted(input.rarely()
                       ? convprimSetTensorDescriptor(tensor.get(), type, rank, dims.data(), input.sizes(rank, 0).data())
                       : convprimSetPackedTensorDescriptor(tensor.get(), layout, type, rank, dims.data()))
@@ -142,7 +145,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Sizes x_dims = input.sizes(axes + 2, 1), w_dims = input.sizes(axes + 2, 1), y_dims(axes + 2);
   if (!input.rarely()) {
     x_dims[0] = input.size(0);
-    x_dims[1] = int64_t(uint64_t(w_dims[1]) * groups), w_dims[0] = int64_t(uint64_t(w_dims[0]) * groups);
+    x_dims[1] = int64_t(uint64_t(w_dims[1]) * groups);
+    w_dims[0] = int64_t(uint64_t(w_dims[0]) * groups);
   }
   const bench::Tensor x = describe(input, x_dims, type, layout), w = describe(input, w_dims, type, layout);
   const auto conv = make_owned(convprimCreateConvolutionDescriptor, convprimDestroyConvolutionDescriptor);

@@ -19,7 +19,12 @@ DEVICE_TEST("the three passes of every backend satisfy the adjoint identities", 
     const Case drawn = generate(Family(i % kFamilies), random, kHostMultiplyAdds);
     Case c;
     static_cast<Window&>(c) = drawn;
-    c.n = drawn.n, c.c = drawn.c, c.k = drawn.k, c.groups = drawn.groups, c.size = drawn.size, c.flip = drawn.flip;
+    c.n = drawn.n;
+    c.c = drawn.c;
+    c.k = drawn.k;
+    c.groups = drawn.groups;
+    c.size = drawn.size;
+    c.flip = drawn.flip;
     c.type = i % 4 == 0 ? kDouble : kFloat;
     c.x = c.w = c.y = random.pick({kNchw, kNhwc, kOdd});
     const Values x = random_values(c.x_dims(), Data::kReals, c.type, random);
@@ -32,7 +37,9 @@ DEVICE_TEST("the three passes of every backend satisfy the adjoint identities", 
     for (const convprimPass_t pass : {kForward, kBackwardData, kBackwardFilter}) {
       c.pass = pass;
       Convolution convolution(device, c);
-      convolution.x.write(x), convolution.w.write(w), convolution.y.write(dy);
+      convolution.x.write(x);
+      convolution.w.write(w);
+      convolution.y.write(dy);
       for (const auto algorithm :
            {CONVPRIM_ALGO_DIRECT, CONVPRIM_ALGO_IM2COL, CONVPRIM_ALGO_IMPLICIT_GEMM, CONVPRIM_ALGO_FFT}) {
         Route route{algorithm};

@@ -114,7 +114,8 @@ DEVICE_TEST("C++ bias, activations, pooling and fusion match the oracle", "[cpp]
   Random random(2);
   const Case c = "n=2 c=3 k=5 size=7x8 filter=3 pad=1 activation=relu pool_filter=3 pool_stride=2 pool_pad=1 pool_ceil";
   cp::Pool pool{3, 2, 1};
-  pool.ceil_mode = true, pool.counts_padding = false;
+  pool.ceil_mode = true;
+  pool.counts_padding = false;
   auto make = [&](const Dims& dims) { return Both(device, dims, kFloat, cp::kChannelsFirst, random); };
   const Both x = make(c.x_dims()), w = make(c.w_dims()), z = make(c.y_dims()), dz = make(c.y_dims());
   const Both bias = make({1, c.k, 1, 1}), dy = make(c.pool->output_dims(c.y_dims()));

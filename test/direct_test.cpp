@@ -6,7 +6,8 @@ namespace {
 // Runs a depthwise layer in both layouts, in float and in a 16-bit type.
 void check_depthwise(const Device& device, int64_t channels, const std::string& words, int64_t multiplier = 1) {
   Case c = words;
-  c.c = c.groups = channels, c.k = channels * multiplier;
+  c.c = c.groups = channels;
+  c.k = channels * multiplier;
   for (const char* variant :
        {"layout=nchw", "layout=nhwc", "layout=nchw type=bfloat16", "layout=nhwc type=half float_dw"}) {
     INFO(c.with(variant).text());

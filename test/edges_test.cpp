@@ -20,7 +20,8 @@ void push_to_an_edge(Case& c, Random& random) {
     case 0:
       if (c.groups > 1 && c.c == c.groups) {
         const int64_t multiplier = c.k / c.groups;
-        c.c = c.groups = near_a_tile(random), c.k = c.groups * multiplier;
+        c.c = c.groups = near_a_tile(random);
+        c.k = c.groups * multiplier;
       } else {
         *random.pick({&c.c, &c.k}) = c.groups * near_a_tile(random);
       }
@@ -39,7 +40,8 @@ void push_to_an_edge(Case& c, Random& random) {
       c.pad[axis] = c.after[axis] = ((c.filter[axis] - 1) * c.dilation[axis] + 1) / 2;
       break;
     case 5:
-      c.stride[axis] = random.between(7, 9), c.size[axis] *= 3;
+      c.stride[axis] = random.between(7, 9);
+      c.size[axis] *= 3;
       break;
     case 6:
       storage.gap = random.pick({1, 2, 4, 8});

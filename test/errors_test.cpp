@@ -102,8 +102,11 @@ DEVICE_TEST("bad arguments for handles and memory", "[errors]") {
   void* pointer = &number;
   Call(change_in(pointer), convprimSetStream, "SetStream handle cudaStream?", device, nullptr).succeeds();
   Call(change_in(pointer), convprimGetStream, "GetStream handle cudaStream", device, &pointer).succeeds();
-  Call(change_of([&] { return convprimGetHostThreads(device, &number), number; }), convprimSetHostThreads,
-       "SetHostThreads handle threads", device, 0)
+  Call(change_of([&] {
+         convprimGetHostThreads(device, &number);
+         return number;
+       }),
+       convprimSetHostThreads, "SetHostThreads handle threads", device, 0)
       .refuses("threads", -1, "threads is -1")
       .refuses("threads", 1 << 30, "threads is 1073741824")
       .succeeds();
@@ -162,7 +165,8 @@ HOST_TEST("bad arguments for convolution descriptors", "[errors]") {
     convprimMath_t math;
     convprimConvolutionMode_t mode;
     ok(convprimGetConvolutionDescriptor(conv, nullptr, nullptr, nullptr, stride, nullptr, &groups));
-    ok(convprimGetConvolutionMath(conv, &math)), ok(convprimGetConvolutionMode(conv, &mode));
+    ok(convprimGetConvolutionMath(conv, &math));
+    ok(convprimGetConvolutionMode(conv, &mode));
     return Dims{stride[0], groups, math, mode};
   };
   Call(change_of(state), convprimSetConvolutionDescriptor,
@@ -312,7 +316,10 @@ DEVICE_TEST("bad arguments for activations", "[errors]") {
       .refuses("activation", unset, "activation was created but never set")
       .succeeds();
   for (const auto mode : {CONVPRIM_ACTIVATION_CLIPPED_RELU, CONVPRIM_ACTIVATION_LEAKY_RELU}) {
-    Call(change_of([&] { return convprimGetActivationDescriptor(a.relu, nullptr, &parameter), parameter; }),
+    Call(change_of([&] {
+           convprimGetActivationDescriptor(a.relu, nullptr, &parameter);
+           return parameter;
+         }),
          convprimSetActivationDescriptor, "SetActivation activation mode parameter", a.relu, mode, 6)
         .refuses("parameter", NAN, "parameter is nan")
         .refuses("parameter", -INFINITY, "parameter is -inf")
@@ -339,7 +346,10 @@ DEVICE_TEST("bad arguments for pooling", "[errors]") {
   const Arguments a(device);
   const auto average = a.layer.with("pool=average pool_filter=5").pool->describe(2);
   int64_t dims[4] = {};
-  Call(change_of([&] { return convprimGetPoolingOutputDims(average, a.x.descriptor(), dims), dims[3]; }),
+  Call(change_of([&] {
+         convprimGetPoolingOutputDims(average, a.x.descriptor(), dims);
+         return dims[3];
+       }),
        convprimSetPoolingDescriptor, "SetPooling pool mode spatialRank window padBefore padAfter stride dilation ceil",
        average, CONVPRIM_POOLING_AVERAGE_INCLUDE_PADDING, 2, kTwos, kZeros, kZeros, kTwos, kOnes, 0)
       .refuses("spatialRank", -1, "spatialRank is -1")

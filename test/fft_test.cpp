@@ -28,7 +28,8 @@ DEVICE_TEST("FFT along any choice of axes", "[fft]") {
 GPU_TEST("FFT butterflies of every radix", "[fft]") {
   for (const int64_t length : {4, 5, 6, 7, 8, 9, 10, 12, 14, 15, 16, 18, 20, 35, 72}) {
     Case c = "n=3 c=2 k=2 groups=2";
-    c.size = {2 * length, length}, c.filter = {2 * length - 1, length - 1};
+    c.size = {2 * length, length};
+    c.filter = {2 * length - 1, length - 1};
     CHECK(check(device, c, "fft.fused").count() > 0);
     CHECK(check(device, c.with("c=6 k=5 groups=1 n=4 type=bfloat16"), "fft.shared").count() > 0);
   }

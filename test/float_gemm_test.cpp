@@ -78,7 +78,8 @@ GPU_TEST("float kernels copy other layouts and apply the epilogue", "[float_gemm
 GPU_TEST("float kernels take random layers", "[float_gemm][random]") {
   const auto as_float = [](Case& c, Random&) {
     if (c.type != kFloat) c.math = c.type == CONVPRIM_DATA_HALF ? CONVPRIM_MATH_TF32 : CONVPRIM_MATH_DEFAULT;
-    c.type = kFloat, c.float_dw = false;
+    c.type = kFloat;
+    c.float_dw = false;
     return c.math != CONVPRIM_MATH_STRICT && std::min(c.c, c.k) >= 16 * c.groups;
   };
   const Sweep options{60, {Family::kDense, Family::kPointwise, Family::kSequence, Family::kVolume}, kKernels, as_float};

@@ -26,7 +26,9 @@ DEVICE_TEST("each part of a fusion, alone and with the others", "[fusion]") {
 
 DEVICE_TEST("pooling is fused with no workspace for any problem", "[fusion]") {
   auto pooled = [](Case& c, Random& random) {
-    c.pass = kForward, c.float_dw = false, c.bias = random.one_in(2);
+    c.pass = kForward;
+    c.float_dw = false;
+    c.bias = random.one_in(2);
     c.pool = generate_pool(c.output_size(c.size), random);
     return true;
   };
@@ -37,7 +39,10 @@ GPU_TEST("the kernels that pool by squares match the oracle on random cases", "[
   auto squares = [](Case& c, Random& random) {
     const Dims size = c.output_size(c.size);
     if (size.size() != 2 || std::min(size[0], size[1]) < 2) return false;
-    c.pass = kForward, c.float_dw = false, c.beta = 0, c.z.reset();
+    c.pass = kForward;
+    c.float_dw = false;
+    c.beta = 0;
+    c.z.reset();
     c = c.with("pool=max pool_filter=2 pool_stride=2 pool_pad=0 pool_after=0 pool_dilation=1");
     if (random.one_in(2)) c = c.with("bias activation=relu");
     return true;

@@ -128,7 +128,9 @@ DEVICE_TEST("hard alignments", "[hard]") {
     for (const char* form : forms_for(device))
       for (int shifted = 1; shifted <= 4; ++shifted) {
         Case c = Case("size=5x8 filter=3 pad=1").with(channels).with(form);
-        c.x.shift = shifted == 1 || shifted == 4, c.w.shift = shifted == 2 || shifted == 4, c.y.shift = shifted >= 3;
+        c.x.shift = shifted == 1 || shifted == 4;
+        c.w.shift = shifted == 2 || shifted == 4;
+        c.y.shift = shifted >= 3;
         if (shifted == 4 || (device.is_gpu() && c.c == 64)) CHECK(check(device, c).count() > 0);
       }
 }
@@ -162,7 +164,9 @@ DEVICE_TEST("x and y as channel slices of one buffer", "[hard]") {
       // The buffer's channels are x's, then y's, then some of neither.
       Case c = Case("pass=forward n=2 size=9x7 filter=3 pad=1").with(form).with(channels).with("layout=nhwc");
       const int64_t all = c.c + c.k + 8;
-      c.x.gap = all - c.c, c.y.gap = all - c.k, c.y.shift = c.c % 8;
+      c.x.gap = all - c.c;
+      c.y.gap = all - c.k;
+      c.y.shift = c.c % 8;
       Convolution apart(device, c);
       apart.randomize(Data::kReals);
       const Convolution::Expected expected = apart.expected();
@@ -207,7 +211,8 @@ DEVICE_TEST("an identity filter gives x back", "[hard][numbers]") {
       const Values x(c.x_dims(), c.math == CONVPRIM_MATH_STRICT ? 2 - 0x1p-23 : 1 + 0x1p-9 + 0x1p-20);
       Values identity(c.w_dims());
       for (int64_t k = 0; k < c.k; ++k) identity.data[k * c.c + k] = 1;
-      (c.pass == kForward ? convolution.x : convolution.y).write(x), convolution.w.write(identity);
+      (c.pass == kForward ? convolution.x : convolution.y).write(x);
+      convolution.w.write(identity);
       after_each_route(convolution, [&](const Route& route) {
         const bool rounds = may_transform(route) && c.math != CONVPRIM_MATH_STRICT;
         CHECK(convolution.output().mismatch(x, {rounds ? 5e-6 : 0}) == "");

@@ -17,7 +17,11 @@ constexpr Growth kGrowths[] = {
     [](Case& c, int64_t more) { c.size.back() += more; },
     [](Case& c, int64_t more) { c.c += more * c.groups; },
     [](Case& c, int64_t more) { c.k += more * c.groups; },
-    [](Case& c, int64_t more) { c.c += more * (c.c / c.groups), c.k += more * (c.k / c.groups), c.groups += more; },
+    [](Case& c, int64_t more) {
+      c.c += more * (c.c / c.groups);
+      c.k += more * (c.k / c.groups);
+      c.groups += more;
+    },
 };
 
 // As far as no tensor has more than `most` elements.
@@ -91,8 +95,11 @@ TEST_CASE("the shortest axes are planned soundly", "[limits]") {
       for (const char* channels : {"c=16 k=16", "c=3 k=32", "c=16 k=16 groups=16", "c=32 k=32 groups=8"})
         for (int i = 0; i < 2 * 2 * 3 * 3; ++i) {
           Case c = Case(pass).with(form).with(channels);
-          c.size = {8, 1 + i % 2}, c.filter = {1, 1 + i / 2 % 2}, c.stride = {1, 1 + i / 4 % 3};
-          c.pad = {0, i / 12}, c.after = {0, 2};
+          c.size = {8, 1 + i % 2};
+          c.filter = {1, 1 + i / 2 % 2};
+          c.stride = {1, 1 + i / 4 % 3};
+          c.pad = {0, i / 12};
+          c.after = {0, 2};
           expect_sound_plans(h100, c);
         }
 }

@@ -69,12 +69,14 @@ DEVICE_TEST("a plan gives the oracle's result, with its filter as given or prepa
         CHECK((algorithm == CONVPRIM_ALGO_AUTO || plan.kernel.algorithm == algorithm));
         CHECK((plan.prepared_bytes > 0) == (form == CONVPRIM_FILTER_PREPARED));
         const Buffer workspace(device, plan.kernel.workspace), prepared(device, plan.prepared_bytes);
-        workspace.fill_with_nan(), prepared.fill_with_nan();
+        workspace.fill_with_nan();
+        prepared.fill_with_nan();
         const void* filter = convolution.w.data();
         if (form == CONVPRIM_FILTER_PREPARED) {
           ok(convprimPrepareFilter(device, plan.plan, filter, workspace.data(), workspace.bytes(), prepared.data()));
           filter = prepared.data();
-          convolution.w.buffer().fill_with_nan(), workspace.fill_with_nan();
+          convolution.w.buffer().fill_with_nan();
+          workspace.fill_with_nan();
         }
         if (convolution.problem().beta == 0) convolution.output().buffer().fill_with_nan();
         ok(plan.run(Device(device.ordinal()), filter, workspace.data(), workspace.bytes()));

@@ -53,7 +53,8 @@ void check_pooling(const Device& device, const Pool& pool, convprimDataType_t ty
 
   const DeviceTensor indices(device, kFloat, y_dims, y_storage);
   auto* taps = static_cast<int32_t*>(indices.data());
-  y.restore(), dx.restore();
+  y.restore();
+  dx.restore();
   ok(convprimPoolingForwardWithIndices(device, descriptor, blend.alpha, x.descriptor(), x.data(), blend.beta,
                                        y.descriptor(), y.data(), taps));
   CHECK(y.mismatch(exact_y, tolerance) == "");

@@ -32,7 +32,8 @@ class Graph {
     const cudaError_t captured = cudaStreamEndCapture(stream_.get(), &graph);
     const std::shared_ptr<CUgraph_st> owner(graph, cudaGraphDestroy);
     ok(convprimSetStream(device, nullptr));
-    ok(status), cuda(captured);
+    ok(status);
+    cuda(captured);
     cudaGraphExec_t executable = nullptr;
     cuda(cudaGraphInstantiate(&executable, graph, 0));
     executable_.reset(executable, cudaGraphExecDestroy);
@@ -156,7 +157,8 @@ GPU_TEST("calls of one handle on two streams share nothing", "[promises][streams
     const Convolution* const both[] = {&first, &second};
     const Buffer::Image plain[] = {output_of(first, route), output_of(second, route)};
     const Buffer workspaces[] = {{device, route.workspace}, {device, route.workspace}};
-    first.output().restore(), second.output().restore();
+    first.output().restore();
+    second.output().restore();
     for (int i = 0; i < 2 * kRounds; ++i) {
       ok(convprimSetStream(device, streams[i % 2].get()));
       ok(both[i % 2]->call(route, workspaces[i % 2].data()));

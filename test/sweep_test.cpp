@@ -29,7 +29,9 @@ TEST_CASE("a case's text gives the case back", "[harness]") {
 TEST_CASE("the oracle gives results worked out on paper", "[harness]") {
   const Case c = "size=4 filter=2 stride=2 pad=1 after=0";
   Values x(c.x_dims()), w(c.w_dims()), dy(c.y_dims());
-  x.data = {1, 2, 3, 4}, w.data = {10, 1}, dy.data = {1, 2};
+  x.data = {1, 2, 3, 4};
+  w.data = {10, 1};
+  dy.data = {1, 2};
   CHECK(oracle::forward(c, x, w).data == std::vector<double>{1, 23});
   CHECK(oracle::forward(c.with("flip"), x, w).data == std::vector<double>{10, 32});
   CHECK(oracle::backward_data(c, w, dy).data == std::vector<double>{1, 20, 2, 0});

@@ -113,7 +113,10 @@ DEVICE_TEST("the bias gradient", "[transform]") {
   Random random(3);
   for (int i = 0; i < 120; ++i) {
     Dims dims = random_dims(random);
-    if (i % 4 == 0) dims[1] = random.pick({1, 3, 8, 24}), dims[0] = 200000 / product(dims, 1) + 1;
+    if (i % 4 == 0) {
+      dims[1] = random.pick({1, 3, 8, 24});
+      dims[0] = 200000 / product(dims, 1) + 1;
+    }
     if (i % 30 == 1) dims[0] = 0;
     const convprimDataType_t type = generate_type(random);
     const Blend blend = generate_blend(random);

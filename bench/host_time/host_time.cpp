@@ -44,7 +44,8 @@ struct Call {
   Call(int64_t height, int64_t width, const bench::Configuration& configuration) {
     bench::Layer layer{"", "", {4, 64, height, width}, {64, 64, 3, 3}};
     bench::complete_layer(layer, {"", "same"}, "");
-    x = make_tensor(layer.x, configuration), w = make_tensor(layer.w, configuration);
+    x = make_tensor(layer.x, configuration);
+    w = make_tensor(layer.w, configuration);
     conv = make_convolution(layer, configuration);
   }
   void query(convprimHandle_t handle) {
@@ -79,7 +80,8 @@ void run() {
     check(convprimSetConvolutionKernel(call.conv.get(), kernel));
     const double time = microseconds([&] {
       if (!owner) owner = bench::open_handle("0");
-      call.query(owner.get()), call.run(owner.get(), memory);
+      call.query(owner.get());
+      call.run(owner.get(), memory);
     });
     std::printf("%-56s %9.1f ms\n", label, time / 1e3);
   };
@@ -91,8 +93,10 @@ void run() {
       return [&configuration, first](int i) { return Call(first + i / 25, 16 + i % 25, configuration); };
     };
     print_median(name + "a new shape's size query", handle, new_shape(16), [&](Call& call) { call.query(handle); });
-    print_median(name + "a new shape's size query and call", handle, new_shape(36),
-                 [&](Call& call) { call.query(handle), call.run(handle, memory); });
+    print_median(name + "a new shape's size query and call", handle, new_shape(36), [&](Call& call) {
+      call.query(handle);
+      call.run(handle, memory);
+    });
     Call same(56, 56, configuration);
     same.query(handle);
     print_median(

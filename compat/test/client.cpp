@@ -28,7 +28,8 @@ std::string subject, last_line;
 int checks = 0, failures = 0, calls_on_convprim = 0;
 
 void expect(bool holds, const char* text, int line) {
-  ++checks, failures += holds ? 0 : 1;
+  ++checks;
+  failures += holds ? 0 : 1;
   if (!holds) std::printf("line %d, %s: %s\n", line, subject.c_str(), text);
 }
 
@@ -62,7 +63,10 @@ class Tensor {
     OK(convprimTransformTensor(own, 1, describe(true).get(), doubles.get(), 0, describe(false).get(), data()));
     OK(convprimSynchronize(own));
   }
-  ~Tensor() { cudnnDestroyTensorDescriptor(tensor), cudnnDestroyFilterDescriptor(filter); }
+  ~Tensor() {
+    cudnnDestroyTensorDescriptor(tensor);
+    cudnnDestroyFilterDescriptor(filter);
+  }
   Tensor(const Tensor&) = delete;
   Tensor& operator=(const Tensor&) = delete;
 
@@ -100,7 +104,10 @@ class Tensor {
 
 double relative_error(const Values& got, const Values& exact) {
   double difference = 0, size = 0;
-  for (size_t i = 0; i < got.size(); ++i) difference += std::pow(got[i] - exact[i], 2), size += std::pow(exact[i], 2);
+  for (size_t i = 0; i < got.size(); ++i) {
+    difference += std::pow(got[i] - exact[i], 2);
+    size += std::pow(exact[i], 2);
+  }
   return std::sqrt(difference / size);
 }
 
@@ -303,8 +310,12 @@ int main() {
     return required ? 1 : 0;
   }
   OK(cudnnCreate(&cudnn));
-  convprimSetLogCallback([](const char* line, void*) { last_line = line, calls_on_convprim += *line != '#' ? 1 : 0; },
-                         nullptr);
+  convprimSetLogCallback(
+      [](const char* line, void*) {
+        last_line = line;
+        calls_on_convprim += *line != '#' ? 1 : 0;
+      },
+      nullptr);
   const Layer layers[] = {{{4, 32, 14, 12}, {64, 32, 3, 3}, {4, 64, 14, 12}, {1, 1}, {1, 1}, {1, 1}},
                           {{2, 12, 15, 11}, {6, 4, 3, 2}, {2, 6, 8, 9}, {1, 0}, {2, 1}, {1, 2}, 3, CUDNN_CONVOLUTION},
                           {{2, 8, 5, 6, 7}, {16, 8, 2, 3, 3}, {2, 16, 4, 6, 4}, {0, 1, 1}, {1, 1, 2}, {1, 1, 1}}};

@@ -68,7 +68,10 @@ class Layer {
     return dx_;
   }
 
-  void descend(double rate) const { filter_.descend(rate), bias_.descend(rate); }
+  void descend(double rate) const {
+    filter_.descend(rate);
+    bias_.descend(rate);
+  }
 
  private:
   Parameter filter_, bias_;
@@ -84,7 +87,8 @@ class Network {
         gradient_({kBatch, kClasses, 1, 1}, cp::kFloat, device) {
     auto add = [&](const cp::Shape& filter, int pad, Then then) {
       cp::Conv conv;
-      conv.pad = pad, conv.algorithm = algorithm;
+      conv.pad = pad;
+      conv.algorithm = algorithm;
       layers_.emplace_back(random_filter(filter, random).on(device), conv, then);
     };
     // A filter's shape is output channels, input channels, height, width.

@@ -138,7 +138,8 @@ inline ActivationDescriptor describe(const Activation& options) {
 inline TensorDescriptor describe_bias(const Tensor& bias, const Tensor& data) {
   if (bias.rank() != 1) refuse("a bias has one axis, but this one has " + std::to_string(bias.rank()));
   Shape dims(padded(data.shape()).size(), 1), strides = dims;
-  dims[1] = bias.shape()[0], strides[1] = bias.strides()[0];
+  dims[1] = bias.shape()[0];
+  strides[1] = bias.strides()[0];
   return Tensor::wrap(bias.data(), dims, bias.type(), bias.device(), strides).descriptor();
 }
 

@@ -93,7 +93,9 @@ class Tensor {
       detail::refuse("shape is " + detail::text(shape) + ", but strides are " + detail::text(strides));
     Tensor tensor;
     tensor.strides_ = strides.empty() ? detail::packed_strides(shape, kChannelsFirst) : std::move(strides);
-    tensor.shape_ = std::move(shape), tensor.type_ = type, tensor.device_ = Handle::of(device).device();
+    tensor.shape_ = std::move(shape);
+    tensor.type_ = type;
+    tensor.device_ = Handle::of(device).device();
     tensor.storage_ = std::shared_ptr<void>(std::shared_ptr<void>(), data);
     tensor.descriptor();  // throws if the numbers are out of range
     return tensor;
@@ -145,14 +147,18 @@ class Tensor {
     if (!std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end()))
       detail::refuse("order is " + detail::text(order) + ", but must name each of " + std::to_string(rank()) + " axes");
     Tensor view = *this;
-    for (int i = 0; i < rank(); ++i) view.shape_[i] = shape_[order[i]], view.strides_[i] = strides_[order[i]];
+    for (int i = 0; i < rank(); ++i) {
+      view.shape_[i] = shape_[order[i]];
+      view.strides_[i] = strides_[order[i]];
+    }
     return view;
   }
 
   // The tensor must be packed with its last axis fastest.
   Tensor reshape(const Shape& shape) const {
     Tensor view = *this;
-    view.shape_ = shape, view.strides_ = detail::packed_strides(shape, kChannelsFirst);
+    view.shape_ = shape;
+    view.strides_ = detail::packed_strides(shape, kChannelsFirst);
     if (view.size() != size() || !is_packed(kChannelsFirst)) {
       detail::refuse(detail::text(shape_) + " at strides " + detail::text(strides_) + " cannot be viewed as " +
                      detail::text(shape));

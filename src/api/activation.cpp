@@ -31,7 +31,8 @@ convprimStatus_t convprimGetActivationDescriptor(convprimActivationDescriptor_t 
                                                  convprimActivationMode_t* mode, double* parameter) {
   return guarded([&] {
     const Activation<double>& function = *ready(activation, "activation").activation;
-    give(mode, function.mode), give(parameter, function.parameter);
+    give(mode, function.mode);
+    give(parameter, function.parameter);
   });
 }
 
@@ -41,7 +42,8 @@ convprimStatus_t convprimActivationForward(convprimHandle_t handle, convprimActi
   return guarded([&] {
     const DeviceScope scope(context_of(handle));
     const TensorDescriptor &input = ready(xDesc, "xDesc"), &output = ready(yDesc, "yDesc");
-    require_dims(output, "y", input, "x is"), require_type(output, "y", input, "x");
+    require_dims(output, "y", input, "x is");
+    require_type(output, "y", input, "x");
     check_operands({{"x", input.tensor, x}}, {"y", output.tensor, y}, true);
     activation_forward(context_of(handle), *ready(activation, "activation").activation, {input.tensor, x},
                        {output.tensor, y, alpha, beta});
@@ -56,8 +58,10 @@ convprimStatus_t convprimActivationBackward(convprimHandle_t handle, convprimAct
     const DeviceScope scope(context_of(handle));
     const TensorDescriptor &gradient = ready(dyDesc, "dyDesc"), &input = ready(xDesc, "xDesc");
     const TensorDescriptor& output = ready(dxDesc, "dxDesc");
-    require_dims(gradient, "dy", input, "x is"), require_type(gradient, "dy", input, "x");
-    require_dims(output, "dx", input, "x is"), require_type(output, "dx", input, "x");
+    require_dims(gradient, "dy", input, "x is");
+    require_type(gradient, "dy", input, "x");
+    require_dims(output, "dx", input, "x is");
+    require_type(output, "dx", input, "x");
     check_operands({{"dy", gradient.tensor, dy}, {"x", input.tensor, x}}, {"dx", output.tensor, dx}, true);
     activation_backward(context_of(handle), *ready(activation, "activation").activation, {gradient.tensor, dy},
                         {input.tensor, x}, {output.tensor, dx, alpha, beta});

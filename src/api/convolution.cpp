@@ -61,8 +61,12 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
   query.algorithm = checked_enum<Algorithm>(algorithm, CONVPRIM_ALGO_FFT, "algorithm");
   query.kernel = conv->kernel;
 
-  problem.pass = pass, problem.math = conv->math, problem.groups = conv->groups;
-  problem.x = x->tensor, problem.w = w->tensor, problem.y = y->tensor;
+  problem.pass = pass;
+  problem.math = conv->math;
+  problem.groups = conv->groups;
+  problem.x = x->tensor;
+  problem.w = w->tensor;
+  problem.y = y->tensor;
   require_offsets_fit(problem);
   if (pass == Pass::kBackwardData) require_short_phase_search(problem);
   if (conv->flipped) {

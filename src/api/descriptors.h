@@ -83,7 +83,10 @@ inline Context& context_of(convprimHandle_t handle) { return *non_null(handle, "
 
 template <class Descriptor>
 convprimStatus_t create_descriptor(Descriptor** descriptor, const char* name) {
-  return guarded([&] { non_null(descriptor, name), *descriptor = new Descriptor(); });
+  return guarded([&] {
+    non_null(descriptor, name);
+    *descriptor = new Descriptor();
+  });
 }
 
 // Like free, it accepts null.

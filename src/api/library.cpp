@@ -50,7 +50,8 @@ convprimStatus_t convprimCreate(convprimHandle_t* handle, int device) {
 
 convprimStatus_t convprimCreateForCard(convprimHandle_t* handle, const char* card) {
   return guarded([&] {
-    non_null(handle, "handle"), non_null(card, "card");
+    non_null(handle, "handle");
+    non_null(card, "card");
     *handle = new_handle(describe_card(card));
   });
 }

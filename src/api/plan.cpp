@@ -90,7 +90,8 @@ convprimStatus_t convprimPrepareFilter(convprimHandle_t handle, convprimPlan_t p
     check_pointer(input);
     check_apart(output, input);
     check_workspace(workspace, bytes, {input, output});
-    require_aligned(w, "w"), require_aligned(prepared, "prepared");
+    require_aligned(w, "w");
+    require_aligned(prepared, "prepared");
     const DeviceScope scope(context);
     plan->candidate.plan.prepare({nullptr, first_tap(query, w), nullptr, aligned_workspace(workspace)}, prepared,
                                  context);

@@ -92,7 +92,8 @@ convprimStatus_t convprimGetPoolingDescriptor(convprimPoolingDescriptor_t pool, 
                                               int64_t* stride, int64_t* dilation, int* ceilMode) {
   return guarded([&] {
     ready(pool, "pool").window.get(spatialRank, padBefore, padAfter, stride, dilation);
-    give(mode, pool->mode), give(ceilMode, pool->ceil_mode);
+    give(mode, pool->mode);
+    give(ceilMode, pool->ceil_mode);
     if (window != nullptr) std::copy_n(pool->taps, pool->window.rank, window);
   });
 }
@@ -141,7 +142,8 @@ convprimStatus_t convprimPoolingBackward(convprimHandle_t handle, convprimPoolin
     check_operands({{"dy", dyDesc->tensor, dy}}, output);
     Input input{dxDesc->tensor};
     if (pooling.mode == PoolingMode::kMax) {
-      require_dims(ready(xDesc, "xDesc"), "x", *dxDesc, "dx is"), require_type(*xDesc, "x", *dxDesc, "dx");
+      require_dims(ready(xDesc, "xDesc"), "x", *dxDesc, "dx is");
+      require_type(*xDesc, "x", *dxDesc, "dx");
       check_operands({{"x", xDesc->tensor, x}}, output);
       input = {xDesc->tensor, x};
     }

@@ -108,8 +108,12 @@ convprimStatus_t convprimSetPackedTensorDescriptor(convprimTensorDescriptor_t te
     const bool last = checked_enum<Layout>(layout, CONVPRIM_LAYOUT_NHWC, "layout") == Layout::kChannelsLast;
     TensorDescriptor descriptor = checked_shape(type, rank, dims);
     int64_t strides[kRank] = {}, stride = last ? dims[1] : 1;
-    for (int axis = rank - 1; axis >= 2; --axis) strides[axis] = stride, stride *= dims[axis];
-    strides[1] = last ? 1 : stride, strides[0] = last ? stride : stride * dims[1];
+    for (int axis = rank - 1; axis >= 2; --axis) {
+      strides[axis] = stride;
+      stride *= dims[axis];
+    }
+    strides[1] = last ? 1 : stride;
+    strides[0] = last ? stride : stride * dims[1];
     set_strides(descriptor, strides);
     non_null(tensor, "tensor") = descriptor;
   });
@@ -125,7 +129,8 @@ convprimStatus_t convprimGetTensorDescriptor(convprimTensorDescriptor_t tensor, 
                                              int64_t* dims, int64_t* strides) {
   return guarded([&] {
     const TensorDescriptor& descriptor = ready(tensor, "tensor");
-    give(type, descriptor.tensor.type), give(rank, descriptor.rank);
+    give(type, descriptor.tensor.type);
+    give(rank, descriptor.rank);
     if (dims != nullptr) write_dims(descriptor, dims);
     if (strides != nullptr) std::copy_n(descriptor.given_strides, descriptor.rank, strides);
   });

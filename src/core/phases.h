@@ -22,7 +22,8 @@ HOST_DEVICE Phase phase_of(const Axis& axis, int64_t residue) {
   int64_t common = axis.stride;  // the greatest common divisor of stride and dilation
   for (int64_t other = axis.dilation; other != 0;) {
     const int64_t rest = common % other;
-    common = other, other = rest;
+    common = other;
+    other = rest;
   }
   const int64_t period = axis.stride / common;
   Phase phase{{axis.output, ceil_div(axis.input - residue, axis.stride), 0, 1, axis.dilation / common, 0}, 0, -period};

@@ -36,7 +36,10 @@ struct Square {
 
   DEVICE void settle() {
 #pragma unroll
-    for (int i = 0; i < kSide * kSide; ++i) total[i] += recent[i / kSide][i % kSide], recent[i / kSide][i % kSide] = 0;
+    for (int i = 0; i < kSide * kSide; ++i) {
+      total[i] += recent[i / kSide][i % kSide];
+      recent[i / kSide][i % kSide] = 0;
+    }
     terms = 0;
   }
   DEVICE void count_term() {
@@ -54,9 +57,15 @@ struct DataJob {
   int64_t channel_tiles, items;
 
   explicit DataJob(const Problem& from) : problem(from), in(from.x), out(from.y) {
-    in_channels = problem.group_channels(), out_channels = problem.group_filters();
-    w_in_stride = problem.w.strides[kC], w_out_stride = problem.w.strides[kN];
-    if (is_backward()) std::swap(in, out), std::swap(in_channels, out_channels), std::swap(w_in_stride, w_out_stride);
+    in_channels = problem.group_channels();
+    out_channels = problem.group_filters();
+    w_in_stride = problem.w.strides[kC];
+    w_out_stride = problem.w.strides[kN];
+    if (is_backward()) {
+      std::swap(in, out);
+      std::swap(in_channels, out_channels);
+      std::swap(w_in_stride, w_out_stride);
+    }
     channel_tiles = ceil_div(out_channels, kSide);
     items = channel_tiles * problem.groups;
     int64_t pixels = problem.batch();  // of the largest phase
@@ -233,7 +242,10 @@ DEVICE void add_pixels(const FilterJob& job, int64_t index, const int64_t (&tap)
 #pragma unroll
     for (int a = kSpatialRank - 1; a >= 0; --a) {
       at[a + 1] += job.step[a + 1];
-      if (at[a + 1] >= problem.axes[a].output) at[a + 1] -= problem.axes[a].output, ++at[a];
+      if (at[a + 1] >= problem.axes[a].output) {
+        at[a + 1] -= problem.axes[a].output;
+        ++at[a];
+      }
     }
   }
 }
@@ -348,8 +360,10 @@ Plan plan_filter(const Request& request) {
   job.splits = std::max<int64_t>(1, std::min(sharers / job.threads, splits_that_fit));
   int64_t step = job.threads * job.splits;
   const double chain = double(ceil_div(pixels, step)) + kLeastChain;
-  for (int a = kSpatialRank - 1; a >= 0; --a)
-    job.step[a + 1] = step % problem.axes[a].output, step /= problem.axes[a].output;
+  for (int a = kSpatialRank - 1; a >= 0; --a) {
+    job.step[a + 1] = step % problem.axes[a].output;
+    step /= problem.axes[a].output;
+  }
   job.step[0] = step;
 
   Plan plan;

@@ -50,7 +50,8 @@ void run_chunks(const Extent& whole, const Extent& chunk, Steps& steps) {
           const Range kernel{int(group), int(n), int(k), result.groups, result.columns, depth};
           if (!kernel.starts_with(last_kernel)) steps.transform_kernel(kernel);
           if (!signal.starts_with(last_signal)) steps.transform_signal(signal);
-          last_signal = signal, last_kernel = kernel;
+          last_signal = signal;
+          last_kernel = kernel;
           steps.multiply(Extent{result.groups, result.rows, result.columns, depth}, k > 0);
         }
         steps.transform_result(result);

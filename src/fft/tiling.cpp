@@ -42,7 +42,8 @@ LoweredAxis lower(const Axis& axis, Pass pass) {
     lowered.x.origin += begin * lowered.x.step;
     lowered.y.origin = -lead * lowered.y.step;
     lowered.outputs = end - begin;
-    begin = lead, end = lead + elements;
+    begin = lead;
+    end = lead + elements;
   }
   const int64_t read = lowered.outputs + lowered.taps - 1;
   lowered.whole = std::max({std::min(end, read), read - std::max<int64_t>(begin, 0), lowered.outputs, lowered.taps});

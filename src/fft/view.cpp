@@ -12,9 +12,12 @@ View view_of(const Tensor& tensor, const Lowering& lowering, const Tiling& tilin
   for (int index = 0; index < kSpatialRank; ++index) {
     const LoweredAxis& lowered = lowering.axes[index];
     ViewAxis& axis = view.axes[index];
-    axis.splits = Divisor(lowered.splits), axis.tiles = Divisor(tiling.tiles[index]);
-    axis.phases = Divisor(lowered.phases), axis.gaps = Divisor(lowered.gaps);
-    axis.size = tensor.dims[kD + index], axis.stride = tensor.strides[kD + index];
+    axis.splits = Divisor(lowered.splits);
+    axis.tiles = Divisor(tiling.tiles[index]);
+    axis.phases = Divisor(lowered.phases);
+    axis.gaps = Divisor(lowered.gaps);
+    axis.size = tensor.dims[kD + index];
+    axis.stride = tensor.strides[kD + index];
   }
   return view;
 }

@@ -32,7 +32,8 @@ struct MatrixWalk {
 #endif
     for (int i = 0; i < count; ++i) {
       const int64_t rest = i + 1 < count ? index / parts[i].size : 0, digit = index - rest * parts[i].size;
-      index = rest, offset += digit * parts[i].stride;
+      index = rest;
+      offset += digit * parts[i].stride;
       for (int axis = 0; axis < kSpatialRank; ++axis)
         positions[axis] += parts[i].axis == axis ? digit * parts[i].step : 0;
     }

@@ -21,7 +21,10 @@ DEVICE void wait_for_previous_kernel() {
 
 // For a kernel that has no set-up worth overlapping: it still saves the gap between two launches. Its pointers must not
 // be __restrict__, which would let the compiler load through them before the wait.
-DEVICE void follow_previous_kernel() { wait_for_previous_kernel(), allow_next_kernel(); }
+DEVICE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  allow_next_kernel();
+}
 
 inline Grid overlapping(dim3 blocks, int threads, int shared_bytes = 0) {
   return {blocks, threads, shared_bytes, 1, true};

@@ -61,7 +61,9 @@ __global__ void __launch_bounds__(kThreads, 4)
   for (int i = 0; i < kRank; ++i) {
     const SumAxis& axis = sum.axes[i];
     const int64_t first = int64_t(axis.tiles.peel(block)) * axis.tile;
-    from += first * axis.from_stride, offset += first * axis.to_stride, channel += first * axis.is_channel;
+    from += first * axis.from_stride;
+    offset += first * axis.to_stride;
+    channel += first * axis.is_channel;
     if (i < 2) left[i] = axis.size - first;
   }
   allow_next_kernel();
@@ -149,7 +151,9 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
                       void* to, const Epilogue<double>& epilogue, const PlainSum& plain) {
   Sum sum{};
   merge_axes(sum, partial, output, epilogue.depends_on_channel());
-  sum.elements = output.elements(), sum.splits = splits, sum.slices = 1;
+  sum.elements = output.elements();
+  sum.splits = splits;
+  sum.slices = 1;
   // Slice until the card is half full of threads, while each still has two splits to add.
   const int64_t wanted_threads = int64_t(context.facts.multiprocessors) * 1024;
   while (sum.slices < kMostSlices && 4 * sum.slices <= splits && sum.elements / kRun * sum.slices < wanted_threads)
@@ -161,7 +165,8 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
   const int64_t runs = ceil_div(inner.size, kRun);
   sum.lanes = Divisor(lanes);
   sum.runs = Divisor(ceil_div(runs, ceil_div(runs, lanes / wanted_rows)));
-  inner.tile = sum.runs.value * kRun, outer.tile = int(std::min<int64_t>(lanes / sum.runs.value, outer.size));
+  inner.tile = sum.runs.value * kRun;
+  outer.tile = int(std::min<int64_t>(lanes / sum.runs.value, outer.size));
   sum.written_side = Divisor(sum.transposes ? outer.tile : inner.tile);
   sum.reads_vectors = inner.size % kRun == 0;
   sum.writes_vectors = sum.reads_vectors && epilogue.only_scales() && inner.to_stride == 1 && uintptr_t(to) % 16 == 0;

@@ -62,7 +62,8 @@ bool Product::meets_padding(int axis) const {
   int64_t lowest = 0, highest = 0;
   for (const Digit* digits : {rows, depth}) {
     const Digit& digit = *std::find_if(digits, digits + kDigits, [&](const Digit& d) { return d.axis == axis; });
-    lowest += digit.first, highest += digit.first + (digit.size - 1) * digit.step;
+    lowest += digit.first;
+    highest += digit.first + (digit.size - 1) * digit.step;
   }
   return lowest < 0 || highest >= extents[axis];
 }
@@ -72,13 +73,17 @@ PerTensor<Matrix> Product::matrices() const {
   bool padded[kSpatialRank];
   for (int axis = 0; axis < kSpatialRank; ++axis) {
     padded[axis] = meets_padding(axis);
-    if (padded[axis]) all.data.extents[axis] = extents[axis], all.data.has_padding = true;
+    if (padded[axis]) {
+      all.data.extents[axis] = extents[axis];
+      all.data.has_padding = true;
+    }
   }
   auto walk = [&](const Digit(&digits)[kDigits], MatrixWalk& data, MatrixWalk& other) {
     for (const Digit& digit : digits) {
       const int axis = digit.axis != kNoAxis && padded[digit.axis] ? digit.axis : kNoAxis;
       if (axis != kNoAxis) data.first_positions[axis] = digit.first;
-      data.first_offset += digit.first * digit.data_stride, other.first_offset += digit.other_first;
+      data.first_offset += digit.first * digit.data_stride;
+      other.first_offset += digit.other_first;
       data.append({digit.size, digit.step * digit.data_stride, axis, digit.step});
       other.append({digit.size, digit.other_stride});
     }

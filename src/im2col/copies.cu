@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kThreads)
     const Term& term = lines[line];
     Element on = element;
     on.across = tiling.first[1] + top + line;
-    on.offset = own.offset + term.offset, on.copy_offset = origin + line * tiling.leading;
+    on.offset = own.offset + term.offset;
+    on.copy_offset = origin + line * tiling.leading;
     on.exists = uint64_t(own.positions[0] + term.positions[0]) < uint64_t(matrix.extents[0]) &&
                 uint64_t(own.positions[1] + term.positions[1]) < uint64_t(matrix.extents[1]) &&
                 uint64_t(own.positions[2] + term.positions[2]) < uint64_t(matrix.extents[2]);

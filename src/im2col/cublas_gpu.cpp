@@ -113,9 +113,11 @@ class Run {
 
   void multiply_views(const View& data, const View& filter, const Chunk& output, const Range& depth) const {
     Gemm gemm;
-    gemm.input_type = gemm.output_type = problem_.type(), gemm.math = problem_.math;
+    gemm.input_type = gemm.output_type = problem_.type();
+    gemm.math = problem_.math;
     if (writes_output_) {
-      gemm.alpha = buffers_.epilogue.alpha, gemm.beta = buffers_.epilogue.beta;
+      gemm.alpha = buffers_.epilogue.alpha;
+      gemm.beta = buffers_.epilogue.beta;
     } else if (gemm.input_type != DataType::kDouble) {
       gemm.output_type = DataType::kFloat;
     }
@@ -125,7 +127,9 @@ class Run {
     if (depth.pieces > 1) sums.piece_strides[0] = output.elements();
 
     // The output's inner side is BLAS's m.
-    gemm.m = output.ranges[sums.inner].length, gemm.n = output.ranges[1 - sums.inner].length, gemm.k = depth.length;
+    gemm.m = output.ranges[sums.inner].length;
+    gemm.n = output.ranges[1 - sums.inner].length;
+    gemm.k = depth.length;
     const int64_t groups = output.groups.size(), pieces = output.ranges[0].pieces * depth.pieces;
     gemm.batch = std::max(groups, pieces);
     for (int64_t other = 0; other < std::min(groups, pieces); ++other) {
@@ -226,7 +230,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   plan.microseconds = double(products.count()) * microseconds(request, chosen.first, false);
   if (problem.pass == Pass::kForward)
     plan.epilogue_microseconds = microseconds(request, chosen.first, true) - plan.microseconds;
-  plan.workspace = kCublasWorkspaceBytes + room, plan.least_workspace = kCublasWorkspaceBytes + least_room;
+  plan.workspace = kCublasWorkspaceBytes + room;
+  plan.least_workspace = kCublasWorkspaceBytes + least_room;
   plan.loads_library = true;
   plan.run = [=](const Buffers& buffers, Context& context) {
     load_cublas(context);

@@ -71,7 +71,8 @@ struct Lowering {
     Problem problem = whole;
     const bool transposed = whole.pass == Pass::kBackwardData;
     Tensor matrix = image;
-    matrix.type = real_type(whole), matrix.dims[kN] = chunk.dims[kN];
+    matrix.type = real_type(whole);
+    matrix.dims[kN] = chunk.dims[kN];
     for (int index = 0; index < kSpatialRank; ++index) {
       const int64_t pixels = chunk.dims[kD + index], taps = axes[index].taps, apart = taps > 1 ? pixels : 1;
       matrix.dims[kD + index] = taps * pixels;
@@ -141,7 +142,9 @@ class Im2col {
       for (int64_t h = 0; h < phase_count(axes[1]); ++h) {
         for (int64_t w = 0; w < phase_count(axes[2]); ++w) {
           Lowering phase(problem_);
-          phase.take_phase(0, d), phase.take_phase(1, h), phase.take_phase(2, w);
+          phase.take_phase(0, d);
+          phase.take_phase(1, h);
+          phase.take_phase(2, w);
           if (phase.filter.pixels() > 0) {
             run_chunks(phase, buffers, context);
           } else {
@@ -182,8 +185,11 @@ class Im2col {
     part.w = element_at(part.w, product.w, lowering.filter_offset);
     if (problem_.pass != Pass::kBackwardFilter && part.epilogue.residual != nullptr)
       part.epilogue.residual = element_at(part.epilogue.residual, chunk, offset);
-    if (matrix_at_ > 0)
-      product.w = packed_filter(real_type(problem_)), part.w = buffers.workspace + sums_at_, part.epilogue = {};
+    if (matrix_at_ > 0) {
+      product.w = packed_filter(real_type(problem_));
+      part.w = buffers.workspace + sums_at_;
+      part.epilogue = {};
+    }
     cpu::convolve(cpu::Schedule(product, set_, cpu::Lanes::kFilters), part, context);
     if (matrix_at_ > 0)
       convert(context, product.w, part.w, packed_filter(DataType::kDouble), buffers.workspace, 1, first ? 0 : 1);

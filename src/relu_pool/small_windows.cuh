@@ -147,7 +147,8 @@ struct Maxima {
         const auto values = Column<S, const T>(x, job.x, w).load(h);
         const auto bits = bit_cast<typename Pack<T, S::kLanes>::Bits>(values);
         if constexpr (S::kWords == 2) {
-          line[j][0].values = bits.x, line[j][1].values = bits.y;
+          line[j][0].values = bits.x;
+          line[j][1].values = bits.y;
         } else {
           line[j][0].values = bits;
         }

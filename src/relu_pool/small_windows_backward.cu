@@ -60,7 +60,8 @@ template <class S, bool kIndices, bool kBorrows, class T = typename S::T>
 DEVICE void find_gradients(StripSums<S>& sums, const Job& job, const Strip<S>& strip, const T* dy, const T* x,
                            const int32_t* indices) {
   constexpr int kDown = S::kReachBack + S::kRun, kAcross = S::kReachBack + 1;
-  dy = strip.plane(dy, job.y), indices = strip.plane(indices, job.y);
+  dy = strip.plane(dy, job.y);
+  indices = strip.plane(indices, job.y);
   const int p = strip.p - S::kReachBack, q = strip.q - S::kReachBack;
   Windows<S, T> gradients;
   [[maybe_unused]] Windows<S, int32_t> taps;
@@ -101,7 +102,8 @@ DEVICE void deal_columns(float (&values)[2][kRows][kLanes]) {
     float &left = values[0][i / kLanes][i % kLanes], &right = values[1][i / kLanes][i % kLanes];
     const float first = __shfl_sync(~0U, lane < 16 ? left : right, 16 * odd + lane / 2);
     const float second = __shfl_sync(~0U, lane < 16 ? right : left, 16 * (1 - odd) + lane / 2);
-    left = odd != 0 ? second : first, right = odd != 0 ? first : second;
+    left = odd != 0 ? second : first;
+    right = odd != 0 ? first : second;
   }
 }
 

@@ -36,7 +36,9 @@ __global__ void __launch_bounds__(kThreads)
   const int index = int(blockIdx.x * kThreads + threadIdx.x);
   if (index >= job.threads) return;
   const Strip<S> strip(job, index);
-  x = strip.plane(x, job.x), y = strip.plane(y, job.y), indices = strip.plane(indices, job.y);
+  x = strip.plane(x, job.x);
+  y = strip.plane(y, job.y);
+  indices = strip.plane(indices, job.y);
   float results[S::kRun][S::kLanes];
   if constexpr (S::kMax) {
     Maxima<S, S::kRun, 1> maxima;
@@ -46,8 +48,10 @@ __global__ void __launch_bounds__(kThreads)
     for (int down = 0; down < S::kRun; ++down) {
       Pack<int32_t, S::kLanes> taps;
 #pragma unroll
-      for (int lane = 0; lane < S::kLanes; ++lane)
-        results[down][lane] = maxima.value(down, 0, lane), taps.lanes[lane] = maxima.tap(down, 0, lane);
+      for (int lane = 0; lane < S::kLanes; ++lane) {
+        results[down][lane] = maxima.value(down, 0, lane);
+        taps.lanes[lane] = maxima.tap(down, 0, lane);
+      }
       if (kIndices) column.store(strip.p + down, taps, job.rows.has_output(strip.p + down));
     }
   } else {

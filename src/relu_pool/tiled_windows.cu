@@ -36,7 +36,8 @@ struct Windows {
 #pragma unroll
     for (int axis = 0; axis < kRank; ++axis) {
       const int at = job.sizes[axis].peel(index);
-      large += at * job.large_strides[axis], small += at * job.small_strides[axis];
+      large += at * job.large_strides[axis];
+      small += at * job.small_strides[axis];
     }
   }
 
@@ -59,7 +60,8 @@ struct Windows {
       const int place = tap(i / 4, i % 4), own = window(i % 4);
       const float value = packs[i / 4][i % 4];
       if (place == 0 || (job.is_max && beats(value, values[own]))) {
-        values[own] = value, winners.lanes[own] = place;
+        values[own] = value;
+        winners.lanes[own] = place;
       } else if (!job.is_max) {
         values[own] += value;
       }
@@ -141,8 +143,10 @@ bool dispatch(const Pooling& pooling, const Tensor& large, const Tensor& small, 
     job.large_strides[axis] = int(large.strides[dim] * step * (large.dims[dim] / small.dims[dim]));
   }
   for (int i = 0; i < kSpatialRank; ++i) job.tap_strides[i] = int(large.strides[kD + i]);
-  job.threads = int(small.elements() / count), job.is_max = pooling.mode == PoolingMode::kMax;
-  job.alpha = float(output.alpha), job.beta = float(output.beta);
+  job.threads = int(small.elements() / count);
+  job.is_max = pooling.mode == PoolingMode::kMax;
+  job.alpha = float(output.alpha);
+  job.beta = float(output.beta);
   with_type(large.type, [&](auto zero) {
     using T = decltype(zero);
     auto run = [&](auto tag) { launch_kernel(tag, job, overlapping(ceil_div(job.threads, kThreads), kThreads)); };

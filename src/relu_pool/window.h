@@ -69,7 +69,10 @@ class Window {
     for_each_tap([&](int32_t tap, int64_t d, int64_t h, int64_t w) {
       const Real value = read(d, h, w);
       if (!is_max) sum += value;
-      if (is_max && beats(value, best)) best = value, winner = tap;
+      if (is_max && beats(value, best)) {
+        best = value;
+        winner = tap;
+      }
     });
     return is_max ? best : Real(sum / double(divisor()));
   }

@@ -44,7 +44,8 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
   const bool one_variant = query.kernel.find('/') != std::string_view::npos;
   std::vector<Candidate> candidates;
   std::vector<Plan> plans;
-  candidates.reserve(4 * solvers().size()), plans.reserve(2 * solvers().size());
+  candidates.reserve(4 * solvers().size());
+  plans.reserve(2 * solvers().size());
   double own = INFINITY;  // the least time of those that run and load no library
   for (const Solver& solver : solvers()) {
     if (!is_asked(solver, query, device)) continue;
@@ -60,7 +61,8 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
       if (query.has_epilogue) plan.microseconds += plan.epilogue_microseconds;
       const bool fits = plan.workspace <= request.workspace_limit;
       if (fits && wanted == Wanted::kBest && plan.microseconds > own) continue;
-      plan.workspace = callers_bytes(plan.workspace), plan.least_workspace = callers_bytes(plan.least_workspace);
+      plan.workspace = callers_bytes(plan.workspace);
+      plan.least_workspace = callers_bytes(plan.least_workspace);
       candidates.push_back(
           {&solver, fits ? CONVPRIM_STATUS_SUCCESS : CONVPRIM_STATUS_WORKSPACE_TOO_SMALL, nullptr, std::move(plan)});
       if (one_variant && candidates.back().kernel() != query.kernel) {

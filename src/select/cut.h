@@ -25,7 +25,8 @@ inline std::optional<AxisPart> cut_axis(const Axis& whole, Pass pass, int64_t fi
   }
   if (end_input <= first_input) return std::nullopt;
   Axis axis = whole;
-  axis.input = end_input - first_input, axis.output = end - first;
+  axis.input = end_input - first_input;
+  axis.output = end - first;
   axis.pad = first_input - whole.position(first, 0);
   if (axis.output == 1) axis.stride = 1;
   return AxisPart{axis, first_input, first};

@@ -64,7 +64,8 @@ std::string fusion_items(const Fusion& fusion) {
 void set_log_callback(convprimLogCallback_t callback, void* user) {
   Log& log = the_log();
   const std::lock_guard lock(log.mutex);
-  log.callback = callback, log.user = user;
+  log.callback = callback;
+  log.user = user;
   log.is_on = callback != nullptr || log.file != nullptr;
 }
 

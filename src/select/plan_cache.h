@@ -10,7 +10,10 @@ class PlanCache {
  public:
   // The reference holds until the next call. Throws where best_candidate does.
   const Candidate& best(const Query& query, Context& context);
-  void clear() { recent_.clear(), older_.clear(); }
+  void clear() {
+    recent_.clear();
+    older_.clear();
+  }
 
  private:
   const Candidate& find(const Query& query, size_t workspace_limit, Context& context);

@@ -49,13 +49,17 @@ class Scratch {
     for (float& value : values) value = std::uniform_real_distribution<float>(-1, 1)(random);
     period_ = allocate_memory(context, sizeof(float) * kPeriod);
     copy(context, period_.get(), values.data(), sizeof(float) * kPeriod);
-    buffers_.x = add(problem.x), buffers_.w = add(problem.w), buffers_.y = add(problem.y);
+    buffers_.x = add(problem.x);
+    buffers_.w = add(problem.w);
+    buffers_.y = add(problem.y);
   }
 
   const Buffers& with_workspace(size_t bytes) {
     if (bytes > workspace_bytes_) {
-      workspace_.reset(), workspace_bytes_ = 0;
-      workspace_ = allocate_memory(context_, bytes), workspace_bytes_ = bytes;
+      workspace_.reset();
+      workspace_bytes_ = 0;
+      workspace_ = allocate_memory(context_, bytes);
+      workspace_bytes_ = bytes;
     }
     buffers_.workspace = workspace_.get();
     return buffers_;

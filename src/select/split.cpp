@@ -57,7 +57,8 @@ bool cut(const Piece& whole, Pass pass, int dim, std::vector<Piece>& pieces) {
     const int64_t end = std::min(first + step, length);
     Piece piece = whole;
     if (dim == kN) {
-      piece.x.narrow(kN, first, end - first), piece.y.narrow(kN, first, end - first);
+      piece.x.narrow(kN, first, end - first);
+      piece.y.narrow(kN, first, end - first);
     } else {
       const std::optional<AxisPart> part = cut_axis(whole.axes[dim - kD], pass, first, end);
       if (!part) return false;
@@ -93,7 +94,9 @@ Refusal plan_piece(const Solver& solver, const Request& request, Piece& piece) {
   const Alignment alignment{piece.x.alignment(request.alignment.x),
                             sums_apart(problem) ? kVectorBytes : request.alignment.w,
                             piece.y.alignment(request.alignment.y)};
-  problem.w = filter_for_kernel(problem), problem.x = piece.x.for_kernel(), problem.y = piece.y.for_kernel();
+  problem.w = filter_for_kernel(problem);
+  problem.x = piece.x.for_kernel();
+  problem.y = piece.y.for_kernel();
   std::copy_n(piece.axes, kSpatialRank, problem.axes);
   const size_t limit = request.workspace_limit - std::min(request.workspace_limit, set_aside);
   std::vector<Plan> plans;
@@ -103,7 +106,8 @@ Refusal plan_piece(const Solver& solver, const Request& request, Piece& piece) {
   Plan& plan = piece.plan;
   plan = *std::min_element(plans.begin(), plans.end(), [&](const Plan& a, const Plan& b) { return cost(a) < cost(b); });
   plan.microseconds += 2 * double(piece.staged_bytes()) / request.device.bytes_per_us;
-  plan.workspace += set_aside, plan.least_workspace += set_aside;
+  plan.workspace += set_aside;
+  plan.least_workspace += set_aside;
   return nullptr;
 }
 
@@ -120,7 +124,8 @@ void run_piece(const Piece& piece, Pass pass, Buffers buffers, Context& context)
       source = residual = residual != nullptr ? static_cast<const char*>(residual) + share->offset : nullptr;
     }
     if (!share->is_staged()) continue;
-    *data = buffers.workspace, buffers.workspace += share->staged_bytes();
+    *data = buffers.workspace;
+    buffers.workspace += share->staged_bytes();
     if (source == nullptr) continue;
     convert(context, share->tensor, source, share->for_kernel(), *data);
     if (share == written) residual = *data;
@@ -133,12 +138,16 @@ void run_piece(const Piece& piece, Pass pass, Buffers buffers, Context& context)
 void run_pieces(const Problem& problem, const std::vector<Piece>& pieces, const Buffers& given, Context& context) {
   Buffers buffers = given;
   if (sums_apart(problem)) {
-    buffers.w = given.workspace, buffers.workspace += sums_bytes(problem);
+    buffers.w = given.workspace;
+    buffers.workspace += sums_bytes(problem);
     buffers.epilogue = {};
   }
   for (const Piece& piece : pieces) {
     run_piece(piece, problem.pass, buffers, context);
-    if (problem.pass == Pass::kBackwardFilter) buffers.epilogue.beta = 1, buffers.epilogue.residual = buffers.w;
+    if (problem.pass == Pass::kBackwardFilter) {
+      buffers.epilogue.beta = 1;
+      buffers.epilogue.residual = buffers.w;
+    }
   }
   if (sums_apart(problem))
     convert(context, filter_for_kernel(problem), buffers.w, problem.w, given.w, given.epilogue.alpha,

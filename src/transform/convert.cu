@@ -98,7 +98,9 @@ __global__ void __launch_bounds__(kThreads)
     if (i < steps) shared[(column + i * step) * pitch + row] = Accumulator<From>(loaded[i]);
   __syncthreads();
 
-  column = thread & ((1 << job.column_bits) - 1), row = thread >> job.column_bits, step = kThreads >> job.column_bits;
+  column = thread & ((1 << job.column_bits) - 1);
+  row = thread >> job.column_bits;
+  step = kThreads >> job.column_bits;
   if (column >= width) return;
   to += tile.offsets[0] + row * job.rows.strides[0] + column * job.columns.strides[0];
 #pragma unroll 4

@@ -98,7 +98,10 @@ __global__ void __launch_bounds__(kElementwiseThreads)
 
   Real values[kLanes], others[kLanes];
 #pragma unroll
-  for (int i = 0; i < kLanes; ++i) values[i] = first[i], others[i] = second[i];
+  for (int i = 0; i < kLanes; ++i) {
+    values[i] = first[i];
+    others[i] = second[i];
+  }
   operation(values, others);
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) values[i] *= alpha;

@@ -24,7 +24,8 @@ struct ShortPlanes {
     if (!has_short_planes(first) || first.type != last.type || !last.is_packed(Layout::kChannelsLast) ||
         !is_aligned(first_data, kPackBytes) || !is_aligned(last_data, kPackBytes))
       return;
-    pixels = Divisor(first.pixels()), image_bundles = Divisor(first.dims[kC] / lanes);
+    pixels = Divisor(first.pixels());
+    image_bundles = Divisor(first.dims[kC] / lanes);
     bundles = int(first.dims[kN]) * image_bundles.value;
     block_bundles = kLineBundles * std::max(1, kThreads * kPacksInFlight / kLineBundles / pixels.value);
   }

@@ -119,7 +119,10 @@ __global__ void __launch_bounds__(kBlockPlanes)
   const T* const own = reinterpret_cast<const T*>(packs) + thread * pixels;
   Real sums[2] = {Real(own[0])};
 #pragma unroll 4
-  for (int i = 1; i < pixels; i += 2) sums[0] += Real(own[i]), sums[1] += Real(own[i + 1]);
+  for (int i = 1; i < pixels; i += 2) {
+    sums[0] += Real(own[i]);
+    sums[1] += Real(own[i + 1]);
+  }
   T& element = to[first + thread];
   element = T(alpha * (sums[0] + sums[1]) + (beta != 0 ? beta * Real(element) : 0));
 }
@@ -204,7 +207,8 @@ void sum(Context& context, const Input& from, const Output& to) {
   Reduction job{{kept, to.tensor, to.tensor.packed(Layout::kChannelsLast)}, {summed}};
   job.sums_in_all = to.tensor.elements();
   job.sums_innermost = from.tensor.nearest_layout() == Layout::kChannelsLast;
-  job.output = to.data, job.output_is_float = to.tensor.type == DataType::kFloat;
+  job.output = to.data;
+  job.output_is_float = to.tensor.type == DataType::kFloat;
   with_type(from.tensor.type,
             [&](auto zero) { reduce<decltype(zero), kPackLanes<decltype(zero)>>(context, job, from, to); });
 }

@@ -99,16 +99,40 @@ std::vector<Field> fields_of(Case& c) {
     fields.push_back({key, print(field), [&field](const std::string& text) { parse(text, field); }});
   };
   auto add_window = [&](const std::string& prefix, Window& window) {
-    add(prefix + "filter", window.filter), add(prefix + "stride", window.stride);
-    add(prefix + "dilation", window.dilation), add(prefix + "pad", window.pad), add(prefix + "after", window.after);
+    add(prefix + "filter", window.filter);
+    add(prefix + "stride", window.stride);
+    add(prefix + "dilation", window.dilation);
+    add(prefix + "pad", window.pad);
+    add(prefix + "after", window.after);
   };
-  add("pass", c.pass), add("type", c.type), add("math", c.math);
-  add("n", c.n), add("c", c.c), add("k", c.k), add("groups", c.groups), add("size", c.size), add_window("", c);
-  add("flip", c.flip), add("float_dw", c.float_dw), add("x", c.x), add("w", c.w), add("y", c.y), add("z", c.z);
-  add("workspace_shift", c.workspace_shift), add("alpha", c.alpha), add("beta", c.beta), add("seed", c.seed);
-  add("bias", c.bias), add("float_bias", c.float_bias);
-  add("activation", c.activation.mode), add("parameter", c.activation.parameter), add("pool", c.pool);
-  if (c.pool) add_window("pool_", *c.pool), add("pool_ceil", c.pool->ceil_mode);
+  add("pass", c.pass);
+  add("type", c.type);
+  add("math", c.math);
+  add("n", c.n);
+  add("c", c.c);
+  add("k", c.k);
+  add("groups", c.groups);
+  add("size", c.size);
+  add_window("", c);
+  add("flip", c.flip);
+  add("float_dw", c.float_dw);
+  add("x", c.x);
+  add("w", c.w);
+  add("y", c.y);
+  add("z", c.z);
+  add("workspace_shift", c.workspace_shift);
+  add("alpha", c.alpha);
+  add("beta", c.beta);
+  add("seed", c.seed);
+  add("bias", c.bias);
+  add("float_bias", c.float_bias);
+  add("activation", c.activation.mode);
+  add("parameter", c.activation.parameter);
+  add("pool", c.pool);
+  if (c.pool) {
+    add_window("pool_", *c.pool);
+    add("pool_ceil", c.pool->ceil_mode);
+  }
   return fields;
 }
 

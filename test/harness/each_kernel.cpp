@@ -38,7 +38,8 @@ Coverage for_each_kernel(const Device& device, const std::function<void(Convolut
 
 void remove_fusion(Case& c) {
   c.bias = c.float_bias = false;
-  c.z.reset(), c.pool.reset();
+  c.z.reset();
+  c.pool.reset();
   c.activation = {};
 }
 

@@ -33,7 +33,9 @@ int64_t dense_channels(Random& random) {
 }
 
 void set_groups(Case& c, int64_t groups, int64_t group_c, int64_t group_k) {
-  c.groups = groups, c.c = groups * group_c, c.k = groups * group_k;
+  c.groups = groups;
+  c.c = groups * group_c;
+  c.k = groups * group_k;
 }
 
 // The windows of real layers, now and then with something unusual.
@@ -46,7 +48,10 @@ void usual_window(Case& c, Choices filters, Random& random) {
   c.pad.assign(rank, 0);
   if (random.one_in(6)) return;
   for (size_t i = 0; i < rank; ++i) c.pad[i] = (c.filter[i] - 1) * c.dilation[i] / 2;
-  if (random.one_in(8)) c.pad = each_between(rank, 0, 3, random), c.after = each_between(rank, 0, 3, random);
+  if (random.one_in(8)) {
+    c.pad = each_between(rank, 0, 3, random);
+    c.after = each_between(rank, 0, 3, random);
+  }
 }
 
 void any_shape(Case& c, Random& random) {
@@ -69,7 +74,8 @@ void channels_of(Family family, Case& c, Random& random) {
     const int64_t groups = pick(random, {2, 3, 4, 8, 16, 32}), width = pick(random, {2, 4, 4, 8, 8, 16, 24, 32});
     set_groups(c, groups, width, random.one_in(4) ? pick(random, {2, 4, 8, 16}) : width);
   } else if (family == Family::kThin) {
-    c.c = pick(random, {1, 2, 3, 3, 3, 4, 6}), c.k = pick(random, {3, 6, 16, 24, 32, 64, 64, 96});
+    c.c = pick(random, {1, 2, 3, 3, 3, 4, 6});
+    c.k = pick(random, {3, 6, 16, 24, 32, 64, 64, 96});
     if (random.one_in(4)) std::swap(c.c, c.k);
   } else {
     const int64_t groups = random.one_in(10) ? 2 : 1, group_c = dense_channels(random);
@@ -142,14 +148,25 @@ Pool generate_pool(const Dims& size, Random& random) {
   while (true) {
     Pool pool;
     pool.mode = random.one_in(2) ? CONVPRIM_POOLING_MAX : convprimPoolingMode_t(random.between(1, 2));
-    pool.filter = {pick(random, {2, 2, 3})}, pool.stride = {pick(random, {2, 2, 1})};
-    pool.pad = {random.between(0, pool.filter[0] - 1)}, pool.ceil_mode = random.one_in(4);
-    if (rank == 3 && random.one_in(2)) pool.filter = {1, 3, 3}, pool.stride = {1, 2, 2}, pool.pad = {0, 1, 1};
-    if (random.one_in(8)) pool.filter = size, pool.pad = {0};
+    pool.filter = {pick(random, {2, 2, 3})};
+    pool.stride = {pick(random, {2, 2, 1})};
+    pool.pad = {random.between(0, pool.filter[0] - 1)};
+    pool.ceil_mode = random.one_in(4);
+    if (rank == 3 && random.one_in(2)) {
+      pool.filter = {1, 3, 3};
+      pool.stride = {1, 2, 2};
+      pool.pad = {0, 1, 1};
+    }
+    if (random.one_in(8)) {
+      pool.filter = size;
+      pool.pad = {0};
+    }
     if (random.one_in(3)) {
-      pool.filter = each_between(rank, 1, 4, random), pool.stride = each_between(rank, 1, 3, random);
+      pool.filter = each_between(rank, 1, 4, random);
+      pool.stride = each_between(rank, 1, 3, random);
       pool.dilation = each_between(rank, 1, pick(random, {1, 1, 3}), random);
-      pool.pad = each_between(rank, 0, 2, random), pool.after = each_between(rank, 0, 2, random);
+      pool.pad = each_between(rank, 0, 2, random);
+      pool.after = each_between(rank, 0, 2, random);
       pool.ceil_mode = random.one_in(3);
     }
     if (is_positive(pool.output_size(size)) && is_positive(pool.output_size(size, pool.ceil_mode))) return pool;

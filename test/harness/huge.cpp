@@ -79,7 +79,8 @@ class HugeTensor {
     for (size_t i = 0; i < samples.size(); ++i) {
       double element = 0;
       ok(convprimMemcpy(device_, &element, data() + offset(samples[i].first) * bytes_of(type_), bytes_of(type_)));
-      got.data[i] = decode(type_, &element), exact.data[i] = samples[i].second;
+      got.data[i] = decode(type_, &element);
+      exact.data[i] = samples[i].second;
     }
     const std::string wrong = mismatch(got, exact, type_, tolerance) + buffer_.damage();
     expect(wrong.empty(), "among the samples, " + wrong);
@@ -131,8 +132,10 @@ class HugeConvolution {
         y_(device, c.type, c.y_dims(), c.y, 3),
         conv_(c.describe()) {
     const Window full = c.expanded(c.size.size());
-    taps_ = per_axis(full.filter, 1), stride_ = per_axis(full.stride, 1);
-    dilation_ = per_axis(full.dilation, 1), pad_ = per_axis(full.pad, 0);
+    taps_ = per_axis(full.filter, 1);
+    stride_ = per_axis(full.stride, 1);
+    dilation_ = per_axis(full.dilation, 1);
+    pad_ = per_axis(full.pad, 0);
   }
 
   Coverage check(const std::string& prefix) const {
@@ -151,7 +154,8 @@ class HugeConvolution {
     for (const convprimAlgorithmResult_t& kernel : best_of_each_solver(prefix)) {
       with_note(kernel.kernel, [&] {
         const Buffer workspace(device_, kernel.workspace);
-        workspace.fill_with_nan(), output.fill_with_nan();
+        workspace.fill_with_nan();
+        output.fill_with_nan();
         ok(convprimSetConvolutionKernel(conv_, kernel.kernel));
         ok(function(device_, 1, first.descriptor(), first.data(), second.descriptor(), second.data(), conv_,
                     kernel.algorithm, workspace.data(), workspace.bytes(), 0, output.descriptor(), output.data()));
@@ -250,7 +254,8 @@ Coverage check_huge(const Device& device, const Case& c, const std::string& pref
   for (const convprimPass_t pass : {kForward, kBackwardData, kBackwardFilter}) {
     if (c.pass && pass != *c.pass) continue;
     Case one = c;
-    one.pass = pass, one.float_dw = true;
+    one.pass = pass;
+    one.float_dw = true;
     unless_out_of_memory(one, [&] {
       const Coverage ran = HugeConvolution(device, one).check(prefix);
       expect(ran.count() > 0 || !is_wanted("", prefix), "no solver takes it");

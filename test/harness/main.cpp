@@ -46,7 +46,10 @@ void with_note(const std::string& note, const std::function<void()>& body) {
 void on_threads(int count, const std::function<void()>& body) {
   std::vector<std::future<void>> workers(count);
   for (std::future<void>& worker : workers)
-    worker = std::async(std::launch::async, [&] { worker_notes.emplace(), body(); });
+    worker = std::async(std::launch::async, [&] {
+      worker_notes.emplace();
+      body();
+    });
   for (std::future<void>& worker : workers) worker.get();
 }
 

@@ -133,8 +133,12 @@ double Random::normal() {
 
 Dims Values::coordinates(int64_t index) const {
   Dims at(dims.size());
-  at[1] = index % dims[1], index /= dims[1];
-  for (size_t axis = dims.size() - 1; axis >= 2; --axis) at[axis] = index % dims[axis], index /= dims[axis];
+  at[1] = index % dims[1];
+  index /= dims[1];
+  for (size_t axis = dims.size() - 1; axis >= 2; --axis) {
+    at[axis] = index % dims[axis];
+    index /= dims[axis];
+  }
   at[0] = index;
   return at;
 }
@@ -166,8 +170,10 @@ std::string mismatch(const Values& got, const Values& exact, convprimDataType_t 
   std::string list;
   for (size_t i = 0; i < wrong.size(); ++i) {
     const Dims at = got.coordinates(wrong[i]);
-    for (size_t axis = 0; axis < at.size(); ++axis)
-      low[axis] = std::min(low[axis], at[axis]), high[axis] = std::max(high[axis], at[axis]);
+    for (size_t axis = 0; axis < at.size(); ++axis) {
+      low[axis] = std::min(low[axis], at[axis]);
+      high[axis] = std::max(high[axis], at[axis]);
+    }
     nans += std::isnan(got.data[wrong[i]]) ? 1 : 0;
     if (i < kListed || i + 1 == wrong.size())
       list += "\n  at " + to_text(at) + ": " + number(got.data[wrong[i]]) + ", not " + number(exact.data[wrong[i]]);

@@ -57,7 +57,10 @@ WalkChoice choose_walk(const Spans& spans, int inner, int chunk, int threads) {
     const double scatter = i == inner + 1 && spread == 1 ? 1 + kLineBytes / 8 / double(run) : 1;
     const int64_t warps = ceil_div(starts, kWarp) + ceil_div(starts, threads) * threads / kWarp;
     const double cost = double(warps) * (kStepsPerStart + double(steps) * scatter);
-    if (i == inner || cost < least) best = {i, spread}, least = cost;
+    if (i == inner || cost < least) {
+      best = {i, spread};
+      least = cost;
+    }
   }
   return best;
 }
@@ -73,7 +76,8 @@ Box plan_box(Spans spans, int element_bytes, int alignment, int shared_offset, i
     if (!side.is_clipped()) continue;
     shared_offset += int(side.head() * side.shared_stride);
     const int64_t inside = side.inside();
-    side.lead -= side.head(), side.extent = inside;
+    side.lead -= side.head();
+    side.extent = inside;
   }
   const int inner = merge_inner_sides(spans, element_bytes);
   Box box;
@@ -89,7 +93,9 @@ Box plan_box(Spans spans, int element_bytes, int alignment, int shared_offset, i
     box.starts *= spread.value;
   }
   const Span& walked = spans.sides[walk.side];
-  box.walk_side = walk.side, box.walk_extent = int(walked.extent), box.walk_size = int(walked.size);
+  box.walk_side = walk.side;
+  box.walk_extent = int(walked.extent);
+  box.walk_size = int(walked.size);
   box.walk_step = int(walk.spread);
   box.walk_shared_stride = int(walk.spread * walked.shared_stride);
   box.walk_global_stride = walk.spread * walked.global_stride;

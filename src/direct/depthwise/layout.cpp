@@ -35,9 +35,14 @@ class Banks {
     for (int64_t padded = stride + padding_step;
          padding_step > 0 && padded < stride + kBankRow && padded <= stride + stride / 2; padded += padding_step) {
       const uint32_t met = spread(copies, padded * elements);
-      if (score(met) > score(most)) best = padded, most = met;
+      if (score(met) > score(most)) {
+        best = padded;
+        most = met;
+      }
     }
-    met_ = most, lanes_ *= count, end_ = count * best * elements;
+    met_ = most;
+    lanes_ *= count;
+    end_ = count * best * elements;
     is_settled_ = lanes_ % lanes_wanted_ == 0;
     return best;
   }
@@ -85,10 +90,13 @@ Region region_of(const Shape& shape, const Tiling& tiling, bool is_in) {
     if (is_digit && (is_in || has_matrices))
       stride = banks.add_digit(units, unit, stride, side == 0 ? 0 : row_alignment);
     Span& span = region.spans.sides[side];
-    span.size = tensor.dims[dim], span.extent = is_in ? extent.in_extent(units) : units * unit;
+    span.size = tensor.dims[dim];
+    span.extent = is_in ? extent.in_extent(units) : units * unit;
     if (is_in && side == 0) span.extent = round_up(span.extent, chunk);
-    span.step = units < extent.units ? units * unit : 0, span.lead = is_in ? extent.lead : 0;
-    span.global_stride = tensor.strides[dim] * shape.bytes, span.shared_stride = region.strides[dim] = int(stride);
+    span.step = units < extent.units ? units * unit : 0;
+    span.lead = is_in ? extent.lead : 0;
+    span.global_stride = tensor.strides[dim] * shape.bytes;
+    span.shared_stride = region.strides[dim] = int(stride);
     bytes += (span.extent - 1) * stride;
     // The zeros after one row, plane or image serve as those before the next.
     const int64_t shared_zeros =
@@ -104,7 +112,12 @@ Region region_of(const Shape& shape, const Tiling& tiling, bool is_in) {
 Spans corners_of(const Shape& shape, Spans spans) {
   for (int side = 0; side < kRank; ++side) {
     Span& span = spans.sides[side];
-    if (shape.order[side] >= kH) span.size /= 2, span.extent /= 2, span.step /= 2, span.shared_stride *= 2;
+    if (shape.order[side] >= kH) {
+      span.size /= 2;
+      span.extent /= 2;
+      span.step /= 2;
+      span.shared_stride *= 2;
+    }
   }
   return spans;
 }
@@ -135,7 +148,8 @@ void number_strips(const Shape& shape, const Tiling& tiling, const Region& in, c
 // windows stay side by side. `w` is the filter or where its gradient goes.
 void list_segments(const Shape& shape, const Tensor& w, const Region& in, const Region& out, Job& job) {
   const int sources = shape.is_backward_data() ? shape.multiplier : 1;
-  job.w_channel_stride = int(w.strides[kN]) * sources, job.w_column_stride = int(w.strides[kW]);
+  job.w_channel_stride = int(w.strides[kN]) * sources;
+  job.w_column_stride = int(w.strides[kW]);
   job.w_tap_stride = shape.tap_step * int(w.strides[shape.slide]);
   job.phase_count = shape.phase_count();
   int count = 0, weights = 0;
@@ -144,7 +158,8 @@ void list_segments(const Shape& shape, const Tensor& w, const Region& in, const 
     for (int a = kSpatialRank - 1, rest = phase; a >= 0; rest /= shape.axes[a--].phases) {
       const AxisTerms& list = shape.axes[a];
       const int residue = rest % list.phases;
-      firsts[a] = residue == 0 ? 0 : list.ends[residue - 1], counts[a] = list.ends[residue] - firsts[a];
+      firsts[a] = residue == 0 ? 0 : list.ends[residue - 1];
+      counts[a] = list.ends[residue] - firsts[a];
       first_out += residue * list.phase_out * out.strides[kD + a];
     }
     Segment* const first = job.segments + count;
@@ -153,10 +168,13 @@ void list_segments(const Shape& shape, const Tensor& w, const Region& in, const 
       int rest = index;
       for (int a = kSpatialRank - 1; a >= 0; rest /= counts[a--]) {
         const Term& term = shape.axes[a].terms[firsts[a] + rest % counts[a]];
-        segment.in += term.in * in.strides[kD + a], segment.w += term.tap * int(w.strides[kD + a]);
-        segment.taps *= term.taps, segment.band += term.band;
+        segment.in += term.in * in.strides[kD + a];
+        segment.w += term.tap * int(w.strides[kD + a]);
+        segment.taps *= term.taps;
+        segment.band += term.band;
       }
-      segment.in += rest * in.strides[kC], segment.w += rest * int(w.strides[kN]);
+      segment.in += rest * in.strides[kC];
+      segment.w += rest * int(w.strides[kN]);
       weights += segment_weight_bytes(shape.core, segment.taps);
       Segment* end = job.segments + count++;
       *end = segment;
@@ -177,13 +195,17 @@ void number_blocks(const Shape& shape, const Tiling& tiling, int batches, Job& j
     const int dim = shape.order[side];
     const Divisor tiles(ceil_div(shape.extents[dim].units, tiling.units[dim]));
     if (dim == kC) {
-      job.channel_side = side, job.channel_tiles = tiles;
+      job.channel_side = side;
+      job.channel_tiles = tiles;
     } else {
-      job.tiles[side] = tiles, job.tile_count *= tiles.value;
+      job.tiles[side] = tiles;
+      job.tile_count *= tiles.value;
     }
   }
-  job.batches = Divisor(batches), job.splits = Divisor(tiling.splits);
-  job.channels = shape.extents[kC].out_size, job.tile_channels = tiling.units[kC] * shape.extents[kC].out_unit;
+  job.batches = Divisor(batches);
+  job.splits = Divisor(tiling.splits);
+  job.channels = shape.extents[kC].out_size;
+  job.tile_channels = tiling.units[kC] * shape.extents[kC].out_unit;
 }
 
 // Hands out shared memory in whole vectors.
@@ -260,7 +282,8 @@ Program lay_out(const Shape& shape, const Tiling& tiling) {
   SharedLayout shared;
   const int sums_bytes = shape.core == Core::kDiagonal ? crew.sums_bytes : 0;
   job.weight_table = job.clear_begin = shared.add(sums_bytes);
-  job.stages = tiling.stages, job.stage_bytes = in.bytes + (reduces ? out.bytes : 0);
+  job.stages = tiling.stages;
+  job.stage_bytes = in.bytes + (reduces ? out.bytes : 0);
   in.offset = shared.add(job.stages * job.stage_bytes);
   job.clear_end = in.spans.is_clipped() || (reduces && out.spans.is_clipped()) ? shared.end() : in.offset;
   // Backward-filter reads on past the input where a segment is short, and drops what it finds.
@@ -278,7 +301,10 @@ Program lay_out(const Shape& shape, const Tiling& tiling) {
   job.boxes[0] = plan_box(in.spans, shape.bytes, shape.in_alignment, in.offset, threads);
   job.boxes[1] = shape.pools ? plan_box(corners_of(shape, out.spans), shape.bytes, shape.bytes, out.offset, threads)
                              : plan_box(out.spans, shape.bytes, shape.out_alignment, out.offset, threads);
-  if (shape.pools) job.corner_below = out.strides[kH], job.corner_right = out.strides[kW];
+  if (shape.pools) {
+    job.corner_below = out.strides[kH];
+    job.corner_right = out.strides[kW];
+  }
   for (Box& box : job.boxes) {
     box.start_table = shared.add(box.starts * kStartBytes);
     box.origin_table = shared.add(ceil_div(job.tile_count, tiling.splits) * kOriginBytes);

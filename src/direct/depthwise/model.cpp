@@ -75,7 +75,10 @@ TileCost Model::cost(const Tiling& tiling) const {
         out_shared *= float(out);
     in_bytes *= float(std::min(in, extent.in_size)), out_bytes *= float(std::min(out, extent.out_size));
     reach += float(in - 1) * float(shape.in.strides[dim]) + float(out - 1) * float(shape.out.strides[dim]);
-    if (runs_on) in_run = in_bytes, out_run = out_bytes;
+    if (runs_on) {
+      in_run = in_bytes;
+      out_run = out_bytes;
+    }
     runs_on = runs_on && is_whole;
   }
   if (shape.core == Core::kDiagonal) {
@@ -93,7 +96,8 @@ TileCost Model::cost(const Tiling& tiling) const {
   cost.channel_tiles = ceil_div(shape.extents[kC].units, tiling.units[kC]);
   cost.pixel_tiles = 1;
   for (const int dim : {kN, kD, kH, kW}) cost.pixel_tiles *= ceil_div(shape.extents[dim].units, tiling.units[dim]);
-  cost.batches = crew.batches, cost.warps = crew.threads / kWarp;
+  cost.batches = crew.batches;
+  cost.warps = crew.threads / kWarp;
   const auto warps = float(cost.warps), units = float(unit_count(shape, tiling)),
              strips = float(strip_count(shape, tiling));
   const float places = is_scalar && !reduces ? units * strips : units + strips;
@@ -107,7 +111,8 @@ TileCost Model::cost(const Tiling& tiling) const {
   float items = is_scalar ? std::ceil(units * strips / kWarp) : units * std::ceil(strips / kGroupStrips);
   float rounds = std::ceil(items / warps);
   if (reduces && is_scalar) {
-    rounds = std::ceil(strips / float(crew.sharers)), items = rounds * std::ceil(units * float(crew.sharers) / kWarp);
+    rounds = std::ceil(strips / float(crew.sharers));
+    items = rounds * std::ceil(units * float(crew.sharers) / kWarp);
   } else if (reduces) {
     const auto segments = float(crew.batch_segments);
     const float groups = std::ceil(strips / kGroupStrips);

@@ -31,7 +31,10 @@ struct Sliding {
     shares = double(round_up(axis.output, strip * apart)) <= kMostWaste * double(round_up(axis.output, strip));
     constexpr int kMostApart = 16;  // beyond this a unit is too long for shared memory
     shares = shares && apart <= kMostApart;
-    if (shares) interleave = int(apart), tap_step = int(axis.stride / common);
+    if (shares) {
+      interleave = int(apart);
+      tap_step = int(axis.stride / common);
+    }
   }
 };
 
@@ -57,7 +60,10 @@ int choose_slide(const Shape& shape) {
     const double waste = double(round_up(cells, shape.strip * (is_band ? 1 : sliding.interleave))) / double(cells);
     const double cost = waste * (1 + 2 * (shape.strip + taps - 1) / (shape.strip * taps));
     constexpr double kClearlyBetter = 0.85;  // lanes along W are kinder to the banks of shared memory
-    if (dim == kH || cost < kClearlyBetter * least) best = dim, least = cost;
+    if (dim == kH || cost < kClearlyBetter * least) {
+      best = dim;
+      least = cost;
+    }
   }
   return best;
 }
@@ -82,19 +88,24 @@ Refusal describe_taps(Shape& shape, int dim) {
     const bool shares = dim == shape.slide && sliding.shares;
     const int step = shares ? sliding.tap_step : int(axis.taps);
     extent.in_cell = int(axis.stride);
-    if (shares) extent.interleave = sliding.interleave, shape.tap_step = int(step * phase.tap_step);
+    if (shares) {
+      extent.interleave = sliding.interleave;
+      shape.tap_step = int(step * phase.tap_step);
+    }
     for (int start = 0; start < std::min<int64_t>(step, axis.taps); ++start) {
       int left = int(ceil_div(axis.taps - start, step));
       for (int tap = start; left > 0;) {
         if (count == kMostSegments) return kTooManyTaps;
         const int taps = ceil_div(left, ceil_div(left, most_segment_taps(shape)));
         list.terms[count++] = {int(axis.position(0, tap)), int(phase.first_tap + tap * phase.tap_step), taps, 0};
-        tap += taps * step, left -= taps;
+        tap += taps * step;
+        left -= taps;
       }
     }
     list.ends[residue] = count;
     if (axis.taps == 0) continue;
-    first = std::min(first, int(axis.position(0, 0))), last = std::max(last, int(axis.position(0, axis.taps - 1)));
+    first = std::min(first, int(axis.position(0, 0)));
+    last = std::max(last, int(axis.position(0, axis.taps - 1)));
   }
   extent.lead = round_lead(-first, dim == shape.order[0] ? shape.in_chunk : 1);
   extent.span = last + extent.lead + 1;
@@ -115,8 +126,10 @@ Refusal describe_band(Shape& shape) {
 
   Extent& extent = shape.extents[kW];
   AxisTerms& list = shape.axes[kW - kD];
-  list.phases = backward ? stride : 1, list.phase_out = kOctet;
-  extent.out_cell = kOctet * list.phases, extent.in_cell = kOctet * (backward ? 1 : stride);
+  list.phases = backward ? stride : 1;
+  list.phase_out = kOctet;
+  extent.out_cell = kOctet * list.phases;
+  extent.in_cell = kOctet * (backward ? 1 : stride);
   extent.lead = round_lead(-first, shape.in_chunk);
   shape.band = {backward ? -stride : 1, backward ? 1 : -stride, int(axis.taps), windows(shape.in_chunk),
                 Divisor(axis.dilation)};
@@ -136,7 +149,8 @@ Refusal describe_band(Shape& shape) {
 void describe_units(Shape& shape, int dim) {
   Extent& extent = shape.extents[dim];
   const int cells = dim == shape.slide ? shape.strip * extent.interleave : 1;
-  extent.in_unit = cells * extent.in_cell, extent.out_unit = cells * extent.out_cell;
+  extent.in_unit = cells * extent.in_cell;
+  extent.out_unit = cells * extent.out_cell;
   extent.span += (cells - 1) * extent.in_cell;
   extent.units = ceil_div(extent.out_size, extent.out_unit);
   if (shape.pools && dim >= kH) extent.grain = 1 + extent.out_unit % 2;
@@ -173,9 +187,12 @@ Refusal describe(const Request& request, Core core, int strip, Shape& shape) {
   Problem problem = shape.pools ? request.pooling->covered(request.problem) : request.problem;
   for (const int dim : {kH, kW}) problem.y.dims[dim] = problem.axes[dim - kD].output;
   if (!has_modest_numbers(problem)) return "needs sizes and strides well within 32 bits";
-  shape.problem = problem, shape.core = core, shape.strip = strip;
+  shape.problem = problem;
+  shape.core = core;
+  shape.strip = strip;
   const bool backward = shape.is_backward_data();
-  shape.in = backward ? problem.y : problem.x, shape.out = backward ? problem.x : problem.y;
+  shape.in = backward ? problem.y : problem.x;
+  shape.out = backward ? problem.x : problem.y;
   shape.in_alignment = backward ? request.alignment.y : request.alignment.x;
   shape.out_alignment = backward ? request.alignment.x : request.alignment.y;
   shape.w_alignment = request.alignment.w;
@@ -185,8 +202,10 @@ Refusal describe(const Request& request, Core core, int strip, Shape& shape) {
   std::copy_n(kOrders[int(layout_of(problem))], kRank, shape.order);
   shape.in_chunk = chunk_elements(shape.in, shape.in_alignment, shape.order[0]);
   shape.out_chunk = shape.pools ? 1 : chunk_elements(shape.out, shape.out_alignment, shape.order[0]);
-  for (int dim = 0; dim < kRank; ++dim)
-    shape.extents[dim].in_size = int(shape.in.dims[dim]), shape.extents[dim].out_size = int(shape.out.dims[dim]);
+  for (int dim = 0; dim < kRank; ++dim) {
+    shape.extents[dim].in_size = int(shape.in.dims[dim]);
+    shape.extents[dim].out_size = int(shape.out.dims[dim]);
+  }
 
   Extent& channels = shape.extents[kC];
   if (core == Core::kDiagonal) {

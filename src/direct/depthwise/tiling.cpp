@@ -60,7 +60,8 @@ Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_spl
       for (const int stages : {1, 2})
         for (const int waves : {1, 4}) {
           Tiling other = tiling;
-          other.threads = threads, other.stages = stages;
+          other.threads = threads;
+          other.stages = stages;
           const Choice choice = fits ? search.assess(other, waves) : Choice{};
           if (choice.beats(best)) best = choice;
         }

@@ -15,8 +15,10 @@ struct Ring {
 
   // By one warp.
   DEVICE void init(int consumer_warps, int producers = 1) const {
-    for (int i = int(threadIdx.x % 32); i < slots; i += 32)
-      barrier_init(full(i), producers), barrier_init(empty(i), consumer_warps);
+    for (int i = int(threadIdx.x % 32); i < slots; i += 32) {
+      barrier_init(full(i), producers);
+      barrier_init(empty(i), consumer_warps);
+    }
   }
   DEVICE void wait_empty() const { barrier_wait(empty(slot), phase ^ 1); }
   // For one producer thread: waits for the slot, and returns the barrier that its bulk copies must signal.
@@ -33,7 +35,10 @@ struct Ring {
     if (threadIdx.x % 32 == 31) barrier_arrive(empty(i));
   }
   DEVICE void next() {
-    if (++slot == slots) slot = 0, phase ^= 1;
+    if (++slot == slots) {
+      slot = 0;
+      phase ^= 1;
+    }
   }
   DEVICE void skip(int count) {
     slot += count;

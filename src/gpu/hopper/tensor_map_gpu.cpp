@@ -49,7 +49,10 @@ CUtensorMap tiled_map(const TensorView& view, const void* base, const int (&box)
   static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const Encoding encoding(view);
   cuuint32_t sizes[5], strides[5];
-  for (int i = 0; i < 5; ++i) sizes[i] = box[i], strides[i] = steps[i];
+  for (int i = 0; i < 5; ++i) {
+    sizes[i] = box[i];
+    strides[i] = steps[i];
+  }
   CUtensorMap map;
   check_encoded(encode(&map, encoding.type, view.rank, const_cast<void*>(base), encoding.dims, encoding.strides, sizes,
                        strides, CU_TENSOR_MAP_INTERLEAVE_NONE, encoding.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -44,7 +44,8 @@ IndexMap map_of(const Digit (&digits)[kDigits], const uint32_t (&units)[kSpatial
     const auto first = uint32_t(digit.first), step = uint32_t(digit.step), stride = uint32_t(digit.data_stride);
     map.radices[i] = {Divisor(std::max<int64_t>(digit.size, 1)), step * stride, uint32_t(digit.other_stride),
                       step * unit};
-    map.first.offset += first * stride, map.first.position += first * unit;
+    map.first.offset += first * stride;
+    map.first.position += first * unit;
     map.other_first += uint32_t(digit.other_first);
     map.size *= int(digit.size);
   }
@@ -63,7 +64,8 @@ PhaseMap map_of(const Product& phase) {
     map.bounds.limit += uint32_t(phase.extents[axis] - 1) * units[axis];
   }
   map.bounds.limit += 2 * map.bounds.guards;
-  map.rows = map_of(phase.rows, units), map.depth = map_of(phase.depth, units);
+  map.rows = map_of(phase.rows, units);
+  map.depth = map_of(phase.depth, units);
   map.rows.first.position += map.bounds.guards;
   return map;
 }
@@ -126,9 +128,11 @@ Arguments make_arguments(const Problem& problem, const Division& division, const
     map.split_depth = round_up(ceil_div(map.depth.size, division.cluster * division.splits), kSplitMultiple);
     rows = std::max(rows, map.rows.size);
   }
-  arguments.cluster = Divisor(division.cluster), arguments.splits = Divisor(division.splits);
+  arguments.cluster = Divisor(division.cluster);
+  arguments.splits = Divisor(division.splits);
   arguments.column_tiles = Divisor(ceil_div(whole.columns, division.columns));
-  arguments.phase_count = Divisor(phases), arguments.row_tiles = Divisor(ceil_div(rows, division.rows));
+  arguments.phase_count = Divisor(phases);
+  arguments.row_tiles = Divisor(ceil_div(rows, division.rows));
   arguments.share = Divisor(ceil_div(division.rows * division.columns / kOutputRun, division.cluster));
   blocks = unsigned(whole.groups * division.splits * arguments.row_tiles.value * phases * arguments.column_tiles.value *
                     division.cluster);

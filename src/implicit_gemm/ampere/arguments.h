@@ -34,7 +34,8 @@ struct IndexMap {
     for (int i = 0; i < kDigits; ++i) {
       const Radix& radix = radices[i];
       const uint32_t digit = i + 1 < kDigits ? radix.size.peel(index) : index;
-      term.offset += digit * radix.data_stride, term.position += digit * radix.position_step;
+      term.offset += digit * radix.data_stride;
+      term.position += digit * radix.position_step;
       other += digit * radix.other_stride;
     }
     return term;

@@ -88,14 +88,17 @@ struct DataGeometry {
     const int pixels = tile_pixels(rows);
     DataTile tile{};
     for (int a = kSpatialRank - 1; a >= 0; --a) tile.phases[a] = phases[a].peel(index);
-    tile.column_tile = column_tiles.peel(index), tile.split = splits.peel(index);
-    tile.first_pixel = row_tiles.peel(index) * pixels, tile.group = index;
+    tile.column_tile = column_tiles.peel(index);
+    tile.split = splits.peel(index);
+    tile.first_pixel = row_tiles.peel(index) * pixels;
+    tile.group = index;
     tile.first_chunk = splits.quotient(tile.split * chunks);
     tile.end_chunk = splits.quotient((tile.split + 1) * chunks);
 
     const int end = tile.first_pixel + pixels < map.pixels ? tile.first_pixel + pixels : map.pixels;
     const Pixel first = map.pixel(tile.first_pixel), last = map.pixel(end - 1);
-    tile.low = map.home(first) - slack, tile.high = map.home(last) + slack + pair_distance();
+    tile.low = map.home(first) - slack;
+    tile.high = map.home(last) + slack + pair_distance();
     bool wraps = first.image != last.image;
     for (int a = 0; a < kSpatialRank; ++a) {
       const MappedAxis& axis = map.axes[a];

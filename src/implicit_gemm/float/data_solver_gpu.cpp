@@ -33,9 +33,14 @@ struct Forward {
 void lay_phases_apart(Forward& forward) {
   PhaseLayout& apart = forward.apart;
   int64_t stride = 1;
-  for (int a = kSpatialRank - 1; a >= 0; --a) apart.strides[kD + a] = int(stride), stride *= forward.axes[a].output;
-  apart.strides[kN] = int(stride), stride = round_up(stride * forward.output.dims[kN], kLineFloats);
-  apart.strides[kC] = int(stride), stride *= forward.output.dims[kC];
+  for (int a = kSpatialRank - 1; a >= 0; --a) {
+    apart.strides[kD + a] = int(stride);
+    stride *= forward.axes[a].output;
+  }
+  apart.strides[kN] = int(stride);
+  stride = round_up(stride * forward.output.dims[kN], kLineFloats);
+  apart.strides[kC] = int(stride);
+  stride *= forward.output.dims[kC];
   for (int a = kSpatialRank - 1; a >= 0; --a) {
     std::fill_n(apart.residue_offsets[a], kMostPhases, PhaseLayout::kZeros);
     for (int phase = 0; phase < forward.geometry.phases[a].value; ++phase)
@@ -76,7 +81,8 @@ Forward as_forward(const Request& request) {
     }
     geometry.periods[a] = period;
     forward.apart.periods[a] = Divisor(period);
-    geometry.phases[a] = Divisor(phases), geometry.tap_strides[a] = tap_stride;
+    geometry.phases[a] = Divisor(phases);
+    geometry.tap_strides[a] = tap_stride;
     tap_stride *= int(axis.taps), forward.phases *= phases, forward.mean_taps *= double(taps) / phases;
   }
   if (interleaves) lay_phases_apart(forward);
@@ -89,7 +95,8 @@ void aim(DataGeometry& geometry, const Forward& forward) {
   const Tensor written = is_direct ? forward.output : forward.output.packed(forward.output.nearest_layout());
   for (int dim = 0; dim < kRank; ++dim)
     geometry.output_strides[dim] = forward.interleaves() ? forward.apart.strides[dim] : int(written.strides[dim]);
-  geometry.split_stride = int(written.elements()), geometry.store.column_stride = geometry.output_strides[kC];
+  geometry.split_stride = int(written.elements());
+  geometry.store.column_stride = geometry.output_strides[kC];
   for (int a = 0; a < kSpatialRank; ++a) {
     int& stride = geometry.output_strides[kD + a];
     for (int phase = 0; phase < geometry.phases[a].value; ++phase)
@@ -116,12 +123,16 @@ DataPlan place_input(Forward forward, int64_t groups, bool copies) {
   if (copies) subsample(forward.input, forward.axes);
   DataPlan plan{0, forward.geometry, {forward.input, groups}, {}, 0, 0, 0};
   DataGeometry& geometry = plan.geometry;
-  if (Axis& rows = forward.axes[1]; forward.pools)
-    geometry.pair_step = int(rows.stride), rows.stride *= 2, rows.output /= 2;
+  if (Axis& rows = forward.axes[1]; forward.pools) {
+    geometry.pair_step = int(rows.stride);
+    rows.stride *= 2;
+    rows.output /= 2;
+  }
   PixelMap& map = geometry.map = PixelMap(forward.axes, forward.input.dims[kN]);
   if (forward.input.dims[kN] > 1) map.image_pitch = int(std::max<int64_t>(map.image_pitch, map.image_span()));
   if (copies) {
-    plan.input.image_pitch = map.image_pitch, plan.input.joins_images = true;
+    plan.input.image_pitch = map.image_pitch;
+    plan.input.joins_images = true;
   } else {
     map.image_pitch = round_up(map.image_pitch, kSegment);
   }
@@ -147,7 +158,8 @@ std::optional<double> fit_patch(DataPlan& plan, const Forward& forward, const De
     const double traffic = double(segments) / double(taps);
     if (2 * bytes + int64_t(best ? kLeastSlots + 1 : kLeastSlots) * stage_bytes <= room && (!best || traffic < *best)) {
       best = traffic;
-      geometry.patch_axes = axes, geometry.patch_segments = int(segments);
+      geometry.patch_axes = axes;
+      geometry.patch_segments = int(segments);
       // What the rings can spare goes to the store buffers.
       const int least = std::max(2, ceil_div(kStagesAhead, int(taps))) * int(bytes) + kStagesAhead * stage_bytes;
       const int spare_rounds = std::clamp((room - least) / shape.round_bytes(), 0, shape.columns / kRoundColumns - 1);
@@ -158,7 +170,8 @@ std::optional<double> fit_patch(DataPlan& plan, const Forward& forward, const De
       geometry.filter_slots = int(std::min<int64_t>((rings - geometry.patch_slots * bytes) / stage_bytes, kMostSlots));
     }
     const int a = kSpatialRank - 1 - axes;
-    span += (forward.axes[a].taps - 1) * geometry.map.axes[a].tap_pitch(), taps *= forward.axes[a].taps;
+    span += (forward.axes[a].taps - 1) * geometry.map.axes[a].tap_pitch();
+    taps *= forward.axes[a].taps;
   }
   plan.shared_bytes = shape.place_store(
       geometry.store,
@@ -203,7 +216,8 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   const PackedFilter& filter = plan.filter = packed_filter(request.problem, shape);
   DataGeometry& geometry = plan.geometry;
   WorkspaceLayout layout;
-  plan.filter_offset = layout.add(filter.bytes()), plan.input.offset = layout.add(plan.input.copy_bytes());
+  plan.filter_offset = layout.add(filter.bytes());
+  plan.input.offset = layout.add(plan.input.copy_bytes());
 
   const double requests = segments * shape.depth * lines_of(kSegment, plan.input.granule()) +
                           double(shape.columns * filter.row_floats) / kLineFloats;
@@ -251,14 +265,20 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
         overlapped(std::min(together, apart) / (kSustainedClock * device.cycles_per_us), memory, kMemoryOverlap) +
         (splits > 1 ? partial_sums_microseconds(device, forward.output, splits) : 0);
     if (microseconds >= best.microseconds) continue;
-    best.microseconds = microseconds, best.workspace = workspace;
-    best_splits = splits, best_run = together <= apart ? forward.phases : 1;
+    best.microseconds = microseconds;
+    best.workspace = workspace;
+    best_splits = splits;
+    best_run = together <= apart ? forward.phases : 1;
   }
 
-  geometry.column_tiles = Divisor(filter.column_tiles), geometry.splits = Divisor(best_splits);
-  geometry.row_tiles = Divisor(row_tiles), geometry.run = Divisor(best_run);
+  geometry.column_tiles = Divisor(filter.column_tiles);
+  geometry.splits = Divisor(best_splits);
+  geometry.row_tiles = Divisor(row_tiles);
+  geometry.run = Divisor(best_run);
   geometry.tiles = int(sets * best_splits * forward.phases);
-  geometry.chunks = filter.chunks, geometry.filter_taps = filter.taps, geometry.columns = filter.columns;
+  geometry.chunks = filter.chunks;
+  geometry.filter_taps = filter.taps;
+  geometry.columns = filter.columns;
   aim(geometry, forward);
   geometry.drained_runs =
       int(std::ceil(2 * geometry.store.rounds * best_splits / std::max(1.0, forward.mean_taps * filter.chunks)));

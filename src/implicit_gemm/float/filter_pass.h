@@ -55,8 +55,10 @@ struct FilterGeometry {
 
   HOST_DEVICE FilterTile tile(int index, int units, int tile_columns) const {
     FilterTile tile{};
-    tile.first_unit = row_tiles.peel(index) * units, tile.first_column = column_tiles.peel(index) * tile_columns;
-    tile.split = splits.peel(index), tile.group = index;
+    tile.first_unit = row_tiles.peel(index) * units;
+    tile.first_column = column_tiles.peel(index) * tile_columns;
+    tile.split = splits.peel(index);
+    tile.group = index;
     int each = stages;
     const int longer = splits.peel(each);  // so many splits get one more stage
     tile.first_stage = tile.split * each + (tile.split < longer ? tile.split : longer);

@@ -86,11 +86,15 @@ std::optional<double> fit_patches(Candidate& candidate, const Request& request) 
         std::min(shape.columns, geometry.columns) * lines_of(kStagePixels, plan.streamed.granule());
     if (slots >= kLeastSlots && (!best || requests < *best)) {
       best = requests;
-      geometry.patch_taps = Divisor(taps), geometry.patch_width = width, geometry.patches = patches;
+      geometry.patch_taps = Divisor(taps);
+      geometry.patch_width = width;
+      geometry.patches = patches;
       geometry.boxes = request.problem.taps() == 1 ? ceil_div(shape.rows(), kMostBoxSide) : patches;
-      geometry.slot_bytes = slot_bytes, geometry.slots = slots;
+      geometry.slot_bytes = slot_bytes;
+      geometry.slots = slots;
     }
-    span += int64_t(geometry.taps[a].count - 1) * map.axes[a].tap_pitch(), taps *= geometry.taps[a].count;
+    span += int64_t(geometry.taps[a].count - 1) * map.axes[a].tap_pitch();
+    taps *= geometry.taps[a].count;
   }
   plan.shared_bytes = shape.place_store(geometry.store, kFilterHeaderBytes + geometry.slots * geometry.slot_bytes,
                                         request.device.shared_bytes);
@@ -100,7 +104,10 @@ std::optional<double> fit_patches(Candidate& candidate, const Request& request) 
 // Partial results keep a tile's rows contiguous.
 Tensor partial_layout(const Tensor& w, bool is_swapped) {
   Tensor partial = w.packed(Layout::kChannelsLast);
-  if (is_swapped) partial.strides[kN] = 1, partial.strides[kC] = w.dims[kN];
+  if (is_swapped) {
+    partial.strides[kN] = 1;
+    partial.strides[kC] = w.dims[kN];
+  }
   return partial;
 }
 
@@ -144,11 +151,14 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
                                 overlapped(cycles / (kSustainedClock * device.cycles_per_us), memory, kMemoryOverlap) +
                                 kFinishShare * finish;
     if (microseconds >= candidate.microseconds) continue;
-    candidate.microseconds = microseconds, candidate.writes_partials = waves > 0, best_splits = splits;
+    candidate.microseconds = microseconds;
+    candidate.writes_partials = waves > 0;
+    best_splits = splits;
   }
   candidate.workspace =
       candidate.partials_offset + (candidate.writes_partials ? partial_sums_bytes(problem.w, best_splits) : 0);
-  geometry.splits = Divisor(best_splits), geometry.tiles = int(tiles * best_splits);
+  geometry.splits = Divisor(best_splits);
+  geometry.tiles = int(tiles * best_splits);
   plan.blocks = std::min(geometry.tiles, device.multiprocessors);
   const Tensor written = candidate.writes_partials ? partial_layout(problem.w, candidate.is_swapped) : problem.w;
   geometry.group_stride = int(problem.groups > 1 ? problem.group_filters() * written.strides[kN] : 0);
@@ -162,7 +172,8 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
     geometry.store.order =
         aligned && has_vectors(written, row_dim, geometry.channels) ? StoreOrder::kRowVectors : StoreOrder::kRows;
   }
-  geometry.tap_stride = int(written.pixel_stride()), geometry.split_stride = int(written.elements());
+  geometry.tap_stride = int(written.pixel_stride());
+  geometry.split_stride = int(written.elements());
 }
 
 void run(const Candidate& candidate, const Problem& problem, const Buffers& buffers, Context& context) {

@@ -58,7 +58,8 @@ inline bool subsample(Tensor& x, Axis (&axes)[kSpatialRank]) {
     if (axis.taps > 1 || axis.stride == 1 || axis.pad != 0) continue;
     x.dims[kD + a] = axis.input = ceil_div(axis.input, axis.stride);
     x.strides[kD + a] *= axis.input > 1 ? axis.stride : 0;
-    axis.stride = 1, changed = true;
+    axis.stride = 1;
+    changed = true;
   }
   return changed;
 }

@@ -61,7 +61,8 @@ struct TileShape {
   // Gives the store buffers what room there is after `offset`, and returns where they end.
   int place_store(StoreLayout& store, int offset, int end) const {
     const int all = columns / kRoundColumns;
-    store.offset = offset, store.rounds = std::min((end - offset) / round_bytes(), all);
+    store.offset = offset;
+    store.rounds = std::min((end - offset) / round_bytes(), all);
     store.first_rounds = (all - 1) % store.rounds + 1;
     return offset + store.rounds * round_bytes();
   }

@@ -61,7 +61,8 @@ class Cluster {
     }
     barrier_wait(barrier_, 0);
     addends = {inbox - first_, addends.line_shift, 0, blocks(), share_};
-    first = first_, end = end_;
+    first = first_;
+    end = end_;
   }
 
  private:

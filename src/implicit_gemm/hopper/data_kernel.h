@@ -42,8 +42,10 @@ struct Walk {
 
   // Drops the taps at either end that meet only padding for the outputs from `first` to `last`.
   HOST_DEVICE void trim(Taps& some, int first, int last) const {
-    for (; some.count > 0 && last * stride + lower + some.first_offset < 0; --some.count)
-      some.first_offset += dilation, some.first_tap += tap_step;
+    for (; some.count > 0 && last * stride + lower + some.first_offset < 0; --some.count) {
+      some.first_offset += dilation;
+      some.first_tap += tap_step;
+    }
     while (some.count > 0 && first * stride + lower + some.first_offset + (some.count - 1) * dilation >= input)
       --some.count;
   }

@@ -160,7 +160,10 @@ struct Pipeline {
   // Whether the next tile is this consumer's; if not, moves past it. A tile with no patches takes no turn.
   DEVICE bool owns(int patch_count, int step_count) {
     owner ^= int(patch_count > 0);
-    if (owner != group) patch_ring.skip(patch_count), filter_ring.skip(step_count);
+    if (owner != group) {
+      patch_ring.skip(patch_count);
+      filter_ring.skip(step_count);
+    }
     return owner == group;
   }
 };
@@ -188,8 +191,10 @@ DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& paramete
     uint32_t row = pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset;
     int column = 0;
     const bool whole = channels > kBlock / 2;  // else the block's second half is zeros
-    if (--repeats == 0)
-      repeats = reduction.repeats, channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
+    if (--repeats == 0) {
+      repeats = reduction.repeats;
+      channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
+    }
 #pragma unroll 1
     for (int step = 0; step < reduction.steps; ++step, previous_filter = filter_ring.slot, filter_ring.next()) {
       filter_ring.wait_full();
@@ -211,7 +216,10 @@ DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& paramete
       } else {
         multiply_slices(std::integral_constant<int, 2>());
       }
-      if (++column == reduction.row_taps) column = 0, row += walks[1].dilation * parameters.patch_pitch;
+      if (++column == reduction.row_taps) {
+        column = 0;
+        row += walks[1].dilation * parameters.patch_pitch;
+      }
       wgmma_wait<1>();  // this step stays in flight, and the one before has left its slots
       if (previous_filter >= 0 && !parameters.resident) filter_ring.release(previous_filter);
       if (step == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
@@ -326,7 +334,9 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   const bool planes = parameters.planes.vector > 0;
 
   if (warp == 0) {
-    patch_ring.init(4, planes ? kPixels / kBlock * 32 : 1), filter_ring.init(4), turns.init();
+    patch_ring.init(4, planes ? kPixels / kBlock * 32 : 1);
+    filter_ring.init(4);
+    turns.init();
     if (threadIdx.x < kDataStreamWarps) barrier_init(turns.end() + 8 * threadIdx.x, 1);
     barrier_init_fence();
   } else if (warp == 1 && elect_one()) {

@@ -68,7 +68,10 @@ Convolution describe(const Request& request) {
     convolution.taps *= problem.axes[i].taps;
   }
   convolution.im2col = Im2col(convolution.sweeps);
-  if (request.pooling != nullptr) convolution.pools = true, convolution.pooled = request.pooling->pooled;
+  if (request.pooling != nullptr) {
+    convolution.pools = true;
+    convolution.pooled = request.pooling->pooled;
+  }
   if (request.fusion != nullptr) convolution.fusion = *request.fusion;
   // The kernel multiplies whole halves of a block of channels.
   if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % (kBlock / 2) != 0))
@@ -158,7 +161,8 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
     const int64_t width = band > 0 ? band : tiling.tiles.width + sweeps[2].reach - 1,
                   height = tiling.tiles.height + sweeps[1].reach - 1;
     if (width > kMaxBox || height > kMaxBox) return false;
-    tiling.patch_width = int(width), tiling.patch_height = int(height);
+    tiling.patch_width = int(width);
+    tiling.patch_height = int(height);
     tiling.patch_bytes = int(width * height) * kRowBytes;
   }
   if (!fit_rings(tiling, convolution, device)) return false;
@@ -172,22 +176,28 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   Schedule& schedule = parameters.schedule;
   schedule.tiles = tiling.tiles;
   std::copy_n(convolution.walks, kSpatialRank, schedule.walks);
-  schedule.filter_tiles = Divisor(tiling.filter_tiles), schedule.groups = Divisor(convolution.groups);
+  schedule.filter_tiles = Divisor(tiling.filter_tiles);
+  schedule.groups = Divisor(convolution.groups);
   schedule.tile_filters = kDataTiles[tiling.size].filters;
-  schedule.items = int(tiling.items), schedule.phases = convolution.phases, schedule.trims = tiling.trims;
+  schedule.items = int(tiling.items);
+  schedule.phases = convolution.phases;
+  schedule.trims = tiling.trims;
   parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
   parameters.destination = destination_of(convolution, tiling.shape, false);
   if (convolution.pools) parameters.maxima = destination_of(convolution, tiling.shape, true);
-  parameters.output = SmallTensor(convolution.output), parameters.pooled = SmallTensor(convolution.pooled);
+  parameters.output = SmallTensor(convolution.output);
+  parameters.pooled = SmallTensor(convolution.pooled);
   parameters.pools = convolution.pools;
-  parameters.group_channels = int(convolution.group_channels),
+  parameters.group_channels = int(convolution.group_channels);
   parameters.group_filters = int(convolution.group_filters);
-  parameters.backward = convolution.backward, parameters.resident = tiling.resident;
+  parameters.backward = convolution.backward;
+  parameters.resident = tiling.resident;
   parameters.im2col_rank = convolution.im2col.rank;
   parameters.patch_pitch = tiling.patch_width * kRowBytes;
-  parameters.patch_bytes = tiling.patch_bytes,
+  parameters.patch_bytes = tiling.patch_bytes;
   parameters.patch_slot_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
-  parameters.patch_slots = tiling.patch_slots, parameters.filter_slots = tiling.filter_slots;
+  parameters.patch_slots = tiling.patch_slots;
+  parameters.filter_slots = tiling.filter_slots;
   parameters.staging_bytes = tiling.staging_bytes;
   return parameters;
 }

@@ -173,7 +173,10 @@ DEVICE void fill_column_table(int* columns, const FilterParameters& parameters, 
   for (int column = int(threadIdx.x % 128); column < C::kUnits * kBlock; column += 128) {
     const Unit unit = parameters.unit(item.first_unit + (C::kSquare ? 0 : column / kBlock));
     Pixel tap{0, {unit.tap[0], unit.tap[1], unit.tap[2]}};
-    if (C::kSquare) tap.at[1] = tap.at[1] * kSquareSide + group, tap.at[2] = tap.at[2] * kSquareSide + column / kBlock;
+    if (C::kSquare) {
+      tap.at[1] = tap.at[1] * kSquareSide + group;
+      tap.at[2] = tap.at[2] * kSquareSide + column / kBlock;
+    }
     const int channel = unit.channel + column % kBlock;
     const int offset =
         item.split * parameters.split_stride + parameters.output.offset(tap) + channel * parameters.output.strides[kC];

@@ -64,7 +64,8 @@ bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& devi
     const int64_t width = kStripWidth + (kSquareSide - 1) * problem.axes[2].dilation;
     const int64_t height = tiling.steps.height + (kSquareSide - 1) * problem.axes[1].dilation;
     if (width > kMaxBox || height > kMaxBox) return false;
-    tiling.patch_width = int(width), tiling.patch_height = int(height);
+    tiling.patch_width = int(width);
+    tiling.patch_height = int(height);
     tiling.slot_bytes = tile.dy_bytes() + round_up(patch_bytes(tiling), kSwizzlePeriod);
   }
   tiling.slots = std::min(kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) -
@@ -140,7 +141,10 @@ int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, c
     const int splits = int(std::min({waves * device.multiprocessors / tiling.tiles, tiling.steps.count, fitting}));
     if (splits <= best) continue;
     const double time = estimate(tiling, splits, Route::kPartials, gradient, device);
-    if (time < least) best = splits, least = time;
+    if (time < least) {
+      best = splits;
+      least = time;
+    }
   }
   return best;
 }
@@ -159,20 +163,26 @@ FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradie
   parameters.destination = {nullptr, output.type, int(output.strides[kN]), false, vectors ? kChannelAlignment : 1};
   parameters.output = SmallTensor(output);
   parameters.steps = tiling.steps;
-  parameters.filter_tiles = Divisor(tiling.filter_tiles), parameters.unit_tiles = Divisor(tiling.unit_tiles);
+  parameters.filter_tiles = Divisor(tiling.filter_tiles);
+  parameters.unit_tiles = Divisor(tiling.unit_tiles);
   parameters.groups = Divisor(problem.groups);
-  parameters.items = int(tiling.tiles * tiling.splits), parameters.splits = tiling.splits;
+  parameters.items = int(tiling.tiles * tiling.splits);
+  parameters.splits = tiling.splits;
   parameters.split_stride = int(output.elements());
-  parameters.group_channels = int(problem.group_channels()), parameters.group_filters = int(problem.group_filters());
+  parameters.group_channels = int(problem.group_channels());
+  parameters.group_filters = int(problem.group_filters());
   for (int i = 0; i < kSpatialRank; ++i) {
     const Axis& axis = problem.axes[i];
     parameters.taps[i] = Divisor(tiling.taps[i]);
-    parameters.stride[i] = int(axis.stride), parameters.pad[i] = int(axis.pad),
+    parameters.stride[i] = int(axis.stride);
+    parameters.pad[i] = int(axis.pad);
     parameters.dilation[i] = int(axis.dilation);
   }
   parameters.im2col_rank = gradient.im2col.rank;
-  parameters.patch_pitch = tiling.patch_width * kRowBytes, parameters.patch_bytes = patch_bytes(tiling);
-  parameters.slot_bytes = tiling.slot_bytes, parameters.slots = tiling.slots;
+  parameters.patch_pitch = tiling.patch_width * kRowBytes;
+  parameters.patch_bytes = patch_bytes(tiling);
+  parameters.slot_bytes = tiling.slot_bytes;
+  parameters.slots = tiling.slots;
   return parameters;
 }
 
@@ -183,7 +193,7 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
   // A copy would round the sums before beta * dw is added.
   const Route route = tiling.route == Route::kTransposed && buffers.epilogue.beta != 0 ? Route::kDirect : tiling.route;
   FilterParameters parameters = make_parameters(tiling, route, gradient);
-  parameters.x_planes.data = static_cast<const uint16_t*>(x),
+  parameters.x_planes.data = static_cast<const uint16_t*>(x);
   parameters.dy_planes.data = static_cast<const uint16_t*>(dy);
   void* const result = parameters.destination.data =
       route == Route::kDirect ? buffers.w : buffers.workspace + tiling.result;
@@ -233,7 +243,8 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   tiling.x = Operand(problem.x, tiling.x_vector > 0 || suits_copy_engine(problem.x, alignment.x), workspace);
   tiling.dy = Operand(problem.y, by_planes || dy_suits, workspace);
   if (feed == Feed::kStreamed) {
-    tiling.x.stream(alignment.x, workspace), tiling.dy.stream(alignment.y, workspace);
+    tiling.x.stream(alignment.x, workspace);
+    tiling.dy.stream(alignment.y, workspace);
     if (!tiling.x.streamed() && !tiling.dy.streamed()) return;
   }
   if (!make_tiling(tiling, problem, request.device)) return;

@@ -127,7 +127,8 @@ DEVICE void add_residual(float (&d)[kBlocks][kCount], const Staging<kLines>& sta
         for (int i = 0; i < 4; ++i) {
           float* const sums = &d[m][column / 2 + 8 * j + 2 * i];
           const float2 pair = widen_pair(destination.type, words[i]);
-          sums[0] += destination.epilogue.beta * pair.x, sums[1] += destination.epilogue.beta * pair.y;
+          sums[0] += destination.epilogue.beta * pair.x;
+          sums[1] += destination.epilogue.beta * pair.y;
         }
       }
     }

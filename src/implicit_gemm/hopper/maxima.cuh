@@ -14,7 +14,8 @@ DEVICE constexpr int upper_octet(int octet, int row_octets) { return octet + (oc
 // The window in a column of the maxima, for columns below a quarter of the tile's.
 DEVICE Pixel window_of(const PixelTiles& tiles, int tile, int column) {
   Pixel window = tiles.pixel(tile, 8 * upper_octet(column / 8 * 2 + column % 2, tiles.width / 8) + column % 8 / 2 * 2);
-  window.at[1] /= 2, window.at[2] /= 2;
+  window.at[1] /= 2;
+  window.at[2] /= 2;
   return window;
 }
 

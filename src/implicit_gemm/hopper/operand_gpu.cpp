@@ -38,12 +38,16 @@ Stream stream_of(const Operand& operand, const Sweep (&sweeps)[kSpatialRank], co
   stream.counters = reinterpret_cast<int*>(workspace + operand.counters) + kCounterHead;
   stream.channel_blocks = Divisor(ceil_div(given.dims[kC], kBlock));
   stream.image_boxes = Divisor(ceil_div(given.pixels(), kBlock));
-  stream.batch = int(given.dims[kN]), stream.pixels = int(given.pixels()), stream.channels = int(given.dims[kC]);
+  stream.batch = int(given.dims[kN]);
+  stream.pixels = int(given.pixels());
+  stream.channels = int(given.dims[kC]);
   stream.groups = operand.groups;
   while (sweeps[stream.axis].input == 1 && sweeps[stream.axis].output == 1) ++stream.axis;
   const Sweep& sweep = sweeps[stream.axis];
-  stream.stride = int(sweep.stride), stream.end = int(sweep.lower + sweep.reach);
-  stream.size = int(sweep.input), stream.inner = int(given.pixels() / sweep.input);
+  stream.stride = int(sweep.stride);
+  stream.end = int(sweep.lower + sweep.reach);
+  stream.size = int(sweep.input);
+  stream.inner = int(given.pixels() / sweep.input);
   return stream;
 }
 
@@ -76,7 +80,8 @@ TensorView channels_last_view(const Tensor& tensor, int rank) {
   TensorView view{tensor.type, rank, {tensor.dims[kC]}};
   for (int i = 1; i < rank; ++i) {
     const int dim = i == rank - 1 ? int(kN) : kRank - i;
-    view.dims[i] = tensor.dims[dim], view.strides[i] = tensor.strides[dim];
+    view.dims[i] = tensor.dims[dim];
+    view.strides[i] = tensor.strides[dim];
   }
   return view;
 }
@@ -100,7 +105,9 @@ Im2col::Im2col(const Sweep (&sweeps)[kSpatialRank]) {
     const int64_t upper = sweep.lower + (sweep.output - 1) * sweep.stride - (sweep.input - 1);
     if (std::min(sweep.lower, upper) < -limit || std::max(sweep.lower, upper) >= limit) return;
     if (sweep.reach > im2col_offset_limit(wanted) || sweep.stride > kIm2colMaxStep) return;
-    traversal.lower[i] = int(sweep.lower), traversal.upper[i] = int(upper), traversal.steps[i] = int(sweep.stride);
+    traversal.lower[i] = int(sweep.lower);
+    traversal.upper[i] = int(upper);
+    traversal.steps[i] = int(sweep.stride);
   }
   rank = wanted;
 }

@@ -41,7 +41,8 @@ struct PixelTiles {
       height = pixels / width;
       while (1 << width_bits < width) ++width_bits;
     }
-    along[0] = Divisor(sizes[0]), along[1] = Divisor(ceil_div(sizes[1], height));
+    along[0] = Divisor(sizes[0]);
+    along[1] = Divisor(ceil_div(sizes[1], height));
     along[2] = Divisor(ceil_div(sizes[2], width));
     count = batch * along[0].value * along[1].value * along[2].value;
     if (shape == TileShape::kRun) count = ceil_div(count, pixels);
@@ -62,7 +63,10 @@ struct SmallTensor {
 
   SmallTensor() = default;
   explicit SmallTensor(const Tensor& tensor) {
-    for (int dim = 0; dim < kRank; ++dim) dims[dim] = int(tensor.dims[dim]), strides[dim] = int(tensor.strides[dim]);
+    for (int dim = 0; dim < kRank; ++dim) {
+      dims[dim] = int(tensor.dims[dim]);
+      strides[dim] = int(tensor.strides[dim]);
+    }
   }
   HOST_DEVICE bool contains(const Pixel& p) const {
     return p.n < dims[kN] && p.at[0] < dims[kD] && p.at[1] < dims[kH] && p.at[2] < dims[kW];

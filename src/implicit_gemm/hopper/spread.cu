@@ -53,7 +53,8 @@ Problem without_stride(const Problem& problem) {
   Problem inner = problem;
   for (int i = 0; i < kSpatialRank; ++i) {
     Axis& axis = inner.axes[i];
-    inner.x.dims[kD + i] = axis.input = axis.output, axis.stride = 1;
+    inner.x.dims[kD + i] = axis.input = axis.output;
+    axis.stride = 1;
   }
   inner.x = inner.x.packed(Layout::kChannelsFirst);
   return inner;
@@ -63,7 +64,8 @@ void spread(Context& context, const Problem& problem, const void* compact, void*
   Spread job{};
   for (int i = 0; i < kSpatialRank; ++i) {
     const Axis& axis = problem.axes[i];
-    job.inputs[i] = Divisor(i == 2 ? axis.output : axis.input), job.strides[i] = Divisor(axis.stride);
+    job.inputs[i] = Divisor(i == 2 ? axis.output : axis.input);
+    job.strides[i] = Divisor(axis.stride);
     job.outputs[i] = int(axis.output);
   }
   job.runs = int(problem.x.elements() / kSpreadRun);

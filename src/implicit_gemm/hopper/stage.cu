@@ -112,7 +112,8 @@ Copy describe(const Operand& operand, const void* data, char* workspace) {
   if (operand.streamed()) {
     Copy clearing;
     clearing.counters = reinterpret_cast<int*>(workspace + operand.counters);
-    clearing.blocks = 1, clearing.pixels = kCounterHead + operand.groups + kCounterTail;
+    clearing.blocks = 1;
+    clearing.pixels = kCounterHead + operand.groups + kCounterTail;
     return clearing;
   }
   const Tensor& given = operand.given;

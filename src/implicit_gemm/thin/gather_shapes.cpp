@@ -41,7 +41,8 @@ void choose_store(GatherShape& shape, bool pools) {
   for (int run = view.unit_elements(); run >= 4; run /= 2) {
     if (shape.strip_tiles % (run / 2) == 0 && view.bundle_outputs() % run == 0 &&
         has_vectors(view.output, kAxes, run, view.element_bytes, view.output_alignment)) {
-      shape.store = pools ? Store::kMaxima : Store::kChannels, shape.store_run = run;
+      shape.store = pools ? Store::kMaxima : Store::kChannels;
+      shape.store_run = run;
       return;
     }
   }
@@ -113,7 +114,8 @@ void add_shapes(const Request& request, GatherShape shape, int warps, int rounds
   int found = 0;
   for (int most = units; most > 0 && found < 3;
        most = may_chunk && most > 1 ? 1 << (31 - __builtin_clz(most - 1)) : 0) {
-    shape.chunks = ceil_div(units, most), shape.chunk_units = ceil_div(units, shape.chunks);
+    shape.chunks = ceil_div(units, most);
+    shape.chunk_units = ceil_div(units, shape.chunks);
     if (shape.filter_bytes() > kMostFilterBytes) continue;
     if (points * shape.patch_units() * kUnitBytes > request.device.shared_bytes) continue;
     shape.patch = PatchShape(view, shape.tile, shape.patch_units(), view.bundle_inputs());
@@ -159,7 +161,8 @@ std::vector<GatherShape> shapes_of(const Request& request) {
     Window &height = view.axes[kHeight], &width = view.axes[kWidth];
     if (lines > std::min(height.rows, height.size + 1) || columns > std::min(width.rows, width.size + 1)) continue;
     if ((lines > 1 && height.size == 1) || (columns > 1 && width.size == 1)) continue;
-    height.set_phases(height.phases * lines), width.set_phases(width.phases * columns);
+    height.set_phases(height.phases * lines);
+    width.set_phases(width.phases * columns);
     if (std::max({view.axes[kDepth].phases, height.phases, width.phases}) > kMaxPhases) continue;
     if (lines * columns > 1 && view.group_outputs * view.phases() > kStripColumns) continue;
     // A phase's channels lie side by side in a channels-last output, and should fill whole sectors.

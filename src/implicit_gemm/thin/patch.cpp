@@ -97,7 +97,10 @@ Tile choose_tile(const View& view, int rows, int granule, double point_cost, int
       // A tile that is not full still costs a block, so it pays for half of the rows that it lacks.
       const double cost =
           double(tile.count(view)) * (0.5 * (round_up(tile.rows(), granule) + rows) + point_cost * points);
-      if (cost < least) least = cost, best = tile;
+      if (cost < least) {
+        least = cost;
+        best = tile;
+      }
     }
     if (most <= 2 * kBankSlots) return best;
   }

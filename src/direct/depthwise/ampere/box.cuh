@@ -35,7 +35,8 @@ DEVICE Start find_start(const Job& job, const Box& box, int channel_tile, int nu
   for (int i = 0; i < kRank; ++i) {
     const Side& side = box.sides[i];
     const int at = side.spread.peel(number);
-    start.global += at * side.global_stride, start.shared += at * side.shared_stride;
+    start.global += at * side.global_stride;
+    start.shared += at * side.shared_stride;
     if (i == box.walk_side) {
       start.shared += at << kOffsetBits;
     } else if (i != job.channel_side) {
@@ -108,7 +109,9 @@ struct Walk {
     return static_cast<Chunk*>(__cvta_global_to_generic(global));
   }
   DEVICE void advance() {
-    position += box.walk_step, global += box.walk_global_stride, shared.advance(box.walk_shared_stride);
+    position += box.walk_step;
+    global += box.walk_global_stride;
+    shared.advance(box.walk_shared_stride);
     asm("" : "+l"(global));  // or the compiler multiplies for each step
   }
 };

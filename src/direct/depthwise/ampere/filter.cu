@@ -29,9 +29,11 @@ struct ScalarCore {
     // Neighbouring lanes read neighbouring elements.
     const int thread = int(threadIdx.x), channels = share.job.units.size;
     if (share.job.channel_side == 0) {
-      sharer = thread / channels, channel = thread - sharer * channels;
+      sharer = thread / channels;
+      channel = thread - sharer * channels;
     } else {
-      channel = thread, sharer = share.reduction.sharers.peel(channel);
+      channel = thread;
+      sharer = share.reduction.sharers.peel(channel);
     }
   }
   DEVICE bool is_idle(const Share& share) const {
@@ -174,7 +176,8 @@ struct BandedCore {
   DEVICE explicit BandedCore(const Share& share) {
     int warp = warp_index();
     sharer = share.reduction.sharers.peel(warp);
-    channel = warp / share.reduction.batch_segments, segment = warp % share.reduction.batch_segments;
+    channel = warp / share.reduction.batch_segments;
+    segment = warp % share.reduction.batch_segments;
   }
 
   template <int kTaps>

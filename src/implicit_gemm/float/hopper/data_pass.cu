@@ -91,7 +91,10 @@ DEVICE void load_patches(const DataGeometry& g, const CUtensorMap& input, Memory
 #pragma unroll 1
       for (int i = 0; i < count; ++i, to += Memory<C>::kSegmentBytes) {
         tma_load(to, input, barrier, {segment * kSegment, chunk * Memory<C>::kChannels, tile.group, image});
-        if (++segment == g.image_segments.value) segment = 0, ++image;
+        if (++segment == g.image_segments.value) {
+          segment = 0;
+          ++image;
+        }
       }
       ring.next();
     });
@@ -140,7 +143,10 @@ struct DataStage {
           load_shared(zeros + (places[i / 4 * 2 + i % 2] ^ i / 2 % 2 * kNextChannel) + step * kStep * kRowBytes);
   }
   DEVICE void close() const {
-    if (closes_patch) patch_ring.release(patch_ring.slot), patch_ring.next();
+    if (closes_patch) {
+      patch_ring.release(patch_ring.slot);
+      patch_ring.next();
+    }
     store.drain(drained_runs);
   }
 };
@@ -249,7 +255,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const int warp = warp_index();
   if (warp == 0) {
     prefetch_map(input);
-    memory.filter_ring.init(C::kConsumerWarps), memory.patch_ring.init(C::kConsumerWarps);
+    memory.filter_ring.init(C::kConsumerWarps);
+    memory.patch_ring.init(C::kConsumerWarps);
     barrier_init_fence();
   }
   if (threadIdx.x < Memory<C>::kSegmentBytes / sizeof(uint4))

@@ -103,7 +103,10 @@ DEVICE void produce(const FilterGeometry& g, const CUtensorMap& gathered, const 
         barrier_arrive(ring.full(ring.slot));
       }
       ring.slot += warps;
-      if (ring.slot >= ring.slots) ring.slot -= ring.slots, ring.phase ^= 1;
+      if (ring.slot >= ring.slots) {
+        ring.slot -= ring.slots;
+        ring.phase ^= 1;
+      }
     }
     stage -= tile.end_stage;
   }
@@ -179,7 +182,9 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
                        owner.exists && channel < g.channels};
     };
     Epilogue<float> scales;  // the pass has no bias and no activation, which the compiler should know
-    scales.alpha = epilogue.alpha, scales.beta = epilogue.beta, scales.residual = epilogue.residual;
+    scales.alpha = epilogue.alpha;
+    scales.beta = epilogue.beta;
+    scales.residual = epilogue.residual;
     const auto target = make_target(min(g.columns - tile.first_column, C::kColumns), 0, locate);
     if (plain) mend_tile<C>(sums, g, plain, target);
     finish<C>(sums, scales, g.store, target);
@@ -196,7 +201,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const Memory<C> memory(shared, g);
   const int warp = warp_index();
   if (warp == 0) {
-    prefetch_map(gathered), prefetch_map(streamed);
+    prefetch_map(gathered);
+    prefetch_map(streamed);
     memory.ring.init(C::kConsumerWarps, 32);  // each lane arrives for its own entry of the list
     if (C::kSplit && int(threadIdx.x) < g.slots) barrier_init(memory.landed(int(threadIdx.x)), 1);
     barrier_init_fence();

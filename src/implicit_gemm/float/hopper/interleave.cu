@@ -25,13 +25,14 @@ __global__ void __launch_bounds__(kThreads) interleave_kernel(const __grid_const
     int at = g.sizes[a].peel(index);
     target += at * g.strides[kD + a];
     const int residue_offset = g.from.residue_offsets[a][g.from.periods[a].peel(at)];
-    source += residue_offset + at * g.from.strides[kD + a], has_taps &= residue_offset != PhaseLayout::kZeros;
+    source += residue_offset + at * g.from.strides[kD + a];
+    has_taps &= residue_offset != PhaseLayout::kZeros;
   }
   int image = index / kNeighbours;
   const int channel = g.channel_blocks.peel(image) * kNeighbours * kEach + index % kNeighbours;
   if (image >= g.images) return;
-  source += image * g.from.strides[kN] + channel * g.from.strides[kC],
-      target += image * g.strides[kN] + channel * g.strides[kC];
+  source += image * g.from.strides[kN] + channel * g.from.strides[kC];
+  target += image * g.strides[kN] + channel * g.strides[kC];
   const auto* const residual = static_cast<const float*>(epilogue.residual);
   wait_for_previous_kernel();
   float values[kEach];

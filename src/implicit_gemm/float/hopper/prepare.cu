@@ -51,7 +51,9 @@ __global__ void __launch_bounds__(kThreads)
     for (const Brick::Side& side : brick.sides) {
       const int digit = side.size.peel(index);
       const int at = digit + (side.axis == kChannel ? first_channel : side.axis == kColumn ? first_column : first_tap);
-      offset += at * side.stride, places[i] += digit * side.shared_stride, exists &= at < side.extent;
+      offset += at * side.stride;
+      places[i] += digit * side.shared_stride;
+      exists &= at < side.extent;
     }
     loaded[i] = exists ? filter[offset] : 0;
   }
@@ -96,8 +98,10 @@ __global__ void __launch_bounds__(kThreads) copy_planes_kernel(const Copy copy, 
   const int channel = copy.channel_blocks.peel(block) * kCopyChannels, index = block * kThreads + int(threadIdx.x);
   int image = index, plane = 1;
 #pragma unroll
-  for (int a = kSpatialRank - 1; a >= 0; --a)
-    from += copy.sizes[a].peel(image) * copy.strides[kD + a], plane *= copy.sizes[a].value;
+  for (int a = kSpatialRank - 1; a >= 0; --a) {
+    from += copy.sizes[a].peel(image) * copy.strides[kD + a];
+    plane *= copy.sizes[a].value;
+  }
   from += image * copy.strides[kN] + channel * copy.strides[kC];
   to += channel * copy.channel_pitch + index + image * (copy.image_pitch - plane);
   const int channels = index < copy.pixels ? copy.channels - channel : 0;
@@ -107,7 +111,10 @@ __global__ void __launch_bounds__(kThreads) copy_planes_kernel(const Copy copy, 
 #pragma unroll
     for (int i = 0; i < kCopyChannels; i += kVectorFloats) {
       const float4 vector = i < channels ? *reinterpret_cast<const float4*>(from + i) : float4{};
-      values[i] = vector.x, values[i + 1] = vector.y, values[i + 2] = vector.z, values[i + 3] = vector.w;
+      values[i] = vector.x;
+      values[i + 1] = vector.y;
+      values[i + 2] = vector.z;
+      values[i + 3] = vector.w;
     }
   } else {
 #pragma unroll
@@ -142,9 +149,11 @@ const float* prepare_planes(Context& context, const Planes& planes, const void* 
   if (!planes.is_copied()) return static_cast<const float*>(data);
   const Tensor& tensor = planes.tensor;
   Copy copy{};
-  copy.channels = int(tensor.dims[kC]), copy.pixels = int(tensor.dims[kN] * tensor.pixels());
+  copy.channels = int(tensor.dims[kC]);
+  copy.pixels = int(tensor.dims[kN] * tensor.pixels());
   copy.channel_blocks = Divisor(ceil_div(copy.channels, kCopyChannels));
-  copy.image_pitch = int(planes.image_pitch), copy.channel_pitch = planes.channel_pitch();
+  copy.image_pitch = int(planes.image_pitch);
+  copy.channel_pitch = planes.channel_pitch();
   copy.reads_vectors = has_vectors(tensor, kC, copy.channels) && uintptr_t(data) % kVectorBytes == 0;
   for (int dim = 0; dim < kRank; ++dim) {
     copy.strides[dim] = int(tensor.strides[dim]);

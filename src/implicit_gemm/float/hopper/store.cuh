@@ -40,14 +40,16 @@ class Store {
 #pragma unroll
     for (int m = 0; m < C::kBlocks; ++m) {
       const RowTarget place = target.locate(m, row);
-      offset_ = place.offset + column * layout_.column_stride, columns_ = place.exists ? target.columns - column : 0;
+      offset_ = place.offset + column * layout_.column_stride;
+      columns_ = place.exists ? target.columns - column : 0;
       // The first batch is the short one, so that the last fills the buffer.
 #pragma unroll 1
       for (int first = 0, end = layout_.first_rounds; first < kRounds; first = end, end += layout_.rounds) {
         sync_threads(barrier);  // the batch before has been read
         deposit(sums[m], own - first * kRoundBytes, first, end);
         sync_threads(barrier);
-        from_ = buffer + column * kPitchBytes + row * 4, runs_ = (end - first) * kRoundColumns / kRunColumns;
+        from_ = buffer + column * kPitchBytes + row * 4;
+        runs_ = (end - first) * kRoundColumns / kRunColumns;
         if (!activation.is_piecewise_linear()) {
           drain_smoothly(activation);
         } else if (!defers || m + 1 < C::kBlocks || end < kRounds) {
@@ -132,7 +134,9 @@ class Store {
       for (int i = 0; i < kVectorFloats; ++i)
         if (i < columns_) to[i * layout_.column_stride] = values[i];
     }
-    offset_ += kRunColumns * layout_.column_stride, columns_ -= kRunColumns, --runs_;
+    offset_ += kRunColumns * layout_.column_stride;
+    columns_ -= kRunColumns;
+    --runs_;
   }
 
   // Writes a batch that is whole. Few warps run here, so each must have a round in flight, and no branch on the order.
@@ -158,7 +162,10 @@ class Store {
 #pragma unroll 1
       for (int turn = 0; turn < kVectorFloats; ++turn) {
         const float result = activation.smooth(values[0]);
-        values[0] = values[1], values[1] = values[2], values[2] = values[3], values[3] = result;
+        values[0] = values[1];
+        values[1] = values[2];
+        values[2] = values[3];
+        values[3] = result;
       }
       write(values, has_vectors());
     }

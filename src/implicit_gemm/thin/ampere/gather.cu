@@ -88,7 +88,10 @@ DEVICE void fill_row_table(const GatherArguments& gather, const int (&tile)[kAxe
       inside &= first < gather.outputs[axis];
       if (axis != kImage) room = room << kPhaseBits | min(gather.outputs[axis] - first, gather.phases[axis]);
     }
-    if (pools) row[kHeight] = 2 * row[kHeight] + index / 2 % 2, row[kWidth] = 2 * row[kWidth] + index % 2;
+    if (pools) {
+      row[kHeight] = 2 * row[kHeight] + index / 2 % 2;
+      row[kWidth] = 2 * row[kWidth] + index % 2;
+    }
     table[index] = {offset, gather.patch.row_slot(row) << kRoomBits | kRoomGuards | (inside ? room : 0)};
   }
 }
@@ -104,7 +107,8 @@ DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 1
 #pragma unroll
     for (int j = 0; j < kMaxStripTiles; ++j)
       if (j == 0 || j < tiles) next[j] = __ldg(fragments + j * kWarpLanes);
-    unit_bytes += kStepUnits, fragments += tiles * kWarpLanes;
+    unit_bytes += kStepUnits;
+    fragments += tiles * kWarpLanes;
   };
   fetch();
 #pragma unroll 1
@@ -114,7 +118,10 @@ DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 1
 #pragma unroll
     for (int i = 0; i < kWarpRows / 16; ++i) load_matrices(a[i].words, rows[i] + next_bytes);
 #pragma unroll
-    for (int j = 0; j < kMaxStripTiles; ++j) b[j].words[0] = next[j].x, b[j].words[1] = next[j].y;
+    for (int j = 0; j < kMaxStripTiles; ++j) {
+      b[j].words[0] = next[j].x;
+      b[j].words[1] = next[j].y;
+    }
     fetch();
 #pragma unroll
     for (auto& fragment : a) fragment.prepare(true);
@@ -255,15 +262,24 @@ GatherArguments gather_arguments(const GatherShape& shape) {
     gather.phases[axis] = view.axes[axis].phases;
     gather.output_strides[axis] = view.output.pixel[axis];
   }
-  gather.slab_strips = Divisor(shape.slab_strips), gather.bundle_strips = Divisor(shape.bundle_strips);
-  gather.strips = shape.strips(), gather.strip_tiles = shape.strip_tiles;
-  gather.pieces = shape.pieces(), gather.rows = shape.row_tiles() * kWarpRows;
-  gather.chunks = shape.chunks, gather.chunk_units = shape.chunk_units;
-  gather.chunk_steps = shape.chunk_steps(), gather.patch_units = shape.patch_units();
-  gather.bundle_inputs = view.bundle_inputs(), gather.inputs = view.groups * view.group_inputs;
+  gather.slab_strips = Divisor(shape.slab_strips);
+  gather.bundle_strips = Divisor(shape.bundle_strips);
+  gather.strips = shape.strips();
+  gather.strip_tiles = shape.strip_tiles;
+  gather.pieces = shape.pieces();
+  gather.rows = shape.row_tiles() * kWarpRows;
+  gather.chunks = shape.chunks;
+  gather.chunk_units = shape.chunk_units;
+  gather.chunk_steps = shape.chunk_steps();
+  gather.patch_units = shape.patch_units();
+  gather.bundle_inputs = view.bundle_inputs();
+  gather.inputs = view.groups * view.group_inputs;
   gather.slab_inputs = ceil_div(shape.slab_strips, shape.bundle_strips) * view.bundle_inputs();
-  gather.store = shape.store, gather.store_run = shape.store_run, gather.column_lane_bits = column_lane_bits(view);
-  gather.patch_start = shape.table_bytes(), gather.stage_start = shape.stage_start();
+  gather.store = shape.store;
+  gather.store_run = shape.store_run;
+  gather.column_lane_bits = column_lane_bits(view);
+  gather.patch_start = shape.table_bytes();
+  gather.stage_start = shape.stage_start();
   return gather;
 }
 
@@ -278,7 +294,8 @@ PackArguments pack_arguments(const Problem& problem, const GatherShape& shape) {
                      Divisor(view.bundle_outputs())};
   for (int axis = kImage; axis < kAxes; ++axis) pack.phases[axis] = Divisor(view.axes[axis].phases);
   pack.words = int(shape.filter_bytes() / 4);
-  pack.strips = shape.strips(), pack.bundle_columns = view.bundle_outputs() * view.phases();
+  pack.strips = shape.strips();
+  pack.bundle_columns = view.bundle_outputs() * view.phases();
   pack.phases_first = view.output.channel != 1;
   pack.output = view.output;
   return pack;
@@ -299,7 +316,10 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
                     forward = problem.pass == Pass::kForward](const Buffers& buffers, Context& context) {
     const Epilogue<float> epilogue = buffers.epilogue.as<float>();
     GatherArguments gather = planned;
-    if (!epilogue.activation.is_piecewise_linear()) gather.store = Store::kStaged, gather.store_run = 1;
+    if (!epilogue.activation.is_piecewise_linear()) {
+      gather.store = Store::kStaged;
+      gather.store_run = 1;
+    }
     const GatherTables tables{reinterpret_cast<uint2*>(buffers.workspace + fragments),
                               reinterpret_cast<int*>(buffers.workspace + unit_bytes),
                               reinterpret_cast<ColumnEntry*>(buffers.workspace + columns),

@@ -56,14 +56,18 @@ struct StepReader {
     if constexpr (kFloat) {
       const auto low = read_shared<uint2>(unit + slots.at[0]);
       const auto high = read_shared<uint2>(unit + slots.at[1]);
-      a[0] = low.x, a[1] = low.y, a[2] = high.x, a[3] = high.y;
+      a[0] = low.x;
+      a[1] = low.y;
+      a[2] = high.x;
+      a[3] = high.y;
     } else {
       load_matrices<true>(a, unit + slots.at[0]);
     }
   }
   static DEVICE void read_plain(uint32_t (&b)[2], uint32_t unit) {
     if constexpr (kFloat) {
-      b[0] = read_shared<uint32_t>(unit), b[1] = read_shared<uint32_t>(unit + kUnitBytes);
+      b[0] = read_shared<uint32_t>(unit);
+      b[1] = read_shared<uint32_t>(unit + kUnitBytes);
     } else {
       load_matrices<true>(b, unit);
     }
@@ -133,7 +137,10 @@ DEVICE void meet(Sums& sums, const GradientArguments& gradient, int member) {
 #pragma unroll
       for (int j = 0; j < kMaxWarpTiles; ++j) {
         const float4 more = mine[j * blockDim.x + other * gradient.teams.value * kWarpLanes];
-        sums[i][j][0] += more.x, sums[i][j][1] += more.y, sums[i][j][2] += more.z, sums[i][j][3] += more.w;
+        sums[i][j][0] += more.x;
+        sums[i][j][1] += more.y;
+        sums[i][j][2] += more.z;
+        sums[i][j][3] += more.w;
       }
     }
   }
@@ -218,7 +225,8 @@ __global__ void __launch_bounds__(kMaxThreads) gradient_kernel(const __grid_cons
   }
 
   if (gradient.team_warps > 1) meet(sums, gradient, member);
-  share.bundle += first_bundle, share.plain_channel += first_channel;
+  share.bundle += first_bundle;
+  share.plain_channel += first_channel;
   if (member == 0 && share.bundle < gradient.bundles)
     write_partial<Format>(sums, gradient, share, partials + int64_t(part) * gradient.filter_elements, lane);
 }
@@ -237,14 +245,21 @@ GradientArguments gradient_arguments(const GradientShape& shape, const Tensor& p
     gradient.tile_size[axis] = Divisor(shape.tile.size[axis]);
   }
   gradient.slabs = Divisor(shape.slabs());
-  gradient.window_slabs = Divisor(shape.window.slabs()), gradient.plain_slabs = Divisor(shape.plain.slabs());
-  gradient.teams = Divisor(shape.teams()), gradient.point_units = Divisor(view.point_units());
-  gradient.window_strips = Divisor(shape.window.per_block), gradient.plain_strips = Divisor(shape.plain.per_block);
-  gradient.window_tiles = shape.window.tiles, gradient.plain_tiles = shape.plain.tiles;
-  gradient.block_bundles = shape.block_bundles, gradient.bundles = view.bundles();
-  gradient.team_warps = shape.team_warps, gradient.parts = shape.parts,
+  gradient.window_slabs = Divisor(shape.window.slabs());
+  gradient.plain_slabs = Divisor(shape.plain.slabs());
+  gradient.teams = Divisor(shape.teams());
+  gradient.point_units = Divisor(view.point_units());
+  gradient.window_strips = Divisor(shape.window.per_block);
+  gradient.plain_strips = Divisor(shape.plain.per_block);
+  gradient.window_tiles = shape.window.tiles;
+  gradient.plain_tiles = shape.plain.tiles;
+  gradient.block_bundles = shape.block_bundles;
+  gradient.bundles = view.bundles();
+  gradient.team_warps = shape.team_warps;
+  gradient.parts = shape.parts;
   gradient.tile_count = int(shape.tile.count(view));
-  gradient.rows = shape.rows(), gradient.tile_rows = shape.tile.rows();
+  gradient.rows = shape.rows();
+  gradient.tile_rows = shape.tile.rows();
   gradient.filter_elements = int(partial.elements());
   return gradient;
 }
