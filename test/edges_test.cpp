@@ -1,4 +1,4 @@
-// Random cases that are pushed to where kernels change course: the ends of tiles, the copy engine's ranges, alignment.
+// Random cases that are pushed to where kernels change course: the ends of tiles, TMA's ranges, alignment.
 #include <algorithm>
 
 #include "harness/harness.h"

@@ -1,4 +1,4 @@
-// The 16-bit Hopper kernels: each loader and each store, at the edges of tiles and of the copy engine's ranges.
+// The 16-bit Hopper kernels: each loader and each store, at the edges of tiles and of TMA's ranges.
 #include "harness/harness.h"
 
 namespace {

@@ -13,7 +13,7 @@ struct NormArrays {
   Tensor statistics, sums, parameters;
 
   NormArrays(const Norm& norm, const Tensor& output) {
-    const DataType type = output.type == DataType::kDouble ? DataType::kDouble : DataType::kFloat;
+    const DataType type = sum_type(output.type);
     const int64_t images = norm.mode == NormMode::kBatch ? 1 : output.dims[kN], channels = output.dims[kC];
     const int64_t sets = norm.is_per_pixel() ? output.pixels() : norm.mode == NormMode::kGroup ? norm.groups : channels;
     auto packed = [](DataType of, int64_t rows, int64_t columns) {

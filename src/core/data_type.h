@@ -1,4 +1,5 @@
-// The four element types, and their conversions on the host and on the GPU.
+// The four element types, and their conversions on the host and on the GPU. Choices among them are switches without a
+// default, so that the compiler names each one which a new type must join.
 #pragma once
 #include <cstring>
 #include <type_traits>
@@ -10,7 +11,16 @@ namespace convprim {
 enum class DataType { kFloat, kDouble, kHalf, kBfloat16 };
 
 HOST_DEVICE constexpr int element_bytes(DataType type) {
-  return type == DataType::kDouble ? 8 : type == DataType::kFloat ? 4 : 2;
+  switch (type) {
+    case DataType::kDouble:
+      return 8;
+    case DataType::kFloat:
+      return 4;
+    case DataType::kHalf:
+    case DataType::kBfloat16:
+      break;
+  }
+  return 2;
 }
 constexpr const char* type_name(DataType type) {
   constexpr const char* kNames[] = {"float", "double", "half", "bfloat16"};
@@ -72,22 +82,42 @@ struct Half {
   }
 };
 
-// The type in which sums of T are kept.
+// The type in which sums of elements are kept.
+HOST_DEVICE constexpr DataType sum_type(DataType type) {
+  return type == DataType::kDouble ? DataType::kDouble : DataType::kFloat;
+}
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class T>
-constexpr DataType kDataType = std::is_same_v<T, float>    ? DataType::kFloat
-                               : std::is_same_v<T, double> ? DataType::kDouble
-                               : std::is_same_v<T, Half>   ? DataType::kHalf
-                                                           : DataType::kBfloat16;
+constexpr DataType data_type_of() {
+  if constexpr (std::is_same_v<T, float>) {
+    return DataType::kFloat;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return DataType::kDouble;
+  } else if constexpr (std::is_same_v<T, Half>) {
+    return DataType::kHalf;
+  } else {
+    static_assert(std::is_same_v<T, Bfloat16>);
+    return DataType::kBfloat16;
+  }
+}
+template <class T>
+constexpr DataType kDataType = data_type_of<T>();
 
 // Calls function(T{}) with the C++ type of `type`.
 template <class Function>
 auto with_type(DataType type, Function&& function) {
-  if (type == DataType::kFloat) return function(float{});
-  if (type == DataType::kDouble) return function(double{});
-  if (type == DataType::kHalf) return function(Half{});
+  switch (type) {
+    case DataType::kFloat:
+      return function(float{});
+    case DataType::kDouble:
+      return function(double{});
+    case DataType::kHalf:
+      return function(Half{});
+    case DataType::kBfloat16:
+      break;
+  }
   return function(Bfloat16{});
 }
 

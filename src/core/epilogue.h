@@ -46,7 +46,7 @@ struct Epilogue {
   }
 
   template <class Other>
-  Epilogue<Other> as() const {
+  HOST_DEVICE Epilogue<Other> as() const {
     const Activation<Other> other{activation.mode, Other(activation.parameter)};
     return {Other(alpha), Other(beta), residual, bias, bias_stride, bias_is_float, other, scale};
   }

@@ -78,7 +78,7 @@ class Pixels {
   Pixels(const Problem& problem, InstructionSet set)
       : set_(set),
         transposed_(problem.pass == Pass::kBackwardData),
-        real_(problem.type() == DataType::kDouble ? DataType::kDouble : DataType::kFloat),
+        real_(sum_type(problem.type())),
         image_(transposed_ ? problem.y : problem.x),
         result_(transposed_ ? problem.x : problem.y),
         filter_(problem.w),

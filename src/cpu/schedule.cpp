@@ -233,10 +233,7 @@ void cut_into_blocks(Schedule& schedule) {
 }  // namespace
 
 Schedule::Schedule(const Problem& problem, InstructionSet set, Lanes lanes)
-    : set(set),
-      real(problem.type() == DataType::kDouble ? DataType::kDouble : DataType::kFloat),
-      pass(problem.pass),
-      lanes(lanes) {
+    : set(set), real(sum_type(problem.type())), pass(problem.pass), lanes(lanes) {
   describe(*this, problem);
   if (pass == Pass::kBackwardFilter) {
     b = kResult;

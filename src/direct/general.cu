@@ -48,7 +48,7 @@ struct Square {
 };
 
 // Backward-data is described as a forward pass from dy to dx.
-struct DataJob {
+struct DataArguments {
   Problem problem;
   Tensor in, out;
   int64_t in_channels, out_channels;  // of a group
@@ -56,7 +56,7 @@ struct DataJob {
   int64_t phases[kSpatialRank];
   int64_t channel_tiles, items;
 
-  explicit DataJob(const Problem& from) : problem(from), in(from.x), out(from.y) {
+  explicit DataArguments(const Problem& from) : problem(from), in(from.x), out(from.y) {
     in_channels = problem.group_channels();
     out_channels = problem.group_filters();
     w_in_stride = problem.w.strides[kC];
@@ -96,7 +96,7 @@ struct Pixels {
   bool exists[kSide];
 };
 
-DEVICE Pixels find_pixels(const DataJob& job, const Walk (&walks)[kSpatialRank], int64_t first) {
+DEVICE Pixels find_pixels(const DataArguments& arguments, const Walk (&walks)[kSpatialRank], int64_t first) {
   Pixels pixels;
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
@@ -105,26 +105,26 @@ DEVICE Pixels find_pixels(const DataJob& job, const Walk (&walks)[kSpatialRank],
     for (int a = kSpatialRank - 1; a >= 0; --a) {
       const int64_t o = peel(index, walks[a].phase.axis.output);
       pixels.start[i][a] = walks[a].phase.axis.position(o, 0);
-      in += pixels.start[i][a] * job.in.strides[kD + a];
-      out += (walks[a].residue + o * walks[a].step) * job.out.strides[kD + a];
+      in += pixels.start[i][a] * arguments.in.strides[kD + a];
+      out += (walks[a].residue + o * walks[a].step) * arguments.out.strides[kD + a];
     }
-    pixels.exists[i] = index < job.problem.batch();
-    pixels.in_offset[i] = in + index * job.in.strides[kN];
-    pixels.out_offset[i] = out + index * job.out.strides[kN];
+    pixels.exists[i] = index < arguments.problem.batch();
+    pixels.in_offset[i] = in + index * arguments.in.strides[kN];
+    pixels.out_offset[i] = out + index * arguments.out.strides[kN];
   }
   return pixels;
 }
 
 // Adds one tap of every input channel. Output channels past the last repeat it.
 template <class T>
-DEVICE void add_tap(const DataJob& job, const Pixels& pixels, const bool (&inside)[kSide], const T* in, const T* w,
-                    int channels, Square<Accumulator<T>>& square) {
+DEVICE void add_tap(const DataArguments& arguments, const Pixels& pixels, const bool (&inside)[kSide], const T* in,
+                    const T* w, int channels, Square<Accumulator<T>>& square) {
   using Real = Accumulator<T>;
 #pragma unroll 2
-  for (int64_t c = 0; c < job.in_channels; ++c, in += job.in.strides[kC], w += job.w_in_stride) {
+  for (int64_t c = 0; c < arguments.in_channels; ++c, in += arguments.in.strides[kC], w += arguments.w_in_stride) {
     Real weights[kSide];
 #pragma unroll
-    for (int j = 0; j < kSide; ++j) weights[j] = Real(w[min(j, channels - 1) * job.w_out_stride]);
+    for (int j = 0; j < kSide; ++j) weights[j] = Real(w[min(j, channels - 1) * arguments.w_out_stride]);
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {
       const Real value = inside[i] ? Real(in[pixels.in_offset[i]]) : 0;
@@ -137,8 +137,8 @@ DEVICE void add_tap(const DataJob& job, const Pixels& pixels, const bool (&insid
 }
 
 template <class T>
-DEVICE void add_taps(const DataJob& job, const Walk (&walks)[kSpatialRank], const Pixels& pixels, const T* in,
-                     const T* w, int channels, Square<Accumulator<T>>& square) {
+DEVICE void add_taps(const DataArguments& arguments, const Walk (&walks)[kSpatialRank], const Pixels& pixels,
+                     const T* in, const T* w, int channels, Square<Accumulator<T>>& square) {
   int64_t tap[kSpatialRank];
   for (tap[0] = 0; tap[0] < walks[0].phase.axis.taps; ++tap[0])
     for (tap[1] = 0; tap[1] < walks[1].phase.axis.taps; ++tap[1])
@@ -149,35 +149,35 @@ DEVICE void add_taps(const DataJob& job, const Walk (&walks)[kSpatialRank], cons
         for (int a = 0; a < kSpatialRank; ++a) {
           const Phase& phase = walks[a].phase;
           const int64_t shift = tap[a] * phase.axis.dilation;
-          in_offset += shift * job.in.strides[kD + a];
-          w_offset += (phase.first_tap + tap[a] * phase.tap_step) * job.problem.w.strides[kD + a];
+          in_offset += shift * arguments.in.strides[kD + a];
+          w_offset += (phase.first_tap + tap[a] * phase.tap_step) * arguments.problem.w.strides[kD + a];
 #pragma unroll
-          for (int i = 0; i < kSide; ++i) inside[i] &= is_inside(pixels.start[i][a] + shift, job.in.dims[kD + a]);
+          for (int i = 0; i < kSide; ++i) inside[i] &= is_inside(pixels.start[i][a] + shift, arguments.in.dims[kD + a]);
         }
-        add_tap(job, pixels, inside, in + in_offset, w + w_offset, channels, square);
+        add_tap(arguments, pixels, inside, in + in_offset, w + w_offset, channels, square);
       }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kDataThreads, 3)
-    general_data_kernel(const __grid_constant__ DataJob job, const T* in, const T* w, T* out,
+    general_data_kernel(const __grid_constant__ DataArguments arguments, const T* in, const T* w, T* out,
                         const Epilogue<Accumulator<T>> epilogue) {
   constexpr int kWarps = kDataThreads / kWarp;
-  for (int64_t item = blockIdx.x * kWarps + threadIdx.x / kWarp; item < job.items; item += gridDim.x * kWarps) {
+  for (int64_t item = blockIdx.x * kWarps + threadIdx.x / kWarp; item < arguments.items; item += gridDim.x * kWarps) {
     int64_t rest = item;
-    const int64_t first = peel(rest, job.channel_tiles) * kSide, group = peel(rest, job.problem.groups);
-    const int channels = int(min(job.out_channels - first, int64_t(kSide)));
+    const int64_t first = peel(rest, arguments.channel_tiles) * kSide, group = peel(rest, arguments.problem.groups);
+    const int channels = int(min(arguments.out_channels - first, int64_t(kSide)));
     Walk walks[kSpatialRank];
 #pragma unroll
     for (int a = 0; a < kSpatialRank; ++a)
-      walks[a] = walk_of(job.problem.axes[a], job.is_backward(), peel(rest, job.phases[a]));
-    const Pixels pixels = find_pixels(job, walks, rest * kWarp * kSide + threadIdx.x % kWarp);
+      walks[a] = walk_of(arguments.problem.axes[a], arguments.is_backward(), peel(rest, arguments.phases[a]));
+    const Pixels pixels = find_pixels(arguments, walks, rest * kWarp * kSide + threadIdx.x % kWarp);
 
     Square<Accumulator<T>> square;
-    const int64_t w_offset =
-        group * (job.is_backward() ? job.in_channels : job.out_channels) * job.problem.w.strides[kN];
-    add_taps(job, walks, pixels, in + group * job.in_channels * job.in.strides[kC],
-             w + w_offset + first * job.w_out_stride, channels, square);
+    const int64_t w_offset = group * (arguments.is_backward() ? arguments.in_channels : arguments.out_channels) *
+                             arguments.problem.w.strides[kN];
+    add_taps(arguments, walks, pixels, in + group * arguments.in_channels * arguments.in.strides[kC],
+             w + w_offset + first * arguments.w_out_stride, channels, square);
     square.settle();
 
     // Copies, which the loop that is not unrolled can index.
@@ -190,20 +190,21 @@ __global__ void __launch_bounds__(kDataThreads, 3)
 #pragma unroll 1
     for (int at = 0; at < kSide * channels; ++at) {
       const int i = at % kSide, j = at / kSide;
-      const int64_t channel = group * job.out_channels + first + j, offset = offsets[i] + channel * job.out.strides[kC];
+      const int64_t channel = group * arguments.out_channels + first + j,
+                    offset = offsets[i] + channel * arguments.out.strides[kC];
       if (offsets[i] >= 0) out[offset] = epilogue.template finish<T>(sums[i * kSide + j], offset, channel);
     }
   }
 }
 
-struct FilterJob {
+struct FilterArguments {
   Problem problem;
   Tensor target;  // dw, or one split's partial sums
   int64_t channel_tiles, filter_tiles, splits = 1;
   int threads = kWarp;
   int64_t step[kSpatialRank + 1] = {};  // between a thread's pixels, as the digits of (N, D, H, W)
 
-  explicit FilterJob(const Problem& from)
+  explicit FilterArguments(const Problem& from)
       : problem(from),
         target(from.w),
         channel_tiles(ceil_div(from.group_channels(), kSide)),
@@ -213,14 +214,14 @@ struct FilterJob {
 
 // Adds a thread's pixels, from the one numbered `index`. Channels and filters past the last repeat it.
 template <class T>
-DEVICE void add_pixels(const FilterJob& job, int64_t index, const int64_t (&tap)[kSpatialRank], const T* x, const T* dy,
-                       int channels, int filters, Square<Accumulator<T>>& square) {
+DEVICE void add_pixels(const FilterArguments& arguments, int64_t index, const int64_t (&tap)[kSpatialRank], const T* x,
+                       const T* dy, int channels, int filters, Square<Accumulator<T>>& square) {
   using Real = Accumulator<T>;
-  const Problem& problem = job.problem;
+  const Problem& problem = arguments.problem;
   int64_t at[kSpatialRank + 1];
 #pragma unroll
   for (int a = kSpatialRank - 1; a >= 0; --a) at[a + 1] = peel(index, problem.axes[a].output);
-  for (at[0] = index; at[0] < problem.batch(); at[0] += job.step[0]) {
+  for (at[0] = index; at[0] < problem.batch(); at[0] += arguments.step[0]) {
     int64_t x_offset = at[0] * problem.x.strides[kN];
     const int64_t y_offset = problem.y.offset(at[0], 0, at[1], at[2], at[3]);
     bool inside = true;
@@ -241,7 +242,7 @@ DEVICE void add_pixels(const FilterJob& job, int64_t index, const int64_t (&tap)
     square.count_term();
 #pragma unroll
     for (int a = kSpatialRank - 1; a >= 0; --a) {
-      at[a + 1] += job.step[a + 1];
+      at[a + 1] += arguments.step[a + 1];
       if (at[a + 1] >= problem.axes[a].output) {
         at[a + 1] -= problem.axes[a].output;
         ++at[a];
@@ -269,21 +270,22 @@ DEVICE double add_squares(const Square<Real>& square) {
 
 template <class T>
 __global__ void __launch_bounds__(kMostFilterThreads)
-    general_filter_kernel(const __grid_constant__ FilterJob job, const T* x, const T* dy, void* target,
+    general_filter_kernel(const __grid_constant__ FilterArguments arguments, const T* x, const T* dy, void* target,
                           const Epilogue<Accumulator<T>> epilogue) {
   using Real = Accumulator<T>;
-  const Problem& problem = job.problem;
-  for (int64_t item = blockIdx.x; item < job.items(); item += gridDim.x) {
+  const Problem& problem = arguments.problem;
+  for (int64_t item = blockIdx.x; item < arguments.items(); item += gridDim.x) {
     int64_t rest = item, tap[kSpatialRank];
 #pragma unroll
     for (int a = kSpatialRank - 1; a >= 0; --a) tap[a] = peel(rest, problem.axes[a].taps);
-    const int64_t c = peel(rest, job.channel_tiles) * kSide, k_in_group = peel(rest, job.filter_tiles) * kSide;
+    const int64_t c = peel(rest, arguments.channel_tiles) * kSide,
+                  k_in_group = peel(rest, arguments.filter_tiles) * kSide;
     const int64_t group = peel(rest, problem.groups), split = rest, k = group * problem.group_filters() + k_in_group;
     const int channels = int(min(problem.group_channels() - c, int64_t(kSide)));
     const int filters = int(min(problem.group_filters() - k_in_group, int64_t(kSide)));
 
     Square<Real> square;
-    add_pixels(job, split * blockDim.x + threadIdx.x, tap,
+    add_pixels(arguments, split * blockDim.x + threadIdx.x, tap,
                x + (group * problem.group_channels() + c) * problem.x.strides[kC], dy + k * problem.y.strides[kC],
                channels, filters, square);
     square.settle();
@@ -291,8 +293,9 @@ __global__ void __launch_bounds__(kMostFilterThreads)
 
     const int i = int(threadIdx.x) / kSide, j = int(threadIdx.x) % kSide;
     if (i >= filters || j >= channels) continue;
-    const int64_t offset = split * job.target.elements() + job.target.offset(k + i, c + j, tap[0], tap[1], tap[2]);
-    if (job.target.type == kDataType<Real>) {
+    const int64_t offset =
+        split * arguments.target.elements() + arguments.target.offset(k + i, c + j, tap[0], tap[1], tap[2]);
+    if (arguments.target.type == kDataType<Real>) {
       static_cast<Real*>(target)[offset] = epilogue.template finish<Real>(sum, offset, 0);
     } else {
       static_cast<T*>(target)[offset] = epilogue.template finish<T>(sum, offset, 0);
@@ -312,70 +315,71 @@ double estimate(const Request& request, double steps, double chain, double instr
 }
 
 Plan plan_data(const Request& request) {
-  const DataJob job(request.problem);
-  const double phases = double(job.phases[0]) * double(job.phases[1]) * double(job.phases[2]);
-  const double chain = double(job.problem.taps()) * double(job.in_channels) / phases;
+  const DataArguments arguments(request.problem);
+  const double phases = double(arguments.phases[0]) * double(arguments.phases[1]) * double(arguments.phases[2]);
+  const double chain = double(arguments.problem.taps()) * double(arguments.in_channels) / phases;
   // Lanes are pixels, so with channels last each of them reads its own sector.
-  const double step = job.in.nearest_layout() == Layout::kChannelsLast ? 500 : 150;
+  const double step = arguments.in.nearest_layout() == Layout::kChannelsLast ? 500 : 150;
   constexpr double kStepsPerTap = 1, kStepsPerItem = 20;  // the index arithmetic around the channel loop
-  const double steps = chain * (1 + kStepsPerTap / double(job.in_channels)) + kStepsPerItem;
+  const double steps = chain * (1 + kStepsPerTap / double(arguments.in_channels)) + kStepsPerItem;
 
   Plan plan;
-  plan.microseconds = estimate(request, double(job.items) * kWarp * steps, steps, step);
-  plan.run = [job](const Buffers& buffers, Context& context) {
-    const Grid grid{unsigned(std::min(ceil_div(job.items, kDataThreads / kWarp), kMostBlocks)), kDataThreads};
-    with_type(job.problem.type(), [&](auto zero) {
+  plan.microseconds = estimate(request, double(arguments.items) * kWarp * steps, steps, step);
+  plan.run = [arguments](const Buffers& buffers, Context& context) {
+    const Grid grid{unsigned(std::min(ceil_div(arguments.items, kDataThreads / kWarp), kMostBlocks)), kDataThreads};
+    with_type(arguments.problem.type(), [&](auto zero) {
       using T = decltype(zero);
-      launch(context, general_data_kernel<T>, grid, job,
-             static_cast<const T*>(job.is_backward() ? buffers.y : buffers.x), static_cast<const T*>(buffers.w),
-             static_cast<T*>(buffers.output(job.problem.pass)), buffers.epilogue.as<Accumulator<T>>());
+      launch(context, general_data_kernel<T>, grid, arguments,
+             static_cast<const T*>(arguments.is_backward() ? buffers.y : buffers.x), static_cast<const T*>(buffers.w),
+             static_cast<T*>(buffers.output(arguments.problem.pass)), buffers.epilogue.as<Accumulator<T>>());
     });
   };
   return plan;
 }
 
-void run_filter(const FilterJob& job, const Buffers& buffers, Context& context) {
-  const bool is_split = job.splits > 1;
-  with_type(job.problem.type(), [&](auto zero) {
+void run_filter(const FilterArguments& arguments, const Buffers& buffers, Context& context) {
+  const bool is_split = arguments.splits > 1;
+  with_type(arguments.problem.type(), [&](auto zero) {
     using T = decltype(zero);
-    launch(context, general_filter_kernel<T>, {unsigned(std::min(job.items(), kMostBlocks)), job.threads}, job,
-           static_cast<const T*>(buffers.x), static_cast<const T*>(buffers.y), is_split ? buffers.workspace : buffers.w,
+    launch(context, general_filter_kernel<T>, {unsigned(std::min(arguments.items(), kMostBlocks)), arguments.threads},
+           arguments, static_cast<const T*>(buffers.x), static_cast<const T*>(buffers.y),
+           is_split ? buffers.workspace : buffers.w,
            is_split ? Epilogue<Accumulator<T>>{} : buffers.epilogue.as<Accumulator<T>>());
   });
   if (is_split)
-    add_partial_sums(context, job.target, buffers.workspace, int(job.splits), job.problem.w, buffers.w,
-                     buffers.epilogue);
+    add_partial_sums(context, arguments.target, buffers.workspace, int(arguments.splits), arguments.problem.w,
+                     buffers.w, buffers.epilogue);
 }
 
 Plan plan_filter(const Request& request) {
   constexpr int64_t kLeastChain = 16;  // pixels for each thread, to pay for adding the threads' sums
   constexpr int64_t kThreadsPerMultiprocessor = 2048;
   const Problem& problem = request.problem;
-  FilterJob job(problem);
+  FilterArguments arguments(problem);
   const int64_t pixels = problem.batch() * problem.y.pixels();
-  const int64_t sharers = std::clamp(request.device.multiprocessors * kThreadsPerMultiprocessor / job.items(),
+  const int64_t sharers = std::clamp(request.device.multiprocessors * kThreadsPerMultiprocessor / arguments.items(),
                                      int64_t(1), ceil_div(pixels, kLeastChain));
-  job.threads = int(std::min<int64_t>(round_up(sharers, kWarp), kMostFilterThreads));
+  arguments.threads = int(std::min<int64_t>(round_up(sharers, kWarp), kMostFilterThreads));
   const auto splits_that_fit = int64_t(request.workspace_limit / partial_sums_bytes(problem.w, 1));
-  job.splits = std::max<int64_t>(1, std::min(sharers / job.threads, splits_that_fit));
-  int64_t step = job.threads * job.splits;
+  arguments.splits = std::max<int64_t>(1, std::min(sharers / arguments.threads, splits_that_fit));
+  int64_t step = arguments.threads * arguments.splits;
   const double chain = double(ceil_div(pixels, step)) + kLeastChain;
   for (int a = kSpatialRank - 1; a >= 0; --a) {
-    job.step[a + 1] = step % problem.axes[a].output;
+    arguments.step[a + 1] = step % problem.axes[a].output;
     step /= problem.axes[a].output;
   }
-  job.step[0] = step;
+  arguments.step[0] = step;
 
   Plan plan;
   const double instructions = problem.x.nearest_layout() == Layout::kChannelsLast ? 800 : 250;
-  plan.microseconds = estimate(request, double(job.items()) * job.threads * chain, 2 * chain, instructions);
-  if (job.splits > 1) {
-    job.target = problem.w.packed(Layout::kChannelsFirst);
-    if (problem.type() != DataType::kDouble) job.target.type = DataType::kFloat;
-    plan.workspace = partial_sums_bytes(problem.w, job.splits);
-    plan.microseconds += partial_sums_microseconds(request.device, problem.w, job.splits);
+  plan.microseconds = estimate(request, double(arguments.items()) * arguments.threads * chain, 2 * chain, instructions);
+  if (arguments.splits > 1) {
+    arguments.target = problem.w.packed(Layout::kChannelsFirst);
+    if (problem.type() != DataType::kDouble) arguments.target.type = DataType::kFloat;
+    plan.workspace = partial_sums_bytes(problem.w, arguments.splits);
+    plan.microseconds += partial_sums_microseconds(request.device, problem.w, arguments.splits);
   }
-  plan.run = [job](const Buffers& buffers, Context& context) { run_filter(job, buffers, context); };
+  plan.run = [arguments](const Buffers& buffers, Context& context) { run_filter(arguments, buffers, context); };
   return plan;
 }
 

@@ -19,10 +19,6 @@ constexpr double kPreferredBytes = 16 << 20;    // enough work for many threads,
 constexpr double kLeastBytes = 1 << 20, kLeastPixels = 64;  // the least chunk is the smaller of these
 constexpr double kBytesPerMicrosecond = 5e3, kChunkMicroseconds = 20;
 
-DataType real_type(const Problem& problem) {
-  return problem.type() == DataType::kDouble ? DataType::kDouble : DataType::kFloat;
-}
-
 char* element_at(const void* data, const Tensor& tensor, int64_t offset) {
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Buffers holds inputs and outputs alike
   return static_cast<char*>(const_cast<void*>(data)) + offset * element_bytes(tensor.type);
@@ -71,7 +67,7 @@ struct Lowering {
     Problem problem = whole;
     const bool transposed = whole.pass == Pass::kBackwardData;
     Tensor matrix = image;
-    matrix.type = real_type(whole);
+    matrix.type = sum_type(whole.type());
     matrix.dims[kN] = chunk.dims[kN];
     for (int index = 0; index < kSpatialRank; ++index) {
       const int64_t pixels = chunk.dims[kD + index], taps = axes[index].taps, apart = taps > 1 ? pixels : 1;
@@ -90,7 +86,7 @@ class Im2col {
  public:
   Im2col(const Problem& problem, cpu::InstructionSet set, size_t limit) : problem_(problem), set_(set) {
     const Lowering lowering(problem);
-    const double pixel_bytes = lowering.pixel_bytes(real_type(problem));
+    const double pixel_bytes = lowering.pixel_bytes(sum_type(problem.type()));
     const auto all = double(lowering.result.dims[kN] * lowering.result.pixels());
     const double least = std::clamp(std::floor(kLeastBytes / pixel_bytes), 1.0, std::min(kLeastPixels, all));
     const double preferred = std::clamp(std::floor(kPreferredBytes / pixel_bytes), least, all);
@@ -98,7 +94,7 @@ class Im2col {
     WorkspaceLayout layout;
     if (problem.pass == Pass::kBackwardFilter) {
       layout.add(problem.w.elements() * sizeof(double));
-      sums_at_ = layout.add(problem.w.elements() * element_bytes(real_type(problem)));
+      sums_at_ = layout.add(problem.w.elements() * element_bytes(sum_type(problem.type())));
     }
     auto bytes_for = [&](double pixels) { return pixels * pixel_bytes + (pixels < all ? double(layout.bytes()) : 0); };
     const double fitting = std::floor((double(limit) - double(layout.bytes())) / pixel_bytes);
@@ -186,7 +182,7 @@ class Im2col {
     if (problem_.pass != Pass::kBackwardFilter && part.epilogue.residual != nullptr)
       part.epilogue.residual = element_at(part.epilogue.residual, chunk, offset);
     if (matrix_at_ > 0) {
-      product.w = packed_filter(real_type(problem_));
+      product.w = packed_filter(sum_type(problem_.type()));
       part.w = buffers.workspace + sums_at_;
       part.epilogue = {};
     }
@@ -200,7 +196,7 @@ class Im2col {
                     char* matrix, Context& context) const {
     const Tensor& image = lowering.image;
     const Axis *axes = lowering.axes, &across = axes[kSpatialRank - 1];
-    const DataType real = real_type(problem_);
+    const DataType real = sum_type(problem_.type());
     const int64_t channels = image.dims[kC], width = chunk.dims[kW];
     const int64_t line_bytes = across.taps * width * channels * element_bytes(real);
     const int64_t lines = chunk.dims[kN] * axes[0].taps * chunk.dims[kD] * axes[1].taps * chunk.dims[kH];

@@ -17,7 +17,7 @@ constexpr int kMostThreads = 512, kLoadsInFlight = 4, kMostCluster = 8;
 constexpr int kSectorColumns = 4;  // pairs of floats in 32 bytes
 
 struct Arguments {
-  Combination job;
+  Combination combination;
   int lane_bits, width_bits;  // the threads along one result's columns, and along all the block's columns
   int blocks_per_image, cluster;
 };
@@ -26,28 +26,30 @@ template <class Value>
 __global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_constant__ Arguments arguments) {
   using Real = typename Value::Real;
   __shared__ Value values[kMostThreads];
-  const Combination& job = arguments.job;
+  const Combination& combination = arguments.combination;
   const int lanes = 1 << arguments.lane_bits, width = 1 << arguments.width_bits;
   const int thread = threadIdx.x, rank = blockIdx.x % arguments.cluster, block = blockIdx.x / arguments.cluster;
   const int64_t image = block / arguments.blocks_per_image;
   const int64_t result = int64_t(block % arguments.blocks_per_image) * (width >> arguments.lane_bits) +
                          ((thread & (width - 1)) >> arguments.lane_bits);
-  const int64_t columns = job.results * job.span, step = (blockDim.x * arguments.cluster) >> arguments.width_bits;
-  const auto* pairs = static_cast<const Pair<Real>*>(job.pairs) + image * job.parts * columns + result * job.span;
-  const Real* counts = static_cast<const Real*>(job.counts) + image * job.parts;
+  const int64_t columns = combination.results * combination.span,
+                step = (blockDim.x * arguments.cluster) >> arguments.width_bits;
+  const auto* pairs = static_cast<const Pair<Real>*>(combination.pairs) + image * combination.parts * columns +
+                      result * combination.span;
+  const Real* counts = static_cast<const Real*>(combination.counts) + image * combination.parts;
   follow_previous_kernel();
 
   // The thread's terms, with the columns innermost.
   Value value{};
   const int first_column = thread & (lanes - 1);
   int64_t part = (rank * blockDim.x + thread) >> arguments.width_bits, column = first_column;
-  while (result < job.results && first_column < job.span && part < job.parts) {
+  while (result < combination.results && first_column < combination.span && part < combination.parts) {
     Value terms[kLoadsInFlight] = {};
 #pragma unroll
     for (Value& term : terms) {
-      if (part < job.parts) term = Value::of(pairs[part * columns + column], counts + part);
+      if (part < combination.parts) term = Value::of(pairs[part * columns + column], counts + part);
       column += lanes;
-      if (column >= job.span) {
+      if (column >= combination.span) {
         column = first_column;
         part += step;
       }
@@ -79,9 +81,9 @@ __global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_cons
       for (int other = 1; other < arguments.cluster; ++other) value.add(gathered[other][thread]);
   }
 #endif
-  if (rank != 0 || thread >= width || first_column != 0 || result >= job.results) return;
+  if (rank != 0 || thread >= width || first_column != 0 || result >= combination.results) return;
   const Pair<Real> pair = value.result();
-  job.to.write(image * job.results + result, pair.first, pair.second);
+  combination.to.write(image * combination.results + result, pair.first, pair.second);
 }
 
 int bits_for(int64_t count, int most) {
@@ -92,15 +94,18 @@ int bits_for(int64_t count, int most) {
 
 }  // namespace
 
-void combine(Context& context, const Combination& job) {
-  Arguments arguments{job, bits_for(job.span, kWarp)};
+void combine(Context& context, const Combination& combination) {
+  Arguments arguments{combination, bits_for(combination.span, kWarp)};
   // A block reads whole sectors, and more where that still leaves a block for every multiprocessor.
-  const int64_t lanes = 1 << arguments.lane_bits, spare = job.images * job.results / context.facts.multiprocessors;
+  const int64_t lanes = 1 << arguments.lane_bits,
+                spare = combination.images * combination.results / context.facts.multiprocessors;
   arguments.width_bits = bits_for(std::max<int64_t>(kSectorColumns, lanes * std::max<int64_t>(1, spare / 2)), kWarp);
   const int width = 1 << arguments.width_bits;
-  arguments.blocks_per_image = int(ceil_div(job.results, width / lanes));
-  const int64_t blocks = job.images * arguments.blocks_per_image;
-  const int64_t wanted = width * std::min(job.parts, ceil_div(job.parts * ceil_div(job.span, lanes), kLoadsInFlight));
+  arguments.blocks_per_image = int(ceil_div(combination.results, width / lanes));
+  const int64_t blocks = combination.images * arguments.blocks_per_image;
+  const int64_t wanted =
+      width *
+      std::min(combination.parts, ceil_div(combination.parts * ceil_div(combination.span, lanes), kLoadsInFlight));
   const int threads = std::max(kWarp, 1 << bits_for(wanted, kMostThreads));
   // A cluster's two barriers cost about as much as a second round of loads.
   arguments.cluster = 1;
@@ -111,9 +116,9 @@ void combine(Context& context, const Combination& job) {
   }
   Grid grid = overlapping(unsigned(blocks * arguments.cluster), threads);
   grid.cluster = arguments.cluster;
-  const bool of_moments = job.counts != nullptr;
+  const bool of_moments = combination.counts != nullptr;
   auto* kernel = of_moments ? combine_kernel<MomentsValue<float>> : combine_kernel<SumsValue<float>>;
-  if (job.to.type == DataType::kDouble)
+  if (combination.to.type == DataType::kDouble)
     kernel = of_moments ? combine_kernel<MomentsValue<double>> : combine_kernel<SumsValue<double>>;
   launch(context, kernel, grid, arguments);
 }

@@ -13,6 +13,6 @@ struct Combination {
   NormResults to;         // [image][result]
 };
 
-void combine(Context& context, const Combination& job);
+void combine(Context& context, const Combination& combination);
 
 }  // namespace convprim::gpu

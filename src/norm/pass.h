@@ -45,10 +45,6 @@ HOST_DEVICE void write_as(void* array, DataType type, int64_t index, Real value)
   if (type == DataType::kBfloat16) static_cast<Bfloat16*>(array)[index] = Bfloat16(float(value));
 }
 
-HOST_DEVICE constexpr DataType sum_type(DataType data) {
-  return data == DataType::kDouble ? DataType::kDouble : DataType::kFloat;
-}
-
 HOST_DEVICE DataType statistics_type(const Norm& norm, DataType data) {
   return norm.has_narrow_statistics ? data : sum_type(data);
 }

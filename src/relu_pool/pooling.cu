@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct Job {
+struct Arguments {
   Pooling pooling;
   Coordinates coordinates;  // of the output
   Input x, dy;
@@ -21,9 +21,9 @@ struct Job {
 };
 
 template <class T, class Real = Accumulator<T>>
-DEVICE Real pool(const Job& job, const Window& window, const int64_t (&at)[kRank], int32_t& winner) {
+DEVICE Real pool(const Arguments& arguments, const Window& window, const int64_t (&at)[kRank], int32_t& winner) {
   return window.pool<Real>(winner, [&](int64_t d, int64_t h, int64_t w) {
-    return Real(static_cast<const T*>(job.x.data)[job.x.tensor.offset(at[kN], at[kC], d, h, w)]);
+    return Real(static_cast<const T*>(arguments.x.data)[arguments.x.tensor.offset(at[kN], at[kC], d, h, w)]);
   });
 }
 
@@ -35,12 +35,13 @@ DEVICE void blend(const Output& output, int64_t offset, Real value) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) pooling_forward_kernel(const __grid_constant__ Job job, int32_t* indices) {
+__global__ void __launch_bounds__(kThreads)
+    pooling_forward_kernel(const __grid_constant__ Arguments arguments, int32_t* indices) {
   int64_t at[kRank];
-  if (!job.coordinates.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at)) return;
-  const int64_t offset = job.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
+  if (!arguments.coordinates.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at)) return;
+  const int64_t offset = arguments.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
   int32_t winner;
-  blend<T>(job.output, offset, pool<T>(job, Window(job.pooling, at[kD], at[kH], at[kW]), at, winner));
+  blend<T>(arguments.output, offset, pool<T>(arguments, Window(arguments.pooling, at[kD], at[kH], at[kW]), at, winner));
   if (indices != nullptr) indices[offset] = winner;
 }
 
@@ -59,29 +60,29 @@ DEVICE void for_each_holder(const Axis& axis, int64_t position, const Visit& vis
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    pooling_backward_kernel(const __grid_constant__ Job job, const int32_t* indices) {
+    pooling_backward_kernel(const __grid_constant__ Arguments arguments, const int32_t* indices) {
   using Real = Accumulator<T>;
   int64_t at[kRank];
-  if (!job.coordinates.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at)) return;
-  const Axis* axes = job.pooling.axes;
+  if (!arguments.coordinates.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at)) return;
+  const Axis* axes = arguments.pooling.axes;
   double sum = 0;  // a float would drift where thousands of windows hold one element
   for_each_holder(axes[0], at[kD], [&](int64_t d, int64_t t) {
     for_each_holder(axes[1], at[kH], [&](int64_t h, int64_t r) {
       for_each_holder(axes[2], at[kW], [&](int64_t w, int64_t s) {
-        const int64_t offset = job.dy.tensor.offset(at[kN], at[kC], d, h, w);
-        const auto gradient = Real(static_cast<const T*>(job.dy.data)[offset]);
-        const Window window(job.pooling, d, h, w);
-        if (job.pooling.mode != PoolingMode::kMax) {
+        const int64_t offset = arguments.dy.tensor.offset(at[kN], at[kC], d, h, w);
+        const auto gradient = Real(static_cast<const T*>(arguments.dy.data)[offset]);
+        const Window window(arguments.pooling, d, h, w);
+        if (arguments.pooling.mode != PoolingMode::kMax) {
           sum += gradient / Real(window.divisor());
           return;
         }
         int32_t winner = indices != nullptr ? indices[offset] : 0;
-        if (indices == nullptr) pool<T>(job, window, at, winner);
+        if (indices == nullptr) pool<T>(arguments, window, at, winner);
         if (winner == (t * axes[1].taps + r) * axes[2].taps + s) sum += gradient;
       });
     });
   });
-  blend<T>(job.output, job.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]), Real(sum));
+  blend<T>(arguments.output, arguments.output.tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]), Real(sum));
 }
 
 bool is_global_average(const Pooling& pooling) {
@@ -100,9 +101,10 @@ void pooling_forward(Context& context, const Pooling& pooling, const Input& x, c
     return sum(context, x, {y.tensor, y.data, y.alpha / double(x.tensor.pixels()), y.beta});
   if (small_windows_forward(context, pooling, x, y, indices) || tiled_windows_forward(context, pooling, x, y, indices))
     return;
-  const Job job{pooling, Coordinates(y.tensor), x, {}, y};
-  with_type(y.tensor.type,
-            [&](auto zero) { launch(context, pooling_forward_kernel<decltype(zero)>, grid_for(y), job, indices); });
+  const Arguments arguments{pooling, Coordinates(y.tensor), x, {}, y};
+  with_type(y.tensor.type, [&](auto zero) {
+    launch(context, pooling_forward_kernel<decltype(zero)>, grid_for(y), arguments, indices);
+  });
 }
 
 void pooling_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x, const int32_t* indices,
@@ -115,9 +117,10 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
   if (tiled_windows_backward(context, pooling, dy, x, indices, dx) ||
       small_windows_backward(context, pooling, dy, x, indices, dx))
     return;
-  const Job job{pooling, Coordinates(dx.tensor), x, dy, dx};
-  with_type(dx.tensor.type,
-            [&](auto zero) { launch(context, pooling_backward_kernel<decltype(zero)>, grid_for(dx), job, indices); });
+  const Arguments arguments{pooling, Coordinates(dx.tensor), x, dy, dx};
+  with_type(dx.tensor.type, [&](auto zero) {
+    launch(context, pooling_backward_kernel<decltype(zero)>, grid_for(dx), arguments, indices);
+  });
 }
 
 }  // namespace convprim::gpu

@@ -51,7 +51,7 @@ DEVICE T* advance(T* pointer, int count, int stride) {
   return result;
 }
 
-struct Job {
+struct Arguments {
   Line rows, columns;
   Strides x, y, dx;  // y stands for dy and the indices too
   Divisor channels, cells, strips, depth;
@@ -114,12 +114,12 @@ template <class S>
 struct Strip {
   int n, c, d, p, q;  // p and q are of its first window
 
-  DEVICE Strip(const Job& job, int index) {
-    if (job.channels_last) c = job.channels.peel(index) * S::kLanes;
-    q = job.columns.first_cell + job.cells.peel(index);
-    p = job.rows.first_cell + job.strips.peel(index) * S::kRun;
-    d = job.depth.peel(index);
-    if (!job.channels_last) c = job.channels.peel(index) * S::kLanes;
+  DEVICE Strip(const Arguments& arguments, int index) {
+    if (arguments.channels_last) c = arguments.channels.peel(index) * S::kLanes;
+    q = arguments.columns.first_cell + arguments.cells.peel(index);
+    p = arguments.rows.first_cell + arguments.strips.peel(index) * S::kRun;
+    d = arguments.depth.peel(index);
+    if (!arguments.channels_last) c = arguments.channels.peel(index) * S::kLanes;
     n = index;
   }
   template <class T>
@@ -134,17 +134,17 @@ struct Maxima {
   Best<T> best[kDown][kAcross][S::kWords];
 
   template <bool kFindsPlace>
-  DEVICE void find(const Job& job, const T* x, int p, int q) {
+  DEVICE void find(const Arguments& arguments, const T* x, int p, int q) {
     constexpr int kRows = (kDown - 1) * S::kStride + S::kWindow, kColumns = (kAcross - 1) * S::kStride + S::kWindow;
-    const int top = p * S::kStride - job.rows.pad, left = q * S::kStride - job.columns.pad;
+    const int top = p * S::kStride - arguments.rows.pad, left = q * S::kStride - arguments.columns.pad;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int h = job.rows.clamped(top + i);
+      const int h = arguments.rows.clamped(top + i);
       Best<T> line[kColumns][S::kWords];
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
-        const int w = job.columns.clamped(left + j);
-        const auto values = Column<S, const T>(x, job.x, w).load(h);
+        const int w = arguments.columns.clamped(left + j);
+        const auto values = Column<S, const T>(x, arguments.x, w).load(h);
         const auto bits = bit_cast<typename Pack<T, S::kLanes>::Bits>(values);
         if constexpr (S::kWords == 2) {
           line[j][0].values = bits.x;
@@ -183,15 +183,16 @@ struct Maxima {
 
 // Applies alpha and beta to those rows from `top` on that lie below `height`.
 template <class Column, int kRows, int kLanes>
-DEVICE void write_column(const Job& job, const Column& column, int top, int height, float (&values)[kRows][kLanes]) {
+DEVICE void write_column(const Arguments& arguments, const Column& column, int top, int height,
+                         float (&values)[kRows][kLanes]) {
   auto exists = [&](int row) { return unsigned(top + row) < unsigned(height); };
-  if (job.alpha != 1 || job.beta != 0) {
+  if (arguments.alpha != 1 || arguments.beta != 0) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const auto prior = column.load(top + row, job.beta != 0 && exists(row));
+      const auto prior = column.load(top + row, arguments.beta != 0 && exists(row));
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane)
-        values[row][lane] = job.alpha * values[row][lane] + job.beta * prior[lane];
+        values[row][lane] = arguments.alpha * values[row][lane] + arguments.beta * prior[lane];
     }
   }
 #pragma unroll
@@ -212,11 +213,11 @@ inline bool has_channel_fours(const Input& input) {
          (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % 4 == 0;
 }
 
-inline Grid grid_of(const Job& job, int warp_strips = 32) {
-  return overlapping(unsigned(ceil_div(int64_t(job.threads), kThreads / 32 * warp_strips)), kThreads);
+inline Grid grid_of(const Arguments& arguments, int warp_strips = 32) {
+  return overlapping(unsigned(ceil_div(int64_t(arguments.threads), kThreads / 32 * warp_strips)), kThreads);
 }
 
-// Calls launch_kernel(Shape{}, job) if there is a kernel for the problem. `large` is dx, or x going forward.
+// Calls launch_kernel(Shape{}, arguments) if there is a kernel for the problem. `large` is dx, or x going forward.
 template <class Launch>
 bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Input& large, const Output& output,
               bool backward, const Launch& launch_kernel) {
@@ -251,20 +252,20 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
     const int64_t channels = dims[kC] / S::kLanes, strips = ceil_div(cells(rows), S::kRun);
     const int64_t threads = dims[kN] * channels * dims[kD] * strips * cells(columns);
     if (threads > INT32_MAX - kThreads) return false;
-    const Job job{line(1),
-                  line(2),
-                  strides(x.tensor),
-                  strides(y.tensor),
-                  strides(large.tensor),
-                  Divisor(channels),
-                  Divisor(cells(columns)),
-                  Divisor(strips),
-                  Divisor(dims[kD]),
-                  int(threads),
-                  large.tensor.nearest_layout() == Layout::kChannelsLast,
-                  float(output.alpha),
-                  float(output.beta)};
-    launch_kernel(shape, job);
+    const Arguments arguments{line(1),
+                              line(2),
+                              strides(x.tensor),
+                              strides(y.tensor),
+                              strides(large.tensor),
+                              Divisor(channels),
+                              Divisor(cells(columns)),
+                              Divisor(strips),
+                              Divisor(dims[kD]),
+                              int(threads),
+                              large.tensor.nearest_layout() == Layout::kChannelsLast,
+                              float(output.alpha),
+                              float(output.beta)};
+    launch_kernel(shape, arguments);
     return true;
   };
   auto with_window = [&](auto lanes, auto is_max) {

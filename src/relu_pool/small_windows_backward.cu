@@ -36,8 +36,8 @@ DEVICE void route_gradients(StripSums<S>& sums, const Windows<S, typename S::T>&
 
 // One axis after the other. (p, q) is the first window.
 template <class S>
-DEVICE void spread_gradients(StripSums<S>& sums, const Windows<S, typename S::T>& gradients, const Job& job, int p,
-                             int q) {
+DEVICE void spread_gradients(StripSums<S>& sums, const Windows<S, typename S::T>& gradients, const Arguments& arguments,
+                             int p, int q) {
   auto share = [](const Line& line, int index) {
     return reciprocal(line.counted(index * S::kStride - line.pad, S::kWindow));
   };
@@ -48,38 +48,38 @@ DEVICE void spread_gradients(StripSums<S>& sums, const Windows<S, typename S::T>
 #pragma unroll
     for (int across = 0; across <= S::kReachBack; ++across)
       if (j < place_in_strip<S>(across, S::kWindow))
-        row += gradients[down][across][lane] * share(job.columns, q + across);
+        row += gradients[down][across][lane] * share(arguments.columns, q + across);
 #pragma unroll
     for (int i = place_in_strip<S>(down, 0); i < place_in_strip<S>(down, S::kWindow); ++i)
-      if (i >= 0 && i < S::kRun * S::kStride) sums[j][i][lane] += row * share(job.rows, p + down);
+      if (i >= 0 && i < S::kRun * S::kStride) sums[j][i][lane] += row * share(arguments.rows, p + down);
   }
 }
 
 // If kBorrows, a lane has the maxima on its left from the lane before, and a warp's first lane is there only to lend.
 template <class S, bool kIndices, bool kBorrows, class T = typename S::T>
-DEVICE void find_gradients(StripSums<S>& sums, const Job& job, const Strip<S>& strip, const T* dy, const T* x,
-                           const int32_t* indices) {
+DEVICE void find_gradients(StripSums<S>& sums, const Arguments& arguments, const Strip<S>& strip, const T* dy,
+                           const T* x, const int32_t* indices) {
   constexpr int kDown = S::kReachBack + S::kRun, kAcross = S::kReachBack + 1;
-  dy = strip.plane(dy, job.y);
-  indices = strip.plane(indices, job.y);
+  dy = strip.plane(dy, arguments.y);
+  indices = strip.plane(indices, arguments.y);
   const int p = strip.p - S::kReachBack, q = strip.q - S::kReachBack;
   Windows<S, T> gradients;
   [[maybe_unused]] Windows<S, int32_t> taps;
 #pragma unroll
   for (int item = 0; item < kDown * kAcross; ++item) {
     const int down = item / kAcross, across = item % kAcross;
-    const bool exists = job.rows.has_output(p + down) && job.columns.has_output(q + across);
-    gradients[down][across] = Column<S, const T>(dy, job.y, q + across).load(p + down, exists);
+    const bool exists = arguments.rows.has_output(p + down) && arguments.columns.has_output(q + across);
+    gradients[down][across] = Column<S, const T>(dy, arguments.y, q + across).load(p + down, exists);
     if (kIndices)
-      taps[down][across] = Column<S, const int32_t, true>(indices, job.y, q + across).load(p + down, exists);
+      taps[down][across] = Column<S, const int32_t, true>(indices, arguments.y, q + across).load(p + down, exists);
   }
   if constexpr (!S::kMax) {
-    spread_gradients<S>(sums, gradients, job, p, q);
+    spread_gradients<S>(sums, gradients, arguments, p, q);
   } else if constexpr (kIndices) {
     route_gradients<S>(sums, gradients, [&](int down, int across, int lane) { return taps[down][across].lanes[lane]; });
   } else if constexpr (kBorrows) {
     Maxima<S, kDown, 1> own, left;
-    own.template find<true>(job, strip.plane(x, job.x), p, strip.q);
+    own.template find<true>(arguments, strip.plane(x, arguments.x), p, strip.q);
 #pragma unroll
     for (int down = 0; down < kDown; ++down)
       left.best[down][0][0].places = __shfl_up_sync(~0U, own.best[down][0][0].places, 1);
@@ -87,7 +87,7 @@ DEVICE void find_gradients(StripSums<S>& sums, const Job& job, const Strip<S>& s
                        [&](int down, int across, int lane) { return (across == 0 ? left : own).tap(down, 0, lane); });
   } else {
     Maxima<S, kDown, kAcross> maxima;
-    maxima.template find<true>(job, strip.plane(x, job.x), p, q);
+    maxima.template find<true>(arguments, strip.plane(x, arguments.x), p, q);
     route_gradients<S>(sums, gradients, [&](int down, int across, int lane) { return maxima.tap(down, across, lane); });
   }
 }
@@ -108,26 +108,29 @@ DEVICE void deal_columns(float (&values)[2][kRows][kLanes]) {
 }
 
 template <class S, bool kIndices, bool kBorrows, class T = typename S::T>
-__global__ void __launch_bounds__(kThreads)
-    backward_kernel(const __grid_constant__ Job job, const T* dy, const T* x, const int32_t* indices, T* dx) {
+__global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constant__ Arguments arguments, const T* dy,
+                                                            const T* x, const int32_t* indices, T* dx) {
   follow_previous_kernel();
   const int lane = int(threadIdx.x % 32);
   const int first = int(blockIdx.x * (kThreads / 32) + threadIdx.x / 32) * (32 - kBorrows) - kBorrows;
-  const Strip<S> strip(job, min(max(first + lane, 0), job.threads - 1));
+  const Strip<S> strip(arguments, min(max(first + lane, 0), arguments.threads - 1));
   StripSums<S> sums = {};
-  find_gradients<S, kIndices, kBorrows>(sums, job, strip, dy, x, indices);
-  auto writes = [&](int owner) { return owner >= kBorrows && first + owner < job.threads; };
+  find_gradients<S, kIndices, kBorrows>(sums, arguments, strip, dy, x, indices);
+  auto writes = [&](int owner) { return owner >= kBorrows && first + owner < arguments.threads; };
   auto write = [&](const Strip<S>& owner, int column, auto& values) {
-    const int top = owner.p * S::kStride - job.rows.pad, w = owner.q * S::kStride - job.columns.pad + column;
-    if (job.columns.has_input(w))
-      write_column(job, Column<S, T>(owner.plane(dx, job.dx), job.dx, w), top, job.rows.input, values);
+    const int top = owner.p * S::kStride - arguments.rows.pad,
+              w = owner.q * S::kStride - arguments.columns.pad + column;
+    if (arguments.columns.has_input(w))
+      write_column(arguments, Column<S, T>(owner.plane(dx, arguments.dx), arguments.dx, w), top, arguments.rows.input,
+                   values);
   };
   if constexpr (S::kStride == 2 && S::kLanes < 4) {
-    if (!job.channels_last) {
+    if (!arguments.channels_last) {
       deal_columns(sums);
 #pragma unroll
       for (int j = 0; j < 2; ++j)
-        if (const int owner = 16 * j + lane / 2; writes(owner)) write(Strip<S>(job, first + owner), lane % 2, sums[j]);
+        if (const int owner = 16 * j + lane / 2; writes(owner))
+          write(Strip<S>(arguments, first + owner), lane % 2, sums[j]);
       return;
     }
   }
@@ -142,16 +145,17 @@ __global__ void __launch_bounds__(kThreads)
 bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
                             const int32_t* indices, const Output& dx) {
   using namespace strips;
-  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Job& job) {
+  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Arguments& arguments) {
     using S = decltype(shape);
     using T = typename S::T;
     // The strips of a row must be neighbours, and the first must have no window on its left.
     constexpr bool kMayBorrow = S::kMax && S::kReachBack == 1 && S::kLanes < 4;
-    const bool borrows = kMayBorrow && indices == nullptr && !job.channels_last && job.columns.first_cell == 0;
+    const bool borrows =
+        kMayBorrow && indices == nullptr && !arguments.channels_last && arguments.columns.first_cell == 0;
     const auto kernel = indices != nullptr ? backward_kernel<S, S::kMax, false>
                         : borrows          ? backward_kernel<S, false, kMayBorrow>
                                            : backward_kernel<S, false, false>;
-    launch(context, kernel, grid_of(job, borrows ? 31 : 32), job, static_cast<const T*>(dy.data),
+    launch(context, kernel, grid_of(arguments, borrows ? 31 : 32), arguments, static_cast<const T*>(dy.data),
            static_cast<const T*>(x.data), indices, static_cast<T*>(dx.data));
   });
 }

@@ -6,15 +6,16 @@ namespace strips {
 namespace {
 
 template <class S>
-DEVICE void find_averages(const Job& job, const typename S::T* x, int p, int q, float (&sums)[S::kRun][S::kLanes]) {
+DEVICE void find_averages(const Arguments& arguments, const typename S::T* x, int p, int q,
+                          float (&sums)[S::kRun][S::kLanes]) {
   constexpr int kRows = (S::kRun - 1) * S::kStride + S::kWindow;
-  const int top = p * S::kStride - job.rows.pad, left = q * S::kStride - job.columns.pad;
+  const int top = p * S::kStride - arguments.rows.pad, left = q * S::kStride - arguments.columns.pad;
   Pack<typename S::T, S::kLanes> patch[kRows][S::kWindow];
 #pragma unroll
   for (int item = 0; item < kRows * S::kWindow; ++item) {
     const int i = item / S::kWindow, j = item % S::kWindow;
-    patch[i][j] = Column<S, const typename S::T>(x, job.x, left + j)
-                      .load(top + i, job.rows.has_input(top + i) && job.columns.has_input(left + j));
+    patch[i][j] = Column<S, const typename S::T>(x, arguments.x, left + j)
+                      .load(top + i, arguments.rows.has_input(top + i) && arguments.columns.has_input(left + j));
   }
 #pragma unroll
   for (int item = 0; item < S::kRun * S::kLanes; ++item) {
@@ -24,26 +25,26 @@ DEVICE void find_averages(const Job& job, const typename S::T* x, int p, int q, 
       return S::kWindow == 2 ? pair : pair + patch[i][S::kWindow - 1][lane];
     };
     const float pair = row(first) + row(first + 1), sum = S::kWindow == 2 ? pair : pair + row(first + S::kWindow - 1);
-    const float count = job.rows.counted(top + first, S::kWindow) * job.columns.counted(left, S::kWindow);
+    const float count = arguments.rows.counted(top + first, S::kWindow) * arguments.columns.counted(left, S::kWindow);
     sums[down][lane] = sum * reciprocal(count);
   }
 }
 
 template <class S, bool kIndices, class T = typename S::T>
 __global__ void __launch_bounds__(kThreads)
-    forward_kernel(const __grid_constant__ Job job, const T* x, T* y, int32_t* indices) {
+    forward_kernel(const __grid_constant__ Arguments arguments, const T* x, T* y, int32_t* indices) {
   follow_previous_kernel();
   const int index = int(blockIdx.x * kThreads + threadIdx.x);
-  if (index >= job.threads) return;
-  const Strip<S> strip(job, index);
-  x = strip.plane(x, job.x);
-  y = strip.plane(y, job.y);
-  indices = strip.plane(indices, job.y);
+  if (index >= arguments.threads) return;
+  const Strip<S> strip(arguments, index);
+  x = strip.plane(x, arguments.x);
+  y = strip.plane(y, arguments.y);
+  indices = strip.plane(indices, arguments.y);
   float results[S::kRun][S::kLanes];
   if constexpr (S::kMax) {
     Maxima<S, S::kRun, 1> maxima;
-    maxima.template find<kIndices>(job, x, strip.p, strip.q);
-    const Column<S, int32_t, true> column(indices, job.y, strip.q);
+    maxima.template find<kIndices>(arguments, x, strip.p, strip.q);
+    const Column<S, int32_t, true> column(indices, arguments.y, strip.q);
 #pragma unroll
     for (int down = 0; down < S::kRun; ++down) {
       Pack<int32_t, S::kLanes> taps;
@@ -52,12 +53,12 @@ __global__ void __launch_bounds__(kThreads)
         results[down][lane] = maxima.value(down, 0, lane);
         taps.lanes[lane] = maxima.tap(down, 0, lane);
       }
-      if (kIndices) column.store(strip.p + down, taps, job.rows.has_output(strip.p + down));
+      if (kIndices) column.store(strip.p + down, taps, arguments.rows.has_output(strip.p + down));
     }
   } else {
-    find_averages<S>(job, x, strip.p, strip.q, results);
+    find_averages<S>(arguments, x, strip.p, strip.q, results);
   }
-  write_column(job, Column<S, T>(y, job.y, strip.q), strip.p, job.rows.output, results);
+  write_column(arguments, Column<S, T>(y, arguments.y, strip.q), strip.p, arguments.rows.output, results);
 }
 
 }  // namespace
@@ -66,11 +67,11 @@ __global__ void __launch_bounds__(kThreads)
 bool small_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y,
                            int32_t* indices) {
   using namespace strips;
-  return dispatch(pooling, x, {y.tensor, y.data}, x, y, false, [&](auto shape, const Job& job) {
+  return dispatch(pooling, x, {y.tensor, y.data}, x, y, false, [&](auto shape, const Arguments& arguments) {
     using S = decltype(shape);
     using T = typename S::T;
-    launch(context, indices != nullptr ? forward_kernel<S, S::kMax> : forward_kernel<S, false>, grid_of(job), job,
-           static_cast<const T*>(x.data), static_cast<T*>(y.data), indices);
+    launch(context, indices != nullptr ? forward_kernel<S, S::kMax> : forward_kernel<S, false>, grid_of(arguments),
+           arguments, static_cast<const T*>(x.data), static_cast<T*>(y.data), indices);
   });
 }
 

@@ -21,18 +21,6 @@ CONVPRIM_ELEMENT int64_t offset_at(const Tensor& tensor, const Place& at) {
   return tensor.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
 }
 
-template <class Real>
-CONVPRIM_ELEMENT Epilogue<Real> rounded(const Epilogue<double>& e) {
-  return {Real(e.alpha),
-          Real(e.beta),
-          e.residual,
-          e.bias,
-          e.bias_stride,
-          e.bias_is_float,
-          {e.activation.mode, Real(e.activation.parameter)},
-          e.scale};
-}
-
 template <class T, int kLanes>
 struct Lanes {
   using Real = Accumulator<T>;
@@ -154,7 +142,7 @@ CONVPRIM_ELEMENT void visit(const CopySum& pass, const Place& at, int /*along*/)
     });
   });
   const int64_t offset = offset_at(pass.small, at);
-  const Epilogue<Real> epilogue = rounded<Real>(pass.epilogue);
+  const Epilogue<Real> epilogue = pass.epilogue.as<Real>();
   if (epilogue.only_scales()) {
     sums.update([&](Real sum, int /*i*/) { return epilogue.alpha * sum; });
   } else {
@@ -197,7 +185,7 @@ CONVPRIM_ELEMENT void visit(const TapSum& pass, const Place& at, int /*along*/) 
         }
         const Real sum = sum_of(static_cast<const Real*>(pass.merged_data) + in_merged, d, h, w);
         static_cast<T*>(pass.filter_data)[in_filter + tap] =
-            rounded<Real>(pass.epilogue).template finish<T>(sum, in_filter + tap, 0);
+            pass.epilogue.as<Real>().template finish<T>(sum, in_filter + tap, 0);
       }
 }
 

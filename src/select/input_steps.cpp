@@ -55,7 +55,7 @@ Refusal plan_copies(const Request& request, const Fusion& fusion, bool resamples
   if (sums) costs.add_pass(request.device, problem.x.bytes() + given.x.bytes());
   const std::optional<Tensor> scale = fusion.converts_scale() ? fusion.scale : std::nullopt;
   Tensor packed_scale = scale.value_or(Tensor()).packed(Layout::kChannelsLast);
-  packed_scale.type = given.type() == DataType::kDouble ? DataType::kDouble : DataType::kFloat;
+  packed_scale.type = sum_type(given.type());
   const size_t scale_at = costs.workspace.add(scale ? packed_scale.bytes() : 0);
   if (scale) costs.add_pass(request.device, 0);
 

@@ -25,26 +25,27 @@ struct Broadcast {
 // Along axis 0, `small` either repeats or is whole packs.
 template <class T, bool kRepeats, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads)
-    broadcast_kernel(const __grid_constant__ Broadcast job, T* out, const T* small, Real alpha, Real beta) {
+    broadcast_kernel(const __grid_constant__ Broadcast arguments, T* out, const T* small, Real alpha, Real beta) {
   constexpr int kLanes = kPackLanes<T>;
   follow_previous_kernel();
   const int first = int(blockIdx.x * kThreadPacks * kThreads + threadIdx.x);
   Pack<T> priors[kThreadPacks];
 #pragma unroll
   for (int i = 0, pack = first; i < kThreadPacks; ++i, pack += kThreads)
-    priors[i] = Pack<T>::load_if(beta != 0 && pack < job.packs, out + int64_t(pack) * kLanes);
+    priors[i] = Pack<T>::load_if(beta != 0 && pack < arguments.packs, out + int64_t(pack) * kLanes);
 #pragma unroll
   for (int i = 0, pack = first; i < kThreadPacks; ++i, pack += kThreads) {
-    if (pack >= job.packs) return;
+    if (pack >= arguments.packs) return;
     int row = pack * kLanes;
-    const int column = job.sizes[0].peel(row), left = job.sizes[0].value - column;
+    const int column = arguments.sizes[0].peel(row), left = arguments.sizes[0].value - column;
     Real values[kLanes];
     if constexpr (kRepeats) {
-      const Real own(small[job.offset_of_row(row)]), next(small[job.offset_of_row(row + int(left < kLanes))]);
+      const Real own(small[arguments.offset_of_row(row)]),
+          next(small[arguments.offset_of_row(row + int(left < kLanes))]);
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) values[lane] = lane < left ? own : next;
     } else {
-      const auto given = Pack<T>::load(small + job.offset_of_row(row) + column);
+      const auto given = Pack<T>::load(small + arguments.offset_of_row(row) + column);
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) values[lane] = given[lane];
     }
@@ -67,13 +68,14 @@ bool broadcast(Context& context, const Walk& walk, const Input& from, const Outp
       !is_aligned(to.data, kPackBytes) || walk.elements % lanes != 0 || walk.elements > INT32_MAX ||
       from.tensor.span() > INT32_MAX)
     return false;
-  Broadcast job{{Divisor(walk.size(0)), Divisor(walk.size(1))}, {}, int(walk.elements / lanes)};
-  for (int axis = 0; axis < kAxes; ++axis) job.strides[axis] = int(walk.axes[axis].strides[1]);
+  Broadcast arguments{{Divisor(walk.size(0)), Divisor(walk.size(1))}, {}, int(walk.elements / lanes)};
+  for (int axis = 0; axis < kAxes; ++axis) arguments.strides[axis] = int(walk.axes[axis].strides[1]);
   with_type(to.tensor.type, [&](auto zero) {
     using T = decltype(zero);
     launch(context, repeats ? broadcast_kernel<T, true> : broadcast_kernel<T, false>,
-           overlapping(ceil_div(job.packs, kThreads * kThreadPacks), kThreads), job, static_cast<T*>(to.data),
-           static_cast<const T*>(from.data), Accumulator<T>(to.alpha), Accumulator<T>(to.beta));
+           overlapping(ceil_div(arguments.packs, kThreads * kThreadPacks), kThreads), arguments,
+           static_cast<T*>(to.data), static_cast<const T*>(from.data), Accumulator<T>(to.alpha),
+           Accumulator<T>(to.beta));
   });
   return true;
 }

@@ -51,26 +51,26 @@ constexpr int kWarpColumnBits = 2, kWarpRowBits = 3;
 
 template <class T, int kSideBits>
 __global__ void __launch_bounds__(kThreads)
-    transpose_squares_kernel(const __grid_constant__ Transposition job, T* to, const T* from) {
+    transpose_squares_kernel(const __grid_constant__ Transposition arguments, T* to, const T* from) {
   constexpr int kSide = 1 << kSideBits;
   follow_previous_kernel();
-  const Walk::Place tile = job.tiles.locate(blockIdx.x);
+  const Walk::Place tile = arguments.tiles.locate(blockIdx.x);
   const int lane = int(threadIdx.x % 32), warp = int(threadIdx.x / 32);
-  const int across_bits = job.column_bits - kSideBits - kWarpColumnBits;
+  const int across_bits = arguments.column_bits - kSideBits - kWarpColumnBits;
   const int column = ((warp & ((1 << across_bits) - 1)) << kWarpColumnBits | lane % (1 << kWarpColumnBits)) * kSide;
   const int row = (warp >> across_bits << kWarpRowBits | lane >> kWarpColumnBits) * kSide;
-  if (column >= job.width(tile) || row >= job.height(tile)) return;
-  from += tile.offsets[1] + column * job.columns.strides[1] + row;
-  to += tile.offsets[0] + row * job.rows.strides[0] + column;
+  if (column >= arguments.width(tile) || row >= arguments.height(tile)) return;
+  from += tile.offsets[1] + column * arguments.columns.strides[1] + row;
+  to += tile.offsets[0] + row * arguments.rows.strides[0] + column;
   Pack<T, kSide> square[kSide];
 #pragma unroll
-  for (int i = 0; i < kSide; ++i) square[i] = Pack<T, kSide>::load(from + i * job.columns.strides[1]);
+  for (int i = 0; i < kSide; ++i) square[i] = Pack<T, kSide>::load(from + i * arguments.columns.strides[1]);
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
     Pack<T, kSide> pack;
 #pragma unroll
     for (int j = 0; j < kSide; ++j) pack.lanes[j] = square[j].lanes[i];
-    store_whole(to + i * job.rows.strides[0], bit_cast<typename Pack<T, kSide>::Bits>(pack));
+    store_whole(to + i * arguments.rows.strides[0], bit_cast<typename Pack<T, kSide>::Bits>(pack));
   }
 }
 
@@ -78,33 +78,34 @@ __global__ void __launch_bounds__(kThreads)
 constexpr int kTileBits = 12, kSteps = (1 << kTileBits) / kThreads;
 
 template <class From, class To, class Real>
-__global__ void __launch_bounds__(kThreads)
-    transpose_tiles_kernel(const __grid_constant__ Transposition job, To* to, const From* from, Real alpha, Real beta) {
+__global__ void __launch_bounds__(kThreads) transpose_tiles_kernel(const __grid_constant__ Transposition arguments,
+                                                                   To* to, const From* from, Real alpha, Real beta) {
   __shared__ Accumulator<From> shared[(1 << kTileBits) + kThreads];
   follow_previous_kernel();
-  const Walk::Place tile = job.tiles.locate(blockIdx.x);
-  const int width = job.width(tile), height = job.height(tile), thread = int(threadIdx.x);
-  const int pitch = (1 << job.row_bits) + 1;  // odd, against bank conflicts
+  const Walk::Place tile = arguments.tiles.locate(blockIdx.x);
+  const int width = arguments.width(tile), height = arguments.height(tile), thread = int(threadIdx.x);
+  const int pitch = (1 << arguments.row_bits) + 1;  // odd, against bank conflicts
 
-  int row = thread & ((1 << job.row_bits) - 1), column = thread >> job.row_bits, step = kThreads >> job.row_bits;
-  int steps = row < height ? (width - column + step - 1) >> (kThreadBits - job.row_bits) : 0;
-  from += tile.offsets[1] + row * job.rows.strides[1] + column * job.columns.strides[1];
+  int row = thread & ((1 << arguments.row_bits) - 1), column = thread >> arguments.row_bits,
+      step = kThreads >> arguments.row_bits;
+  int steps = row < height ? (width - column + step - 1) >> (kThreadBits - arguments.row_bits) : 0;
+  from += tile.offsets[1] + row * arguments.rows.strides[1] + column * arguments.columns.strides[1];
   From loaded[kSteps];
 #pragma unroll
-  for (int i = 0; i < kSteps; ++i, from += step * job.columns.strides[1])
+  for (int i = 0; i < kSteps; ++i, from += step * arguments.columns.strides[1])
     if (i < steps) loaded[i] = *from;
 #pragma unroll
   for (int i = 0; i < kSteps; ++i)
     if (i < steps) shared[(column + i * step) * pitch + row] = Accumulator<From>(loaded[i]);
   __syncthreads();
 
-  column = thread & ((1 << job.column_bits) - 1);
-  row = thread >> job.column_bits;
-  step = kThreads >> job.column_bits;
+  column = thread & ((1 << arguments.column_bits) - 1);
+  row = thread >> arguments.column_bits;
+  step = kThreads >> arguments.column_bits;
   if (column >= width) return;
-  to += tile.offsets[0] + row * job.rows.strides[0] + column * job.columns.strides[0];
+  to += tile.offsets[0] + row * arguments.rows.strides[0] + column * arguments.columns.strides[0];
 #pragma unroll 4
-  for (; row < height; row += step, to += step * job.rows.strides[0]) {
+  for (; row < height; row += step, to += step * arguments.rows.strides[0]) {
     Real value = alpha * shared[column * pitch + row];
     if (beta != 0) value += beta * Accumulator<To>(*to);
     *to = To(Accumulator<To>(value));
@@ -113,10 +114,10 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, bool kToChannelsLast>
 __global__ void __launch_bounds__(ShortPlanes::kThreads)
-    short_planes_kernel(const __grid_constant__ ShortPlanes job, void* to, const void* from) {
+    short_planes_kernel(const __grid_constant__ ShortPlanes arguments, void* to, const void* from) {
   extern __shared__ uint4 packs[];
   follow_previous_kernel();
-  job.copy<T, kToChannelsLast>(int(blockIdx.x), from, to, packs);
+  arguments.copy<T, kToChannelsLast>(int(blockIdx.x), from, to, packs);
 }
 
 bool is_copy(const Input& from, const Output& to) {
@@ -126,13 +127,14 @@ bool is_copy(const Input& from, const Output& to) {
 // False if the tensors do not suit.
 template <bool kToChannelsLast>
 bool transpose_short_planes(Context& context, const Input& from, const Output& to) {
-  const ShortPlanes job = kToChannelsLast ? ShortPlanes(from.tensor, from.data, to.tensor, to.data)
-                                          : ShortPlanes(to.tensor, to.data, from.tensor, from.data);
-  if (job.blocks() == 0 || !is_copy(from, to) || to.tensor.type == DataType::kDouble) return false;
+  const ShortPlanes arguments = kToChannelsLast ? ShortPlanes(from.tensor, from.data, to.tensor, to.data)
+                                                : ShortPlanes(to.tensor, to.data, from.tensor, from.data);
+  if (arguments.blocks() == 0 || !is_copy(from, to) || to.tensor.type == DataType::kDouble) return false;
   launch(context,
          to.tensor.type == DataType::kFloat ? short_planes_kernel<uint32_t, kToChannelsLast>
                                             : short_planes_kernel<uint16_t, kToChannelsLast>,
-         overlapping(job.blocks(), ShortPlanes::kThreads, job.shared_bytes()), job, to.data, from.data);
+         overlapping(arguments.blocks(), ShortPlanes::kThreads, arguments.shared_bytes()), arguments, to.data,
+         from.data);
   return true;
 }
 
@@ -153,9 +155,9 @@ bool transpose_squares(Context& context, const Walk& walk, int row_axis, const I
     return false;
   const int least_row_bits = std::max(bits_to_cover(walk.size(row_axis) / kSide, kSideSquareBits), kWarpRowBits);
   const int column_bits = std::max(bits_to_cover(walk.size(0) / kSide, kThreadBits - least_row_bits), kWarpColumnBits);
-  const Transposition job(walk, row_axis, kSideBits + column_bits, kSideBits + kThreadBits - column_bits);
-  launch(context, transpose_squares_kernel<T, kSideBits>, overlapping(unsigned(job.tiles.elements), kThreads), job,
-         static_cast<T*>(to.data), static_cast<const T*>(from.data));
+  const Transposition arguments(walk, row_axis, kSideBits + column_bits, kSideBits + kThreadBits - column_bits);
+  launch(context, transpose_squares_kernel<T, kSideBits>, overlapping(unsigned(arguments.tiles.elements), kThreads),
+         arguments, static_cast<T*>(to.data), static_cast<const T*>(from.data));
   return true;
 }
 
@@ -166,9 +168,9 @@ void transpose_tiles(Context& context, const Walk& walk, int row_axis, const Inp
   const int least_row_bits = bits_to_cover(walk.size(row_axis), kTileBits / 2);
   const int column_bits = bits_to_cover(walk.size(0), std::min(kThreadBits, kTileBits - least_row_bits));
   const int row_bits = bits_to_cover(walk.size(row_axis), std::min(kThreadBits, kTileBits - column_bits));
-  const Transposition job(walk, row_axis, column_bits, row_bits);
-  launch(context, transpose_tiles_kernel<From, To, Real>, overlapping(unsigned(job.tiles.elements), kThreads), job,
-         static_cast<To*>(to.data), static_cast<const From*>(from.data), Real(to.alpha), Real(to.beta));
+  const Transposition arguments(walk, row_axis, column_bits, row_bits);
+  launch(context, transpose_tiles_kernel<From, To, Real>, overlapping(unsigned(arguments.tiles.elements), kThreads),
+         arguments, static_cast<To*>(to.data), static_cast<const From*>(from.data), Real(to.alpha), Real(to.beta));
 }
 
 }  // namespace

@@ -26,12 +26,12 @@ struct Elementwise {
 template <int kLanes>
 class Run {
  public:
-  DEVICE Run(const Elementwise& job, int64_t index) : job_(job), index_(index) {
-    count_ = int(min(int64_t(job.run), job.walk.elements - index));
-    if (job.all_flat && count_ == kLanes) return;
-    place_ = job.walk.locate(index);
-    in_row_ = int(min(int64_t(count_), job.walk.size(0) - place_.inner[0]));
-    if (in_row_ < count_) next_ = job.walk.locate(index + in_row_);
+  DEVICE Run(const Elementwise& arguments, int64_t index) : job_(arguments), index_(index) {
+    count_ = int(min(int64_t(arguments.run), arguments.walk.elements - index));
+    if (arguments.all_flat && count_ == kLanes) return;
+    place_ = arguments.walk.locate(index);
+    in_row_ = int(min(int64_t(count_), arguments.walk.size(0) - place_.inner[0]));
+    if (in_row_ < count_) next_ = arguments.walk.locate(index + in_row_);
   }
 
   template <int kOperand, class T>
@@ -84,12 +84,12 @@ class Run {
 // operation(a, b) takes arrays of Real and leaves f in `a`. Operation::kInputs says whether there is a `b`.
 template <class From, class To, class Real, int kLanes, class Operation>
 __global__ void __launch_bounds__(kElementwiseThreads)
-    elementwise_kernel(const __grid_constant__ Elementwise job, To* out, const From* a, const From* b, Real alpha,
+    elementwise_kernel(const __grid_constant__ Elementwise arguments, To* out, const From* a, const From* b, Real alpha,
                        Real beta, const Operation operation) {
   follow_previous_kernel();
-  const int64_t index = (int64_t(blockIdx.x) * kElementwiseThreads + threadIdx.x) * job.run;
-  if (index >= job.walk.elements) return;
-  const Run<kLanes> run(job, index);
+  const int64_t index = (int64_t(blockIdx.x) * kElementwiseThreads + threadIdx.x) * arguments.run;
+  if (index >= arguments.walk.elements) return;
+  const Run<kLanes> run(arguments, index);
   Pack<From, kLanes> second{};
   Pack<To, kLanes> prior{};
   if (beta != 0) prior = run.template load<0>(out);
@@ -117,22 +117,22 @@ template <class From, class To, class Operation>
 void elementwise(Context& context, const Output& out, const Input& a, const Input& b, const Operation& operation) {
   using Real = decltype(Accumulator<From>() + Accumulator<To>());
   constexpr int kLanes = std::min(kPackLanes<From>, kPackLanes<To>);
-  Elementwise job{{out.tensor, a.tensor, b.tensor}};
-  const Walk& walk = job.walk;
-  job.run = int(std::min<int64_t>(kLanes, walk.size(0)));
-  job.all_flat = true;
+  Elementwise arguments{{out.tensor, a.tensor, b.tensor}};
+  const Walk& walk = arguments.walk;
+  arguments.run = int(std::min<int64_t>(kLanes, walk.size(0)));
+  arguments.all_flat = true;
   const void* pointers[] = {out.data, a.data, b.data};
   for (int i = 0; i < Walk::kOperands; ++i) {
     const bool aligned = is_aligned(pointers[i], kLanes * (i == 0 ? sizeof(To) : sizeof(From)));
-    job.access[i] = pointers[i] == nullptr                ? Access::kAbsent
-                    : aligned && walk.is_flat(i)          ? Access::kFlat
-                    : aligned && walk.has_runs(i, kLanes) ? Access::kContiguous
-                                                          : Access::kScattered;
-    job.all_flat = job.all_flat && job.access[i] <= Access::kFlat;
+    arguments.access[i] = pointers[i] == nullptr                ? Access::kAbsent
+                          : aligned && walk.is_flat(i)          ? Access::kFlat
+                          : aligned && walk.has_runs(i, kLanes) ? Access::kContiguous
+                                                                : Access::kScattered;
+    arguments.all_flat = arguments.all_flat && arguments.access[i] <= Access::kFlat;
   }
-  const auto blocks = unsigned(ceil_div(walk.elements, int64_t(job.run) * kElementwiseThreads));
-  launch(context, elementwise_kernel<From, To, Real, kLanes, Operation>, overlapping(blocks, kElementwiseThreads), job,
-         static_cast<To*>(out.data), static_cast<const From*>(a.data), static_cast<const From*>(b.data),
+  const auto blocks = unsigned(ceil_div(walk.elements, int64_t(arguments.run) * kElementwiseThreads));
+  launch(context, elementwise_kernel<From, To, Real, kLanes, Operation>, overlapping(blocks, kElementwiseThreads),
+         arguments, static_cast<To*>(out.data), static_cast<const From*>(a.data), static_cast<const From*>(b.data),
          Real(out.alpha), Real(out.beta), operation);
 }
 

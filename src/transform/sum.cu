@@ -34,17 +34,17 @@ struct Reduction {
 
 template <class T, int kLanes, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    sum_kernel(const __grid_constant__ Reduction job, const T* from, Real alpha, Real beta) {
+    sum_kernel(const __grid_constant__ Reduction arguments, const T* from, Real alpha, Real beta) {
   __shared__ Real shared[kLanes][kThreads];
   follow_previous_kernel();
-  const int thread = int(threadIdx.x), owned = job.sums_innermost ? kLanes : 1;
+  const int thread = int(threadIdx.x), owned = arguments.sums_innermost ? kLanes : 1;
   int slow = thread;
-  const int fast = job.fastest.peel(slow);
-  const int row = job.sums_innermost ? slow : fast, column = job.sums_innermost ? fast : slow;
-  const int64_t index = int64_t(blockIdx.x) * job.columns + column;
-  const bool active = row < job.rows && column < job.columns && index < job.sums.elements;
-  const int64_t end = active ? min((blockIdx.y + 1) * job.share, job.terms.elements) : 0;
-  const Walk::Place place = job.sums.locate(index);
+  const int fast = arguments.fastest.peel(slow);
+  const int row = arguments.sums_innermost ? slow : fast, column = arguments.sums_innermost ? fast : slow;
+  const int64_t index = int64_t(blockIdx.x) * arguments.columns + column;
+  const bool active = row < arguments.rows && column < arguments.columns && index < arguments.sums.elements;
+  const int64_t end = active ? min((blockIdx.y + 1) * arguments.share, arguments.terms.elements) : 0;
+  const Walk::Place place = arguments.sums.locate(index);
   from += place.offsets[0];
 
   Real sums[kLanes] = {};
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     for (const auto stop = decltype(term)(end); term < stop;) {
       Pack<T, kLanes> packs[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i, term += job.rows)
+      for (int i = 0; i < kLoadsInFlight; ++i, term += arguments.rows)
         packs[i] = Pack<T, kLanes>::load_if(term < stop, from + offset_of(term));
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
@@ -61,36 +61,37 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       }
     }
   };
-  const int64_t first = blockIdx.y * job.share + row;
-  if (job.is_short) {
+  const int64_t first = blockIdx.y * arguments.share + row;
+  if (arguments.is_short) {
     add_terms(int(first), [&](int term) {
-      const auto inner = uint32_t(job.inner_terms.peel(term));
-      return inner * uint32_t(job.terms.axes[0].strides[0]) + term * uint32_t(job.terms.axes[1].strides[0]);
+      const auto inner = uint32_t(arguments.inner_terms.peel(term));
+      return inner * uint32_t(arguments.terms.axes[0].strides[0]) + term * uint32_t(arguments.terms.axes[1].strides[0]);
     });
   } else {
-    add_terms(first, [&](int64_t term) { return job.terms.locate(term).offsets[0]; });
+    add_terms(first, [&](int64_t term) { return arguments.terms.locate(term).offsets[0]; });
   }
 #pragma unroll
-  for (int i = 1; i < kLanes; ++i) sums[0] += job.sums_innermost ? 0 : sums[i];
+  for (int i = 1; i < kLanes; ++i) sums[0] += arguments.sums_innermost ? 0 : sums[i];
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) shared[i][thread] = sums[i];
-  for (int rows = job.rows; rows > 1; rows = (rows + 1) / 2) {
+  for (int rows = arguments.rows; rows > 1; rows = (rows + 1) / 2) {
     __syncthreads();
-    const int partner = thread + (rows + 1) / 2 * (job.sums_innermost ? job.columns : 1);
+    const int partner = thread + (rows + 1) / 2 * (arguments.sums_innermost ? arguments.columns : 1);
     for (int i = 0; active && row < rows / 2 && i < owned; ++i) shared[i][thread] += shared[i][partner];
   }
   if (!active || row != 0) return;
 #pragma unroll 1
   for (int i = 0; i < owned; ++i) {
     auto blend = [&](auto* output) {
-      auto& element = output[place.offsets[1] + i * (job.sums.axes[0].strides[1] / kLanes)];
+      auto& element = output[place.offsets[1] + i * (arguments.sums.axes[0].strides[1] / kLanes)];
       element = std::decay_t<decltype(element)>(alpha * shared[i][thread] + (beta != 0 ? beta * Real(element) : 0));
     };
-    if (job.split_sums != nullptr) {
-      const int64_t offset = place.offsets[2] + i * (job.sums.axes[0].strides[2] / kLanes);
-      static_cast<Real*>(job.split_sums)[blockIdx.y * job.sums_in_all + offset] = shared[i][thread];
+    if (arguments.split_sums != nullptr) {
+      const int64_t offset = place.offsets[2] + i * (arguments.sums.axes[0].strides[2] / kLanes);
+      static_cast<Real*>(arguments.split_sums)[blockIdx.y * arguments.sums_in_all + offset] = shared[i][thread];
     } else {
-      job.output_is_float ? blend(static_cast<float*>(job.output)) : blend(static_cast<T*>(job.output));
+      arguments.output_is_float ? blend(static_cast<float*>(arguments.output))
+                                : blend(static_cast<T*>(arguments.output));
     }
   }
 }
@@ -146,8 +147,9 @@ bool sum_planes(Context& context, const Input& from, const Output& to) {
 }
 
 // Turns the innermost axis into packs. False if the input has no such packs.
-bool find_packs(Reduction& job, const Input& from, int lanes) {
-  Walk &inner = job.sums_innermost ? job.sums : job.terms, &outer = job.sums_innermost ? job.terms : job.sums;
+bool find_packs(Reduction& arguments, const Input& from, int lanes) {
+  Walk &inner = arguments.sums_innermost ? arguments.sums : arguments.terms,
+       &outer = arguments.sums_innermost ? arguments.terms : arguments.sums;
   auto is_whole = [&](const Walk::Axis& axis) { return axis.strides[0] % lanes == 0; };
   if (lanes > 1 && !(is_aligned(from.data, size_t(lanes) * element_bytes(from.tensor.type)) &&
                      inner.has_runs(0, lanes) && std::all_of(outer.axes, outer.axes + kRank, is_whole)))
@@ -157,44 +159,45 @@ bool find_packs(Reduction& job, const Input& from, int lanes) {
 }
 
 // Sets the columns, the rows and the share.
-void divide_work(Reduction& job, int64_t wanted_blocks, int64_t most_splits) {
+void divide_work(Reduction& arguments, int64_t wanted_blocks, int64_t most_splits) {
   // As few rows as fill the card, because their sums must meet; where the terms are innermost, enough to coalesce.
   const int64_t most_rows =
-      job.sums_innermost ? kThreads / std::min<int64_t>(job.sums.elements, kLeastColumns) : kThreads;
-  const int64_t turns = ceil_div(job.terms.elements, kLoadsInFlight);
-  const int64_t filling = wanted_blocks * kThreads / job.sums.elements;
-  const int64_t wanted_rows = std::min(turns, job.sums_innermost ? filling : std::max<int64_t>(filling, 32));
-  for (job.rows = 1; 2 * job.rows <= std::min(wanted_rows, most_rows);) job.rows *= 2;
-  const int64_t blocks = ceil_div(job.sums.elements, kThreads / job.rows);
-  job.columns = int(ceil_div(job.sums.elements, blocks));
-  if (job.sums_innermost) job.rows = kThreads / job.columns;
-  job.fastest = Divisor(job.sums_innermost ? job.columns : job.rows);
-  const int64_t splits = std::min({wanted_blocks / blocks, turns / job.rows, most_splits});
-  job.share = round_up(ceil_div(job.terms.elements, std::max<int64_t>(splits, 1)), job.rows);
+      arguments.sums_innermost ? kThreads / std::min<int64_t>(arguments.sums.elements, kLeastColumns) : kThreads;
+  const int64_t turns = ceil_div(arguments.terms.elements, kLoadsInFlight);
+  const int64_t filling = wanted_blocks * kThreads / arguments.sums.elements;
+  const int64_t wanted_rows = std::min(turns, arguments.sums_innermost ? filling : std::max<int64_t>(filling, 32));
+  for (arguments.rows = 1; 2 * arguments.rows <= std::min(wanted_rows, most_rows);) arguments.rows *= 2;
+  const int64_t blocks = ceil_div(arguments.sums.elements, kThreads / arguments.rows);
+  arguments.columns = int(ceil_div(arguments.sums.elements, blocks));
+  if (arguments.sums_innermost) arguments.rows = kThreads / arguments.columns;
+  arguments.fastest = Divisor(arguments.sums_innermost ? arguments.columns : arguments.rows);
+  const int64_t splits = std::min({wanted_blocks / blocks, turns / arguments.rows, most_splits});
+  arguments.share = round_up(ceil_div(arguments.terms.elements, std::max<int64_t>(splits, 1)), arguments.rows);
 }
 
 template <class T, int kLanes>
-void reduce(Context& context, Reduction job, const Input& from, const Output& to) {
+void reduce(Context& context, Reduction arguments, const Input& from, const Output& to) {
   using Real = Accumulator<T>;
-  if (!find_packs(job, from, kLanes)) {
-    if constexpr (kLanes > 1) reduce<T, kLanes / 2>(context, job, from, to);
+  if (!find_packs(arguments, from, kLanes)) {
+    if constexpr (kLanes > 1) reduce<T, kLanes / 2>(context, arguments, from, to);
     return;
   }
-  divide_work(job, int64_t(context.facts.multiprocessors) * kBlocksPerMultiprocessor,
-              int64_t(kMostSplitBytes / sizeof(Real)) / job.sums_in_all);
-  job.is_short = job.terms.rank <= 2 && std::max(from.tensor.span(), job.terms.elements) <= INT32_MAX / 2;
-  if (job.is_short) job.inner_terms = Divisor(job.terms.size(0));
-  const int splits = int(ceil_div(job.terms.elements, job.share));
+  divide_work(arguments, int64_t(context.facts.multiprocessors) * kBlocksPerMultiprocessor,
+              int64_t(kMostSplitBytes / sizeof(Real)) / arguments.sums_in_all);
+  arguments.is_short =
+      arguments.terms.rank <= 2 && std::max(from.tensor.span(), arguments.terms.elements) <= INT32_MAX / 2;
+  if (arguments.is_short) arguments.inner_terms = Divisor(arguments.terms.size(0));
+  const int splits = int(ceil_div(arguments.terms.elements, arguments.share));
   auto sum_splits = [&] {
     launch(context, sum_kernel<T, kLanes>,
-           overlapping(dim3(unsigned(ceil_div(job.sums.elements, job.columns)), splits), kThreads), job,
-           static_cast<const T*>(from.data), Real(to.alpha), Real(to.beta));
+           overlapping(dim3(unsigned(ceil_div(arguments.sums.elements, arguments.columns)), splits), kThreads),
+           arguments, static_cast<const T*>(from.data), Real(to.alpha), Real(to.beta));
   };
   if (splits == 1) return sum_splits();
-  const StreamScratch scratch(context, splits * job.sums_in_all * sizeof(Real));
-  job.split_sums = scratch.data();
+  const StreamScratch scratch(context, splits * arguments.sums_in_all * sizeof(Real));
+  arguments.split_sums = scratch.data();
   sum_splits();
-  add_partial_sums(context, to.tensor.packed(Layout::kChannelsLast), job.split_sums, splits, to.tensor, to.data,
+  add_partial_sums(context, to.tensor.packed(Layout::kChannelsLast), arguments.split_sums, splits, to.tensor, to.data,
                    {to.alpha, to.beta, to.beta != 0 ? to.data : nullptr});
 }
 
@@ -204,13 +207,13 @@ void sum(Context& context, const Input& from, const Output& to) {
   if (sum_planes(context, from, to)) return;
   Tensor kept = from.tensor, summed = from.tensor;
   for (int dim = 0; dim < kRank; ++dim) (to.tensor.dims[dim] == 1 ? kept : summed).dims[dim] = 1;
-  Reduction job{{kept, to.tensor, to.tensor.packed(Layout::kChannelsLast)}, {summed}};
-  job.sums_in_all = to.tensor.elements();
-  job.sums_innermost = from.tensor.nearest_layout() == Layout::kChannelsLast;
-  job.output = to.data;
-  job.output_is_float = to.tensor.type == DataType::kFloat;
+  Reduction arguments{{kept, to.tensor, to.tensor.packed(Layout::kChannelsLast)}, {summed}};
+  arguments.sums_in_all = to.tensor.elements();
+  arguments.sums_innermost = from.tensor.nearest_layout() == Layout::kChannelsLast;
+  arguments.output = to.data;
+  arguments.output_is_float = to.tensor.type == DataType::kFloat;
   with_type(from.tensor.type,
-            [&](auto zero) { reduce<decltype(zero), kPackLanes<decltype(zero)>>(context, job, from, to); });
+            [&](auto zero) { reduce<decltype(zero), kPackLanes<decltype(zero)>>(context, arguments, from, to); });
 }
 
 }  // namespace convprim::gpu

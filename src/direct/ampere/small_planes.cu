@@ -28,7 +28,7 @@ struct Side {
   int16_t places[kMostPixels];  // those of two pixels add up to the index of the weight between them
 };
 
-struct Job {
+struct Arguments {
   Side in, out;
   int batch, channels, distances;
   Divisor channel_blocks, spans[kSpatialRank], dilations[kSpatialRank];
@@ -40,16 +40,16 @@ struct Job {
 };
 
 template <class T>
-DEVICE float weight_at(const Job& job, const T* filter, int index) {
+DEVICE float weight_at(const Arguments& arguments, const T* filter, int index) {
   bool is_tap = true;
   int offset = 0;
 #pragma unroll
   for (int axis = kSpatialRank - 1; axis >= 0; --axis) {
-    const int distance = job.spans[axis].peel(index) + job.first_distance[axis];
+    const int distance = arguments.spans[axis].peel(index) + arguments.first_distance[axis];
     int tap = max(distance, 0);
-    const int rest = job.dilations[axis].peel(tap);
-    is_tap = is_tap && distance >= 0 && rest == 0 && tap < job.taps[axis];
-    offset += min(tap, job.taps[axis] - 1) * job.tap_strides[axis];
+    const int rest = arguments.dilations[axis].peel(tap);
+    is_tap = is_tap && distance >= 0 && rest == 0 && tap < arguments.taps[axis];
+    offset += min(tap, arguments.taps[axis] - 1) * arguments.tap_strides[axis];
   }
   const auto weight = float(filter[offset]);
   return is_tap ? weight : 0;
@@ -63,29 +63,29 @@ DEVICE uint32_t raised_rest(uint32_t word) { return __float_as_uint(__uint_as_fl
 // `planes` and `sums` are this warp's channel of the first image, which starts at the output's `offset`. So many
 // `images` exist.
 template <class T>
-DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int images, const T* planes,
+DEVICE void multiply(const Arguments& arguments, const PlainSum& plain, int offset, int images, const T* planes,
                      const float* weights, float* sums) {
   constexpr float kGain = std::is_same_v<T, float> ? kSplitGain : 1;
   const int lane = int(threadIdx.x % 32), row = lane / 4, word = lane % 4;
-  const int in_pitch = job.in.pitch / int(sizeof(T)), out_pitch = job.out.pitch / int(sizeof(float));
+  const int in_pitch = arguments.in.pitch / int(sizeof(T)), out_pitch = arguments.out.pitch / int(sizeof(float));
   const float* columns[kPixelTiles];
 #pragma unroll
-  for (int tile = 0; tile < kPixelTiles; ++tile) columns[tile] = weights + job.out.places[8 * tile + row];
+  for (int tile = 0; tile < kPixelTiles; ++tile) columns[tile] = weights + arguments.out.places[8 * tile + row];
   float d[kPixelTiles][kImageTiles][4] = {};
-  for (int pixel = word; pixel - word < job.in.pixels; pixel += 8) {
+  for (int pixel = word; pixel - word < arguments.in.pixels; pixel += 8) {
     uint32_t whole[kImageTiles][4], a[kImageTiles][4], a_rest[kImageTiles][4];
 #pragma unroll
     for (int i = 0; i < 4 * kImageTiles; ++i) {
       const int image = i / 4 * 16 + i % 2 * 8 + row, at = pixel + i % 4 / 2 * 4;
-      const float value = at < job.in.pixels ? float(planes[image * in_pitch + at]) : 0;
+      const float value = at < arguments.in.pixels ? float(planes[image * in_pitch + at]) : 0;
       whole[i / 4][i % 4] = __float_as_uint(value);
       a[i / 4][i % 4] = __float_as_uint(value * kGain);
       a_rest[i / 4][i % 4] = beyond_tf32(a[i / 4][i % 4]);
     }
-    const int first = job.in.places[pixel], second = job.in.places[pixel + 4];
+    const int first = arguments.in.places[pixel], second = arguments.in.places[pixel + 4];
 #pragma unroll
     for (int tile = 0; tile < kPixelTiles; ++tile) {
-      if (8 * tile >= job.out.pixels) break;
+      if (8 * tile >= arguments.out.pixels) break;
       const uint32_t b0 = __float_as_uint(columns[tile][first]), b1 = __float_as_uint(columns[tile][second]);
 #pragma unroll
       for (int part = 0; part < kImageTiles; ++part) {
@@ -103,7 +103,7 @@ DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int imag
 #pragma unroll
     for (int i = 0; i < 4 * kImageTiles; ++i) {
       const int image = i / 4 * 16 + i % 4 / 2 * 8 + row, pixel = 8 * tile + 2 * word + i % 2;
-      if (pixel >= job.out.pixels) continue;
+      if (pixel >= arguments.out.pixels) continue;
       sums[image * out_pitch + pixel] = d[tile][i / 4][i % 4] * (1 / kGain);
       all += d[tile][i / 4][i % 4];
     }
@@ -112,15 +112,15 @@ DEVICE void multiply(const Job& job, const PlainSum& plain, int offset, int imag
 #pragma unroll 1
   for (int image = 0; image < images; ++image)
 #pragma unroll 1
-    for (int pixel = lane; pixel < job.out.pixels; pixel += 32) {
+    for (int pixel = lane; pixel < arguments.out.pixels; pixel += 32) {
       float& sum = sums[image * out_pitch + pixel];
-      sum = mended<T>(plain, offset + image * job.out.image_stride + pixel, sum);
+      sum = mended<T>(plain, offset + image * arguments.out.image_stride + pixel, sum);
     }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    small_planes_kernel(const __grid_constant__ Job job, const T* input, const T* filter, T* output,
+    small_planes_kernel(const __grid_constant__ Arguments arguments, const T* input, const T* filter, T* output,
                         const Epilogue<float> epilogue, const __grid_constant__ PlainSum plain) {
   follow_previous_kernel();
   constexpr int kVector = kVectorBytes / sizeof(T);
@@ -128,46 +128,48 @@ __global__ void __launch_bounds__(kThreads, 2)
   char* shared = reinterpret_cast<char*>(shared_vectors);
   const int warp = int(threadIdx.x / 32), lane = int(threadIdx.x % 32);
   int first_image = int(blockIdx.x);
-  const int first_channel = job.channel_blocks.peel(first_image) * kChannels;
+  const int first_channel = arguments.channel_blocks.peel(first_image) * kChannels;
   first_image *= kImages;
-  const int channels = min(kChannels, job.channels - first_channel), images = min(kImages, job.batch - first_image);
+  const int channels = min(kChannels, arguments.channels - first_channel),
+            images = min(kImages, arguments.batch - first_image);
 
   for (int image = warp; image < images; image += kChannels) {
-    const T* from = input + (first_image + image) * job.in.image_stride + first_channel * job.in.pixels;
-    for (int at = lane * kVector; at < channels * job.in.pixels; at += 32 * kVector)
-      copy_async<kVectorBytes>(shared_address(shared + image * job.in.pitch + at * sizeof(T)), from + at);
+    const T* from = input + (first_image + image) * arguments.in.image_stride + first_channel * arguments.in.pixels;
+    for (int at = lane * kVector; at < channels * arguments.in.pixels; at += 32 * kVector)
+      copy_async<kVectorBytes>(shared_address(shared + image * arguments.in.pitch + at * sizeof(T)), from + at);
   }
   commit_copies();
-  float* weights = reinterpret_cast<float*>(shared + job.weights_start()) + warp * job.distances;
-  filter += (first_channel + min(warp, channels - 1)) * job.filter_stride;
+  float* weights = reinterpret_cast<float*>(shared + arguments.weights_start()) + warp * arguments.distances;
+  filter += (first_channel + min(warp, channels - 1)) * arguments.filter_stride;
   constexpr int kInFlight = 8;
-  for (int first = lane; first < job.distances; first += 32 * kInFlight) {
+  for (int first = lane; first < arguments.distances; first += 32 * kInFlight) {
     float loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) loaded[i] = weight_at(job, filter, first + 32 * i);
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = weight_at(arguments, filter, first + 32 * i);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
-      if (first + 32 * i < job.distances) weights[first + 32 * i] = loaded[i];
+      if (first + 32 * i < arguments.distances) weights[first + 32 * i] = loaded[i];
   }
   wait_for_copies<0>();
   __syncthreads();
 
   // Images and channels past the last hold anything, and so do their sums, which are not stored.
-  multiply(job, plain, first_image * job.out.image_stride + (first_channel + min(warp, channels - 1)) * job.out.pixels,
-           warp < channels ? images : 0, reinterpret_cast<const T*>(shared) + warp * job.in.pixels, weights,
-           reinterpret_cast<float*>(shared + job.sums_start()) + warp * job.out.pixels);
+  multiply(arguments, plain,
+           first_image * arguments.out.image_stride + (first_channel + min(warp, channels - 1)) * arguments.out.pixels,
+           warp < channels ? images : 0, reinterpret_cast<const T*>(shared) + warp * arguments.in.pixels, weights,
+           reinterpret_cast<float*>(shared + arguments.sums_start()) + warp * arguments.out.pixels);
   __syncthreads();
 
   for (int image = warp; image < images; image += kChannels) {
-    const auto* sums = reinterpret_cast<const float*>(shared + job.sums_start() + image * job.out.pitch);
-    const int start = (first_image + image) * job.out.image_stride + first_channel * job.out.pixels;
+    const auto* sums = reinterpret_cast<const float*>(shared + arguments.sums_start() + image * arguments.out.pitch);
+    const int start = (first_image + image) * arguments.out.image_stride + first_channel * arguments.out.pixels;
     if (!epilogue.only_scales()) {
 #pragma unroll 1
-      for (int at = lane; at < channels * job.out.pixels; at += 32)
-        output[start + at] = epilogue.finish<T>(sums[at], start + at, first_channel + at / job.out.pixels);
+      for (int at = lane; at < channels * arguments.out.pixels; at += 32)
+        output[start + at] = epilogue.finish<T>(sums[at], start + at, first_channel + at / arguments.out.pixels);
       continue;
     }
-    for (int at = lane * kVector; at < channels * job.out.pixels; at += 32 * kVector) {
+    for (int at = lane * kVector; at < channels * arguments.out.pixels; at += 32 * kVector) {
       struct alignas(kVectorBytes) Sums {
         float values[kVector];
       };
@@ -195,8 +197,8 @@ Side side_of(const Tensor& tensor, int element_size, const int64_t (&steps)[kSpa
 
 int64_t span_of(const Axis& axis) { return axis.input + (axis.output - 1) * axis.stride; }
 
-Job job_of(const Problem& problem) {
-  Job job{};
+Arguments arguments_of(const Problem& problem) {
+  Arguments arguments{};
   int64_t x_steps[kSpatialRank], y_steps[kSpatialRank], first_y_place = 0, distances = 1;
   for (int index = kSpatialRank - 1; index >= 0; --index) {
     const Axis& axis = problem.axes[index];
@@ -204,22 +206,22 @@ Job job_of(const Problem& problem) {
     y_steps[index] = -axis.stride * distances;
     first_y_place += (axis.output - 1) * axis.stride * distances;
     distances *= span_of(axis);
-    job.spans[index] = Divisor(span_of(axis));
-    job.dilations[index] = Divisor(axis.dilation);
-    job.first_distance[index] = int(axis.pad - (axis.output - 1) * axis.stride);
-    job.taps[index] = int(axis.taps);
-    job.tap_strides[index] = int(problem.w.strides[kD + index]);
+    arguments.spans[index] = Divisor(span_of(axis));
+    arguments.dilations[index] = Divisor(axis.dilation);
+    arguments.first_distance[index] = int(axis.pad - (axis.output - 1) * axis.stride);
+    arguments.taps[index] = int(axis.taps);
+    arguments.tap_strides[index] = int(problem.w.strides[kD + index]);
   }
   const bool forward = problem.pass == Pass::kForward;
   const int bytes = element_bytes(problem.type()), sum_bytes = sizeof(float);
-  (forward ? job.in : job.out) = side_of(problem.x, forward ? bytes : sum_bytes, x_steps, 0);
-  (forward ? job.out : job.in) = side_of(problem.y, forward ? sum_bytes : bytes, y_steps, first_y_place);
-  job.batch = int(problem.batch());
-  job.channels = int(problem.channels());
-  job.distances = int(distances);
-  job.channel_blocks = Divisor(ceil_div(job.channels, kChannels));
-  job.filter_stride = int(problem.w.strides[kN]);
-  return job;
+  (forward ? arguments.in : arguments.out) = side_of(problem.x, forward ? bytes : sum_bytes, x_steps, 0);
+  (forward ? arguments.out : arguments.in) = side_of(problem.y, forward ? sum_bytes : bytes, y_steps, first_y_place);
+  arguments.batch = int(problem.batch());
+  arguments.channels = int(problem.channels());
+  arguments.distances = int(distances);
+  arguments.channel_blocks = Divisor(ceil_div(arguments.channels, kChannels));
+  arguments.filter_stride = int(problem.w.strides[kN]);
+  return arguments;
 }
 
 bool has_whole_vectors(const Tensor& tensor, int alignment) {
@@ -227,12 +229,12 @@ bool has_whole_vectors(const Tensor& tensor, int alignment) {
          tensor.dims[kC] * tensor.pixels() * element_bytes(tensor.type) % kVectorBytes == 0;
 }
 
-double estimate(const Problem& problem, const DeviceFacts& device, const Job& job, int blocks) {
+double estimate(const Problem& problem, const DeviceFacts& device, const Arguments& arguments, int blocks) {
   // Cycles of a multiprocessor: to start and to finish, for a block, and for its product of 8 by 8 pixels.
   constexpr double kLatencyCycles = 10100, kBlockCycles = 1110, kFloatTileCycles = 118, kTileCycles = 59.6;
   const double tile_cycles = problem.type() == DataType::kFloat ? kFloatTileCycles : kTileCycles;
   const double each = ceil_div(blocks, device.multiprocessors);
-  const double tiles = ceil_div(job.in.pixels, 8) * ceil_div(job.out.pixels, 8);
+  const double tiles = ceil_div(arguments.in.pixels, 8) * ceil_div(arguments.out.pixels, 8);
   return (kLatencyCycles + each * (kBlockCycles + tiles * tile_cycles)) / device.cycles_per_us +
          problem.bytes() / device.bytes_per_us;
 }
@@ -253,22 +255,23 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   double distances = 1;
   for (const Axis& axis : problem.axes) distances *= double(span_of(axis));
   if (distances > kMostDistances) return "needs shorter strides";
-  const Job job = job_of(problem);
-  if (job.shared_bytes() > request.device.shared_bytes) return "needs more shared memory";
+  const Arguments arguments = arguments_of(problem);
+  if (arguments.shared_bytes() > request.device.shared_bytes) return "needs more shared memory";
 
-  const int blocks = job.channel_blocks.value * ceil_div(job.batch, kImages);
-  auto run = [job, blocks, plain = PlainSum(problem), type = problem.type(), pass = problem.pass](
+  const int blocks = arguments.channel_blocks.value * ceil_div(arguments.batch, kImages);
+  auto run = [arguments, blocks, plain = PlainSum(problem), type = problem.type(), pass = problem.pass](
                  const Buffers& buffers, Context& context) {
     with_type(type, [&](auto element) {
       using T = decltype(element);
       if constexpr (!std::is_same_v<T, double>) {
-        launch(context, small_planes_kernel<T>, overlapping(dim3(blocks), kThreads, job.shared_bytes()), job,
-               static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y), static_cast<const T*>(buffers.w),
-               static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>(), plain.on(buffers));
+        launch(context, small_planes_kernel<T>, overlapping(dim3(blocks), kThreads, arguments.shared_bytes()),
+               arguments, static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y),
+               static_cast<const T*>(buffers.w), static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>(),
+               plain.on(buffers));
       }
     });
   };
-  plans.push_back({"", estimate(problem, request.device, job, blocks), 0, 0, run});
+  plans.push_back({"", estimate(problem, request.device, arguments, blocks), 0, 0, run});
   return nullptr;
 }
 

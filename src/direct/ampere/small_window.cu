@@ -29,7 +29,7 @@ struct Image {
         w(int(tensor.strides[kW])) {}
 };
 
-struct Job {
+struct Arguments {
   Image in, out;
   Divisor packs, columns, strips;
   int threads, top_pad, left_pad;
@@ -42,13 +42,13 @@ __device__ __attribute__((noinline)) float smooth(Activation<float> activation, 
 
 // `offset` is that of the strip's first output, and `rows` of them exist.
 template <class T, int kLanes>
-DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int channel, int offset, int rows,
-                           float (&sums)[kStrip][kLanes]) {
+DEVICE void apply_epilogue(const Arguments& arguments, const Epilogue<float>& epilogue, int channel, int offset,
+                           int rows, float (&sums)[kStrip][kLanes]) {
   Pack<T, kLanes> residuals[kStrip] = {};
 #pragma unroll
   for (int row = 0; row < kStrip; ++row)
     if (epilogue.residual != nullptr && row < rows)
-      residuals[row] = residuals[0].load(static_cast<const T*>(epilogue.residual) + offset + row * job.out.h);
+      residuals[row] = residuals[0].load(static_cast<const T*>(epilogue.residual) + offset + row * arguments.out.h);
 #pragma unroll
   for (int lane = 0; lane < kLanes; ++lane) {
     const float scale = epilogue.scale_of<T>(channel + lane), bias = epilogue.bias_of<T>(channel + lane);
@@ -70,14 +70,14 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
 
 template <class T, int kLanes, int kStride>
 __global__ void __launch_bounds__(kThreads, kResident)
-    small_window_kernel(const __grid_constant__ Job job, const T* in, const T* filter, T* out,
+    small_window_kernel(const __grid_constant__ Arguments arguments, const T* in, const T* filter, T* out,
                         const __grid_constant__ Epilogue<float> epilogue) {
   using Lanes = Pack<T, kLanes>;
   int image = int(blockIdx.x * kThreads + threadIdx.x), channel = 0;
-  const bool exists = image < job.threads;
-  if (kLanes > 1) channel = job.packs.peel(image) * kLanes;
-  const int column = job.columns.peel(image), first_row = job.strips.peel(image) * kStrip;
-  if (kLanes == 1) channel = job.packs.peel(image);
+  const bool exists = image < arguments.threads;
+  if (kLanes > 1) channel = arguments.packs.peel(image) * kLanes;
+  const int column = arguments.columns.peel(image), first_row = arguments.strips.peel(image) * kStrip;
+  if (kLanes == 1) channel = arguments.packs.peel(image);
   follow_previous_kernel();
   if (!exists) return;
 
@@ -89,18 +89,20 @@ __global__ void __launch_bounds__(kThreads, kResident)
   for (int i = 0; i < kLanes * kTaps; ++i) {
     const int mirror = i + kTaps - 1 - 2 * (i % kTaps);
     weights[i / kTaps][i % kTaps] =
-        kStride == 1 && job.reversed ? packed[mirror / kLanes][mirror % kLanes] : packed[i / kLanes][i % kLanes];
+        kStride == 1 && arguments.reversed ? packed[mirror / kLanes][mirror % kLanes] : packed[i / kLanes][i % kLanes];
   }
 
-  const int top = first_row * kStride - job.top_pad, left = column * kStride - job.left_pad;
-  in += image * job.in.n + channel * job.in.c + int64_t(top) * job.in.h + int64_t(left) * job.in.w;
+  const int top = first_row * kStride - arguments.top_pad, left = column * kStride - arguments.left_pad;
+  in += image * arguments.in.n + channel * arguments.in.c + int64_t(top) * arguments.in.h +
+        int64_t(left) * arguments.in.w;
   float sums[kStrip][kLanes] = {};
 #pragma unroll
-  for (int i = 0; i < (kStrip - 1) * kStride + kSide; ++i, in += job.in.h)
+  for (int i = 0; i < (kStrip - 1) * kStride + kSide; ++i, in += arguments.in.h)
 #pragma unroll
     for (int s = 0; s < kSide; ++s) {
-      const bool inside = unsigned(top + i) < unsigned(job.in.height) && unsigned(left + s) < unsigned(job.in.width);
-      const Lanes value = Lanes::load_if(inside, in + int64_t(s) * job.in.w);
+      const bool inside =
+          unsigned(top + i) < unsigned(arguments.in.height) && unsigned(left + s) < unsigned(arguments.in.width);
+      const Lanes value = Lanes::load_if(inside, in + int64_t(s) * arguments.in.w);
 #pragma unroll
       for (int item = 0; item < kStrip * kLanes; ++item) {
         const int row = item / kLanes, lane = item % kLanes, r = i - row * kStride;
@@ -108,12 +110,13 @@ __global__ void __launch_bounds__(kThreads, kResident)
       }
     }
 
-  const int offset = image * job.out.n + channel * job.out.c + first_row * job.out.h + column * job.out.w;
-  const int rows = job.out.height - first_row;
-  if (!job.is_plain) apply_epilogue<T>(job, epilogue, channel, offset, rows, sums);
+  const int offset =
+      image * arguments.out.n + channel * arguments.out.c + first_row * arguments.out.h + column * arguments.out.w;
+  const int rows = arguments.out.height - first_row;
+  if (!arguments.is_plain) apply_epilogue<T>(arguments, epilogue, channel, offset, rows, sums);
 #pragma unroll
   for (int row = 0; row < kStrip; ++row)
-    if (row < rows) Lanes::rounded(sums[row]).store(out + offset + row * job.out.h);
+    if (row < rows) Lanes::rounded(sums[row]).store(out + offset + row * arguments.out.h);
 }
 
 template <class T>
@@ -128,7 +131,7 @@ bool has_packs(const Tensor& tensor, int alignment) {
          (tensor.dims[kC] | strides[kN] | strides[kH] | strides[kW]) % kPackChannels == 0;
 }
 
-double estimate(const Problem& problem, const DeviceFacts& device, const Job& job, int lanes, int stride) {
+double estimate(const Problem& problem, const DeviceFacts& device, const Arguments& arguments, int lanes, int stride) {
   // Cycles of a multiprocessor for a warp: to start, for each load, for each 16-bit element that it widens, and for
   // each product.
   constexpr double kWarpCycles = 40, kLoadCycles = 1.5, kWidenCycles = 2.5, kProductCycles = 0.5;
@@ -136,7 +139,7 @@ double estimate(const Problem& problem, const DeviceFacts& device, const Job& jo
   const int loads = ((kStrip - 1) * stride + kSide) * kSide;
   const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
   const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * kTaps * lanes * kProductCycles;
-  const double blocks = ceil_div(ceil_div(job.threads, kThreads), device.multiprocessors);
+  const double blocks = ceil_div(ceil_div(arguments.threads, kThreads), device.multiprocessors);
   return kStartMicroseconds + overlapped(blocks * kThreads / 32 * warp / device.cycles_per_us,
                                          kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
 }
@@ -167,30 +170,31 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const int64_t strips = ceil_div(out.dims[kH], kStrip), threads = out.elements() / out.dims[kH] / lanes * strips;
   if (threads > INT32_MAX - kThreads) return "needs offsets below 2^31";
   auto pad = [&](const Axis& axis) { return int(backward ? kSide - 1 - axis.pad : axis.pad); };
-  const Job job{Image(in),
-                Image(out),
-                Divisor(problem.groups / lanes),
-                Divisor(out.dims[kW]),
-                Divisor(strips),
-                int(threads),
-                pad(rows),
-                pad(columns),
-                backward};
+  const Arguments arguments{Image(in),
+                            Image(out),
+                            Divisor(problem.groups / lanes),
+                            Divisor(out.dims[kW]),
+                            Divisor(strips),
+                            int(threads),
+                            pad(rows),
+                            pad(columns),
+                            backward};
 
-  auto run = [job, lanes, stride, type = problem.type(), pass = problem.pass](const Buffers& buffers,
-                                                                              Context& context) {
-    Job call = job;
+  auto run = [arguments, lanes, stride, type = problem.type(), pass = problem.pass](const Buffers& buffers,
+                                                                                    Context& context) {
+    Arguments call = arguments;
     call.is_plain = buffers.epilogue.only_scales() && buffers.epilogue.alpha == 1;
     with_type(type, [&](auto element) {
       using T = decltype(element);
       if constexpr (!std::is_same_v<T, double>) {
-        launch(context, kernel_for<T>(lanes, stride), overlapping(dim3(ceil_div(job.threads, kThreads)), kThreads),
-               call, static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y),
-               static_cast<const T*>(buffers.w), static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>());
+        launch(context, kernel_for<T>(lanes, stride),
+               overlapping(dim3(ceil_div(arguments.threads, kThreads)), kThreads), call,
+               static_cast<const T*>(pass == Pass::kForward ? buffers.x : buffers.y), static_cast<const T*>(buffers.w),
+               static_cast<T*>(buffers.output(pass)), buffers.epilogue.as<float>());
       }
     });
   };
-  plans.push_back({"", estimate(problem, request.device, job, lanes, stride), 0, 0, run});
+  plans.push_back({"", estimate(problem, request.device, arguments, lanes, stride), 0, 0, run});
   return nullptr;
 }
 

@@ -1,6 +1,6 @@
 // Plans the copy of a tile between global and shared memory.
 #pragma once
-#include "direct/depthwise/job.h"
+#include "direct/depthwise/arguments.h"
 
 namespace convprim::depthwise {
 

@@ -1,12 +1,12 @@
 // The launchers of the depthwise kernels.
 #pragma once
 #include "core/solver.h"
-#include "direct/depthwise/job.h"
+#include "direct/depthwise/arguments.h"
 #include "plain/sum.h"
 
 namespace convprim::depthwise {
 
-// Which kernel runs a job, and on what grid.
+// Which kernel runs a plan, and on what grid.
 struct Launch {
   DataType type = DataType::kFloat;
   Core core = Core::kScalar;
@@ -16,10 +16,10 @@ struct Launch {
 };
 
 // Forward and backward-data.
-void launch_data(Context& context, const Launch& how, const Job& job, const void* in, const void* w, void* out,
-                 const Epilogue<float>& epilogue, const PlainSum& plain);
+void launch_data(Context& context, const Launch& how, const Arguments& arguments, const void* in, const void* w,
+                 void* out, const Epilogue<float>& epilogue, const PlainSum& plain);
 
-void launch_filter(Context& context, const Launch& how, const Job& job, const Reduction& reduction, const void* x,
-                   const void* dy, void* target, const Epilogue<float>& epilogue, const PlainSum& plain);
+void launch_filter(Context& context, const Launch& how, const Arguments& arguments, const Reduction& reduction,
+                   const void* x, const void* dy, void* target, const Epilogue<float>& epilogue, const PlainSum& plain);
 
 }  // namespace convprim::depthwise

@@ -34,13 +34,13 @@ class Banks {
     uint32_t most = spread(copies, stride * elements);
     for (int64_t padded = stride + padding_step;
          padding_step > 0 && padded < stride + kBankRow && padded <= stride + stride / 2; padded += padding_step) {
-      const uint32_t met = spread(copies, padded * elements);
-      if (score(met) > score(most)) {
+      const uint32_t banks = spread(copies, padded * elements);
+      if (score(banks) > score(most)) {
         best = padded;
-        most = met;
+        most = banks;
       }
     }
-    met_ = most;
+    banks_ = most;
     lanes_ *= count;
     end_ = count * best * elements;
     is_settled_ = lanes_ % lanes_wanted_ == 0;
@@ -49,19 +49,19 @@ class Banks {
 
  private:
   uint32_t spread(int copies, int64_t bytes) const {
-    uint32_t met = 0;
+    uint32_t banks = 0;
     for (int i = 0; i < copies; ++i) {
       const auto shift = unsigned(i * bytes % kBankRow / 4);
-      met |= met_ << shift | met_ >> (-shift % kWarp);
+      banks |= banks_ << shift | banks_ >> (-shift % kWarp);
     }
-    return met;
+    return banks;
   }
-  int score(uint32_t met) const {
-    return std::min(int(std::bitset<kWarp>(met).count()), lanes_wanted_ * std::min(access_bytes_, 4) / 4);
+  int score(uint32_t banks) const {
+    return std::min(int(std::bitset<kWarp>(banks).count()), lanes_wanted_ * std::min(access_bytes_, 4) / 4);
   }
 
   int lanes_wanted_, access_bytes_, lanes_ = 1;
-  uint32_t met_ = 1;
+  uint32_t banks_ = 1;
   int64_t end_ = 0;
   bool is_settled_ = false;
 };
@@ -128,32 +128,35 @@ void add_digit(Lattice& lattice, int count, const Place& step) {
   lattice.size *= count;
 }
 
-void number_strips(const Shape& shape, const Tiling& tiling, const Region& in, const Region& out, Job& job) {
+void number_strips(const Shape& shape, const Tiling& tiling, const Region& in, const Region& out,
+                   Arguments& arguments) {
   for (const int dim : shape.order) {
     const Extent& extent = shape.extents[dim];
-    Lattice& lattice = dim == kC && keeps_channels_apart(shape) ? job.units : job.strips;
+    Lattice& lattice = dim == kC && keeps_channels_apart(shape) ? arguments.units : arguments.strips;
     if (dim == kC && !shape.is_backward_data()) add_digit(lattice, shape.multiplier, {0, out.strides[kC], 1});
     const Place cell{extent.in_cell * in.strides[dim], extent.out_cell * out.strides[dim], 0};
     add_digit(lattice, extent.interleave, cell);
     add_digit(lattice, tiling.units[dim],
               {extent.in_unit * in.strides[dim], extent.out_unit * out.strides[dim], dim == kC ? extent.out_unit : 0});
     if (dim != shape.slide) continue;
-    for (int row = 0; row < int(std::size(job.in_rows)); ++row) job.in_rows[row] = row * cell.in * extent.interleave;
-    for (int row = 0; row < int(std::size(job.out_rows)); ++row) job.out_rows[row] = row * cell.out * extent.interleave;
+    for (int row = 0; row < int(std::size(arguments.in_rows)); ++row)
+      arguments.in_rows[row] = row * cell.in * extent.interleave;
+    for (int row = 0; row < int(std::size(arguments.out_rows)); ++row)
+      arguments.out_rows[row] = row * cell.out * extent.interleave;
   }
-  job.groups = Divisor(ceil_div(job.strips.size, shape.core == Core::kScalar ? kWarp : kGroupStrips));
+  arguments.groups = Divisor(ceil_div(arguments.strips.size, shape.core == Core::kScalar ? kWarp : kGroupStrips));
 }
 
 // Each phase gets every combination of its terms along the three axes, in runs of equal length. The banded core's
 // windows stay side by side. `w` is the filter or where its gradient goes.
-void list_segments(const Shape& shape, const Tensor& w, const Region& in, const Region& out, Job& job) {
+void list_segments(const Shape& shape, const Tensor& w, const Region& in, const Region& out, Arguments& arguments) {
   const int sources = shape.is_backward_data() ? shape.multiplier : 1;
-  job.w_channel_stride = int(w.strides[kN]) * sources;
-  job.w_column_stride = int(w.strides[kW]);
-  job.w_tap_stride = shape.tap_step * int(w.strides[shape.slide]);
-  job.phase_count = shape.phase_count();
+  arguments.w_channel_stride = int(w.strides[kN]) * sources;
+  arguments.w_column_stride = int(w.strides[kW]);
+  arguments.w_tap_stride = shape.tap_step * int(w.strides[shape.slide]);
+  arguments.phase_count = shape.phase_count();
   int count = 0, weights = 0;
-  for (int phase = 0; phase < job.phase_count; ++phase) {
+  for (int phase = 0; phase < arguments.phase_count; ++phase) {
     int firsts[kSpatialRank], counts[kSpatialRank], first_out = out.offset;
     for (int a = kSpatialRank - 1, rest = phase; a >= 0; rest /= shape.axes[a--].phases) {
       const AxisTerms& list = shape.axes[a];
@@ -162,7 +165,7 @@ void list_segments(const Shape& shape, const Tensor& w, const Region& in, const 
       counts[a] = list.ends[residue] - firsts[a];
       first_out += residue * list.phase_out * out.strides[kD + a];
     }
-    Segment* const first = job.segments + count;
+    Segment* const first = arguments.segments + count;
     for (int index = 0; index < sources * counts[0] * counts[1] * counts[2]; ++index) {
       Segment segment{in.offset, 1, 0, weights, 0, 0};
       int rest = index;
@@ -176,36 +179,36 @@ void list_segments(const Shape& shape, const Tensor& w, const Region& in, const 
       segment.in += rest * in.strides[kC];
       segment.w += rest * int(w.strides[kN]);
       weights += segment_weight_bytes(shape.core, segment.taps);
-      Segment* end = job.segments + count++;
+      Segment* end = arguments.segments + count++;
       *end = segment;
       std::rotate(std::find_if(first, end, [&](const Segment& other) { return other.taps < segment.taps; }), end,
                   end + 1);
     }
-    for (int i = count - 1; i >= first - job.segments; --i) {
-      const bool ends_run = i == count - 1 || job.segments[i + 1].taps != job.segments[i].taps;
-      job.segments[i].last_alike = ends_run ? i : job.segments[i + 1].last_alike;
+    for (int i = count - 1; i >= first - arguments.segments; --i) {
+      const bool ends_run = i == count - 1 || arguments.segments[i + 1].taps != arguments.segments[i].taps;
+      arguments.segments[i].last_alike = ends_run ? i : arguments.segments[i + 1].last_alike;
     }
-    job.phases[phase] = {first_out, count};
+    arguments.phases[phase] = {first_out, count};
   }
-  job.segment_count = Divisor(count);
+  arguments.segment_count = Divisor(count);
 }
 
-void number_blocks(const Shape& shape, const Tiling& tiling, int batches, Job& job) {
+void number_blocks(const Shape& shape, const Tiling& tiling, int batches, Arguments& arguments) {
   for (int side = 0; side < kRank; ++side) {
     const int dim = shape.order[side];
     const Divisor tiles(ceil_div(shape.extents[dim].units, tiling.units[dim]));
     if (dim == kC) {
-      job.channel_side = side;
-      job.channel_tiles = tiles;
+      arguments.channel_side = side;
+      arguments.channel_tiles = tiles;
     } else {
-      job.tiles[side] = tiles;
-      job.tile_count *= tiles.value;
+      arguments.tiles[side] = tiles;
+      arguments.tile_count *= tiles.value;
     }
   }
-  job.batches = Divisor(batches);
-  job.splits = Divisor(tiling.splits);
-  job.channels = shape.extents[kC].out_size;
-  job.tile_channels = tiling.units[kC] * shape.extents[kC].out_unit;
+  arguments.batches = Divisor(batches);
+  arguments.splits = Divisor(tiling.splits);
+  arguments.channels = shape.extents[kC].out_size;
+  arguments.tile_channels = tiling.units[kC] * shape.extents[kC].out_unit;
 }
 
 // Hands out shared memory in whole vectors.
@@ -272,55 +275,58 @@ Program lay_out(const Shape& shape, const Tiling& tiling) {
   const Crew crew = reduces ? crew_of(shape, tiling) : Crew{};
   const int threads = reduces ? crew.threads : tiling.threads;
   Program program;
-  Job& job = program.job;
-  number_blocks(shape, tiling, crew.batches, job);
+  Arguments& arguments = program.arguments;
+  number_blocks(shape, tiling, crew.batches, arguments);
   Region in = region_of(shape, tiling, true), out = region_of(shape, tiling, false);
-  number_strips(shape, tiling, in, out, job);
-  job.band = shape.band;
+  number_strips(shape, tiling, in, out, arguments);
+  arguments.band = shape.band;
 
   // First comes all that may need clearing: the diagonal core's sums, and the stages, which in backward-filter have dy.
   SharedLayout shared;
   const int sums_bytes = shape.core == Core::kDiagonal ? crew.sums_bytes : 0;
-  job.weight_table = job.clear_begin = shared.add(sums_bytes);
-  job.stages = tiling.stages;
-  job.stage_bytes = in.bytes + (reduces ? out.bytes : 0);
-  in.offset = shared.add(job.stages * job.stage_bytes);
-  job.clear_end = in.spans.is_clipped() || (reduces && out.spans.is_clipped()) ? shared.end() : in.offset;
+  arguments.weight_table = arguments.clear_begin = shared.add(sums_bytes);
+  arguments.stages = tiling.stages;
+  arguments.stage_bytes = in.bytes + (reduces ? out.bytes : 0);
+  in.offset = shared.add(arguments.stages * arguments.stage_bytes);
+  arguments.clear_end = in.spans.is_clipped() || (reduces && out.spans.is_clipped()) ? shared.end() : in.offset;
   // Backward-filter reads on past the input where a segment is short, and drops what it finds.
-  const int last_read = shared.end() + (reduces ? job.in_rows[shape.core == Core::kScalar ? crew.taps - 1 : 1] : 0);
+  const int last_read =
+      shared.end() + (reduces ? arguments.in_rows[shape.core == Core::kScalar ? crew.taps - 1 : 1] : 0);
   out.offset = reduces ? in.offset + in.bytes : shared.add(out.bytes);
-  job.out_start = out.offset;
+  arguments.out_start = out.offset;
   for (int side = 0; side < kRank; ++side)
-    job.out_axes[side] = {shape.order[side], int(out.spans.sides[side].step), Divisor(out.strides[shape.order[side]])};
+    arguments.out_axes[side] = {shape.order[side], int(out.spans.sides[side].step),
+                                Divisor(out.strides[shape.order[side]])};
   if (!reduces) {
-    job.weight_pitch = weight_pitch(shape);
-    job.weight_table = shared.add(unit_count(shape, tiling) * job.weight_pitch);
+    arguments.weight_pitch = weight_pitch(shape);
+    arguments.weight_table = shared.add(unit_count(shape, tiling) * arguments.weight_pitch);
   }
-  job.unit_table = shared.add(job.units.size * kPlaceBytes);
-  job.strip_table = shared.add(round_up(job.strips.size, kWarp) * kPlaceBytes);
-  job.boxes[0] = plan_box(in.spans, shape.bytes, shape.in_alignment, in.offset, threads);
-  job.boxes[1] = shape.pools ? plan_box(corners_of(shape, out.spans), shape.bytes, shape.bytes, out.offset, threads)
-                             : plan_box(out.spans, shape.bytes, shape.out_alignment, out.offset, threads);
+  arguments.unit_table = shared.add(arguments.units.size * kPlaceBytes);
+  arguments.strip_table = shared.add(round_up(arguments.strips.size, kWarp) * kPlaceBytes);
+  arguments.boxes[0] = plan_box(in.spans, shape.bytes, shape.in_alignment, in.offset, threads);
+  arguments.boxes[1] = shape.pools
+                           ? plan_box(corners_of(shape, out.spans), shape.bytes, shape.bytes, out.offset, threads)
+                           : plan_box(out.spans, shape.bytes, shape.out_alignment, out.offset, threads);
   if (shape.pools) {
-    job.corner_below = out.strides[kH];
-    job.corner_right = out.strides[kW];
+    arguments.corner_below = out.strides[kH];
+    arguments.corner_right = out.strides[kW];
   }
-  for (Box& box : job.boxes) {
+  for (Box& box : arguments.boxes) {
     box.start_table = shared.add(box.starts * kStartBytes);
-    box.origin_table = shared.add(ceil_div(job.tile_count, tiling.splits) * kOriginBytes);
-    for (int i = 0; i < kRank - 1; ++i) box.pixel_sizes[i] = box.sides[i + int(i >= job.channel_side)].size;
+    box.origin_table = shared.add(ceil_div(arguments.tile_count, tiling.splits) * kOriginBytes);
+    for (int i = 0; i < kRank - 1; ++i) box.pixel_sizes[i] = box.sides[i + int(i >= arguments.channel_side)].size;
   }
 
   const Tensor& w = shape.problem.w;
   const bool is_split = reduces && tiling.splits > 1;
-  list_segments(shape, is_split ? w.packed(Layout::kChannelsFirst) : w, in, out, job);
+  list_segments(shape, is_split ? w.packed(Layout::kChannelsFirst) : w, in, out, arguments);
   program.reduction = {crew.batch_segments, Divisor(crew.sharers), w.elements(),
                        is_split || w.type == DataType::kFloat};
   program.launch = {shape.problem.type(),
                     shape.core,
                     shape.strip,
                     crew.taps,
-                    crew.batches * job.channel_tiles.value * tiling.splits,
+                    crew.batches * arguments.channel_tiles.value * tiling.splits,
                     threads,
                     std::max({shared.end(), last_read, crew.sums_bytes})};
   return program;

@@ -32,7 +32,7 @@ int weight_pitch(const Shape& shape);
 
 struct Program {
   Launch launch;
-  Job job;
+  Arguments arguments;
   Reduction reduction;
 };
 

@@ -24,8 +24,8 @@ constexpr float kStartMicroseconds = 1.68, kSumMicroseconds = 0.731;
 
 }  // namespace
 
-Model::Model(const Shape& shape, const DeviceFacts& device, float swelling)
-    : shape_(shape), device_(device), swelling_(swelling) {
+Model::Model(const Shape& shape, const DeviceFacts& device, float shared_overhead)
+    : shape_(shape), device_(device), shared_overhead_(shared_overhead) {
   const bool reduces = shape.is_backward_filter();
   const AxisTerms& list = shape.axes[shape.slide - kD];
   const auto segments = float(shape.segment_count()), strip = float(shape.strip), phases = float(shape.phase_count());
@@ -147,7 +147,7 @@ TileCost Model::cost(const Tiling& tiling) const {
 }
 
 int Model::resident(const TileCost& cost, int stages) const {
-  const float bytes = std::ceil(swelling_ * float(cost.shared_bytes(stages)));
+  const float bytes = std::ceil(shared_overhead_ * float(cost.shared_bytes(stages)));
   if (bytes > float(device_.shared_bytes) * 3 / 4) return 0;
   return std::min(room_for_blocks(device_, round_up(int(bytes), kSharedGrain)), most_warps_ / cost.warps);
 }

@@ -26,8 +26,8 @@ struct TileCost {
 
 class Model {
  public:
-  // Shared memory is taken to be `swelling` times what a TileCost says.
-  Model(const Shape& shape, const DeviceFacts& device, float swelling);
+  // Shared memory is taken to be `shared_overhead` times what a TileCost says.
+  Model(const Shape& shape, const DeviceFacts& device, float shared_overhead);
 
   // Reads the tiling's units and threads.
   TileCost cost(const Tiling& tiling) const;
@@ -44,7 +44,7 @@ class Model {
   const DeviceFacts& device_;
   Item item_;  // for a group of strips, through all segments
   int weight_pitch_, most_warps_;
-  float swelling_, bytes_per_cycle_, least_bytes_;
+  float shared_overhead_, bytes_per_cycle_, least_bytes_;
 };
 
 }  // namespace convprim::depthwise

@@ -1,7 +1,7 @@
 // A depthwise problem as one core sees it, before a tile is chosen.
 #pragma once
 #include "core/solver.h"
-#include "direct/depthwise/job.h"
+#include "direct/depthwise/arguments.h"
 
 namespace convprim::depthwise {
 

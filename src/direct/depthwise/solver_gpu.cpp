@@ -14,17 +14,18 @@ void run(const Problem& problem, const Program& program, const PlainSum& plain, 
   const auto epilogue = buffers.epilogue.as<float>();
   if (problem.pass != Pass::kBackwardFilter) {
     const void* in = problem.pass == Pass::kForward ? buffers.x : buffers.y;
-    launch_data(context, program.launch, program.job, in, buffers.w, buffers.output(problem.pass), epilogue, plain);
+    launch_data(context, program.launch, program.arguments, in, buffers.w, buffers.output(problem.pass), epilogue,
+                plain);
     return;
   }
   const Reduction& reduction = program.reduction;
-  const bool is_split = program.job.splits.value > 1;
-  launch_filter(context, program.launch, program.job, reduction, buffers.x, buffers.y,
+  const bool is_split = program.arguments.splits.value > 1;
+  launch_filter(context, program.launch, program.arguments, reduction, buffers.x, buffers.y,
                 is_split ? buffers.workspace : buffers.w, is_split ? Epilogue<float>{} : epilogue,
                 is_split ? PlainSum{} : plain);
   if (is_split)
-    add_partial_sums(context, problem.w.packed(Layout::kChannelsFirst), buffers.workspace, program.job.splits.value,
-                     problem.w, buffers.w, buffers.epilogue, plain);
+    add_partial_sums(context, problem.w.packed(Layout::kChannelsFirst), buffers.workspace,
+                     program.arguments.splits.value, problem.w, buffers.w, buffers.epilogue, plain);
 }
 
 size_t workspace_of(const Shape& shape, const Choice& choice, const Tensor& w) {
@@ -40,16 +41,16 @@ struct Design {
 Design design(const Shape& shape, const DeviceFacts& device, int most_splits) {
   constexpr int kMostSearches = 3;
   Design best;
-  float swelling = 1;
+  float shared_overhead = 1;
   for (int search = 0; search < kMostSearches; ++search) {
-    const Choice choice = choose_tiling(shape, device, most_splits, swelling);
+    const Choice choice = choose_tiling(shape, device, most_splits, shared_overhead);
     if (choice.microseconds == 0) break;
     const auto program = std::make_shared<const Program>(lay_out(shape, choice.tiling));
-    const Box* boxes = program->job.boxes;
+    const Box* boxes = program->arguments.boxes;
     const int room = room_for_blocks(device, round_up(program->launch.shared_bytes, kSharedGrain));
     if (room > 0 && std::max(boxes[0].starts, boxes[1].starts) <= kMostSpread) best = {choice, program};
     if (room >= choice.resident) break;
-    swelling = float(program->launch.shared_bytes) / float(choice.shared_bytes);
+    shared_overhead = float(program->launch.shared_bytes) / float(choice.shared_bytes);
   }
   return best;
 }

@@ -13,8 +13,8 @@ int grow(const Extent& extent, int units) {
 
 class Search {
  public:
-  Search(const Shape& shape, const DeviceFacts& device, int most_splits, float swelling)
-      : model_(shape, device, swelling), multiprocessors_(device.multiprocessors), most_splits_(most_splits) {}
+  Search(const Shape& shape, const DeviceFacts& device, int most_splits, float shared_overhead)
+      : model_(shape, device, shared_overhead), multiprocessors_(device.multiprocessors), most_splits_(most_splits) {}
 
   // With the splits that come nearest to `waves` waves of blocks.
   Choice assess(Tiling tiling, int waves) const {
@@ -38,8 +38,8 @@ class Search {
 
 }  // namespace
 
-Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_splits, float swelling) {
-  const Search search(shape, device, most_splits, swelling);
+Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_splits, float shared_overhead) {
+  const Search search(shape, device, most_splits, shared_overhead);
   Tiling tiling;
   tiling.threads = kMostThreads;
   for (int dim = 0; dim < kRank; ++dim)

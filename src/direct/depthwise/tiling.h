@@ -15,6 +15,6 @@ struct Choice {
   }
 };
 
-Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_splits, float swelling);
+Choice choose_tiling(const Shape& shape, const DeviceFacts& device, int most_splits, float shared_overhead);
 
 }  // namespace convprim::depthwise

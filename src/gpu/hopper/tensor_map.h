@@ -1,4 +1,4 @@
-// Descriptions of tensors for the copy engine (TMA). Every array is innermost first.
+// Descriptions of tensors for TMA. Every array is innermost first.
 //
 // The base and all strides are multiples of 16 bytes, strides are below 2^40 bytes, and the innermost axis has
 // stride 1. A box must start on a 16-byte boundary of that axis. Elements outside the tensor load as zero and are not

@@ -1,4 +1,5 @@
-// The copy engine (TMA). A map is a __grid_constant__ kernel parameter, and coordinates are innermost first.
+// The tensor memory accelerator (TMA). A map is a __grid_constant__ kernel parameter, and coordinates are innermost
+// first.
 #pragma once
 #include "gpu/hopper/barriers.cuh"
 #include "gpu/hopper/tensor_map.h"

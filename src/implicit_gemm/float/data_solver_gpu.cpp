@@ -90,7 +90,7 @@ Forward as_forward(const Request& request) {
 }
 
 // Says where the kernel writes: to the phases apart, to partial results, or to the output.
-void aim(DataGeometry& geometry, const Forward& forward) {
+void set_destination(DataGeometry& geometry, const Forward& forward) {
   const bool is_direct = geometry.splits.value == 1;
   const Tensor written = is_direct ? forward.output : forward.output.packed(forward.output.nearest_layout());
   for (int dim = 0; dim < kRank; ++dim)
@@ -279,7 +279,7 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   geometry.chunks = filter.chunks;
   geometry.filter_taps = filter.taps;
   geometry.columns = filter.columns;
-  aim(geometry, forward);
+  set_destination(geometry, forward);
   geometry.drained_runs =
       int(std::ceil(2 * geometry.store.rounds * best_splits / std::max(1.0, forward.mean_taps * filter.chunks)));
   plan.blocks = std::min(geometry.tiles / best_run, device.multiprocessors);

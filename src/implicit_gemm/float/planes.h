@@ -1,4 +1,4 @@
-// An activation tensor as the copy engine reads it: for each channel, runs of positions that start on 16 bytes.
+// An activation tensor as TMA reads it: for each channel, runs of positions that start on 16 bytes.
 // Packed NCHW whose plane is a multiple of four is that already. Anything else is first copied to the workspace.
 #pragma once
 #include <algorithm>
@@ -64,7 +64,7 @@ inline bool subsample(Tensor& x, Axis (&axes)[kSpatialRank]) {
   return changed;
 }
 
-// Makes the copy if there is one, and returns what the copy engine is to read.
+// Makes the copy if there is one, and returns what TMA is to read.
 const float* prepare_planes(Context& context, const Planes& planes, const void* data, char* workspace);
 
 // Its axes are the position, the channel, the group and the image.

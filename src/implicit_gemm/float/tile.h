@@ -35,7 +35,7 @@ struct StoreLayout {
 
 // Measured on an H100.
 constexpr double kSustainedClock = 0.928;  // of the peak, while the tensor cores are busy
-constexpr double kRequestCycles = 2.78;    // for the copy engine to fetch a line, or any part of one
+constexpr double kRequestCycles = 2.78;    // for TMA to fetch a line, or any part of one
 
 // What tensor cores truncate grows with a sum's length, even with Carries. This many terms keep it near 1e-6.
 constexpr int64_t kLongestFloatSum = 20480;

@@ -6,11 +6,11 @@
 namespace convprim::hopper {
 namespace {
 
-// Short chunks go through a ring of buffers to the copy engine.
+// Short chunks go through a ring of buffers to TMA.
 template <int kBlocks, int kWords>
-DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters, int pixel_tile,
+DEVICE void store_by_tma(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters, int pixel_tile,
                          const ChannelStaging& staging, int& buffer) {
-  constexpr int kChunkBytes = kMapColumns * kRowBytes;
+  constexpr int kChunkBytes = kStoreColumns * kRowBytes;
   const int ring_bytes = min(parameters.staging_bytes, 4 * kChunkBytes);
   const PixelTiles& tiles = parameters.schedule.tiles;
 
@@ -20,11 +20,11 @@ DEVICE void store_by_map(const uint32_t (&words)[kBlocks][kWords], const DataPar
 #pragma unroll
   for (int m = 0; m < kBlocks; ++m)
 #pragma unroll
-    for (int column = 0; column < 4 * kWords; column += kMapColumns) {
+    for (int column = 0; column < 4 * kWords; column += kStoreColumns) {
       if (m > 0 && staging.first_row + m * kBlock >= staging.end_row) return;
       const uint32_t chunk = shared_address(staging.memory) + buffer;
 #pragma unroll
-      for (int j = 0; j < kMapColumns / 16; ++j)
+      for (int j = 0; j < kStoreColumns / 16; ++j)
         store_fragment(chunk + fragment_offset(true, j), true, &words[m][column / 4 + 4 * j]);
       async_proxy_fence();
       // The wait frees the next buffer, so one barrier to a chunk is enough.
@@ -58,7 +58,7 @@ struct ChannelStore {
                  measures = parameters.partials.pairs != nullptr;
       // If a tile's last pixel exists, all do.
       const bool masks = measures && !parameters.output.contains(output_pixel(schedule, work, kPixels - 1));
-      if (adds || masks || !parameters.stores_by_map)
+      if (adds || masks || !parameters.stores_by_tma)
         fill_column_table(column_table(shared, pipeline.group), parameters, work, pipeline.group);
       if (adds) Chunks<kBlocks, kPixels>::start(staging);
 
@@ -67,7 +67,7 @@ struct ChannelStore {
       finish(d, staging, terms);
       uint32_t words[kBlocks][kPixels / 4];
       round_sums(words, d, parameters.destination.type);
-      parameters.stores_by_map ? store_by_map(words, parameters, work.pixel_tile, staging, buffer)
+      parameters.stores_by_tma ? store_by_tma(words, parameters, work.pixel_tile, staging, buffer)
                                : staging.store(words);
       if (measures)
         write_statistics(words, staging, masks, parameters.partials, work.pixel_tile * schedule.phases + phase);

@@ -19,8 +19,8 @@ struct TileSize {
 constexpr TileSize kDataTiles[] = {{192, 128}, {160, 128}, {128, 128}, {96, 128}, {64, 128},
                                    {256, 64},  {224, 64},  {128, 64},  {64, 64},  {128, 192}};
 
-constexpr int kMapColumns = 32;  // pixels to a store by the copy engine
-constexpr int kMaxPhases = 8;    // along one axis
+constexpr int kStoreColumns = 32;  // pixels to a store by TMA
+constexpr int kMaxPhases = 8;      // along one axis
 constexpr int kDataStreamWarps = 2;
 
 // Whether a consumer has the registers to hold one phase of a tile, rounded, while it sums the next.
@@ -114,7 +114,7 @@ HOST_DEVICE constexpr bool is_common(ActivationMode mode) {
   return mode <= ActivationMode::kClippedRelu || mode == ActivationMode::kSilu || mode == ActivationMode::kGelu;
 }
 // Of one consumer: two chunks, and four floats for each row of the tallest tile.
-constexpr int kTailStagingBytes = 2 * kMapColumns * kRowBytes + 3 * kBlock * 4 * int(sizeof(float));
+constexpr int kTailStagingBytes = 2 * kStoreColumns * kRowBytes + 3 * kBlock * 4 * int(sizeof(float));
 
 struct DataParameters {
   CUtensorMap input_map, filter_map, output_map;
@@ -126,10 +126,10 @@ struct DataParameters {
   bool pools;  // into `maxima` and `pooled`; the destination and the output then describe the residual alone
   int group_channels, group_filters;
   bool backward;       // the filter's rows then run along the reduction
-  bool stores_by_map;  // else through the destination
+  bool stores_by_tma;  // else through the destination
   bool stores_pairs;   // see pair_store.cuh
   bool resident;       // the ring holds this block's whole filter tile: it is loaded once, and never released
-  int im2col_rank;     // for runs that the copy engine loads
+  int im2col_rank;     // for runs that TMA loads
   int patch_pitch;     // bytes from one row of a strip's patch to the next
   int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
   int staging_bytes;  // of one consumer

@@ -24,10 +24,10 @@ double fusion_bytes(const Convolution& convolution) {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByMap = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
+  constexpr double kByTma = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
   if (convolution.has_tail()) return tail_cycles(*convolution.fusion);
-  if (can_store_by_map(convolution, tiling.shape)) return kByMap;
+  if (can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
                         : convolution.strided                ? kStrided
@@ -42,7 +42,7 @@ double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const 
 // The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
-  // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
+  // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
   constexpr double kBytesPerCycle = 35.2, kOctetBytesPerCycle = 16.7, kQuadBytesPerCycle = 20.4,
                    kFilterBytesPerCycle = 50.2;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
@@ -58,8 +58,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
   const double waves = double(ceil_div(tiling.items, tiling.blocks));
-  const double met = !tiling.trims ? 1 : waves > 2 ? 1 - kTrimmedShare * (1 - convolution.met) : 1;
-  const double steps = double(convolution.taps) * channel_blocks * met;
+  const double kept = !tiling.trims ? 1 : waves > 2 ? 1 - kTrimmedShare * (1 - convolution.useful_taps) : 1;
+  const double steps = double(convolution.taps) * channel_blocks * kept;
   const double patches = tiling.shape == TileShape::kRun
                              ? steps
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);

@@ -4,7 +4,7 @@
 // patches of the input, 64 channels each, and another holds the filter, one tap of 64 channels to a slot. The other
 // two warpgroups consume whole tiles in turn, with filters as wgmma's rows and pixels as its columns.
 //
-// A run of pixels gets one patch per tap, which the copy engine builds in im2col mode. Any other tile gets one patch
+// A run of pixels gets one patch per tap, which TMA builds in im2col mode. Any other tile gets one patch
 // with its halo for all the taps of a plane, and each tap is a shifted descriptor over it. The columns of a band that
 // lie past the image's width then read on into the next row, and are dropped.
 //
@@ -342,7 +342,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   } else if (warp == 1 && elect_one()) {
     if (!planes) prefetch_map(parameters.input_map);
     prefetch_map(parameters.filter_map);
-    if (parameters.stores_by_map) prefetch_map(parameters.output_map);
+    if (parameters.stores_by_tma) prefetch_map(parameters.output_map);
   }
   __syncthreads();
   allow_next_kernel();

@@ -44,7 +44,7 @@ void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t ta
   convolution.strided |= walk.output_stride > 1;
   // A padding of p, at dilation 1, costs p (p + 1) / 2 taps at each end.
   const double ends = double(std::max<int64_t>(pad, 0)) * (double(pad) / double(first.dilation) + 1);
-  if (i < 2) convolution.met *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
+  if (i < 2) convolution.useful_taps *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
 }
 
 Convolution describe(const Request& request) {
@@ -81,7 +81,7 @@ Convolution describe(const Request& request) {
 
 // Shares shared memory between the two rings. False if they do not fit.
 bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr int kShallowStaging = 2 * kMapColumns * kRowBytes;
+  constexpr int kShallowStaging = 2 * kStoreColumns * kRowBytes;
   const int least_staging = convolution.has_tail() ? kTailStagingBytes : kShallowStaging;
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = kDataTiles[tiling.size].filters * kRowBytes;
@@ -166,7 +166,7 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
     tiling.patch_bytes = int(width * height) * kRowBytes;
   }
   if (!fit_rings(tiling, convolution, device)) return false;
-  tiling.trims = !tiling.resident && convolution.met < 1;
+  tiling.trims = !tiling.resident && convolution.useful_taps < 1;
   return true;
 }
 
@@ -232,14 +232,14 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   }
   parameters.filter_map =
       filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
-  parameters.stores_by_map = can_store_by_map(convolution, tiling.shape);
+  parameters.stores_by_tma = can_store_by_tma(convolution, tiling.shape);
   parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
   parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
-  if (parameters.stores_by_map) {
-    const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kMapColumns;
+  if (parameters.stores_by_tma) {
+    const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kStoreColumns;
     const Tensor& tensor = convolution.output;
     parameters.output_map = tiled_map(tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor),
-                                      output, {kBlock, width, kMapColumns / width, 1, 1});
+                                      output, {kBlock, width, kStoreColumns / width, 1, 1});
   }
   if (epilogue.residual != nullptr && !convolution.has_tail())
     make_room_for_residual(parameters, tiling, convolution, context.facts);
@@ -257,10 +257,9 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
   Tiling tiling{0, shape, plane_vector};
-  tiling.filter = Operand(w, suits_copy_engine(w, convolution->filter_alignment) && w.is_flat_from(kD), workspace);
-  tiling.input =
-      Operand(convolution->input,
-              plane_vector > 0 || suits_copy_engine(convolution->input, convolution->input_alignment), workspace);
+  tiling.filter = Operand(w, suits_tma(w, convolution->filter_alignment) && w.is_flat_from(kD), workspace);
+  tiling.input = Operand(convolution->input,
+                         plane_vector > 0 || suits_tma(convolution->input, convolution->input_alignment), workspace);
   if (streams && !tiling.input.stream(convolution->input_alignment, workspace)) return;
   const char* const kind = plane_vector > 0             ? "planes"
                            : shape == TileShape::kRun   ? "run"
@@ -336,7 +335,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
       offer(convolution, TileShape::kRow, 0, request, plans);
     if (bands) offer(convolution, TileShape::kBand, 0, request, plans);
   }
-  return plans.size() == first ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
+  return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 
 }  // namespace convprim::hopper

@@ -18,9 +18,9 @@ struct Convolution {
   Sweep sweeps[kSpatialRank];
   int64_t sizes[kSpatialRank];  // the outputs of the largest phase
   int phases = 1;
-  int64_t taps;          // of all phases together
-  double met = 1;        // the share of taps along D and H that meet the input
-  bool strided = false;  // in its output
+  int64_t taps;            // of all phases together
+  double useful_taps = 1;  // the share of taps along D and H that meet the input
+  bool strided = false;    // in its output
   Im2col im2col;
   bool pools = false;
   Tensor pooled;  // the maxima of the output's 2x2 windows, if so
@@ -46,10 +46,10 @@ struct Tiling {
   size_t partials_at;  // in the workspace
 };
 
-// The copy engine writes whole 16-byte units, even past the last channel.
-inline bool can_store_by_map(const Convolution& convolution, TileShape shape) {
+// TMA writes whole 16-byte units, even past the last channel.
+inline bool can_store_by_tma(const Convolution& convolution, TileShape shape) {
   return !convolution.strided && !convolution.pools && !convolution.has_tail() && shape != TileShape::kBand &&
-         suits_copy_engine(convolution.output, convolution.output_alignment) &&
+         suits_tma(convolution.output, convolution.output_alignment) &&
          convolution.group_filters % kChannelAlignment == 0 &&
          (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
          (shape != TileShape::kRun || has_flat_batch(convolution.output));

@@ -53,26 +53,26 @@ std::optional<Plan> plan_spread(const Request& request, const Plan& phased) {
 }
 
 // Short planes that the kernel would store in small pieces: a channels-last product, and then a transposition.
-std::optional<Plan> plan_turned(const Request& request) {
+std::optional<Plan> plan_transposed(const Request& request) {
   constexpr double kTurnShare = 1;  // of the time that its bytes take
   const Problem& problem = request.problem;
   const bool backward = problem.pass == Pass::kBackwardData;
-  const Tensor &output = problem.output(), turned = output.packed(Layout::kChannelsLast);
+  const Tensor &output = problem.output(), transposed = output.packed(Layout::kChannelsLast);
   const bool phased = backward && problem.axes[2].stride > 1;
   if (!has_short_planes(output) || (backward ? request.alignment.x : request.alignment.y) < kVectorBytes ||
       (output.pixels() % kChannelAlignment == 0 && !phased))
     return {};
   Problem inner = problem;
-  inner.output() = turned;
-  auto steps = [output, turned, pass = problem.pass](const Buffers& given, Buffers& step, const RunPlan& multiply,
-                                                     Context& context) {
+  inner.output() = transposed;
+  auto steps = [output, transposed, pass = problem.pass](const Buffers& given, Buffers& step, const RunPlan& multiply,
+                                                         Context& context) {
     step.output(pass) = given.workspace;
     if (given.epilogue.residual != nullptr) {
-      convert(context, output, given.epilogue.residual, turned, given.workspace);
+      convert(context, output, given.epilogue.residual, transposed, given.workspace);
       step.epilogue.residual = given.workspace;
     }
     multiply(step, context);
-    convert(context, turned, given.workspace, output, given.output(pass));
+    convert(context, transposed, given.workspace, output, given.output(pass));
   };
   auto plan = into_workspace(
       request, inner, kLaunchMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us,
@@ -89,8 +89,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (request.pooling != nullptr || request.fusion != nullptr) return refusal;
   if (refusal == nullptr && can_spread(request.problem, request.alignment.x)) {
     if (auto spread = plan_spread(request, fastest(plans, first))) plans.push_back(std::move(*spread));
-  } else if (auto turned = plan_turned(request)) {
-    plans.push_back(std::move(*turned));
+  } else if (auto transposed = plan_transposed(request)) {
+    plans.push_back(std::move(*transposed));
     return nullptr;
   }
   return refusal;

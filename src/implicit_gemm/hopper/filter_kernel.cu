@@ -2,7 +2,7 @@
 // tap][c].
 //
 // The first warpgroup fills a ring whose slots hold dy and x for one step of pixels. Pixels are the reduction, so a
-// channels-last tensor is an MN-major operand just as the copy engine lands it, and a channels-first one is K-major.
+// channels-last tensor is an MN-major operand just as TMA lands it, and a channels-first one is K-major.
 // Each of the other warpgroups holds 64 filters by a few units. In a square tile a consumer's three taps are one wgmma
 // over a single patch of x: the descriptor's blocks lie one tap apart.
 #include "gpu/hopper/pipeline.cuh"
@@ -41,7 +41,7 @@ DEVICE void for_each_item(const FilterParameters& parameters, Body body) {
   }
 }
 
-// Everything of a step that the copy engine loads.
+// Everything of a step that TMA loads.
 template <class C, int kCount>
 DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint32_t full, int step, int filter,
                         int group_start, const Unit (&units)[kCount]) {

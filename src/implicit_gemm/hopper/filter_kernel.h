@@ -23,7 +23,7 @@ struct FilterTile {
 };
 
 constexpr int kSquareSide = 3;
-constexpr int kHelperWarps = 3;  // they load planes or copy streams; the fourth producer warp drives the copy engine
+constexpr int kHelperWarps = 3;  // they load planes or copy streams; the fourth producer warp drives TMA
 constexpr FilterTile kFilterTiles[] = {{4, 64, false}, {3, 64, false}, {2, 64, false}, {1, 64, false},
                                        {3, 128, true}, {3, 112, true}, {3, 64, true},  {3, 64, false, 3}};
 

@@ -89,7 +89,7 @@ Tensor written_tensor(const Problem& problem, Route route) {
 // The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.01;  // of the model's cycles to the card's
-  // From L2 into one multiprocessor, when all are loading: by the copy engine, and by 16 or 8 bytes of a plane.
+  // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
   constexpr double kBytesPerCycle = 45.7, kTapBytesPerCycle = 67.6, kOctetBytesPerCycle = 50.1,
                    kQuadBytesPerCycle = 23.8;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
@@ -239,8 +239,8 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   }
 
   WorkspaceLayout workspace;
-  const bool dy_suits = suits_copy_engine(problem.y, alignment.y) && (tile.square || has_flat_batch(problem.y));
-  tiling.x = Operand(problem.x, tiling.x_vector > 0 || suits_copy_engine(problem.x, alignment.x), workspace);
+  const bool dy_suits = suits_tma(problem.y, alignment.y) && (tile.square || has_flat_batch(problem.y));
+  tiling.x = Operand(problem.x, tiling.x_vector > 0 || suits_tma(problem.x, alignment.x), workspace);
   tiling.dy = Operand(problem.y, by_planes || dy_suits, workspace);
   if (feed == Feed::kStreamed) {
     tiling.x.stream(alignment.x, workspace);
@@ -286,7 +286,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     if (kFilterTiles[size].square ? !squares : gradient->im2col.rank == 0) continue;
     for (const Feed feed : {Feed::kStaged, Feed::kPlanes, Feed::kStreamed}) offer(gradient, size, feed, request, plans);
   }
-  return plans.empty() ? "needs padding, dilation and stride within the copy engine's range" : nullptr;
+  return plans.empty() ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 
 const Registration kSolver({"implicit_gemm.hopper_filter", Algorithm::kImplicitGemm, Processor::kGpu, plan});

@@ -7,7 +7,7 @@
 
 namespace convprim::hopper {
 
-// The staging memory, once the copy engine has read the last tile from it.
+// The staging memory, once TMA has read the last tile from it.
 template <Lines kLines>
 DEVICE void claim_memory(const Staging<kLines>& staging) {
   if (threadIdx.x % 128 == 0) wait_for_stores_to_read();

@@ -1,4 +1,4 @@
-// The producers' loads of pixels: by the copy engine from channels-last tensors, by cp.async from channels-first ones.
+// The producers' loads of pixels: by TMA from channels-last tensors, by cp.async from channels-first ones.
 #pragma once
 #include "gpu/ampere/async_copy.cuh"
 #include "gpu/hopper/tma.cuh"

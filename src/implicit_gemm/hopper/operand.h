@@ -1,4 +1,4 @@
-// The inputs of the 16-bit Hopper kernels. The copy engine reads channels-last tensors; an input that is not one, and
+// The inputs of the 16-bit Hopper kernels. TMA reads channels-last tensors; an input that is not one, and
 // that the kernel cannot read plane by plane, is copied into the workspace: beforehand, or in a stream (stream.h).
 #pragma once
 #include "core/solver.h"
@@ -6,7 +6,7 @@
 
 namespace convprim::hopper {
 
-constexpr int kChannelAlignment = 8;  // the copy engine's 16 bytes
+constexpr int kChannelAlignment = 8;  // TMA's 16 bytes
 constexpr int kMaxBox = 256;          // and its limit along an axis
 
 struct Operand {
@@ -23,7 +23,7 @@ struct Operand {
   const void* address(const void* data, const char* workspace) const { return staged ? workspace + offset : data; }
 };
 
-bool suits_copy_engine(const Tensor& tensor, int alignment);
+bool suits_tma(const Tensor& tensor, int alignment);
 
 // An axis with one tap and no padding reads every stride-th input: makes that a property of the tensor.
 void subsample(Tensor& x, Axis (&axes)[kSpatialRank]);
@@ -41,7 +41,7 @@ struct Sweep {
   int64_t input, output, stride, lower, reach;
 };
 
-// An im2col map of the lowest rank that describes the sweeps. The rank is 0 if they are beyond the copy engine.
+// An im2col map of the lowest rank that describes the sweeps. The rank is 0 if they are beyond TMA.
 struct Im2col {
   int rank = 0;
   Traversal traversal;

@@ -60,7 +60,7 @@ Streams join_streams(const Stream& first, const Stream& second) {
           ceil_div(uint64_t(first.boxes()) << 32, boxes)};
 }
 
-bool suits_copy_engine(const Tensor& tensor, int alignment) {
+bool suits_tma(const Tensor& tensor, int alignment) {
   for (int dim = 0; dim < kRank; ++dim)
     if (tensor.dims[dim] > 1 && tensor.strides[dim] <= 0) return false;
   return has_channel_vectors(tensor, alignment, kChannelAlignment);

@@ -16,14 +16,14 @@ struct Spread {
 };
 
 // The row of the compact result that a row of dx has its values from, or -1.
-DEVICE int source_row(const Spread& job, int row) {
-  int h = job.inputs[1].peel(row), d = job.inputs[0].peel(row);
-  const bool reached = (job.strides[1].peel(h) | job.strides[0].peel(d)) == 0;
-  return reached ? (row * job.outputs[0] + d) * job.outputs[1] + h : -1;
+DEVICE int source_row(const Spread& arguments, int row) {
+  int h = arguments.inputs[1].peel(row), d = arguments.inputs[0].peel(row);
+  const bool reached = (arguments.strides[1].peel(h) | arguments.strides[0].peel(d)) == 0;
+  return reached ? (row * arguments.outputs[0] + d) * arguments.outputs[1] + h : -1;
 }
 
 // The stride along W is 2 and W is even, so a word of dx is one element of the result and a zero.
-__global__ void __launch_bounds__(kThreads) spread_kernel(const Spread job, const uint16_t* from, uint2* to) {
+__global__ void __launch_bounds__(kThreads) spread_kernel(const Spread arguments, const uint16_t* from, uint2* to) {
   follow_previous_kernel();
   const int first = int(blockIdx.x * kThreads * kThreadRuns + threadIdx.x);
   uint32_t words[kThreadRuns][2];
@@ -31,12 +31,13 @@ __global__ void __launch_bounds__(kThreads) spread_kernel(const Spread job, cons
   for (int i = 0; i < 2 * kThreadRuns; ++i) {
     const int run = first + i / 2 * kThreads;
     int row = 2 * run + i % 2;
-    const int column = job.inputs[2].peel(row), source = source_row(job, row);
-    words[i / 2][i % 2] = run < job.runs && source >= 0 ? __ldg(from + source * job.outputs[2] + column) : 0;
+    const int column = arguments.inputs[2].peel(row), source = source_row(arguments, row);
+    words[i / 2][i % 2] =
+        run < arguments.runs && source >= 0 ? __ldg(from + source * arguments.outputs[2] + column) : 0;
   }
 #pragma unroll
   for (int i = 0; i < kThreadRuns; ++i)
-    if (first + i * kThreads < job.runs) to[first + i * kThreads] = {words[i][0], words[i][1]};
+    if (first + i * kThreads < arguments.runs) to[first + i * kThreads] = {words[i][0], words[i][1]};
 }
 
 }  // namespace
@@ -61,16 +62,16 @@ Problem without_stride(const Problem& problem) {
 }
 
 void spread(Context& context, const Problem& problem, const void* compact, void* dx) {
-  Spread job{};
+  Spread arguments{};
   for (int i = 0; i < kSpatialRank; ++i) {
     const Axis& axis = problem.axes[i];
-    job.inputs[i] = Divisor(i == 2 ? axis.output : axis.input);
-    job.strides[i] = Divisor(axis.stride);
-    job.outputs[i] = int(axis.output);
+    arguments.inputs[i] = Divisor(i == 2 ? axis.output : axis.input);
+    arguments.strides[i] = Divisor(axis.stride);
+    arguments.outputs[i] = int(axis.output);
   }
-  job.runs = int(problem.x.elements() / kSpreadRun);
-  launch(context, spread_kernel, overlapping(unsigned(ceil_div(job.runs, kThreads * kThreadRuns)), kThreads), job,
-         static_cast<const uint16_t*>(compact), static_cast<uint2*>(dx));
+  arguments.runs = int(problem.x.elements() / kSpreadRun);
+  launch(context, spread_kernel, overlapping(unsigned(ceil_div(arguments.runs, kThreads * kThreadRuns)), kThreads),
+         arguments, static_cast<const uint16_t*>(compact), static_cast<uint2*>(dx));
 }
 
 }  // namespace convprim::hopper

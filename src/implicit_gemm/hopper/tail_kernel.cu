@@ -12,7 +12,7 @@
 namespace convprim::hopper {
 namespace {
 
-constexpr int kChunkBytes = kMapColumns * kRowBytes;
+constexpr int kChunkBytes = kStoreColumns * kRowBytes;
 constexpr int kOctet = 8, kLines = 2;  // a thread's channels and pixels
 constexpr int kValues = kLines * kOctet;
 
@@ -191,7 +191,7 @@ DEVICE void finish_chunk(Values values, const Operands& operands, const DataPara
 template <int kBlocks, int kWords>
 DEVICE void store_tile(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters,
                        const ChannelStaging& staging, int part, int& buffer) {
-  constexpr int kAcross = 4 * kWords / kMapColumns;
+  constexpr int kAcross = 4 * kWords / kStoreColumns;
   const Tail& tail = parameters.tail;
   const auto* const rows = reinterpret_cast<const NormRow*>(staging.memory + 2 * kChunkBytes);
   const int chunks = min(kBlocks, ceil_div(staging.end_row - staging.first_row, kBlock)) * kAcross;
@@ -203,12 +203,13 @@ DEVICE void store_tile(const uint32_t (&words)[kBlocks][kWords], const DataParam
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const int block = chunk / kAcross;
     const Operands operands = next;
-    if (chunk + 1 < chunks) next = Operands(tail, staging, (chunk + 1) / kAcross, (chunk + 1) % kAcross * kMapColumns);
+    if (chunk + 1 < chunks)
+      next = Operands(tail, staging, (chunk + 1) / kAcross, (chunk + 1) % kAcross * kStoreColumns);
     uint8_t* const memory = staging.memory + (buffer ^= kChunkBytes);
 #pragma unroll
     for (int known = 0; known < kBlocks * kAcross; ++known)
 #pragma unroll
-      for (int j = 0; j < kMapColumns / 16; ++j)
+      for (int j = 0; j < kStoreColumns / 16; ++j)
         if (known == chunk)
           store_fragment(shared_address(memory) + fragment_offset(true, j), true,
                          &words[known / kAcross][known % kAcross * 8 + 4 * j]);

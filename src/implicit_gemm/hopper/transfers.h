@@ -1,4 +1,4 @@
-// What the kernels are told of the two transfers that they do without the copy engine.
+// What the kernels are told of the two transfers that they do without TMA.
 #pragma once
 #include "core/epilogue.h"
 #include "implicit_gemm/hopper/pixel_tiles.h"
@@ -9,7 +9,7 @@ namespace convprim::hopper {
 struct Planes {
   const uint16_t* data = nullptr;
   SmallTensor tensor;
-  int vector = 0;  // pixels to a copy: 8 or 4, or 0 where the copy engine reads this input
+  int vector = 0;  // pixels to a copy: 8 or 4, or 0 where TMA reads this input
 };
 
 // The sum at (row, column) goes to data[row * row_stride + the column's offset].

@@ -8,18 +8,19 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct Job {
+struct Arguments {
   Diagonal diagonal;
   Coordinates written;
 };
 
 // T is any type of the elements' size.
 template <class T>
-__global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__ Job job, const T* from, T* to) {
-  const Tensor &narrow = job.diagonal.narrow, &wide = job.diagonal.wide;
+__global__ void __launch_bounds__(kThreads)
+    widen_kernel(const __grid_constant__ Arguments arguments, const T* from, T* to) {
+  const Tensor &narrow = arguments.diagonal.narrow, &wide = arguments.diagonal.wide;
   int64_t at[kRank];
-  const bool exists = job.written.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at);
-  const int64_t channel = at[kC] - job.diagonal.first_channel(int(at[kN]));
+  const bool exists = arguments.written.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at);
+  const int64_t channel = at[kC] - arguments.diagonal.first_channel(int(at[kN]));
   follow_previous_kernel();
   if (!exists) return;
   to[wide.offset(at[kN], at[kC], at[kD], at[kH], at[kW])] =
@@ -27,12 +28,12 @@ __global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    narrow_kernel(const __grid_constant__ Job job, const float* from, T* to, const Epilogue<float> epilogue) {
-  const Tensor &narrow = job.diagonal.narrow, &wide = job.diagonal.wide;
+__global__ void __launch_bounds__(kThreads) narrow_kernel(const __grid_constant__ Arguments arguments,
+                                                          const float* from, T* to, const Epilogue<float> epilogue) {
+  const Tensor &narrow = arguments.diagonal.narrow, &wide = arguments.diagonal.wide;
   int64_t at[kRank];
-  const bool exists = job.written.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at);
-  const int64_t channel = at[kC] + job.diagonal.first_channel(int(at[kN]));
+  const bool exists = arguments.written.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at);
+  const int64_t channel = at[kC] + arguments.diagonal.first_channel(int(at[kN]));
   const int64_t offset = narrow.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
   follow_previous_kernel();
   if (exists) to[offset] = epilogue.finish<T>(from[wide.offset(at[kN], channel, at[kD], at[kH], at[kW])], offset, 0);

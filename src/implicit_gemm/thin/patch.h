@@ -12,7 +12,7 @@ namespace convprim::thin {
 constexpr int kWarpLanes = 32;
 constexpr int kItemSlots = 4;  // what a thread loads for each position that it decodes
 // A folded point has a bit for each of its columns and lines, and a table entry for each element.
-constexpr int kMaxFoldWidth = 23, kMaxFoldHeight = 8, kMaxFoldElements = 64;
+constexpr int kMaxFoldWidth = 23, kMaxFoldElements = 64;
 
 enum class Loader {
   kChannels,  // channels are contiguous: copies `vector` bytes at a time

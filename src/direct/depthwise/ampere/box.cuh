@@ -1,6 +1,6 @@
 // Moves tiles between global and shared memory, in the widest chunks that their alignment allows.
 #pragma once
-#include "direct/depthwise/job.h"
+#include "direct/depthwise/arguments.h"
 #include "gpu/ampere/async_copy.cuh"
 #include "gpu/ampere/mma.cuh"
 #include "gpu/ampere/ramp.cuh"
@@ -29,7 +29,7 @@ struct alignas(16) Origin {
 };
 static_assert(sizeof(Start) == kStartBytes && sizeof(Origin) == kOriginBytes);
 
-DEVICE Start find_start(const Job& job, const Box& box, int channel_tile, int number) {
+DEVICE Start find_start(const Arguments& arguments, const Box& box, int channel_tile, int number) {
   Start start{0, uint32_t(box.shared_offset), 0};
 #pragma unroll
   for (int i = 0; i < kRank; ++i) {
@@ -39,8 +39,8 @@ DEVICE Start find_start(const Job& job, const Box& box, int channel_tile, int nu
     start.shared += at * side.shared_stride;
     if (i == box.walk_side) {
       start.shared += at << kOffsetBits;
-    } else if (i != job.channel_side) {
-      start.pixel |= uint64_t(at) << 16 * (i - int(i > job.channel_side));
+    } else if (i != arguments.channel_side) {
+      start.pixel |= uint64_t(at) << 16 * (i - int(i > arguments.channel_side));
     } else if (channel_tile * side.step + at >= side.size) {
       start.shared |= 1U << 31;
     }
@@ -48,15 +48,16 @@ DEVICE Start find_start(const Job& job, const Box& box, int channel_tile, int nu
   return start;
 }
 
-DEVICE void find_origin(const Job& job, const Box& box, int channel_tile, int number, Origin& origin) {
+DEVICE void find_origin(const Arguments& arguments, const Box& box, int channel_tile, int number, Origin& origin) {
   int64_t global = 0;
 #pragma unroll
   for (int i = 0; i < kRank; ++i) {
     const Side& side = box.sides[i];
-    const int at = (i == job.channel_side ? channel_tile : job.tiles[i].peel(number)) * side.step - side.lead;
+    const int at =
+        (i == arguments.channel_side ? channel_tile : arguments.tiles[i].peel(number)) * side.step - side.lead;
     global += int64_t(at) * side.global_stride;
     if (i == box.walk_side) origin.walk = at;
-    if (i != job.channel_side) origin.pixel[i - int(i > job.channel_side)] = i == box.walk_side ? 0 : at;
+    if (i != arguments.channel_side) origin.pixel[i - int(i > arguments.channel_side)] = i == box.walk_side ? 0 : at;
   }
   origin.global = global;
 }
@@ -199,13 +200,15 @@ DEVICE void store_box(const Box& box, int tile, void* tensor) {
 }
 
 template <class T>
-DEVICE void store_maxima(const Job& job, int tile, void* tensor) {
-  for_each_walk(job.boxes[1], tile, tensor, 0, [&](Walk walk) {
+DEVICE void store_maxima(const Arguments& arguments, int tile, void* tensor) {
+  for_each_walk(arguments.boxes[1], tile, tensor, 0, [&](Walk walk) {
     walk.end = min(walk.end, int(walk.size));
 #pragma unroll 2
     for (; walk.has_steps(1); walk.advance()) {
-      auto pair = [&](int left) { return larger(walk.shared.at<T>(left), walk.shared.at<T>(left + job.corner_right)); };
-      *walk.in_global<T>() = larger(pair(0), pair(job.corner_below));
+      auto pair = [&](int left) {
+        return larger(walk.shared.at<T>(left), walk.shared.at<T>(left + arguments.corner_right));
+      };
+      *walk.in_global<T>() = larger(pair(0), pair(arguments.corner_below));
     }
   });
 }

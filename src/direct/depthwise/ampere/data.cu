@@ -19,11 +19,12 @@ struct Filter {
   const T* w;
   bool exists;
 
-  DEVICE Filter(const Job& job, const void* filters, int channel)
-      : w(static_cast<const T*>(filters) + int64_t(channel) * job.w_channel_stride), exists(channel < job.channels) {}
-  DEVICE T tap(const Job& job, const Segment& segment, int t, int column = 0) const {
+  DEVICE Filter(const Arguments& arguments, const void* filters, int channel)
+      : w(static_cast<const T*>(filters) + int64_t(channel) * arguments.w_channel_stride),
+        exists(channel < arguments.channels) {}
+  DEVICE T tap(const Arguments& arguments, const Segment& segment, int t, int column = 0) const {
     const bool is_tap = exists && t < segment.taps && column >= 0;
-    return is_tap ? w[segment.w + t * job.w_tap_stride + column * job.w_column_stride] : T{};
+    return is_tap ? w[segment.w + t * arguments.w_tap_stride + column * arguments.w_column_stride] : T{};
   }
 };
 
@@ -40,34 +41,34 @@ struct ScalarCore {
   int in, weights;
   float sums[kStrip][kWidth];
 
-  DEVICE static void list_weights(const Job& job, const Filter<T>& filter, int channel, const Segment& segment,
-                                  int /*lane*/) {
+  DEVICE static void list_weights(const Arguments& arguments, const Filter<T>& filter, int channel,
+                                  const Segment& segment, int /*lane*/) {
     float taps[kSegmentTaps];
 #pragma unroll
-    for (int t = 0; t < kSegmentTaps; ++t) taps[t] = float(filter.tap(job, segment, t));
-    auto* to = &shared_at<float4>(job.weight_table + channel * job.weight_pitch + segment.weights);
+    for (int t = 0; t < kSegmentTaps; ++t) taps[t] = float(filter.tap(arguments, segment, t));
+    auto* to = &shared_at<float4>(arguments.weight_table + channel * arguments.weight_pitch + segment.weights);
     to[0] = {taps[0], taps[1], taps[2], taps[3]};
     if (segment.taps > 4) to[1] = {taps[4], taps[5], taps[6], 0};
   }
 
-  DEVICE ScalarCore(const Job& job, int item, int stage)
-      : place(place_at(job.strip_table, item * kWarp + lane_index())),
+  DEVICE ScalarCore(const Arguments& arguments, int item, int stage)
+      : place(place_at(arguments.strip_table, item * kWarp + lane_index())),
         in(place.in + stage),
-        weights(job.weight_table + place.channel() * job.weight_pitch) {}
+        weights(arguments.weight_table + place.channel() * arguments.weight_pitch) {}
   DEVICE int channel(int /*column*/) const { return place.channel(); }
   DEVICE bool exists(int /*run*/) const { return place.exists(); }
   DEVICE int out_offset(int /*run*/) const { return place.out(); }
   DEVICE static Run round(const float* values) { return T(*values); }
 
   template <int kTaps>
-  DEVICE void add(const Job& job, const Segment& segment) {
+  DEVICE void add(const Arguments& arguments, const Segment& segment) {
     const auto* vectors = &shared_at<float4>(weights + segment.weights);
     const float4 low = vectors[0], high = kTaps > 4 ? vectors[1] : float4{};
     const float taps[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z};
     const Rows rows(in + segment.in);
 #pragma unroll
     for (int row = 0; row < kStrip + kTaps - 1; ++row) {
-      const auto value = float(rows.at<T>(job.in_rows[row]));
+      const auto value = float(rows.at<T>(arguments.in_rows[row]));
 #pragma unroll
       for (int t = 0; t < kTaps; ++t)
         if (row - t >= 0 && row - t < kStrip) sums[row - t][0] += value * taps[t];
@@ -82,16 +83,17 @@ struct TensorCore {
   using Run = uint32_t;
   PackedPlace unit;
   int first_strip, in, weights;
-  const Job& job;
+  const Arguments& arguments;
   float sums[kStrip][kWidth];
 
-  DEVICE TensorCore(const Job& job, int item, int stage) : first_strip(job.groups.peel(item) * kGroupStrips), job(job) {
-    unit = place_at(job.unit_table, item);
-    in = stage + unit.in + place_at(job.strip_table, first_strip + lane_index() % kGroupStrips).in;
-    weights = job.weight_table + item * job.weight_pitch;
+  DEVICE TensorCore(const Arguments& arguments, int item, int stage)
+      : first_strip(arguments.groups.peel(item) * kGroupStrips), arguments(arguments) {
+    unit = place_at(arguments.unit_table, item);
+    in = stage + unit.in + place_at(arguments.strip_table, first_strip + lane_index() % kGroupStrips).in;
+    weights = arguments.weight_table + item * arguments.weight_pitch;
   }
   DEVICE PackedPlace held(int run) const {
-    return place_at(job.strip_table, first_strip + lane_index() / 4 + run * kOctet);
+    return place_at(arguments.strip_table, first_strip + lane_index() / 4 + run * kOctet);
   }
   DEVICE bool exists(int run) const { return held(run).exists(); }
   DEVICE int out_offset(int run) const { return unit.out() + held(run).out() + lane_index() % 4 * int(sizeof(Run)); }
@@ -104,16 +106,18 @@ struct DiagonalCore : TensorCore<T, kStrip> {
   static constexpr int kWeightLanes = 1;
   using TensorCore<T, kStrip>::TensorCore;
 
-  DEVICE static void list_weights(const Job& job, const Filter<T>& filter, int channel, const Segment& segment,
-                                  int /*lane*/) {
-    auto pair = [&](int t) { return join(filter.tap(job, segment, t).bits, filter.tap(job, segment, t + 1).bits); };
-    shared_at<uint4>(job.weight_table + channel / kOctet * job.weight_pitch + segment.weights +
+  DEVICE static void list_weights(const Arguments& arguments, const Filter<T>& filter, int channel,
+                                  const Segment& segment, int /*lane*/) {
+    auto pair = [&](int t) {
+      return join(filter.tap(arguments, segment, t).bits, filter.tap(arguments, segment, t + 1).bits);
+    };
+    shared_at<uint4>(arguments.weight_table + channel / kOctet * arguments.weight_pitch + segment.weights +
                      channel % kOctet * 16) = {pair(0), pair(2), pair(4), pair(6)};
   }
   DEVICE int channel(int column) const { return this->unit.channel() + lane_index() % 4 * 2 + column % 2; }
 
   template <int kTaps>
-  DEVICE void add(const Job& job, const Segment& segment) {
+  DEVICE void add(const Arguments& arguments, const Segment& segment) {
     constexpr int kRows = kStrip + kTaps - 1;
     const int lane = lane_index(), column = lane / 4;
     // Byte selectors that put the low half of a word where this lane meets the diagonal, if it does, among zeros.
@@ -125,14 +129,14 @@ struct DiagonalCore : TensorCore<T, kStrip> {
                                       {low | (low >> 2 & 0x1111), low | (low >> 2 & 0x1111) | 0x2222}};
     auto tap = [&](int t, int half) { return __byte_perm(pairs[t / 2], 0, selectors[half][t % 2]); };
 
-    const Rows first(this->in + segment.in), both(this->in + lane / kGroupStrips * job.in_rows[1] + segment.in);
+    const Rows first(this->in + segment.in), both(this->in + lane / kGroupStrips * arguments.in_rows[1] + segment.in);
 #pragma unroll
     for (int row = 0; row < kRows; row += 2) {
       uint32_t inputs[4];
       if (row + 1 < kRows) {
-        both.load(inputs, job.in_rows[row]);
+        both.load(inputs, arguments.in_rows[row]);
       } else {
-        first.load(reinterpret_cast<uint32_t(&)[2]>(inputs), job.in_rows[row]);
+        first.load(reinterpret_cast<uint32_t(&)[2]>(inputs), arguments.in_rows[row]);
       }
 #pragma unroll
       for (int t = -1; t < kTaps; ++t) {
@@ -155,18 +159,19 @@ struct BandedCore : TensorCore<T, kStrip> {
   static constexpr int kWeightLanes = kWarp;
   using TensorCore<T, kStrip>::TensorCore;
 
-  DEVICE static void list_weights(const Job& job, const Filter<T>& filter, int channel, const Segment& segment,
-                                  int lane) {
+  DEVICE static void list_weights(const Arguments& arguments, const Filter<T>& filter, int channel,
+                                  const Segment& segment, int lane) {
     int columns[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) columns[i] = job.band.tap(segment, lane % 4 * 2 + i % 2 + i / 2 * kOctet, lane / 4);
+    for (int i = 0; i < 4; ++i)
+      columns[i] = arguments.band.tap(segment, lane % 4 * 2 + i % 2 + i / 2 * kOctet, lane / 4);
     uint2 operands[kSegmentTaps];
 #pragma unroll
     for (int t = 0; t < kSegmentTaps; ++t) {
-      auto bits = [&](int i) { return filter.tap(job, segment, t, columns[i]).bits; };
+      auto bits = [&](int i) { return filter.tap(arguments, segment, t, columns[i]).bits; };
       operands[t] = {join(bits(0), bits(1)), join(bits(2), bits(3))};
     }
-    auto* to = &shared_at<uint2>(job.weight_table + channel * job.weight_pitch + segment.weights) + lane;
+    auto* to = &shared_at<uint2>(arguments.weight_table + channel * arguments.weight_pitch + segment.weights) + lane;
 #pragma unroll
     for (int t = 0; t < kSegmentTaps; ++t)
       if (t < segment.taps) to[t * kWarp] = operands[t];
@@ -174,7 +179,7 @@ struct BandedCore : TensorCore<T, kStrip> {
   DEVICE int channel(int /*column*/) const { return this->unit.channel(); }
 
   template <int kTaps>
-  DEVICE void add(const Job& job, const Segment& segment) {
+  DEVICE void add(const Arguments& arguments, const Segment& segment) {
     const int lane = lane_index();
     uint2 taps[kTaps];
 #pragma unroll
@@ -183,7 +188,7 @@ struct BandedCore : TensorCore<T, kStrip> {
 #pragma unroll
     for (int row = 0; row < kStrip + kTaps - 1; ++row) {
       uint32_t inputs[4];
-      rows.load(inputs, job.in_rows[row]);
+      rows.load(inputs, arguments.in_rows[row]);
 #pragma unroll
       for (int t = 0; t < kTaps; ++t)
         if (row - t >= 0 && row - t < kStrip) mma<T>(this->sums[row - t], inputs, taps[t].x, taps[t].y);
@@ -192,17 +197,18 @@ struct BandedCore : TensorCore<T, kStrip> {
 };
 
 // The coordinates of the output that lies `place` bytes into shared memory, in the block's tile number `tile`.
-DEVICE void locate_output(const Job& job, int tile, int place, int64_t (&at)[kRank]) {
-  const Block block(job);
-  int number = block.split + tile * job.splits.value;
+DEVICE void locate_output(const Arguments& arguments, int tile, int place, int64_t (&at)[kRank]) {
+  const Block block(arguments);
+  int number = block.split + tile * arguments.splits.value;
 #pragma unroll 1
   for (int side = 0; side < kRank; ++side)
-    at[job.out_axes[side].dim] =
-        (side == job.channel_side ? block.channel_tile : job.tiles[side].peel(number)) * job.out_axes[side].step;
-  place -= job.out_start;
+    at[arguments.out_axes[side].dim] =
+        (side == arguments.channel_side ? block.channel_tile : arguments.tiles[side].peel(number)) *
+        arguments.out_axes[side].step;
+  place -= arguments.out_start;
 #pragma unroll 1
   for (int side = kRank - 1; side >= 0; --side) {
-    const OutAxis& axis = job.out_axes[side];
+    const OutAxis& axis = arguments.out_axes[side];
     const int steps = axis.stride.quotient(place);
     at[axis.dim] += steps;
     place -= steps * axis.stride.value;
@@ -211,25 +217,26 @@ DEVICE void locate_output(const Job& job, int tile, int place, int64_t (&at)[kRa
 
 // The tensor cores multiply other channels or columns by zeros. An input spoils both sums of a run, or neither.
 template <class T, class Core>
-DEVICE void mend_strips(const Job& job, const PlainSum& plain, int tile, int out, Core& core) {
+DEVICE void mend_strips(const Arguments& arguments, const PlainSum& plain, int tile, int out, Core& core) {
   mend_sums<T>(
       plain, core.sums, [](int i) { return i % 2 == 0; },
       [&](int i, int64_t(&at)[kRank]) {
         const int run = i / 2 % 2;
         if (!core.exists(run)) return false;
-        locate_output(job, tile, out + core.out_offset(run) + job.out_rows[i / Core::kWidth] + i % 2 * int(sizeof(T)),
-                      at);
+        locate_output(arguments, tile,
+                      out + core.out_offset(run) + arguments.out_rows[i / Core::kWidth] + i % 2 * int(sizeof(T)), at);
         return plain.contains(at);
       });
 }
 
 // On the sums, in place.
 template <class T, class Core>
-DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int first_channel, int out, Core& core) {
+DEVICE void apply_epilogue(const Arguments& arguments, const Epilogue<float>& epilogue, int first_channel, int out,
+                           Core& core) {
   constexpr int kRunWidth = Core::kWidth / Core::kRuns, kSums = Core::kLength * Core::kWidth;
 #pragma unroll
   for (int column = 0; column < Core::kWidth; ++column) {
-    const int channel = min(first_channel + core.channel(column), job.channels - 1);
+    const int channel = min(first_channel + core.channel(column), arguments.channels - 1);
     const float scale = epilogue.scale_of<T>(channel), bias = epilogue.bias_of<T>(channel);
 #pragma unroll
     for (auto& row : core.sums) row[column] = scale * row[column] + bias;
@@ -240,7 +247,7 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
     const Rows rows(out + core.out_offset(run));
 #pragma unroll
     for (int row = 0; row < Core::kLength; ++row) {
-      const auto residual = bit_cast<gpu::Pack<T, kRunWidth>>(rows.at<typename Core::Run>(job.out_rows[row]));
+      const auto residual = bit_cast<gpu::Pack<T, kRunWidth>>(rows.at<typename Core::Run>(arguments.out_rows[row]));
 #pragma unroll
       for (int i = 0; i < kRunWidth; ++i) core.sums[row][run * kRunWidth + i] += epilogue.beta * residual[i];
     }
@@ -256,69 +263,72 @@ DEVICE void apply_epilogue(const Job& job, const Epilogue<float>& epilogue, int 
 }
 
 template <class Core>
-DEVICE void write_strips(const Job& job, int out, const Core& core) {
+DEVICE void write_strips(const Arguments& arguments, int out, const Core& core) {
 #pragma unroll
   for (int run = 0; run < Core::kRuns; ++run) {
     if (!core.exists(run)) continue;
     const Rows rows(out + core.out_offset(run));
 #pragma unroll
     for (int row = 0; row < Core::kLength; ++row)
-      rows.at<typename Core::Run>(job.out_rows[row]) = Core::round(&core.sums[row][run * Core::kWidth / Core::kRuns]);
+      rows.at<typename Core::Run>(arguments.out_rows[row]) =
+          Core::round(&core.sums[row][run * Core::kWidth / Core::kRuns]);
   }
 }
 
 template <class T, class Core>
-DEVICE void compute_tile(const Job& job, const Epilogue<float>& epilogue, const PlainSum& plain, bool has_epilogue,
-                         int first_channel, int tile, int stage) {
-  for (int item = warp_index(); item < job.units.size * job.groups.value; item += warp_count()) {
-    Core core(job, item, stage);
-    for (int phase = 0, next = 0; phase < job.phase_count; ++phase) {
+DEVICE void compute_tile(const Arguments& arguments, const Epilogue<float>& epilogue, const PlainSum& plain,
+                         bool has_epilogue, int first_channel, int tile, int stage) {
+  for (int item = warp_index(); item < arguments.units.size * arguments.groups.value; item += warp_count()) {
+    Core core(arguments, item, stage);
+    for (int phase = 0, next = 0; phase < arguments.phase_count; ++phase) {
 #pragma unroll
       for (auto& row : core.sums)
 #pragma unroll
         for (float& sum : row) sum = 0;
-      const int end = job.phases[phase].end;
+      const int end = arguments.phases[phase].end;
       while (next < end) {
-        with_taps(job.segments[next].taps, [&](auto taps) {
+        with_taps(arguments.segments[next].taps, [&](auto taps) {
 #pragma unroll 1
-          for (const int last = job.segments[next].last_alike; next <= last; ++next)
-            core.template add<taps.value>(job, job.segments[next]);
+          for (const int last = arguments.segments[next].last_alike; next <= last; ++next)
+            core.template add<taps.value>(arguments, arguments.segments[next]);
         });
       }
-      if constexpr (Core::kRuns > 1) mend_strips<T>(job, plain, tile, job.phases[phase].out, core);
-      if (has_epilogue) apply_epilogue<T>(job, epilogue, first_channel, job.phases[phase].out, core);
-      write_strips(job, job.phases[phase].out, core);
+      if constexpr (Core::kRuns > 1) mend_strips<T>(arguments, plain, tile, arguments.phases[phase].out, core);
+      if (has_epilogue) apply_epilogue<T>(arguments, epilogue, first_channel, arguments.phases[phase].out, core);
+      write_strips(arguments, arguments.phases[phase].out, core);
     }
   }
 }
 
 template <class T, class Core>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
-    depthwise_data_kernel(const __grid_constant__ Job job, const void* in, const void* w, void* out,
+    depthwise_data_kernel(const __grid_constant__ Arguments arguments, const void* in, const void* w, void* out,
                           const __grid_constant__ Epilogue<float> epilogue, bool has_epilogue,
                           const __grid_constant__ PlainSum plain) {
-  const Block block(job);
-  const int first_channel = block.channel_tile * job.tile_channels;
-  auto load = [&](int tile, int stage) { load_box<T>(job.boxes[0], tile, in, stage); };
+  const Block block(arguments);
+  const int first_channel = block.channel_tile * arguments.tile_channels;
+  auto load = [&](int tile, int stage) { load_box<T>(arguments.boxes[0], tile, in, stage); };
   auto list_weights = [&] {
 #pragma unroll 1
-    for (int i = int(threadIdx.x); i < job.tile_channels * job.segment_count.value * Core::kWeightLanes;
+    for (int i = int(threadIdx.x); i < arguments.tile_channels * arguments.segment_count.value * Core::kWeightLanes;
          i += int(blockDim.x)) {
       int channel = i / Core::kWeightLanes;
-      const Segment segment = job.segments[job.segment_count.peel(channel)];
-      Core::list_weights(job, Filter<T>(job, w, first_channel + channel), channel, segment, i % Core::kWeightLanes);
+      const Segment segment = arguments.segments[arguments.segment_count.peel(channel)];
+      Core::list_weights(arguments, Filter<T>(arguments, w, first_channel + channel), channel, segment,
+                         i % Core::kWeightLanes);
     }
   };
   auto compute = [&](int tile, int stage) {
-    compute_tile<T, Core>(job, epilogue, plain, has_epilogue, first_channel, tile, stage);
+    compute_tile<T, Core>(arguments, epilogue, plain, has_epilogue, first_channel, tile, stage);
   };
   // A thread loads the next residual into just the chunks that it has stored, so no barrier lies between.
   auto store = [&](int tile) {
-    if (tile >= 0) job.corner_below > 0 ? store_maxima<T>(job, tile, out) : store_box<T>(job.boxes[1], tile, out);
+    if (tile >= 0)
+      arguments.corner_below > 0 ? store_maxima<T>(arguments, tile, out) : store_box<T>(arguments.boxes[1], tile, out);
     if (epilogue.residual != nullptr && tile + 1 < block.tiles)
-      load_box<T, 1>(job.boxes[1], tile + 1, epilogue.residual, 0);
+      load_box<T, 1>(arguments.boxes[1], tile + 1, epilogue.residual, 0);
   };
-  stream_tiles(job, block, Core::kGroup, epilogue.residual != nullptr, load, list_weights, compute, store);
+  stream_tiles(arguments, block, Core::kGroup, epilogue.residual != nullptr, load, list_weights, compute, store);
 }
 
 template <class T, int kStrip>
@@ -332,14 +342,14 @@ auto data_kernel(Core core) {
 
 }  // namespace
 
-void launch_data(Context& context, const Launch& how, const Job& job, const void* in, const void* w, void* out,
-                 const Epilogue<float>& epilogue, const PlainSum& plain) {
+void launch_data(Context& context, const Launch& how, const Arguments& arguments, const void* in, const void* w,
+                 void* out, const Epilogue<float>& epilogue, const PlainSum& plain) {
   const auto kernel = how.type == DataType::kHalf       ? data_kernel<Half, 7>(how.core)
                       : how.type == DataType::kBfloat16 ? data_kernel<Bfloat16, 7>(how.core)
                       : how.strip == 7                  ? data_kernel<float, 7>(how.core)
                                                         : data_kernel<float, 14>(how.core);
-  launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), job, in, w, out, epilogue,
-         !epilogue.only_scales() || epilogue.alpha != 1, plain);
+  launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), arguments, in, w, out,
+         epilogue, !epilogue.only_scales() || epilogue.alpha != 1, plain);
 }
 
 }  // namespace convprim::depthwise

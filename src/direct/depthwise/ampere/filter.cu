@@ -12,7 +12,7 @@ namespace {
 
 // A block's batch of segments.
 struct Share {
-  const Job& job;
+  const Arguments& arguments;
   const Reduction& reduction;
   const Segment* segments;
   int segment_count;
@@ -27,8 +27,8 @@ struct ScalarCore {
 
   DEVICE explicit ScalarCore(const Share& share) {
     // Neighbouring lanes read neighbouring elements.
-    const int thread = int(threadIdx.x), channels = share.job.units.size;
-    if (share.job.channel_side == 0) {
+    const int thread = int(threadIdx.x), channels = share.arguments.units.size;
+    if (share.arguments.channel_side == 0) {
       sharer = thread / channels;
       channel = thread - sharer * channels;
     } else {
@@ -37,28 +37,28 @@ struct ScalarCore {
     }
   }
   DEVICE bool is_idle(const Share& share) const {
-    return channel >= share.job.units.size || sharer >= share.reduction.sharers.value;
+    return channel >= share.arguments.units.size || sharer >= share.reduction.sharers.value;
   }
 
   DEVICE void add_tile(const Share& share, int stage) {
-    const Job& job = share.job;
+    const Arguments& arguments = share.arguments;
     // Every lane makes every round, so that offsets can stay in the warp's uniform registers.
-    const PackedPlace unit = place_at(job.unit_table, is_idle(share) ? 0 : channel);
-    for (int first = 0; first < job.strips.size; first += share.reduction.sharers.value) {
-      const bool exists = !is_idle(share) && first + sharer < job.strips.size;
+    const PackedPlace unit = place_at(arguments.unit_table, is_idle(share) ? 0 : channel);
+    for (int first = 0; first < arguments.strips.size; first += share.reduction.sharers.value) {
+      const bool exists = !is_idle(share) && first + sharer < arguments.strips.size;
       if (!__any_sync(~0U, exists)) break;
-      const PackedPlace place = place_at(job.strip_table, exists ? first + sharer : 0);
-      const Rows outs(stage + unit.out() + place.out() + job.phases[0].out);
+      const PackedPlace place = place_at(arguments.strip_table, exists ? first + sharer : 0);
+      const Rows outs(stage + unit.out() + place.out() + arguments.phases[0].out);
       float gradients[kStrip];
 #pragma unroll
-      for (int row = 0; row < kStrip; ++row) gradients[row] = exists ? float(outs.at<T>(job.out_rows[row])) : 0;
+      for (int row = 0; row < kStrip; ++row) gradients[row] = exists ? float(outs.at<T>(arguments.out_rows[row])) : 0;
 #pragma unroll
       for (int s = 0; s < kSegments; ++s) {
         if (s == share.segment_count) break;
         const Rows rows(stage + unit.in + place.in + share.segments[s].in);
 #pragma unroll
         for (int row = 0; row < kStrip + kTaps - 1; ++row) {
-          const auto value = float(rows.at<T>(job.in_rows[row]));
+          const auto value = float(rows.at<T>(arguments.in_rows[row]));
 #pragma unroll
           for (int t = 0; t < kTaps; ++t)
             if (row - t >= 0 && row - t < kStrip) sums[s][t] += value * gradients[row - t];
@@ -74,12 +74,13 @@ struct ScalarCore {
 #pragma unroll
     for (int i = 0; i < kSegments * kTaps; ++i) {
       if (i / kTaps == share.segment_count) break;
-      (&shared_at<float>(0))[(i * share.job.units.size + channel) * pitch + sharer] = sums[i / kTaps][i % kTaps];
+      (&shared_at<float>(0))[(i * share.arguments.units.size + channel) * pitch + sharer] = sums[i / kTaps][i % kTaps];
     }
   }
   DEVICE static float total(const Share& share, int channel, int segment, int t, int /*column*/) {
     const int sharers = share.reduction.sharers.value;
-    const float* sums = &shared_at<float>(0) + ((segment * kTaps + t) * share.job.units.size + channel) * (sharers | 1);
+    const float* sums =
+        &shared_at<float>(0) + ((segment * kTaps + t) * share.arguments.units.size + channel) * (sharers | 1);
     float sum = 0;
     for (int i = 0; i < sharers; ++i) sum += sums[i];
     return sum;
@@ -93,13 +94,13 @@ struct Operands {
   uint32_t gradients[kStrip][2];
 
   // `in` and `out` are those of the first strip. Lanes 8 to 15 and 24 to 31 address the second half of A's rows.
-  DEVICE Operands(const Job& job, int in, int out, int group)
-      : inputs(in + place_at(job.strip_table,
+  DEVICE Operands(const Arguments& arguments, int in, int out, int group)
+      : inputs(in + place_at(arguments.strip_table,
                              group * kGroupStrips + lane_index() % kOctet + lane_index() / kGroupStrips * kOctet)
                         .in) {
-    const PackedPlace place = place_at(job.strip_table, group * kGroupStrips + lane_index() % kGroupStrips);
+    const PackedPlace place = place_at(arguments.strip_table, group * kGroupStrips + lane_index() % kGroupStrips);
     const Rows rows(place.exists() ? out + place.out() : 0);
-    const int pitch = place.exists() ? job.out_rows[1] : 0;
+    const int pitch = place.exists() ? arguments.out_rows[1] : 0;
 #pragma unroll
     for (int row = 0; row < kStrip; ++row) rows.load<true>(gradients[row], row * pitch);
   }
@@ -115,20 +116,20 @@ struct DiagonalCore {
 
   DEVICE explicit DiagonalCore(const Share& /*share*/) {}
 
-  DEVICE static float* sums_of(const Job& job, int item, int channel) {
-    return &shared_at<float>(job.weight_table) + (item * kOctet + channel) * (kSegmentTaps + 1);
+  DEVICE static float* sums_of(const Arguments& arguments, int item, int channel) {
+    return &shared_at<float>(arguments.weight_table) + (item * kOctet + channel) * (kSegmentTaps + 1);
   }
 
   template <int kTaps>
-  DEVICE static void add_segment(const Job& job, int in, int out, int item) {
+  DEVICE static void add_segment(const Arguments& arguments, int in, int out, int item) {
     float sums[kTaps + 1][4] = {};  // sums[t] has taps t - 1 and t
 #pragma unroll 1
-    for (int group = 0; group < job.groups.value; ++group) {
-      const Operands<kStrip> operands(job, in + operand_half() * job.in_rows[1], out, group);
+    for (int group = 0; group < arguments.groups.value; ++group) {
+      const Operands<kStrip> operands(arguments, in + operand_half() * arguments.in_rows[1], out, group);
 #pragma unroll
       for (int row = 0; row < kStrip + kTaps - 1; row += 2) {
         uint32_t inputs[4];
-        operands.inputs.template load<true>(inputs, job.in_rows[row]);
+        operands.inputs.template load<true>(inputs, arguments.in_rows[row]);
 #pragma unroll
         for (int t = -1; t < kTaps; ++t)
           if (row - t >= 0 && row - t < kStrip)
@@ -140,7 +141,7 @@ struct DiagonalCore {
     auto tap = [&](int t) {
       return t >= kTaps ? 0 : row % 2 == 0 ? sums[t + 1][0] + sums[t][2] : sums[t + 1][1] + sums[t][3];
     };
-    auto* totals = reinterpret_cast<float4*>(sums_of(job, item, row));
+    auto* totals = reinterpret_cast<float4*>(sums_of(arguments, item, row));
 #pragma unroll
     for (int t = 0; t < kTaps; t += 4) {
       const float4 before = totals[t / 4];
@@ -149,19 +150,20 @@ struct DiagonalCore {
   }
 
   DEVICE void add_tile(const Share& share, int stage) const {
-    const Job& job = share.job;
-    for (int item = warp_index(); item < job.units.size * job.segment_count.value; item += warp_count()) {
+    const Arguments& arguments = share.arguments;
+    for (int item = warp_index(); item < arguments.units.size * arguments.segment_count.value; item += warp_count()) {
       int octet = item;
-      const Segment& segment = job.segments[job.segment_count.peel(octet)];
+      const Segment& segment = arguments.segments[arguments.segment_count.peel(octet)];
       const int unit = stage + octet * kOctet * int(sizeof(T));
-      with_taps(segment.taps,
-                [&](auto taps) { add_segment<taps.value>(job, unit + segment.in, unit + job.phases[0].out, item); });
+      with_taps(segment.taps, [&](auto taps) {
+        add_segment<taps.value>(arguments, unit + segment.in, unit + arguments.phases[0].out, item);
+      });
     }
   }
 
   DEVICE void publish(const Share& /*share*/) const {}
   DEVICE static float total(const Share& share, int channel, int segment, int t, int /*column*/) {
-    return sums_of(share.job, channel / kOctet * share.segment_count + segment, channel % kOctet)[t];
+    return sums_of(share.arguments, channel / kOctet * share.segment_count + segment, channel % kOctet)[t];
   }
 };
 
@@ -182,17 +184,17 @@ struct BandedCore {
 
   template <int kTaps>
   DEVICE void add_segment(const Share& share, int stage) {
-    const Job& job = share.job;
-    const PackedPlace unit = place_at(job.unit_table, channel);
+    const Arguments& arguments = share.arguments;
+    const PackedPlace unit = place_at(arguments.unit_table, channel);
     const int in = stage + unit.in + share.segments[segment].in + operand_half() * kOctet * int(sizeof(T));
     float recent[kTaps][4] = {};  // tensor cores truncate, so their sums are kept short
 #pragma unroll 1
-    for (int group = sharer; group < job.groups.value; group += share.reduction.sharers.value) {
-      const Operands<kStrip> operands(job, in, stage + unit.out() + job.phases[0].out, group);
+    for (int group = sharer; group < arguments.groups.value; group += share.reduction.sharers.value) {
+      const Operands<kStrip> operands(arguments, in, stage + unit.out() + arguments.phases[0].out, group);
 #pragma unroll
       for (int row = 0; row < kStrip + kTaps - 1; ++row) {
         uint32_t inputs[4];
-        operands.inputs.template load<true>(inputs, job.in_rows[row]);
+        operands.inputs.template load<true>(inputs, arguments.in_rows[row]);
 #pragma unroll
         for (int t = 0; t < kTaps; ++t)
           if (row - t >= 0 && row - t < kStrip)
@@ -204,7 +206,7 @@ struct BandedCore {
   }
 
   DEVICE void add_tile(const Share& share, int stage) {
-    if (channel >= share.job.units.size || segment >= share.segment_count) return;
+    if (channel >= share.arguments.units.size || segment >= share.segment_count) return;
     with_taps(share.segments[segment].taps, [&](auto taps) { add_segment<taps.value>(share, stage); });
   }
 
@@ -218,7 +220,7 @@ struct BandedCore {
     }
   }
   DEVICE static float total(const Share& share, int channel, int segment, int t, int column) {
-    const Band& band = share.job.band;
+    const Band& band = share.arguments.band;
     const int sharers = share.reduction.sharers.value;
     float sum = 0;
     for (int n = 0; n < kOctet; ++n) {
@@ -234,17 +236,18 @@ struct BandedCore {
 template <class T, class Core>
 DEVICE void write_taps(const Share& share, int first_channel, int split, void* target, const Epilogue<float>& epilogue,
                        const PlainSum& plain) {
-  const Job& job = share.job;
+  const Arguments& arguments = share.arguments;
   const Reduction& reduction = share.reduction;
-  const int channels = min(job.tile_channels, job.channels - first_channel);
-  const int rows = share.segment_count / job.band.windows * kSegmentTaps;
-  for (int index = int(threadIdx.x); index < channels * job.band.taps * rows; index += int(blockDim.x)) {
-    const int channel = index % channels, column = index / channels % job.band.taps;
-    const int row = index / channels / job.band.taps, t = row % kSegmentTaps;
-    const int segment = row / kSegmentTaps * job.band.windows;
+  const int channels = min(arguments.tile_channels, arguments.channels - first_channel);
+  const int rows = share.segment_count / arguments.band.windows * kSegmentTaps;
+  for (int index = int(threadIdx.x); index < channels * arguments.band.taps * rows; index += int(blockDim.x)) {
+    const int channel = index % channels, column = index / channels % arguments.band.taps;
+    const int row = index / channels / arguments.band.taps, t = row % kSegmentTaps;
+    const int segment = row / kSegmentTaps * arguments.band.windows;
     if (t >= share.segments[segment].taps) continue;
-    const int64_t offset = split * reduction.split_elements + int64_t(first_channel + channel) * job.w_channel_stride +
-                           share.segments[segment].w + t * job.w_tap_stride + column * job.w_column_stride;
+    const int64_t offset = split * reduction.split_elements +
+                           int64_t(first_channel + channel) * arguments.w_channel_stride + share.segments[segment].w +
+                           t * arguments.w_tap_stride + column * arguments.w_column_stride;
     float sum = Core::total(share, channel, segment, t, column);
     if (plain) sum = mended<T>(plain, offset, sum);
     auto write = [&](auto* to) {
@@ -262,24 +265,24 @@ DEVICE void write_taps(const Share& share, int first_channel, int split, void* t
 
 template <class T, class Core>
 __global__ void __launch_bounds__(kMostThreads, 2)
-    depthwise_filter_kernel(const __grid_constant__ Job job, const __grid_constant__ Reduction reduction, const void* x,
-                            const void* dy, void* target, const __grid_constant__ Epilogue<float> epilogue,
-                            const __grid_constant__ PlainSum plain) {
-  const Block block(job);
+    depthwise_filter_kernel(const __grid_constant__ Arguments arguments, const __grid_constant__ Reduction reduction,
+                            const void* x, const void* dy, void* target,
+                            const __grid_constant__ Epilogue<float> epilogue, const __grid_constant__ PlainSum plain) {
+  const Block block(arguments);
   const int first_segment = block.batch * reduction.batch_segments;
-  const Share share{job, reduction, job.segments + first_segment,
-                    min(reduction.batch_segments, job.segment_count.value - first_segment)};
+  const Share share{arguments, reduction, arguments.segments + first_segment,
+                    min(reduction.batch_segments, arguments.segment_count.value - first_segment)};
   Core core(share);
   auto load = [&](int tile, int stage) {
-    load_box<T>(job.boxes[0], tile, x, stage);
-    load_box<T>(job.boxes[1], tile, dy, stage);
+    load_box<T>(arguments.boxes[0], tile, x, stage);
+    load_box<T>(arguments.boxes[1], tile, dy, stage);
   };
   stream_tiles(
-      job, block, Core::kGroup, false, load, [] {}, [&](int /*tile*/, int stage) { core.add_tile(share, stage); },
+      arguments, block, Core::kGroup, false, load, [] {}, [&](int /*tile*/, int stage) { core.add_tile(share, stage); },
       [](int) {});
   core.publish(share);
   __syncthreads();
-  write_taps<T, Core>(share, block.channel_tile * job.tile_channels, block.split, target, epilogue, plain);
+  write_taps<T, Core>(share, block.channel_tile * arguments.tile_channels, block.split, target, epilogue, plain);
 }
 
 template <class T, int kStrip>
@@ -297,13 +300,14 @@ auto filter_kernel(const Launch& how) {
 
 }  // namespace
 
-void launch_filter(Context& context, const Launch& how, const Job& job, const Reduction& reduction, const void* x,
-                   const void* dy, void* target, const Epilogue<float>& epilogue, const PlainSum& plain) {
+void launch_filter(Context& context, const Launch& how, const Arguments& arguments, const Reduction& reduction,
+                   const void* x, const void* dy, void* target, const Epilogue<float>& epilogue,
+                   const PlainSum& plain) {
   const auto kernel = how.type == DataType::kHalf       ? filter_kernel<Half, 7>(how)
                       : how.type == DataType::kBfloat16 ? filter_kernel<Bfloat16, 7>(how)
                       : how.strip == 7                  ? filter_kernel<float, 7>(how)
                                                         : filter_kernel<float, 14>(how);
-  launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), job, reduction, x, dy,
+  launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), arguments, reduction, x, dy,
          target, epilogue, plain);
 }
 

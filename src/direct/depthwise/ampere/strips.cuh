@@ -42,36 +42,36 @@ DEVICE void list_places(const Lattice& lattice, int table, int count) {
   }
 }
 
-// A block's part of the job.
+// A block's part of the work.
 struct Block {
   int batch, channel_tile, split, tiles;
 
-  DEVICE explicit Block(const Job& job) : split(int(blockIdx.x)) {
-    batch = job.batches.peel(split);
-    channel_tile = job.channel_tiles.peel(split);
-    tiles = job.splits.quotient(job.tile_count - split - 1) + 1;
+  DEVICE explicit Block(const Arguments& arguments) : split(int(blockIdx.x)) {
+    batch = arguments.batches.peel(split);
+    channel_tile = arguments.channel_tiles.peel(split);
+    tiles = arguments.splits.quotient(arguments.tile_count - split - 1) + 1;
   }
 };
 
 // Does what the first copy waits for.
-DEVICE void prepare_boxes(const Job& job, const Block& block) {
-  const int threads = int(blockDim.x), thread = int(threadIdx.x), in_starts = job.boxes[0].starts;
+DEVICE void prepare_boxes(const Arguments& arguments, const Block& block) {
+  const int threads = int(blockDim.x), thread = int(threadIdx.x), in_starts = arguments.boxes[0].starts;
 #pragma unroll 1
-  for (int i = thread; i < in_starts + job.boxes[1].starts; i += threads) {
-    const Box& box = job.boxes[i < in_starts ? 0 : 1];
+  for (int i = thread; i < in_starts + arguments.boxes[1].starts; i += threads) {
+    const Box& box = arguments.boxes[i < in_starts ? 0 : 1];
     const int number = i < in_starts ? i : i - in_starts;
-    shared_at<Start>(box.start_table + number * kStartBytes) = find_start(job, box, block.channel_tile, number);
+    shared_at<Start>(box.start_table + number * kStartBytes) = find_start(arguments, box, block.channel_tile, number);
   }
   // From the last thread down, because the first have more starts.
 #pragma unroll 1
   for (int i = threads - 1 - thread; i < 2 * block.tiles; i += threads) {
-    const Box& box = job.boxes[i % 2];
-    find_origin(job, box, block.channel_tile, block.split + i / 2 * job.splits.value,
+    const Box& box = arguments.boxes[i % 2];
+    find_origin(arguments, box, block.channel_tile, block.split + i / 2 * arguments.splits.value,
                 shared_at<Origin>(box.origin_table + i / 2 * kOriginBytes));
   }
   if (thread == 0) shared_at<uint4>(0) = {};
 #pragma unroll 2
-  for (int offset = job.clear_begin + thread * 16; offset < job.clear_end; offset += threads * 16)
+  for (int offset = arguments.clear_begin + thread * 16; offset < arguments.clear_end; offset += threads * 16)
     shared_at<uint4>(offset) = {};
   __syncthreads();
 }
@@ -80,19 +80,19 @@ DEVICE void prepare_boxes(const Job& job, const Block& block) {
 // While the first are in flight, prepare() runs. After compute(tile, stage) for each tile, and once before the first
 // with -1, comes finish(tile), whose own copies are waited for if `finish_loads`.
 template <class Load, class Prepare, class Compute, class Finish>
-DEVICE void stream_tiles(const Job& job, const Block& block, int group_strips, bool finish_loads, Load&& load,
-                         Prepare&& prepare, Compute&& compute, Finish&& finish) {
-  prepare_boxes(job, block);
+DEVICE void stream_tiles(const Arguments& arguments, const Block& block, int group_strips, bool finish_loads,
+                         Load&& load, Prepare&& prepare, Compute&& compute, Finish&& finish) {
+  prepare_boxes(arguments, block);
   allow_next_kernel();
   wait_for_previous_kernel();
   int stage = 0;
 #pragma unroll 1
-  for (int tile = -job.stages; tile < block.tiles; ++tile) {
+  for (int tile = -arguments.stages; tile < block.tiles; ++tile) {
     if (tile >= 0) {
-      if (job.stages == 1 || finish_loads) {
+      if (arguments.stages == 1 || finish_loads) {
         commit_copies();
         wait_for_copies<0>();
-      } else if (job.stages == 2) {
+      } else if (arguments.stages == 2) {
         wait_for_copies<1>();
       } else {
         wait_for_copies<kMostStages - 1>();
@@ -101,14 +101,14 @@ DEVICE void stream_tiles(const Job& job, const Block& block, int group_strips, b
       compute(tile, stage);
       __syncthreads();
     }
-    if (tile + job.stages < block.tiles) load(tile + job.stages, stage);
+    if (tile + arguments.stages < block.tiles) load(tile + arguments.stages, stage);
     commit_copies();
-    stage = stage == (job.stages - 1) * job.stage_bytes ? 0 : stage + job.stage_bytes;
+    stage = stage == (arguments.stages - 1) * arguments.stage_bytes ? 0 : stage + arguments.stage_bytes;
     if (tile >= -1) finish(tile);
     if (tile == -1) {
       prepare();
-      list_places(job.strips, job.strip_table, job.groups.value * group_strips);
-      list_places(job.units, job.unit_table, job.units.size);
+      list_places(arguments.strips, arguments.strip_table, arguments.groups.value * group_strips);
+      list_places(arguments.units, arguments.unit_table, arguments.units.size);
     }
   }
 }

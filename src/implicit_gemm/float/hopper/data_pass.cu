@@ -1,6 +1,6 @@
 // The forward and backward-data passes on float data, reading channels-first planes as they lie.
 //
-// A block walks over tiles. One warp has the copy engine fetch patches, and another streams the packed filter, with a
+// A block walks over tiles. One warp has TMA fetch patches, and another streams the packed filter, with a
 // command for each stage that says where its tap lies in the patch. A consumer warp owns 16 pixels of each block, and
 // gathers them word by word, from a segment of zeros where the tap meets padding.
 //

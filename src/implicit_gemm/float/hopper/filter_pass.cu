@@ -1,6 +1,6 @@
 // The backward-filter pass on float data, reading channels-first planes as they lie.
 //
-// A block walks over tiles. The four producer warps take its stages in turn: one has the copy engine fetch 32 pixels of
+// A block walks over tiles. The four producer warps take its stages in turn: one has TMA fetch 32 pixels of
 // dy, which is operand B as it lies, and the patches of x, and lists where each pixel's window lies in them. For float
 // accuracy it then adds the corrections of dy. A consumer warp owns one unit, and gathers it word by word.
 //

@@ -117,7 +117,7 @@ struct OutAxis {
   Divisor stride;          // bytes
 };
 
-struct Job {
+struct Arguments {
   // A block is a batch of segments (in backward-filter), a tile of channels, and every splits-th tile of pixels.
   Divisor batches, channel_tiles, splits;
   Divisor tiles[kRank];  // along each side, with one for the channels
@@ -150,7 +150,7 @@ struct Job {
   Segment segments[kMostSegments];
 };
 
-// The rest of backward-filter's job.
+// The rest of backward-filter's arguments.
 struct Reduction {
   int batch_segments = 1;
   Divisor sharers;  // the threads (scalar core) or warps (banded core) that divide a unit's strips among them
