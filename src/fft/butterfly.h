@@ -124,9 +124,8 @@ BUTTERFLY_INLINE void butterfly(Complex<V> (&x)[kLength]) {
       unrolled<kP>([&](auto p) { column[p] = x[(p * kQ + q * (kCoprime ? kP : 1)) % kLength]; });
       butterfly<Real, kSign>(column);
       unrolled<kP>([&](auto p) {
-        rows[p][q] = rotate < Real;
-        kCoprime ? 0 : kSign* decltype(p)::value* decltype(q)::value;
-        kLength > (column[p]);
+        constexpr int kTurns = kCoprime ? 0 : kSign * decltype(p)::value * decltype(q)::value;
+        rows[p][q] = rotate<Real, kTurns, kLength>(column[p]);
       });
     });
     unrolled<kP>([&](auto p) { butterfly<Real, kSign>(rows[p]); });
