@@ -48,8 +48,8 @@ if(CONVPRIM_WITH_CUDA)
   message(STATUS "convprim: compiling for compute capability ${names} (CONVPRIM_ARCHITECTURES chooses)")
 endif()
 
-# A file in a folder named hopper needs sm_90a, and one in a folder named ampere needs sm_80 or later. Where no card asked
-# for can run a file, it gets just PTX, which is the quickest to make.
+# A file named *_sm90.cu needs sm_90a, and one named *_sm80.cu needs sm_80 or later. Where no card asked for can run a file, it
+# gets just PTX, which is the quickest to make.
 #
 # Only sm_90 has kernels overlap, and needs the instructions for that. So all the other cards from sm_80 on share the PTX of
 # compute_80, which is made once. A build for some cards leaves that PTX out, or an sm_90 card would run it unsafely.
@@ -60,9 +60,8 @@ function(convprim_set_architectures)
   list(TRANSFORM shared_targets REPLACE sm_later compute_80)
   list(JOIN shared_targets , shared_targets)
   foreach(source IN LISTS ARGN)
-    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
     set(flags)
-    if(path MATCHES "/hopper/")
+    if(source MATCHES "_sm90\\.cu$")
       set(fallback compute_90a)
       if(90 IN_LIST CONVPRIM_CARDS)
         set(flags -gencode=arch=compute_90a,code=sm_90a)
@@ -75,7 +74,7 @@ function(convprim_set_architectures)
       if(shared_targets)
         list(APPEND flags "-gencode=arch=compute_80,code=[${shared_targets}]")
       endif()
-      if(75 IN_LIST CONVPRIM_CARDS AND NOT path MATCHES "/ampere/")
+      if(75 IN_LIST CONVPRIM_CARDS AND NOT source MATCHES "_sm80\\.cu$")
         list(APPEND flags -gencode=arch=compute_75,code=sm_75)
       endif()
     endif()

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "harness/harness.h"
-#include "implicit_gemm/float/pixel_map.h"
+#include "implicit_gemm/wgmma_gathered/pixel_map.h"
 
 namespace {
 
@@ -34,7 +34,7 @@ TEST_CASE("a run of pixels stays within its planned span", "[float_gemm][host]")
     for (convprim::Axis& axis : axes)
       if (!random.one_in(3)) axis = {random.between(1, 9), random.between(1, 9), 1, random.between(1, 3)};
     const int images = int(random.between(1, 3)), run = random.pick({4, 32, 192});
-    const convprim::float_gemm::PixelMap map(axes, images);
+    const convprim::wgmma_gathered::PixelMap map(axes, images);
     const int64_t slack = map.slack(images > 1), span = map.span(run, images > 1);
     int outside = 0;
     for (int index = 0; index < map.pixels; ++index) {

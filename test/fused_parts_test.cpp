@@ -22,6 +22,7 @@ DEVICE_TEST("a scale for each channel, in the epilogue of every kernel", "[fusio
   for (const std::string& layer : layers()) {
     coverage += check_fused(device, layer + " pass=forward alpha=0.5", "scale float_terms");
     coverage += check_fused(device, layer + " pass=data activation=relu z=nhwc beta=-1", "scale bias");
+    coverage += check_fused(device, layer + " pass=data layout=nchw activation=silu", "bias");
     if (Case(layer).size.size() == 2)
       coverage += check_fused(device, layer + " pass=forward activation=relu pool=max pool_filter=2 pool_stride=2",
                               "scale bias float_terms");

@@ -43,7 +43,7 @@ std::string shape_text(const Tensor& tensor, int rank) {
   return text(shape_text(tensor.dims, 2), "x", shape_text(tensor.dims + kRank - (rank - 2), rank - 2));
 }
 
-void check_pointer(const Operand& operand) {
+void check_pointer(const NamedTensor& operand) {
   if (operand.tensor.elements() == 0) return;
   const int bytes = element_bytes(operand.tensor.type);
   require(operand.data != nullptr, operand.name, " is null, but has ", operand.tensor.elements(), " elements");
@@ -58,7 +58,7 @@ void check_no_overlap(const Tensor& tensor, const char* name) {
   require(overlap == Overlap::kNone, name, " is written, but its strides make its elements overlap");
 }
 
-void check_apart(const Operand& written, const Operand& other) {
+void check_apart(const NamedTensor& written, const NamedTensor& other) {
   const Overlap overlap = overlap_between(written.tensor, written.data, other.tensor, other.data);
   if (overlap == Overlap::kUndecided)
     fail(CONVPRIM_STATUS_NOT_SUPPORTED, written.name, " and ", other.name,
@@ -68,11 +68,11 @@ void check_apart(const Operand& written, const Operand& other) {
           " is written and needs memory of its own");
 }
 
-void check_operands(std::initializer_list<Operand> inputs, const Operand& output, bool in_place) {
-  for (const Operand& input : inputs) check_pointer(input);
+void check_operands(std::initializer_list<NamedTensor> inputs, const NamedTensor& output, bool in_place) {
+  for (const NamedTensor& input : inputs) check_pointer(input);
   check_pointer(output);
   check_no_overlap(output.tensor, output.name);
-  for (const Operand& input : inputs) {
+  for (const NamedTensor& input : inputs) {
     if (in_place && input.data == output.data && output.tensor.elements() > 0) {
       require(input.tensor.type == output.tensor.type && input.tensor.same_strides(output.tensor), output.name, " and ",
               input.name, " are the same pointer, but differ in type or strides");
@@ -86,11 +86,11 @@ Tensor plain_memory(size_t bytes) {
   return {DataType::kHalf, {int64_t(std::min<size_t>(bytes / 2, kMaxSize)), 1, 1, 1, 1}, {1}};
 }
 
-void check_workspace(const void* workspace, size_t bytes, std::initializer_list<Operand> operands) {
+void check_workspace(const void* workspace, size_t bytes, std::initializer_list<NamedTensor> operands) {
   if (bytes == 0) return;
   require(workspace != nullptr, "workspace is null, but bytes is ", bytes);
   const Tensor memory = plain_memory(bytes);
-  for (const Operand& operand : operands)
+  for (const NamedTensor& operand : operands)
     if (operand.data != nullptr) check_apart({"workspace", memory, workspace}, operand);
 }
 

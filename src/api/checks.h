@@ -60,24 +60,24 @@ std::string shape_text(const int64_t* values, int count);
 std::string shape_text(const Tensor& tensor, int rank);
 
 // An argument that is a tensor with its memory.
-struct Operand {
+struct NamedTensor {
   const char* name;
   const Tensor& tensor;
   const void* data;
 };
 
 // The pointer is aligned to an element, and not null unless the tensor is empty.
-void check_pointer(const Operand& operand);
+void check_pointer(const NamedTensor& operand);
 // No two elements share an address.
 void check_no_overlap(const Tensor& tensor, const char* name);
 // No element of one shares a byte with an element of the other. Views that interleave, like channel slices, pass.
-void check_apart(const Operand& written, const Operand& other);
+void check_apart(const NamedTensor& written, const NamedTensor& other);
 // Checks all the pointers, and that the output overlaps neither itself nor an input.
 // With `in_place`, an input of the output's type and strides may be the output.
-void check_operands(std::initializer_list<Operand> inputs, const Operand& output, bool in_place = false);
+void check_operands(std::initializer_list<NamedTensor> inputs, const NamedTensor& output, bool in_place = false);
 // A stand-in tensor that covers so many bytes, less an odd one, for check_apart.
 Tensor plain_memory(size_t bytes);
 // The workspace is not null unless it is empty, and overlaps no operand. An operand with a null pointer is absent.
-void check_workspace(const void* workspace, size_t bytes, std::initializer_list<Operand> operands);
+void check_workspace(const void* workspace, size_t bytes, std::initializer_list<NamedTensor> operands);
 
 }  // namespace convprim

@@ -80,8 +80,8 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
 void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Buffers& buffers) {
   const Problem& problem = query.problem;
   const OperandNames names = operand_names(problem.pass);
-  const Operand x{names.x, problem.x, buffers.x}, w{names.w, filter, buffers.w};
-  const Operand y{names.y, query.pooling ? query.pooling->pooled : problem.y, buffers.y};
+  const NamedTensor x{names.x, problem.x, buffers.x}, w{names.w, filter, buffers.w};
+  const NamedTensor y{names.y, query.pooling ? query.pooling->pooled : problem.y, buffers.y};
   if (problem.pass == Pass::kForward) check_operands({x, w}, y);
   if (problem.pass == Pass::kBackwardData) check_operands({w, y}, x);
   if (problem.pass == Pass::kBackwardFilter) check_operands({x, y}, w);

@@ -38,27 +38,27 @@ class Operands {
       shared_.push_back({names.w, problem.w, buffers.w});
   }
 
-  const void* read(const Operand& operand, bool may_be_output = false) {
-    for (const Operand& output : written_)
+  const void* read(const NamedTensor& operand, bool may_be_output = false) {
+    for (const NamedTensor& output : written_)
       check_operands({operand}, output, may_be_output && &output == written_.data());
     own_.push_back(operand);
     return operand.data;
   }
 
   // These come before any that is read.
-  void write(const Operand& operand) {
+  void write(const NamedTensor& operand) {
     for (const auto* others : {&shared_, &written_})
-      for (const Operand& other : *others) check_operands({other}, operand);
+      for (const NamedTensor& other : *others) check_operands({other}, operand);
     written_.push_back(operand);
     own_.push_back(operand);
   }
 
   void check_clear_of(const void* workspace, size_t bytes) const {
-    for (const Operand& operand : own_) check_workspace(workspace, bytes, {operand});
+    for (const NamedTensor& operand : own_) check_workspace(workspace, bytes, {operand});
   }
 
  private:
-  std::vector<Operand> shared_, written_, own_;  // check_buffers sees to the first
+  std::vector<NamedTensor> shared_, written_, own_;  // check_buffers sees to the first
 };
 
 convprimStatus_t run_fused(convprimHandle_t handle, convprimPass_t pass, convprimTensorDescriptor_t xDesc,

@@ -143,12 +143,12 @@ class NormCall {
     add({"variance", array, variance}, use);
   }
 
-  void add(const Operand& operand, Use use) {
+  void add(const NamedTensor& operand, Use use) {
     check_pointer(operand);
     if (use == Use::kTensorWritten) check_no_overlap(operand.tensor, operand.name);
     for (int i = 0; i < count_ && (use == Use::kTensorWritten || use == Use::kArrayWritten); ++i) {
       const Seen& other = seen_[i];
-      const Operand earlier{other.name, other.tensor, other.data};
+      const NamedTensor earlier{other.name, other.tensor, other.data};
       if (other.data == operand.data && use == Use::kTensorWritten && other.use == Use::kTensorRead) {
         check_operands({earlier}, operand, true);
       } else {

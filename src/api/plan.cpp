@@ -86,7 +86,7 @@ convprimStatus_t convprimPrepareFilter(convprimHandle_t handle, convprimPlan_t p
     require(query.prepares_filter, "plan takes its filter as given: make it with CONVPRIM_FILTER_PREPARED");
     require(prepared != nullptr, "prepared is null");
     const Tensor memory = plain_memory(plan->candidate.plan.prepared_bytes);
-    const Operand input{"w", query.problem.w, w}, output{"prepared", memory, prepared};
+    const NamedTensor input{"w", query.problem.w, w}, output{"prepared", memory, prepared};
     check_pointer(input);
     check_apart(output, input);
     check_workspace(workspace, bytes, {input, output});

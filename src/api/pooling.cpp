@@ -124,7 +124,7 @@ convprimStatus_t convprimPoolingForwardWithIndices(convprimHandle_t handle, conv
   return guarded([&] {
     const DeviceScope scope(context_of(handle));
     const Pooling pooling = checked_pooling(pool, ready(xDesc, "xDesc"), "x", ready(yDesc, "yDesc"), "y");
-    const Operand input{"x", xDesc->tensor, x}, output{"y", yDesc->tensor, y};
+    const NamedTensor input{"x", xDesc->tensor, x}, output{"y", yDesc->tensor, y};
     check_operands({input}, output);
     check_operands({input, output}, {"indices", indices_like(pooling, yDesc->tensor), indices});
     pooling_forward(context_of(handle), pooling, {xDesc->tensor, x}, {yDesc->tensor, y, alpha, beta}, indices);
@@ -138,7 +138,7 @@ convprimStatus_t convprimPoolingBackward(convprimHandle_t handle, convprimPoolin
   return guarded([&] {
     const DeviceScope scope(context_of(handle));
     const Pooling pooling = checked_pooling(pool, ready(dxDesc, "dxDesc"), "dx", ready(dyDesc, "dyDesc"), "dy");
-    const Operand output{"dx", dxDesc->tensor, dx};
+    const NamedTensor output{"dx", dxDesc->tensor, dx};
     check_operands({{"dy", dyDesc->tensor, dy}}, output);
     Input input{dxDesc->tensor};
     if (pooling.mode == PoolingMode::kMax) {

@@ -119,13 +119,34 @@ enum Part : unsigned {
   kLateResidual = 16,
 };
 
+// What a solver asks of every request, whatever its shape.
+enum Need : unsigned {
+  kNothing = 0,
+  kDataPass = 1 << 0,  // forward or backward-data
+  kFilterPass = 1 << 1,
+  kSm80 = 1 << 2,  // or a later card
+  kHopper = 1 << 3,
+  kNoDouble = 1 << 4,
+  kFloatData = 1 << 5,
+  kSixteenBitData = 1 << 6,
+  kNoStrictMath = 1 << 7,
+  kShortOffsets = 1 << 8,  // of 32 bits
+  kCublas = 1 << 9,
+  kCufft = 1 << 10,
+};
+
 struct Solver {
   const char* name;  // "backend.family"
   Algorithm algorithm;
   Processor processor;
-  // Pure, and quick: it runs on every new shape, for every solver. It calls no CUDA function.
-  Refusal (*plan)(const Request&, std::vector<Plan>&);
+  // Gets only requests that meet the needs. It is pure and quick, since it runs on every new shape, and it calls no
+  // CUDA function.
+  Refusal (*offer)(const Request&, std::vector<Plan>&);
+  unsigned needs = kNothing;
   unsigned fuses = 0;  // Parts
+
+  // Appends the solver's plans, or says why it has none.
+  Refusal plan(const Request& request, std::vector<Plan>& plans) const;
 };
 
 // A solver joins the list through a Registration at namespace scope in its own file.

@@ -26,7 +26,7 @@ struct Call {
     void* const pointers[kRoles] = {transposed ? buffers.y : buffers.x, buffers.w, transposed ? buffers.x : buffers.y};
     WorkspaceLayout layout;
     for (const Role role : {kImage, kFilter, kResult}) {
-      const Operand& operand = schedule.operands[role];
+      const GivenTensor& operand = schedule.operands[role];
       tensors[role] = view_of(pointers[role], operand.type, operand.strides);
       tensors[role].data += operand.offset * element_bytes(operand.type);
       if (!operand.packed) continue;

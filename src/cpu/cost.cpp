@@ -17,7 +17,7 @@ struct Moving {
   double packing, waiting;
 };
 Moving moving(const Schedule& schedule, Role role) {
-  const Operand& operand = schedule.operands[role];
+  const GivenTensor& operand = schedule.operands[role];
   const Sizes sizes = schedule.block(role);
   int64_t run = 1;
   for (const int dim : operand.order)

@@ -16,9 +16,9 @@ class PrefetchQueue {
   }
   // Drops what does not fit.
   void push(const char* start, int64_t bytes) {
-    if (end_ == kMostRuns) return;
+    if (end_ == kMostStretches) return;
     const auto address = reinterpret_cast<uintptr_t>(start);
-    runs_[end_++] = {address / kLineBytes * kLineBytes, address + bytes};
+    stretches_[end_++] = {address / kLineBytes * kLineBytes, address + bytes};
     lines_ += (bytes + 3 * kLineBytes / 2) / kLineBytes;
   }
   // Spreads the queue over about so many steps of the micro-kernel.
@@ -30,8 +30,8 @@ class PrefetchQueue {
     for (; lines > 0; --lines, at += kLineBytes) {
       if (at >= stop_) {
         if (next_ == end_) break;
-        at = runs_[next_].start;
-        stop_ = runs_[next_++].stop;
+        at = stretches_[next_].start;
+        stop_ = stretches_[next_++].stop;
       }
       // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may start before its tensor does
       __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
@@ -40,8 +40,8 @@ class PrefetchQueue {
   }
 
  private:
-  static constexpr int kMostRuns = 2048;
-  struct Run {
+  static constexpr int kMostStretches = 2048;
+  struct Stretch {
     uintptr_t start, stop;
   };
 
@@ -49,7 +49,7 @@ class PrefetchQueue {
   int next_ = 0, end_ = 0;
   int64_t lines_ = 0;
   double lines_per_step_ = 0;
-  Run runs_[kMostRuns];
+  Stretch stretches_[kMostStretches];
 };
 
 }  // namespace convprim::cpu

@@ -77,7 +77,7 @@ bool halve(Schedule& schedule, int threads, const Allowed& allowed, const Measur
   return best >= 0;
 }
 
-Operand operand_of(const Tensor& tensor, int64_t group_stride, int64_t first_stride, int64_t channel_stride) {
+GivenTensor operand_of(const Tensor& tensor, int64_t group_stride, int64_t first_stride, int64_t channel_stride) {
   return {tensor.type,
           {first_stride, tensor.strides[kD], tensor.strides[kH], tensor.strides[kW], group_stride, channel_stride}};
 }
@@ -92,7 +92,7 @@ void describe(Schedule& schedule, const Problem& problem) {
   extents[kOut] = transposed ? problem.group_channels() : problem.group_filters();
   const Tensor &image = transposed ? problem.y : problem.x, &result = transposed ? problem.x : problem.y,
                &w = problem.w;
-  Operand* operands = schedule.operands;
+  GivenTensor* operands = schedule.operands;
   operands[kImage] = operand_of(image, extents[kIn] * image.strides[kC], image.strides[kN], image.strides[kC]);
   operands[kResult] = operand_of(result, extents[kOut] * result.strides[kC], result.strides[kN], result.strides[kC]);
   operands[kFilter] = operand_of(w, problem.group_filters() * w.strides[kN], w.strides[transposed ? kC : kN],
@@ -118,7 +118,7 @@ void fold_taps(Schedule& schedule) {
   last.cut = Cut::kByInput;
   if (last.transposed) return;
   // At unit stride, a forward axis is a transposed one with its taps reversed.
-  Operand& filter = schedule.operands[kFilter];
+  GivenTensor& filter = schedule.operands[kFilter];
   filter.offset = (axis.taps - 1) * filter.strides[kWidthDim];
   filter.strides[kWidthDim] *= -1;
   axis = {axis.output, axis.input, axis.taps, 1, 1, axis.taps - 1 - axis.pad};
@@ -168,7 +168,7 @@ bool overlaps_last_vector(const Schedule& schedule) {
 }
 
 void choose_packing(Schedule& schedule, Role role) {
-  Operand& operand = schedule.operands[role];
+  GivenTensor& operand = schedule.operands[role];
   const Sizes sizes = schedule.block(role);
   auto distance = [&](int dim) { return sizes[dim] == 1 ? INT64_MAX : std::abs(operand.strides[dim]); };
   std::iota(operand.order.begin(), operand.order.end(), 0);

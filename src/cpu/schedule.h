@@ -31,7 +31,7 @@ enum class Lanes {
 };
 
 // A tensor as the caller holds it.
-struct Operand {
+struct GivenTensor {
   DataType type = DataType::kFloat;
   Sizes strides = {};
   int64_t offset = 0;
@@ -81,7 +81,7 @@ struct Schedule {
   Index lane_index = kOut;
   Role a = kImage, b = kFilter, c = kResult;  // their parts in the matrix product
   CutAxis axes[kSpatialRank];
-  Operand operands[kRoles];
+  GivenTensor operands[kRoles];
   bool taps_innermost = false;  // or the input channels
   bool overwrites = false;      // whether the first summed block writes each element of a task just once
   int64_t extents[kIndices] = {}, granules[kIndices] = {}, pieces[kIndices] = {};

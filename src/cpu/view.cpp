@@ -8,7 +8,7 @@
 namespace convprim::cpu {
 namespace {
 
-struct Walk {
+struct CopyAxis {
   int64_t count = 1, from = 0, to = 0;  // a length and the two strides
 };
 
@@ -16,19 +16,19 @@ struct Walk {
 // is spread more widely, which is the caller's tensor, so that the processor's prefetcher can follow.
 class Walks {
  public:
-  Walks(const Sizes& sizes, const Sizes& from, const Sizes& to, const Walk& another = {}) {
+  Walks(const Sizes& sizes, const Sizes& from, const Sizes& to, const CopyAxis& another = {}) {
     int64_t lead = 0;
     for (int dim = 0; dim <= kViewRank; ++dim) {
-      const Walk walk = dim < kViewRank ? Walk{sizes[dim], from[dim], to[dim]} : another;
+      const CopyAxis walk = dim < kViewRank ? CopyAxis{sizes[dim], from[dim], to[dim]} : another;
       if (walk.count == 1) continue;
       walks_[count_++] = walk;
       lead += (walk.count - 1) * (std::abs(walk.from) - std::abs(walk.to));
     }
-    auto distance = [&](const Walk& walk) { return std::abs(lead > 0 ? walk.from : walk.to); };
+    auto distance = [&](const CopyAxis& walk) { return std::abs(lead > 0 ? walk.from : walk.to); };
     for (int i = 1; i < count_; ++i)
       for (int j = i; j > 0 && distance(walks_[j - 1]) > distance(walks_[j]); --j) std::swap(walks_[j - 1], walks_[j]);
     for (int i = count_ - 1; i > 0; --i) {
-      Walk& inner = walks_[i - 1];
+      CopyAxis& inner = walks_[i - 1];
       if (walks_[i].from == inner.from * inner.count && walks_[i].to == inner.to * inner.count)
         inner.count *= remove(i).count;
     }
@@ -36,12 +36,12 @@ class Walks {
 
   // Takes out the first axis that passes the test, or gives one of length 1.
   template <class Test>
-  Walk take(const Test& test) {
+  CopyAxis take(const Test& test) {
     for (int i = 0; i < count_; ++i)
       if (test(walks_[i])) return remove(i);
     return {};
   }
-  Walk take_first() { return count_ > 0 ? remove(0) : Walk{}; }
+  CopyAxis take_first() { return count_ > 0 ? remove(0) : CopyAxis{}; }
 
   // Calls function(from offset, to offset) at each position along the axes that are left.
   template <class Function>
@@ -61,14 +61,14 @@ class Walks {
   }
 
  private:
-  Walk remove(int place) {
-    const Walk walk = walks_[place];
+  CopyAxis remove(int place) {
+    const CopyAxis walk = walks_[place];
     std::copy(walks_ + place + 1, walks_ + count_, walks_ + place);
     walks_[--count_] = {};
     return walk;
   }
 
-  Walk walks_[kViewRank + 1];
+  CopyAxis walks_[kViewRank + 1];
   int count_ = 0;
 };
 
@@ -150,7 +150,7 @@ struct Move {
   }
 
   template <int kBytes>
-  VECTOR_INLINE void rows(const Walk& inner, const Walk& outer) const {
+  VECTOR_INLINE void rows(const CopyAxis& inner, const CopyAxis& outer) const {
     for (int64_t j = 0; j < outer.count; ++j) {
       const From* source = from + j * outer.from;
       To* target = to + j * outer.to;
@@ -193,9 +193,9 @@ struct Move {
 
 template <class From, class To>
 void move_rows(InstructionSet set, Walks walks, const Move<From, To>& move) {
-  Walk inner = walks.take([](const Walk& walk) { return walk.count >= kShortestRun; });
+  CopyAxis inner = walks.take([](const CopyAxis& walk) { return walk.count >= kShortestRun; });
   if (inner.count == 1) inner = walks.take_first();
-  const Walk outer = walks.take_first();
+  const CopyAxis outer = walks.take_first();
   with_vectors(set, [&](auto vectors) {
     walks.for_each([&, inner, outer, move](int64_t from, int64_t to) {
       move.at(from, to).template rows<decltype(vectors)::kBytes>(inner, outer);
@@ -206,11 +206,11 @@ void move_rows(InstructionSet set, Walks walks, const Move<From, To>& move) {
 template <class From, class To>
 void move_box(InstructionSet set, const Walks& all, const Move<From, To>& move) {
   Walks walks = all;
-  const Walk row = walks.take([](const Walk& walk) { return walk.from == 1 && walk.to != 1; });
-  const Walk column = walks.take([](const Walk& walk) { return walk.to == 1 && walk.from != 1; });
+  const CopyAxis row = walks.take([](const CopyAxis& walk) { return walk.from == 1 && walk.to != 1; });
+  const CopyAxis column = walks.take([](const CopyAxis& walk) { return walk.to == 1 && walk.from != 1; });
   if (row.count == 1 || column.count == 1) return move_rows(set, all, move);
-  const Walk more_rows = walks.take([&](const Walk& walk) { return walk.from == row.count; });
-  const Walk more_columns = walks.take([&](const Walk& walk) { return walk.to == column.count; });
+  const CopyAxis more_rows = walks.take([&](const CopyAxis& walk) { return walk.from == row.count; });
+  const CopyAxis more_columns = walks.take([&](const CopyAxis& walk) { return walk.to == column.count; });
   const Run rows{row.count, more_rows.count, row.to, more_rows.to};
   const Run columns{column.count, more_columns.count, column.from, more_columns.from};
   if (std::min(rows.count(), columns.count()) < kShortestRun) return move_rows(set, all, move);
@@ -247,7 +247,7 @@ void move_view(InstructionSet set, const Walks& walks, const View& from, const V
 
 template <class Real>
 void activate_rows(InstructionSet set, Walks walks, Real* data, const Activation<double>& given) {
-  const Walk row = walks.take([](const Walk& walk) { return walk.to == 1; });
+  const CopyAxis row = walks.take([](const CopyAxis& walk) { return walk.to == 1; });
   with_vectors(set, [&](auto /*vectors*/) {
     const Activation<Real> activation{given.mode, Real(given.parameter)};
     walks.for_each([&](int64_t /*from*/, int64_t offset) {
@@ -263,7 +263,7 @@ void activate_rows(InstructionSet set, Walks walks, Real* data, const Activation
 
 template <class Real>
 void multiply_rows(Walks walks, const Real* factors, Real* data) {
-  const Walk row = walks.take([](const Walk& walk) { return walk.to == 1; });
+  const CopyAxis row = walks.take([](const CopyAxis& walk) { return walk.to == 1; });
   walks.for_each([&](int64_t from, int64_t to) {
     for (int64_t i = 0; i < row.count; ++i) data[to + i] *= factors[from + i * row.from];
   });
@@ -300,7 +300,7 @@ void copy_to_panels(InstructionSet set, Sizes sizes, const View& from, const Vie
 
 void enqueue(const Sizes& sizes, const View& view, PrefetchQueue& queue) {
   Walks walks(sizes, view.strides, view.strides);
-  const Walk run = walks.take_first();
+  const CopyAxis run = walks.take_first();
   const int64_t size = element_bytes(view.type), reach = (run.count - 1) * run.to;
   if (std::abs(run.to) * size > PrefetchQueue::kLineBytes) return;
   const char* first = view.data + std::min<int64_t>(reach, 0) * size;

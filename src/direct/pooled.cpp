@@ -39,9 +39,11 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return nullptr;
 }
 
-const Registration kOnHost({"direct.pooled", Algorithm::kDirect, Processor::kHost, plan<run_pooled_on_host>, kPooling});
+const Registration kOnHost({"direct.pooled", Algorithm::kDirect, Processor::kHost, plan<run_pooled_on_host>, kNothing,
+                            kPooling});
 #ifdef CONVPRIM_WITH_CUDA
-const Registration kOnGpu({"direct.pooled", Algorithm::kDirect, Processor::kGpu, plan<run_pooled_on_gpu>, kPooling});
+const Registration kOnGpu({"direct.pooled", Algorithm::kDirect, Processor::kGpu, plan<run_pooled_on_gpu>, kNothing,
+                           kPooling});
 #endif
 
 }  // namespace

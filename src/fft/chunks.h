@@ -93,7 +93,6 @@ Choice fit_chunks(const Tiling& tiling, Pass pass, size_t limit, const Budget& b
 void keep_best(std::vector<Choice>& choices, size_t limit);
 
 // The refusals that all solvers of this backend share.
-constexpr Refusal kNotStrict = "does not keep to the products and sums of STRICT math";
 constexpr Refusal kTooLarge = "would need an absurd workspace or number of tiles";
 
 }  // namespace convprim::fft

@@ -40,7 +40,6 @@ Choice choose(const Request& request, const Tiling& tiling, const TileShape& sha
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
-  if (problem.pass == Pass::kBackwardFilter) return "does not do backward-filter";
   const Lowering lowering(problem);
   if (std::max(lowering.channels, lowering.filters) > kMostFusedChannels)
     return "needs groups of at most 4 filters and 4 channels, counting each phase of a stride";
@@ -75,7 +74,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return choices.empty() ? kTooLargeForShared : nullptr;
 }
 
-const Registration kRegistration({"fft.fused", Algorithm::kFft, Processor::kGpu, plan});
+const Registration kRegistration({"fft.fused", Algorithm::kFft, Processor::kGpu, plan, kDataPass | kTileNeeds});
 
 }  // namespace
 }  // namespace convprim::fft

@@ -12,7 +12,7 @@ constexpr int kThreads = 256, kMeasuringThreads = 1024;
 constexpr int kThreadPoints = 16;  // enough to pay for finding the plane
 
 struct Tiles {
-  Operand tensor;
+  ViewedData tensor;
   Spectrum spectrum;
   Divisor lengths[kSpatialRank];
   int fold;
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
 
 Grid grid_of(int64_t threads) { return {dim3(unsigned(ceil_div(threads, kThreads))), kThreads}; }
 
-Tiles tiles_of(const Tiling& tiling, int fold, const Operand& tensor, const Spectrum& spectrum) {
+Tiles tiles_of(const Tiling& tiling, int fold, const ViewedData& tensor, const Spectrum& spectrum) {
   const int* lengths = tiling.lengths;
   return {tensor,
           spectrum,
@@ -158,7 +158,7 @@ Tiles tiles_of(const Tiling& tiling, int fold, const Operand& tensor, const Spec
           ceil_div(spectrum.points, kThreadPoints)};
 }
 
-void measure(Context& context, const Spectrum& spectrum, const Operand& tensor, bool is_result) {
+void measure(Context& context, const Spectrum& spectrum, const ViewedData& tensor, bool is_result) {
   constexpr int kNeighbourBits = 4;  // planes whose points fill a cache line
   const int plane_bits = spectrum.by_frequency ? kNeighbourBits : 0;
   int threads = 32;
@@ -170,7 +170,7 @@ void measure(Context& context, const Spectrum& spectrum, const Operand& tensor, 
 
 }  // namespace
 
-void fold_tiles(Context& context, const Tiling& tiling, int fold, const Operand& from, const Spectrum& to) {
+void fold_tiles(Context& context, const Tiling& tiling, int fold, const ViewedData& from, const Spectrum& to) {
   const Tiles tiles = tiles_of(tiling, fold, from, to);
   with_type(from.view.type, [&](auto element) {
     launch(context, fold_kernel<decltype(element)>, grid_of(int64_t(to.planes()) * tiles.threads_per_plane), tiles);
@@ -179,7 +179,7 @@ void fold_tiles(Context& context, const Tiling& tiling, int fold, const Operand&
 }
 
 void unfold_tiles(Context& context, const Tiling& tiling, int fold, const Spectrum& from, const Operands& operands) {
-  const Operand& to = operands.result;
+  const ViewedData& to = operands.result;
   measure(context, from, to, true);
   const Tiles tiles = tiles_of(tiling, fold, to, from);
   with_type(to.view.type, [&](auto element) {

@@ -24,7 +24,7 @@ struct Blocks {
   int64_t first(int64_t group, int64_t row) const { return (group * rows + row) * columns * block_stride; }
 };
 
-struct Layout {
+struct SpectraLayout {
   cpu::InstructionSet set;
   int group_lanes, row_lanes;  // one of them is 1
   int points;                  // of a spectrum, its energy included
@@ -73,7 +73,7 @@ void multiply_vector(const Complex<V>* signal, const Real* kernel, Complex<V>* r
 template <class Real>
 class HostSteps {
  public:
-  HostSteps(Context& context, const Operands& operands, const Choice& choice, int fold, const Layout& layout,
+  HostSteps(Context& context, const Operands& operands, const Choice& choice, int fold, const SpectraLayout& layout,
             char* workspace)
       : context_(context), operands_(operands), layout_(layout), transform_(choice.tiling, fold, layout.set) {
     const Extent& chunk = choice.chunk;
@@ -102,7 +102,7 @@ class HostSteps {
   }
 
  private:
-  void transform(const Operand& operand, const Range& range, Real* spectrum, int sign) {
+  void transform(const ViewedData& operand, const Range& range, Real* spectrum, int sign) {
     const Blocks blocks = layout_.blocks(range.groups, range.rows, range.columns);
     const Destination<Real> destination = operands_.destination<Real>();
     const size_t pitch = size_t(2) * transform_.lanes(), vector_bytes = pitch * sizeof(Real);
@@ -177,12 +177,12 @@ class HostSteps {
 
   Context& context_;
   const Operands& operands_;
-  Layout layout_;
+  SpectraLayout layout_;
   HostTransform<Real> transform_;
   Real *signal_, *kernel_, *result_;
 };
 
-double estimate(const Problem& problem, const Choice& choice, const Layout& layout) {
+double estimate(const Problem& problem, const Choice& choice, const SpectraLayout& layout) {
   // Nanoseconds, measured on a core with two 256-bit multiply-add units.
   constexpr double kLevel = 0.6;    // a complex vector through one factor of two of a transform
   constexpr double kByte = 0.13;    // a byte of a spectrum, cleared, twisted, written and read again
@@ -208,21 +208,20 @@ double estimate(const Problem& problem, const Choice& choice, const Layout& layo
   return nanoseconds / 1000;
 }
 
-Layout layout_of(const Problem& problem, const Tiling& tiling, cpu::InstructionSet set) {
+SpectraLayout layout_of(const Problem& problem, const Tiling& tiling, cpu::InstructionSet set) {
   const int lanes = cpu::vector_bytes(set) / (problem.type() == DataType::kDouble ? 8 : 4);
   const Extent& size = tiling.extent;
   const bool deep = is_deep(size);
-  auto vectors = [&](const Layout& layout) {
+  auto vectors = [&](const SpectraLayout& layout) {
     return layout.vectors(size.groups, size.m, size.k + size.n) + layout.vectors(size.groups, size.n, size.k);
   };
-  const Layout along_rows{set, 1, lanes, tiling.frequencies(), deep},
+  const SpectraLayout along_rows{set, 1, lanes, tiling.frequencies(), deep},
       along_groups{set, lanes, 1, tiling.frequencies(), deep};
   return vectors(along_groups) < vectors(along_rows) ? along_groups : along_rows;
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
-  if (problem.math == Math::kStrict) return kNotStrict;
   static const std::vector<int> lengths = smooth_lengths({2, 3, 5}, kMostPoints);
   const Lowering lowering(problem);
   const std::vector<Tiling> candidates = tilings(lowering, lengths, lengths, kMostPoints);
@@ -230,7 +229,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   cpu::for_each_instruction_set([&](cpu::InstructionSet set) {
     std::vector<Choice> choices;
     for (const Tiling& tiling : candidates) {
-      const Layout layout = layout_of(problem, tiling, set);
+      const SpectraLayout layout = layout_of(problem, tiling, set);
       auto bytes = [&](const Extent& chunk) {
         return layout.bytes(chunk.groups, chunk.m, chunk.k) + layout.bytes(chunk.groups, chunk.n, chunk.k) +
                layout.bytes(chunk.groups, chunk.m, chunk.n);
@@ -242,7 +241,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     }
     keep_best(choices, request.workspace_limit);
     for (const Choice& choice : choices) {
-      const Layout layout = layout_of(problem, choice.tiling, set);
+      const SpectraLayout layout = layout_of(problem, choice.tiling, set);
       auto run = [problem, lowering, choice, layout](const Buffers& buffers, Context& context) {
         const Operands operands(problem, lowering, choice.tiling, buffers);
         auto run_in = [&](auto real) {
@@ -258,7 +257,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return plans.size() > offered ? nullptr : kTooLarge;
 }
 
-const Registration kRegistration({"fft.host", Algorithm::kFft, Processor::kHost, plan});
+const Registration kRegistration({"fft.host", Algorithm::kFft, Processor::kHost, plan, kNoStrictMath});
 
 }  // namespace
 }  // namespace convprim::fft

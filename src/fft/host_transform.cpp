@@ -209,7 +209,7 @@ void HostTransform<Real>::measure(const Real* block, Real* energies, Real* peaks
 // Where many of a line's results are not trusted, their plain sums are made together.
 template <class Real>
 template <class T>
-void HostTransform<Real>::store_line(const Operand& to, const Destination<Real>& destination, const Line& line,
+void HostTransform<Real>::store_line(const ViewedData& to, const Destination<Real>& destination, const Line& line,
                                      const Real* results, Real level) const {
   constexpr int kFewSuspects = 3;
   const Epilogue<Real>& epilogue = destination.epilogue;
@@ -240,7 +240,7 @@ void HostTransform<Real>::store_line(const Operand& to, const Destination<Real>&
 }
 
 template <class Real>
-void HostTransform<Real>::forward(const Operand& from, const Plane* planes, Real* block) const {
+void HostTransform<Real>::forward(const ViewedData& from, const Plane* planes, Real* block) const {
   const int64_t stride = from.view.strides[2];
   alignas(kLineAlignment) Real lines[2 * kMostLanes * kRunPoints];
   with_summed_type<Real>(from.view.type, [&](auto element) {
@@ -269,7 +269,7 @@ void HostTransform<Real>::forward(const Operand& from, const Plane* planes, Real
 }
 
 template <class Real>
-void HostTransform<Real>::inverse(Real* block, const Plane* planes, const Operand& to,
+void HostTransform<Real>::inverse(Real* block, const Plane* planes, const ViewedData& to,
                                   const Destination<Real>& destination) const {
   run_stages<kInverse>(0, block, tiling_.points());
   Real energies[kMostLanes], peaks[kMostLanes], levels[kMostLanes];

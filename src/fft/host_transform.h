@@ -21,8 +21,8 @@ class HostTransform {
 
   int lanes() const { return lanes_; }
   // There is a plane for each lane. Blocks are aligned to their complex vectors.
-  void forward(const Operand& from, const Plane* planes, Real* block) const;
-  void inverse(Real* block, const Plane* planes, const Operand& to, const Destination<Real>& destination) const;
+  void forward(const ViewedData& from, const Plane* planes, Real* block) const;
+  void inverse(Real* block, const Plane* planes, const ViewedData& to, const Destination<Real>& destination) const;
 
   // Works on segments of radix * steps * inner points. A butterfly takes points that lie steps * inner apart.
   struct Stage {
@@ -55,7 +55,7 @@ class HostTransform {
   void run_stages(size_t first, Real* segment, int64_t points) const;
   void measure(const Real* block, Real* energies, Real* peaks) const;
   template <class T>
-  void store_line(const Operand& to, const Destination<Real>& destination, const Line& line, const Real* results,
+  void store_line(const ViewedData& to, const Destination<Real>& destination, const Line& line, const Real* results,
                   Real level) const;
 
   Tiling tiling_;

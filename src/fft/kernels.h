@@ -7,7 +7,7 @@
 namespace convprim::fft {
 
 // The passes before and after cuFFT: between a tensor and its folded tiles, which lie where their spectra will.
-void fold_tiles(Context& context, const Tiling& tiling, int fold, const Operand& from, const Spectrum& to);
+void fold_tiles(Context& context, const Tiling& tiling, int fold, const ViewedData& from, const Spectrum& to);
 void unfold_tiles(Context& context, const Tiling& tiling, int fold, const Spectrum& from, const Operands& operands);
 
 // For any layout, and meant for matrices too small for a GEMM.

@@ -114,7 +114,7 @@ class GpuSteps {
     return {data, range, method_.points, method_.by_frequency()};
   }
 
-  void forward(const Operand& from, const Spectrum& to) const {
+  void forward(const ViewedData& from, const Spectrum& to) const {
     if (!method_.uses_cufft) return run_tile_program(context_, forward_program(method_.shape, from, to));
     fold_tiles(context_, tiling_, fold_, from, to);
     run_cufft(to, kForward);
@@ -224,8 +224,6 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
 }
 
 Refusal plan_cufft(const Request& request, std::vector<Plan>& plans) {
-  if (request.problem.math == Math::kStrict) return kNotStrict;
-  if (!request.device.has_cufft) return "needs cuFFT, which could not be loaded";
   if (3 * 2 * kLaunchMicroseconds + kProductMicroseconds > request.microseconds_to_beat) return kOutrun;
   static const std::vector<int> lengths = smooth_lengths({2, 3, 5}, kMostCufftPoints);
   const Lowering lowering(request.problem);
@@ -239,8 +237,8 @@ Refusal plan_shared(const Request& request, std::vector<Plan>& plans) {
   return offer(request, lowering, shared_tilings(request, lowering), false, plans);
 }
 
-const Registration kCufft({"fft.cufft", Algorithm::kFft, Processor::kGpu, plan_cufft});
-const Registration kShared({"fft.shared", Algorithm::kFft, Processor::kGpu, plan_shared});
+const Registration kOnCufft({"fft.cufft", Algorithm::kFft, Processor::kGpu, plan_cufft, kNoStrictMath | kCufft});
+const Registration kInSharedMemory({"fft.shared", Algorithm::kFft, Processor::kGpu, plan_shared, kTileNeeds});
 
 }  // namespace
 }  // namespace convprim::fft

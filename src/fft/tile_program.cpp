@@ -123,7 +123,7 @@ TileProgram program_of(const TileShape& shape, bool by_frequency) {
   return program;
 }
 
-Port tensor_port(const TileProgram& program, const Operand& tensor, const Spectrum& numbering) {
+Port tensor_port(const TileProgram& program, const ViewedData& tensor, const Spectrum& numbering) {
   const TileShape& shape = program.shape;
   const View& view = tensor.view;
   Port port{numbering, tensor};
@@ -144,9 +144,6 @@ Port tensor_port(const TileProgram& program, const Operand& tensor, const Spectr
 }  // namespace
 
 Refusal refuse_tiles(const Request& request, const Lowering& lowering) {
-  if (request.problem.math == Math::kStrict) return kNotStrict;
-  if (request.device.capability < 80) return "needs compute capability 8.0 or later";
-  if (request.problem.type() == DataType::kDouble) return "does not take double";
   if (lowering.rank() > 2) return "needs a filter that extends along one or two axes";
   return request.problem.filters() > kMostPlanes ? "needs fewer than 2^30 filters" : nullptr;
 }
@@ -197,7 +194,7 @@ TileShape::TileShape(const Lowering& lowering, const Tiling& tiling, const Devic
   while (planes > 0 && planes << (team_bits + 1) <= threads()) ++team_bits;
 }
 
-TileProgram forward_program(const TileShape& shape, const Operand& from, const Spectrum& to) {
+TileProgram forward_program(const TileShape& shape, const ViewedData& from, const Spectrum& to) {
   TileProgram program = program_of(shape, to.by_frequency);
   program.in = tensor_port(program, from, to);
   program.out.spectrum = to;

@@ -25,6 +25,8 @@ constexpr int kQueueEntries = 128;
 // A launch numbers its planes in 31 bits, with room for its last block to overhang.
 constexpr int kMostPlanes = 1 << 30;
 
+constexpr unsigned kTileNeeds = kSm80 | kNoDouble | kNoStrictMath;
+
 // Why the kernel cannot take a problem, whatever its tiles.
 Refusal refuse_tiles(const Request& request, const Lowering& lowering);
 constexpr Refusal kTooLargeForShared = "needs a filter whose tiles fit shared memory";
@@ -94,7 +96,7 @@ struct Stage {
 // How planes enter or leave a block: between a tensor and the outermost stage, or as they are, to or from a spectrum.
 struct Port {
   Spectrum spectrum;  // numbers the planes, and holds them unless there is a tensor
-  Operand tensor;
+  ViewedData tensor;
   // The digits of a butterfly's number: (column, step, plane), or (plane, column, step) if planes are neighbours in
   // the tensor. Columns that no plane has are left out.
   Divisor first, second;
@@ -118,7 +120,7 @@ struct TileProgram {
   Destination<float> destination;
 };
 
-TileProgram forward_program(const TileShape& shape, const Operand& from, const Spectrum& to);
+TileProgram forward_program(const TileShape& shape, const ViewedData& from, const Spectrum& to);
 TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operands& operands);
 // Transform, product and inverse for `size`, which starts at `first_group` and has all of m, n and k.
 TileProgram fused_program(const TileShape& shape, const Operands& operands, int first_group, const Extent& size,

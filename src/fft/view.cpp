@@ -82,10 +82,10 @@ View filter_view(const Problem& problem, const Lowering& lowering, const Tiling&
 Operands::Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers)
     : destination_{buffers.epilogue, PlainSum(problem).on(buffers), 1.0 / tiling.points()} {
   const bool backward_data = problem.pass == Pass::kBackwardData;
-  const Operand x{image_view(problem.x, Role::kChannel, !backward_data, lowering, tiling), buffers.x};
-  Operand y{image_view(problem.y, Role::kFilter, backward_data, lowering, tiling), buffers.y};
+  const ViewedData x{image_view(problem.x, Role::kChannel, !backward_data, lowering, tiling), buffers.x};
+  ViewedData y{image_view(problem.y, Role::kFilter, backward_data, lowering, tiling), buffers.y};
   if (problem.pass != Pass::kForward) drop_idle_windows(y.view, problem);
-  const Operand w{filter_view(problem, lowering, tiling), buffers.w};
+  const ViewedData w{filter_view(problem, lowering, tiling), buffers.w};
   signal = backward_data ? y : x;
   kernel = problem.pass == Pass::kBackwardFilter ? y : w;
   result = problem.pass == Pass::kForward ? y : backward_data ? x : w;

@@ -71,7 +71,7 @@ struct Range {
   }
 };
 
-struct Operand {
+struct ViewedData {
   View view;
   void* data = nullptr;
   bool is_signal = false;
@@ -104,7 +104,7 @@ struct Destination {
 struct Operands {
   Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers);
 
-  Operand signal, kernel, result;
+  ViewedData signal, kernel, result;
 
   template <class Real>
   Destination<Real> destination() const {

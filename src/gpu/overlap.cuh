@@ -26,8 +26,4 @@ DEVICE void follow_previous_kernel() {
   allow_next_kernel();
 }
 
-inline Grid overlapping(dim3 blocks, int threads, int shared_bytes = 0) {
-  return {blocks, threads, shared_bytes, 1, true};
-}
-
 }  // namespace convprim

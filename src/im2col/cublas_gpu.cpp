@@ -51,9 +51,9 @@ struct View {
   }
 };
 
-class Run {
+class ChunkedProduct {
  public:
-  Run(const Problem& problem, const Chunks& chunks, const Buffers& buffers, Context& context)
+  ChunkedProduct(const Problem& problem, const Chunks& chunks, const Buffers& buffers, Context& context)
       : problem_(problem),
         chunks_(chunks),
         buffers_(buffers),
@@ -210,7 +210,6 @@ double microseconds(const Request& request, const Chunks& chunks, bool has_epilo
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  if (!request.device.has_cublas) return "needs cuBLAS, which could not be loaded";
   const Problem& problem = request.problem;
   const Products products(problem);
   const int multiprocessors = request.device.multiprocessors;
@@ -228,20 +227,22 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 
   Plan& plan = plans.emplace_back();
   plan.microseconds = double(products.count()) * microseconds(request, chosen.first, false);
-  if (problem.pass == Pass::kForward)
-    plan.epilogue_microseconds = microseconds(request, chosen.first, true) - plan.microseconds;
+  if (problem.pass != Pass::kBackwardFilter)
+    plan.epilogue_microseconds =
+        double(products.count()) * microseconds(request, chosen.first, true) - plan.microseconds;
   plan.workspace = kCublasWorkspaceBytes + room;
   plan.least_workspace = kCublasWorkspaceBytes + least_room;
   plan.loads_library = true;
   plan.run = [=](const Buffers& buffers, Context& context) {
     load_cublas(context);
     for (int64_t i = 0; i < products.count(); ++i)
-      Run(problem, Chunks(problem, products.matrices(i), multiprocessors, room), buffers, context).all_chunks();
+      ChunkedProduct(problem, Chunks(problem, products.matrices(i), multiprocessors, room), buffers, context)
+          .all_chunks();
   };
   return nullptr;
 }
 
-const Registration kRegistration({"im2col.cublas", Algorithm::kIm2col, Processor::kGpu, plan});
+const Registration kRegistration({"im2col.cublas", Algorithm::kIm2col, Processor::kGpu, plan, kCublas});
 
 }  // namespace
 }  // namespace convprim::im2col

@@ -3,9 +3,9 @@
 // A thread copies its packs some steps ahead into a ring in shared memory, of which it reads only its own part. So many
 // loads are in flight at no cost in registers, and the main loop, with all its activations, need not be unrolled.
 #pragma once
-#include "gpu/ampere/async_copy.cuh"
 #include "gpu/overlap.cuh"
 #include "gpu/quick_activation.cuh"
+#include "gpu/sm80/async_copy.cuh"
 #include "norm/combine.h"
 #include "norm/reduction.cuh"
 #include "norm/sweep.h"

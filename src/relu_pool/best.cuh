@@ -1,6 +1,6 @@
 // The running maximum of one word of elements, with the place of each. A word is a float or two 16-bit elements.
 #pragma once
-#include "gpu/ampere/ramp.cuh"
+#include "gpu/sm80/ramp.cuh"
 #include "relu_pool/window.h"
 #include "transform/pack.cuh"
 

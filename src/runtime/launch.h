@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "runtime/context.h"
 
@@ -21,6 +22,10 @@ struct Grid {
   bool overlaps = false;
 };
 
+inline Grid overlapping(dim3 blocks, int threads, int shared_bytes = 0) {
+  return {blocks, threads, shared_bytes, 1, true};
+}
+
 void launch_untyped(Context& context, const void* kernel, const Grid& grid, void** arguments);
 
 template <class T>
@@ -34,6 +39,13 @@ void launch(Context& context, void (*kernel)(Parameters...), const Grid& grid,
             const typename Exactly<Parameters>::Type&... arguments) {
   const void* pointers[] = {&arguments...};
   launch_untyped(context, reinterpret_cast<const void*>(kernel), grid, const_cast<void**>(pointers));
+}
+
+// Calls function(std::integral_constant<int, index>), which turns a row of a table into a template argument.
+template <int kEnd, int kIndex = 0, class Function>
+void with_index(int index, Function&& function) {
+  if (index == kIndex) return function(std::integral_constant<int, kIndex>{});
+  if constexpr (kIndex + 1 < kEnd) with_index<kEnd, kIndex + 1>(index, function);
 }
 
 }  // namespace convprim

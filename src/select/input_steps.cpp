@@ -5,7 +5,7 @@
 #include "core/compose.h"
 #include "resample/resample.h"
 #include "select/calibration.h"
-#include "select/split.h"
+#include "select/pieces.h"
 #include "select/steps.h"
 #include "transform/transform.h"
 

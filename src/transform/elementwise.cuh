@@ -26,7 +26,7 @@ struct Elementwise {
 template <int kLanes>
 class Run {
  public:
-  DEVICE Run(const Elementwise& arguments, int64_t index) : job_(arguments), index_(index) {
+  DEVICE Run(const Elementwise& arguments, int64_t index) : arguments_(arguments), index_(index) {
     count_ = int(min(int64_t(arguments.run), arguments.walk.elements - index));
     if (arguments.all_flat && count_ == kLanes) return;
     place_ = arguments.walk.locate(index);
@@ -38,8 +38,8 @@ class Run {
   DEVICE Pack<T, kLanes> load(const T* data) const {
     if (is_whole<kOperand>()) return Pack<T, kLanes>::load(data + start<kOperand>());
     Pack<T, kLanes> pack{};
-    if (job_.access[kOperand] == Access::kAbsent) return pack;
-    if (job_.walk.axes[0].strides[kOperand] == 0) {
+    if (arguments_.access[kOperand] == Access::kAbsent) return pack;
+    if (arguments_.walk.axes[0].strides[kOperand] == 0) {
       const T first = data[place_.offsets[kOperand]], second = data[next_.offsets[kOperand]];
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) pack.lanes[lane] = lane < in_row_ ? first : second;
@@ -58,24 +58,24 @@ class Run {
  private:
   template <int kOperand>
   DEVICE bool is_whole() const {
-    const Access access = job_.access[kOperand];
+    const Access access = arguments_.access[kOperand];
     return count_ == kLanes && (access == Access::kFlat || access == Access::kContiguous);
   }
   template <int kOperand>
   DEVICE int64_t start() const {
-    return job_.access[kOperand] == Access::kFlat ? index_ : place_.offsets[kOperand];
+    return arguments_.access[kOperand] == Access::kFlat ? index_ : place_.offsets[kOperand];
   }
   template <int kOperand, class T, class Visit>
   DEVICE void for_each_lane(T* data, const Visit& visit) const {
     T* element = data + place_.offsets[kOperand];
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane, element += job_.walk.axes[0].strides[kOperand]) {
+    for (int lane = 0; lane < kLanes; ++lane, element += arguments_.walk.axes[0].strides[kOperand]) {
       if (lane == in_row_) element = data + next_.offsets[kOperand];
       if (lane < count_) visit(lane, element);
     }
   }
 
-  const Elementwise& job_;
+  const Elementwise& arguments_;
   int64_t index_;
   int count_, in_row_ = kLanes;
   Walk::Place place_, next_;

@@ -83,7 +83,8 @@ TileCost Model::cost(const Tiling& tiling) const {
   }
   if (shape.core == Core::kDiagonal) {
     const float padding = float(tiling.units[kC] | 1) / float(tiling.units[kC]);
-    in_shared *= padding, out_shared *= padding;
+    in_shared *= padding;
+    out_shared *= padding;
   }
   if (in_shared + out_shared > float(device_.shared_bytes) / 2 || tiles > 1e9F || reach * bytes > 1e9F) return {};
   Crew crew;

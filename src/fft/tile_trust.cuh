@@ -1,0 +1,159 @@
+// How a block of a tile program finds the results that it cannot trust, and settles them. noise.h has the reasons.
+//
+// Each plane is measured in shared memory twice: for its energy after the first forward stage, and for its peak before
+// the last inverse one. The stores then queue the few butterflies that have a result below their plane's level.
+#pragma once
+#include "fft/noise.h"
+#include "fft/tile_stages.cuh"
+#include "gpu/sm80/async_copy.cuh"
+
+namespace convprim::fft {
+
+// Measuring reads whole rows, so the point that pads each must be zero. No stage writes there.
+DEVICE void clear_padding(const TileProgram& program, Point* planes) {
+  const TileShape& shape = program.shape;
+  if (shape.row_pitch == shape.columns) return;
+#pragma unroll 1
+  for (int line = int(threadIdx.x); line < shape.planes * shape.rows; line += int(blockDim.x)) {
+    int plane = line;
+    const int row = program.rows.peel(plane);
+    planes[plane * shape.plane_pitch + row * shape.row_pitch + shape.columns] = {0, 0};
+  }
+}
+
+// A team of threads takes each plane, and each warp of a team gives one part: publish(plane, part, value), where the
+// value is a sum of squares or a largest magnitude.
+template <bool kEnergy, class Publish>
+DEVICE void measure(const TileShape& shape, const Point* planes, const Publish& publish) {
+  const int team = 1 << shape.team_bits, member = int(threadIdx.x) & (team - 1), points = shape.rows * shape.row_pitch;
+#pragma unroll 1
+  for (int first = 0; first < shape.planes; first += int(blockDim.x) >> shape.team_bits) {
+    const int plane = first + (int(threadIdx.x) >> shape.team_bits), end = plane < shape.planes ? points : 0;
+    const Point* from = planes + plane * shape.plane_pitch;
+    float re = 0, im = 0;
+    uint32_t bits = 0;
+#pragma unroll 8
+    for (int index = member; index < end; index += team) {
+      const Point point = from[index];
+      re = kEnergy ? re + point.re * point.re : fmaxf(re, fabsf(point.re));
+      im = kEnergy ? im + point.im * point.im : fmaxf(im, fabsf(point.im));
+      bits |= __float_as_uint(point.re) | __float_as_uint(point.im);
+    }
+    float value = kEnergy ? re + im + (bits << 1 != 0 ? kLeastEnergy<float> : 0) : fmaxf(re, im);
+#pragma unroll 1
+    for (int distance = min(team, 32) / 2; distance > 0; distance /= 2) {
+      const float other = __shfl_xor_sync(~0U, value, distance);
+      value = kEnergy ? value + other : fmaxf(value, other);
+    }
+    if (end > 0 && member % 32 == 0) publish(plane, member / 32, value);
+  }
+}
+
+DEVICE void measure_energies(const TileShape& shape, const Point* planes, const Ledger& ledger) {
+  measure<true>(shape, planes, [&](int plane, int part, float energy) {
+    ledger.energies[plane * shape.team_parts() + part] = energy;
+  });
+}
+
+// The first stage has multiplied it by its radix.
+DEVICE Point energy_of(const TileProgram& program, const Ledger& ledger, int plane) {
+  float energy = 0;
+#pragma unroll 4
+  for (int part = 0; part < program.shape.team_parts(); ++part)
+    energy += ledger.energies[plane * program.shape.team_parts() + part];
+  return energy_point(__fdividef(energy, float(program.outer_radix)), program.in.tensor.is_signal);
+}
+
+// Calls visit(plane, its number in the launch) for the planes that exist, starting from the last thread, whose warp has
+// the fewest butterflies.
+template <class Visit>
+DEVICE void for_each_plane(const TileProgram& program, const Visit& visit) {
+  const int first = int(blockIdx.x) * program.shape.planes;
+  const int count = min(program.shape.planes, program.in.spectrum.planes() - first);
+#pragma unroll 1
+  for (int plane = int(blockDim.x - 1 - threadIdx.x); plane < count; plane += int(blockDim.x))
+    visit(plane, first + plane);
+}
+
+DEVICE void store_energies(const TileProgram& program, const Ledger& ledger) {
+  for_each_plane(program, [&](int plane, int number) {
+    *program.out.spectrum.energy<float>(number) = energy_of(program, ledger, plane);
+  });
+}
+
+// Starts to copy each result's product of energies, or the energies of its filters if the block makes the product.
+DEVICE void fetch_energies(const TileProgram& program, const Ledger& ledger, bool multiplies) {
+  const Spectrum &results = program.out.spectrum, &kernel = program.kernel;
+  for_each_plane(program, [&](int plane, int number) {
+    const uint32_t to = shared_address(ledger.fetched + plane * kMostFusedChannels);
+    if (!multiplies) return copy_async<sizeof(Point)>(to, results.energy<float>(number));
+    const int group = results.group_of(number), filter = results.pitch.peel(number), channels = kernel.range.columns;
+#pragma unroll 1
+    for (int k = 0; k < channels && filter < kernel.range.rows; ++k)
+      copy_async<sizeof(float)>(to + k * sizeof(float),
+                                kernel.energy<float>((group * kernel.range.rows + filter) * channels + k));
+  });
+  commit_copies();
+}
+
+// A thread reads what it fetched itself.
+DEVICE void set_levels(const TileProgram& program, const Ledger& ledger, bool multiplies) {
+  wait_for_copies<0>();
+  for_each_plane(program, [&](int plane, int number) {
+    const float* fetched = ledger.fetched + plane * kMostFusedChannels;
+    Point product = multiplies ? Point{0, 0} : Point{fetched[0], fetched[1]};
+    const int first_signal = plane - program.out.spectrum.pitch.peel(number);
+#pragma unroll 1
+    for (int k = 0; multiplies && k < program.kernel.range.columns; ++k)
+      add_times_conjugate(product, energy_of(program, ledger, first_signal + k), Point{fetched[k], 0});
+    ledger.levels[plane] = level_by_energy(product, program.shape.rows * program.shape.columns);
+  });
+}
+
+// The last stage is still to come, and grows random values by the root of its radix. As integers, the levels are in the
+// order of their values, with NaN on top.
+DEVICE void raise_levels(const TileProgram& program, const Point* planes, const Ledger& ledger) {
+  measure<false>(program.shape, planes, [&](int plane, int /*part*/, float peak) {
+    atomicMax(reinterpret_cast<int*>(ledger.levels + plane),
+              __float_as_int(level_by_peak(peak * program.outer_growth)));
+  });
+}
+
+DEVICE void settle_butterfly(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
+                             int number) {
+  const OuterButterfly outer(program, program.out, places, planes, number);
+  const int radix = program.outer_radix;
+  const float level = ledger.levels[outer.plane];
+  uint32_t low = 0, high = 0;
+#pragma unroll 4
+  for (int q = 0; q < radix; ++q) {
+    const Point point = outer.points[q * outer.apart];
+    low |= uint32_t(!is_trusted(point.re, level)) << q;
+    high |= uint32_t(!is_trusted(point.im, level)) << q;
+  }
+#pragma unroll 1
+  for (uint64_t suspects = (low | uint64_t(high) << radix) & outer.present; suspects != 0; suspects &= suspects - 1) {
+    const int i = __ffsll(int64_t(suspects)) - 1;
+    const int64_t offset = outer.offset + i * outer.stride;
+    const float sum = program.destination.settle(offset, outer.stored(i, radix), level);
+    with_port_type(program.out, [&](auto element) {
+      using T = decltype(element);
+      static_cast<T*>(program.out.tensor.data)[offset] =
+          program.destination.epilogue.finish<T>(sum, offset, outer.channel);
+    });
+  }
+}
+
+// A thread takes one entry of the queue, and then the rounds of its own that found the queue full.
+DEVICE void settle_suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
+                            uint32_t own_rounds) {
+  uint32_t tasks = own_rounds << 1 | uint32_t(int(threadIdx.x) < min(*ledger.queued, kQueueEntries));
+#pragma unroll 1
+  for (; tasks != 0; tasks &= tasks - 1) {
+    const int round = __ffs(int(tasks)) - 2;
+    settle_butterfly(program, places, planes, ledger,
+                     round < 0 ? ledger.queue[threadIdx.x] : round * int(blockDim.x) + int(threadIdx.x));
+  }
+}
+
+}  // namespace convprim::fft

@@ -1,0 +1,44 @@
+// Maxima and piecewise linear activations that keep NaN.
+#pragma once
+#include "core/activation.h"
+#include "core/data_type.h"
+
+namespace convprim {
+
+// NaN wins.
+DEVICE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE Half larger(Half a, Half b) {
+  asm("max.NaN.f16 %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));
+  return a;
+}
+DEVICE Bfloat16 larger(Bfloat16 a, Bfloat16 b) {
+  asm("max.NaN.bf16 %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));
+  return a;
+}
+
+// An activation as a slope and two bounds, which takes four instructions and no registers.
+class Ramp {
+ public:
+  DEVICE explicit Ramp(const Activation<float>& activation)
+      : slope_(activation.mode == ActivationMode::kLeakyRelu ? activation.parameter : 1),
+        floor_(activation.mode == ActivationMode::kRelu || activation.mode == ActivationMode::kClippedRelu ? 0
+                                                                                                           : -INFINITY),
+        ceiling_(activation.mode == ActivationMode::kClippedRelu ? activation.parameter : INFINITY) {}
+
+  // A smooth activation counts as the identity.
+  DEVICE void apply(float& value) const {
+    asm("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;"
+        "min.NaN.f32 %0, %0, %3; }"
+        : "+f"(value)
+        : "f"(slope_), "f"(floor_), "f"(ceiling_));
+  }
+
+ private:
+  float slope_, floor_, ceiling_;
+};
+
+}  // namespace convprim

@@ -1,0 +1,70 @@
+// Producers and consumers: a ring of slots in shared memory, and turns at the tensor cores.
+#pragma once
+#include "gpu/sm90/barriers.cuh"
+
+namespace convprim {
+
+// One thread's cursor into a ring. Each slot has a "full" and an "empty" mbarrier.
+struct Ring {
+  uint32_t barriers;
+  int slots, slot = 0, phase = 0;
+
+  DEVICE uint32_t full(int i) const { return barriers + 16 * i; }
+  DEVICE uint32_t empty(int i) const { return barriers + 16 * i + 8; }
+  DEVICE uint32_t end() const { return barriers + 16 * slots; }
+
+  // By one warp.
+  DEVICE void init(int consumer_warps, int producers = 1) const {
+    for (int i = int(threadIdx.x % 32); i < slots; i += 32) {
+      barrier_init(full(i), producers);
+      barrier_init(empty(i), consumer_warps);
+    }
+  }
+  DEVICE void wait_empty() const { barrier_wait(empty(slot), phase ^ 1); }
+  // For one producer thread: waits for the slot, and returns the barrier that its bulk copies must signal.
+  DEVICE uint32_t acquire(int bytes) const {
+    wait_empty();
+    barrier_expect_bytes(full(slot), bytes);
+    return full(slot);
+  }
+  DEVICE void wait_full() const { barrier_wait(full(slot), phase); }
+  // One arrival for a consumer warp, which follows the reads of all its lanes. Any lane could make it, but racecheck
+  // credits a word's read to the last, and does not follow the order through __syncwarp.
+  DEVICE void release(int i) const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 31) barrier_arrive(empty(i));
+  }
+  DEVICE void next() {
+    if (++slot == slots) {
+      slot = 0;
+      phase ^= 1;
+    }
+  }
+  DEVICE void skip(int count) {
+    slot += count;
+    phase ^= slot / slots & 1;
+    slot %= slots;
+  }
+};
+
+// Two consumer warpgroups take whole tiles in turn, so that one's epilogue hides behind the other's main loop.
+// The turn is also needed for correctness: a wait on a parity cannot tell one lap of a ring from the next but one.
+struct Turns {
+  uint32_t barriers;
+  int phase = 0;
+
+  DEVICE uint32_t end() const { return barriers + 16; }
+  // By one warp.
+  DEVICE void init() const {
+    if (threadIdx.x % 32 < 2) barrier_init(barriers + 8 * (threadIdx.x % 32), 4);
+  }
+  DEVICE void take(int group) {
+    barrier_wait(barriers + 8 * group, phase ^ int(group == 0));
+    phase ^= 1;
+  }
+  DEVICE void pass(int group) const {
+    if (threadIdx.x % 32 == 0) barrier_arrive(barriers + 8 * (group ^ 1));
+  }
+};
+
+}  // namespace convprim

@@ -1,0 +1,139 @@
+#include "implicit_gemm/mma_sync/arguments.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace convprim::mma_sync {
+namespace {
+
+constexpr int kMostPhases = 64;
+constexpr int kPositionBits = 30;
+
+// The width of an axis's field in the position word. No phase's positions reach further than the whole problem's.
+int field_bits(const Axis& axis) {
+  const int64_t furthest = std::max(axis.input, axis.output * axis.stride) + axis.reach() + axis.pad;
+  int bits = 2;
+  while ((int64_t(1) << (bits - 1)) <= furthest) ++bits;
+  return bits;
+}
+
+Access access_of(const Matrix& matrix, int element_bytes, int most_bytes) {
+  const int inner = matrix.inner();
+  return {inner, element_bytes * matrix.vector_length(inner, most_bytes / element_bytes)};
+}
+
+int alignment_of(const void* pointer) {
+  const uintptr_t bits = uintptr_t(pointer) | kVectorBytes;
+  return int(bits & -bits);
+}
+
+PerTensor<Access> access_of(const Product& phase, int element_bytes, int output_bytes,
+                            const PerTensor<int>& alignment) {
+  const PerTensor<Matrix> matrices = phase.matrices();
+  return {access_of(matrices.data, element_bytes, alignment.data),
+          access_of(matrices.filter, element_bytes, alignment.filter),
+          access_of(matrices.output, output_bytes, std::min(alignment.output, kOutputRun * output_bytes))};
+}
+
+IndexMap map_of(const Digit (&digits)[kDigits], const uint32_t (&units)[kSpatialRank]) {
+  IndexMap map{};
+  map.size = 1;
+  for (int i = 0; i < kDigits; ++i) {
+    const Digit& digit = digits[i];
+    const uint32_t unit = digit.axis == kNoAxis ? 0 : units[digit.axis];
+    const auto first = uint32_t(digit.first), step = uint32_t(digit.step), stride = uint32_t(digit.data_stride);
+    map.radices[i] = {Divisor(std::max<int64_t>(digit.size, 1)), step * stride, uint32_t(digit.other_stride),
+                      step * unit};
+    map.first.offset += first * stride;
+    map.first.position += first * unit;
+    map.other_first += uint32_t(digit.other_first);
+    map.size *= int(digit.size);
+  }
+  return map;
+}
+
+PhaseMap map_of(const Product& phase) {
+  PhaseMap map{};
+  uint32_t units[kSpatialRank] = {};  // the lowest bit of each field
+  map.bounds.guards = kLastGuards;
+  for (int axis = 0, shift = 0; axis < kSpatialRank; ++axis) {
+    if (!phase.meets_padding(axis)) continue;
+    units[axis] = 1U << shift;
+    shift += field_bits(phase.axes[axis]);
+    map.bounds.guards |= 1U << (shift - 1);
+    map.bounds.limit += uint32_t(phase.extents[axis] - 1) * units[axis];
+  }
+  map.bounds.limit += 2 * map.bounds.guards;
+  map.rows = map_of(phase.rows, units);
+  map.depth = map_of(phase.depth, units);
+  map.rows.first.position += map.bounds.guards;
+  return map;
+}
+
+PerTensor<int> narrow(const PerTensor<int64_t>& strides) {
+  return {int(strides.data), int(strides.filter), int(strides.output)};
+}
+
+}  // namespace
+
+Refusal examine(const Request& request, Shape& shape) {
+  const Problem& problem = request.problem;
+  const Product whole(problem), first = whole.in_phase(0);
+  if (whole.phases() > kMostPhases) return "takes at most 64 stride phases";
+  int bits = 0;
+  for (int axis = 0; axis < kSpatialRank; ++axis) {
+    const bool padded = whole.has_phases ? !whole.axes[axis].is_pointwise() : whole.meets_padding(axis);
+    if (padded) bits += field_bits(whole.axes[axis]);
+  }
+  if (bits > kPositionBits) return "needs a padded image whose coordinates fit one word";
+  int64_t deepest = whole.has_phases ? problem.group_filters() : whole.depth_count();
+  if (whole.has_phases)
+    for (const Axis& axis : problem.axes)
+      deepest *= ceil_div(axis.taps, axis.stride / std::gcd(axis.stride, axis.dilation));
+  const Alignment& alignment = request.alignment;
+  shape = {first.row_count(),
+           whole.columns,
+           ceil_div(whole.depth_count(), whole.phases()),
+           whole.phases(),
+           deepest,
+           whole.groups * whole.phases(),
+           int(ceil_div(whole.phases(), kPhasesPerLaunch)),
+           access_of(first, element_bytes(problem.type()), element_bytes(problem.output().type),
+                     by_role(problem.pass, alignment.x, alignment.w, alignment.y))};
+  return nullptr;
+}
+
+Arguments make_arguments(const Problem& problem, const Division& division, const PerTensor<void*>& tensors,
+                         const Epilogue<double>& epilogue, int first_phase, unsigned& blocks) {
+  constexpr int kSplitMultiple = 8;  // a split starts on a whole vector
+  const Product whole(division.splits > 1 ? with_partial_output(problem) : problem);
+  Arguments arguments{tensors, narrow(whole.column_strides), narrow(whole.group_strides), int(whole.columns)};
+  arguments.writes_floats = division.splits > 1 || problem.output().type == DataType::kFloat;
+  arguments.epilogue = epilogue.as<float>();
+  arguments.split_stride = int(problem.output().elements());
+  const int output_bytes = arguments.writes_floats ? 4 : 2;
+  const PerTensor<int> alignment{alignment_of(tensors.data), alignment_of(tensors.filter),
+                                 alignment_of(tensors.output)};
+  const int phases = int(std::min<int64_t>(whole.phases() - first_phase, kPhasesPerLaunch));
+  int rows = 0;
+  for (int i = 0; i < phases; ++i) {
+    const Product phase = whole.in_phase(first_phase + i);
+    PhaseMap& map = arguments.phases[i] = map_of(phase);
+    map.access = access_of(phase, element_bytes(problem.type()), output_bytes, alignment);
+    const bool whole_runs = division.splits == 1 || arguments.split_stride % kOutputRun == 0;
+    if (!epilogue.activation.is_piecewise_linear() || !whole_runs) map.access.output.bytes = output_bytes;
+    map.split_depth = round_up(ceil_div(map.depth.size, division.cluster * division.splits), kSplitMultiple);
+    rows = std::max(rows, map.rows.size);
+  }
+  arguments.cluster = Divisor(division.cluster);
+  arguments.splits = Divisor(division.splits);
+  arguments.column_tiles = Divisor(ceil_div(whole.columns, division.columns));
+  arguments.phase_count = Divisor(phases);
+  arguments.row_tiles = Divisor(ceil_div(rows, division.rows));
+  arguments.share = Divisor(ceil_div(division.rows * division.columns / kOutputRun, division.cluster));
+  blocks = unsigned(whole.groups * division.splits * arguments.row_tiles.value * phases * arguments.column_tiles.value *
+                    division.cluster);
+  return arguments;
+}
+
+}  // namespace convprim::mma_sync

@@ -1,0 +1,48 @@
+// The tiles of the mma.sync kernel, and its launchers.
+#pragma once
+#include <iterator>
+
+#include "gpu/split_k.h"
+#include "implicit_gemm/mma_sync/arguments.h"
+
+namespace convprim::mma_sync {
+
+constexpr int kMostCluster = 8;
+
+struct Tile {
+  int rows, columns, warp_rows, warp_columns;
+  int warp_splits;  // warps that share a step's depth
+  int step_bytes, stages;
+  int resident;  // blocks on a multiprocessor
+
+  constexpr bool is_for_clusters() const { return warp_splits > 1; }
+  constexpr int threads() const { return 32 * (rows / warp_rows) * (columns / warp_columns) * warp_splits; }
+  // Split floats take two products and keep two sets of sums, which leaves no registers for the widest tile.
+  constexpr bool serves(int products) const { return products == 1 || columns < 128; }
+  // Depths are decoded a batch ahead. Small tiles have room for long batches, which spare them barriers at the start.
+  constexpr int batch(int element_bytes) const { return is_for_clusters() ? threads() : step_bytes / element_bytes; }
+  constexpr int shared_bytes(int element_bytes) const {
+    const int depths = 2 * batch(element_bytes);
+    return stages * (rows + columns) * step_bytes + (rows + depths) * int(sizeof(DataTerm)) +
+           (columns + depths) * int(sizeof(uint32_t));
+  }
+};
+
+// The large tiles have four warps, and blocks share a multiprocessor so that one multiplies while another copies or
+// stores. The small ones have eight, and leave room for a block of the next kernel to start in.
+constexpr Tile kTiles[] = {{128, 128, 64, 64, 1, 128, 3, 2}, {128, 64, 64, 32, 1, 128, 4, 2},
+                           {64, 64, 32, 32, 1, 128, 3, 4},   {64, 64, 32, 32, 2, 256, 3, 2},
+                           {32, 64, 32, 32, 4, 256, 4, 2},   {32, 32, 32, 32, 8, 256, 4, 2}};
+constexpr int kTileCount = int(std::size(kTiles));
+
+struct Launch {
+  Problem problem;
+  int tile;
+  Division division;
+  int launches;  // each takes kPhasesPerLaunch phases
+};
+
+void launch_alone(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target);
+void launch_in_clusters(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target);
+
+}  // namespace convprim::mma_sync

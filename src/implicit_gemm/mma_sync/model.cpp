@@ -1,0 +1,89 @@
+#include "implicit_gemm/mma_sync/model.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace convprim::mma_sync {
+namespace {
+
+// Cycles of a multiprocessor, fitted to timings on an H100. It is busy for each of these:
+constexpr double kProductCycles = 0.000518, kSplitProductCycles = 0.00132;  // a byte of depth of one sum
+constexpr double kCopyCycles = 0.134, kPlainCopyCycles = 0.128, kAcrossCycles = 0.0075, kByteCycles = 0.00302;
+constexpr double kStoreCycles = 0.0558, kScatterCycles = 0.0832, kBlockCycles = 1350, kStepCycles = 172,
+                 kSendCycles = 0.224;
+// A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
+constexpr double kPhaseCopyCycles = 0.0341, kPhaseScatterCycles = 0.251;
+constexpr double kStrideCycles = 0.00308, kRaggedCycles = 0.00369;  // see wasted_cycles
+// A block that is alone also waits:
+constexpr double kStepLatency = 511, kPlainCopyLatency = 361, kBlockLatency = 408, kClusterLatency = 137;
+constexpr double kRankLatency = 16.9, kAloneShare = 0.68, kPlainLineLatency = 24.5, kStoreLatency = 0.45;
+constexpr double kMemoryShare = 1.15, kWaveShare = 1.26, kUnevenShare = 0.139, kStartMicroseconds = 0.306;
+
+constexpr int kH100Operations = 4096;  // of its tensor cores, for each multiprocessor and cycle
+
+double cube(double value) { return value * value * value; }
+
+// For each byte of the data that is copied. Single elements at a stride waste their sectors, and runs of channels the
+// ends of their lines.
+double wasted_cycles(const Problem& problem, const Access& data) {
+  constexpr int64_t kLineBytes = 128;
+  const bool backward = problem.pass == Pass::kBackwardData;
+  const int size = element_bytes(problem.type());
+  if (!backward && data.bytes == size) return kStrideCycles * double(std::min<int64_t>(problem.axes[2].stride, 8) - 1);
+  const int64_t run = (backward ? problem.group_filters() : problem.group_channels()) * size;
+  return problem.x.has_unit_stride(kC) ? kRaggedCycles * std::log2(kLineBytes / std::gcd(run, kLineBytes)) : 0;
+}
+
+}  // namespace
+
+double microseconds(const Request& request, const Shape& shape, const Division& division, const KernelFacts& kernel) {
+  const DeviceFacts& device = request.device;
+  const int size = element_bytes(request.problem.type());
+  const int64_t parts = int64_t(division.cluster) * division.splits;
+  auto steps_of = [&](int64_t depth) { return double(ceil_div(ceil_div(depth, parts) * size, kernel.step_bytes)); };
+  const double sums = double(division.rows) * division.columns;
+  const double slowness = kH100Operations * device.multiprocessors * device.cycles_per_us / device.tensor_rate;
+  const double multiply =
+      sums * kernel.step_bytes * slowness * (kernel.products > 1 ? kSplitProductCycles : kProductCycles);
+  // Two bytes cannot be copied asynchronously.
+  auto copy = [&](const Access& access, int lines, int64_t existing) {
+    const double cycles = (access.bytes < 4 ? kPlainCopyCycles : kCopyCycles) + (access.inner == 0 ? kAcrossCycles : 0);
+    return kernel.step_bytes *
+           (lines * cycles / access.bytes + double(std::min<int64_t>(lines, existing)) * kByteCycles);
+  };
+  const PerTensor<Access>& access = shape.access;
+  const double apart = shape.phases > 1 && access.filter.bytes == size ? kPhaseCopyCycles * double(shape.phases) : 0;
+  const double waste = wasted_cycles(request.problem, access.data);
+  const double step = multiply + waste * division.rows * kernel.step_bytes +
+                      copy(access.data, division.rows, shape.rows) +
+                      copy(access.filter, division.columns, shape.columns) +
+                      apart * division.columns * kernel.step_bytes / size + kStepCycles;
+  const double stored = division.rows * double(std::min<int64_t>(division.columns, shape.columns)) / division.cluster;
+  const double store = stored * (access.output.bytes > size ? kStoreCycles
+                                 : shape.phases > 1         ? kPhaseScatterCycles
+                                 : division.splits > 1      ? kStoreCycles
+                                                            : kScatterCycles);
+  const double ends = store + kBlockCycles + (division.cluster > 1 ? sums * kSendCycles : 0);
+  const double busy = steps_of(shape.depth) * step + ends;
+  const int plain_lines =
+      (access.data.bytes < 4 ? division.rows : 0) + (access.filter.bytes < 4 ? division.columns : 0);
+  const double latency = plain_lines > 0 ? kPlainCopyLatency + kPlainLineLatency * plain_lines : kStepLatency;
+  auto alone = [&](int64_t depth) {
+    return steps_of(depth) * (kAloneShare * step + latency) + kAloneShare * ends + kBlockLatency +
+           kStoreLatency * sums + (division.cluster > 1 ? kClusterLatency + kRankLatency * division.cluster : 0);
+  };
+
+  // Clusters of more than two blocks leave some multiprocessors of each group without one.
+  const double usable = device.multiprocessors * (division.cluster > 2 ? 0.92 : 1);
+  const double queued = std::ceil(double(shape.tiles(division) * parts) / usable);
+  const double waves = std::ceil(queued / kernel.resident);
+  const double memory = kMemoryShare * request.problem.bytes() / device.bytes_per_us * device.cycles_per_us;
+  const double cycles = std::cbrt(
+      cube(queued * busy) + cube(alone(shape.deepest) + kWaveShare * (waves - 1) * alone(shape.depth)) + cube(memory));
+  // Phases differ in depth, and the deep ones may meet on a multiprocessor.
+  const double uneven = 1 + kUnevenShare * (double(shape.deepest) / double(std::max<int64_t>(shape.depth, 1)) - 1) *
+                                std::min(queued - 1, 1.0) / queued;
+  return shape.launches * kStartMicroseconds + uneven * cycles / device.cycles_per_us;
+}
+
+}  // namespace convprim::mma_sync

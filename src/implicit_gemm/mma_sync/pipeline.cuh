@@ -1,0 +1,206 @@
+// The implicit GEMM on mma.sync and cp.async, for any layout and all three passes, with no workspace.
+//
+// A block owns a tile of one group's and one phase's product (gpu/product.h), over one split of the depth. A warp owns
+// a part of the tile, and in small tiles a part of each step's depth. Shared memory holds a ring of steps of both
+// operands, and tables of what each row, column and depth adds to an element's address, so that a copy costs a few
+// additions. A Team is the hooks through which a block works with others.
+#pragma once
+#include "gpu/overlap.cuh"
+#include "implicit_gemm/mma_sync/formats.cuh"
+#include "implicit_gemm/mma_sync/kernels.h"
+#include "implicit_gemm/mma_sync/load.cuh"
+#include "implicit_gemm/mma_sync/store.cuh"
+#include "runtime/launch.h"
+
+namespace convprim::mma_sync {
+
+template <class Arithmetic, int kTile>
+struct Config {
+  using Format = Arithmetic;
+  using T = typename Format::Element;
+  static constexpr int kRows = kTiles[kTile].rows, kColumns = kTiles[kTile].columns;
+  static constexpr int kWarpRows = kTiles[kTile].warp_rows, kWarpColumns = kTiles[kTile].warp_columns;
+  static constexpr int kWarpSplits = kTiles[kTile].warp_splits, kStepBytes = kTiles[kTile].step_bytes;
+  static constexpr int kStages = kTiles[kTile].stages, kResident = kTiles[kTile].resident;
+  static constexpr int kWarpsDown = kRows / kWarpRows, kWarpsAcross = kColumns / kWarpColumns;
+  static constexpr int kThreads = kTiles[kTile].threads();
+  static constexpr int kStep = kStepBytes / sizeof(T);
+  static constexpr int kSlices = kStepBytes / 32 / kWarpSplits;  // of a warp in a step
+  static constexpr int kStageBytes = (kRows + kColumns) * kStepBytes;
+  static constexpr int kStagedBytes = kWarpSplits * (kRows + 8) * (kColumns + 8) * sizeof(float);
+  static constexpr int kBatch = kTiles[kTile].batch(sizeof(T));
+  // Tensor cores truncate as they add, so split floats move their sums to the float units every 16 slices.
+  static constexpr int kFoldSteps = 16 / kSlices;
+  using Sums = float[kWarpRows / 16][kWarpColumns / 8][4];
+
+  struct Shared {
+    char stages[kStages * kStageBytes];  // and in the end the sums
+    union {
+      DataTerm data_rows[kRows];
+      int output_rows[kRows];
+    };
+    DataTerm data_depths[2 * kBatch];
+    uint32_t filter_columns[kColumns], filter_depths[2 * kBatch];
+  };
+  static_assert(kStagedBytes <= sizeof(Shared::stages));
+  static_assert(sizeof(Shared) == kTiles[kTile].shared_bytes(sizeof(T)));
+
+  static DEVICE int warp_row() { return int(threadIdx.x / 32 % kWarpsDown) * kWarpRows; }
+  static DEVICE int warp_column() { return int(threadIdx.x / 32 / kWarpsDown % kWarpsAcross) * kWarpColumns; }
+  static DEVICE int warp_split() { return kWarpSplits == 1 ? 0 : int(threadIdx.x / 32 / kWarpsDown / kWarpsAcross); }
+};
+
+template <class C, class DataReader, class FilterReader>
+DEVICE void multiply_step(const DataReader& data, const FilterReader& filter, typename C::Sums& sums) {
+#pragma unroll
+  for (int slice = 0; slice < C::kSlices; ++slice) {
+    Fragments<C::kWarpRows / 16> a;
+    Fragments<C::kWarpColumns / 16> b;
+    data.read(a, slice);
+    filter.read(b, slice);
+    C::Format::multiply(sums, a, b);
+  }
+}
+
+// Calls function(a, b) on each pair of like elements.
+template <int kRows, int kColumns, class Function>
+DEVICE void for_each_pair(float (&a)[kRows][kColumns][4], float (&b)[kRows][kColumns][4], Function function) {
+#pragma unroll
+  for (int i = 0; i < kRows * kColumns * 4; ++i)
+    function(a[i / 4 / kColumns][i / 4 % kColumns][i % 4], b[i / 4 / kColumns][i / 4 % kColumns][i % 4]);
+}
+
+template <class C, class Team>
+__global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __grid_constant__ Arguments arguments) {
+  using T = typename C::T;
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
+  const int thread = int(threadIdx.x);
+
+  int group = int(blockIdx.x);
+  const int rank = arguments.cluster.peel(group), first_column = arguments.column_tiles.peel(group) * C::kColumns;
+  const PhaseMap& phase = arguments.phases[arguments.phase_count.peel(group)];
+  const int first_row = arguments.row_tiles.peel(group) * C::kRows, split = arguments.splits.peel(group);
+  const int rows = phase.rows.size - first_row, columns = arguments.columns - first_column;
+  const int first_depth = (split * arguments.cluster.value + rank) * phase.split_depth;
+  const int depth = min(phase.depth.size - first_depth, phase.split_depth);
+  if (rows <= 0) return;
+  const Team team(arguments, rank, C::kRows * C::kColumns, shared_address(&shared + 1));
+
+  uint32_t output_row = 0;
+  if (thread < C::kRows) {
+    const DataTerm term = phase.rows.decode(first_row + thread, output_row);
+    shared.data_rows[thread] = {term.offset + group * arguments.group_strides.data,
+                                thread < rows ? term.position : kLastGuards - kRowGuard};
+  }
+  if (const int column = C::kThreads - 1 - thread; column < C::kColumns) {
+    const int offset =
+        (first_column + column) * arguments.column_strides.filter + group * arguments.group_strides.filter;
+    shared.filter_columns[column] = column < columns ? offset : kNoOffset;
+  }
+  auto decode_batch = [&](int done) {
+    if (thread >= C::kBatch) return;
+    const int slot = done % (2 * C::kBatch) + thread;
+    uint32_t offset;
+    const DataTerm term = phase.depth.decode(first_depth + done + thread, offset);
+    const bool exists = done + thread < depth;
+    shared.data_depths[slot] = {term.offset, exists ? term.position : kDepthGuard};
+    shared.filter_depths[slot] = exists ? offset : kNoOffset;
+  };
+  decode_batch(0);
+  const uint32_t ring = shared_address(shared.stages);
+  const AnyLoader<C, false> data(phase.access.data, ring, shared.data_rows, shared.data_depths);
+  const AnyLoader<C, true> filter(phase.access.filter, ring + C::kRows * C::kStepBytes, shared.filter_columns,
+                                  shared.filter_depths);
+  const Bounds bounds = phase.bounds;
+  __syncthreads();
+  follow_previous_kernel();
+
+  typename C::Sums sums = {};
+  [[maybe_unused]] typename C::Sums totals = {};
+  int stage = 0;
+  // A turn starts the copies of one step, and multiplies the oldest one in the ring.
+  const int steps = ceil_div(max(depth, 0), C::kStep);
+#pragma unroll 1
+  for (int turn = 0; turn < steps + C::kStages - 1; ++turn) {
+    const int done = turn * C::kStep, slot = done % (2 * C::kBatch);
+    const bool multiplies = turn >= C::kStages - 1, starts_batch = done % C::kBatch == 0;
+    wait_for_copies<C::kStages - 2>();
+    if (multiplies || (starts_batch && turn > 0)) __syncthreads();
+    if (turn < steps) {
+      filter.copy(stage, slot, arguments.tensors.filter, bounds);
+      data.copy(stage, slot, arguments.tensors.data, bounds);
+    }
+    commit_copies();
+    if (starts_batch && done + C::kBatch < depth) decode_batch(done + C::kBatch);
+    stage = stage == (C::kStages - 1) * C::kStageBytes ? 0 : stage + C::kStageBytes;
+    if (!multiplies) continue;
+    data.with_reader(stage, [&](auto a) { filter.with_reader(stage, [&](auto b) { multiply_step<C>(a, b, sums); }); });
+    if (C::Format::kProducts == 2 && (turn - C::kStages + 2) % C::kFoldSteps == 0) {
+      // What the addition loses stays in the sum, so the error does not grow with the number of folds.
+      for_each_pair(sums, totals, [](float& sum, float& total) {
+        const float before = total;
+        total += sum;
+        sum -= total - before;
+      });
+    }
+  }
+  if (C::Format::kProducts == 2)
+    for_each_pair(sums, totals, [](float& sum, float total) { sum = (sum + total) * kSplitLoss; });
+
+  __syncthreads();
+  team.after_multiplying();
+  if (thread < C::kRows) shared.output_rows[thread] = int(output_row);
+  auto* staged = reinterpret_cast<float*>(shared.stages);
+  Addends addends =
+      phase.access.output.inner == 1 ? stage_sums<C, true>(staged, sums) : stage_sums<C, false>(staged, sums);
+  __syncthreads();
+  int first = 0, end = C::kRows * C::kColumns;
+  team.template exchange<C>(addends, first, end);
+  const OutputTile tile{shared.output_rows,
+                        group * arguments.group_strides.output + split * arguments.split_stride +
+                            first_column * arguments.column_strides.output,
+                        group * arguments.columns + first_column,
+                        rows,
+                        columns,
+                        phase.access.output};
+  if (sizeof(T) == 2 && !arguments.writes_floats)
+    return store_elements<T, C::kThreads>(arguments, tile, addends, first, end);
+  store_elements<float, C::kThreads, C::Format::kProducts == 2>(arguments, tile, addends, first, end);
+}
+
+// Calls function(Format{}) with the problem's arithmetic.
+template <class Function>
+void with_format(const Problem& problem, Function&& function) {
+  if (problem.type() == DataType::kHalf) return function(Narrow<Half>{});
+  if (problem.type() == DataType::kBfloat16) return function(Narrow<Bfloat16>{});
+  problem.math == Math::kTf32 ? function(Tf32{}) : function(SplitFloat{});
+}
+
+template <class Team, class Format, int kTile>
+void launch_tile(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target) {
+  if constexpr (kTiles[kTile].is_for_clusters() == Team::kIsCluster && kTiles[kTile].serves(Format::kProducts)) {
+    using C = Config<Format, kTile>;
+    const int bytes = int(sizeof(typename C::Shared)) + Team::kSharedBytes;
+    PerTensor<void*> tensors = by_role(how.problem.pass, buffers.x, buffers.w, buffers.y);
+    tensors.output = target.data;
+    for (int i = 0; i < how.launches; ++i) {
+      unsigned blocks = 0;
+      Arguments arguments =
+          make_arguments(how.problem, how.division, tensors, target.epilogue, i * kPhasesPerLaunch, blocks);
+      arguments.plain = target.plain;
+      launch(context, mma_kernel<C, Team>, {blocks, C::kThreads, bytes, how.division.cluster, true}, arguments);
+    }
+  }
+}
+
+template <class Team>
+void launch_product(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target) {
+  with_format(how.problem, [&](auto format) {
+    with_index<kTileCount>(how.tile, [&](auto tile) {
+      launch_tile<Team, std::decay_t<decltype(format)>, decltype(tile)::value>(context, how, buffers, target);
+    });
+  });
+}
+
+}  // namespace convprim::mma_sync

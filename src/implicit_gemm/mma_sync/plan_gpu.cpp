@@ -1,0 +1,91 @@
+// The two solvers on the mma.sync kernel: large tiles for any card from sm_80 on, and small ones in Hopper's clusters.
+#include "core/error.h"
+#include "implicit_gemm/mma_sync/kernels.h"
+#include "implicit_gemm/mma_sync/model.h"
+
+namespace convprim::mma_sync {
+namespace {
+
+// Tensor-core instructions to a slice of the depth.
+int products_of(const Problem& problem) {
+  return problem.type() == DataType::kFloat && problem.math != Math::kTf32 ? 2 : 1;
+}
+
+SumTarget target_of(const Problem& problem, const Buffers& buffers) {
+  // Only split floats need mending, where they overflow.
+  const PlainSum plain = products_of(problem) == 2 ? PlainSum(problem).on(buffers) : PlainSum{};
+  return {buffers.output(problem.pass), buffers.epilogue, plain};
+}
+
+Plan plan_alone(const Request& request, const Shape& shape, int index) {
+  constexpr int kLeastSplitSteps = 4;
+  const Problem& problem = request.problem;
+  const Tile& tile = kTiles[index];
+  const int bytes = element_bytes(problem.type());
+  const int resident = std::min(tile.resident, request.device.shared_bytes / tile.shared_bytes(bytes));
+  Division division{tile.rows, tile.columns};
+  division.splits =
+      int(splits_that_fill(request, shape.tiles(division), int64_t(resident) * request.device.multiprocessors,
+                           shape.depth, kLeastSplitSteps * tile.step_bytes / bytes));
+
+  Plan plan{text(tile.rows, "x", tile.columns),
+            microseconds(request, shape, division, {tile.step_bytes, resident, products_of(problem)})};
+  const SplitK split(problem.output(), problem.output().nearest_layout(), division.splits);
+  split.charge(plan, request.device);
+  plan.run = [split, how = Launch{problem, index, division, shape.launches}](const Buffers& buffers, Context& context) {
+    split.run(context, target_of(how.problem, buffers), buffers.workspace,
+              [&](const SumTarget& target) { launch_alone(context, how, buffers, target); });
+  };
+  return plan;
+}
+
+Refusal plan_large_tiles(const Request& request, std::vector<Plan>& plans) {
+  Shape shape;
+  if (const Refusal refusal = examine(request, shape)) return refusal;
+  for (int index = 0; index < kTileCount; ++index)
+    if (!kTiles[index].is_for_clusters() && kTiles[index].serves(products_of(request.problem)))
+      plans.push_back(plan_alone(request, shape, index));
+  return nullptr;
+}
+
+// These plans need no workspace, so each lowers the time to beat.
+void offer_clusters(Request& request, const Shape& shape, int index, std::vector<Plan>& plans) {
+  // A split is worth planning only while the card has room for more blocks and each keeps some depth.
+  constexpr int kMostBlocks = 400, kLeastBlocks = 48, kLeastDepth = 32, kShallow = 256;
+  const Tile& tile = kTiles[index];
+  const int most_cluster = std::min({kMostCluster, request.device.most_cluster, request.device.multiprocessors});
+  for (int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
+    if (cluster > most_cluster) break;
+    const Division division{tile.rows, tile.columns, cluster};
+    const int64_t blocks = shape.tiles(division) * cluster;
+    if (cluster > 1 && (blocks > kMostBlocks || shape.depth < int64_t(cluster) * kLeastDepth)) continue;
+    if (blocks < kLeastBlocks && cluster < kMostCluster && shape.depth > kShallow) continue;
+    const double time =
+        microseconds(request, shape, division, {tile.step_bytes, tile.resident, products_of(request.problem)});
+    if (time > request.microseconds_to_beat) continue;
+    if (std::isfinite(request.microseconds_to_beat)) request.microseconds_to_beat = time;
+    Plan& plan = plans.emplace_back(Plan{text(tile.rows, "x", tile.columns, "x", cluster, "s", tile.stages), time});
+    plan.run = [how = Launch{request.problem, index, division, shape.launches}](const Buffers& buffers,
+                                                                                Context& context) {
+      launch_in_clusters(context, how, buffers, target_of(how.problem, buffers));
+    };
+  }
+}
+
+Refusal plan_small_tiles(const Request& given, std::vector<Plan>& plans) {
+  Request request = given;
+  Shape shape;
+  if (const Refusal refusal = examine(request, shape)) return refusal;
+  for (int index = 0; index < kTileCount; ++index)
+    if (kTiles[index].is_for_clusters()) offer_clusters(request, shape, index, plans);
+  return nullptr;
+}
+
+constexpr unsigned kNeeds = kNoDouble | kNoStrictMath | kShortOffsets;
+const Registration kLarge({"implicit_gemm.ampere", Algorithm::kImplicitGemm, Processor::kGpu, plan_large_tiles,
+                           kSm80 | kNeeds});
+const Registration kSmall({"implicit_gemm.cluster", Algorithm::kImplicitGemm, Processor::kGpu, plan_small_tiles,
+                           kHopper | kNeeds});
+
+}  // namespace
+}  // namespace convprim::mma_sync

@@ -1,0 +1,130 @@
+// The forward and backward-data passes as one product: rows are output pixels, and columns are output channels.
+//
+// The reduction runs by chunk of channels, then by tap: one stage each. A patch is the run of input positions that a
+// tile reads for a chunk and for all taps of the innermost `patch_axes` axes. It arrives in segments of 32 positions.
+#pragma once
+#include "implicit_gemm/wgmma_gathered/interleave.h"
+#include "implicit_gemm/wgmma_gathered/pixel_map.h"
+#include "implicit_gemm/wgmma_gathered/tile.h"
+#include "plain/sum.h"
+
+namespace convprim::wgmma_gathered {
+
+constexpr TileShape kDataShapes[] = {
+    {false, 3, 1, 128, 32, 1.04}, {false, 2, 2, 128, 32, 1.06}, {false, 2, 1, 128, 32, 1.19},
+    {false, 2, 1, 256, 32, 1.0},  {false, 3, 1, 160, 32, 1.02}, {false, 3, 1, 192, 32, 1.0},
+    {false, 3, 2, 64, 32, 1.25},  {false, 3, 1, 128, 16, 1.15}, {false, 2, 2, 128, 16, 1.15},
+    {false, 2, 1, 256, 16, 1.1},  {true, 3, 1, 128, 16, 1.05},  {true, 2, 1, 128, 16, 1.19},
+    {true, 2, 1, 256, 16, 1.05},  {true, 3, 2, 64, 16, 1.25},   {true, 2, 1, 160, 16, 1.12},
+};
+
+constexpr int kSegment = kRowFloats;  // positions
+constexpr int kMostDataTaps = 30;     // of all axes added up: a mask shares a word with two flags
+constexpr int kDataHeaderBytes = 1024;
+
+// The filter as the bytes of the stages: [group][column tile][chunk][tap][column] of one swizzled row each.
+struct PackedFilter {
+  int groups, columns, channels, taps;  // columns and channels of a group
+  int64_t group_stride, column_stride, channel_stride, tap_stride;
+  int tile_columns, column_tiles, chunks;
+  int depth, row_floats;  // a row holds a chunk's channels, and then their corrections if there is room
+
+  size_t bytes() const {
+    return size_t(groups) * column_tiles * chunks * taps * tile_columns * row_floats * sizeof(float);
+  }
+};
+
+// What one block does from one store to the next.
+struct DataTile {
+  int phases[kSpatialRank];
+  Taps taps[kSpatialRank];
+  TapRange live[kSpatialRank];
+  int group, column_tile, split, first_chunk, end_chunk;
+  int first_pixel, low, high;  // the bounds of its pixels' homes
+
+  HOST_DEVICE int stages() const {
+    int count = end_chunk - first_chunk;
+    for (const TapRange& range : live) count *= range.end - range.begin;
+    return count;
+  }
+};
+
+struct DataGeometry {
+  PixelMap map;
+  int slack;
+  // Where the kernel pools, a pixel of the map is a pair of outputs, the second so many input rows below the first.
+  int pair_step;
+  Divisor image_segments;
+  Taps taps[kSpatialRank][kMostPhases];
+  int tap_strides[kSpatialRank];  // in the packed filter
+
+  // A tile's index has these digits, lowest first, and then the group. Tiles that run together share their input.
+  Divisor phases[kSpatialRank], column_tiles, splits, row_tiles;
+  int tiles;
+  Divisor run;  // tiles that a block takes in a row: all phases together cost the same, while single ones do not
+  int chunks, filter_taps, columns;
+
+  int patch_axes, patch_segments, patch_slots, filter_slots;
+
+  // Of each phase: how many outputs it has along an axis, and how far the first lies from the output's start.
+  int output_sizes[kSpatialRank][kMostPhases], output_offsets[kSpatialRank][kMostPhases];
+  // Its output i is element i * period + residue.
+  int periods[kSpatialRank], residues[kSpatialRank][kMostPhases];
+  int output_strides[kRank];
+  StoreLayout store;
+  int split_stride;
+  int drained_runs;  // in each stage, of the tile before
+
+  HOST_DEVICE bool pools() const { return pair_step > 0; }
+  HOST_DEVICE int tile_pixels(int rows) const { return rows >> int(pools()); }
+  HOST_DEVICE int pair_distance() const { return pair_step * map.axes[1].pitch; }
+
+  HOST_DEVICE int tile_index(int block, int blocks, int turn) const {
+    const int within = run.peel(turn);
+    return (turn * blocks + block) * run.value + within;
+  }
+
+  HOST_DEVICE DataTile tile(int index, int rows) const {
+    const int pixels = tile_pixels(rows);
+    DataTile tile{};
+    for (int a = kSpatialRank - 1; a >= 0; --a) tile.phases[a] = phases[a].peel(index);
+    tile.column_tile = column_tiles.peel(index);
+    tile.split = splits.peel(index);
+    tile.first_pixel = row_tiles.peel(index) * pixels;
+    tile.group = index;
+    tile.first_chunk = splits.quotient(tile.split * chunks);
+    tile.end_chunk = splits.quotient((tile.split + 1) * chunks);
+
+    const int end = tile.first_pixel + pixels < map.pixels ? tile.first_pixel + pixels : map.pixels;
+    const Pixel first = map.pixel(tile.first_pixel), last = map.pixel(end - 1);
+    tile.low = map.home(first) - slack;
+    tile.high = map.home(last) + slack + pair_distance();
+    bool wraps = first.image != last.image;
+    for (int a = 0; a < kSpatialRank; ++a) {
+      const MappedAxis& axis = map.axes[a];
+      tile.taps[a] = taps[a][tile.phases[a]];
+      const int from = wraps ? 0 : first.at[a], to = wraps ? axis.outputs.value - 1 : last.at[a];
+      tile.live[a] = axis.live_taps(tile.taps[a], from, to);
+      if (a == 1) tile.live[a].begin = axis.live_taps(tile.taps[a].moved(pair_step), from, to).begin;
+      wraps = wraps || first.at[a] != last.at[a];
+    }
+    return tile;
+  }
+};
+
+struct DataPlan {
+  int shape;  // in kDataShapes
+  DataGeometry geometry;
+  Planes input;
+  PackedFilter filter;
+  size_t filter_offset;  // in the workspace
+  int blocks, shared_bytes;
+};
+
+void pack_filter(Context& context, const PackedFilter& layout, const void* filter, void* packed);
+
+// Launches the product alone, on prepared planes and a packed filter. `plain` may be empty.
+void multiply_data(Context& context, const DataPlan& plan, const float* planes, const void* packed, float* output,
+                   const Epilogue<float>& epilogue, const PlainSum& plain);
+
+}  // namespace convprim::wgmma_gathered

@@ -1,0 +1,73 @@
+// An activation tensor as TMA reads it: for each channel, runs of positions that start on 16 bytes.
+// Packed NCHW whose plane is a multiple of four is that already. Anything else is first copied to the workspace.
+#pragma once
+#include <algorithm>
+#include <numeric>
+
+#include "core/solver.h"
+#include "gpu/sm90/tensor_map.h"
+
+namespace convprim::wgmma_gathered {
+
+constexpr int kVectorFloats = kVectorBytes / sizeof(float), kLineFloats = 32;
+
+struct Planes {
+  Tensor tensor;
+  int64_t groups = 1;
+  // Of the copy, which is laid out by channel, then by image. 0 if the tensor is read where it lies.
+  int64_t image_pitch = 0;
+  bool joins_images = false;  // whether a channel's images are one run, which needs the copy
+  size_t offset = 0;          // of the copy in the workspace
+
+  bool is_copied() const { return image_pitch > 0; }
+  int64_t channel_pitch() const { return round_up(tensor.dims[kN] * image_pitch, kLineFloats); }
+  // Each channel's run starts at a multiple of this many floats.
+  int64_t granule() const {
+    return is_copied() ? (joins_images ? 0 : image_pitch) : std::gcd(tensor.strides[kN], tensor.strides[kC]);
+  }
+  size_t copy_bytes() const { return size_t(channel_pitch() * tensor.dims[kC]) * sizeof(float); }
+
+  double copy_microseconds(const DeviceFacts& device) const {
+    if (!is_copied()) return 0;
+    const int64_t step = tensor.nearest_layout() == Layout::kChannelsFirst ? tensor.pixel_stride() : 1;
+    const double read = double(tensor.bytes()) * double(std::clamp<int64_t>(step * step, 1, 8));
+    constexpr double kCopyShare = 1.18, kTransposeShare = 1.5;
+    return kLaunchMicroseconds + (tensor.nearest_layout() == Layout::kChannelsFirst ? kCopyShare : kTransposeShare) *
+                                     (read + double(copy_bytes())) / device.bytes_per_us;
+  }
+};
+
+// Whether runs of `length` elements along an axis fall into aligned fours, given an aligned pointer.
+inline bool has_vectors(const Tensor& tensor, int dim, int64_t length) {
+  for (int other = 0; other < kRank; ++other)
+    if (other != dim && tensor.strides[other] % kVectorFloats != 0) return false;
+  return tensor.strides[dim] == 1 && length % kVectorFloats == 0;
+}
+
+inline bool lies_in_planes(const Tensor& tensor, int alignment) {
+  for (const int dim : {kN, kC})
+    if (tensor.dims[dim] > 1 && (tensor.strides[dim] == 0 || tensor.strides[dim] % kVectorFloats != 0)) return false;
+  return alignment == kVectorBytes && tensor.is_flat_from(kD) && (tensor.pixels() == 1 || tensor.pixel_stride() == 1);
+}
+
+// Drops from x the inputs that a strided axis of one tap never reads. Says whether there were any.
+inline bool subsample(Tensor& x, Axis (&axes)[kSpatialRank]) {
+  bool changed = false;
+  for (int a = 0; a < kSpatialRank; ++a) {
+    Axis& axis = axes[a];
+    if (axis.taps > 1 || axis.stride == 1 || axis.pad != 0) continue;
+    x.dims[kD + a] = axis.input = ceil_div(axis.input, axis.stride);
+    x.strides[kD + a] *= axis.input > 1 ? axis.stride : 0;
+    axis.stride = 1;
+    changed = true;
+  }
+  return changed;
+}
+
+// Makes the copy if there is one, and returns what TMA is to read.
+const float* prepare_planes(Context& context, const Planes& planes, const void* data, char* workspace);
+
+// Its axes are the position, the channel, the group and the image.
+TensorView view_of(const Planes& planes, int swizzle_bytes, bool rounds_to_tf32);
+
+}  // namespace convprim::wgmma_gathered

@@ -1,0 +1,99 @@
+// The tile that a block multiplies, and what it costs.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/solver.h"
+#include "implicit_gemm/wgmma_gathered/planes.h"
+
+namespace convprim::wgmma_gathered {
+
+constexpr int kStep = 8;        // the reduction length of one TF32 instruction
+constexpr int kRowFloats = 32;  // a swizzled row of shared memory, and a line of the cache
+constexpr int kRowBytes = 128;
+constexpr int kSwizzleBytes = 8 * kRowBytes;  // what is swizzled starts on a multiple of it
+constexpr int kMostSlots = 8;                 // of a ring
+
+// A warpgroup's store buffer has room for whole rounds of 64 rows. The pitch spreads a warp's sums over the banks.
+constexpr int kRoundColumns = 16, kPitchBytes = (64 + 4) * sizeof(float), kRoundBytes = kRoundColumns * kPitchBytes;
+
+// Which way neighbouring elements of the output lie in a tile, and whether they come in aligned fours.
+enum class StoreOrder { kRows, kRowVectors, kColumns, kColumnVectors };
+
+struct StoreLayout {
+  StoreOrder order;
+  int column_stride;         // in the output
+  int offset;                // of the buffers in shared memory
+  int rounds, first_rounds;  // that a buffer holds, and that are left over when a tile is cut into such batches
+
+  HOST_DEVICE bool rows_are_neighbours() const {
+    return order == StoreOrder::kRows || order == StoreOrder::kRowVectors;
+  }
+};
+
+// Measured on an H100.
+constexpr double kSustainedClock = 0.928;  // of the peak, while the tensor cores are busy
+constexpr double kRequestCycles = 2.78;    // for TMA to fetch a line, or any part of one
+
+// What tensor cores truncate grows with a sum's length, even with Carries. This many terms keep it near 1e-6.
+constexpr int64_t kLongestFloatSum = 20480;
+
+constexpr double kConflictCycles = 0.253, kTileCycles = 2030, kSumCycles = 0.193, kStageCycles = 135;
+constexpr double kOverlap = 0.0102;  // the share of the shorter of two things side by side that still counts
+
+struct TileShape {
+  bool is_split;  // float accuracy from two products, instead of TF32
+  int consumers;  // warpgroups, which share operand B
+  int blocks;     // of 64 rows, to a warpgroup
+  int columns;
+  int depth;        // of a stage, along the reduction
+  double slowness;  // of the main loop, over the tensor cores' own time
+
+  constexpr int rows() const { return 64 * blocks * consumers; }
+  constexpr int products() const { return is_split ? 2 : 1; }
+  constexpr int round_bytes() const { return consumers * kRoundBytes; }
+  // The fewest parts into which a sum must be split.
+  constexpr int64_t least_splits(int64_t terms) const { return is_split ? ceil_div(terms, kLongestFloatSum) : 1; }
+  std::string name() const { return text(rows(), "x", columns, "x", depth); }
+
+  // Gives the store buffers what room there is after `offset`, and returns where they end.
+  int place_store(StoreLayout& store, int offset, int end) const {
+    const int all = columns / kRoundColumns;
+    store.offset = offset;
+    store.rounds = std::min((end - offset) / round_bytes(), all);
+    store.first_rounds = (all - 1) % store.rounds + 1;
+    return offset + store.rounds * round_bytes();
+  }
+
+  // Each further way of a bank conflict costs shared memory some cycles for every row and step.
+  double stage_cycles(double requests, int conflicts) const {
+    const double step = rows() * columns * products() / 128.0 * slowness + rows() * kConflictCycles * (conflicts - 1);
+    return overlapped(step * depth / kStep + kStageCycles, requests * kRequestCycles, kOverlap);
+  }
+  double store_cycles() const { return kTileCycles + rows() * columns * kSumCycles; }
+};
+
+// The lines that a run of floats touches, on average, if such runs start at multiples of `granule` floats.
+inline double lines_of(int64_t floats, int64_t granule) {
+  return 1 + double(floats - std::gcd(granule, kRowFloats)) / kRowFloats;
+}
+
+// What both solvers ask of a problem.
+constexpr unsigned kNeeds = kHopper | kFloatData | kNoStrictMath | kShortOffsets;
+inline Refusal refuse_float_gemm(const Request& request) {
+  constexpr int kLeastChannels = 16;  // fewer leave most of each product empty
+  const Problem& problem = request.problem;
+  if (std::min(problem.group_channels(), problem.group_filters()) < kLeastChannels)
+    return "needs 16 channels and 16 filters in a group";
+  // Homes and the offsets of taps run through the padding too, and a few of them are added up.
+  double plane = 1;
+  for (const Axis& axis : problem.axes)
+    plane *= double(std::max(axis.input, axis.position(axis.output - 1, axis.taps - 1) + 1)) + double(axis.pad);
+  if (double(problem.batch()) * (plane + kRowFloats) > 0x1p28) return "needs 32-bit offsets";
+  if (!problem.w.is_flat_from(kD)) return "needs evenly spaced taps";
+  return nullptr;
+}
+
+}  // namespace convprim::wgmma_gathered

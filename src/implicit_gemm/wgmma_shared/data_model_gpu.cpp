@@ -1,0 +1,108 @@
+// What a tiling of the forward or backward-data pass costs.
+#include "implicit_gemm/wgmma_shared/data_tiling.h"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+constexpr double kStatisticsCycles = 220;
+
+// Each tensor that the tail reads waits on L2 once for a chunk, and a smooth activation adds arithmetic.
+double tail_cycles(const Fusion& fusion) {
+  constexpr double kLines = 900, kSmooth = 500;
+  const Activation<double>& activation = fusion.norm ? fusion.norm->activation : fusion.activation;
+  return kLines + (activation.is_piecewise_linear() ? 0 : kSmooth);
+}
+
+// What the parts after the epilogue move beside the output.
+double fusion_bytes(const Convolution& convolution) {
+  if (!convolution.fusion) return 0;
+  const Fusion& fusion = *convolution.fusion;
+  const int tensors = int(fusion.saved.has_value()) + int(fusion.norm_input.has_value()) +
+                      int(fusion.preactivation.has_value()) + int(fusion.residual_is_late);
+  return tensors * double(convolution.output.bytes());
+}
+
+// The cycles in which a consumer stores 64 by 64 sums.
+double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
+  constexpr double kByTma = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
+  constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
+  if (convolution.has_tail()) return tail_cycles(*convolution.fusion);
+  if (can_store_by_tma(convolution, tiling.shape)) return kByTma;
+  if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
+  const double cycles = can_store_pairs(tiling, convolution) ? kPairs
+                        : convolution.strided                ? kStrided
+                        : destination.vector == 8            ? kPixelOctets
+                        : destination.vector == 4            ? kPixelQuads
+                                                             : kPixels;
+  return tiling.shape == TileShape::kStrip ? kStripShare * cycles : cycles;
+}
+
+}  // namespace
+
+// The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
+double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
+  constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
+  // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
+  constexpr double kBytesPerCycle = 35.2, kOctetBytesPerCycle = 16.7, kQuadBytesPerCycle = 20.4,
+                   kFilterBytesPerCycle = 50.2;
+  // A box whose rows end past the last channel or start off a sector loads more slowly.
+  constexpr double kRaggedFilter = 1.36, kRaggedPatch = 0.543, kUnalignedRows = 0.0351, kSplitSectors = 0.921;
+  constexpr double kStepCycles = 62.3, kPatchCycles = 134, kTileCycles = 1550, kLeastStepCycles = 303,
+                   kStoreShare = 0.201, kTailShare = 0.162;
+  // Few slots hold patches with a halo, which may not hide a load's latency.
+  constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.201;
+  // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
+  constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35;
+  constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.0511;
+  const TileSize size = kDataTiles[tiling.size];
+  const int64_t channels = convolution.group_channels;
+  const double channel_blocks = double(ceil_div(channels, kBlock));
+  const double waves = double(ceil_div(tiling.items, tiling.blocks));
+  const double kept = !tiling.trims ? 1 : waves > 2 ? 1 - kTrimmedShare * (1 - convolution.useful_taps) : 1;
+  const double steps = double(convolution.taps) * channel_blocks * kept;
+  const double patches = tiling.shape == TileShape::kRun
+                             ? steps
+                             : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
+  auto raggedness = [](int64_t count) { return count % kBlock == 0 ? 0 : 1 / double(ceil_div(count, kBlock)); };
+  auto slowness = [&](const Tensor& tensor, double ragged) {
+    return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
+           (round_up(tensor.dims[kC], kChannelAlignment) % (kBlock / 4) == 0 ? 0 : kSplitSectors);
+  };
+  const double patch_rate = tiling.plane_vector == 8   ? kOctetBytesPerCycle
+                            : tiling.plane_vector == 4 ? kQuadBytesPerCycle
+                                                       : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
+  const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
+  const double load = patches * tiling.patch_bytes / patch_rate +
+                      steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
+  const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
+  const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
+  const bool halo = tiling.shape != TileShape::kRun;
+  const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
+  const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases;
+
+  const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
+  const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
+  const double store =
+      (chunk_cycles(tiling, convolution, destination) + (convolution.measures() ? kStatisticsCycles : 0)) * columns /
+      kBlock * size.filters / kBlock;
+  // Each consumer multiplies and stores in turn, and only one multiplies at a time.
+  const double stores = store * convolution.phases, tiles = waves * convolution.phases;
+  const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
+                        store * (kTailShare + kStoreShare * (tiles - 1));
+  const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
+  const double write_cost = destination.along_rows                                         ? kWriteCost
+                            : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
+                            : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
+                                                                                           : kWriteCost;
+  const double traffic = kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) +
+                         write_cost * double(written.bytes()) + fusion_bytes(convolution);
+  const double compute = cycles / (kCycleScale * device.cycles_per_us);
+  const bool combines = convolution.fusion && convolution.fusion->norm;
+  const double combine =
+      combines ? kLaunchMicroseconds + 2 * double(partial_bytes(tiling, convolution)) / device.bytes_per_us : 0;
+  return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) +
+         with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
+                      kDataStreamWarps);
+}
+
+}  // namespace convprim::wgmma_shared

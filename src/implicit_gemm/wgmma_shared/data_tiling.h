@@ -1,0 +1,106 @@
+// A plan for the forward or backward-data pass, and how it stores.
+#pragma once
+#include <algorithm>
+
+#include "core/fusion.h"
+#include "implicit_gemm/wgmma_shared/data_kernel.h"
+#include "implicit_gemm/wgmma_shared/staged_tensor.h"
+
+namespace convprim::wgmma_shared {
+
+// A pass as a convolution of `input`, the same for all tiles.
+struct Convolution {
+  bool backward;
+  Tensor input, filter, output;
+  int input_alignment, filter_alignment, output_alignment;
+  int64_t groups, group_channels, group_filters;
+  TapAxis tap_axes[kSpatialRank];
+  Sweep sweeps[kSpatialRank];
+  int64_t sizes[kSpatialRank];  // the outputs of the largest phase
+  int phases = 1;
+  int64_t taps;            // of all phases together
+  double useful_taps = 1;  // the share of taps along D and H that meet the input
+  bool strided = false;    // in its output
+  Im2col im2col;
+  bool pools = false;
+  Tensor pooled;  // the maxima of the output's 2x2 windows, if so
+  std::optional<Fusion> fusion;
+  std::optional<PlainSum> plain;  // where a tile reads the channels of other groups
+
+  bool measures() const { return fusion && fusion->parts() == kStatistics; }
+  bool has_tail() const { return fusion && !measures(); }
+};
+
+// What distinguishes one plan of a convolution from another.
+struct Tiling {
+  int size;
+  TileShape shape;
+  int plane_vector;  // 0 unless the kernel reads a channels-first input itself
+  PixelTiles tiles;
+  int64_t filter_tiles, items;
+  int blocks;
+  int patch_width, patch_height;
+  int patch_bytes, patch_slots, filter_slots, staging_bytes;
+  bool resident, trims;
+  StagedTensor input, filter;
+  size_t partials_at;  // in the workspace
+};
+
+// TMA writes whole 16-byte units, even past the last channel.
+inline bool can_store_by_tma(const Convolution& convolution, TileShape shape) {
+  return !convolution.strided && !convolution.pools && !convolution.has_tail() && shape != TileShape::kBand &&
+         suits_tma(convolution.output, convolution.output_alignment) &&
+         convolution.group_filters % kChannelAlignment == 0 &&
+         (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
+         (shape != TileShape::kRun || has_flat_batch(convolution.output));
+}
+
+inline bool can_store_pairs(const Tiling& tiling, const Convolution& convolution) {
+  const TapAxis& tap_axis = convolution.tap_axes[2];
+  const Tensor& dx = convolution.output;
+  const int64_t bits = convolution.output_alignment / 2 | dx.dims[kW] | dx.strides[kN] | dx.strides[kC] |
+                       dx.strides[kD] | dx.strides[kH];
+  return tap_axis.output_stride == 2 && tap_axis.phases.value == 2 && dx.strides[kW] == 1 && bits % 2 == 0 &&
+         !convolution.fusion && !convolution.plain && tiling.plane_vector == 0 &&
+         can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
+}
+
+// Of the output, or of its maxima, whose columns are not in the order of their pixels.
+inline Destination destination_of(const Convolution& convolution, TileShape shape, bool of_maxima) {
+  const Tensor& output = of_maxima ? convolution.pooled : convolution.output;
+  Destination destination{nullptr, output.type, int(output.strides[kC]),
+                          output.nearest_layout() == Layout::kChannelsLast};
+  if (destination.along_rows) {
+    const bool whole = convolution.group_filters % kChannelAlignment == 0;
+    if (whole && has_channel_vectors(output, convolution.output_alignment, kChannelAlignment))
+      destination.vector = kChannelAlignment;
+  } else if (!convolution.strided && !of_maxima) {
+    destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
+  }
+  return destination;
+}
+
+inline bool has_channel_lines(const Convolution& convolution) {
+  const Destination destination = destination_of(convolution, TileShape::kRun, false);
+  return !convolution.pools && destination.along_rows && destination.vector == kChannelAlignment;
+}
+
+// A norm's partial results: two floats for each part and channel, and then each part's count.
+inline int64_t part_count(const Tiling& tiling, const Convolution& convolution) {
+  return tiling.tiles.count * convolution.phases;
+}
+inline size_t partial_bytes(const Tiling& tiling, const Convolution& convolution) {
+  return size_t(part_count(tiling, convolution) * (2 * convolution.output.dims[kC] + 1)) * sizeof(float);
+}
+
+// data_fusion_gpu.cpp has these three, for a convolution with a fusion.
+Refusal check_fusion(const Convolution& convolution);
+bool suits_fusion(const Tiling& tiling, const Convolution& convolution);
+// Launches the kernel that takes the parts, and then what combines its partial results.
+void launch_fused(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,
+                  DataParameters& parameters);
+
+// In microseconds.
+double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device);
+
+}  // namespace convprim::wgmma_shared

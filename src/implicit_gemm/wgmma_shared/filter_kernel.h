@@ -1,0 +1,69 @@
+// The kernel of the backward-filter pass, as its plan sees it.
+//
+// dw is cut into units: 64 channels of one tap. A block sums some filters by some units over its share of the pixels.
+#pragma once
+#include "implicit_gemm/wgmma_shared/stream.h"
+#include "implicit_gemm/wgmma_shared/transfers.h"
+#include "plain/sum.h"
+#include "runtime/context.h"
+
+namespace convprim::wgmma_shared {
+
+struct FilterTile {
+  int units;   // of a consumer, which has 64 filters
+  int pixels;  // of a step
+  // The steps are strips, and three consumers share 64 filters and 64 channels: each has three neighbouring taps of
+  // one row of a 3x3 square. Otherwise the steps are runs, and the consumers share their units.
+  bool square;
+  int consumers = square ? 3 : 2;
+
+  HOST_DEVICE constexpr int filters() const { return square ? kBlock : consumers * kBlock; }
+  // The room for dy in a slot: whole boxes, whichever way it is loaded.
+  HOST_DEVICE constexpr int dy_bytes() const { return filters() / kBlock * ceil_div(pixels, kBlock) * kBoxBytes; }
+};
+
+constexpr int kSquareSide = 3;
+constexpr int kHelperWarps = 3;  // they load planes or copy streams; the fourth producer warp drives TMA
+constexpr FilterTile kFilterTiles[] = {{4, 64, false}, {3, 64, false}, {2, 64, false}, {1, 64, false},
+                                       {3, 128, true}, {3, 112, true}, {3, 64, true},  {3, 64, false, 3}};
+
+// A unit's tap, and its first channel within the group.
+struct Unit {
+  int tap[kSpatialRank], channel;
+};
+
+struct FilterParameters {
+  CUtensorMap x_map, dy_map;
+  Streams streams;             // x and dy, unless dy is read by planes
+  Planes x_planes, dy_planes;  // x is read by planes only if dy is
+  DataType input_type;
+  Destination destination;
+  PlainSum plain;      // for a square tile
+  SmallTensor output;  // dw, or one partial sum of it
+  PixelTiles steps;
+  // An item's digits, lowest first. Taps count in squares along H and W for a square tile.
+  Divisor filter_tiles, unit_tiles, groups, taps[kSpatialRank];
+  int items, splits;  // of the pixels; split s sums the steps s, s + splits, ... into the s-th output
+  int split_stride;   // elements between two outputs
+  int group_channels, group_filters;
+  int stride[kSpatialRank], pad[kSpatialRank], dilation[kSpatialRank];
+  int im2col_rank;
+  int patch_pitch, patch_bytes;  // of a square tile
+  int slot_bytes, slots;
+
+  // Units are numbered with the taps fastest. One past the end has a channel past the end.
+  HOST_DEVICE Unit unit(int index) const {
+    const int w = taps[2].peel(index), h = taps[1].peel(index), d = taps[0].peel(index);
+    return {{d, h, w}, index * kBlock};
+  }
+};
+
+// What precedes the ring in shared memory.
+HOST_DEVICE constexpr int filter_fixed_bytes(const FilterTile& tile, bool streams) {
+  return kHeadBytes + (tile.consumers + (streams ? kHelperWarps : 0)) * kBoxBytes;
+}
+
+// `size` is an index into kFilterTiles.
+void launch_filter_kernel(Context& context, int size, int blocks, const FilterParameters& parameters);
+
+}  // namespace convprim::wgmma_shared

@@ -1,0 +1,295 @@
+// implicit_gemm.hopper_filter: plans for the backward-filter pass on half and bfloat16.
+#include <algorithm>
+#include <memory>
+
+#include "core/error.h"
+#include "gpu/partial_sums.h"
+#include "implicit_gemm/wgmma_shared/filter_kernel.h"
+#include "implicit_gemm/wgmma_shared/staged_tensor.h"
+#include "transform/transform.h"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+constexpr int kLeastSlots = 3, kMaxSlots = 12;
+constexpr size_t kMaxPartialBytes = size_t(60) << 20;
+
+// The problem with x subsampled, the same for all tiles.
+struct Gradient {
+  Problem problem;
+  Alignment alignment;
+  Sweep x_sweeps[kSpatialRank], dy_sweeps[kSpatialRank];
+  Im2col im2col;
+};
+
+// How inputs that are not channels-last reach the kernel.
+enum class Feed { kStaged, kPlanes, kStreamed };
+
+// How the sums reach dw.
+enum class Route {
+  kDirect,
+  kTransposed,  // through a channels-last copy, because the kernel would scatter single elements over dw
+  kPartials,    // as floats, one channels-last result per split
+};
+
+struct Tiling {
+  int size;
+  int x_vector, dy_vector;  // 0 unless the kernel reads that tensor by planes
+  PixelTiles steps;
+  int64_t taps[kSpatialRank];  // or squares of them
+  int64_t filter_tiles, unit_tiles, tiles;
+  int splits;
+  Route route;
+  int patch_width, patch_height, slot_bytes, slots;
+  StagedTensor x, dy;
+  size_t result;  // its offset in the workspace, unless the route is direct
+};
+
+int patch_bytes(const Tiling& tiling) { return tiling.patch_width * tiling.patch_height * kRowBytes; }
+
+bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& device) {
+  const FilterTile& tile = kFilterTiles[tiling.size];
+  tiling.steps =
+      PixelTiles(tile.square ? TileShape::kStrip : TileShape::kRun, tile.pixels, problem.batch(), problem.y.dims + kD);
+  int64_t units = ceil_div(problem.group_channels(), kBlock);
+  for (int i = 0; i < kSpatialRank; ++i)
+    units *= tiling.taps[i] = ceil_div(problem.axes[i].taps, tile.square && i > 0 ? kSquareSide : 1);
+  if (!tile.square && tile.units > units) return false;
+  if (!is_worth_offering(tile.filters(), problem.group_filters())) return false;
+  tiling.unit_tiles = tile.square ? units : ceil_div(units, tile.units);
+  tiling.filter_tiles = ceil_div(problem.group_filters(), tile.filters());
+  tiling.tiles = tiling.unit_tiles * tiling.filter_tiles * problem.groups;
+  tiling.slot_bytes = tile.dy_bytes() + tile.units * kBoxBytes;
+  if (tile.square) {
+    const int64_t width = kStripWidth + (kSquareSide - 1) * problem.axes[2].dilation;
+    const int64_t height = tiling.steps.height + (kSquareSide - 1) * problem.axes[1].dilation;
+    if (width > kMaxBox || height > kMaxBox) return false;
+    tiling.patch_width = int(width);
+    tiling.patch_height = int(height);
+    tiling.slot_bytes = tile.dy_bytes() + round_up(patch_bytes(tiling), kSwizzlePeriod);
+  }
+  tiling.slots = std::min(kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) -
+                                      filter_fixed_bytes(tile, tiling.x.streamed() || tiling.dy.streamed())) /
+                                         tiling.slot_bytes);
+  return tiling.slots >= kLeastSlots && tiling.tiles < INT32_MAX / 2;
+}
+
+Route route_of(const Problem& problem, int splits, size_t room) {
+  if (splits > 1 || problem.w.type == DataType::kFloat) return Route::kPartials;
+  const bool fits = round_up(problem.w.bytes(), kWorkspaceAlignment) <= room;
+  return !problem.w.has_unit_stride(kC) && fits ? Route::kTransposed : Route::kDirect;
+}
+
+Tensor written_tensor(const Problem& problem, Route route) {
+  Tensor tensor = route == Route::kDirect ? problem.w : problem.w.packed(Layout::kChannelsLast);
+  if (route == Route::kPartials) tensor.type = DataType::kFloat;
+  return tensor;
+}
+
+// The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
+double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
+  constexpr double kCycleScale = 1.01;  // of the model's cycles to the card's
+  // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
+  constexpr double kBytesPerCycle = 45.7, kTapBytesPerCycle = 67.6, kOctetBytesPerCycle = 50.1,
+                   kQuadBytesPerCycle = 23.8;
+  // A box whose rows end past the last channel or start off a sector loads more slowly.
+  constexpr double kRaggedRows = 1.01, kUnalignedRows = 0.214, kStripPlanes = 4.99;
+  constexpr double kStepCycles = 29.8, kItemCycles = 188, kStoreCycles = 0.118, kPartialCycles = 0.0454,
+                   kScatterCycles = 1.5;
+  constexpr double kOverlap = 0.166, kLoadOverlap = 0.284, kMemoryShare = 0.871, kSumShare = 1.53,
+                   kTransposeShare = 1.92;
+  constexpr double kStartMicroseconds = 1.7, kTurnShare = 0.853;
+  constexpr double kTileShares[std::size(kFilterTiles)] = {1.09, 1.04, 1.02,  1.03,
+                                                           1.01, 1.02, 0.993, 1.04};  // of a step's cycles
+  const Problem& problem = gradient.problem;
+  const FilterTile& tile = kFilterTiles[tiling.size];
+  auto rate = [](int vector, int64_t channels, double usual) {
+    if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
+    return usual / (1 + (channels % kBlock == 0 ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
+                    (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
+  };
+  const double dy_cycles = tile.filters() * tile.pixels * 2 / rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
+  const double load = dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
+                      (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
+                          rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
+  const int sums = tile.consumers * kBlock * tile.units * kBlock;
+  const double step =
+      kTileShares[tiling.size] * overlapped(sums * tile.pixels / 2048.0 + kStepCycles, load, kLoadOverlap);
+  const bool transposes = !problem.w.has_unit_stride(kC);
+  const double store = sums * (route == Route::kPartials               ? kPartialCycles
+                               : route == Route::kDirect && transposes ? kScatterCycles
+                                                                       : kStoreCycles);
+  const double waves = double(ceil_div(tiling.tiles * splits, device.multiprocessors));
+  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store + kItemCycles);
+  const double kernel = overlapped(cycles / (kCycleScale * device.cycles_per_us),
+                                   kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
+  const double finish =
+      route == Route::kDirect ? 0
+      : route == Route::kTransposed
+          ? kTurnShare * (kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us)
+          : partial_sums_microseconds(device, problem.w, splits) * (transposes ? kTransposeShare : kSumShare);
+  return kStartMicroseconds + with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) + finish;
+}
+
+// The best of no split and of the splits that fill one to four waves.
+int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, const DeviceFacts& device) {
+  const auto fitting = int64_t(std::min(room, kMaxPartialBytes) /
+                               round_up(partial_sums_bytes(gradient.problem.w, 1), kWorkspaceAlignment));
+  int best = 1;
+  double least = estimate(tiling, best, route_of(gradient.problem, best, room), gradient, device);
+  for (int waves = 1; waves <= 4; ++waves) {
+    const int splits = int(std::min({waves * device.multiprocessors / tiling.tiles, tiling.steps.count, fitting}));
+    if (splits <= best) continue;
+    const double time = estimate(tiling, splits, Route::kPartials, gradient, device);
+    if (time < least) {
+      best = splits;
+      least = time;
+    }
+  }
+  return best;
+}
+
+// All but what depends on the pointers.
+FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradient& gradient) {
+  const Problem& problem = gradient.problem;
+  const Tensor output = written_tensor(problem, route);
+  FilterParameters parameters{};
+  parameters.x_planes = {nullptr, SmallTensor(problem.x), tiling.x_vector};
+  parameters.dy_planes = {nullptr, SmallTensor(problem.y), tiling.dy_vector};
+  parameters.input_type = problem.type();
+  const int alignment = route == Route::kDirect ? gradient.alignment.w : kVectorBytes;
+  const bool vectors =
+      has_channel_vectors(output, alignment, kChannelAlignment) && output.dims[kC] % kChannelAlignment == 0;
+  parameters.destination = {nullptr, output.type, int(output.strides[kN]), false, vectors ? kChannelAlignment : 1};
+  parameters.output = SmallTensor(output);
+  parameters.steps = tiling.steps;
+  parameters.filter_tiles = Divisor(tiling.filter_tiles);
+  parameters.unit_tiles = Divisor(tiling.unit_tiles);
+  parameters.groups = Divisor(problem.groups);
+  parameters.items = int(tiling.tiles * tiling.splits);
+  parameters.splits = tiling.splits;
+  parameters.split_stride = int(output.elements());
+  parameters.group_channels = int(problem.group_channels());
+  parameters.group_filters = int(problem.group_filters());
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Axis& axis = problem.axes[i];
+    parameters.taps[i] = Divisor(tiling.taps[i]);
+    parameters.stride[i] = int(axis.stride);
+    parameters.pad[i] = int(axis.pad);
+    parameters.dilation[i] = int(axis.dilation);
+  }
+  parameters.im2col_rank = gradient.im2col.rank;
+  parameters.patch_pitch = tiling.patch_width * kRowBytes;
+  parameters.patch_bytes = patch_bytes(tiling);
+  parameters.slot_bytes = tiling.slot_bytes;
+  parameters.slots = tiling.slots;
+  return parameters;
+}
+
+void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers, Context& context) {
+  const Problem& problem = gradient.problem;
+  const void* const x = tiling.x.address(buffers.x, buffers.workspace);
+  const void* const dy = tiling.dy.address(buffers.y, buffers.workspace);
+  // A copy would round the sums before beta * dw is added.
+  const Route route = tiling.route == Route::kTransposed && buffers.epilogue.beta != 0 ? Route::kDirect : tiling.route;
+  FilterParameters parameters = make_parameters(tiling, route, gradient);
+  parameters.x_planes.data = static_cast<const uint16_t*>(x);
+  parameters.dy_planes.data = static_cast<const uint16_t*>(dy);
+  void* const result = parameters.destination.data =
+      route == Route::kDirect ? buffers.w : buffers.workspace + tiling.result;
+  parameters.destination.epilogue = buffers.epilogue.as<float>();
+
+  const bool square = kFilterTiles[tiling.size].square;
+  if (square) {
+    Problem written = problem;
+    if (route == Route::kTransposed) written.w = written_tensor(problem, route);
+    parameters.plain = PlainSum(written).on(buffers);
+    parameters.x_map =
+        tiled_map(channels_last_view(tiling.x.tensor), x, {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
+  } else if (tiling.x_vector == 0) {
+    parameters.x_map = im2col_map(channels_last_view(tiling.x.tensor, gradient.im2col.rank), x,
+                                  gradient.im2col.traversal, kBlock, kBlock);
+  }
+  if (tiling.dy_vector == 0) {
+    parameters.dy_map =
+        square ? tiled_map(channels_last_view(tiling.dy.tensor), dy, {kBlock, kStripWidth, tiling.steps.height, 1, 1})
+               : tiled_map(flat_view(tiling.dy.tensor), dy, {kBlock, kBlock, 1, 1, 1});
+  }
+  parameters.streams = join_streams(stream_of(tiling.x, gradient.x_sweeps, buffers.x, buffers.workspace),
+                                    stream_of(tiling.dy, gradient.dy_sweeps, buffers.y, buffers.workspace));
+  stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
+  launch_filter_kernel(context, tiling.size, std::min(parameters.items, context.facts.multiprocessors), parameters);
+  const Tensor packed = problem.w.packed(Layout::kChannelsLast);
+  if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
+  if (route == Route::kPartials)
+    add_partial_sums(context, packed, result, tiling.splits, problem.w, buffers.w, buffers.epilogue, parameters.plain);
+}
+
+void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed, const Request& request,
+           std::vector<Plan>& plans) {
+  const Problem& problem = gradient->problem;
+  const Alignment& alignment = gradient->alignment;
+  const FilterTile& tile = kFilterTiles[size];
+  const bool by_planes = feed == Feed::kPlanes;
+  Tiling tiling{size};
+  if (by_planes) {
+    tiling.dy_vector = pixel_vector(problem.y, alignment.y, tile.square ? TileShape::kStrip : TileShape::kRun);
+    tiling.x_vector = problem.is_pointwise() ? pixel_vector(problem.x, alignment.x, TileShape::kRun) : 0;
+    if (tiling.dy_vector == 0) return;
+  }
+
+  WorkspaceLayout workspace;
+  const bool dy_suits = suits_tma(problem.y, alignment.y) && (tile.square || has_flat_batch(problem.y));
+  tiling.x = StagedTensor(problem.x, tiling.x_vector > 0 || suits_tma(problem.x, alignment.x), workspace);
+  tiling.dy = StagedTensor(problem.y, by_planes || dy_suits, workspace);
+  if (feed == Feed::kStreamed) {
+    tiling.x.stream(alignment.x, workspace);
+    tiling.dy.stream(alignment.y, workspace);
+    if (!tiling.x.streamed() && !tiling.dy.streamed()) return;
+  }
+  if (!make_tiling(tiling, problem, request.device)) return;
+  const size_t staged = workspace.bytes(), room = request.workspace_limit - std::min(request.workspace_limit, staged);
+  const size_t least =
+      staged + (problem.w.type == DataType::kFloat ? round_up(problem.w.bytes(), kWorkspaceAlignment) : 0);
+  tiling.splits = choose_splits(tiling, room, *gradient, request.device);
+  tiling.route = route_of(problem, tiling.splits, room);
+  if (tiling.route != Route::kDirect)
+    tiling.result = workspace.add(written_tensor(problem, tiling.route).bytes() * tiling.splits);
+
+  const std::string shape =
+      tile.square ? text("square_8x", tiling.steps.height) : text("run_", tile.filters(), "x", tile.units * kBlock);
+  plans.push_back(
+      {shape + (by_planes                 ? "_planes"
+                : feed == Feed::kStreamed ? "_streamed"
+                                          : ""),
+       estimate(tiling, tiling.splits, tiling.route, *gradient, request.device), workspace.bytes(), least,
+       [tiling, gradient](const Buffers& buffers, Context& context) { run(tiling, *gradient, buffers, context); }});
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  if (const Refusal refusal = check_request(request)) return refusal;
+  if (request.problem.group_channels() % 2 != 0) return "needs an even number of channels";  // they are stored in pairs
+  const auto gradient = std::make_shared<Gradient>(Gradient{request.problem, request.alignment});
+  Problem& problem = gradient->problem;
+  subsample(problem.x, problem.axes);
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Axis& axis = problem.axes[i];
+    gradient->x_sweeps[i] = {axis.input, axis.output, axis.stride, -axis.pad, axis.reach()};
+    gradient->dy_sweeps[i] = {axis.output, axis.output, 1, 0, 1};
+  }
+  gradient->im2col = Im2col(gradient->x_sweeps);
+
+  const Axis &rows = problem.axes[1], &columns = problem.axes[2];
+  const bool squares = rows.stride == 1 && columns.stride == 1 && rows.taps > 1 && columns.taps > 1;
+  for (int size = 0; size < int(std::size(kFilterTiles)); ++size) {
+    if (kFilterTiles[size].square ? !squares : gradient->im2col.rank == 0) continue;
+    for (const Feed feed : {Feed::kStaged, Feed::kPlanes, Feed::kStreamed}) offer(gradient, size, feed, request, plans);
+  }
+  return plans.empty() ? "needs padding, dilation and stride within TMA's range" : nullptr;
+}
+
+const Registration kSolver({"implicit_gemm.hopper_filter", Algorithm::kImplicitGemm, Processor::kGpu, plan,
+                            kFilterPass | kNeeds});
+
+}  // namespace
+}  // namespace convprim::wgmma_shared

@@ -1,0 +1,299 @@
+// Backward-filter on wgmma, for half and bfloat16: dw[k][tap][c] = the sum over pixels of dy[pixel][k] x[pixel +
+// tap][c].
+//
+// The first warpgroup fills a ring whose slots hold dy and x for one step of pixels. Pixels are the reduction, so a
+// channels-last tensor is an MN-major operand just as TMA lands it, and a channels-first one is K-major.
+// Each of the other warpgroups holds 64 filters by a few units. In a square tile a consumer's three taps are one wgmma
+// over a single patch of x: the descriptor's blocks lie one tap apart.
+#include "gpu/sm90/pipeline.cuh"
+#include "gpu/sm90/wgmma.cuh"
+#include "implicit_gemm/wgmma_shared/filter_kernel.h"
+#include "implicit_gemm/wgmma_shared/fragment.cuh"
+#include "implicit_gemm/wgmma_shared/load.cuh"
+#include "implicit_gemm/wgmma_shared/stream.cuh"
+#include "plain/mend.cuh"
+#include "runtime/launch.h"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+template <int kSize>
+struct Configuration {
+  static constexpr FilterTile kTile = kFilterTiles[kSize];
+  static constexpr int kUnits = kTile.units, kPixels = kTile.pixels, kFilters = kTile.filters();
+  static constexpr int kConsumers = kTile.consumers, kThreads = 128 * (1 + kConsumers);
+  static constexpr int kDyBytes = kTile.dy_bytes();
+  static constexpr bool kSquare = kTile.square;
+};
+
+struct Item {
+  int first_filter, first_unit, group, split;  // the filter counts within the group
+};
+
+template <class C, class Body>
+DEVICE void for_each_item(const FilterParameters& parameters, Body body) {
+#pragma unroll 1
+  for (int item = int(blockIdx.x); item < parameters.items; item += int(gridDim.x)) {
+    int index = item;
+    const int filter_tile = parameters.filter_tiles.peel(index), unit_tile = parameters.unit_tiles.peel(index);
+    const int group = parameters.groups.peel(index);
+    body(Item{filter_tile * C::kFilters, unit_tile * (C::kSquare ? 1 : C::kUnits), group, index});
+  }
+}
+
+// Everything of a step that TMA loads.
+template <class C, int kCount>
+DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint32_t full, int step, int filter,
+                        int group_start, const Unit (&units)[kCount]) {
+  const bool loads_dy = parameters.dy_planes.vector == 0, loads_x = parameters.x_planes.vector == 0;
+  const int x_bytes = C::kSquare ? parameters.patch_bytes : C::kUnits * kBoxBytes;
+  barrier_expect_bytes(full, (loads_dy ? C::kFilters * C::kPixels * 2 : 0) + (loads_x ? x_bytes : 0));
+  Pixel start = parameters.steps.pixel(step, 0);
+  if (loads_dy) {
+    const Pixel at = C::kSquare ? start : Pixel{0, {0, 0, step * C::kPixels}};
+#pragma unroll
+    for (int i = 0; i < C::kFilters / kBlock; ++i)
+      tma_load(slot + i * kBoxBytes, parameters.dy_map, full,
+               {filter + i * kBlock, at.at[2], at.at[1], at.at[0], at.n});
+  }
+  if (!loads_x) return;
+#pragma unroll
+  for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * parameters.stride[i] - parameters.pad[i];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    constexpr int kSide = C::kSquare ? kSquareSide : 1;
+    const int d = units[i].tap[0] * parameters.dilation[0], h = units[i].tap[1] * kSide * parameters.dilation[1];
+    const int w = units[i].tap[2] * kSide * parameters.dilation[2], channel = group_start + units[i].channel;
+    const uint32_t to = slot + C::kDyBytes + i * kBoxBytes;
+    if constexpr (C::kSquare) {
+      tma_load(to, parameters.x_map, full, {channel, start.at[2] + w, start.at[1] + h, start.at[0] + d, start.n});
+    } else {
+      load_im2col(to, parameters.x_map, parameters.im2col_rank, full, channel, start, d, h, w);
+    }
+  }
+}
+
+template <class C>
+DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, Ring ring) {
+  int ready[2] = {};
+  for_each_item<C>(parameters, [&](const Item& item) {
+    Unit units[C::kSquare ? 1 : C::kUnits];
+#pragma unroll
+    for (int i = 0; i < int(std::size(units)); ++i) units[i] = parameters.unit(item.first_unit + i);
+#pragma unroll 1
+    for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
+      __syncwarp();
+      if (parameters.streams.boxes > 0) {
+        const Pixel last = parameters.steps.pixel(step, C::kPixels - 1);
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          if (parameters.streams.inputs[i].to != nullptr) wait_for_stream(parameters.streams.inputs[i], last, ready[i]);
+      }
+      if (!elect_one()) continue;
+      ring.wait_empty();
+      load_by_map<C>(parameters, slots + ring.slot * parameters.slot_bytes, ring.full(ring.slot), step,
+                     item.group * parameters.group_filters + item.first_filter, item.group * parameters.group_channels,
+                     units);
+    }
+  });
+}
+
+// The plane warps take steps in turn, since one warp needs longer than a step to start its copies. The ring has at
+// least as many slots as there are of them, so none can get a lap ahead.
+template <class C>
+DEVICE void produce_by_planes(const FilterParameters& parameters, uint32_t slots, Ring ring, int warp) {
+  int wait = warp;
+  for_each_item<C>(parameters, [&](const Item& item) {
+    const int filters = item.group * parameters.group_filters, channels = item.group * parameters.group_channels;
+#pragma unroll 1
+    for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
+      if (wait-- > 0) continue;
+      wait = kHelperWarps - 1;
+      const uint32_t slot = slots + ring.slot * parameters.slot_bytes;
+      ring.wait_empty();
+#pragma unroll 1
+      for (int column = 0; column < C::kPixels; column += kBlock)
+        load_planes(slot + column * kRowBytes, parameters.dy_planes, parameters.steps, step, column,
+                    filters + item.first_filter, filters + parameters.group_filters, C::kFilters);
+      if (!C::kSquare && parameters.x_planes.vector > 0) {
+        load_planes(slot + C::kDyBytes, parameters.x_planes, parameters.steps, step, 0,
+                    channels + item.first_unit * kBlock, channels + parameters.group_channels, C::kUnits * kBlock);
+      }
+      barrier_arrive_after_copies(ring.full(ring.slot));
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
+}
+
+template <class C, class T, bool kDyPlanes, bool kXPlanes>
+DEVICE void multiply(float (&d)[1][C::kUnits * kBlock / 2], const FilterParameters& parameters, int step,
+                     uint32_t slots, Ring& ring, int group) {
+  const int dy_offset = C::kSquare ? 0 : group * kBoxBytes;
+  const int x_offset = C::kDyBytes + (C::kSquare ? group * parameters.dilation[1] * parameters.patch_pitch : 0);
+  const int group_bytes = C::kSquare ? parameters.patch_pitch : 8 * kRowBytes;
+  const int unit_bytes = kXPlanes ? 0 : C::kSquare ? parameters.dilation[2] * kRowBytes : kBoxBytes;
+  int previous = -1;
+#pragma unroll 1
+  do {  // no split is empty
+    ring.wait_full();
+    if constexpr (kDyPlanes || kXPlanes) async_proxy_fence();
+    const uint32_t slot = slots + ring.slot * parameters.slot_bytes;
+    const uint64_t a = shared_operand(slot + dy_offset), b = shared_operand(slot + x_offset, group_bytes, unit_bytes);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < C::kPixels / 16; ++i) {
+      const int dy_slice = kDyPlanes ? i / 4 * kBoxBytes + i % 4 * 32 : i * 16 * kRowBytes;
+      const int x_slice = i * (kXPlanes ? 32 : 2 * group_bytes);
+      wgmma<T, !kDyPlanes, !kXPlanes>(d[0], a + dy_slice / 16, b + (x_slice >> 4), i > 0 || previous >= 0);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();  // this step stays in flight, and the one before has left its slot
+    if (previous >= 0) ring.release(previous);
+    previous = ring.slot;
+    ring.next();
+  } while ((step += parameters.splits) < int(parameters.steps.count));
+  wgmma_wait<0>();
+  pin_sums(d);
+  ring.release(previous);
+}
+
+template <class C, class T, class... Arguments>
+DEVICE void multiply_as(const FilterParameters& parameters, Arguments&&... arguments) {
+  if constexpr (!C::kSquare) {
+    if (parameters.x_planes.vector > 0) return multiply<C, T, true, true>(arguments...);
+  }
+  if (parameters.dy_planes.vector > 0) return multiply<C, T, true, false>(arguments...);
+  multiply<C, T, false, false>(arguments...);
+}
+
+template <class C>
+DEVICE void fill_column_table(int* columns, const FilterParameters& parameters, const Item& item, int group) {
+  sync_threads(1 + group);  // every warp has finished with the last item's table
+#pragma unroll 1
+  for (int column = int(threadIdx.x % 128); column < C::kUnits * kBlock; column += 128) {
+    const Unit unit = parameters.unit(item.first_unit + (C::kSquare ? 0 : column / kBlock));
+    Pixel tap{0, {unit.tap[0], unit.tap[1], unit.tap[2]}};
+    if (C::kSquare) {
+      tap.at[1] = tap.at[1] * kSquareSide + group;
+      tap.at[2] = tap.at[2] * kSquareSide + column / kBlock;
+    }
+    const int channel = unit.channel + column % kBlock;
+    const int offset =
+        item.split * parameters.split_stride + parameters.output.offset(tap) + channel * parameters.output.strides[kC];
+    columns[column] = parameters.output.contains(tap) && channel < parameters.group_channels ? offset : kNoOffset;
+  }
+  sync_threads(1 + group);
+}
+
+// Straight from the registers: a quad of lanes fills a sector.
+template <int kCount>
+DEVICE void store_partial_sums(const float (&d)[kCount], const Destination& destination, const int* columns,
+                               int first_row, int end_row) {
+  const int lane = int(threadIdx.x % 32), row = first_row + own_row();
+  float* const upper = static_cast<float*>(destination.data) + int64_t(row) * destination.row_stride;
+  float* const lower = upper + 8 * destination.row_stride;
+#pragma unroll
+  for (int j = 0; j < kCount / 4; ++j) {
+    const int offset = columns[8 * j + lane % 4 * 2];
+    if (offset != kNoOffset && row < end_row) *reinterpret_cast<float2*>(upper + offset) = {d[4 * j], d[4 * j + 1]};
+    if (offset != kNoOffset && row + 8 < end_row)
+      *reinterpret_cast<float2*>(lower + offset) = {d[4 * j + 2], d[4 * j + 3]};
+  }
+}
+
+// The pixels of a square that overhang dy meet x with zeros. An input spoils its whole column.
+template <int kCount>
+DEVICE void mend_square(float (&d)[kCount], const FilterParameters& parameters, const int* columns, int first_row,
+                        int end_row) {
+  mend_sums<Half, Bfloat16>(
+      parameters.plain, d, [](int i) { return i % 4 < 2; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const int row = first_row + own_row() + i / 2 % 2 * 8,
+                  offset = columns[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+        return offset != kNoOffset && row < end_row &&
+               parameters.plain.locate(offset + row * parameters.destination.row_stride, at);
+      });
+}
+
+template <class C>
+DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_t slots, Ring ring, int group) {
+  int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
+  uint8_t* const memory = shared + kHeadBytes + group * kBoxBytes;
+  for_each_item<C>(parameters, [&](const Item& item) {
+    fill_column_table<C>(columns, parameters, item, group);
+    float d[1][C::kUnits * kBlock / 2];
+    if (parameters.input_type == DataType::kHalf) {
+      multiply_as<C, Half>(parameters, d, parameters, item.split, slots, ring, group);
+    } else {
+      multiply_as<C, Bfloat16>(parameters, d, parameters, item.split, slots, ring, group);
+    }
+    const int start = item.group * parameters.group_filters, end_row = start + parameters.group_filters;
+    const int first_row = start + item.first_filter + (C::kSquare ? 0 : group * kBlock);
+    if (parameters.destination.type == DataType::kFloat) {
+      store_partial_sums(d[0], parameters.destination, columns, first_row, end_row);
+    } else {
+      if constexpr (C::kSquare) mend_square(d[0], parameters, columns, first_row, end_row);
+      const Staging<Lines::kOfFilter> staging{
+          parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
+      if (parameters.destination.epilogue.residual != nullptr) Chunks<1, C::kUnits * kBlock>::start(staging);
+      finish(d, staging);
+      uint32_t words[1][C::kUnits * kBlock / 4];
+      round_sums(words, d, parameters.destination.type);
+      staging.store(words);
+    }
+  });
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_constant__ FilterParameters parameters) {
+  extern __shared__ __align__(kSwizzlePeriod) uint8_t shared[];
+  constexpr FilterTile kTile = C::kTile;
+  const Ring ring{shared_address(shared), parameters.slots};
+  const uint32_t slots = shared_address(shared) + filter_fixed_bytes(kTile, parameters.streams.boxes > 0);
+  const int warp = warp_index();
+  const bool by_planes = parameters.dy_planes.vector > 0;
+
+  if (warp == 0) {
+    ring.init(4 * C::kConsumers, by_planes ? 33 : 1);
+    if (threadIdx.x < kHelperWarps) barrier_init(ring.end() + 8 * threadIdx.x, 1);
+    barrier_init_fence();
+  } else if (warp == 1 && elect_one()) {
+    if (parameters.x_planes.vector == 0) prefetch_map(parameters.x_map);
+    if (!by_planes) prefetch_map(parameters.dy_map);
+  }
+  __syncthreads();
+  allow_next_kernel();
+  wait_for_previous_kernel();
+
+  if (warp < 4) {
+    shrink_registers<56>();
+    if (warp == kHelperWarps) {
+      produce_by_map<C>(parameters, slots, ring);
+    } else if (by_planes) {
+      produce_by_planes<C>(parameters, slots, ring, warp);
+    } else if (parameters.streams.boxes > 0) {
+      copy_streams(parameters.streams, slots - (warp + 1) * kBoxBytes, ring.end() + 8 * warp);
+    }
+  } else {
+    grow_registers<C::kConsumers == 3 ? 152 : 224>();
+    consume<C>(parameters, shared, slots, ring, warp / 4 - 1);
+  }
+}
+
+template <size_t... kSizes>
+auto kernel_of(int size, std::index_sequence<kSizes...> /*all*/) {
+  constexpr void (*kKernels[])(FilterParameters) = {convolve_filter<Configuration<kSizes>>...};
+  return kKernels[size];
+}
+
+}  // namespace
+
+void launch_filter_kernel(Context& context, int size, int blocks, const FilterParameters& parameters) {
+  const FilterTile& tile = kFilterTiles[size];
+  const int shared_bytes =
+      filter_fixed_bytes(tile, parameters.streams.boxes > 0) + parameters.slots * parameters.slot_bytes;
+  launch(context, kernel_of(size, std::make_index_sequence<std::size(kFilterTiles)>()),
+         overlapping(dim3(blocks), 128 * (1 + tile.consumers), shared_bytes), parameters);
+}
+
+}  // namespace convprim::wgmma_shared

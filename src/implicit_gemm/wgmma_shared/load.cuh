@@ -1,0 +1,50 @@
+// The producers' loads of pixels: by TMA from channels-last tensors, by cp.async from channels-first ones.
+#pragma once
+#include "gpu/sm80/async_copy.cuh"
+#include "gpu/sm90/tma.cuh"
+#include "implicit_gemm/wgmma_shared/transfers.h"
+
+namespace convprim::wgmma_shared {
+
+// `start` is the first position of the traversal, and d, h and w are the tap's offsets.
+DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t barrier, int channel,
+                        const Pixel& start, int d, int h, int w) {
+  if (rank == 4) {
+    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.n}, w, h);
+  } else if (rank == 3) {
+    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.n}, w);
+  } else {
+    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.at[0], start.n}, w, h, d);
+  }
+}
+
+// A warp fills `rows` swizzled rows, a multiple of 32: row i gets 64 columns of a tile from channel first_channel + i.
+// Pixels outside the tensor, and channels from end_channel on, become zeros.
+template <int kVector>
+DEVICE void load_plane_rows(uint32_t to, const Planes& planes, const PixelTiles& tiles, int tile, int first_column,
+                            int first_channel, int end_channel, int rows) {
+  constexpr int kRowLanes = kBlock / kVector, kPassRows = 32 / kRowLanes, kBatchRows = 32;
+  const int lane = int(threadIdx.x % 32), column = lane % kRowLanes * kVector, row = lane / kRowLanes;
+  const Pixel pixel = tiles.pixel(tile, first_column + column);
+  const bool inside = planes.tensor.contains(pixel) && first_column + column < tiles.pixels;
+  const int64_t stride = planes.tensor.strides[kC];
+  const uint16_t* from = planes.data + planes.tensor.offset(pixel) + (first_channel + row) * stride;
+  int channels = inside ? end_channel - first_channel - row : 0;
+  to += row * kRowBytes + (2 * column ^ row * 16);
+#pragma unroll 1
+  for (; rows > 0; rows -= kBatchRows, channels -= kBatchRows, to += kBatchRows * kRowBytes)
+#pragma unroll
+    for (int i = 0; i < kBatchRows; i += kPassRows, from += kPassRows * stride)
+      copy_async<2 * kVector>((to ^ i % 8 * 16) + i * kRowBytes, from, i < channels);
+}
+
+DEVICE void load_planes(uint32_t to, const Planes& planes, const PixelTiles& tiles, int tile, int first_column,
+                        int first_channel, int end_channel, int rows) {
+  if (planes.vector == 8) {
+    load_plane_rows<8>(to, planes, tiles, tile, first_column, first_channel, end_channel, rows);
+  } else {
+    load_plane_rows<4>(to, planes, tiles, tile, first_column, first_channel, end_channel, rows);
+  }
+}
+
+}  // namespace convprim::wgmma_shared

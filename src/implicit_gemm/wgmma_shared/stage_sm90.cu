@@ -1,0 +1,148 @@
+// Copies two 16-bit tensors of any strides into channels-last ones, in one launch.
+//
+// A block moves 128 pixels of 64 channels. A warp loads 8 of the channels, with its lanes along the pixels, so that
+// each thread ends up with those channels of 4 pixels. They meet in shared memory, and leave as whole lines.
+// Short planes go their own way.
+#include "gpu/sm90/barriers.cuh"
+#include "implicit_gemm/wgmma_shared/staged_tensor.h"
+#include "transform/short_planes.cuh"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+constexpr int kThreads = gpu::ShortPlanes::kThreads, kBlockPixels = 128, kThreadPixels = 4;
+
+struct Copy {
+  const uint16_t* from = nullptr;
+  uint16_t* to = nullptr;
+  SmallTensor source;
+  PixelTiles tiles;
+  Divisor channel_blocks;
+  int blocks = 0, pixels = 0, pixel_stride = 0;
+  bool vectors = false;     // a thread's pixels are neighbours, else they lie 32 apart
+  int* counters = nullptr;  // if not null, the one block clears `pixels` of these instead
+  gpu::ShortPlanes planes;  // used if it has bundles
+};
+
+using Lines = uint4[kBlockPixels][kBlock / kChannelAlignment];
+
+// The swizzle spreads over the banks both 8 neighbouring pixels and 8 that lie 4 apart.
+DEVICE uint4& cell(Lines& lines, int pixel, int octet) { return lines[pixel][octet ^ (pixel + pixel / 8) % 8]; }
+
+DEVICE void load_vectors(Lines& lines, const Copy& copy, int tile, const uint16_t* from, int channels) {
+  const int first = int(threadIdx.x % 32) * kThreadPixels;
+  const Pixel pixel = copy.tiles.pixel(tile, first);
+  if (!copy.source.contains(pixel)) return;
+  from += copy.source.offset(pixel);
+  uint2 rows[kChannelAlignment];
+#pragma unroll
+  for (int c = 0; c < kChannelAlignment; ++c, from += copy.source.strides[kC])
+    rows[c] = c < channels ? __ldcs(reinterpret_cast<const uint2*>(from)) : uint2{};
+#pragma unroll
+  for (int p = 0; p < kThreadPixels; ++p) {
+    auto pair = [&](int c) {
+      return __byte_perm(p < 2 ? rows[c].x : rows[c].y, p < 2 ? rows[c + 1].x : rows[c + 1].y,
+                         p % 2 == 0 ? 0x5410 : 0x7632);
+    };
+    cell(lines, first + p, int(threadIdx.x / 32)) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+DEVICE void load_elements(Lines& lines, const Copy& copy, int tile, const uint16_t* from, int channels) {
+  const int lane = int(threadIdx.x % 32);
+  uint32_t values[kThreadPixels][kChannelAlignment];
+#pragma unroll
+  for (int p = 0; p < kThreadPixels; ++p) {
+    const Pixel pixel = copy.tiles.pixel(tile, 32 * p + lane);
+    const int present = copy.source.contains(pixel) ? channels : 0;
+    const uint16_t* element = from + copy.source.offset(pixel);
+#pragma unroll
+    for (int c = 0; c < kChannelAlignment; ++c, element += copy.source.strides[kC])
+      values[p][c] = c < present ? __ldca(element) : 0;
+  }
+#pragma unroll
+  for (int p = 0; p < kThreadPixels; ++p) {
+    auto pair = [&](int c) { return __byte_perm(values[p][c], values[p][c + 1], 0x5410); };
+    cell(lines, 32 * p + lane, int(threadIdx.x / 32)) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
+  if (copy.counters != nullptr) {
+    for (int i = int(threadIdx.x); i < copy.pixels; i += kThreads) copy.counters[i] = 0;
+    return;
+  }
+  if (copy.planes.bundles > 0) return copy.planes.copy<uint16_t, true>(tile, copy.from, copy.to, lines);
+  const int first_channel = copy.channel_blocks.peel(tile) * kBlock;
+  const int loaded = first_channel + int(threadIdx.x / 32) * kChannelAlignment;
+  const uint16_t* const from = copy.from + int64_t(loaded) * copy.source.strides[kC];
+  if (copy.vectors) {
+    load_vectors(lines, copy, tile, from, copy.source.dims[kC] - loaded);
+  } else {
+    load_elements(lines, copy, tile, from, copy.source.dims[kC] - loaded);
+  }
+  __syncthreads();
+  const int octet = int(threadIdx.x % 8), stored = first_channel + octet * kChannelAlignment;
+#pragma unroll
+  for (int i = 0; i < kThreadPixels; ++i) {
+    const int line = 32 * i + int(threadIdx.x / 8), pixel = tile * kBlockPixels + line;
+    if (pixel < copy.pixels && stored < copy.pixel_stride)
+      *reinterpret_cast<uint4*>(copy.to + int64_t(pixel) * copy.pixel_stride + stored) = cell(lines, line, octet);
+  }
+}
+
+struct Copies {
+  Copy parts[2];
+};
+
+__global__ void __launch_bounds__(kThreads) copy_to_channels_last(const __grid_constant__ Copies copies) {
+  extern __shared__ uint4 memory[];
+  Lines& lines = *reinterpret_cast<Lines*>(memory);
+  follow_previous_kernel();
+  const int later = int(blockIdx.x) - copies.parts[0].blocks;
+  if (later < 0) {
+    copy_block(lines, copies.parts[0], int(blockIdx.x));
+  } else {
+    copy_block(lines, copies.parts[1], later);
+  }
+}
+
+Copy describe(const StagedTensor& operand, const void* data, char* workspace) {
+  if (!operand.staged) return {};
+  if (operand.streamed()) {
+    Copy clearing;
+    clearing.counters = reinterpret_cast<int*>(workspace + operand.counters);
+    clearing.blocks = 1;
+    clearing.pixels = kCounterHead + operand.groups + kCounterTail;
+    return clearing;
+  }
+  const Tensor& given = operand.given;
+  const PixelTiles tiles(TileShape::kRun, kBlockPixels, given.dims[kN], given.dims + kD);
+  const int64_t channel_blocks = ceil_div(given.dims[kC], kBlock);
+  const int alignment = reinterpret_cast<uintptr_t>(data) % 8 == 0 ? 8 : 2;
+  Copy copy{static_cast<const uint16_t*>(data),
+            reinterpret_cast<uint16_t*>(workspace + operand.offset),
+            SmallTensor(given),
+            tiles,
+            Divisor(channel_blocks),
+            int(tiles.count * channel_blocks),
+            int(given.dims[kN] * given.pixels()),
+            int(round_up(given.dims[kC], kChannelAlignment)),
+            pixel_vector(given, alignment, TileShape::kRun) > 0};
+  copy.planes = {given, copy.from, operand.tensor, copy.to};
+  if (copy.planes.bundles > 0) copy.blocks = copy.planes.blocks();
+  return copy;
+}
+
+}  // namespace
+
+void stage(Context& context, const StagedTensor& a, const void* a_data, const StagedTensor& b, const void* b_data,
+           char* workspace) {
+  if (!a.staged && !b.staged) return;
+  const Copies copies{{describe(a, a_data, workspace), describe(b, b_data, workspace)}};
+  const auto& [first, second] = copies.parts;
+  const int shared_bytes = std::max({int(sizeof(Lines)), first.planes.shared_bytes(), second.planes.shared_bytes()});
+  launch(context, copy_to_channels_last, overlapping(first.blocks + second.blocks, kThreads, shared_bytes), copies);
+}
+
+}  // namespace convprim::wgmma_shared

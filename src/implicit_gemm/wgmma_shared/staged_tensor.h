@@ -1,0 +1,73 @@
+// The inputs of the 16-bit Hopper kernels. TMA reads channels-last tensors; an input that is not one, and
+// that the kernel cannot read plane by plane, is copied into the workspace: beforehand, or in a stream (stream.h).
+#pragma once
+#include "core/solver.h"
+#include "implicit_gemm/wgmma_shared/stream.h"
+
+namespace convprim::wgmma_shared {
+
+constexpr int kChannelAlignment = 8;  // TMA's 16 bytes
+constexpr int kMaxBox = 256;          // and its limit along an axis
+
+struct StagedTensor {
+  Tensor given, tensor;  // the caller's, and what the kernel reads
+  bool staged = false;
+  size_t offset = 0, counters = 0;  // of the copy and of its stream's counters, in the workspace
+  int groups = 0;                   // of the stream; 0 if there is none
+
+  StagedTensor() = default;
+  StagedTensor(const Tensor& given, bool usable, WorkspaceLayout& workspace);
+  // Makes the copy a stream, if there is a copy and the input allows it.
+  bool stream(int alignment, WorkspaceLayout& workspace);
+  bool streamed() const { return groups > 0; }
+  const void* address(const void* data, const char* workspace) const { return staged ? workspace + offset : data; }
+};
+
+bool suits_tma(const Tensor& tensor, int alignment);
+
+// An axis with one tap and no padding reads every stride-th input: makes that a property of the tensor.
+void subsample(Tensor& x, Axis (&axes)[kSpatialRank]);
+
+// (C, W, H, D, N), without the spatial axes that a lower rank lacks.
+TensorView channels_last_view(const Tensor& tensor, int rank = kRank);
+// Whether all the pixels of the batch can be walked as one axis.
+bool has_flat_batch(const Tensor& tensor);
+// (C, pixels, 1, 1, 1)
+TensorView flat_view(const Tensor& tensor);
+
+// What an im2col copy needs to know of an axis: tap offsets from 0 to `reach` - 1 are added to positions that start
+// at `lower` and go in steps of `stride`, one for each output.
+struct Sweep {
+  int64_t input, output, stride, lower, reach;
+};
+
+// An im2col map of the lowest rank that describes the sweeps. The rank is 0 if they are beyond TMA.
+struct Im2col {
+  int rank = 0;
+  Traversal traversal;
+
+  Im2col() = default;
+  explicit Im2col(const Sweep (&sweeps)[kSpatialRank]);
+};
+
+// The sweeps tell how the outputs read the operand. Either of the two may be one that is not streamed.
+Stream stream_of(const StagedTensor& operand, const Sweep (&sweeps)[kSpatialRank], const void* data, char* workspace);
+Streams join_streams(const Stream& first, const Stream& second = {});
+
+// What all these kernels need of any request, and of its shape.
+constexpr unsigned kNeeds = kHopper | kSixteenBitData | kNoStrictMath | kShortOffsets;
+Refusal check_request(const Request& request);
+
+// Copies of 8 bytes wait in L1, which is what shared memory leaves of the multiprocessor's 256 KB.
+inline int usable_shared_bytes(const DeviceFacts& device, int plane_vector) {
+  return plane_vector == 4 ? (163 << 10) : device.shared_bytes;
+}
+
+// Copies those of the two that are staged, or clears their streams' counters, in one launch.
+void stage(Context& context, const StagedTensor& a, const void* a_data, const StagedTensor& b, const void* b_data,
+           char* workspace);
+// The microseconds of a kernel that takes `kernel` on usable operands, once these are staged or streamed by its warps.
+double with_staging(const DeviceFacts& device, const StagedTensor& a, const StagedTensor& b, double kernel,
+                    int stream_warps);
+
+}  // namespace convprim::wgmma_shared

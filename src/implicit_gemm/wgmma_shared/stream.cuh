@@ -1,0 +1,91 @@
+// The two ends of a stream: the warps that copy, and the warp that waits for them.
+#pragma once
+#include "gpu/sm80/mma.cuh"
+#include "gpu/sm90/tma.cuh"
+#include "implicit_gemm/wgmma_shared/stream.h"
+
+namespace convprim::wgmma_shared {
+
+struct StreamBox {
+  const Stream* stream;
+  int group, n, pixel, channel;
+
+  DEVICE StreamBox(const Streams& streams, int ticket) {
+    const int firsts = int(ticket * streams.first_share >> 32);
+    const bool second = int((ticket + 1) * streams.first_share >> 32) == firsts;
+    stream = &streams.inputs[second];
+    n = second ? ticket - firsts : firsts;
+    channel = stream->channel_blocks.peel(n) * kBlock;
+    group = n / kGroupBoxes;
+    pixel = stream->image_boxes.peel(n) * kBlock;
+  }
+
+  DEVICE void load(uint32_t buffer, uint32_t barrier) const {
+    barrier_expect_bytes(barrier, kBoxBytes);
+    tma_load_once(buffer, stream->map, barrier, {pixel, 0, channel / 8, 0, n});
+  }
+
+  // The map puts channel 8 i + 2 m + j in row 16 m + 2 i + j, so one transposing load gives a lane 8 channels in order.
+  DEVICE void store(uint32_t buffer) const {
+    const int lane = int(threadIdx.x % 32), first = channel + lane % 4 * 8, channels = stream->channels;
+    const int pixels = n < stream->batch ? stream->pixels - pixel : 0;
+    uint16_t* to = stream->to + (int64_t(n) * stream->pixels + pixel + lane / 4) * channels + first;
+    const uint32_t row = buffer + (lane / 8 * 16 + lane % 8) * kRowBytes + lane % 8 * 16;
+#pragma unroll 1
+    for (int column = 0; column < min(kBlock, pixels); column += 16) {
+      uint32_t words[4][4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        load_matrices<true>(words[i], (row ^ (2 * column + i / 2 * 16)) + i % 2 * 8 * kRowBytes);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (column + i / 2 * 8 < pixels && first + i % 2 * 32 < channels)
+          *reinterpret_cast<uint4*>(to + i % 2 * 32) = {words[i][0], words[i][1], words[i][2], words[i][3]};
+        if (i % 2 == 1) to += 8 * channels;
+      }
+    }
+  }
+};
+
+// A warp copies boxes through its own buffer until none is left. The next box loads while the last is announced.
+DEVICE void copy_streams(const Streams& streams, uint32_t buffer, uint32_t barrier) {
+  const bool leader = threadIdx.x % 32 == 0;
+  auto claim = [&] { return leader ? atomicAdd(streams.ticket, 1) : 0; };
+  int next = claim(), phase = 0;
+  int* finished = nullptr;
+#pragma unroll 1
+  for (;; phase ^= 1) {
+    __syncwarp();
+    const int ticket = __shfl_sync(~0U, next, 0);
+    const StreamBox box(streams, ticket);
+    if (ticket < streams.boxes && elect_one()) box.load(buffer, barrier);
+    next = claim();
+    if (leader && finished != nullptr)
+      asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(finished) : "memory");
+    if (ticket >= streams.boxes) return;
+    barrier_wait(barrier, phase);
+    box.store(buffer);
+    finished = box.stream->counters + box.group;
+  }
+}
+
+// A warp waits until the copy has all that the outputs up to `last` read. `ready` counts the groups known to be there.
+DEVICE void wait_for_stream(const Stream& stream, const Pixel& last, int& ready) {
+  const int position = stream.axis == 0 ? last.at[0] : stream.axis == 1 ? last.at[1] : last.at[2];
+  const int pixel = max(1, min(position * stream.stride + stream.end, stream.size)) * stream.inner - 1;
+  const int group = min((last.n * stream.image_boxes.value + pixel / kBlock) / kGroupBoxes, stream.groups - 1);
+  if (ready > group) return;
+#pragma unroll 1
+  do {
+    int count;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                 : "=r"(count)
+                 : "l"(stream.counters + ready + threadIdx.x % 32)
+                 : "memory");
+    ready += __clz(int(__brev(__ballot_sync(~0U, count < kGroupBoxes * stream.channel_blocks.value))));
+  } while (ready <= group);
+  __syncwarp();
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+}  // namespace convprim::wgmma_shared
