@@ -148,11 +148,13 @@ def step(model, run, x, autocast=None):
 
 def compare(model, *inputs, backend=None, tolerance=1e-9, **settings):
     """Asserts that the compiled model does what the eager one does, and gives the backend's explanation."""
-    explanation, twin = Explanation(), copy.deepcopy(model)
+    # Doubles are compared on the host: on a GPU, PyTorch's hard activations have a float's 1/6.
+    device = "cpu" if inputs[0].dtype is torch.float64 else inputs[0].device
+    explanation, twin = Explanation(), copy.deepcopy(model).to(device)
     compiled = torch.compile(model, backend=backend or recording_backend(explanation), **settings)
     for x in inputs:
-        ours, stock = step(model, compiled, x), step(twin, twin, x)
-        torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
+        ours, stock = step(model, compiled, x), step(twin, twin, x.to(device))
+        torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance, check_device=False)
     return explanation
 
 

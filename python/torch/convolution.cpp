@@ -86,7 +86,7 @@ void leave_slow_layers(convprimHandle_t handle, const Tensor& w, int64_t groups,
 class Layer {
  public:
   Layer(const Tensor& x, const Tensor& w, const Geometry& given, CudnnSettings cudnn)
-      : geometry_(checked(x, w, given)), handle_(handle_for(x)) {
+      : geometry_(checked(x, w, given)), handle_(handle_for(x)), uses_cudnn_(x.on_gpu() && cudnn.enabled) {
     const Ints& padding = geometry_.padding;
     check(convprimSetConvolutionDescriptor(conv_, x.rank() - 2, padding.data(), padding.data(), geometry_.stride.data(),
                                            geometry_.dilation.data(), geometry_.groups));
@@ -132,6 +132,10 @@ class Layer {
       const Tensor x = input.packed(channels_last_);
       dw = dy.new_empty(weight.sizes(), channels_last_);
       run(CONVPRIM_PASS_BACKWARD_FILTER, transposed ? dy : x, dw, transposed ? x : dy);
+      // With cuDNN, dw follows x alone, which counts as channels first if it is contiguous in both layouts.
+      if (uses_cudnn_ && input.is_packed(false) && input.is_packed(true) &&
+          (input.rank() == 3 || !input.suggests_channels_last()))
+        dw = dw.packed(false);
     }
     if (wanted[0]) {
       dx = dy.new_empty(input.sizes(), channels_last_);
@@ -168,6 +172,7 @@ class Layer {
 
   Geometry geometry_;
   convprimHandle_t handle_;
+  bool uses_cudnn_;  // stock PyTorch would
   ConvolutionDescriptor conv_;
   Ints output_sizes_;
   bool channels_last_ = false;

@@ -205,7 +205,10 @@ Three batch_norm_backward(const Tensor& dy, const Tensor& x, const Optional& wei
   serve_if(!training || (saved_mean && saved_inverse), "a saved statistic is missing");
   const auto [mean, inverse] =
       training ? std::pair(*saved_mean, *saved_inverse) : fixed_statistics(x, running_mean, running_variance, epsilon);
-  return norm.backward(dy.packed(form.channels_last), mean, inverse, {x.size(1)}, wanted, !training);
+  Three gradients = norm.backward(dy.packed(form.channels_last), mean, inverse, {x.size(1)}, wanted, !training);
+  Tensor& dx = std::get<0>(gradients);
+  if (x.on_gpu() && !training) dx = dx.packed(false);  // as PyTorch's own kernel gives it
+  return gradients;
 }
 
 // PyTorch sends most batch norms of floats and halves here. In inference it saves nothing, and the last result is for
