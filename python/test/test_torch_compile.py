@@ -249,6 +249,14 @@ def test_dynamic_shapes():
 
 
 @each_device
+def test_a_deep_residual_network_with_inductor(device):
+    """Inductor describes what leads to an operator that it does not know, which must not double with each block."""
+    blocks = [residual(conv_norm(8, 8, 1), after=nn.ReLU()) for _ in range(32)]
+    model, x = prepare(lambda: nn.Sequential(conv(), *blocks), device)
+    compare(model, x, backend="convprim")
+
+
+@each_device
 def test_nothing_goes_stale_with_inductor(device):
     """Trains, evaluates and loads other weights, in step with an eager twin."""
     model, x = prepare(lambda: nn.Sequential(conv_norm(), residual(conv_norm(), after=nn.ReLU())), device)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import inductor_prims, lowering
-from torch._inductor.ir import ExternKernel, get_stride_order
+from torch._inductor.ir import ExternKernel, FallbackKernel, IRNode, TensorBox, get_stride_order
 from torch.fx import Graph, Node
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._pytree import tree_map_only
 
 from ._graph import (
     arguments,
@@ -48,8 +49,28 @@ def _keep_stride_order(node: Node, *args: Any) -> tuple[tuple[Any, ...], dict[st
     return tuple(map(constrain, args, node.args, node.target._schema.arguments)), {}
 
 
+class _Call(FallbackKernel):
+    """Inductor prints a call with all that leads to it, whenever it meets an operator that it has no lowering for.
+
+    Through the residuals of a network that is all calls, that text would double with each block.
+    """
+
+    def __repr__(self) -> str:
+        return f"{self.op_overload}(...)"
+
+    __str__ = __repr__
+
+
+def _register(overload: Any) -> None:
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        return tree_map_only(IRNode, TensorBox.create, _Call.create(overload, *args, **kwargs))
+
+    lowering.make_fallback(overload, _keep_stride_order, warn=False)
+    lowering.register_lowering(overload, type_promotion_kind=None)(lower)
+
+
 for _operator in (*CALLS.values(), *INTO.values()):
-    lowering.make_fallback(_operator, _keep_stride_order, warn=False)
+    _register(_operator)
 
 
 def pin(tensor: Tensor) -> Tensor:
