@@ -192,6 +192,11 @@ TileShape::TileShape(const Lowering& lowering, const Tiling& tiling, const Devic
   resident_blocks = std::min(room_for_blocks(device, shared_bytes), kMostResident);
   if (resident_blocks == 0) planes = 0;
   while (planes > 0 && planes << (team_bits + 1) <= threads()) ++team_bits;
+  if (planes == 0) return;
+  const int more = std::clamp((shared_share(device, resident_blocks) - shared_bytes) / int(sizeof(Suspect)), 0,
+                              threads() - queue_entries);
+  queue_entries += more;
+  shared_bytes += more * int(sizeof(Suspect));
 }
 
 TileProgram forward_program(const TileShape& shape, const ViewedData& from, const Spectrum& to) {
@@ -221,6 +226,12 @@ TileProgram fused_program(const TileShape& shape, const Operands& operands, int 
   program.in = tensor_port(program, operands.signal, signals);
   program.kernel = kernel;
   return program;
+}
+
+int blocks_of(const TileProgram& program, const DeviceFacts& device) {
+  const int batches = ceil_div(program.in.spectrum.planes(), program.shape.planes);
+  if (program.out.tensor.data == nullptr) return batches;
+  return std::min(batches, program.shape.resident_blocks * device.multiprocessors);
 }
 
 double least_tile_microseconds(const DeviceFacts& device) {

@@ -19,9 +19,6 @@ constexpr int kMostTileThreads = 512;  // of a multiprocessor, which leaves each
 // The fused product holds one frequency of all its inputs in registers.
 constexpr int kMostFusedChannels = 4;
 
-// Butterflies with suspect results that a block gathers, so that few of its warps run the plain sum's long code.
-constexpr int kQueueEntries = 128;
-
 // A launch numbers its planes in 31 bits, with room for its last block to overhang.
 constexpr int kMostPlanes = 1 << 30;
 
@@ -50,7 +47,8 @@ struct TileShape {
   int planes = 0;             // 0 if they do not fit
   int row_pitch = 0, plane_pitch = 0;
   int shared_bytes = 0, resident_blocks = 0;
-  int team_bits = 0;  // 2^team_bits threads measure a plane
+  int team_bits = 0;      // 2^team_bits threads measure a plane
+  int queue_entries = 8;  // and more, where shared memory is to spare
 
   int threads() const { return kMostTileThreads / resident_blocks / 32 * 32; }
   HOST_DEVICE int team_parts() const { return ceil_div(1 << team_bits, 32); }
@@ -64,23 +62,30 @@ struct Place {
   int fold_begin, fold_end, cross_begin, cross_count;
 };
 
+// A result that is below its plane's level.
+struct Suspect {
+  int64_t offset;
+  float result, level;
+  int channel;
+};
+
 // What a block keeps in shared memory to tell which results it can trust.
 struct Ledger {
+  Suspect* queue;
   float* fetched;   // [plane][kMostFusedChannels]: energies from a spectrum
   float* levels;    // [plane]
   float* energies;  // [plane][part]
   int* queued;
-  uint16_t* queue;
 
   HOST_DEVICE Ledger(const TileShape& shape, void* memory)
-      : fetched(static_cast<float*>(memory)),
+      : queue(static_cast<Suspect*>(memory)),
+        fetched(reinterpret_cast<float*>(queue + shape.queue_entries)),
         levels(fetched + shape.planes * kMostFusedChannels),
         energies(levels + shape.planes),
-        queued(reinterpret_cast<int*>(energies + shape.energy_parts())),
-        queue(reinterpret_cast<uint16_t*>(queued + 1)) {}
+        queued(reinterpret_cast<int*>(energies + shape.energy_parts())) {}
   static size_t bytes(const TileShape& shape) {
-    return (shape.planes * (kMostFusedChannels + 1) + shape.energy_parts() + 1) * sizeof(float) +
-           kQueueEntries * sizeof(uint16_t);
+    return shape.queue_entries * sizeof(Suspect) +
+           (shape.planes * (kMostFusedChannels + 1) + shape.energy_parts() + 1) * sizeof(float);
   }
 };
 
@@ -125,6 +130,9 @@ TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const 
 // Transform, product and inverse for `size`, which starts at `first_group` and has all of m, n and k.
 TileProgram fused_program(const TileShape& shape, const Operands& operands, int first_group, const Extent& size,
                           const Spectrum& kernel);
+
+// Blocks that store results stay for several batches.
+int blocks_of(const TileProgram& program, const DeviceFacts& device);
 
 // Microseconds for a launch that takes `planes` through that many stages and moves that many bytes.
 double tile_microseconds(const TileShape& shape, const DeviceFacts& device, double planes, int stages, double bytes);

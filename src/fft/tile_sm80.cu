@@ -1,8 +1,8 @@
 // The kernel that runs a tile program: forward transforms, inverse ones, or both with the product in between.
 //
-// A block owns a few neighbouring planes. Shared memory holds them, the twiddle factors, where each plane lies in
-// the tensors, and a Ledger. Lengths and strides are run-time data, and only the butterflies are compiled for each
-// radix.
+// A block takes batches of a few neighbouring planes. Shared memory holds them, the twiddle factors, where each plane
+// lies in the tensors, and a Ledger. Lengths and strides are run-time data, and only the butterflies are compiled for
+// each radix.
 #include "fft/kernels.h"
 #include "fft/tile_trust.cuh"
 #include "gpu/overlap.cuh"
@@ -40,7 +40,7 @@ DEVICE Place place_of(const TileShape& shape, const Port& port, int index) {
 // A stage's table, [step][radix]. `quarters` adds that many quarter turns over the whole length to each step.
 DEVICE void fill_twiddles(const Divisor& steps, int radix, int quarters, Point* table) {
   const int length = steps.value > 1 ? radix * steps.value : 0;
-  // From the last thread down, since the first ones are finding the planes.
+  // From the last thread down, since the first ones will find the planes.
 #pragma unroll 1
   for (int entry = int(blockDim.x - 1 - threadIdx.x); entry < length; entry += int(blockDim.x)) {
     int k = entry;
@@ -61,19 +61,13 @@ DEVICE void middle_stages(const TileProgram& program, Point* planes, const Point
   }
 }
 
-__global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_constant__ TileProgram program) {
-  follow_previous_kernel();
-  extern __shared__ float4 shared[];
+// The planes from `first`.
+DEVICE void run_batch(const TileProgram& program, int first, Place* in_places, Point* planes, const Point* twiddles,
+                      const Ledger& ledger) {
   const TileShape& shape = program.shape;
-  auto* in_places = reinterpret_cast<Place*>(shared);
   Place* out_places = in_places + shape.planes;
-  auto* planes = reinterpret_cast<Point*>(out_places + shape.planes);
-  Point* twiddles = planes + shape.planes * shape.plane_pitch;
   const bool loads = program.in.tensor.data != nullptr, stores = program.out.tensor.data != nullptr;
-  const Ledger ledger(shape, twiddles + shape.twiddles);
-
-  if (stores) fetch_energies(program, ledger, loads);
-  if (threadIdx.x == 0) *ledger.queued = 0;
+  if (stores) fetch_energies(program, first, ledger, loads);
   if (loads && program.in.columns < shape.columns) {
     for (int index = int(threadIdx.x); index < shape.planes * shape.plane_pitch; index += int(blockDim.x))
       planes[index] = {0, 0};
@@ -84,14 +78,7 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
   for (int index = int(threadIdx.x); index < 2 * shape.planes; index += int(blockDim.x)) {
     const bool in = index < shape.planes;
     if (in ? loads : stores)
-      in_places[index] = place_of(shape, in ? program.in : program.out,
-                                  int(blockIdx.x) * shape.planes + (in ? index : index - shape.planes));
-  }
-  if (shape.cross >= 0) fill_twiddles(program.outer_gap, program.outer_radix, 1, twiddles);
-#pragma unroll 1
-  for (int index = 0; index < program.middle_count; ++index) {
-    const Stage& stage = program.middle[index];
-    fill_twiddles(stage.steps, stage.radix, 0, twiddles + stage.twiddles);
+      in_places[index] = place_of(shape, in ? program.in : program.out, first + (in ? index : index - shape.planes));
   }
 
   if (loads) {
@@ -102,7 +89,7 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
     __syncthreads();
     measure_energies(shape, planes, ledger);
     __syncthreads();
-    if (!stores) store_energies(program, ledger);
+    if (!stores) store_energies(program, first, ledger);
     middle_stages<kForward>(program, planes, twiddles);
   }
   // With several channels to mix, the innermost stage goes forward before that and back after it.
@@ -110,10 +97,11 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
   InnerWork work{!loads, loads, !stores, width == 1, stores && width <= 1};
   while (true) {
     with_radix(
-        program.inner.radix, [&](auto radix) { inner_stage<decltype(radix)::value>(program, work, in_places, planes); },
+        program.inner.radix,
+        [&](auto radix) { inner_stage<decltype(radix)::value>(program, work, first, in_places, planes); },
         InnerRadices{});
     if (!stores) return;
-    if (work.inverse) set_levels(program, ledger, loads);
+    if (work.inverse) set_levels(program, first, ledger, loads);
     __syncthreads();
     if (work.inverse) break;
     width == 2 ? mix_planes<2>(program, in_places, planes) : mix_planes<kMostFusedChannels>(program, in_places, planes);
@@ -132,16 +120,40 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
       },
       OuterRadices{});
   if (!is_affine(program.destination.epilogue)) finish_stores(program, out_places, planes, ledger);
-  __syncthreads();
-  settle_suspects(program, out_places, planes, ledger, own_rounds);
+#pragma unroll 1
+  for (; own_rounds != 0; own_rounds &= own_rounds - 1)
+    queue_suspects(program, out_places, planes, ledger,
+                   (__ffs(int(own_rounds)) - 1) * int(blockDim.x) + int(threadIdx.x));
+}
+
+__global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_constant__ TileProgram program) {
+  extern __shared__ float4 shared[];
+  const TileShape& shape = program.shape;
+  auto* places = reinterpret_cast<Place*>(shared);
+  auto* planes = reinterpret_cast<Point*>(places + 2 * shape.planes);
+  Point* twiddles = planes + shape.planes * shape.plane_pitch;
+  const Ledger ledger(shape, twiddles + shape.twiddles);
+  if (threadIdx.x == 0) *ledger.queued = 0;
+  if (shape.cross >= 0) fill_twiddles(program.outer_gap, program.outer_radix, 1, twiddles);
+#pragma unroll 1
+  for (int index = 0; index < program.middle_count; ++index) {
+    const Stage& stage = program.middle[index];
+    fill_twiddles(stage.steps, stage.radix, 0, twiddles + stage.twiddles);
+  }
+  follow_previous_kernel();
+  const int step = int(gridDim.x) * shape.planes;
+#pragma unroll 1
+  for (int first = int(blockIdx.x) * shape.planes; first < program.in.spectrum.planes(); first += step) {
+    run_batch(program, first, places, planes, twiddles, ledger);
+    settle_queue(program, ledger, first >= program.in.spectrum.planes() - step);
+  }
 }
 
 }  // namespace
 
 void run_tile_program(Context& context, const TileProgram& program) {
   const TileShape& shape = program.shape;
-  launch(context, tile_kernel,
-         overlapping(dim3(ceil_div(program.in.spectrum.planes(), shape.planes)), shape.threads(), shape.shared_bytes),
+  launch(context, tile_kernel, overlapping(blocks_of(program, context.facts), shape.threads(), shape.shared_bytes),
          program);
 }
 

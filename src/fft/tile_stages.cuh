@@ -156,8 +156,8 @@ DEVICE void with_port_type(const Port& port, const Function& function) {
   type == DataType::kFloat ? function(float{}) : type == DataType::kHalf ? function(Half{}) : function(Bfloat16{});
 }
 
-// The sums go back to shared memory if the epilogue is not affine, and if any is suspect. Such a butterfly joins the
-// queue. Returns a bit for each of this thread's rounds that found the queue full.
+// The sums go back to shared memory if the epilogue is not affine, and if any is suspect. Returns a bit for each of
+// this thread's rounds whose butterfly has a suspect.
 template <int kRadix>
 DEVICE uint32_t store_stage(const TileProgram& program, const Place* places, Point* planes, const Point* twiddles,
                             const Ledger& ledger) {
@@ -200,10 +200,7 @@ DEVICE uint32_t store_stage(const TileProgram& program, const Place* places, Poi
     if (!is_suspect && is_affine(epilogue)) continue;
 #pragma unroll
     for (int q = 0; q < kRadix; ++q) outer.points[q * outer.apart] = x[q];
-    if (!is_suspect) continue;
-    const int entry = atomicAdd(ledger.queued, 1);
-    if (entry < kQueueEntries) ledger.queue[entry] = uint16_t(number);
-    own_rounds |= uint32_t(entry >= kQueueEntries) << round;
+    own_rounds |= uint32_t(is_suspect) << round;
   }
   return own_rounds;
 }
@@ -264,10 +261,11 @@ struct InnerWork {
 };
 
 template <int kRadix>
-DEVICE void inner_stage(const TileProgram& program, const InnerWork& work, const Place* places, Point* planes) {
+DEVICE void inner_stage(const TileProgram& program, const InnerWork& work, int first_plane, const Place* places,
+                        Point* planes) {
   const Stage& stage = program.inner;
   const Spectrum& spectrum = program.in.spectrum;
-  const int first_plane = int(blockIdx.x) * program.shape.planes, count = spectrum.planes() - first_plane;
+  const int count = spectrum.planes() - first_plane;
   const int64_t point_stride = spectrum.point_stride(), stride = program.shape.rows * point_stride;
 #pragma unroll 1
   for (int number = int(threadIdx.x); number < stage.butterflies; number += int(blockDim.x)) {

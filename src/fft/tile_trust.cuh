@@ -1,7 +1,8 @@
 // How a block of a tile program finds the results that it cannot trust, and settles them. noise.h has the reasons.
 //
 // Each plane is measured in shared memory twice: for its energy after the first forward stage, and for its peak before
-// the last inverse one. The stores then queue the few butterflies that have a result below their plane's level.
+// the last inverse one. After the stores, the few results that are below their plane's level join a queue. Settling one
+// takes microseconds of latency, for which the whole block waits, so the queue fills over several batches of planes.
 #pragma once
 #include "fft/noise.h"
 #include "fft/tile_stages.cuh"
@@ -64,27 +65,26 @@ DEVICE Point energy_of(const TileProgram& program, const Ledger& ledger, int pla
   return energy_point(__fdividef(energy, float(program.outer_radix)), program.in.tensor.is_signal);
 }
 
-// Calls visit(plane, its number in the launch) for the planes that exist, starting from the last thread, whose warp has
-// the fewest butterflies.
+// Calls visit(plane, its number in the launch) for the planes from `first` that exist, starting from the last thread,
+// whose warp has the fewest butterflies.
 template <class Visit>
-DEVICE void for_each_plane(const TileProgram& program, const Visit& visit) {
-  const int first = int(blockIdx.x) * program.shape.planes;
+DEVICE void for_each_plane(const TileProgram& program, int first, const Visit& visit) {
   const int count = min(program.shape.planes, program.in.spectrum.planes() - first);
 #pragma unroll 1
   for (int plane = int(blockDim.x - 1 - threadIdx.x); plane < count; plane += int(blockDim.x))
     visit(plane, first + plane);
 }
 
-DEVICE void store_energies(const TileProgram& program, const Ledger& ledger) {
-  for_each_plane(program, [&](int plane, int number) {
+DEVICE void store_energies(const TileProgram& program, int first, const Ledger& ledger) {
+  for_each_plane(program, first, [&](int plane, int number) {
     *program.out.spectrum.energy<float>(number) = energy_of(program, ledger, plane);
   });
 }
 
 // Starts to copy each result's product of energies, or the energies of its filters if the block makes the product.
-DEVICE void fetch_energies(const TileProgram& program, const Ledger& ledger, bool multiplies) {
+DEVICE void fetch_energies(const TileProgram& program, int first, const Ledger& ledger, bool multiplies) {
   const Spectrum &results = program.out.spectrum, &kernel = program.kernel;
-  for_each_plane(program, [&](int plane, int number) {
+  for_each_plane(program, first, [&](int plane, int number) {
     const uint32_t to = shared_address(ledger.fetched + plane * kMostFusedChannels);
     if (!multiplies) return copy_async<sizeof(Point)>(to, results.energy<float>(number));
     const int group = results.group_of(number), filter = results.pitch.peel(number), channels = kernel.range.columns;
@@ -97,9 +97,9 @@ DEVICE void fetch_energies(const TileProgram& program, const Ledger& ledger, boo
 }
 
 // A thread reads what it fetched itself.
-DEVICE void set_levels(const TileProgram& program, const Ledger& ledger, bool multiplies) {
+DEVICE void set_levels(const TileProgram& program, int first, const Ledger& ledger, bool multiplies) {
   wait_for_copies<0>();
-  for_each_plane(program, [&](int plane, int number) {
+  for_each_plane(program, first, [&](int plane, int number) {
     const float* fetched = ledger.fetched + plane * kMostFusedChannels;
     Point product = multiplies ? Point{0, 0} : Point{fetched[0], fetched[1]};
     const int first_signal = plane - program.out.spectrum.pitch.peel(number);
@@ -119,8 +119,18 @@ DEVICE void raise_levels(const TileProgram& program, const Point* planes, const 
   });
 }
 
-DEVICE void settle_butterfly(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
-                             int number) {
+__device__ __attribute__((noinline)) inline void settle(const TileProgram& program, Suspect suspect) {
+  const float sum = program.destination.settle(suspect.offset, suspect.result, suspect.level);
+  with_port_type(program.out, [&](auto element) {
+    using T = decltype(element);
+    static_cast<T*>(program.out.tensor.data)[suspect.offset] =
+        program.destination.epilogue.finish<T>(sum, suspect.offset, suspect.channel);
+  });
+}
+
+// Of a butterfly that this thread has stored. Those that find the queue full are settled at once.
+DEVICE void queue_suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
+                           int number) {
   const OuterButterfly outer(program, program.out, places, planes, number);
   const int radix = program.outer_radix;
   const float level = ledger.levels[outer.plane];
@@ -134,26 +144,24 @@ DEVICE void settle_butterfly(const TileProgram& program, const Place* places, Po
 #pragma unroll 1
   for (uint64_t suspects = (low | uint64_t(high) << radix) & outer.present; suspects != 0; suspects &= suspects - 1) {
     const int i = __ffsll(int64_t(suspects)) - 1;
-    const int64_t offset = outer.offset + i * outer.stride;
-    const float sum = program.destination.settle(offset, outer.stored(i, radix), level);
-    with_port_type(program.out, [&](auto element) {
-      using T = decltype(element);
-      static_cast<T*>(program.out.tensor.data)[offset] =
-          program.destination.epilogue.finish<T>(sum, offset, outer.channel);
-    });
+    const Suspect suspect{outer.offset + i * outer.stride, outer.stored(i, radix), level, outer.channel};
+    const int entry = atomicAdd(ledger.queued, 1);
+    if (entry < program.shape.queue_entries) {
+      ledger.queue[entry] = suspect;
+    } else {
+      settle(program, suspect);
+    }
   }
 }
 
-// A thread takes one entry of the queue, and then the rounds of its own that found the queue full.
-DEVICE void settle_suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
-                            uint32_t own_rounds) {
-  uint32_t tasks = own_rounds << 1 | uint32_t(int(threadIdx.x) < min(*ledger.queued, kQueueEntries));
-#pragma unroll 1
-  for (; tasks != 0; tasks &= tasks - 1) {
-    const int round = __ffs(int(tasks)) - 2;
-    settle_butterfly(program, places, planes, ledger,
-                     round < 0 ? ledger.queue[threadIdx.x] : round * int(blockDim.x) + int(threadIdx.x));
-  }
+// The whole block calls this after each batch. It empties a queue that is half full, or the last one.
+DEVICE void settle_queue(const TileProgram& program, const Ledger& ledger, bool is_last) {
+  __syncthreads();
+  const int queued = min(*ledger.queued, program.shape.queue_entries);
+  if (!is_last && 2 * queued < program.shape.queue_entries) return;
+  if (int(threadIdx.x) < queued) settle(program, ledger.queue[threadIdx.x]);
+  __syncthreads();
+  if (threadIdx.x == 0) *ledger.queued = 0;
 }
 
 }  // namespace convprim::fft

@@ -11,4 +11,9 @@ inline int room_for_blocks(const DeviceFacts& device, int shared_bytes) {
   return (device.shared_bytes + kBlockReserve) / (shared_bytes + kBlockReserve);
 }
 
+// The most shared memory with which `blocks` blocks fit on a multiprocessor.
+inline int shared_share(const DeviceFacts& device, int blocks) {
+  return (device.shared_bytes + kBlockReserve) / blocks - kBlockReserve;
+}
+
 }  // namespace convprim

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "gpu/residency.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/thin/forms.h"
 #include "implicit_gemm/thin/model.h"

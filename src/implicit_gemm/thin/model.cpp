@@ -78,10 +78,6 @@ void BlockCost::add_loads(const View& view, const PatchShape& patch, int units, 
   sectors += times * stretches * std::max(stretch / kSectorBytes + (channels_last && !whole_pixels ? 0 : 1), 2.0);
 }
 
-int shared_share(const DeviceFacts& device, int blocks) {
-  return (device.shared_bytes + kBlockReserve) / blocks - kBlockReserve;
-}
-
 int resident_blocks(const DeviceFacts& device, int warps, int shared_bytes) {
   return std::min(kResidentWarps / warps, room_for_blocks(device, shared_bytes));
 }

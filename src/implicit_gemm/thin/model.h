@@ -19,8 +19,6 @@ struct BlockCost {
   void add_loads(const View& view, const PatchShape& patch, int units, int warps, double times);
 };
 
-// The most shared memory with which `blocks` blocks fit on a multiprocessor.
-int shared_share(const DeviceFacts& device, int blocks);
 int resident_blocks(const DeviceFacts& device, int warps, int shared_bytes);
 
 double kernel_microseconds(const DeviceFacts& device, const BlockCost& cost, double blocks, int warps, int shared_bytes,
