@@ -50,8 +50,9 @@ DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int
   }
 }
 
+// With so few registers a multiprocessor is full of threads. What spills is for the mending, which is a call.
 template <class T, class Real = Accumulator<T>>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
     add_partial_sums_kernel(const Sum sum, const Real* from, T* to, const Epilogue<Real> epilogue,
                             const __grid_constant__ PlainSum plain) {
   __shared__ Run<Real> sums[kThreads];

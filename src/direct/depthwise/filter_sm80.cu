@@ -21,6 +21,7 @@ struct Share {
 // A thread owns one channel, some of its strips, and all the segments. Those of fewer than kTaps run on, to no effect.
 template <class T, int kStrip, int kTaps>
 struct ScalarCore {
+  static constexpr int kRegisters = kTaps > 5 ? 96 : kStrip > 7 && kTaps == 3 ? 72 : 64;
   static constexpr int kSegments = scalar_batch_segments(kTaps), kGroup = kWarp;
   int channel, sharer;
   float sums[kSegments][kTaps] = {};
@@ -112,6 +113,7 @@ DEVICE int operand_half() { return lane_index() / kOctet % 2; }
 // the strip, so a product has two taps on its diagonals. They go to [octet][segment][channel][tap] in shared memory.
 template <class T, int kStrip>
 struct DiagonalCore {
+  static constexpr int kRegisters = 128;
   static constexpr int kGroup = kGroupStrips;
 
   DEVICE explicit DiagonalCore(const Share& /*share*/) {}
@@ -171,6 +173,7 @@ struct DiagonalCore {
 // every column of an octet of dy, and a tap is the sum along one of its diagonals.
 template <class T, int kStrip>
 struct BandedCore {
+  static constexpr int kRegisters = 128;
   static constexpr int kProduct = kWindow * kOctet, kGroup = kGroupStrips;
   int sharer, segment, channel;
   float sums[kSegmentTaps][4] = {};
@@ -263,8 +266,9 @@ DEVICE void write_taps(const Share& share, int first_channel, int split, void* t
   }
 }
 
+// A core says how many registers it needs, or the call that mends a sum would take more.
 template <class T, class Core>
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __maxnreg__(Core::kRegisters)
     depthwise_filter_kernel(const __grid_constant__ Arguments arguments, const __grid_constant__ Reduction reduction,
                             const void* x, const void* dy, void* target,
                             const __grid_constant__ Epilogue<float> epilogue, const __grid_constant__ PlainSum plain) {
