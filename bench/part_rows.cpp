@@ -1,15 +1,18 @@
-// A convolution with one more part of the fused call, beside the convolution alone. The norms' means are 0 and their
-// variances 1, so that what each row must give follows from the plain reference.
+// A convolution with one more part of the fused call, beside the convolution alone. The norms' means and the biases are
+// 0, and the variances 1, so that what each row must give follows from the plain reference.
 #include <algorithm>
+#include <cmath>
 
 #include "row.h"
 
 namespace bench {
 namespace {
 
-enum class Part { kStatistics, kNormGradient, kInputNorm, kUpsampled, kReflected };
-constexpr const char* kPartNames[] = {"statistics", "norm_gradient", "input_norm", "upsampled", "reflected"};
-constexpr size_t kNormInput = 2;  // among the inputs
+enum class Part { kStatistics, kNormGradient, kInputNorm, kUpsampled, kReflected, kClipped, kGelu, kResidual };
+constexpr const char* kPartNames[] = {"statistics", "norm_gradient", "input_norm", "upsampled",
+                                      "reflected",  "bias_relu6",    "bias_gelu",  "residual"};
+constexpr size_t kThird = 2;  // among the inputs: the norm's, or the residual
+constexpr double kCeiling = 6;
 constexpr int64_t kFactor = 2;
 
 struct PartProblem {
@@ -36,11 +39,12 @@ std::shared_ptr<void> allocate(convprimHandle_t handle, size_t bytes) {
   return {memory, [handle](void* pointer) { convprimFree(handle, pointer); }};
 }
 
-auto make_relu() {
-  auto relu = make_owned(convprimCreateActivationDescriptor, convprimDestroyActivationDescriptor);
-  check(convprimSetActivationDescriptor(relu.get(), CONVPRIM_ACTIVATION_RELU, 0));
-  return relu;
+auto make_activation(convprimActivationMode_t mode, double parameter = 0) {
+  auto activation = make_owned(convprimCreateActivationDescriptor, convprimDestroyActivationDescriptor);
+  check(convprimSetActivationDescriptor(activation.get(), mode, parameter));
+  return activation;
 }
+auto make_relu() { return make_activation(CONVPRIM_ACTIVATION_RELU); }
 
 std::shared_ptr<convprimFusionDescriptor> make_fusion(const PartProblem& problem) {
   const auto& [layer, configuration, pass] = problem.convolution;
@@ -65,6 +69,18 @@ std::shared_ptr<convprimFusionDescriptor> make_fusion(const PartProblem& problem
       break;
     case Part::kReflected:
       check(convprimSetFusionPaddingMode(fusion.get(), CONVPRIM_PADDING_REFLECT));
+      break;
+    case Part::kClipped:
+    case Part::kGelu: {
+      const auto activation = problem.part == Part::kGelu ? make_activation(CONVPRIM_ACTIVATION_GELU)
+                                                          : make_activation(CONVPRIM_ACTIVATION_CLIPPED_RELU, kCeiling);
+      term_dims[1] = layer.y[1];
+      check(convprimSetFusionBias(fusion.get(), make_tensor(term_dims, {}).get()));
+      check(convprimSetFusionActivation(fusion.get(), activation.get()));
+      break;
+    }
+    case Part::kResidual:
+      check(convprimSetFusionResidual(fusion.get(), make_tensor(layer.y, configuration).get()));
   }
   return fusion;
 }
@@ -77,12 +93,17 @@ convprimFusionData_t make_data(Part part, float* arrays, int64_t channels, const
     data.mean = results;
     data.variance = results + channels;
   } else if (part == Part::kNormGradient) {
-    data.normInput = buffers.inputs[kNormInput];
+    data.normInput = buffers.inputs[kThird];
     data.norm = {ones, zeros, zeros, ones};
     data.sums = results;
   } else if (part == Part::kInputNorm) {
     data.inputScale = ones;
     data.inputShift = zeros;
+  } else if (part == Part::kClipped || part == Part::kGelu) {
+    data.bias = zeros;
+  } else if (part == Part::kResidual) {
+    data.z = buffers.inputs[kThird];
+    data.beta = 1;
   }
   return data;
 }
@@ -155,9 +176,15 @@ Samples expected(const PartProblem& problem, Device& device, Buffers buffers) {
         indices.end());
   Samples samples{{}, device.evaluate(reference, indices)};
   for (const Index& index : indices) samples.offsets.push_back(output.offset(index));
-  if (problem.part != Part::kNormGradient) return samples;
-  const std::vector<double> inputs = device.gather(configuration.type, buffers.inputs[kNormInput], samples.offsets);
-  for (size_t i = 0; i < inputs.size(); ++i) samples.values[i] *= double(inputs[i] > 0);
+  for (double& value : samples.values) {
+    if (problem.part == Part::kClipped) value = std::clamp(value, 0.0, kCeiling);
+    if (problem.part == Part::kGelu) value *= std::erfc(-value / std::sqrt(2.0)) / 2;
+  }
+  if (problem.part != Part::kNormGradient && problem.part != Part::kResidual) return samples;
+  const std::vector<double> inputs = device.gather(configuration.type, buffers.inputs[kThird], samples.offsets);
+  for (size_t i = 0; i < inputs.size(); ++i)
+    samples.values[i] =
+        problem.part == Part::kResidual ? samples.values[i] + inputs[i] : samples.values[i] * double(inputs[i] > 0);
   return samples;
 }
 
@@ -185,8 +212,8 @@ void add_part_rows(std::vector<Row>& rows, const Layer& layer, const Configurati
     row.baseline = std::make_shared<Row>(row);
     row.convolution.reset();
     row.pass = kPartNames[i];
-    if (backward) {
-      row.input_elements.push_back(product(layer.x));
+    if (backward || Part(i) == Part::kResidual) {
+      row.input_elements.push_back(product(problem.output_dims()));
     } else {
       row.input_elements[0] = product(problem.x_dims());
     }

@@ -88,3 +88,14 @@ GPU_TEST("depthwise 3x3 strips from global memory", "[direct]") {
       CHECK(check(device, usual.with(layout).with(line), "direct.small_window").count() > 0);
     }
 }
+
+GPU_TEST("depthwise 5x5 and 7x7 strips from a patch", "[direct]") {
+  const Case usual = "type=bfloat16 layout=nhwc n=2 c=40 k=40 groups=40 size=15x23 filter=7 pad=3";
+  for (const char* line :
+       {"alpha=0.5 beta=-2", "type=half filter=5 pad=2", "filter=2x7 pad=0x8 after=4x0", "filter=7x5 pad=0", "size=1x1",
+        "n=20 c=72 k=72 groups=72 size=29x15", "n=140 c=8 k=8 groups=8 size=7x7", "bias beta=1 activation=relu",
+        "type=half float_bias activation=gelu", "bias activation=tanh x=nhwc,gap8 y=nhwc,gap8"}) {
+    INFO(usual.with(line).text());
+    CHECK(check(device, usual.with(line), "direct.small_window/patch").count() > 0);
+  }
+}

@@ -12,6 +12,7 @@ Strings layers() {
           "type=bfloat16 layout=nhwc n=2 c=16 k=16 groups=16 size=12x10 filter=3 pad=1",
           "type=half n=3 c=8 k=8 groups=8 size=6x6 filter=5 pad=2",
           "type=half layout=nhwc n=2 c=32 k=32 groups=4 size=8x8 filter=3 pad=1 stride=2",
+          "type=float layout=nhwc n=2 c=6 k=10 groups=2 size=8x12 filter=2 stride=2",  // whose windows tile x
           "type=double layout=odd n=2 c=4 k=12 groups=2 size=3x4x6 filter=2 pad=1 flip"};
 }
 
@@ -109,10 +110,12 @@ GPU_TEST("the wgmma kernel takes on statistics and the tail's parts", "[fusion][
   if (properties.computeCapability != 90) return;
   const char* const kFused = "implicit_gemm.hopper/fused_";
   // Ragged tiles of pixels and of filters, whole tiles, phases of odd sizes, groups, and more tiles than blocks.
-  const Strings shapes = {
-      "type=half n=3 c=72 k=200 size=13x9 filter=3 pad=1", "type=bfloat16 n=2 c=192 k=192 size=16x24 filter=1",
-      "type=half n=1 c=40 k=24 size=15x17 filter=3 pad=1 stride=2",
-      "type=half n=2 c=48 k=80 groups=2 size=70 filter=5 pad=2", "type=half n=5 c=16 k=16 size=128x120 filter=1"};
+  const Strings shapes = {"type=half n=3 c=72 k=200 size=13x9 filter=3 pad=1",
+                          "type=bfloat16 n=2 c=192 k=192 size=16x24 filter=1",
+                          "type=half n=1 c=40 k=24 size=15x17 filter=3 pad=1 stride=2",
+                          "type=bfloat16 n=2 c=72 k=24 size=16x32 filter=3 pad=1 stride=2",
+                          "type=half n=2 c=48 k=80 groups=2 size=70 filter=5 pad=2",
+                          "type=half n=5 c=16 k=16 size=128x120 filter=1"};
   const std::pair<const char*, const char*> parts[] = {
       {"pass=forward", "statistics=batch"},
       {"pass=forward activation=relu z=nhwc beta=1", "bias statistics=group"},
@@ -120,7 +123,9 @@ GPU_TEST("the wgmma kernel takes on statistics and the tail's parts", "[fusion][
       {"pass=forward activation=gelu", "scale bias float_terms preactivation"},
       {"pass=forward activation=leaky parameter=0.5 z=nhwc beta=0.5", "bias preactivation"},
       {"pass=forward activation=silu z=nhwc beta=1", "late"},
+      {"pass=forward activation=clipped parameter=3 z=nhwc beta=1", "preactivation statistics=batch"},
       {"pass=data activation=gelu", "gradient"},
+      {"pass=data activation=hardswish", "gradient"},
       {"pass=data activation=leaky parameter=0.25 z=nhwc beta=1", "gradient late"},
       {"pass=data activation=relu z=nhwc beta=1", "norm_gradient=batch saved float_terms"},
       {"pass=data activation=clipped parameter=2", "norm_gradient=batch"},
@@ -128,8 +133,12 @@ GPU_TEST("the wgmma kernel takes on statistics and the tail's parts", "[fusion][
   for (size_t shape = 0; shape < shapes.size(); ++shape)
     for (const auto& [words, part] : parts) {
       const bool is_large = shape + 1 == shapes.size();
+      // Statistics over phases of odd sizes are a step.
+      const bool is_step = shapes[shape].find("15x17") != std::string::npos && words == std::string("pass=data");
       check_fused(device, shapes[shape] + " layout=nhwc " + words, part,
-                  is_large ? std::string(kFused) + "run_128" : kFused);
+                  is_step    ? "implicit_gemm.hopper/"
+                  : is_large ? std::string(kFused) + "run_128"
+                             : kFused);
     }
   check_fused(device, "type=half layout=nhwc n=2 c=32 k=72 size=12x12 filter=3 pad=1 pass=forward",
               "upsample=2x2 bias statistics=group", "implicit_gemm.hopper/phases_fused_");

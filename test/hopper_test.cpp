@@ -81,6 +81,7 @@ GPU_TEST("16-bit Hopper kernels with each epilogue", "[hopper][epilogue]") {
                             "n=3 c=16 k=136 size=10x14 filter=3 pad=1 activation=sigmoid beta=1",
                             "n=3 c=32 k=128 groups=2 size=12x16 filter=3 pad=1 bias activation=elu parameter=1",
                             "n=3 c=16 k=76 size=6x6 activation=tanh beta=-1",
+                            "n=3 c=16 k=136 size=6x6 bias activation=hardswish",
                             "n=3 c=16 k=72 size=9x7 filter=3 bias activation=gelu z=nhwc beta=0.5",
                             "n=3 c=16 k=72 size=9x7 filter=3 x=odd w=nchw,shift1 y=nhwc,shift1 beta=1",
                             "n=3 c=16 k=72 size=9x8 filter=3 pad=1 x=nhwc,gap8 y=nhwc,gap8",

@@ -71,8 +71,10 @@ DEVICE_TEST("layer and RMS norms whose threads take several packs", "[norm]") {
 }
 
 GPU_TEST("norms of tensors that fill the card", "[norm]") {
-  const std::pair<convprimNormMode_t, Dims> shapes[] = {
-      {kBatchNorm, {33, 24, 56, 57}}, {kGroupNorm, {2, 96, 128, 120}}, {kLayerNorm, {4, 192, 56, 57}}};
+  const std::pair<convprimNormMode_t, Dims> shapes[] = {{kBatchNorm, {33, 24, 56, 57}},
+                                                        {kGroupNorm, {2, 96, 128, 120}},
+                                                        {kLayerNorm, {4, 192, 56, 57}},
+                                                        {kRmsNorm, {33, 264, 20, 20}}};
   Random random(3);
   for (const auto& [mode, dims] : shapes)
     for (const Storage& storage : {kNhwc, kNchw})

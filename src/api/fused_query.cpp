@@ -156,7 +156,8 @@ Query fused_query(convprimPass_t pass, convprimTensorDescriptor_t x, convprimTen
 
   Fusion parts = backward ? checked_parts(fusion, *y, "dy", *x, *x) : checked_parts(fusion, *x, "x", unpooled, *y);
   parts.resampling = resampled.resampling;
-  query.has_epilogue = parts.scale || parts.bias || parts.residual || fusion.activation.is_set();
+  query.epilogue = {parts.scale || parts.bias, parts.residual.has_value(),
+                    fusion.activation.is_set() ? parts.activation.mode : ActivationMode::kIdentity};
   if (pooling) query.pooling = FusedPooling{*pooling, y->tensor, parts.activation.keeps_order() && !parts.residual};
   if (!parts.is_epilogue(query.problem.output())) query.fusion = parts;
   check_no_overlap(query.output(), output_name(checked));

@@ -47,6 +47,16 @@ struct Activation {
 
   HOST_DEVICE bool is_piecewise_linear() const { return mode <= ActivationMode::kClippedRelu; }
 
+  // Those that follow most layers, and are short in 16 bits. Tuned kernels have them inline.
+  HOST_DEVICE bool is_common() const {
+    return is_piecewise_linear() || mode == ActivationMode::kSilu || mode == ActivationMode::kGelu ||
+           mode == ActivationMode::kHardswish;
+  }
+
+  HOST_DEVICE bool is_inline(int element_bytes) const {
+    return element_bytes == 2 ? is_common() : is_piecewise_linear();
+  }
+
   // Whether it never falls, and is piecewise linear: a maximum may then come before it.
   HOST_DEVICE bool keeps_order() const {
     return mode == ActivationMode::kLeakyRelu ? parameter > 0 : is_piecewise_linear();

@@ -49,6 +49,17 @@ struct FusedPooling {
   }
 };
 
+// What a call's Epilogue will hold. Only estimates may depend on it: every plan runs with any Epilogue.
+struct EpilogueKind {
+  bool has_terms = false, has_residual = false;  // the terms are the scale and the bias
+  ActivationMode mode = ActivationMode::kIdentity;
+
+  Activation<float> activation() const { return {mode}; }
+  bool is_empty() const { return !has_terms && !has_residual && mode == ActivationMode::kIdentity; }
+  bool is_smooth() const { return !activation().is_piecewise_linear(); }
+  bool is_ramp() const { return mode == ActivationMode::kLeakyRelu || mode == ActivationMode::kClippedRelu; }
+};
+
 struct Request {
   const Problem& problem;
   const DeviceFacts& device;
@@ -60,6 +71,7 @@ struct Request {
   // problems, where it matters most.
   double microseconds_to_beat = INFINITY;
   const Fusion* fusion = nullptr;  // given only to solvers that fuse all its parts after the epilogue
+  EpilogueKind epilogue;
 
   // The request for a problem that runs beside steps which take this much of the workspace and of the time.
   Request inner(const Problem& other, size_t bytes = 0, double microseconds = 0) const {
@@ -70,7 +82,8 @@ struct Request {
             pooling,
             prepares_filter,
             microseconds_to_beat - microseconds,
-            fusion};
+            fusion,
+            epilogue};
   }
 };
 
@@ -99,8 +112,7 @@ struct Plan {
   double microseconds = 0;
   size_t workspace = 0, least_workspace = 0;
   std::function<void(const Buffers&, Context&)> run;  // owns a copy of all it needs
-  bool loads_library = false;        // cuBLAS or cuFFT, whose first call takes long: such a plan loses a near tie
-  double epilogue_microseconds = 0;  // more for a fused call, where the kernel has no epilogue of its own
+  bool loads_library = false;  // cuBLAS or cuFFT, whose first call takes long: such a plan loses a near tie
 
   // Where the request prepares its filter, a solver that repacks, splits or transforms it may do that here, once.
   // `prepare` reads Buffers::w, may use the workspace, and writes `prepared_bytes` at an address aligned to

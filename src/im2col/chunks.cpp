@@ -134,6 +134,14 @@ int64_t Products::deepest() const {
   return phase;
 }
 
+ColumnChannels Products::channels() const {
+  if (!scatters_patches_) return {1, product_.columns};
+  // The columns are the forward pass's depth, in which the channel comes before or after the taps.
+  const Digit& innermost = product_.depth[0];
+  const int64_t count = (innermost.axis == kNoAxis ? innermost : product_.depth[kDigits - 1]).size;
+  return {innermost.axis == kNoAxis ? 1 : product_.depth_count() / count, count};
+}
+
 PerTensor<Matrix> Products::matrices(int64_t index) const {
   const PerTensor<Matrix> all = product_.in_phase(index).matrices();
   if (!scatters_patches_) return all;

@@ -40,12 +40,18 @@ struct Chunks {
   void lay_out(DataType type);
 };
 
+// Column j of a group's output is in its channel j / step % count.
+struct ColumnChannels {
+  int64_t step, count;
+};
+
 // A pass is one product, or for backward-data one for each phase.
 class Products {
  public:
   explicit Products(const Problem& problem);
   int64_t count() const { return product_.phases(); }
   PerTensor<Matrix> matrices(int64_t index) const;
+  ColumnChannels channels() const;
   // The product with the longest depth along every axis.
   int64_t deepest() const;
 

@@ -98,6 +98,7 @@ struct Scatter {
   bool along_columns;
   T* output;
   Epilogue<Real> epilogue;
+  ColumnChannels channels;
 
   DEVICE Real read(const Element& element) const {
     const Real* pieces = static_cast<const Real*>(sums.pieces) + element.copy_offset;
@@ -109,7 +110,11 @@ struct Scatter {
     return Real(total);
   }
   DEVICE void write(const Element& element, Real sum) const {
-    const int64_t channel = element.group * columns + (along_columns ? element.along : element.across);
+    const int64_t column = along_columns ? element.along : element.across;
+    const int64_t channel =
+        element.group * channels.count + (channels.count == columns || !epilogue.depends_on_channel()
+                                              ? column
+                                              : column / channels.step % channels.count);
     if (sums.is_last) output[element.offset] = epilogue.template finish<T>(sum, element.offset, channel);
   }
 };
@@ -158,12 +163,12 @@ void gather(Context& context, const Chunk& chunk, DataType type, const void* ten
 }
 
 void scatter(Context& context, const Chunk& chunk, const Sums& sums, DataType type, void* tensor,
-             const Epilogue<double>& epilogue) {
+             const Epilogue<double>& epilogue, const ColumnChannels& channels) {
   with_type(type, [&](auto zero) {
     using T = decltype(zero);
     launch_over(context, chunk, 1,
                 Scatter<T>{sums, chunk.elements(), chunk.matrix.walks[1].size(), chunk.matrix.inner() == 1,
-                           static_cast<T*>(tensor), epilogue.as<Accumulator<T>>()});
+                           static_cast<T*>(tensor), epilogue.as<Accumulator<T>>(), channels});
   });
 }
 

@@ -28,6 +28,6 @@ struct Sums {
 
 // Adds the pieces to the totals, and after the last chunk of the depth writes the output instead.
 void scatter(Context& context, const Chunk& chunk, const Sums& sums, DataType type, void* tensor,
-             const Epilogue<double>& epilogue);
+             const Epilogue<double>& epilogue, const ColumnChannels& channels);
 
 }  // namespace convprim::im2col

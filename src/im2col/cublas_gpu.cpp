@@ -53,9 +53,11 @@ struct View {
 
 class ChunkedProduct {
  public:
-  ChunkedProduct(const Problem& problem, const Chunks& chunks, const Buffers& buffers, Context& context)
+  ChunkedProduct(const Problem& problem, const Chunks& chunks, const ColumnChannels& channels, const Buffers& buffers,
+                 Context& context)
       : problem_(problem),
         chunks_(chunks),
+        channels_(channels),
         buffers_(buffers),
         context_(context),
         tensors_(by_role(problem.pass, buffers.x, buffers.w, buffers.y)),
@@ -106,7 +108,8 @@ class ChunkedProduct {
       const Sums sums{room_ + chunks_.offsets.output, depth.pieces,
                       reinterpret_cast<double*>(room_ + chunks_.totals_offset), depth.first == 0,
                       depth.first + depth.size() == chunks_.depth.size};
-      if (!writes_output_) scatter(context_, output, sums, problem_.output().type, tensors_.output, buffers_.epilogue);
+      if (!writes_output_)
+        scatter(context_, output, sums, problem_.output().type, tensors_.output, buffers_.epilogue, channels_);
       depth.first += depth.size();
     } while (depth.first < chunks_.depth.size);
   }
@@ -142,6 +145,7 @@ class ChunkedProduct {
 
   const Problem& problem_;
   Chunks chunks_;
+  ColumnChannels channels_;
   const Buffers& buffers_;
   Context& context_;
   PerTensor<void*> tensors_;
@@ -149,7 +153,7 @@ class ChunkedProduct {
   bool writes_output_;
 };
 
-double microseconds(const Request& request, const Chunks& chunks, bool has_epilogue) {
+double microseconds(const Request& request, const Chunks& chunks) {
   constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
   constexpr double kMultiplyMicroseconds = 3.87, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.407,
                    kRateEfficiency = 0.579;
@@ -190,7 +194,7 @@ double microseconds(const Request& request, const Chunks& chunks, bool has_epilo
                             padded(chunks.depth, kTileDepth);
   const double data = groups * rows * depth * size, filter = groups * columns * depth * size;
   const bool writes_output =
-      !has_epilogue && chunks.in_place.output && chunks.depth.range(0).length == chunks.depth.size;
+      request.epilogue.is_empty() && chunks.in_place.output && chunks.depth.range(0).length == chunks.depth.size;
   const double slices = std::ceil(depth / double(std::max<int64_t>(chunks.depth.range(0).length, 1)));
   const double sums = groups * rows * columns * (writes_output ? size : std::max(size, 4.0) * slices);
   const double copied = (chunks.in_place.data ? 0 : data * count(chunks.columns)) +
@@ -226,17 +230,15 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const size_t room = std::max(chosen.second, least_room);
 
   Plan& plan = plans.emplace_back();
-  plan.microseconds = double(products.count()) * microseconds(request, chosen.first, false);
-  if (problem.pass != Pass::kBackwardFilter)
-    plan.epilogue_microseconds =
-        double(products.count()) * microseconds(request, chosen.first, true) - plan.microseconds;
+  plan.microseconds = double(products.count()) * microseconds(request, chosen.first);
   plan.workspace = kCublasWorkspaceBytes + room;
   plan.least_workspace = kCublasWorkspaceBytes + least_room;
   plan.loads_library = true;
   plan.run = [=](const Buffers& buffers, Context& context) {
     load_cublas(context);
     for (int64_t i = 0; i < products.count(); ++i)
-      ChunkedProduct(problem, Chunks(problem, products.matrices(i), multiprocessors, room), buffers, context)
+      ChunkedProduct(problem, Chunks(problem, products.matrices(i), multiprocessors, room), products.channels(),
+                     buffers, context)
           .all_chunks();
   };
   return nullptr;

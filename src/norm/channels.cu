@@ -159,6 +159,9 @@ SweepArguments sweep_arguments(const Context& context, const SweepKernel& kernel
     arguments.ring_offsets[i] = arguments.rings_bytes;
     arguments.rings_bytes += sweep.packs * kSweepRingBytes;
   }
+  const int64_t parameter_bytes = pass.channels() * element_bytes(pass.norm.parameter_type);
+  arguments.lookahead.set(0, pass.parameters.weight, parameter_bytes);
+  arguments.lookahead.set(1, pass.parameters.bias, parameter_bytes);
   arguments.pairs = partials;
   arguments.after_pairs = partials != nullptr ? partials + sweep.pairs_bytes(pass.x.tensor.type) : nullptr;
   return arguments;

@@ -13,6 +13,9 @@ class GpuNormPasses : public NormPasses {
   // pixels.cu
   bool forward_at_once(Context& context, const NormPass& pass) const override;
   bool backward_at_once(Context& context, const NormPass& pass, const Output& dz, char* partials) const override;
+  // planes.cu
+  static bool forward_on_planes(Context& context, const NormPass& pass);
+  static bool backward_on_planes(Context& context, const NormPass& pass, const Output& dz, char* partials);
   // sets.cu
   void sum_sets(Context& context, const NormPass& pass, void* set_sums) const override;
   static void find_pixel_statistics(Context& context, const NormPass& pass);

@@ -2,6 +2,7 @@
 #include "core/solver.h"
 #include "norm/passes.h"
 #include "norm/sweep.h"
+#include "runtime/front.h"
 #include "transform/transform.h"
 
 namespace convprim {
@@ -92,6 +93,7 @@ void finish_backward(Context& context, NormPass pass, char* workspace) {
     passes_of(context).sum_sets(context, pass, workspace + room.per_set);
     pass.set_sums = workspace + room.per_set;
   }
+  if (pass.reversed) Front::record(context, pass.output.data);
   passes_of(context).apply_backward(context, pass, workspace + room.partials);
 }
 
@@ -117,6 +119,7 @@ void norm_apply(Context& context, const Norm& norm, const NormParameters& parame
   NormPass pass = pass_over(norm, parameters, x);
   pass.z = canonical(norm, z);
   pass.output = canonical(norm, y);
+  pass.reversed = Front::reverses(context, x.data, y.data);
   passes_of(context).apply(context, pass);
 }
 
@@ -128,6 +131,7 @@ void norm_forward(Context& context, const Norm& norm, const NormParameters& para
   pass.z = canonical(norm, z);
   pass.output = canonical(norm, y);
   pass.statistics = statistics_of(pass, mean, variance, running);
+  if (norm.is_per_pixel()) pass.reversed = Front::reverses(context, x.data, y.data);
   if (passes_of(context).forward_at_once(context, pass)) return;
   const Room room(pass.sets, x.tensor);
   if (variance == nullptr) {

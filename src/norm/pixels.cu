@@ -119,6 +119,7 @@ template <class T, int kPacks, int kLanes = kPacks* kPackLanes<T>>
 __global__ void __launch_bounds__(kSweepThreads, resident_blocks(kPixelSweep, kPacks))
     forward_kernel(const __grid_constant__ SweepArguments arguments) {
   const NormPass& pass = arguments.pass;
+  if (threadIdx.x < kWarp) prefetch(arguments.lookahead);
   Sweeper<T, kLanes, kForwardInputs> walk(arguments);
   float weights[kLanes], biases[kLanes];
   load_parameters<T>(arguments, pass.parameters.weight, walk.slot, 1, weights);
@@ -229,7 +230,7 @@ void with_packs_per_thread(const SweepArguments& arguments, const Function& func
 bool GpuNormPasses::forward_at_once(Context& context, const NormPass& pass) const {
   if (!pass.norm.is_per_pixel()) return false;
   const SweepArguments arguments = sweep_arguments(context, kPixelSweep, pass, nullptr);
-  if (arguments.sweep.width == 0) return false;
+  if (arguments.sweep.width == 0) return forward_on_planes(context, pass);
   with_packs_per_thread(arguments, [&](auto zero, auto packs) {
     launch(context, forward_kernel<decltype(zero), packs()>, arguments.grid(false), arguments);
   });
@@ -239,7 +240,7 @@ bool GpuNormPasses::forward_at_once(Context& context, const NormPass& pass) cons
 bool GpuNormPasses::backward_at_once(Context& context, const NormPass& pass, const Output& dz, char* partials) const {
   if (!pass.norm.is_per_pixel()) return false;
   SweepArguments arguments = sweep_arguments(context, kPixelBackwardSweep, pass, partials, dz);
-  if (arguments.sweep.width == 0) return false;
+  if (arguments.sweep.width == 0) return backward_on_planes(context, pass, dz, partials);
   with_packs_per_thread(arguments, [&](auto zero, auto packs) {
     launch(context, backward_kernel<decltype(zero), packs()>, arguments.grid(true), arguments);
   });

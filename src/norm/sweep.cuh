@@ -3,6 +3,7 @@
 // A thread copies its packs some steps ahead into a ring in shared memory, of which it reads only its own part. So many
 // loads are in flight at no cost in registers, and the main loop, with all its activations, need not be unrolled.
 #pragma once
+#include "gpu/lookahead.h"
 #include "gpu/overlap.cuh"
 #include "gpu/quick_activation.cuh"
 #include "gpu/sm80/async_copy.cuh"
@@ -22,6 +23,7 @@ struct SweepArguments {
   int ring_offsets[kSweptInputs];  // of each input's ring
   int rings_bytes;
   void *pairs, *after_pairs;
+  Lookahead lookahead;
 
   HOST_DEVICE const Tensor& tensor(int which) const {
     const Input& input = which == kSweptX    ? pass.x

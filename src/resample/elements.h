@@ -151,50 +151,9 @@ CONVPRIM_ELEMENT void visit(const CopySum& pass, const Place& at, int /*along*/)
   sums.store(pass.data, offset);
 }
 
-// A place is a filter and one of its channels. In both directions, tap i of what is written sums the taps from
-// R - 1 - i on of what is read, as many as the factor.
-template <class T, int kLanes>
-CONVPRIM_ELEMENT void visit(const TapSum& pass, const Place& at, int /*along*/) {
-  using Real = Accumulator<T>;
-  const Tensor &filter = pass.filter, &merged = pass.merged;
-  const int64_t group = pass.groups == 1 ? 0 : at[kN] / merged.dims[kC];
-  const int64_t in_filter = filter.offset(at[kN], at[kC], 0, 0, 0);
-  const int64_t in_merged = merged.offset(group * filter.dims[kC] + at[kC], at[kN] - group * merged.dims[kC], 0, 0, 0);
-  const Tensor &from = pass.is_adjoint ? merged : filter, &to = pass.is_adjoint ? filter : merged;
-  auto for_each_term = [&](int dim, int tap, int64_t offset, auto body) {
-    const int first = int(filter.dims[dim]) - 1 - tap, end = int(merged.dims[dim]) - tap, count = int(from.dims[dim]);
-    for (int i = first > 0 ? first : 0; i < (end < count ? end : count); ++i) body(offset + i * from.strides[dim]);
-  };
-  auto sum_of = [&](const auto* data, int d, int h, int w) {
-    Real sum = 0;
-    for_each_term(kD, d, 0, [&](int64_t plane) {
-      for_each_term(kH, h, plane, [&](int64_t row) {
-        for_each_term(kW, w, row, [&](int64_t offset) { sum += Real(data[offset]); });
-      });
-    });
-    return sum;
-  };
-  for (int d = 0; d < int(to.dims[kD]); ++d)
-    for (int h = 0; h < int(to.dims[kH]); ++h)
-      for (int w = 0; w < int(to.dims[kW]); ++w) {
-        const int64_t tap = to.offset(0, 0, d, h, w);
-        if (!pass.is_adjoint) {
-          static_cast<T*>(pass.merged_data)[in_merged + tap] =
-              T(sum_of(static_cast<const T*>(pass.filter_data) + in_filter, d, h, w));
-          continue;
-        }
-        const Real sum = sum_of(static_cast<const Real*>(pass.merged_data) + in_merged, d, h, w);
-        static_cast<T*>(pass.filter_data)[in_filter + tap] =
-            pass.epilogue.as<Real>().template finish<T>(sum, in_filter + tap, 0);
-      }
-}
-
 // The places of a pass, as a tensor's dims. Its strides give the best order to visit them in.
 inline Tensor places_of(const Pointwise& pass) { return pass.out.tensor; }
 inline Tensor places_of(const CopySum& pass) { return pass.small; }
-inline Tensor places_of(const TapSum& pass) {
-  return Tensor{pass.filter.type, {pass.filter.dims[kN], pass.filter.dims[kC], 1, 1, 1}}.packed(Layout::kChannelsLast);
-}
 
 // The axes from the innermost out.
 struct Order {

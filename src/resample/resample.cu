@@ -1,5 +1,5 @@
-// The passes of resample.h on the GPU. A thread owns one place: 16 bytes along the output's innermost axis where all
-// the tensors allow it, and else one element.
+// The passes of resample.h over data, on the GPU. A thread owns one place: 16 bytes along the output's innermost axis
+// where all the tensors allow it, and else one element.
 #include <algorithm>
 #include <initializer_list>
 
@@ -61,11 +61,11 @@ bool has_vectors(int along, std::initializer_list<Input> operands) {
   });
 }
 
-template <bool kMayHaveVectors, class Pass>
+template <class Pass>
 void run(Context& context, const Pass& pass, bool vectors) {
   with_type(places_of(pass).type, [&](auto zero) {
     using T = decltype(zero);
-    constexpr int kLanes = kMayHaveVectors && sizeof(T) < sizeof(double) ? kPackLanes<T> : 1;
+    constexpr int kLanes = sizeof(T) < sizeof(double) ? kPackLanes<T> : 1;
     const Places places(places_of(pass), vectors ? kLanes : 1);
     launch(context, vectors ? visit_places<T, kLanes, Pass> : visit_places<T, 1, Pass>,
            overlapping(unsigned(ceil_div(places.count, kThreads)), kThreads), places, pass);
@@ -76,19 +76,17 @@ void run(Context& context, const Pass& pass, bool vectors) {
 
 void pointwise(Context& context, const Pointwise& pass) {
   const int along = Order(pass.out.tensor).dims[0];
-  run<true>(context, pass,
-            (along == kC || pass.resampling.axes[2].is_identity()) &&
-                has_vectors(along, {pass.in,
-                                    pass.residual,
-                                    pass.saved,
-                                    {pass.out.tensor, pass.out.data},
-                                    {pass.preactivation.tensor, pass.preactivation.data}}));
+  run(context, pass,
+      (along == kC || pass.resampling.axes[2].is_identity()) &&
+          has_vectors(along, {pass.in,
+                              pass.residual,
+                              pass.saved,
+                              {pass.out.tensor, pass.out.data},
+                              {pass.preactivation.tensor, pass.preactivation.data}}));
 }
 
 void sum_copies(Context& context, const CopySum& pass) {
-  run<true>(context, pass, Order(pass.small).dims[0] == kC && has_vectors(kC, {pass.large, {pass.small, pass.data}}));
+  run(context, pass, Order(pass.small).dims[0] == kC && has_vectors(kC, {pass.large, {pass.small, pass.data}}));
 }
-
-void sum_taps(Context& context, const TapSum& pass) { run<false>(context, pass, false); }
 
 }  // namespace convprim::gpu

@@ -45,6 +45,25 @@ struct TapSum {
   // The adjoint takes a gradient in the type of its sums from `merged` to `filter`, through the epilogue.
   bool is_adjoint = false;
   Epilogue<double> epilogue;
+
+  HOST_DEVICE const Tensor& from() const { return is_adjoint ? merged : filter; }
+  HOST_DEVICE const Tensor& to() const { return is_adjoint ? filter : merged; }
+
+  // Calls visit(offset) for the taps of from() that one tap of to() sums. Along each axis, in both directions, tap i
+  // sums those from R - 1 - i on, as many as the factor.
+  template <class Visit>
+  HOST_DEVICE void for_each_term(const int (&tap)[kSpatialRank], const Visit& visit) const {
+    int first[kSpatialRank], end[kSpatialRank];
+    for (int axis = 0; axis < kSpatialRank; ++axis) {
+      const int dim = kD + axis, start = int(filter.dims[dim]) - 1 - tap[axis],
+                stop = int(merged.dims[dim]) - tap[axis];
+      first[axis] = start > 0 ? start : 0;
+      end[axis] = stop < from().dims[dim] ? stop : int(from().dims[dim]);
+    }
+    for (int d = first[0]; d < end[0]; ++d)
+      for (int h = first[1]; h < end[1]; ++h)
+        for (int w = first[2]; w < end[2]; ++w) visit(from().offset(0, 0, d, h, w));
+  }
 };
 void sum_taps(Context& context, const TapSum& pass);
 

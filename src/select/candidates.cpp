@@ -40,7 +40,8 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
                   query.pooling ? &*query.pooling : nullptr,
                   query.prepares_filter,
                   INFINITY,
-                  query.fusion ? &*query.fusion : nullptr};
+                  query.fusion ? &*query.fusion : nullptr,
+                  query.epilogue};
   const bool one_variant = query.kernel.find('/') != std::string_view::npos;
   std::vector<Candidate> candidates;
   std::vector<Plan> plans;
@@ -58,7 +59,6 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
       continue;
     }
     for (Plan& plan : plans) {
-      if (query.has_epilogue) plan.microseconds += plan.epilogue_microseconds;
       const bool fits = plan.workspace <= request.workspace_limit;
       if (fits && wanted == Wanted::kBest && plan.microseconds > own) continue;
       plan.workspace = callers_bytes(plan.workspace);

@@ -18,7 +18,7 @@ struct Query {
   size_t workspace_limit = kNoLimit;  // the caller's bytes, at any address
   std::string_view kernel;            // a solver or one of its kernels; empty for any
   bool prepares_filter = false;
-  bool has_epilogue = false;  // a bias, a residual or an activation
+  EpilogueKind epilogue;
   std::optional<Fusion> fusion;
 
   // What the call writes.

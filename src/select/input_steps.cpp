@@ -16,14 +16,15 @@ namespace {
 Refusal plan_kernel(const Solver& solver, Request request, std::vector<Plan>& plans) {
   const Correction corrected = correction_for(solver);
   const Pass pass = request.problem.pass;
-  request.microseconds_to_beat = corrected.undo(pass, request.microseconds_to_beat);
+  // Every kernel reads a residual at the speed of memory at best, so the models leave its bytes out.
+  const bool reads_residual = request.epilogue.has_residual && request.device.is_gpu();
+  const double residual = reads_residual ? double(request.problem.output().bytes()) / request.device.bytes_per_us : 0;
+  request.microseconds_to_beat = corrected.undo(pass, request.microseconds_to_beat - residual);
   const size_t first = plans.size();
   const bool fuses = request.pooling != nullptr || request.fusion != nullptr;
   const Refusal refusal = fuses ? solver.plan(request, plans) : plan_any_size(solver, request, plans);
-  for (size_t i = first; i < plans.size(); ++i) {
-    plans[i].microseconds = corrected(pass, plans[i].microseconds);
-    plans[i].epilogue_microseconds *= corrected.factor[int(pass)];
-  }
+  for (size_t i = first; i < plans.size(); ++i)
+    plans[i].microseconds = corrected(pass, plans[i].microseconds) + residual;
   return refusal;
 }
 
@@ -61,7 +62,10 @@ Refusal plan_copies(const Request& request, const Fusion& fusion, bool resamples
 
   Request inner = costs.inner(request, problem);
   if (copies) (backward ? inner.alignment.y : inner.alignment.x) = kVectorBytes;
-  if (sums) inner.alignment.x = kVectorBytes;
+  if (sums) {
+    inner.alignment.x = kVectorBytes;
+    inner.epilogue = {};
+  }
   const size_t first = plans.size();
   const Refusal refusal = plan_inner(inner);
   compose(plans, first, costs, [=](const Buffers& buffers, Buffers& step, const RunPlan& run, Context& context) {
@@ -90,7 +94,7 @@ Refusal plan_copies(const Request& request, const Fusion& fusion, bool resamples
 // Upsampling and then a convolution of unit stride, as the transposed convolution of the small image by summed taps.
 // The passes trade places: x is that problem's y. The filter is left for the caller to fill in.
 std::optional<Problem> transposed_on_small_image(const Problem& given, const Resampling& resampling) {
-  constexpr int64_t kMostTaps = 1024;  // one thread sums all the taps of a channel
+  constexpr int64_t kMostTaps = 1024;  // beyond which summing them costs more than it saves
   if (given.math == Math::kStrict || !given.is_unit_stride()) return {};
   Problem problem = given;
   problem.pass = given.pass == Pass::kForward        ? Pass::kBackwardData
@@ -109,6 +113,7 @@ std::optional<Problem> transposed_on_small_image(const Problem& given, const Res
     problem.w.dims[kD + i] = taps;
     if (problem.w.pixels() > kMostTaps) return {};
   }
+  if (double(given.w.dims[kN]) * double(given.w.dims[kC]) * double(problem.w.pixels()) > INT32_MAX) return {};
   return problem;
 }
 
@@ -118,14 +123,7 @@ Refusal plan_summed_taps(const Solver& solver, const Request& request, Problem p
   problem.x = given.y;
   problem.y = given.x;
   if (adjoint && element_bytes(problem.w.type) == 2) problem.w.type = DataType::kFloat;
-  // With one group, the given filter's channels stay innermost, so that both sides of the sum are read in order.
-  Tensor& merged = problem.w;
-  if (given.groups == 1) std::swap(merged.dims[kN], merged.dims[kC]);
-  merged = merged.packed(Layout::kChannelsLast);
-  if (given.groups == 1) {
-    std::swap(merged.dims[kN], merged.dims[kC]);
-    std::swap(merged.strides[kN], merged.strides[kC]);
-  }
+  const Tensor& merged = problem.w = problem.w.packed(Layout::kChannelsLast);
 
   StepCosts costs;
   costs.workspace.add(merged.bytes());

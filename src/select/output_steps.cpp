@@ -13,6 +13,9 @@ namespace {
 
 Input operand(const std::optional<Tensor>& tensor, const void* data) { return tensor ? Input{*tensor, data} : Input{}; }
 
+// A reduction's second kernel, and the time in which the first fills and drains the card.
+constexpr double kCombineMicroseconds = 6;
+
 class OutputSteps {
  public:
   OutputSteps(const Request& request, const Fusion& fusion)
@@ -34,7 +37,7 @@ class OutputSteps {
       const bool masks = fusion.norm_input && fusion.norm->activation.mode != ActivationMode::kIdentity;
       costs.add_pass(request.device, output().bytes() * (1 + int(fusion.norm_input.has_value()) +
                                                          int(fusion.saved.has_value()) + int(masks)));
-      costs.add_pass(request.device, 0);
+      costs.microseconds += request.device.is_gpu() ? kCombineMicroseconds : 0;
     }
   }
 
@@ -42,6 +45,12 @@ class OutputSteps {
     return fusion.norm ? norm_workspace(request.device, *fusion.norm,
                                         request.pooling != nullptr ? request.pooling->pooled : request.problem.output())
                        : 0;
+  }
+
+  // What the steps leave to the convolution's own epilogue.
+  EpilogueKind remainder(EpilogueKind kind) const {
+    if (defers_residual()) kind.has_residual = false;
+    return defers_activation() ? EpilogueKind{kind.has_terms, kind.has_residual} : kind;
   }
 
   // What the convolution writes.
@@ -158,6 +167,7 @@ Refusal plan_with_steps(const Solver& solver, const Request& request, std::vecto
   Request inner = costs.inner(request, problem);
   inner.pooling = nullptr;
   inner.fusion = nullptr;
+  inner.epilogue = steps.remainder(request.epilogue);
   const size_t first = plans.size();
   const Refusal refusal = plan_input_steps(solver, inner, fusion, plans);
   compose(plans, first, costs, steps);

@@ -35,7 +35,8 @@ void write_key(const Query& query, size_t workspace_limit, std::string& key) {
   key.clear();
   append(key, problem.pass, problem.math, problem.groups, problem.axes);
   for (const Tensor* tensor : {&problem.x, &problem.w, &problem.y}) append_tensor(key, *tensor);
-  append(key, query.alignment, query.algorithm, workspace_limit, query.has_epilogue, query.pooling.has_value());
+  append(key, query.alignment, query.algorithm, workspace_limit, query.epilogue.has_terms, query.epilogue.has_residual,
+         query.epilogue.mode, query.pooling.has_value());
   if (query.pooling) {
     append(key, query.pooling->pooling.mode, query.pooling->pooling.axes, query.pooling->pooling.pad_after,
            query.pooling->keeps_order);

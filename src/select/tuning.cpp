@@ -53,7 +53,7 @@ Candidate* heir_of(const Winner& winner, const Query& query, std::vector<Candida
 class PlainCall {
  public:
   PlainCall(const Query& query, const Problem& problem, const DeviceFacts& device)
-      : is_same_(!query.has_epilogue && !query.pooling && !query.fusion && !query.prepares_filter) {
+      : is_same_(query.epilogue.is_empty() && !query.pooling && !query.fusion && !query.prepares_filter) {
     if (is_same_) return;
     const Query plain{problem, std::nullopt, query.alignment, query.algorithm, query.workspace_limit};
     for (Candidate& candidate : rank_by_estimate(plain, device))

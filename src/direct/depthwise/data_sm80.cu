@@ -309,7 +309,8 @@ template <class T, class Core>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 2 ? 3 : 4)
     depthwise_data_kernel(const __grid_constant__ Arguments arguments, const void* in, const void* w, void* out,
                           const __grid_constant__ Epilogue<float> epilogue, bool has_epilogue,
-                          const __grid_constant__ PlainSum plain) {
+                          const __grid_constant__ PlainSum plain, const __grid_constant__ Lookahead lookahead) {
+  if (threadIdx.x < 32) prefetch(lookahead);
   const Block block(arguments);
   const int first_channel = block.channel_tile * arguments.tile_channels;
   auto load = [&](int tile, int stage) { load_box<T>(arguments.boxes[0], tile, in, stage); };
@@ -348,13 +349,13 @@ auto data_kernel(Core core) {
 }  // namespace
 
 void launch_data(Context& context, const Launch& how, const Arguments& arguments, const void* in, const void* w,
-                 void* out, const Epilogue<float>& epilogue, const PlainSum& plain) {
+                 void* out, const Epilogue<float>& epilogue, const PlainSum& plain, const Lookahead& lookahead) {
   const auto kernel = how.type == DataType::kHalf       ? data_kernel<Half, 7>(how.core)
                       : how.type == DataType::kBfloat16 ? data_kernel<Bfloat16, 7>(how.core)
                       : how.strip == 7                  ? data_kernel<float, 7>(how.core)
                                                         : data_kernel<float, 14>(how.core);
   launch(context, kernel, overlapping(unsigned(how.blocks), how.threads, how.shared_bytes), arguments, in, w, out,
-         epilogue, !epilogue.only_scales() || epilogue.alpha != 1, plain);
+         epilogue, !epilogue.only_scales() || epilogue.alpha != 1, plain, lookahead);
 }
 
 }  // namespace convprim::depthwise

@@ -2,6 +2,7 @@
 #pragma once
 #include "core/solver.h"
 #include "direct/depthwise/arguments.h"
+#include "gpu/lookahead.h"
 #include "plain/sum.h"
 
 namespace convprim::depthwise {
@@ -17,7 +18,7 @@ struct Launch {
 
 // Forward and backward-data.
 void launch_data(Context& context, const Launch& how, const Arguments& arguments, const void* in, const void* w,
-                 void* out, const Epilogue<float>& epilogue, const PlainSum& plain);
+                 void* out, const Epilogue<float>& epilogue, const PlainSum& plain, const Lookahead& lookahead);
 
 void launch_filter(Context& context, const Launch& how, const Arguments& arguments, const Reduction& reduction,
                    const void* x, const void* dy, void* target, const Epilogue<float>& epilogue, const PlainSum& plain);

@@ -14,7 +14,8 @@ void run(const Problem& problem, const Program& program, const PlainSum& plain, 
   if (problem.pass != Pass::kBackwardFilter) {
     const void* in = problem.pass == Pass::kForward ? buffers.x : buffers.y;
     launch_data(context, program.launch, program.arguments, in, buffers.w, buffers.output(problem.pass),
-                buffers.epilogue.as<float>(), plain);
+                buffers.epilogue.as<float>(), plain,
+                Lookahead(problem.w, buffers.w, problem.output(), buffers.epilogue));
     return;
   }
   const SplitK split(problem.w, Layout::kChannelsFirst, program.arguments.splits.value);

@@ -1,6 +1,7 @@
-// What the kernel for depthwise 3x3 layers is given.
+// What the kernels for depthwise layers with small windows are given.
 #pragma once
 #include "core/solver.h"
+#include "gpu/lookahead.h"
 
 namespace convprim::small_window {
 
@@ -20,15 +21,51 @@ struct Image {
         w(int(tensor.strides[kW])) {}
 };
 
+// What depends on a call's pointers and values.
+struct Call {
+  bool is_plain = false;          // there is no epilogue
+  bool has_packed_terms = false;  // the scale and the bias are contiguous, and aligned to kVectorBytes
+  bool reversed = false;          // the blocks go from the last pixels to the first
+  Lookahead lookahead;
+
+  Call() = default;
+  Call(Context& context, const Problem& problem, const Buffers& buffers);
+};
+
 struct Arguments {
   Image in, out;
   Divisor packs, columns, strips;
   int threads, top_pad, left_pad;
   int lanes, stride;  // a thread has 1 channel or kPackChannels
-  bool reversed, is_plain;
+  bool is_backward;
+  Call call;
 };
 
-void launch_data(Context& context, DataType type, Arguments arguments, const void* in, const void* filter, void* out,
-                 const Epilogue<float>& epilogue);
+void launch_data(Context& context, const Problem& problem, Arguments arguments, const Buffers& buffers);
+
+constexpr int kPatchChannels = 32, kPatchLanes = kPatchChannels / 2;  // of a block, and of half a warp
+
+// A block's tile is `rows` rows of `strips` strips.
+struct PatchArguments {
+  Image in, out;
+  int channels, top_pad, left_pad;
+  int filter_height, filter_width;
+  bool is_backward;
+  Divisor rows, pitch;  // the second is the patch's width, made odd
+  int strips;
+  Divisor channel_tiles, across, down;  // the digits of a block's index; the image is the rest
+  Call call;
+
+  HOST_DEVICE int taps() const { return filter_height * filter_width; }
+  HOST_DEVICE int items() const { return rows.value * strips; }
+  HOST_DEVICE int patch_pixels() const { return (rows.value + filter_height - 1) * pitch.value; }
+  // Shared memory holds the filters as floats, the filters as they came, and the patch.
+  HOST_DEVICE int given_start() const { return taps() * kPatchChannels * 4; }
+  HOST_DEVICE int patch_start() const { return taps() * kPatchChannels * 6; }
+  int shared_bytes() const { return patch_start() + patch_pixels() * kPatchChannels * 2; }
+};
+
+void launch_patch(Context& context, const Problem& problem, PatchArguments arguments, int blocks, int threads,
+                  const Buffers& buffers);
 
 }  // namespace convprim::small_window

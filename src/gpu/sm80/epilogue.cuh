@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "core/epilogue.h"
+#include "gpu/quick_activation.cuh"
 #include "gpu/sm80/ramp.cuh"
 
 namespace convprim {
@@ -26,22 +27,37 @@ DEVICE void for_each_sum(Sums& sums, const Visit& visit) {
   }
 }
 
-struct ScaleAndBias {
-  DEVICE void operator()(float& sum, float scale, float bias) const { sum = scale * sum + bias; }
-};
+// A smooth activation counts as the identity.
+template <class Sums>
+DEVICE void activate_linearly(const Activation<float>& activation, Sums& sums) {
+  if (activation.mode == ActivationMode::kRelu) {
+    for_each_sum(sums, [](float& sum) { sum = larger(sum, 0); });
+  } else if (activation.mode == ActivationMode::kClippedRelu) {
+    for_each_sum(sums, [ceiling = activation.parameter](float& sum) { sum = smaller(larger(sum, 0), ceiling); });
+  } else if (activation.mode == ActivationMode::kLeakyRelu) {
+    for_each_sum(sums, [slope = activation.parameter](float& sum) { scale_if_negative(sum, slope); });
+  }
+}
 
 template <class Fragment>
 DEVICE void apply_epilogue(const Epilogue<float>& epilogue, Fragment fragment) {
-  fragment.visit_terms(epilogue, ScaleAndBias{});
+  fragment.visit_terms(epilogue, [](float& sum, float scale, float bias) { sum = scale * sum + bias; });
   if (epilogue.residual != nullptr)
     fragment.visit_residuals(epilogue, [&](float& sum, float residual) { sum += epilogue.beta * residual; });
-  if (fragment.takes_over(epilogue.activation)) return;
-  if (epilogue.activation.mode == ActivationMode::kRelu) {
-    for_each_sum(fragment.sums, [](float& sum) { sum = larger(sum, 0); });
-  } else if (epilogue.activation.mode != ActivationMode::kIdentity) {
-    const Ramp ramp(epilogue.activation);
-    for_each_sum(fragment.sums, [&](float& sum) { ramp.apply(sum); });
-  }
+  if (!fragment.takes_over(epilogue.activation)) activate_linearly(epilogue.activation, fragment.sums);
+}
+
+// A takes_over for sums that are rounded to 16 bits, which has the smooth activations that are common.
+template <class Sums>
+DEVICE bool activate_if_common(const Activation<float>& activation, Sums& sums) {
+  auto apply = [&](ActivationMode mode) {
+    for_each_sum(sums, [&](float& sum) { sum = activate_quickly({mode}, sum); });
+    return true;
+  };
+  if (activation.is_piecewise_linear()) return false;
+  if (activation.mode == ActivationMode::kGelu) return apply(ActivationMode::kGelu);
+  if (activation.mode == ActivationMode::kSilu) return apply(ActivationMode::kSilu);
+  return activation.mode == ActivationMode::kHardswish && apply(ActivationMode::kHardswish);
 }
 
 // A takes_over for any sums. They pass through local memory, so that the long functions appear once in the code.
@@ -57,31 +73,5 @@ DEVICE bool activate_in_a_loop(const Activation<float>& activation, Sums& sums) 
   for_each_sum(sums, [&](float& sum) { sum = values[next++]; });
   return true;
 }
-
-// A fragment of evenly spaced elements of a tensor of type T, of which the first `present` exist.
-template <class T, int kCount, bool kMayBeSmooth>
-struct SpacedSums {
-  float (&sums)[kCount];
-  int offset, offset_step, channel, channel_step;
-  int present = kCount;
-
-  template <class Visit>
-  DEVICE void visit_terms(const Epilogue<float>& epilogue, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int own = channel + i * channel_step;
-      if (i < present) visit(sums[i], epilogue.scale_of<T>(own), epilogue.bias_of<T>(own));
-    }
-  }
-  template <class Visit>
-  DEVICE void visit_residuals(const Epilogue<float>& epilogue, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      if (i < present) visit(sums[i], float(static_cast<const T*>(epilogue.residual)[offset + i * offset_step]));
-  }
-  DEVICE bool takes_over(const Activation<float>& activation) {
-    return kMayBeSmooth && activate_in_a_loop(activation, sums);
-  }
-};
 
 }  // namespace convprim

@@ -11,6 +11,16 @@ DEVICE float larger(float a, float b) {
   return a;
 }
 
+DEVICE float smaller(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// In place, which a select would not be.
+DEVICE void scale_if_negative(float& value, float factor) {
+  asm("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1; }" : "+f"(value) : "f"(factor));
+}
+
 DEVICE Half larger(Half a, Half b) {
   asm("max.NaN.f16 %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));
   return a;
@@ -31,10 +41,8 @@ class Ramp {
 
   // A smooth activation counts as the identity.
   DEVICE void apply(float& value) const {
-    asm("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p mul.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;"
-        "min.NaN.f32 %0, %0, %3; }"
-        : "+f"(value)
-        : "f"(slope_), "f"(floor_), "f"(ceiling_));
+    scale_if_negative(value, slope_);
+    value = smaller(larger(value, floor_), ceiling_);
   }
 
  private:

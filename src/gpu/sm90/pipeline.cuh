@@ -4,6 +4,11 @@
 
 namespace convprim {
 
+// The value, in a register of its own. The assembler would otherwise work it out anew in each turn of a loop.
+DEVICE uint32_t settled(uint32_t value) { return __shfl_sync(~0U, value, int(threadIdx.x)); }
+// The same, for a value that all lanes share.
+DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
+
 // One thread's cursor into a ring. Each slot has a "full" and an "empty" mbarrier.
 struct Ring {
   uint32_t barriers;

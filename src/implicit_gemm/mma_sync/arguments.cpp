@@ -110,10 +110,12 @@ Arguments make_arguments(const Problem& problem, const Division& division, const
   Arguments arguments{tensors, narrow(whole.column_strides), narrow(whole.group_strides), int(whole.columns)};
   arguments.writes_floats = division.splits > 1 || problem.output().type == DataType::kFloat;
   arguments.epilogue = epilogue.as<float>();
+  if (problem.pass != Pass::kBackwardFilter && first_phase == 0)
+    arguments.lookahead = Lookahead(problem.w, tensors.filter, problem.output(), epilogue);
   arguments.split_stride = int(problem.output().elements());
   const int output_bytes = arguments.writes_floats ? 4 : 2;
   const PerTensor<int> alignment{alignment_of(tensors.data), alignment_of(tensors.filter),
-                                 alignment_of(tensors.output)};
+                                 std::min(alignment_of(tensors.output), alignment_of(epilogue.residual))};
   const int phases = int(std::min<int64_t>(whole.phases() - first_phase, kPhasesPerLaunch));
   int rows = 0;
   for (int i = 0; i < phases; ++i) {
@@ -121,7 +123,7 @@ Arguments make_arguments(const Problem& problem, const Division& division, const
     PhaseMap& map = arguments.phases[i] = map_of(phase);
     map.access = access_of(phase, element_bytes(problem.type()), output_bytes, alignment);
     const bool whole_runs = division.splits == 1 || arguments.split_stride % kOutputRun == 0;
-    if (!epilogue.activation.is_piecewise_linear() || !whole_runs) map.access.output.bytes = output_bytes;
+    if (!epilogue.activation.is_inline(output_bytes) || !whole_runs) map.access.output.bytes = output_bytes;
     map.split_depth = round_up(ceil_div(map.depth.size, division.cluster * division.splits), kSplitMultiple);
     rows = std::max(rows, map.rows.size);
   }

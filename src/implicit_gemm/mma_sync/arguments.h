@@ -1,6 +1,7 @@
 // What the mma.sync kernel is told about a product (gpu/product.h), in 32 bits.
 #pragma once
 #include "core/solver.h"
+#include "gpu/lookahead.h"
 #include "gpu/product.h"
 #include "plain/sum.h"
 
@@ -73,6 +74,7 @@ struct Arguments {
   int split_stride;  // between the partial results in the workspace
   bool writes_floats;
   Epilogue<float> epilogue;
+  Lookahead lookahead;
   PhaseMap phases[kPhasesPerLaunch];
   PlainSum plain;  // may be empty
 };

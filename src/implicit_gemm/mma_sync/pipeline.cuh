@@ -39,10 +39,11 @@ struct Config {
       DataTerm data_rows[kRows];
       int output_rows[kRows];
     };
-    DataTerm data_depths[2 * kBatch];
+    DataTerm data_depths[2 * kBatch];  // these tables become each column's scale and bias
     uint32_t filter_columns[kColumns], filter_depths[2 * kBatch];
   };
   static_assert(kStagedBytes <= sizeof(Shared::stages));
+  static_assert(offsetof(Shared, data_depths) + kColumns * sizeof(float2) <= sizeof(Shared));
   static_assert(sizeof(Shared) == kTiles[kTile].shared_bytes(sizeof(T)));
 
   static DEVICE int warp_row() { return int(threadIdx.x / 32 % kWarpsDown) * kWarpRows; }
@@ -114,10 +115,19 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
                                   shared.filter_depths);
   const Bounds bounds = phase.bounds;
   __syncthreads();
+  if (thread >= C::kThreads - 32) prefetch(arguments.lookahead);
   follow_previous_kernel();
 
   typename C::Sums sums = {};
   [[maybe_unused]] typename C::Sums totals = {};
+  // Where there are registers for them, the terms load beside the first step, which must be waited for in any case.
+  constexpr bool kLoadsTermsEarly = C::kWarpRows * C::kWarpColumns <= 32 * 32;
+  float2 own_terms{};
+  auto load_terms = [&] {
+    if (thread >= C::kColumns || !arguments.epilogue.depends_on_channel()) return;
+    const int channel = group * arguments.columns + first_column + min(thread, columns - 1);
+    own_terms = {arguments.epilogue.scale_of<T>(channel), arguments.epilogue.bias_of<T>(channel)};
+  };
   int stage = 0;
   // A turn starts the copies of one step, and multiplies the oldest one in the ring.
   const int steps = ceil_div(max(depth, 0), C::kStep);
@@ -134,6 +144,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
     commit_copies();
     if (starts_batch && done + C::kBatch < depth) decode_batch(done + C::kBatch);
     stage = stage == (C::kStages - 1) * C::kStageBytes ? 0 : stage + C::kStageBytes;
+    if (kLoadsTermsEarly && turn == C::kStages - 2) load_terms();
     if (!multiplies) continue;
     data.with_reader(stage, [&](auto a) { filter.with_reader(stage, [&](auto b) { multiply_step<C>(a, b, sums); }); });
     if (C::Format::kProducts == 2 && (turn - C::kStages + 2) % C::kFoldSteps == 0) {
@@ -148,8 +159,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   if (C::Format::kProducts == 2)
     for_each_pair(sums, totals, [](float& sum, float total) { sum = (sum + total) * kSplitLoss; });
 
+  if (!kLoadsTermsEarly) load_terms();
   __syncthreads();
   team.after_multiplying();
+  auto* const terms = reinterpret_cast<float2*>(shared.data_depths);
+  if (thread < C::kColumns) terms[thread] = own_terms;
   if (thread < C::kRows) shared.output_rows[thread] = int(output_row);
   auto* staged = reinterpret_cast<float*>(shared.stages);
   Addends addends =
@@ -158,6 +172,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   int first = 0, end = C::kRows * C::kColumns;
   team.template exchange<C>(addends, first, end);
   const OutputTile tile{shared.output_rows,
+                        terms,
                         group * arguments.group_strides.output + split * arguments.split_stride +
                             first_column * arguments.column_strides.output,
                         group * arguments.columns + first_column,

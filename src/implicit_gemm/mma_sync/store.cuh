@@ -5,6 +5,7 @@
 #include "gpu/sm80/mma.cuh"
 #include "implicit_gemm/mma_sync/arguments.h"
 #include "plain/mend.cuh"
+#include "transform/pack.cuh"
 
 namespace convprim::mma_sync {
 
@@ -55,9 +56,40 @@ DEVICE Addends stage_sums(float* memory, const typename Config::Sums& sums) {
 
 struct OutputTile {
   const int* row_offsets;
+  const float2* terms;        // of each column, if the epilogue depends on the channel
   int origin, first_channel;  // of the tile's first column
   int rows, columns;          // from the tile's first to the product's end
   Access access;
+};
+
+// A fragment of two runs. Their residuals load first, and together.
+template <class T>
+struct Runs {
+  static constexpr int kCount = 2;
+  using Pack = gpu::Pack<T, kOutputRun>;
+  float (&sums)[kCount][kOutputRun];
+  const OutputTile& tile;
+  int columns[kCount];
+  Pack residuals[kCount];
+
+  template <class Visit>
+  DEVICE void visit_terms(const Epilogue<float>& epilogue, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount * kOutputRun; ++i) {
+      const int run = i / kOutputRun, column = columns[run] + i % kOutputRun * tile.access.inner;
+      const float2 terms = epilogue.depends_on_channel() ? tile.terms[column] : float2{epilogue.alpha, 0};
+      visit(sums[run][i % kOutputRun], terms.x, terms.y);
+    }
+  }
+  template <class Visit>
+  DEVICE void visit_residuals(const Epilogue<float>&, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount * kOutputRun; ++i)
+      visit(sums[i / kOutputRun][i % kOutputRun], residuals[i / kOutputRun][i % kOutputRun]);
+  }
+  DEVICE bool takes_over(const Activation<float>& activation) {
+    return sizeof(T) == 2 && activate_if_common(activation, sums);
+  }
 };
 
 // Stores the elements from `first` up to `end`.
@@ -66,12 +98,12 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
                            int end) {
   const Epilogue<float>& epilogue = arguments.epilogue;
   T* output = static_cast<T*>(arguments.tensors.output);
-  int offset, channel;
+  int offset, column;
   auto place = [&](int element) {
     const int line = element >> addends.line_shift, along = element - (line << addends.line_shift);
-    const int row = tile.access.inner == 1 ? line : along, column = tile.access.inner == 1 ? along : line;
+    const int row = tile.access.inner == 1 ? line : along;
+    column = tile.access.inner == 1 ? along : line;
     offset = tile.origin + tile.row_offsets[row] + column * arguments.column_strides.output;
-    channel = tile.first_channel + column;
     return row < tile.rows && column < tile.columns;
   };
   auto checked = [&](float sum, int at) {
@@ -83,35 +115,53 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
     if (only_scales) {
 #pragma unroll 4
       for (int element = first + int(threadIdx.x); element < end; element += kThreads) {
+        // All but the store comes before the test, so that the loop has no branch.
+        const bool exists = place(element);
         const float sum = addends.sum<float>(element);
-        if (place(element)) output[offset] = T(epilogue.alpha * checked(sum, offset));
+        const T value(epilogue.alpha * (kMends && exists ? checked(sum, offset) : sum));
+        if (exists) output[offset] = value;
       }
       return;
     }
 #pragma unroll 1
     for (int element = first + int(threadIdx.x); element < end; element += kThreads)
       if (place(element))
-        output[offset] = epilogue.finish<T>(checked(addends.sum<float>(element), offset), offset, channel);
+        output[offset] =
+            epilogue.finish<T>(checked(addends.sum<float>(element), offset), offset, tile.first_channel + column);
     return;
   }
-#pragma unroll 2
-  for (int element = first + kOutputRun * int(threadIdx.x); element < end; element += kOutputRun * kThreads) {
-    const auto sum = addends.sum<float4>(element);
-    if (!place(element)) continue;
-    float values[] = {sum.x, sum.y, sum.z, sum.w};
-    if (kMends && !isfinite(sum.x + sum.y + sum.z + sum.w))
-      for (int i = 0; i < kOutputRun; ++i) values[i] = checked(values[i], offset + i);
+  constexpr int kCount = Runs<T>::kCount, kApart = kOutputRun * kThreads;
+#pragma unroll 1
+  for (int element = first + kOutputRun * int(threadIdx.x); element < end; element += kCount * kApart) {
+    float sums[kCount][kOutputRun] = {};
+    Runs<T> runs{sums, tile};
+    int offsets[kCount] = {};
+    bool exists[kCount] = {};
+#pragma unroll
+    for (int run = 0; run < kCount; ++run) {
+      const int own = element + run * kApart;
+      if (run > 0 && own >= end) break;
+      exists[run] = place(own);
+      offsets[run] = offset;
+      runs.columns[run] = column;
+      runs.residuals[run] = Runs<T>::Pack::load_if(exists[run] && epilogue.residual != nullptr,
+                                                   static_cast<const T*>(epilogue.residual) + offset);
+      const auto sum = addends.sum<float4>(own);
+      sums[run][0] = sum.x;
+      sums[run][1] = sum.y;
+      sums[run][2] = sum.z;
+      sums[run][3] = sum.w;
+      if (kMends && exists[run] && !isfinite(sum.x + sum.y + sum.z + sum.w))
+        for (int i = 0; i < kOutputRun; ++i) sums[run][i] = checked(sums[run][i], offset + i);
+    }
     if (only_scales) {
-      for (float& value : values) value *= epilogue.alpha;
+      for_each_sum(sums, [&](float& sum) { sum *= epilogue.alpha; });
     } else {
-      apply_epilogue(epilogue, SpacedSums<T, kOutputRun, false>{values, offset, 1, channel, tile.access.inner});
+      apply_epilogue(epilogue, runs);
     }
-    if constexpr (sizeof(T) == 2) {
-      *reinterpret_cast<uint2*>(output + offset) = {pack_pair<T>(values[0], values[1]),
-                                                    pack_pair<T>(values[2], values[3])};
-    } else {
-      *reinterpret_cast<float4*>(output + offset) = {values[0], values[1], values[2], values[3]};
-    }
+#pragma unroll
+    for (int run = 0; run < kCount; ++run)
+      if (exists[run]) Runs<T>::Pack::rounded(sums[run]).store(output + offsets[run]);
   }
 }
 

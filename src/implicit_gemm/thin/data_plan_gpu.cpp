@@ -75,7 +75,7 @@ Plan gather_plan(const Request& request, const GatherShape& shape) {
   const PlainSum plain(request.pooling != nullptr ? request.pooling->covered(problem) : problem);
   const auto run = [=, planned = gather_arguments(shape)](const Buffers& buffers, Context& context) {
     GatherArguments gather = planned;
-    if (!buffers.epilogue.activation.is_piecewise_linear()) {
+    if (!buffers.epilogue.activation.is_inline(element_bytes(problem.type()))) {
       gather.store = Store::kStaged;
       gather.store_run = 1;
     }

@@ -180,16 +180,18 @@ struct Piece {
   DEVICE void visit_residuals(const Epilogue<float>& epilogue, Visit visit) {
     if (!leaves_rest) store.visit_residuals(sums, epilogue.residual, visit);
   }
-  DEVICE bool takes_over(const Activation<float>&) const { return leaves_rest; }
+  DEVICE bool takes_over(const Activation<float>& activation) {
+    return leaves_rest || (sizeof(T) == 2 && activate_if_common(activation, sums));
+  }
 };
 
-// A staged store takes over a residual, and a smooth activation, which is too long to unroll.
+// A staged store takes over a residual, and an activation that is too long to unroll.
 template <class T>
 DEVICE void finish_piece(PieceSums& sums, const PieceStore<T>& store, float* stage, const Epilogue<float>& epilogue,
                          const float2* affines) {
   if (store.arguments.store == Store::kMaxima) return store.maxima(sums, epilogue, affines);
   const bool staged = store.arguments.store == Store::kStaged;
-  const bool leaves_rest = staged && (epilogue.residual != nullptr || !epilogue.activation.is_piecewise_linear());
+  const bool leaves_rest = staged && (epilogue.residual != nullptr || !epilogue.activation.is_inline(sizeof(T)));
   apply_epilogue(epilogue, Piece<T>{sums, store, affines, leaves_rest});
   if (staged) return store.staged(sums, stage, leaves_rest ? &epilogue : nullptr);
   store.direct(sums);

@@ -67,6 +67,12 @@ double estimate(const Request& request, const GatherShape& shape) {
   const double written =
       pieces * kWarpRows * columns * view.element_bytes / 32 / (shape.store == Store::kMaxima ? 4 : 1);
   cost.sectors += written;
+  // Of a thread, for each of its sums. An activation that is not inline goes through the stage, one element at a time.
+  constexpr double kCommonInstructions = 10, kRareInstructions = 90;
+  if (request.epilogue.is_smooth())
+    cost.instructions +=
+        pieces * tiles * 16 *
+        (request.epilogue.activation().is_inline(view.element_bytes) ? kCommonInstructions : kRareInstructions);
   // The bytes that one store writes side by side.
   double stretch = 0;
   if (shape.store == Store::kStaged) {
@@ -177,8 +183,7 @@ std::vector<GatherShape> shapes_of(const Request& request) {
 
 std::vector<GatherShape> gather_shapes(const Request& request) {
   if (request.pooling == nullptr) return shapes_of(request);
-  return shapes_of({request.pooling->covered(request.problem), request.device, request.alignment,
-                    request.workspace_limit, request.pooling, request.prepares_filter, request.microseconds_to_beat});
+  return shapes_of(request.inner(request.pooling->covered(request.problem)));
 }
 
 }  // namespace convprim::thin

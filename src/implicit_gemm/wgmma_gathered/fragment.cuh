@@ -116,7 +116,6 @@ struct Fragment {
 #pragma unroll
     for (int m = 0; m < C::kBlocks; ++m) visit_block_residuals<C>(sums[m], m, epilogue.residual, layout, target, visit);
   }
-  // A Ramp leaves the sums of a smooth activation as they are.
   DEVICE bool takes_over(const Activation<float>&) const { return false; }
 };
 

@@ -18,11 +18,6 @@ DEVICE void store_shared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
-// The value, in a register of its own. The assembler would otherwise work it out anew in each stage.
-DEVICE uint32_t settled(uint32_t value) { return __shfl_sync(~0U, value, int(threadIdx.x)); }
-// The same, for a value that all lanes share.
-DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
-
 template <bool kSplit_, int kConsumers_, int kBlocks_, int kColumns_, int kDepth_>
 struct Config {
   static constexpr bool kSplit = kSplit_;

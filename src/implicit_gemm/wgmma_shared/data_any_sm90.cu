@@ -76,7 +76,7 @@ struct AnyStore {
       const RowTerms<kBlocks> terms(staging);
       const bool adds = parameters.destination.epilogue.residual != nullptr;
       if (adds || !parameters.pools) fill_column_table(columns, parameters, work, group);
-      if (adds) Chunks<kBlocks, kPixels>::start(staging);
+      if (adds) ResidualBatches<kBlocks, kPixels>::start(staging);
 
       float d[kBlocks][kPixels / 2];
       sum_tile<true>(d, parameters, item, phase, reduction, pipeline);

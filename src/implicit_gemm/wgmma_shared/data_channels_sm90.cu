@@ -1,7 +1,6 @@
-// The store of data_pipeline.cuh for an aligned channels-last output. A consumer applies the epilogue to its sums in
-// their registers, stores them by TMA where the tile is a box of the output, and may leave their statistics.
+// The store of data_pipeline.cuh for an aligned channels-last output and a light epilogue. A consumer applies that to
+// all its sums in their registers, and stores them by TMA where the tile is a box of the output.
 #include "implicit_gemm/wgmma_shared/data_pipeline.cuh"
-#include "implicit_gemm/wgmma_shared/statistics.cuh"
 
 namespace convprim::wgmma_shared {
 namespace {
@@ -10,7 +9,6 @@ namespace {
 template <int kBlocks, int kWords>
 DEVICE void store_by_tma(const uint32_t (&words)[kBlocks][kWords], const DataParameters& parameters, int pixel_tile,
                          const ChannelStaging& staging, int& buffer) {
-  constexpr int kChunkBytes = kStoreColumns * kRowBytes;
   const int ring_bytes = min(parameters.staging_bytes, 4 * kChunkBytes);
   const PixelTiles& tiles = parameters.schedule.tiles;
 
@@ -54,13 +52,10 @@ struct ChannelStore {
       if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
       const auto staging = staging_of<ChannelStaging>(parameters, shared, work, pipeline.group);
       const RowTerms<kBlocks> terms(staging);
-      const bool adds = parameters.destination.epilogue.residual != nullptr,
-                 measures = parameters.partials.pairs != nullptr;
-      // If a tile's last pixel exists, all do.
-      const bool masks = measures && !parameters.output.contains(output_pixel(schedule, work, kPixels - 1));
-      if (adds || masks || !parameters.stores_by_tma)
+      const bool adds = parameters.destination.epilogue.residual != nullptr;
+      if (adds || !parameters.stores_by_tma)
         fill_column_table(column_table(shared, pipeline.group), parameters, work, pipeline.group);
-      if (adds) Chunks<kBlocks, kPixels>::start(staging);
+      if (adds) ResidualBatches<kBlocks, kPixels>::start(staging);
 
       float d[kBlocks][kPixels / 2];
       sum_tile<true>(d, parameters, item, phase, reduction, pipeline);
@@ -69,8 +64,6 @@ struct ChannelStore {
       round_sums(words, d, parameters.destination.type);
       parameters.stores_by_tma ? store_by_tma(words, parameters, work.pixel_tile, staging, buffer)
                                : staging.store(words);
-      if (measures)
-        write_statistics(words, staging, masks, parameters.partials, work.pixel_tile * schedule.phases + phase);
     });
     if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them
   }

@@ -4,6 +4,7 @@
 #include <vector_types.h>
 
 #include "core/norm.h"
+#include "gpu/lookahead.h"
 #include "implicit_gemm/wgmma_shared/stream.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
 #include "plain/sum.h"
@@ -19,8 +20,9 @@ struct TileSize {
 constexpr TileSize kDataTiles[] = {{192, 128}, {160, 128}, {128, 128}, {96, 128}, {64, 128},
                                    {256, 64},  {224, 64},  {128, 64},  {64, 64},  {128, 192}};
 
-constexpr int kStoreColumns = 32;  // pixels to a store by TMA
-constexpr int kMaxPhases = 8;      // along one axis
+constexpr int kStoreColumns = 32;  // the pixels of a chunk, in which a channels-last tile is stored
+constexpr int kChunkBytes = kStoreColumns * kRowBytes;
+constexpr int kMaxPhases = 8;  // along one axis
 constexpr int kDataStreamWarps = 2;
 
 // Whether a consumer has the registers to hold one phase of a tile, rounded, while it sums the next.
@@ -65,12 +67,14 @@ struct Schedule {
   TapAxis tap_axes[kSpatialRank];
   Divisor filter_tiles, groups;
   int tile_filters, items, phases;
-  bool trims;  // whether to skip the taps that meet only padding
+  bool trims;     // whether to skip the taps that meet only padding
+  bool reversed;  // the tiles of pixels go from the last to the first
 
   HOST_DEVICE Work work(int item, int phase) const {
     Work work{};
     work.first_filter = filter_tiles.peel(item) * tile_filters;
     work.group = groups.peel(item);
+    if (reversed) item = int(tiles.count) - 1 - item;
     work.pixel_tile = item;
     for (int i = kSpatialRank - 1; i >= 0; --i) {
       work.residues[i] = tap_axes[i].phases.peel(phase);
@@ -92,12 +96,19 @@ struct Partials {
   int channels = 0;
 };
 
-// What data_tail_sm90.cu does with the rounded sums. Its tensors have the output's strides, and may be null.
+constexpr int kMostOperands = 3;
+constexpr int kLeastTailSlots = 2, kMostTailSlots = 4;  // a ring of chunks has one of these lengths
+
+// What data_chunks_sm90.cu does with the sums after their scale and bias. Its tensors have the output's strides.
 struct Tail {
-  const uint16_t *residual, *saved, *norm_input;
+  const uint16_t*
+      operands[kMostOperands];  // those that there are of the residual, the saved input and the norm's input
+  int operand_count;
   uint16_t* preactivation;
-  float beta;
-  bool residual_is_late, differentiates;
+  int slots, slot_bytes;
+  int saved_at, norm_input_at, preactivation_at;  // in a slot; with no saved input, the first two are the same
+  bool adds_early, adds_late, differentiates, has_saved;
+  bool has_ragged_phases;
   Activation<float> activation;
 
   NormParameters norm;
@@ -107,14 +118,10 @@ struct Tail {
   int image_sets;  // from one image's statistics to the next's
 };
 
-// The tail kernel is built for these tiles alone, since each adds to the time to compile.
-constexpr bool has_tail(TileSize size) { return size.pixels % kBlock == 0; }
-// The activations that the two kernels for channels-last outputs have.
-HOST_DEVICE constexpr bool is_common(ActivationMode mode) {
-  return mode <= ActivationMode::kClippedRelu || mode == ActivationMode::kSilu || mode == ActivationMode::kGelu;
+// Larger tiles leave the loop over their chunks no registers.
+constexpr bool stores_chunks(TileSize size) {
+  return size.filters <= 2 * kBlock && size.pixels * size.filters <= 160 * 128;
 }
-// Of one consumer: two chunks, and four floats for each row of the tallest tile.
-constexpr int kTailStagingBytes = 2 * kStoreColumns * kRowBytes + 3 * kBlock * 4 * int(sizeof(float));
 
 struct DataParameters {
   CUtensorMap input_map, filter_map, output_map;
@@ -135,6 +142,7 @@ struct DataParameters {
   int staging_bytes;  // of one consumer
   Partials partials;
   Tail tail;
+  Lookahead lookahead;
   PlainSum plain;  // empty unless a tile reads the channels of other groups
 
   // What precedes the rings in shared memory.
@@ -149,6 +157,6 @@ struct DataParameters {
 // `size` is an index into kDataTiles.
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_channels_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
-void launch_tail_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
+void launch_chunks_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 
 }  // namespace convprim::wgmma_shared

@@ -4,29 +4,43 @@
 namespace convprim::wgmma_shared {
 namespace {
 
-constexpr double kStatisticsCycles = 220;
+// What the epilogue and the parts after it add to a consumer's store, in cycles.
+struct Additions {
+  double box = 0, tile = 0, start = 0;  // for 64 by 64 sums, for each tile, and once
+};
 
-// Each tensor that the tail reads waits on L2 once for a chunk, and a smooth activation adds arithmetic.
-double tail_cycles(const Fusion& fusion) {
-  constexpr double kLines = 900, kSmooth = 500;
-  const Activation<double>& activation = fusion.norm ? fusion.norm->activation : fusion.activation;
-  return kLines + (activation.is_piecewise_linear() ? 0 : kSmooth);
+Additions loop_cycles(const Convolution& convolution) {
+  constexpr double kBase = 750, kOperand = 371, kSmooth = 967, kRamp = 431, kNorm = 566, kPreactivation = 300;
+  constexpr double kTile = 721;
+  const std::optional<Fusion>& fusion = convolution.fusion;
+  EpilogueKind epilogue = convolution.epilogue;
+  if (fusion) epilogue.mode = fusion->norm_input ? fusion->norm->activation.mode : fusion->activation.mode;
+  double box = kBase + kOperand * convolution.operand_count(epilogue.has_residual);
+  if (epilogue.is_smooth()) box += kSmooth;
+  if (epilogue.is_ramp()) box += kRamp;
+  if (fusion && fusion->norm) box += kNorm;
+  if (fusion && fusion->preactivation) box += kPreactivation;
+  return {box, kTile};
 }
 
-// What the parts after the epilogue move beside the output.
-double fusion_bytes(const Convolution& convolution) {
-  if (!convolution.fusion) return 0;
-  const Fusion& fusion = *convolution.fusion;
-  const int tensors = int(fusion.saved.has_value()) + int(fusion.norm_input.has_value()) +
-                      int(fusion.preactivation.has_value()) + int(fusion.residual_is_late);
-  return tensors * double(convolution.output.bytes());
+Additions unrolled_cycles(const EpilogueKind& epilogue) {
+  constexpr double kResidual = 1200, kRamp = 947, kSmooth = 3000, kResidualTile = 253, kColdCode = 3090;
+  double box = epilogue.has_residual ? kResidual : 0;
+  if (epilogue.is_smooth()) box += kSmooth;
+  if (epilogue.is_ramp()) box += kRamp;
+  return {box, epilogue.has_residual ? kResidualTile : 0, box > 0 ? kColdCode : 0};
+}
+
+// What the store moves beside the output and the residual.
+double operand_bytes(const Convolution& convolution) {
+  const bool has_preactivation = convolution.fusion && convolution.fusion->preactivation;
+  return (convolution.operand_count(false) + int(has_preactivation)) * double(convolution.output.bytes());
 }
 
 // The cycles in which a consumer stores 64 by 64 sums.
-double chunk_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
+double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
   constexpr double kByTma = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
-  if (convolution.has_tail()) return tail_cycles(*convolution.fusion);
   if (can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
@@ -48,12 +62,14 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   // A box whose rows end past the last channel or start off a sector loads more slowly.
   constexpr double kRaggedFilter = 1.36, kRaggedPatch = 0.543, kUnalignedRows = 0.0351, kSplitSectors = 0.921;
   constexpr double kStepCycles = 62.3, kPatchCycles = 134, kTileCycles = 1550, kLeastStepCycles = 303,
-                   kStoreShare = 0.201, kTailShare = 0.162;
+                   kStoreShare = 0.201, kTailShare = 0.162, kAddedTailShare = 0.51;
   // Few slots hold patches with a halo, which may not hide a load's latency.
   constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.201;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35;
+  constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35,
+                   kOperandCost = 2;
   constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.0511;
+  constexpr double kCombineMicroseconds = 4.5;  // for the kernel that adds up a norm's partial sums
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
@@ -82,24 +98,30 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
 
   const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
   const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
+  const bool in_chunks = prefers_chunks(tiling, convolution, convolution.epilogue);
+  const Additions more = in_chunks ? loop_cycles(convolution) : unrolled_cycles(convolution.epilogue);
+  // The loop over chunks leaves out a block of filters that does not exist.
+  const double blocks = in_chunks ? double(ceil_div(convolution.group_filters, kBlock)) / double(tiling.filter_tiles)
+                                  : size.filters / kBlock;
+  const double added = more.box * columns / kBlock * blocks + more.tile;
   const double store =
-      (chunk_cycles(tiling, convolution, destination) + (convolution.measures() ? kStatisticsCycles : 0)) * columns /
-      kBlock * size.filters / kBlock;
+      added +
+      (in_chunks ? 0 : store_cycles(tiling, convolution, destination) * columns / kBlock * size.filters / kBlock);
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
   const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
-                        store * (kTailShare + kStoreShare * (tiles - 1));
+                        store * (kTailShare + kStoreShare * (tiles - 1)) + kAddedTailShare * added + more.start;
   const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
   const double write_cost = destination.along_rows                                         ? kWriteCost
                             : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
                             : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
                                                                                            : kWriteCost;
   const double traffic = kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) +
-                         write_cost * double(written.bytes()) + fusion_bytes(convolution);
+                         write_cost * double(written.bytes()) + kOperandCost * operand_bytes(convolution);
   const double compute = cycles / (kCycleScale * device.cycles_per_us);
   const bool combines = convolution.fusion && convolution.fusion->norm;
   const double combine =
-      combines ? kLaunchMicroseconds + 2 * double(partial_bytes(tiling, convolution)) / device.bytes_per_us : 0;
+      combines ? kCombineMicroseconds + 2 * double(partial_bytes(tiling, convolution)) / device.bytes_per_us : 0;
   return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) +
          with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
                       kDataStreamWarps);

@@ -8,7 +8,7 @@
 // with its halo for all the taps of a plane, and each tap is a shifted descriptor over it. The columns of a band that
 // lie past the image's width then read on into the next row, and are dropped.
 //
-// data_any_sm90.cu, data_channels_sm90.cu and data_tail_sm90.cu each add a store to this.
+// data_any_sm90.cu, data_channels_sm90.cu and data_chunks_sm90.cu each add a store to this.
 #pragma once
 #include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/wgmma.cuh"
@@ -344,6 +344,8 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
     if (!planes) prefetch_map(parameters.input_map);
     prefetch_map(parameters.filter_map);
     if (parameters.stores_by_tma) prefetch_map(parameters.output_map);
+  } else if (warp == 2) {
+    prefetch(parameters.lookahead);
   }
   __syncthreads();
   allow_next_kernel();

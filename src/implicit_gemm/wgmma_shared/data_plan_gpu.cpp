@@ -6,6 +6,7 @@
 #include "core/phases.h"
 #include "implicit_gemm/wgmma_shared/data_plan.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
+#include "runtime/front.h"
 
 namespace convprim::wgmma_shared {
 namespace {
@@ -42,6 +43,7 @@ void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t ta
   convolution.sizes[i] = first.output;
   convolution.phases *= phases;
   convolution.strided |= tap_axis.output_stride > 1;
+  convolution.has_ragged_phases |= convolution.backward && axis.input % phases != 0;
   // A padding of p, at dilation 1, costs p (p + 1) / 2 taps at each end.
   const double ends = double(std::max<int64_t>(pad, 0)) * (double(pad) / double(first.dilation) + 1);
   if (i < 2) convolution.useful_taps *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
@@ -73,6 +75,7 @@ Convolution describe(const Request& request) {
     convolution.pooled = request.pooling->pooled;
   }
   if (request.fusion != nullptr) convolution.fusion = *request.fusion;
+  convolution.epilogue = request.epilogue;
   // The kernel multiplies whole halves of a block of channels.
   if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % (kBlock / 2) != 0))
     convolution.plain.emplace(request.problem);
@@ -81,8 +84,8 @@ Convolution describe(const Request& request) {
 
 // Shares shared memory between the two rings. False if they do not fit.
 bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr int kShallowStaging = 2 * kStoreColumns * kRowBytes;
-  const int least_staging = convolution.has_tail() ? kTailStagingBytes : kShallowStaging;
+  const int least_staging =
+      kLeastTailSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = kDataTiles[tiling.size].filters * kRowBytes;
   const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * least_staging -
@@ -111,7 +114,7 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
     tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
   }
   const int spare = room - tiling.patch_slots * patch_bytes - tiling.filter_slots * filter_bytes;
-  tiling.staging_bytes = spare >= 2 * kShallowStaging && !convolution.has_tail() ? 2 * kShallowStaging : least_staging;
+  tiling.staging_bytes = spare >= 2 * least_staging ? 2 * least_staging : least_staging;
   return true;
 }
 
@@ -120,23 +123,20 @@ bool is_short(const Convolution& convolution) {
   return convolution.taps * ceil_div(convolution.group_channels, kBlock) <= kShortSteps * convolution.phases;
 }
 
-// Behind a short reduction, the residual's latency hides only if a whole tile of it loads at once. The ring of patches
-// gives up what it can for that.
-void make_room_for_residual(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
-                            const DeviceFacts& device) {
-  if (!is_short(convolution)) return;
-  const TileSize size = kDataTiles[tiling.size];
+// Behind a short reduction, the latency of what the store reads hides only if much of it loads at once. The ring of
+// patches gives up what it can for that. Staging memory is of use in steps of `grain`.
+void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                  const DeviceFacts& device, int wanted, int grain) {
   const bool halo = tiling.shape != TileShape::kRun;
-  const int wanted = ceil_div(size.pixels, kBlock) * size.filters * kRowBytes;
   auto affordable = [&] {
     const int spare = usable_shared_bytes(device, tiling.plane_vector) - parameters.shared_bytes();
-    return parameters.staging_bytes + spare / 2 / kBoxBytes * kBoxBytes;
+    return (parameters.staging_bytes + spare / 2) / grain * grain;
   };
-  while (affordable() < wanted && parameters.patch_slots > (halo ? 2 : kLeastSlots)) {
+  while (is_short(convolution) && affordable() < wanted && parameters.patch_slots > (halo ? 2 : kLeastSlots)) {
     --parameters.patch_slots;
     if (!halo && !tiling.resident) --parameters.filter_slots;
   }
-  parameters.staging_bytes = std::min(affordable(), wanted);
+  parameters.staging_bytes = std::max(parameters.staging_bytes, std::min(affordable(), wanted));
 }
 
 // The least width of a band that holds a row and its halo.
@@ -222,6 +222,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   parameters.planes.data = static_cast<const uint16_t*>(input);
   parameters.destination.data = parameters.maxima.data = output;
   parameters.destination.epilogue = epilogue.as<float>();
+  parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, epilogue);
   if (convolution.plain) parameters.plain = convolution.plain->on(buffers);
   if (tiling.plane_vector == 0 && tiling.shape != TileShape::kRun) {
     parameters.input_map = tiled_map(channels_last_view(tiling.input.tensor), input,
@@ -232,28 +233,37 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   }
   parameters.filter_map =
       filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
-  parameters.stores_by_tma = can_store_by_tma(convolution, tiling.shape);
+  const EpilogueKind kind{epilogue.depends_on_channel(), epilogue.residual != nullptr, epilogue.activation.mode};
+  const bool in_chunks = prefers_chunks(tiling, convolution, kind);
+  parameters.stores_by_tma = !in_chunks && can_store_by_tma(convolution, tiling.shape);
   parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
   parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
+  // A stream comes in order, and the pass that follows a norm's sums goes in reverse.
+  const bool has_order = tiling.input.streamed() || (convolution.fusion && convolution.fusion->norm);
+  parameters.schedule.reversed = !has_order && Front::reverses(context, given, output);
   if (parameters.stores_by_tma) {
     const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kStoreColumns;
     const Tensor& tensor = convolution.output;
     parameters.output_map = tiled_map(tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor),
                                       output, {kBlock, width, kStoreColumns / width, 1, 1});
   }
-  if (epilogue.residual != nullptr && !convolution.has_tail())
-    make_room_for_residual(parameters, tiling, convolution, context.facts);
+  if (in_chunks && convolution.operand_count(kind.has_residual) > 0) {
+    const int slot_bytes = convolution.slot_bytes(kind.has_residual);
+    grow_staging(parameters, tiling, convolution, context.facts, kMostTailSlots * slot_bytes,
+                 kLeastTailSlots * slot_bytes);
+  } else if (kind.has_residual && is_short(convolution)) {
+    grow_staging(parameters, tiling, convolution, context.facts,
+                 ceil_div(size.pixels, kBlock) * size.filters * kRowBytes, kBoxBytes);
+  }
   stage(context, tiling.filter, buffers.w, tiling.input, given, buffers.workspace);
-  if (convolution.fusion) return launch_fused(context, tiling, convolution, buffers, parameters);
-  (has_channel_lines(convolution) && is_common(epilogue.activation.mode) ? launch_channels_kernel : launch_data_kernel)(
+  if (in_chunks) return launch_in_chunks(context, tiling, convolution, buffers, parameters);
+  (has_channel_lines(convolution) && !kind.is_smooth() ? launch_channels_kernel : launch_data_kernel)(
       context, tiling.size, tiling.blocks, parameters);
 }
 
 void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector, bool streams,
                  const Request& request, std::vector<Plan>& plans) {
   constexpr int kMaxPlanePixels = 192;  // three warps load a box each
-  constexpr int kLargeTile = 128 * 128;
-  constexpr double kLargeTileShare = 0.08;
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
   Tiling tiling{0, shape, plane_vector};
@@ -287,9 +297,6 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
                      [tiling, convolution](const Buffers& buffers, Context& context) {
                        run(tiling, *convolution, buffers, context);
                      }});
-    // The residual of the largest tiles leaves few patches in flight.
-    if (is_short(*convolution) && !convolution->has_tail() && size.pixels * size.filters > kLargeTile)
-      plans.back().epilogue_microseconds = kLargeTileShare * microseconds;
   }
 }
 

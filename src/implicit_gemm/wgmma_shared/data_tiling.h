@@ -26,9 +26,16 @@ struct Convolution {
   Tensor pooled;  // the maxima of the output's 2x2 windows, if so
   std::optional<Fusion> fusion;
   std::optional<PlainSum> plain;  // where a tile reads the channels of other groups
+  EpilogueKind epilogue;
+  bool has_ragged_phases = false;  // the phases differ in size
 
-  bool measures() const { return fusion && fusion->parts() == kStatistics; }
-  bool has_tail() const { return fusion && !measures(); }
+  // Of the output's shape, which the store reads.
+  int operand_count(bool has_residual) const {
+    return int(has_residual) + (fusion ? int(fusion->saved.has_value()) + int(fusion->norm_input.has_value()) : 0);
+  }
+  int slot_bytes(bool has_residual) const {
+    return (std::max(operand_count(has_residual), 1) + int(fusion && fusion->preactivation)) * kChunkBytes;
+  }
 };
 
 // What distinguishes one plan of a convolution from another.
@@ -48,7 +55,7 @@ struct Tiling {
 
 // TMA writes whole 16-byte units, even past the last channel.
 inline bool can_store_by_tma(const Convolution& convolution, TileShape shape) {
-  return !convolution.strided && !convolution.pools && !convolution.has_tail() && shape != TileShape::kBand &&
+  return !convolution.strided && !convolution.pools && shape != TileShape::kBand &&
          suits_tma(convolution.output, convolution.output_alignment) &&
          convolution.group_filters % kChannelAlignment == 0 &&
          (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
@@ -93,12 +100,13 @@ inline size_t partial_bytes(const Tiling& tiling, const Convolution& convolution
   return size_t(part_count(tiling, convolution) * (2 * convolution.output.dims[kC] + 1)) * sizeof(float);
 }
 
-// data_fusion_gpu.cpp has these three, for a convolution with a fusion.
+// data_chunks_gpu.cpp has these, for the store that goes through a tile in chunks. Only that one takes a fusion.
 Refusal check_fusion(const Convolution& convolution);
 bool suits_fusion(const Tiling& tiling, const Convolution& convolution);
-// Launches the kernel that takes the parts, and then what combines its partial results.
-void launch_fused(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,
-                  DataParameters& parameters);
+bool prefers_chunks(const Tiling& tiling, const Convolution& convolution, const EpilogueKind& epilogue);
+// Launches the kernel, and then what combines a norm's partial results.
+void launch_in_chunks(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,
+                      DataParameters& parameters);
 
 // In microseconds.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device);

@@ -235,7 +235,7 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
       if constexpr (C::kSquare) mend_square(d[0], parameters, columns, first_row, end_row);
       const Staging<Lines::kOfFilter> staging{
           parameters.destination, memory, kBoxBytes, columns, first_row, end_row, 1 + group};
-      if (parameters.destination.epilogue.residual != nullptr) Chunks<1, C::kUnits * kBlock>::start(staging);
+      if (parameters.destination.epilogue.residual != nullptr) ResidualBatches<1, C::kUnits * kBlock>::start(staging);
       finish(d, staging);
       uint32_t words[1][C::kUnits * kBlock / 4];
       round_sums(words, d, parameters.destination.type);

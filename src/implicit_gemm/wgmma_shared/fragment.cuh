@@ -16,7 +16,7 @@ DEVICE void claim_memory(const Staging<kLines>& staging) {
 
 // A tile's residual comes in batches of as many chunks as the staging memory holds.
 template <int kBlocks, int kColumns>
-struct Chunks {
+struct ResidualBatches {
   static constexpr int kAcross = ceil_div(kColumns, kBlock), kCount = kBlocks * kAcross;
 
   template <Lines kLines>
@@ -75,9 +75,9 @@ class RowTerms {
     }
   }
 
-  DEVICE float scale(int i) const { return __shfl_sync(~0U, scales_[i / 4], i % 4, 4); }
+  DEVICE float scale(int i) const { return __shfl_sync(~0U, scales_[kWords > 1 ? i / 4 : 0], i % 4, 4); }
   DEVICE float bias(int i, const Destination& destination) const {
-    const uint32_t word = __shfl_sync(~0U, biases_[i / 4], i % 4, 4);
+    const uint32_t word = __shfl_sync(~0U, biases_[kWords > 1 ? i / 4 : 0], i % 4, 4);
     return destination.epilogue.bias_is_float ? __uint_as_float(word) : widen_pair(destination.type, word).x;
   }
 
@@ -101,7 +101,7 @@ DEVICE void visit_row_terms(float (&d)[kBlocks][kCount], const Staging<kLines>& 
 
 template <Lines kLines, int kBlocks, int kCount, class Visit>
 DEVICE void visit_staged_residuals(float (&d)[kBlocks][kCount], const Staging<kLines>& staging, Visit visit) {
-  using All = Chunks<kBlocks, 2 * kCount>;
+  using All = ResidualBatches<kBlocks, 2 * kCount>;
   const Destination& destination = staging.destination;
   const int room = staging.bytes / kBoxBytes;
 #pragma unroll 1
@@ -133,14 +133,7 @@ DEVICE void visit_staged_residuals(float (&d)[kBlocks][kCount], const Staging<kL
   }
 }
 
-// For the two smooth activations that follow most layers which have one, and whose quick forms are short.
-template <ActivationMode kMode, int kBlocks, int kCount>
-DEVICE bool activate_unrolled(float (&d)[kBlocks][kCount]) {
-  for_each_sum(d, [](float& sum) { sum = activate_quickly({kMode}, sum); });
-  return true;
-}
-
-// The other functions are too long to unroll, and registers have no run-time index. So 16 sums at a time visit this
+// The smooth functions are too long to unroll, and registers have no run-time index. So 16 sums at a time visit this
 // thread's part of the staging memory.
 template <int kBlocks, int kCount>
 DEVICE void activate_smoothly(float (&d)[kBlocks][kCount], const Activation<float>& activation, uint8_t* memory) {
@@ -191,10 +184,7 @@ struct Fragment {
     visit_staged_residuals(sums, staging, visit);
   }
   DEVICE bool takes_over(const Activation<float>& activation) {
-    if constexpr (kLines == Lines::kOfChannels) {
-      if (activation.mode == ActivationMode::kGelu) return activate_unrolled<ActivationMode::kGelu>(sums);
-      if (activation.mode == ActivationMode::kSilu) return activate_unrolled<ActivationMode::kSilu>(sums);
-    } else if (kLines == Lines::kAny && !activation.is_piecewise_linear()) {
+    if (kLines == Lines::kAny && !activation.is_piecewise_linear()) {
       sync_threads(staging.barrier);
       activate_smoothly(sums, activation, staging.memory);
       sync_threads(staging.barrier);

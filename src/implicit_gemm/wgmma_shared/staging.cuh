@@ -55,7 +55,7 @@ enum class Move { kStore, kLoadResidual, kPrefetchResidual };
 // What a kernel knows of its output when it is compiled.
 enum class Lines {
   kOfFilter,    // they run along the columns, and there is no scale, bias or activation
-  kOfChannels,  // they run along the rows in whole vectors, and the activation is a common one
+  kOfChannels,  // they run along the rows in whole vectors, and the activation is piecewise linear
   kAny,
 };
 
