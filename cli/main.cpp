@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "arguments.h"
+#include "request.h"
 
 namespace {
 
@@ -61,7 +62,7 @@ int run(int argc, char** argv) {
   for (CLI::App* command : {query, bench}) add_ranking_options(*command, arguments);
   query
       ->add_option("--device", arguments.device,
-                   "auto, host, a GPU's number, or a card that need not be present: h100, a100, rtx4090")
+                   "auto, host, a GPU's number, or a card that need not be present: " + cli::card_list())
       ->capture_default_str();
   for (CLI::App* command : {bench, tune})
     command->add_option("--device", arguments.device, "auto, host or a GPU's number")->capture_default_str();

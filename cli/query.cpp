@@ -61,7 +61,7 @@ void print_table(const Ranking& ranking, const Bounds& bounds) {
 int run_query(const Arguments& arguments) {
   Request request(arguments);
   const bench::Handle handle = is_card(request.device) ? open_card(request.device) : bench::naming("--device", [&] {
-    return bench::open_handle(request.device, ", h100, a100, rtx4090");
+    return bench::open_handle(request.device, ", " + card_list());
   });
   configure(handle.get(), arguments);
   request.put_costly_first(handle.get());

@@ -58,6 +58,12 @@ void Request::require_runnable() const {
 
 void Request::print_json(const Json& answers) const { print(is_list ? answers : answers.at(0)); }
 
+std::string card_list() {
+  std::string list;
+  for (const char* card : kCards) list += (list.empty() ? "" : ", ") + std::string(card);
+  return list;
+}
+
 bool is_card(const std::string& device) { return std::count(kCards.begin(), kCards.end(), plain(device)) > 0; }
 
 bench::Handle open_card(const std::string& device) {

@@ -9,7 +9,8 @@ namespace cli {
 using Json = nlohmann::ordered_json;
 using Ranking = std::vector<convprimAlgorithmResult_t>;
 
-constexpr std::array<const char*, 3> kCards = {"h100", "a100", "rtx4090"};
+inline constexpr std::array kCards = {"h100", "a100", "rtx4090", "t4", "b200", "rtx5090"};
+std::string card_list();  // with commas between them
 
 struct Request : Tasks {
   std::optional<convprimAlgorithm_t> algorithm;  // AUTO: the best alone
