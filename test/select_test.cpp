@@ -221,3 +221,33 @@ TEST_CASE("the choice is the first of the full ranking", "[select][choice]") {
     }
   }
 }
+
+TEST_CASE("a gain of under 5% buys no workspace that is larger than the tensors", "[select][workspace]") {
+  const auto h100 = describe_card("h100");
+  Random random(from_environment("CONVPRIM_TEST_SEED", 1));
+  int large = 0;
+  for (int64_t i = from_environment("CONVPRIM_TEST_CASES", 1000); i > 0; --i) {
+    const Shape shape{plannable_case(i, random)};
+    const Case& c = shape.c;
+    const size_t tensors =
+        (product(c.x_dims()) + product(c.y_dims())) * bytes_of(c.type) + product(c.w_dims()) * bytes_of(c.w_type());
+    const Results all = shape.list(h100, SIZE_MAX);
+    if (all.empty()) return;  // a build without CUDA
+    if (all[0].workspace <= tensors + 256) continue;
+    ++large;
+    INFO(all[0].kernel << " on '" << c.text() << "'");
+    for (const convprimAlgorithmResult_t& other : all)
+      if (other.status == CONVPRIM_STATUS_SUCCESS && other.workspace == 0)
+        REQUIRE(other.microseconds >= 1.05 * all[0].microseconds);
+  }
+  CHECK(large > 0);
+}
+
+TEST_CASE("a layer that is a matrix product as it lies asks for little workspace", "[select][workspace]") {
+  const auto h100 = describe_card("h100");
+  for (const char* form : {"pass=forward layout=nhwc", "pass=data layout=nchw", "pass=forward type=float"}) {
+    const Shape shape{Case("type=bfloat16 n=64 c=64 k=256 size=56x56 filter=1").with(form)};
+    for (const convprimAlgorithmResult_t& result : shape.list(h100, SIZE_MAX))
+      if (result.algorithm == CONVPRIM_ALGO_IM2COL) CHECK(result.workspace <= size_t(21) << 20);
+  }
+}

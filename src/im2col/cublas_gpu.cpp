@@ -11,6 +11,21 @@ namespace {
 constexpr size_t kLeastRoom = size_t(256) << 10;
 // Small layers get this much room, and others as much as their tensors take, up to the most.
 constexpr size_t kFreeRoom = size_t(56) << 20, kMostRoom = size_t(384) << 20;
+// A layer that is a matrix product as it lies needs room only if it adds to a 16-bit output.
+constexpr size_t kProductRoom = size_t(16) << 20;
+
+bool can_write_output(const Chunks& chunks) {
+  return chunks.in_place.output && chunks.depth.is_whole() && chunks.depth.range(0).pieces == 1;
+}
+bool is_plain_product(const Chunks& chunks) {
+  return can_write_output(chunks) && chunks.in_place.data && chunks.in_place.filter;
+}
+
+// Whether cuBLAS has all of it. Some of its kernels round a 16-bit product before they add the output to it.
+bool suits_cublas(const Epilogue<double>& epilogue, const void* output, DataType type) {
+  return !epilogue.depends_on_channel() && epilogue.activation.mode == ActivationMode::kIdentity &&
+         (epilogue.residual == nullptr || (epilogue.residual == output && element_bytes(type) > 2));
+}
 
 // A chunk as cuBLAS addresses it, in its tensor or in its copy.
 struct View {
@@ -61,13 +76,8 @@ class ChunkedProduct {
         buffers_(buffers),
         context_(context),
         tensors_(by_role(problem.pass, buffers.x, buffers.w, buffers.y)),
-        room_(buffers.workspace + kCublasWorkspaceBytes) {
-    const Epilogue<double>& epilogue = buffers.epilogue;
-    // Some of cuBLAS's kernels round a 16-bit product before they add the output to it.
-    const bool adds_in_place = epilogue.residual == tensors_.output && element_bytes(problem.type()) > 2;
-    writes_output_ = chunks.in_place.output && chunks.depth.is_whole() && chunks.depth.range(0).pieces == 1 &&
-                     !epilogue.depends_on_channel() && epilogue.activation.mode == ActivationMode::kIdentity &&
-                     (epilogue.residual == nullptr || adds_in_place);
+        room_(buffers.workspace + kCublasWorkspaceBytes),
+        writes_output_(can_write_output(chunks) && suits_cublas(buffers.epilogue, tensors_.output, problem.type())) {
     // With no copy to bound them, the rows go in one call.
     if (writes_output_ && chunks.in_place.data) chunks_.rows.chunk = chunks.rows.longest_chunk;
   }
@@ -217,9 +227,13 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   const Products products(problem);
   const int multiprocessors = request.device.multiprocessors;
+  const Chunks whole(problem, products.matrices(0), multiprocessors, kNoLimit);
+  const bool is_product = products.count() == 1 && is_plain_product(whole);
+  const bool copies = !is_product || !request.epilogue.is_empty();
   auto cut = [&](size_t limit) {
     limit = std::max(limit, kCublasWorkspaceBytes + kLeastRoom) - kCublasWorkspaceBytes;
-    const size_t most = std::min(limit, size_t(std::min(problem.bytes() + double(kFreeRoom), double(kMostRoom))));
+    const size_t most = std::min(
+        limit, size_t(std::min(problem.bytes() + double(kFreeRoom), double(copies ? kMostRoom : kProductRoom))));
     const Chunks deepest(problem, products.matrices(products.deepest()), multiprocessors, most);
     // Another phase may have more rows, or need a copy that this one does not. Each is cut to the room when it runs.
     return std::pair(deepest, products.count() == 1 ? deepest.bytes : std::min(most, 2 * deepest.bytes + kLeastRoom));
@@ -230,12 +244,14 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const size_t room = std::max(chosen.second, least_room);
 
   Plan& plan = plans.emplace_back();
-  plan.microseconds = double(products.count()) * microseconds(request, chosen.first);
+  plan.microseconds = double(products.count()) * microseconds(request, copies ? chosen.first : whole);
   plan.workspace = kCublasWorkspaceBytes + room;
   plan.least_workspace = kCublasWorkspaceBytes + least_room;
   plan.loads_library = true;
   plan.run = [=](const Buffers& buffers, Context& context) {
     load_cublas(context);
+    if (is_product && suits_cublas(buffers.epilogue, buffers.output(problem.pass), problem.type()))
+      return ChunkedProduct(problem, whole, products.channels(), buffers, context).all_chunks();
     for (int64_t i = 0; i < products.count(); ++i)
       ChunkedProduct(problem, Chunks(problem, products.matrices(i), multiprocessors, room), products.channels(),
                      buffers, context)

@@ -21,14 +21,32 @@ bool is_asked(const Solver& solver, const Query& query, const DeviceFacts& devic
          (query.kernel.empty() || query.kernel.substr(0, query.kernel.find('/')) == solver.name);
 }
 
-// Loading cuBLAS or cuFFT costs a first call far more than a near tie can win back, so that counts as a tie.
-void level_near_ties(std::vector<Candidate>& candidates, double own) {
-  constexpr double kNear = 1.05;
-  for (Candidate& candidate : candidates) {
-    double& microseconds = candidate.plan.microseconds;
-    if (candidate.plan.loads_library && microseconds < own && kNear * microseconds > own) microseconds = own;
+// A gain of under 5% is worth neither loading cuBLAS or cuFFT, which takes long, nor a workspace that is larger than
+// the tensors. Such a plan gets the estimate of the one that does without, and loses the tie.
+class NearTies {
+ public:
+  // No slower plan can come first.
+  double time_to_beat() const { return frugal_; }
+
+  void add(const Candidate& running) {
+    if (running.plan.loads_library) return;
+    own_ = std::min(own_, running.plan.microseconds);
+    if (!running.outgrows_tensors) frugal_ = std::min(frugal_, running.plan.microseconds);
   }
-}
+
+  void level(Candidate& candidate) const {
+    constexpr double kNear = 1.05;
+    double& microseconds = candidate.plan.microseconds;
+    auto level_with = [&](double other) {
+      if (microseconds < other && kNear * microseconds > other) microseconds = other;
+    };
+    if (candidate.plan.loads_library) level_with(own_);
+    if (candidate.plan.loads_library || candidate.outgrows_tensors) level_with(frugal_);
+  }
+
+ private:
+  double own_ = INFINITY, frugal_ = INFINITY;  // the least time with no library, and with a small workspace as well
+};
 
 enum class Wanted { kAll, kBest };
 
@@ -47,10 +65,10 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
   std::vector<Plan> plans;
   candidates.reserve(4 * solvers().size());
   plans.reserve(2 * solvers().size());
-  double own = INFINITY;  // the least time of those that run and load no library
+  NearTies ties;
   for (const Solver& solver : solvers()) {
     if (!is_asked(solver, query, device)) continue;
-    if (wanted == Wanted::kBest) request.microseconds_to_beat = own;
+    if (wanted == Wanted::kBest) request.microseconds_to_beat = ties.time_to_beat();
     plans.clear();
     const Refusal refusal = (query.prepares_filter ? plan_prepared : plan_with_steps)(solver, request, plans);
     if (plans.empty() && std::isinf(request.microseconds_to_beat)) {
@@ -60,19 +78,20 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
     }
     for (Plan& plan : plans) {
       const bool fits = plan.workspace <= request.workspace_limit;
-      if (fits && wanted == Wanted::kBest && plan.microseconds > own) continue;
+      if (fits && wanted == Wanted::kBest && plan.microseconds > ties.time_to_beat()) continue;
+      const bool outgrows_tensors = double(plan.workspace) > query.problem.bytes();
       plan.workspace = callers_bytes(plan.workspace);
       plan.least_workspace = callers_bytes(plan.least_workspace);
-      candidates.push_back(
-          {&solver, fits ? CONVPRIM_STATUS_SUCCESS : CONVPRIM_STATUS_WORKSPACE_TOO_SMALL, nullptr, std::move(plan)});
+      candidates.push_back({&solver, fits ? CONVPRIM_STATUS_SUCCESS : CONVPRIM_STATUS_WORKSPACE_TOO_SMALL, nullptr,
+                            std::move(plan), outgrows_tensors});
       if (one_variant && candidates.back().kernel() != query.kernel) {
         candidates.pop_back();
-      } else if (const Plan& kept = candidates.back().plan; fits && !kept.loads_library) {
-        own = std::min(own, kept.microseconds);
+      } else if (fits) {
+        ties.add(candidates.back());
       }
     }
   }
-  level_near_ties(candidates, own);
+  for (Candidate& candidate : candidates) ties.level(candidate);
   return candidates;
 }
 
@@ -80,7 +99,8 @@ bool ranks_before(const Candidate& a, const Candidate& b) {
   auto key = [](const Candidate& candidate) {
     const bool runs = candidate.status == CONVPRIM_STATUS_SUCCESS;
     return std::tuple(candidate.refusal != nullptr, runs ? 0 : candidate.plan.least_workspace, !runs,
-                      candidate.plan.microseconds, !candidate.measured, candidate.plan.loads_library);
+                      candidate.plan.microseconds, !candidate.measured, candidate.plan.loads_library,
+                      candidate.outgrows_tensors);
   };
   return key(a) < key(b);
 }

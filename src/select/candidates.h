@@ -33,8 +33,9 @@ struct Candidate {
   const Solver* solver = nullptr;
   convprimStatus_t status = CONVPRIM_STATUS_SUCCESS;
   Refusal refusal = nullptr;
-  Plan plan;              // its workspace sizes are the caller's: they include room to align the address
-  bool measured = false;  // the plan's time is from a timed search
+  Plan plan;                      // its workspace sizes are the caller's: they include room to align the address
+  bool outgrows_tensors = false;  // its workspace is larger than they are
+  bool measured = false;          // the plan's time is from a timed search
 
   std::string kernel() const;
   std::string reason() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "core/error.h"
 #include "select/log.h"
@@ -15,7 +16,7 @@ namespace {
 template <class Test>
 Candidate* fastest(std::vector<Candidate>& candidates, const Test& test) {
   auto rank = [](const Candidate& candidate) {
-    return std::pair(candidate.plan.microseconds, candidate.plan.loads_library);
+    return std::tuple(candidate.plan.microseconds, candidate.plan.loads_library, candidate.outgrows_tensors);
   };
   Candidate* best = nullptr;
   for (Candidate& candidate : candidates)
