@@ -257,6 +257,19 @@ def test_a_deep_residual_network_with_inductor(device):
 
 
 @each_device
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_pass_a_global_pool_and_a_layer_norm_with_inductor(device, dynamic):
+    """This is the head of ConvNeXt, in which stock Inductor 2.11 loses the gradient on the host."""
+
+    def forward(m, x):
+        pooled = F.adaptive_avg_pool2d(m.conv(x), 1)
+        return m.linear(m.norm(pooled.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).flatten(1))
+
+    model, x = prepare(lambda: Net(forward, conv=conv(), norm=nn.LayerNorm(8), linear=nn.Linear(8, 3)), device)
+    compare(model, x.contiguous(memory_format=torch.channels_last), backend="convprim", dynamic=dynamic)
+
+
+@each_device
 def test_nothing_goes_stale_with_inductor(device):
     """Trains, evaluates and loads other weights, in step with an eager twin."""
     model, x = prepare(lambda: nn.Sequential(conv_norm(), residual(conv_norm(), after=nn.ReLU())), device)

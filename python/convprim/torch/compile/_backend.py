@@ -20,7 +20,7 @@ from . import _activations, _capture, _emit, _layout, _lift, _merge_input, _merg
 from . import _operators as kinds
 from ._concatenate import concatenate_in_place
 from ._graph import aten, live, tracing
-from ._simplify import PAD_GRADIENTS, PADS, cancel_casts, drop_copies
+from ._simplify import PAD_GRADIENTS, PADS, cancel_casts, drop_copies, drop_scatters
 
 WITHHELD = {
     *_lift.CONVOLUTIONS,
@@ -95,6 +95,7 @@ def rewrite(graph: Graph) -> None:
     table = select_decomp_table() | _capture.DECOMPOSITIONS
     with tracing(graph):
         if any(live(graph, *_lift.CONVOLUTIONS)):
+            drop_scatters(graph)
             _layout.pin_strides(graph, WITHHELD)
             _fuse(graph)
             _emit.decompose(graph, WITHHELD, table)

@@ -1,5 +1,7 @@
 """Removes what stands between layers and changes no value: copies, and autocast's casts to float and back."""
 
+import math
+
 import torch
 from torch import fx
 from torch.fx import Graph, Node
@@ -22,8 +24,11 @@ from ._graph import (
     live,
     permute,
     replace,
+    reshape,
     root,
     same_region,
+    same_shape,
+    same_size,
     value,
 )
 from ._layout import pin
@@ -57,6 +62,33 @@ def is_narrowing(node: object) -> bool:
 
 def unwidened(node: Node) -> Node:
     return first(node) if is_widening(node) else node
+
+
+def _views_all_in_order(node: Node) -> bool:
+    """Whether this is an `as_strided` that does the work of a reshape on a vector."""
+    if not is_call(node, aten.as_strided.default):
+        return False
+    view, vector = value(node), value(first(node))
+    axes = [axis for axis, size in enumerate(view.shape) if not same_size(size, 1)]
+    has = [view.numel(), view.storage_offset(), *vector.stride(), *(view.stride(axis) for axis in axes)]
+    return same_shape(has, [vector.numel(), 0, 1, *(math.prod(view.shape[axis + 1 :]) for axis in axes)])
+
+
+def drop_scatters(graph: Graph) -> None:
+    """The gradient of a global average pool over channels-last data is scattered over a vector, and read back whole.
+
+    Inductor can lose that write, and all the layers before the pool would then get gradients of zero.
+    """
+    for node in live(graph, aten.as_strided.default):
+        scatter = first(node)
+        if not is_call(scatter, aten.as_strided_scatter.default) or not _views_all_in_order(node):
+            continue
+        copy = arguments(scatter)["src"]
+        if not is_call(copy, aten.copy.default) or not _views_all_in_order(first(copy)):
+            continue
+        source, is_same_view = arguments(copy)["src"], first(copy).args == (first(scatter), *scatter.args[2:])
+        if is_same_view and same_shape(value(source).shape, value(copy).shape):
+            replace(node, reshape(node, cast(node, source, value(node).dtype), value(node).shape))
 
 
 def drop_copies(graph: Graph) -> None:
