@@ -102,7 +102,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const Additions more = in_chunks ? loop_cycles(convolution) : unrolled_cycles(convolution.epilogue);
   // The loop over chunks leaves out a block of filters that does not exist.
   const double blocks = in_chunks ? double(ceil_div(convolution.group_filters, kBlock)) / double(tiling.filter_tiles)
-                                  : size.filters / kBlock;
+                                  : double(size.filters) / kBlock;
   const double added = more.box * columns / kBlock * blocks + more.tile;
   const double store =
       added +
