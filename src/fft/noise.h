@@ -22,6 +22,10 @@ constexpr Real kLeastEnergy = sizeof(Real) == 4 ? Real(0x1p-110) : Real(0x1p-100
 template <class Real>
 constexpr Real kTrustedShare = sizeof(Real) == 4 ? Real(0x1p-10) : Real(0x1p-18);
 
+// A product that is split for the tensor cores errs by more than one in float, and its levels are higher by this
+// factor.
+constexpr float kSplitProductNoise = 4;
+
 // The product's imaginary part is zero only if, for every k, the signal or the kernel is silent.
 template <class Real>
 HOST_DEVICE Complex<Real> energy_point(Real energy, bool is_signal) {

@@ -6,6 +6,7 @@
 #include "fft/butterfly.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
+#include "fft/noise.h"
 #include "runtime/cublas.h"
 #include "runtime/cufft.h"
 
@@ -74,7 +75,8 @@ class GpuSteps {
 
   void transform_result(const Range& range) const {
     const Spectrum from = spectrum(result_, range);
-    if (!method_.uses_cufft) return run_tile_program(context_, inverse_program(method_.shape, from, operands_));
+    const float noise = method_.multiplier == Multiplier::kTensorCores ? kSplitProductNoise : 1;
+    if (!method_.uses_cufft) return run_tile_program(context_, inverse_program(method_.shape, from, operands_, noise));
     run_cufft(from, kInverse);
     unfold_tiles(context_, tiling_, fold_, from, operands_);
   }

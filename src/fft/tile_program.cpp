@@ -206,11 +206,12 @@ TileProgram forward_program(const TileShape& shape, const ViewedData& from, cons
   return program;
 }
 
-TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operands& operands) {
+TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operands& operands, float noise) {
   TileProgram program = program_of(shape, from.by_frequency);
   program.in.spectrum = from;
   program.out = tensor_port(program, operands.result, from);
   program.destination = operands.destination<float>();
+  program.noise = noise;
   return program;
 }
 
@@ -222,7 +223,7 @@ TileProgram fused_program(const TileShape& shape, const Operands& operands, int 
   Spectrum signals = results;
   signals.range.columns = int(size.k);
   results.range.columns = int(size.n);
-  TileProgram program = inverse_program(shape, results, operands);
+  TileProgram program = inverse_program(shape, results, operands, 1);
   program.in = tensor_port(program, operands.signal, signals);
   program.kernel = kernel;
   return program;

@@ -115,6 +115,7 @@ struct TileProgram {
   Divisor rows, planes;
   int outer_radix = 0, outer_steps = 0;  // the stage that also folds
   float outer_growth = 1;                // the root of its radix
+  float noise = 1;                       // scales the levels above which results are trusted
 
   Divisor outer_gap;  // between the elements of one of its butterflies, along the folded axis
   int middle_count = 0;
@@ -126,7 +127,7 @@ struct TileProgram {
 };
 
 TileProgram forward_program(const TileShape& shape, const ViewedData& from, const Spectrum& to);
-TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operands& operands);
+TileProgram inverse_program(const TileShape& shape, const Spectrum& from, const Operands& operands, float noise);
 // Transform, product and inverse for `size`, which starts at `first_group` and has all of m, n and k.
 TileProgram fused_program(const TileShape& shape, const Operands& operands, int first_group, const Extent& size,
                           const Spectrum& kernel);

@@ -106,7 +106,7 @@ DEVICE void set_levels(const TileProgram& program, int first, const Ledger& ledg
 #pragma unroll 1
     for (int k = 0; multiplies && k < program.kernel.range.columns; ++k)
       add_times_conjugate(product, energy_of(program, ledger, first_signal + k), Point{fetched[k], 0});
-    ledger.levels[plane] = level_by_energy(product, program.shape.rows * program.shape.columns);
+    ledger.levels[plane] = program.noise * level_by_energy(product, program.shape.rows * program.shape.columns);
   });
 }
 
@@ -115,7 +115,7 @@ DEVICE void set_levels(const TileProgram& program, int first, const Ledger& ledg
 DEVICE void raise_levels(const TileProgram& program, const Point* planes, const Ledger& ledger) {
   measure<false>(program.shape, planes, [&](int plane, int /*part*/, float peak) {
     atomicMax(reinterpret_cast<int*>(ledger.levels + plane),
-              __float_as_int(level_by_peak(peak * program.outer_growth)));
+              __float_as_int(program.noise * level_by_peak(peak * program.outer_growth)));
   });
 }
 
