@@ -32,6 +32,10 @@ DEVICE_TEST("odd data stays in its windows in large tiles of FFT", "[window][fft
   CHECK(check_oddities(device, "pass=data n=2 c=16 k=16 size=24x24 filter=9", "fft.").count() > 0);
 }
 
+DEVICE_TEST("odd data stays in its windows in long products of FFT", "[window][fft]") {
+  CHECK(check_oddities(device, "pass=forward c=1024 k=8 size=12x12 filter=3", "fft.").count() > 0);
+}
+
 // Strides of 2 and 3 along axes of 3 and 2 elements never meet, though neither axis lies inside the other.
 DEVICE_TEST("FFT finds the window of an output whose axes interleave", "[window][fft]") {
   const Case c = "size=3x2";

@@ -105,12 +105,13 @@ __global__ void __launch_bounds__(kMeasuringThreads)
 
 template <class T, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads)
-    unfold_kernel(const __grid_constant__ Tiles tiles, const __grid_constant__ Destination<Real> destination) {
+    unfold_kernel(const __grid_constant__ Tiles tiles, const __grid_constant__ Destination<Real> destination,
+                  float noise) {
   for_each_point<Real>(tiles, [&](const Complex<Real>& point, const Element& re, const Element& im,
                                   const Complex<Real>& twist, int64_t channel, int index) {
     if (!re.inside && !im.inside) return;
     const Complex<Real> sums = times_conjugate(point, twist);
-    const Real level = tiles.spectrum.energy<Real>(index)->re;
+    const Real level = noise * tiles.spectrum.energy<Real>(index)->re;
     auto* data = static_cast<T*>(tiles.tensor.data);
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
@@ -178,14 +179,15 @@ void fold_tiles(Context& context, const Tiling& tiling, int fold, const ViewedDa
   measure(context, to, from, false);
 }
 
-void unfold_tiles(Context& context, const Tiling& tiling, int fold, const Spectrum& from, const Operands& operands) {
+void unfold_tiles(Context& context, const Tiling& tiling, int fold, const Spectrum& from, const Operands& operands,
+                  float noise) {
   const ViewedData& to = operands.result;
   measure(context, from, to, true);
   const Tiles tiles = tiles_of(tiling, fold, to, from);
   with_type(to.view.type, [&](auto element) {
     using T = decltype(element);
     launch(context, unfold_kernel<T>, grid_of(int64_t(from.planes()) * tiles.threads_per_plane), tiles,
-           operands.destination<Accumulator<T>>());
+           operands.destination<Accumulator<T>>(), noise);
   });
 }
 

@@ -7,6 +7,7 @@
 #include "cpu/parallel.h"
 #include "fft/chunks.h"
 #include "fft/host_transform.h"
+#include "fft/noise.h"
 
 namespace convprim::fft {
 namespace {
@@ -160,10 +161,13 @@ class HostSteps {
             kernel_ + b.first(group, along_groups ? n : n / kLanes) * 2 * kLanes + (along_groups ? 0 : n % kLanes);
         auto* result = reinterpret_cast<Complex<V>*>(result_) + c.first(group, row) + n * c.block_stride;
         auto sweep = [&](auto count, auto lanes) {
+          constexpr int64_t kChain = longest_chain(sizeof(Real));
           for (int point = begin; point < end; ++point)
-            multiply_vector<decltype(count)::value, decltype(lanes)::value>(
-                signal + point * a.point_stride, kernel + point * b.point_stride * 2 * kLanes,
-                result + point * c.point_stride, size.k, a.block_stride, accumulate);
+            for (int64_t k = 0; k < size.k; k += kChain)
+              multiply_vector<decltype(count)::value, decltype(lanes)::value>(
+                  signal + point * a.point_stride + k * a.block_stride,
+                  kernel + (point * b.point_stride + k * a.block_stride) * 2 * kLanes, result + point * c.point_stride,
+                  std::min(kChain, size.k - k), a.block_stride, accumulate || k > 0);
         };
         if (along_groups) {
           sweep(std::integral_constant<int, 1>{}, std::true_type{});

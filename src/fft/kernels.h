@@ -8,7 +8,8 @@ namespace convprim::fft {
 
 // The passes before and after cuFFT: between a tensor and its folded tiles, which lie where their spectra will.
 void fold_tiles(Context& context, const Tiling& tiling, int fold, const ViewedData& from, const Spectrum& to);
-void unfold_tiles(Context& context, const Tiling& tiling, int fold, const Spectrum& from, const Operands& operands);
+void unfold_tiles(Context& context, const Tiling& tiling, int fold, const Spectrum& from, const Operands& operands,
+                  float noise);
 
 // For any layout, and meant for matrices too small for a GEMM.
 void multiply_plainly(Context& context, const Product& product, bool is_double);

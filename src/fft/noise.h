@@ -26,6 +26,10 @@ constexpr Real kTrustedShare = sizeof(Real) == 4 ? Real(0x1p-10) : Real(0x1p-18)
 // factor.
 constexpr float kSplitProductNoise = 4;
 
+// Planes that are alike round alike, so the errors of a chain of additions can grow with its length. The levels allow
+// for this many.
+constexpr int64_t longest_chain(size_t real_bytes) { return 256 / int64_t(real_bytes); }
+
 // The product's imaginary part is zero only if, for every k, the signal or the kernel is silent.
 template <class Real>
 HOST_DEVICE Complex<Real> energy_point(Real energy, bool is_signal) {

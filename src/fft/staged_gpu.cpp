@@ -38,6 +38,14 @@ struct Method {
     return double(groups) * double(rows) * double(Spectrum::pitch_for(columns, by_frequency()));
   }
 
+  // The factor by which the product's errors exceed those that the levels of noise.h allow for.
+  float noise(const Choice& choice) const {
+    const bool is_split = multiplier == Multiplier::kTensorCores;
+    const int64_t additions =
+        is_split ? choice.tiling.extent.k / kProductDepth : choice.chunk.k + choice.tiling.extent.k / choice.chunk.k;
+    return std::max(is_split ? kSplitProductNoise : 1, float(additions) / float(longest_chain(is_double ? 8 : 4)));
+  }
+
   // The sizes of the workspace's parts: the three spectra, and the work area that cuFFT and cuBLAS take turns in.
   std::array<double, 4> parts(const Extent& chunk) const {
     auto bytes = [&](int64_t rows, int64_t columns) {
@@ -62,7 +70,12 @@ class GpuSteps {
  public:
   GpuSteps(Context& context, const Operands& operands, const Choice& choice, int fold, const Method& method,
            char* workspace)
-      : context_(context), operands_(operands), tiling_(choice.tiling), fold_(fold), method_(method) {
+      : context_(context),
+        operands_(operands),
+        tiling_(choice.tiling),
+        fold_(fold),
+        method_(method),
+        noise_(method.noise(choice)) {
     const std::array<double, 4> parts = method.parts(choice.chunk);
     signal_ = workspace;
     kernel_ = signal_ + size_t(parts[0]);
@@ -75,10 +88,9 @@ class GpuSteps {
 
   void transform_result(const Range& range) const {
     const Spectrum from = spectrum(result_, range);
-    const float noise = method_.multiplier == Multiplier::kTensorCores ? kSplitProductNoise : 1;
-    if (!method_.uses_cufft) return run_tile_program(context_, inverse_program(method_.shape, from, operands_, noise));
+    if (!method_.uses_cufft) return run_tile_program(context_, inverse_program(method_.shape, from, operands_, noise_));
     run_cufft(from, kInverse);
-    unfold_tiles(context_, tiling_, fold_, from, operands_);
+    unfold_tiles(context_, tiling_, fold_, from, operands_, noise_);
   }
 
   void multiply(const Extent& size, bool accumulate) const {
@@ -137,6 +149,7 @@ class GpuSteps {
   const Tiling& tiling_;
   int fold_;
   const Method& method_;
+  float noise_;
   char *signal_, *kernel_, *result_, *work_area_;
 };
 

@@ -10,9 +10,9 @@ namespace test {
 namespace {
 
 constexpr double kLeastNormal = 0x1p-126;
-constexpr const char* kNames[kOddities] = {"NaN",        "infinity",     "huge values",   "a bad weight",
-                                           "silence",    "a mask",       "a wide range",  "fading",
-                                           "cancelling", "large values", "a tiny signal", "tiny weights"};
+constexpr const char* kNames[kOddities] = {
+    "NaN",    "infinity",   "huge values",          "a bad weight", "silence",       "a mask",      "a wide range",
+    "fading", "cancelling", "terms that are alike", "large values", "a tiny signal", "tiny weights"};
 
 DeviceTensor& signal_of(Convolution& convolution) {
   return convolution.problem().pass == kBackwardData ? convolution.y : convolution.x;
@@ -56,8 +56,16 @@ void centre_rows(Values& values) {
   }
 }
 
+// Gives every index along the first or the second axis the values of index 0.
+void repeat_along(Values& values, int axis) {
+  const int64_t first_axis_stride = product(values.dims, 1);
+  for (int64_t i = 0; i < int64_t(values.data.size()); ++i)
+    values.data[i] = values.data[axis == 0 ? i % first_axis_stride : i - i % values.channels()];
+}
+
 // Both start as normal reals. Half has a narrower range to fill.
-void make_odd(Oddity oddity, bool is_half, Values& signal, Values& weights, Random& random) {
+void make_odd(Oddity oddity, const Case& c, Values& signal, Values& weights, Random& random) {
+  const bool is_half = c.type == kHalf;
   auto scale = [](Values& values, double factor) { change_all(values, [&](double x, double) { return x * factor; }); };
   const double decades = is_half ? 5 : 12;
   switch (oddity) {
@@ -87,6 +95,11 @@ void make_odd(Oddity oddity, bool is_half, Values& signal, Values& weights, Rand
       change_all(signal,
                  [](double, double place) { return place < 0.8 ? std::pow(std::sin(place / 0.8 * M_PI), 8) : 0; });
       return centre_rows(weights);
+    case Oddity::kAlike:
+      for (Values* values : {&signal, &weights})
+        change_all(*values, [&](double x, double) { return std::pow(10, x * decades / 8 - 2); });
+      repeat_along(signal, c.pass == kBackwardFilter ? 0 : 1);
+      return repeat_along(weights, c.pass == kForward ? 1 : 0);
     case Oddity::kLarge:
       scale(signal, is_half ? 10 : 1e17);
       return scale(weights, is_half ? 10 : 1e17);
@@ -169,7 +182,7 @@ Coverage check_pass(const Device& device, const Case& c, const std::string& pref
     const auto oddity = Oddity(index);
     convolution.randomize(Data::kReals);
     Values signal = signal_of(convolution).written(), weights = weights_of(convolution).written();
-    make_odd(oddity, c.type == kHalf, signal, weights, random);
+    make_odd(oddity, c, signal, weights, random);
     signal_of(convolution).write(signal);
     weights_of(convolution).write(weights);
     const Values exact = convolution.expected().exact;

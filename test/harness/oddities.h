@@ -15,11 +15,12 @@ enum class Oddity {
   kWideRange,    // all at least 0, and the signal spans many orders of magnitude
   kFading,       // all at least 0: a loud patch, and a background that fades along each row
   kCancelling,   // a smooth bump that ends in zeros, under weights that add up to nothing
+  kAlike,        // a wide range, and the same values in each channel or image that is summed, so that all round alike
   kLarge,        // both so large that a transform overflows, though no sum does
   kTinySignal,   // so small that the low part of a split float underflows
   kTinyWeights,  // likewise
 };
-constexpr int kOddities = 12;
+constexpr int kOddities = 13;
 
 // As check(), with each oddity in turn. Every element must be within the bound that docs/api.md sets by its own sum
 // of |x| |w|.
