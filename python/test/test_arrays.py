@@ -233,3 +233,12 @@ def test_other_threads_run_during_a_call():
         return seen
 
     assert any(sees_the_output_half_written() for _ in range(50))
+
+
+@pytest.mark.parametrize("channels", [128, 1024])
+def test_transforms_keep_their_bound_where_all_channels_round_alike(channels):
+    numbers = np.random.default_rng(0)
+    image, taps = (np.float32(10 ** numbers.normal(0, 1.5, shape)) for shape in [(4, 1, 42, 42), (64, 1, 3, 3)])
+    exact = channels * convprim.convolution(np.float64(image), np.float64(taps), algorithm="direct")
+    y = convprim.convolution(image.repeat(channels, 1), taps.repeat(channels, 1), algorithm="fft")
+    np.testing.assert_allclose(y, exact, rtol=2**-8)
