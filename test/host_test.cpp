@@ -15,6 +15,8 @@ const char* const kCasesOfManyBlocks[] = {
     "n=2 c=3 k=5 size=101x120 filter=5x3 stride=2x3 pad=2",
     "n=2 c=40 k=40 groups=40 size=50x60 filter=3 pad=1",
     "c=36 k=72 groups=18 size=5x20x23 filter=2x3x2 stride=1x2x1 dilation=2x1x3 pad=1",
+    "n=2 c=8 k=40 size=30x50 filter=3 pad=1",
+    "c=70 k=130 size=17x17",
     "c=2 k=2 size=3000 filter=700 pad=350",
     "c=16 k=16 size=9x9 filter=7 pad=3",
     "c=2 k=2 size=70x1100 filter=5x4 pad=2x1",
@@ -24,7 +26,7 @@ const char* const kCasesOfManyBlocks[] = {
 
 std::vector<Route> host_routes(const Convolution& convolution) {
   std::vector<Route> routes;
-  for (const char* solver : {"direct.host", "im2col.host", "implicit_gemm.host"})
+  for (const char* solver : {"direct.host", "implicit_gemm.host", "fft.winograd"})
     for (const Route& route : routes_of(convolution, solver)) routes.push_back(route);
   return routes;
 }
@@ -41,6 +43,15 @@ HOST_TEST("problems of many blocks", "[cpu]") {
   }
 }
 
+HOST_TEST("implicit GEMM along the planes of channels-first tensors", "[cpu]") {
+  for (const char* line :
+       {"n=2 c=300 k=20 size=17x18", "c=12 k=530 size=3x4x5 alpha=2 beta=-1", "n=3 c=24 k=260 groups=2 size=16x16",
+        "n=2 c=40 k=13 size=21x35 filter=3 stride=2x1 pad=1", "c=6 k=7 size=3x600 filter=2x5 dilation=1x3 pad=3x20",
+        "n=2 c=70 k=9 size=12x16 stride=2 type=half float_dw", "c=33 k=9 size=10x20 filter=2 type=double",
+        "n=2 c=8 k=24 groups=2 size=8x8 type=bfloat16 bias beta=1 activation=relu"})
+    CHECK(check(device, line, "implicit_gemm.host/planes").count() > 0);
+}
+
 HOST_TEST("results do not depend on the number of threads", "[cpu]") {
   bool channels_last = false;
   for (const Case c : kCasesOfManyBlocks) {
@@ -49,7 +60,6 @@ HOST_TEST("results do not depend on the number of threads", "[cpu]") {
       Convolution convolution(device, c.with(pass).with(channels_last ? "layout=nhwc alpha=0.7" : "layout=nchw"));
       convolution.randomize(Data::kReals);
       for (const Route& route : host_routes(convolution)) {
-        if (route.algorithm == CONVPRIM_ALGO_IM2COL) continue;  // its GEMM is that of implicit GEMM
         INFO(convolution.problem().text() << " on " << route.text());
         Buffer::Image alone;
         for (const int threads : {1, 7}) {

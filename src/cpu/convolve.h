@@ -10,8 +10,10 @@ void convolve(Schedule schedule, const Buffers& buffers, Context& context);
 
 // Offers a plan for each instruction set that the machine has, named by the prefix and the set.
 void offer_plans(const Problem& problem, Lanes lanes, const char* prefix, std::vector<Plan>& plans);
-// The same for two kernels that take only some problems, and offer nothing for others: pixels.cpp and phased.cpp.
+// The same for the kernels that take only some problems, and offer nothing for others: pixels.cpp, phased.cpp and
+// planes.cpp.
 void offer_pixel_plans(const Problem& problem, std::vector<Plan>& plans);
 void offer_phased_plans(const Problem& problem, std::vector<Plan>& plans);
+void offer_plane_plans(const Problem& problem, std::vector<Plan>& plans);
 
 }  // namespace convprim::cpu

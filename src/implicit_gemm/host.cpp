@@ -1,5 +1,5 @@
 // Implicit GEMM on the host. The micro-kernel reads Dm straight from the image, or from a channels-last copy of a block
-// of it, and multiplies it by packed panels of the filter.
+// of it, and multiplies it by packed panels of the filter. The planes variant packs Dm and reads the filter in place.
 #include "cpu/convolve.h"
 
 namespace convprim {
@@ -7,6 +7,7 @@ namespace {
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   cpu::offer_plans(request.problem, cpu::Lanes::kFilters, "", plans);
+  cpu::offer_plane_plans(request.problem, plans);
   return nullptr;
 }
 
