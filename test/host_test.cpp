@@ -45,9 +45,9 @@ HOST_TEST("problems of many blocks", "[cpu]") {
 
 HOST_TEST("implicit GEMM along the planes of channels-first tensors", "[cpu]") {
   for (const char* line :
-       {"n=2 c=300 k=20 size=17x18", "c=12 k=530 size=3x4x5 alpha=2 beta=-1", "n=3 c=24 k=260 groups=2 size=16x16",
-        "n=2 c=40 k=13 size=21x35 filter=3 stride=2x1 pad=1", "c=6 k=7 size=3x600 filter=2x5 dilation=1x3 pad=3x20",
-        "n=2 c=70 k=9 size=12x16 stride=2 type=half float_dw", "c=33 k=9 size=10x20 filter=2 type=double",
+       {"n=2 c=300 k=30 size=17x18", "c=12 k=530 size=3x4x5 alpha=2 beta=-1", "n=3 c=64 k=260 groups=2 size=8x16",
+        "n=2 c=40 k=25 size=21x35 filter=3 stride=2x1 pad=1", "c=26 k=33 size=3x300 filter=2x5 dilation=1x3 pad=3x20",
+        "n=2 c=70 k=119 size=12x16 stride=2 type=half float_dw", "c=33 k=65 size=10x20 filter=2 type=double",
         "n=2 c=8 k=24 groups=2 size=8x8 type=bfloat16 bias beta=1 activation=relu"})
     CHECK(check(device, line, "implicit_gemm.host/planes").count() > 0);
 }

@@ -27,7 +27,8 @@ Moving moving(const Schedule& schedule, Role role) {
                          : operand.order[0] == inner                                  ? kCopyCycles
                                                                                       : kTransposeCycles;
   const double elements = product_of(sizes), floats = elements * element_bytes(schedule.real) / 4;
-  return {operand.packed ? floats * copying : 0,
+  const double narrowness = schedule.set == InstructionSet::kBaseline ? 1.6 : 1;
+  return {operand.packed ? floats * copying * narrowness : 0,
           floats * kFetchCycles + elements * (run > 1 ? kRunCycles / double(run) : 1)};
 }
 
@@ -97,7 +98,14 @@ double Schedule::cycles(int threads) const {
   return first_wait + products + packing + waiting - kHiddenShare * std::min(waiting, products) + sharing + joining;
 }
 
-double Schedule::microseconds() const { return cycles(1) / kCyclesPerMicrosecond * (lanes == Lanes::kTaps ? 1.15 : 1); }
+double Schedule::microseconds() const {
+  // A filter that is too large for the second cache is fetched in short runs, which prefetching hides less well.
+  constexpr double kCachedFilterElements = 1 << 18, kFarFilterCycles = 1;
+  double filter = 1;
+  for (const Index index : kIndexOf[kFilter]) filter *= double(extents[index]);
+  const double waiting = std::max(filter - kCachedFilterElements, 0.0) * kFarFilterCycles;
+  return (cycles(1) + waiting) / kCyclesPerMicrosecond * (lanes == Lanes::kTaps ? 1.15 : 1);
+}
 
 double Schedule::steps() const { return multiplying(*this).steps; }
 

@@ -20,7 +20,8 @@ constexpr int64_t kBlockWidthBytes = 1024, kBlockDepth = 256, kBlockHeight = 512
 // Dm is not worth packing for so few rows of the output, unless its own rows compete for a few cache sets.
 constexpr int64_t kFewRows = 128, kAliasingBytes = 512;
 constexpr int64_t kMostTaps = 64;
-constexpr int64_t kMostAdditions = 256;  // to one float, of a chain each
+constexpr int64_t kLeastFilterElements = 8192;  // sums are not split, so a smaller dw would keep few threads busy
+constexpr int64_t kMostAdditions = 256;         // to one float, of a chain each
 
 // The stride with which the dims from `first` to W count as one axis, or 0 if they do not.
 int64_t joint_stride(const Tensor& tensor, int first) {
@@ -70,8 +71,7 @@ class Planes {
     };
     const int64_t width = kBlockWidthBytes / element_bytes(real_), depth = kBlockDepth;
     const int64_t pixels = writes_filter_ ? depth : width;
-    channels_ = even_piece(ins_, (writes_filter_ ? width : depth) / taps_,
-                           writes_filter_ ? panel_ / std::gcd(panel_, taps_) : 1);
+    channels_ = even_piece(ins_, (writes_filter_ ? width : depth) / taps_, writes_filter_ ? channel_granule() : 1);
     columns_ = even_piece(across_.output, pixels, panel_);
     rows_ = columns_ < across_.output ? 1 : even_piece(down_.output, pixels / columns_, 1);
     height_ = even_piece(outs_, kBlockHeight, kTileRows);
@@ -99,14 +99,19 @@ class Planes {
     // The last block along each index may be smaller than the others.
     const double blocks = double(problem_.groups * problem_.batch()) * double(outs_) / rows * double(ins_ * taps_) *
                           double(down_.output * across_.output) / (terms * lanes);
-    return (blocks * (multiplying + floats * moving) + double(tasks()) * double(summed_blocks()) * kBlockCycles +
-            double(problem_.output().elements()) * floats * kCopy) /
-           kCyclesPerMicrosecond;
+    // The output's short rows are slow to write, which only a long sum hides.
+    constexpr double kWrite = 4;
+    const auto outputs = double(problem_.output().elements());
+    const double writing = std::max(kWrite * floats * outputs - blocks * multiplying, kCopy * floats * outputs);
+    const double overhead = double(tasks()) * double(summed_blocks()) * kBlockCycles;
+    return (blocks * (multiplying + floats * moving) + writing + overhead) / kCyclesPerMicrosecond;
   }
 
   void run(const Buffers& buffers, Context& context) const {
     constexpr int64_t kLeastHeight = 4 * kTileRows;
-    Planes shared = *this;  // no result depends on the height of a task
+    Planes shared = *this;  // no result depends on the size of a task
+    while (writes_filter_ && shared.tasks() < 2 * context.threads() - 1 && shared.channels_ >= 2 * channel_granule())
+      shared.channels_ = round_up(shared.channels_ / 2, channel_granule());
     while (shared.tasks() < 2 * context.threads() - 1 && shared.height_ >= 2 * kLeastHeight)
       shared.height_ = round_up(shared.height_ / 2, kTileRows);
     parallel_runs(context, shared.tasks(), shared.memory().bytes, [&](int64_t begin, int64_t end, char* scratch) {
@@ -121,6 +126,7 @@ class Planes {
     size_t matrix_at, operand_at, sums_at, bytes;  // the panels come first
   };
 
+  int64_t channel_granule() const { return panel_ / std::gcd(panel_, taps_); }  // whose terms fill whole panels
   int64_t width() const { return writes_filter_ ? channels_ * taps_ : rows_ * columns_; }
   int64_t depth() const { return writes_filter_ ? rows_ * columns_ : channels_ * taps_; }
   // An odd number of cache lines keeps the rows of a block out of each other's cache sets.
@@ -279,6 +285,7 @@ class Planes {
 
 bool suits(const Problem& problem) {
   if (joint_stride(problem.y, kD) != 1 || joint_stride(problem.w, kC) != 1 || problem.taps() > kMostTaps) return false;
+  if (problem.pass == Pass::kBackwardFilter && problem.w.elements() < kLeastFilterElements) return false;
   if (problem.is_pointwise()) return joint_stride(problem.x, kD) == 1;
   return problem.pass != Pass::kBackwardData && problem.axes[0].is_pointwise() && problem.x.dims[kD] == 1;
 }
