@@ -15,7 +15,8 @@ constexpr int kEnergy = kSquare, kLiveness = kSquare + 1, kAllPoints = kSquare +
 // A block has enough tiles to pay for transforming the filters, while its signal stays in a last-level cache.
 constexpr int64_t kMostTiles = 96, kLeastTiles = 12, kWideBlock = 16, kSignalFloats = 1 << 20;
 // Of a block. The channels are the length of a chain of additions, whose errors the last transform magnifies.
-constexpr int64_t kBlockFilters = 32, kBlockChannels = 128;
+constexpr int64_t kBlockFilters = 32, kBlockChannels = 64;
+constexpr int64_t kLoudChannels = 32;  // that are listed for each tile
 constexpr int64_t kLine = cpu::kCacheLineBytes / sizeof(float);
 
 // Strides of an odd number of cache lines spread over all the sets of a cache.
@@ -59,7 +60,7 @@ struct Shape {
 
   // Its rounding errors, over those that noise.h allows for. Channels that are alike round alike, so their errors add
   // up.
-  float noise() const { return 8 + 1.5F * std::sqrt(float(ins * channels)); }
+  float noise() const { return 16 + 0.14F * float(channels + ceil_div(ins, channels)) * std::sqrt(float(ins)); }
 
   int64_t tiles() const { return images * rows * columns; }
   int64_t tasks() const { return tile_blocks() * ceil_div(outs, filters); }
@@ -83,10 +84,10 @@ struct Shape {
 
   double microseconds() const {
     // Cycles for a channel of a tile and for a channel of a filter, each packed and transformed, and for a task.
-    const double narrowness = 0.5 + 4.0 / lanes, tile_cycles = 68 * narrowness, filter_cycles = 25 * narrowness;
+    const double narrowness = 0.5 + 4.0 / lanes, tile_cycles = 75 * narrowness, filter_cycles = 25 * narrowness;
     constexpr double kTaskCycles = 5000;
     constexpr int64_t kLeastRows = 5;  // with fewer, the micro-kernel waits on its own additions
-    const double multiply = set == cpu::InstructionSet::kBaseline ? 1 : 0.58;
+    const double multiply = set == cpu::InstructionSet::kBaseline ? 1.1 : 0.65;
     const auto reads = double(round_up<int64_t>(ins, lanes)), writes = double(round_up<int64_t>(outs, lanes));
     const double pair = filter_cycles + double(kAllPoints * std::max(tiles(), kLeastRows)) * multiply / lanes;
     const double block = double(tiles()) * (reads + writes) * tile_cycles + double(ins) * writes * pair;
@@ -118,12 +119,13 @@ struct Memory {
         kernel_at(signal_at + kAllPoints * signal_point),
         products_at(kernel_at + kAllPoints * kernel_point),
         sums_at(products_at + kAllPoints * product_point),
-        floats(sums_at + shape.tiles() * kOutputs * kOutputs * shape.filters) {}
+        loud_at(sums_at + shape.tiles() * kOutputs * kOutputs * shape.filters),
+        floats(loud_at + shape.tiles() * kLoudChannels) {}
 
   int64_t pixel, row, image;  // of the packed inputs, which come first, with their padding and channels last
   int64_t signal_point, kernel_point, product_point;
   int64_t weights_at;  // [channel][tap][filter]
-  int64_t signal_at, kernel_at, products_at, sums_at, floats;
+  int64_t signal_at, kernel_at, products_at, sums_at, loud_at, floats;
 };
 
 }  // namespace convprim::fft::winograd

@@ -20,7 +20,7 @@ namespace {
 using cpu::load;
 using cpu::store;
 
-constexpr int64_t kLeastChannels = 8, kMostChannels = 4096;
+constexpr int64_t kLeastChannels = 8, kMostChannels = 1 << 12;
 
 template <class V>
 VECTOR_INLINE V magnitude(const V& value) {
@@ -145,8 +145,32 @@ class Worker {
         float* to = scratch_ + memory_.signal_at + tile * across;
         for (int64_t channel = 0; channel < channels; channel += cpu::kLanes<V>)
           transform_with_energy<Signal, V>(from + channel, down, across, to + channel, apart);
+        list_loud_channels(to + kEnergy * apart, loud_channels(tile));
       });
     });
+  }
+
+  // The channels with the most energy, the loudest first. Their terms are the quickest to show that a window is not
+  // quiet.
+  int32_t* loud_channels(int64_t tile) const {
+    return reinterpret_cast<int32_t*>(scratch_ + memory_.loud_at) + tile * kLoudChannels;
+  }
+  int64_t loud_count() const { return std::min(kLoudChannels, shape_.ins); }
+  void list_loud_channels(const float* energies, int32_t* list) const {
+    // The loudest of each of so many interleaved sets, with its number in the low bits of its energy.
+    constexpr int32_t kNumberBits = kMostChannels - 1;
+    int32_t keys[kLoudChannels] = {};
+    for (int64_t first = 0; first < shape_.ins; first += kLoudChannels) {
+      const int count = int(std::min(kLoudChannels, shape_.ins - first));
+      for (int i = 0; i < count; ++i)
+        keys[i] =
+            std::max(keys[i], (bit_cast<int32_t>(energies[first + i]) & INT32_MAX & ~kNumberBits) | int32_t(first + i));
+    }
+    for (int64_t i = 0; i < loud_count(); ++i) {
+      int rank = 0;
+      for (const int32_t key : keys) rank += int(key > keys[i]);
+      list[rank] = keys[i] & kNumberBits;
+    }
   }
 
   // From one tap of the packed weights to the next, and the first of a channel, in the order that the pass reads them.
@@ -230,7 +254,7 @@ class Worker {
     const int64_t rows = std::min<int64_t>(kOutputs, outputs_.sizes[2] - top);
     const int64_t columns = std::min<int64_t>(kOutputs, outputs_.sizes[3] - left);
     for (int64_t row = 0; row < rows; ++row)
-      settle(inputs_at(image, top + row, left), filter, level, columns, to + row * down);
+      settle(inputs_at(image, top + row, left), loud_channels(tile), filter, level, columns, to + row * down);
   }
 
   // Adds one channel's terms, or their magnitudes, to a row of a tile whose first window starts at `inputs`.
@@ -257,21 +281,26 @@ class Worker {
     for (int column = 0; column < kOutputs; ++column) sums[column] += terms[column];
   }
 
-  // A result stands if it is above the level, or its terms are, as those of a few channels mostly show. The other
+  // A result stands if it is above the level, or its terms are, as those of a few loud channels mostly show. The other
   // results of the row become plain sums.
   template <class V>
-  VECTOR_INLINE void settle(const float* inputs, int64_t filter, const V& level, int64_t columns,
+  VECTOR_INLINE void settle(const float* inputs, const int32_t* loud, int64_t filter, const V& level, int64_t columns,
                             float* results) const {
     decltype(level < level) suspects[kOutputs] = {};
     for (int64_t column = 0; column < columns; ++column)
       suspects[column] = ~(magnitude(load<V>(results + column * shape_.filters)) > level);
     V sizes[kOutputs] = {}, sums[kOutputs] = {};
-    for (int64_t channel = 0; channel < shape_.ins; ++channel) {
+    auto is_cleared_by = [&](int64_t channel) {
       add_terms<true>(inputs, channel, filter, sizes);
 #pragma GCC unroll 4
       for (int column = 0; column < kOutputs; ++column) suspects[column] &= ~(sizes[column] > level);
-      if (!any_of(suspects[0] | suspects[1] | suspects[2] | suspects[3])) return;
-    }
+      return !any_of(suspects[0] | suspects[1] | suspects[2] | suspects[3]);
+    };
+    for (int64_t i = 0; i < loud_count(); ++i)
+      if (is_cleared_by(loud[i])) return;
+    std::fill_n(sizes, kOutputs, V{});
+    for (int64_t channel = 0; channel < shape_.ins; ++channel)
+      if (is_cleared_by(channel)) return;
     decltype(level < level) has_terms = {};
     for (int column = 0; column < kOutputs; ++column) has_terms |= suspects[column] & (sizes[column] != 0);
     for (int64_t channel = 0, end = any_of(has_terms) ? shape_.ins : 0; channel < end; ++channel)
