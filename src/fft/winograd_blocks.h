@@ -91,7 +91,8 @@ struct Shape {
     const auto reads = double(round_up<int64_t>(ins, lanes)), writes = double(round_up<int64_t>(outs, lanes));
     const double pair = filter_cycles + double(kAllPoints * std::max(tiles(), kLeastRows)) * multiply / lanes;
     const double block = double(tiles()) * (reads + writes) * tile_cycles + double(ins) * writes * pair;
-    return (double(tile_blocks()) * block + double(tasks()) * kTaskCycles) / cpu::kCyclesPerMicrosecond;
+    constexpr double kMargin = 1.1;  // it must win by this much, since it rounds more, and odd data slows it
+    return kMargin * (double(tile_blocks()) * block + double(tasks()) * kTaskCycles) / cpu::kCyclesPerMicrosecond;
   }
 
   cpu::InstructionSet set;
