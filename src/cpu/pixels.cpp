@@ -132,7 +132,8 @@ class Pixels {
             in_place ? result.from(sums.corner) : View{scratch + sums_at, real_, {0, 0, sums_pitch, 1, 0, plane}};
         pack_inputs(image, sums, scratch);
         queue.clear();
-        if (const Piece next = inputs_of(image, tile_of(std::min(task + 1, end - 1))); product_of(next.sizes) > 0)
+        if (const Piece next = inputs_of(image, tile_of(std::min(task + 1, end - 1)));
+            product_of(next.sizes) > 0 && next.sizes[3] < kMostColumns / 2)  // the processor follows longer rows itself
           enqueue(next.sizes, next.view, queue);
         queue.spread_over(0.8 * blocks());  // the last lines need time to arrive
         for (int64_t out = 0; out < outs_; ++out) {

@@ -104,7 +104,11 @@ class Planes {
     const auto outputs = double(problem_.output().elements());
     const double writing = std::max(kWrite * floats * outputs - blocks * multiplying, kCopy * floats * outputs);
     const double overhead = double(tasks()) * double(summed_blocks()) * kBlockCycles;
-    return (blocks * (multiplying + floats * moving) + writing + overhead) / kCyclesPerMicrosecond;
+    // As in cost.cpp, a filter that is too large for the second cache is slow to fetch.
+    constexpr double kCachedFilterElements = 1 << 18;
+    const double far = writes_filter_ ? 0 : std::max(double(problem_.w.elements()) - kCachedFilterElements, 0.0);
+    return (blocks * (multiplying + floats * moving) + writing + overhead + far * (transposed_ ? 1 : 0.5)) /
+           kCyclesPerMicrosecond;
   }
 
   void run(const Buffers& buffers, Context& context) const {
