@@ -1,6 +1,7 @@
 // The command line as typed, and the subcommands. Each returns the exit status, and throws on a mistake.
 #pragma once
 #include <string>
+#include <vector>
 
 #include "../src/words/problem.h"
 
@@ -10,6 +11,7 @@ struct Arguments {
   convprim::words::ProblemText problem;
   std::string layers;  // a layer list or a log
   std::string device = "auto", algorithm = "all";
+  std::vector<std::string> parts;  // of a fused call
   int threads = 0;
   bool kernels = false;
   double max_seconds = 2;

@@ -60,6 +60,9 @@ int run(int argc, char** argv) {
   CLI::App* info = app.add_subcommand("info", "Show the build and the devices");
   for (CLI::App* command : {query, bench, tune}) add_problem_options(*command, arguments);
   for (CLI::App* command : {query, bench}) add_ranking_options(*command, arguments);
+  query->add_option("--fuse", arguments.parts, "Parts of a fused call, such as bias,residual,relu")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   query
       ->add_option("--device", arguments.device,
                    "auto, host, a GPU's number, or a card that need not be present: " + cli::card_list())

@@ -90,6 +90,7 @@ int run_query(const Arguments& arguments) {
                        {"device", device.name},
                        {"calibrated", calibrated},
                        {"problem", to_json(problem)},
+                       {"fused", request.parts.names()},
                        {"calls", task.calls},
                        {"operations", bounds.operations},
                        {"tensor_bytes", bounds.bytes},

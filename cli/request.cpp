@@ -17,7 +17,10 @@ Ranking ask(decltype(convprimListConvolutionKernels)* function, convprimHandle_t
 }  // namespace
 
 Request::Request(const Arguments& arguments)
-    : Tasks(read_tasks(arguments)), kernels(arguments.kernels), is_list(source != Source::kOptions || list.size() > 1) {
+    : Tasks(read_tasks(arguments)),
+      parts(naming("--fuse", [&] { return Parts(arguments.parts); })),
+      kernels(arguments.kernels),
+      is_list(source != Source::kOptions || list.size() > 1) {
   const bench::Names names = {{"auto", "best"}, {"direct"}, {"im2col", "gemm"}, {"implicit_gemm"}, {"fft"}, {"all"}};
   const size_t chosen = naming("--algorithm", [&] { return bench::choose(arguments.algorithm, names); });
   if (chosen < bench::kAlgorithmNames.size()) algorithm = convprimAlgorithm_t(chosen);
@@ -31,7 +34,15 @@ Ranking list_kernels(convprimHandle_t handle, const Task& task) {
 }
 
 Ranking Request::rank(convprimHandle_t handle, const Task& task) const {
-  Ranking ranking = kernels ? list_kernels(handle, task) : ask(convprimRankConvolutionAlgorithms, handle, task);
+  Ranking ranking;
+  if (parts.empty()) {
+    ranking = kernels ? list_kernels(handle, task) : ask(convprimRankConvolutionAlgorithms, handle, task);
+  } else {
+    for (const convprimAlgorithmResult_t& result : naming("--fuse", [&] { return parts.list_kernels(handle, task); })) {
+      auto is_same = [&](const convprimAlgorithmResult_t& better) { return better.algorithm == result.algorithm; };
+      if (kernels || std::none_of(ranking.begin(), ranking.end(), is_same)) ranking.push_back(result);
+    }
+  }
   if (algorithm == CONVPRIM_ALGO_AUTO) return {ranking.at(0)};
   auto other = [&](const convprimAlgorithmResult_t& result) { return algorithm && result.algorithm != algorithm; };
   ranking.erase(std::remove_if(ranking.begin(), ranking.end(), other), ranking.end());

@@ -2,7 +2,7 @@
 #pragma once
 #include <nlohmann/json.hpp>
 
-#include "tasks.h"
+#include "parts.h"
 
 namespace cli {
 
@@ -14,6 +14,7 @@ std::string card_list();  // with commas between them
 
 struct Request : Tasks {
   std::optional<convprimAlgorithm_t> algorithm;  // AUTO: the best alone
+  Parts parts;
   bool kernels = false;
   bool is_list = false;  // a file or all passes, whose JSON is an array
 

@@ -69,6 +69,34 @@ class Query(Case):
         depthwise = self.answer("query --input 128x32x112x112 --filter 32x1x3x3 --groups 32 --device 'RTX 4090'")
         self.assertEqual((depthwise["bound"], depthwise["calibrated"]), ("memory", False))
 
+    def test_ranks_a_fused_call(self):
+        line = "query --input 2x8x12x12 --filter 8x8x3x3 --pad 1 --device host"
+        alone = self.answer(line)
+        for words in [
+            "input_norm",
+            "upsample",
+            "circular",
+            "statistics",
+            "scale,bias,residual,relu,preactivation,pool",
+        ]:
+            answer = self.answer(f"{line} --fuse {words}")
+            self.assertEqual(answer["fused"], words.split(","))
+            self.assertEqual(sorted(result["algorithm"] for result in answer["algorithms"]), sorted(ALGORITHMS))
+            self.assertNotEqual(answer["algorithms"], alone["algorithms"], words)
+        for words in ["gradient,gelu", "'Norm Gradient, ReLU6'"]:
+            self.assertTrue(self.answer(f"{line} --pass dgrad --type f64 --fuse {words}")["best"])
+        for words, cause in [("relu,gelu", "one activation"), ("gradient", "activation"), ("dropout", "dropout")]:
+            self.refused(f"{line} --fuse {words}", "--fuse", cause)
+        self.refused(f"{line} --json --pass wgrad --fuse bias", "--fuse", "backward-filter")
+        self.refused("query --input 1x1x5 --filter 1x1x3 --json --device host --fuse upsample", "--fuse", "even")
+
+    def test_names_the_kernel_that_takes_the_parts_on(self):
+        if self.answer("info")["cuda"] is None:
+            self.skipTest("this build has no GPU kernels")
+        line = f"query {LAYER} --pad 1 --type bf16 --layout nhwc --device h100 --fuse"
+        for words, variant in [("statistics", "fused_"), ("upsample", "phases_"), ("bias,relu,pool", "pool")]:
+            self.assertIn(variant, self.answer(f"{line} {words}")["algorithms"][0]["kernel"])
+
     def test_gives_reasons_for_refusals(self):
         last = self.answer(f"query {LAYER} --math strict --device host")["algorithms"][-1]
         self.assertEqual((last["algorithm"], last["status"], last["estimate_us"]), ("fft", "not_supported", None))
