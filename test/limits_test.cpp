@@ -74,6 +74,7 @@ TEST_CASE("random layers grown to the ends of 32 bits are planned soundly", "[li
 
 TEST_CASE("a count with no room for a tile's overhang is cut into pieces", "[limits]") {
   const auto h100 = describe_card("h100");
+  if (Shape{"pass=forward"}.list(h100, SIZE_MAX).empty()) return;  // a build without CUDA
   for (const int64_t batch : {kRange - kOverhang - 1, kRange - kOverhang, kRange - 1}) {
     Case c = "pass=forward type=half";
     c.n = batch;
