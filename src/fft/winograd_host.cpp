@@ -22,16 +22,20 @@ using cpu::store;
 
 constexpr int64_t kLeastChannels = 8, kMostChannels = 1 << 12;
 
+// What comparing vectors gives: an integer in each lane, with all bits set or none.
+template <class V>
+using Mask = typename cpu::VectorOf<int32_t, cpu::kLanes<V>>::Type;
+
 template <class V>
 VECTOR_INLINE V magnitude(const V& value) {
-  using Bits = decltype(value < value);
+  using Bits = Mask<V>;
   return reinterpret_cast<V>(reinterpret_cast<Bits>(value) & INT32_MAX);
 }
 
-template <class Mask>
-VECTOR_INLINE bool any_of(const Mask& mask) {
-  uint64_t words[sizeof(Mask) / sizeof(uint64_t)], any = 0;
-  std::memcpy(words, &mask, sizeof(Mask));
+template <class Bits>
+VECTOR_INLINE bool any_of(const Bits& mask) {
+  uint64_t words[sizeof(Bits) / sizeof(uint64_t)], any = 0;
+  std::memcpy(words, &mask, sizeof(Bits));
   for (const uint64_t word : words) any |= word;
   return any != 0;
 }
@@ -39,7 +43,7 @@ VECTOR_INLINE bool any_of(const Mask& mask) {
 // Transforms a square of the signal or of the filter, and writes its points `apart` from each other.
 template <class Transform, class V>
 VECTOR_INLINE void transform_with_energy(const float* from, int64_t down, int64_t across, float* to, int64_t apart) {
-  using Bits = decltype(V{} < V{});
+  using Bits = Mask<V>;
   V energies[Transform::kFrom] = {};
   Bits bits = {};
   auto read = [&](int row, int column, V& value) {
@@ -286,7 +290,7 @@ class Worker {
   template <class V>
   VECTOR_INLINE void settle(const float* inputs, const int32_t* loud, int64_t filter, const V& level, int64_t columns,
                             float* results) const {
-    decltype(level < level) suspects[kOutputs] = {};
+    Mask<V> suspects[kOutputs] = {};
     for (int64_t column = 0; column < columns; ++column)
       suspects[column] = ~(magnitude(load<V>(results + column * shape_.filters)) > level);
     V sizes[kOutputs] = {}, sums[kOutputs] = {};
@@ -301,7 +305,7 @@ class Worker {
     std::fill_n(sizes, kOutputs, V{});
     for (int64_t channel = 0; channel < shape_.ins; ++channel)
       if (is_cleared_by(channel)) return;
-    decltype(level < level) has_terms = {};
+    Mask<V> has_terms = {};
     for (int column = 0; column < kOutputs; ++column) has_terms |= suspects[column] & (sizes[column] != 0);
     for (int64_t channel = 0, end = any_of(has_terms) ? shape_.ins : 0; channel < end; ++channel)
       add_terms<false>(inputs, channel, filter, sums);
