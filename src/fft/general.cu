@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ 
 // After an inverse one they replace the product of energies with the level above which its results are trusted.
 template <class Real>
 __global__ void __launch_bounds__(kMeasuringThreads)
-    measure_kernel(const __grid_constant__ Spectrum spectrum, int plane_bits, bool is_result, bool is_signal) {
+    measure_kernel(const __grid_constant__ Spectrum spectrum, int plane_bits, bool is_result, bool is_signal,
+                   float noise) {
   __shared__ Real energies[kMeasuringThreads], peaks[kMeasuringThreads];
   const int thread = int(threadIdx.x), planes = 1 << plane_bits, sharers = int(blockDim.x) >> plane_bits;
   const int64_t index = (int64_t(blockIdx.x) << plane_bits) + (thread & (planes - 1));
@@ -99,19 +100,18 @@ __global__ void __launch_bounds__(kMeasuringThreads)
   }
   if (thread >= planes || !exists) return;
   Complex<Real>& last = *spectrum.energy<Real>(int(index));
-  last = is_result ? Complex<Real>{trusted_level(last, spectrum.points, peak), 0}
+  last = is_result ? Complex<Real>{noise * trusted_level(last, spectrum.points, peak), 0}
                    : energy_point(energy + (peak > 0 ? kLeastEnergy<Real> : 0), is_signal);
 }
 
 template <class T, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads)
-    unfold_kernel(const __grid_constant__ Tiles tiles, const __grid_constant__ Destination<Real> destination,
-                  float noise) {
+    unfold_kernel(const __grid_constant__ Tiles tiles, const __grid_constant__ Destination<Real> destination) {
   for_each_point<Real>(tiles, [&](const Complex<Real>& point, const Element& re, const Element& im,
                                   const Complex<Real>& twist, int64_t channel, int index) {
     if (!re.inside && !im.inside) return;
     const Complex<Real> sums = times_conjugate(point, twist);
-    const Real level = noise * tiles.spectrum.energy<Real>(index)->re;
+    const Real level = tiles.spectrum.energy<Real>(index)->re;
     auto* data = static_cast<T*>(tiles.tensor.data);
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
@@ -159,14 +159,14 @@ Tiles tiles_of(const Tiling& tiling, int fold, const ViewedData& tensor, const S
           ceil_div(spectrum.points, kThreadPoints)};
 }
 
-void measure(Context& context, const Spectrum& spectrum, const ViewedData& tensor, bool is_result) {
+void measure(Context& context, const Spectrum& spectrum, const ViewedData& tensor, bool is_result, float noise) {
   constexpr int kNeighbourBits = 4;  // planes whose points fill a cache line
   const int plane_bits = spectrum.by_frequency ? kNeighbourBits : 0;
   int threads = 32;
   while (threads < kMeasuringThreads && (threads >> plane_bits) * kThreadPoints < spectrum.points) threads *= 2;
   launch(context, tensor.view.type == DataType::kDouble ? measure_kernel<double> : measure_kernel<float>,
          {dim3(unsigned(ceil_div(int64_t(spectrum.planes()), 1 << plane_bits))), threads}, spectrum, plane_bits,
-         is_result, tensor.is_signal);
+         is_result, tensor.is_signal, noise);
 }
 
 }  // namespace
@@ -176,18 +176,18 @@ void fold_tiles(Context& context, const Tiling& tiling, int fold, const ViewedDa
   with_type(from.view.type, [&](auto element) {
     launch(context, fold_kernel<decltype(element)>, grid_of(int64_t(to.planes()) * tiles.threads_per_plane), tiles);
   });
-  measure(context, to, from, false);
+  measure(context, to, from, false, 1);
 }
 
 void unfold_tiles(Context& context, const Tiling& tiling, int fold, const Spectrum& from, const Operands& operands,
                   float noise) {
   const ViewedData& to = operands.result;
-  measure(context, from, to, true);
+  measure(context, from, to, true, noise);
   const Tiles tiles = tiles_of(tiling, fold, to, from);
   with_type(to.view.type, [&](auto element) {
     using T = decltype(element);
     launch(context, unfold_kernel<T>, grid_of(int64_t(from.planes()) * tiles.threads_per_plane), tiles,
-           operands.destination<Accumulator<T>>(), noise);
+           operands.destination<Accumulator<T>>());
   });
 }
 
