@@ -49,6 +49,12 @@ inline Convolution make_convolution(const Layer& layer, const Configuration& con
   return conv;
 }
 
+inline auto make_activation(convprimActivationMode_t mode, double parameter = 0) {
+  auto activation = make_owned(convprimCreateActivationDescriptor, convprimDestroyActivationDescriptor);
+  check(convprimSetActivationDescriptor(activation.get(), mode, parameter));
+  return activation;
+}
+
 // What convprimRankConvolutionAlgorithms or convprimListConvolutionKernels says of a problem.
 inline std::vector<convprimAlgorithmResult_t> query(decltype(convprimListConvolutionKernels)* function,
                                                     convprimHandle_t handle, convprimPass_t pass, const Tensor& x,

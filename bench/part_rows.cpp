@@ -39,11 +39,6 @@ std::shared_ptr<void> allocate(convprimHandle_t handle, size_t bytes) {
   return {memory, [handle](void* pointer) { convprimFree(handle, pointer); }};
 }
 
-auto make_activation(convprimActivationMode_t mode, double parameter = 0) {
-  auto activation = make_owned(convprimCreateActivationDescriptor, convprimDestroyActivationDescriptor);
-  check(convprimSetActivationDescriptor(activation.get(), mode, parameter));
-  return activation;
-}
 auto make_relu() { return make_activation(CONVPRIM_ACTIVATION_RELU); }
 
 std::shared_ptr<convprimFusionDescriptor> make_fusion(const PartProblem& problem) {

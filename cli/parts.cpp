@@ -6,6 +6,7 @@ namespace cli {
 namespace {
 
 using bench::check;
+using bench::make_activation;
 using bench::make_owned;
 using bench::make_tensor;
 using bench::Sizes;
@@ -54,13 +55,6 @@ const bench::Names& part_names() {
                                      {"hardswish"},
                                      {"mish"}};
   return names;
-}
-
-// A query depends on no activation's parameter.
-auto make_activation(size_t mode) {
-  auto activation = make_owned(convprimCreateActivationDescriptor, convprimDestroyActivationDescriptor);
-  check(convprimSetActivationDescriptor(activation.get(), convprimActivationMode_t(mode), 0.5));
-  return activation;
 }
 
 // One value for each of a tensor's channels, in the type of the sums.
@@ -125,7 +119,8 @@ std::vector<convprimAlgorithmResult_t> Parts::list_kernels(convprimHandle_t hand
   std::shared_ptr<convprimActivationDescriptor> activation;
   for (const size_t part : chosen_) {
     if (part >= kFirstActivation) {
-      activation = make_activation(part - kFirstActivation + 1);
+      // A query depends on no activation's parameter.
+      activation = make_activation(convprimActivationMode_t(part - kFirstActivation + 1), 0.5);
     } else if (part >= kFirstPadding) {
       check(convprimSetFusionPaddingMode(fusion, convprimPaddingMode_t(part - kFirstPadding + 1)));
     }

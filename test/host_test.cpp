@@ -15,14 +15,14 @@ const char* const kCasesOfManyBlocks[] = {
     "n=2 c=3 k=5 size=101x120 filter=5x3 stride=2x3 pad=2",
     "n=2 c=40 k=40 groups=40 size=50x60 filter=3 pad=1",
     "c=36 k=72 groups=18 size=5x20x23 filter=2x3x2 stride=1x2x1 dilation=2x1x3 pad=1",
-    "n=2 c=8 k=40 size=30x50 filter=3 pad=1",
-    "c=70 k=130 size=17x17",
     "c=2 k=2 size=3000 filter=700 pad=350",
     "c=16 k=16 size=9x9 filter=7 pad=3",
     "c=2 k=2 size=70x1100 filter=5x4 pad=2x1",
     "c=6 k=4 groups=2 size=3x50x61 filter=2x7x5 dilation=2x1x3 pad=1x3x6",
     "c=3 k=9 size=2x65x100 filter=1x20x19 stride=2x16x16 pad=0x3x2",
-    "c=9 k=17 size=30000 filter=2 dilation=20000 stride=50 pad=400"};
+    "c=9 k=17 size=30000 filter=2 dilation=20000 stride=50 pad=400",
+    "c=70 k=130 size=17x17",
+    "n=2 c=8 k=40 size=30x50 filter=3 pad=1"};
 
 std::vector<Route> host_routes(const Convolution& convolution) {
   std::vector<Route> routes;

@@ -1,6 +1,7 @@
 // What a schedule costs, in the cycles of a core.
 #include <cmath>
 
+#include "cpu/blocking.h"
 #include "cpu/gemm.h"
 #include "cpu/schedule.h"
 
@@ -99,8 +100,7 @@ double Schedule::cycles(int threads) const {
 }
 
 double Schedule::microseconds() const {
-  // A filter that is too large for the second cache is fetched in short runs, which prefetching hides less well.
-  constexpr double kCachedFilterElements = 1 << 18, kFarFilterCycles = 1;
+  constexpr double kFarFilterCycles = 1;
   double filter = 1;
   for (const Index index : kIndexOf[kFilter]) filter *= double(extents[index]);
   const double waiting = std::max(filter - kCachedFilterElements, 0.0) * kFarFilterCycles;

@@ -6,6 +6,7 @@
 // three rows of taps at once, so that a row of inputs is loaded once for all the rows of outputs that it serves.
 #include <cstring>
 
+#include "cpu/blocking.h"
 #include "cpu/convolve.h"
 #include "cpu/finish.h"
 #include "cpu/parallel.h"
@@ -168,9 +169,6 @@ class Pixels {
   void choose_tile() {
     block_rows_ = down().output < kRows - 1 ? 1 : kRows;
     block_columns_ = int64_t(kVectors) * lanes() * kRows / block_rows_;
-    auto even_piece = [](int64_t size, int64_t most, int64_t block) {
-      return std::min(size, round_up(ceil_div(size, ceil_div(size, most)), block));
-    };
     int64_t columns = block_rows_ == 1 ? 8 * kMostColumns : kMostColumns, rows = block_rows_;
     const int64_t least_rows = std::min(down().output, block_rows_ * down().taps);  // keeps the halo a small part
     while (columns > 4 * block_columns_ && packed_bytes(least_rows, columns) > kTileBytes) columns /= 2;
@@ -195,12 +193,6 @@ class Pixels {
       task /= pieces;
     }
     return tile;
-  }
-
-  static View view_of_tensor(const void* data, const Tensor& tensor, int64_t group_channels) {
-    const int64_t* strides = tensor.strides;
-    return view_of(data, tensor.type,
-                   {strides[kN], strides[kD], strides[kH], strides[kW], group_channels * strides[kC], strides[kC]});
   }
 
   std::vector<Stack> list_stacks() const {

@@ -7,6 +7,7 @@
 //
 // The last operand is called Dm in all three. A task is a block of the output. For each block of the summed index it
 // packs Dm into panels. It reads the other operand, and writes the output, in place where it can.
+#include "cpu/blocking.h"
 #include "cpu/convolve.h"
 #include "cpu/finish.h"
 #include "cpu/gemm.h"
@@ -18,20 +19,16 @@ namespace {
 // A block of Dm should stay in the second cache, and one of its panels in the first.
 constexpr int64_t kBlockWidthBytes = 1024, kBlockDepth = 256, kBlockHeight = 512;
 // Dm is not worth packing for so few rows of the output, unless its own rows compete for a few cache sets.
-constexpr int64_t kFewRows = 128, kAliasingBytes = 512;
+constexpr int64_t kFewRows = 128;
 constexpr int64_t kMostTaps = 64;
 constexpr int64_t kLeastFilterElements = 8192;  // sums are not split, so a smaller dw would keep few threads busy
-constexpr int64_t kMostAdditions = 256;         // to one float, of a chain each
 
-// The stride with which the dims from `first` to W count as one axis, or 0 if they do not.
-int64_t joint_stride(const Tensor& tensor, int first) {
-  int64_t stride = 0, count = 1;
-  for (int dim = kW; dim >= first; count *= tensor.dims[dim--]) {
-    if (tensor.dims[dim] == 1) continue;
-    if (count == 1) stride = tensor.strides[dim];
-    if (tensor.strides[dim] != stride * count) return 0;
-  }
-  return count == 1 ? 1 : stride;
+// Whether the dims from `first` to W make one run of neighbours.
+bool is_one_run(const Tensor& tensor, int first) {
+  int64_t count = 1;
+  for (int dim = kW; dim >= first; count *= tensor.dims[dim--])
+    if (tensor.dims[dim] > 1 && tensor.strides[dim] != count) return false;
+  return true;
 }
 
 Range piece_of(int64_t number, int64_t size, int64_t whole) {
@@ -66,9 +63,6 @@ class Planes {
       down_ = {};
       across_ = {source_.pixels(), source_.pixels()};
     }
-    auto even_piece = [](int64_t size, int64_t most, int64_t granule) {
-      return std::min(size, round_up(ceil_div(size, ceil_div(size, std::max<int64_t>(most, 1))), granule));
-    };
     const int64_t width = kBlockWidthBytes / element_bytes(real_), depth = kBlockDepth;
     const int64_t pixels = writes_filter_ ? depth : width;
     channels_ = even_piece(ins_, (writes_filter_ ? width : depth) / taps_, writes_filter_ ? channel_granule() : 1);
@@ -104,8 +98,6 @@ class Planes {
     const auto outputs = double(problem_.output().elements());
     const double writing = std::max(kWrite * floats * outputs - blocks * multiplying, kCopy * floats * outputs);
     const double overhead = double(tasks()) * double(summed_blocks()) * kBlockCycles;
-    // As in cost.cpp, a filter that is too large for the second cache is slow to fetch.
-    constexpr double kCachedFilterElements = 1 << 18;
     const double far = writes_filter_ ? 0 : std::max(double(problem_.w.elements()) - kCachedFilterElements, 0.0);
     return (blocks * (multiplying + floats * moving) + writing + overhead + far * (transposed_ ? 1 : 0.5)) /
            kCyclesPerMicrosecond;
@@ -133,11 +125,7 @@ class Planes {
   int64_t channel_granule() const { return panel_ / std::gcd(panel_, taps_); }  // whose terms fill whole panels
   int64_t width() const { return writes_filter_ ? channels_ * taps_ : rows_ * columns_; }
   int64_t depth() const { return writes_filter_ ? rows_ * columns_ : channels_ * taps_; }
-  // An odd number of cache lines keeps the rows of a block out of each other's cache sets.
-  int64_t pitch_for(int64_t elements) const {
-    const int64_t line = int64_t(kCacheLineBytes) / element_bytes(real_);
-    return (ceil_div(elements, line) | 1) * line;
-  }
+  int64_t pitch_for(int64_t elements) const { return odd_lines(elements, real_); }
   Memory memory() const {
     const int64_t size = element_bytes(real_);
     WorkspaceLayout layout;
@@ -198,8 +186,8 @@ class Planes {
     if (writes_filter_)
       return view_of(buffers.y, y.type, {y.strides[kC], 1, y.strides[kN]})
           .from({first_filter + first_row, first_pixel(block), block.image});
-    const int64_t filter = w.strides[kN], term = joint_stride(w, kC);
-    return view_of(buffers.w, w.type, {transposed_ ? term : filter, transposed_ ? filter : term, filter})
+    const int64_t filter = w.strides[kN];
+    return view_of(buffers.w, w.type, {transposed_ ? 1 : filter, transposed_ ? filter : 1, filter})
         .from({first_row, block.channels.begin * taps_, first_filter});
   }
 
@@ -288,9 +276,9 @@ class Planes {
 };
 
 bool suits(const Problem& problem) {
-  if (joint_stride(problem.y, kD) != 1 || joint_stride(problem.w, kC) != 1 || problem.taps() > kMostTaps) return false;
+  if (!is_one_run(problem.y, kD) || !is_one_run(problem.w, kC) || problem.taps() > kMostTaps) return false;
   if (problem.pass == Pass::kBackwardFilter && problem.w.elements() < kLeastFilterElements) return false;
-  if (problem.is_pointwise()) return joint_stride(problem.x, kD) == 1;
+  if (problem.is_pointwise()) return is_one_run(problem.x, kD);
   return problem.pass != Pass::kBackwardData && problem.axes[0].is_pointwise() && problem.x.dims[kD] == 1;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "cpu/blocking.h"
 #include "cpu/gemm.h"
 
 namespace convprim::cpu {
@@ -12,15 +13,13 @@ namespace {
 // The three blocks of a product should stay in a core's second-level cache.
 double block_bytes_limit(InstructionSet set) { return 1024 * (set == InstructionSet::kAvx512 ? 600 : 400); }
 constexpr double kKeptFilterBytes = 1 << 20;
-// Terms of one sum in a block, and additions to one float: with kLongestChain, they bound the rounding error.
-constexpr double kDeepestBlock = 16 * kLongestChain, kMostAdditions = 256;
+// Terms of one sum in a block: with kMostAdditions, they bound the rounding error.
+constexpr double kDeepestBlock = 16 * kLongestChain;
 // Backward-filter splits its sums until it has work for many threads. Each split costs a pass over dw.
 constexpr int64_t kMostSplits = 32;
 constexpr double kPartialSumElements = 600e3, kPartialOutputElements = 250e3, kLeastSplitPixels = 384;
 // Taps times channels across the lanes. More would gain nothing, and widen the margins of a block.
 constexpr int64_t kMostFoldedLanes = 256;
-// A packed row of a multiple of this many bytes gets a gap, or its neighbours would all compete for a few cache sets.
-constexpr int64_t kAliasingBytes = 512;
 
 int dim_of(Role role, Index index) {
   return int(std::find(kIndexOf[role], kIndexOf[role] + kViewRank, index) - kIndexOf[role]);
@@ -355,7 +354,7 @@ int64_t Schedule::blocks_per_flush() const {
       products *= std::min(span_count[axis], double(sizes[kPixelD + axis]));
     if (c != kFilter && axes[axis].cut != Cut::kByOutput) products *= double(sizes[kTapD + axis]);
   }
-  return int64_t(std::max(1.0, kMostAdditions / (products + depth_of(*this) / kLongestChain)));
+  return int64_t(std::max(1.0, double(kMostAdditions) / (products + depth_of(*this) / kLongestChain)));
 }
 
 }  // namespace convprim::cpu

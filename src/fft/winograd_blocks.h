@@ -2,6 +2,7 @@
 #pragma once
 #include <cmath>
 
+#include "cpu/blocking.h"
 #include "cpu/finish.h"
 #include "cpu/gemm.h"
 #include "cpu/parallel.h"
@@ -17,14 +18,9 @@ constexpr int64_t kMostTiles = 96, kLeastTiles = 12, kWideBlock = 16, kSignalFlo
 // Of a block. The channels are the length of a chain of additions, whose errors the last transform magnifies.
 constexpr int64_t kBlockFilters = 32, kBlockChannels = 64;
 constexpr int64_t kLoudChannels = 32;  // that are listed for each tile
-constexpr int64_t kLine = cpu::kCacheLineBytes / sizeof(float);
 
-// Strides of an odd number of cache lines spread over all the sets of a cache.
-inline int64_t odd_lines(int64_t floats) { return (ceil_div(floats, kLine) | 1) * kLine; }
-
-inline int64_t even_piece(int64_t size, int64_t most) {
-  return ceil_div(size, ceil_div(size, std::max<int64_t>(most, 1)));
-}
+using cpu::even_piece;
+using cpu::odd_lines;
 
 // Backward-data is the forward pass of the reversed filter. A view's axes are N, D, H, W, the group and the channel.
 struct Shape {

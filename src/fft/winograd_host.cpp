@@ -44,7 +44,7 @@ VECTOR_INLINE bool any_of(const Bits& mask) {
 template <class Transform, class V>
 VECTOR_INLINE void transform_with_energy(const float* from, int64_t down, int64_t across, float* to, int64_t apart) {
   using Bits = Mask<V>;
-  V energies[Transform::kFrom] = {};
+  V energies[3] = {};
   Bits bits = {};
   auto read = [&](int row, int column, V& value) {
     value = load<V>(from + row * down + column * across);
@@ -67,8 +67,8 @@ class Worker {
         memory_(shape),
         noise_(shape.noise()),
         epilogue_(buffers.epilogue),
-        image_(view_of(shape.transposed ? buffers.y : buffers.x, shape.image, shape.ins)),
-        result_(view_of(shape.transposed ? buffers.x : buffers.y, shape.result, shape.outs)),
+        image_(cpu::view_of_tensor(shape.transposed ? buffers.y : buffers.x, shape.image, shape.ins)),
+        result_(cpu::view_of_tensor(shape.transposed ? buffers.x : buffers.y, shape.result, shape.outs)),
         scratch_(reinterpret_cast<float*>(scratch)) {
     const int64_t* strides = shape.filter.strides;
     filter_ = cpu::view_of(buffers.w, shape.filter.type,
@@ -101,13 +101,6 @@ class Worker {
   }
 
  private:
-  static cpu::View view_of(const void* data, const Tensor& tensor, int64_t group_channels) {
-    const int64_t* strides = tensor.strides;
-    return cpu::view_of(
-        data, tensor.type,
-        {strides[kN], strides[kD], strides[kH], strides[kW], group_channels * strides[kC], strides[kC]});
-  }
-
   // Its first axis is the channel that is read.
   cpu::Piece weights_of(const cpu::Piece& outputs, int64_t channel) const {
     const cpu::Sizes corner{channel, 0, 0, 0, outputs.corner[cpu::kGroupDim], outputs.corner[cpu::kChannelDim]};
