@@ -14,7 +14,6 @@ import multiprocessing.connection
 import os
 import statistics
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -94,6 +93,11 @@ def milliseconds(step: Callable[[], Any]) -> float:
     return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)))
 
 
+def processor_seconds() -> float:
+    """Of this process and the compilers that it has run. Unlike the clock, it leaves out waits for a free core."""
+    return sum(os.times()[:4])
+
+
 def describe(operator: dict[str, Any]) -> str:
     """An operator of the profiler's trace, with the arguments that it was given."""
     space, _, name = operator["name"].partition("::")
@@ -147,13 +151,13 @@ def measure(job: Job, options: argparse.Namespace, folder: Path) -> None:
 
         def backend(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
             compiled = BACKENDS[job.backend](module, inputs)
-            row["compile_s"] = round(time.perf_counter() - begin, 1)
+            row["compile_s"] = round(processor_seconds() - begin, 1)
             if job.backend == "stock":  # whose first run times cuDNN's kernels and chooses among them
                 first_run.enter_context(locked(options.lock))
             return compiled
 
         step = make_step(job, options, lambda model: torch.compile(model, backend=backend, fullgraph=True))
-        begin = time.perf_counter()
+        begin = processor_seconds()
         results = [tensor.cpu() for tensor in step()]
         step()
         torch.cuda.reset_peak_memory_stats()
