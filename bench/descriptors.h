@@ -32,6 +32,12 @@ inline bool is_h100(const convprimDeviceProperties_t& device) {
   return std::string_view(device.name).find("H100") != std::string_view::npos;
 }
 
+inline std::shared_ptr<void> allocate(convprimHandle_t handle, size_t bytes) {
+  void* memory = nullptr;
+  check(convprimMalloc(handle, &memory, bytes));
+  return {memory, [handle](void* pointer) { convprimFree(handle, pointer); }};
+}
+
 inline Tensor make_tensor(const Sizes& dims, const Configuration& configuration) {
   Tensor tensor = make_owned(convprimCreateTensorDescriptor, convprimDestroyTensorDescriptor);
   check(convprimSetPackedTensorDescriptor(tensor.get(), configuration.layout, configuration.type, int(dims.size()),

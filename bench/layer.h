@@ -25,7 +25,8 @@ constexpr std::array<const char*, 3> kPassNames = {"forward", "backward_data", "
 constexpr std::array<const char*, 5> kAlgorithmNames = {"auto", "direct", "im2col", "implicit_gemm", "fft"};
 
 constexpr size_t element_bytes(convprimDataType_t type) {
-  return type == CONVPRIM_DATA_DOUBLE ? 8 : type == CONVPRIM_DATA_FLOAT ? 4 : 2;
+  constexpr std::array<size_t, 8> kBytes = {4, 8, 2, 2, 1, 1, 1, 4};
+  return kBytes.at(type);
 }
 
 inline int64_t product(const Sizes& sizes) {

@@ -58,6 +58,7 @@ Measurement Workload::measure(const Candidate& candidate, int bursts, double giv
       std::sort(samples.begin(), samples.end());
       result.microseconds = samples[samples.size() / 2];
     }
+    if (candidate.decode) candidate.decode(sets_[0]);
     result.error = relative_error();
     if (!(result.error <= tolerance)) result.failure = "WRONG";
   } catch (const std::runtime_error& error) {

@@ -33,12 +33,6 @@ struct PartProblem {
   const Sizes& output_dims() const { return part == Part::kNormGradient ? convolution.layer.x : convolution.layer.y; }
 };
 
-std::shared_ptr<void> allocate(convprimHandle_t handle, size_t bytes) {
-  void* memory = nullptr;
-  check(convprimMalloc(handle, &memory, bytes));
-  return {memory, [handle](void* pointer) { convprimFree(handle, pointer); }};
-}
-
 auto make_relu() { return make_activation(CONVPRIM_ACTIVATION_RELU); }
 
 std::shared_ptr<convprimFusionDescriptor> make_fusion(const PartProblem& problem) {

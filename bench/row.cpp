@@ -14,10 +14,14 @@ double Row::bytes() const {
 
 // Rates per microsecond of a large copy and of cuBLAS. Float is made of two TF32 products.
 double Row::h100_floor() const {
-  constexpr double kLaunch = 2, kByteRate = 3e6, kHalfRate = 796e6, kTf32Rate = 409e6, kPlainRate = 51e6;
+  constexpr double kLaunch = 2, kByteRate = 3e6, kHalfRate = 796e6, kTf32Rate = 409e6, kPlainRate = 51e6,
+                   kByteProducts = 1500e6;
   const bool plain = configuration.math == CONVPRIM_MATH_STRICT || configuration.type == CONVPRIM_DATA_DOUBLE;
   const double float_rate = configuration.math == CONVPRIM_MATH_TF32 ? kTf32Rate : kTf32Rate / 2;
   const double rate = plain ? kPlainRate : configuration.type == CONVPRIM_DATA_FLOAT ? float_rate : kHalfRate;
+  if (is_8_bit)
+    return std::max(
+        {kLaunch, bytes() / double(element_bytes(configuration.type)) / kByteRate, operations / kByteProducts});
   return std::max({kLaunch, (bytes() + reread_bytes) / kByteRate, operations / rate});
 }
 

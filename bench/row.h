@@ -24,6 +24,7 @@ struct Candidate {
   size_t workspace = 0;
   std::function<void(const Buffers&)> run;
   std::function<void(const Buffers&)> prepare;  // if there is one, it is called for each set first, and not timed
+  std::function<void(const Buffers&)> decode;   // likewise, last: it fills the row's output from one of another type
 };
 
 // Some of the output's elements, and their true values.
@@ -48,6 +49,8 @@ struct Row {
   int64_t output_elements = 0;
   convprimDataType_t output_type = CONVPRIM_DATA_FLOAT;
   double operations = 0;
+  double tolerance = 0;                           // where the output's type does not say it
+  bool is_8_bit = false;                          // it runs on quantized copies of the tensors
   double reread_bytes = 0;                        // of inputs that a second pass must read again
   std::optional<ConvolutionProblem> convolution;  // what a peer can run in its place
   std::shared_ptr<Row> baseline;                  // or a simpler row, which stands in the peer's column
@@ -82,6 +85,9 @@ Reference convolution_reference(const ConvolutionProblem& problem, const Buffers
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
 // The layer with each of the other parts of the fused call that suits it.
 void add_part_rows(std::vector<Row>& rows, const Layer& layer, const Configuration& configuration);
+// The layer with a scale, a bias and a ReLU in each 8-bit type, with the same call in this configuration as its
+// baseline.
+void add_quantized_rows(std::vector<Row>& rows, const Layer& layer, const Configuration& configuration);
 void add_memory_rows(std::vector<Row>& rows, int64_t batch);  // 0 for each shape's own
 void add_norm_rows(std::vector<Row>& rows, int64_t batch);
 // As Device::gather, for any number of elements.

@@ -6,7 +6,8 @@
 namespace bench {
 namespace {
 
-PeerTime time_baseline(const Row& row, Device& device, const Options& options) {
+PeerTime time_baseline(const Row& row, Device& device, Options options) {
+  options.kernels.clear();
   const Candidate candidate = row.candidates(device, options).at(0);
   const Measurement alone =
       Workload(device, row).measure(candidate, options.bursts, INFINITY, row.configuration.tolerance());
@@ -27,7 +28,8 @@ bool run_row(const Row& row, Device& device, const Comparison& comparison, const
     if (row.convolution) line.peer = comparison.time(row, workload);
     double best = INFINITY;
     for (const Candidate& candidate : candidates) {
-      line.measurement = workload.measure(candidate, options.bursts, give_up_time(best), output.tolerance());
+      line.measurement =
+          workload.measure(candidate, options.bursts, give_up_time(best), std::max(row.tolerance, output.tolerance()));
       report.add(line);
       line.chosen = false;
       if (line.measurement.failure.empty()) {

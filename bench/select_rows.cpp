@@ -26,6 +26,7 @@ void add_convolution_rows(std::vector<Row>& rows, std::vector<Layer> layers, boo
       }
       const size_t parts = rows.size();
       if (layer.family != "fused") add_part_rows(rows, layer, configuration);
+      if (layer.family != "fused") add_quantized_rows(rows, layer, configuration);
       for (size_t i = first; i < rows.size(); ++i) {
         rows[i].usual_layer = usual;
         rows[i].usual_configuration = is_scored(layer.family, configuration.name());

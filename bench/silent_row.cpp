@@ -25,9 +25,8 @@ class SilencedInputs {
     Sizes dims = problem_.layer.x;
     const Sizes strides = packed_strides(dims, problem_.configuration.layout);
     const size_t bytes = product(dims) * element_bytes(type);
-    void* memory = nullptr;
-    check(convprimMalloc(handle_, &memory, bytes));
-    std::shared_ptr<void> copy(memory, [handle = handle_](void* pointer) { convprimFree(handle, pointer); });
+    std::shared_ptr<void> copy = allocate(handle_, bytes);
+    void* const memory = copy.get();
     check(convprimMemcpy(handle_, memory, x, bytes));
 
     const size_t sound_bytes = (dims.back() - dims.back() / 2) * strides.back() * element_bytes(type);

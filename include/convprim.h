@@ -56,6 +56,10 @@ typedef enum {
   CONVPRIM_DATA_DOUBLE = 1,
   CONVPRIM_DATA_HALF = 2,
   CONVPRIM_DATA_BFLOAT16 = 3,
+  CONVPRIM_DATA_INT8 = 4, /* docs/quantization.md says which calls take this type and the three below */
+  CONVPRIM_DATA_UINT8 = 5,
+  CONVPRIM_DATA_FP8_E4M3 = 6,
+  CONVPRIM_DATA_INT32 = 7,
   CONVPRIM_DATA_MAX_ENUM = 0x7fffffff
 } convprimDataType_t;
 
@@ -201,7 +205,10 @@ typedef struct {
   const void *normInput; /* these three are for convprimSetFusionNormGradient */
   convprimNormParameters_t norm;
   void *sums;
-  uint64_t reserved[16];
+  void *biasGradient;      /* written for convprimSetFusionBiasGradient */
+  float *largestMagnitude; /* written for convprimSetFusionLargestMagnitude */
+  const float *filterScales;
+  uint64_t reserved[13];
 } convprimFusionData_t;
 
 /* One line of a ranking. */
@@ -279,7 +286,10 @@ convprimStatus_t convprimSetPackedTensorDescriptor(convprimTensorDescriptor_t te
                                                    convprimDataType_t type, int rank, const int64_t *dims);
 convprimStatus_t convprimSetTensor4dDescriptor(convprimTensorDescriptor_t tensor, convprimLayout_t layout,
                                                convprimDataType_t type, int64_t n, int64_t c, int64_t h, int64_t w);
+/* An element q of an 8-bit tensor stands for scale * (q - zeroPoint). Setting the descriptor restores 1 and 0. */
+convprimStatus_t convprimSetTensorQuantization(convprimTensorDescriptor_t tensor, double scale, int zeroPoint);
 /* In every descriptor's getter any output may be null, and an array needs room for the rank. */
+convprimStatus_t convprimGetTensorQuantization(convprimTensorDescriptor_t tensor, double *scale, int *zeroPoint);
 convprimStatus_t convprimGetTensorDescriptor(convprimTensorDescriptor_t tensor, convprimDataType_t *type, int *rank,
                                              int64_t *dims, int64_t *strides);
 /* From the first element to the end of the last: what to allocate. */
@@ -559,6 +569,13 @@ convprimStatus_t convprimSetFusionActivationGradient(convprimFusionDescriptor_t 
 convprimStatus_t convprimSetFusionNormGradient(convprimFusionDescriptor_t fusion, convprimNormDescriptor_t norm,
                                                convprimTensorDescriptor_t normInputDesc,
                                                convprimTensorDescriptor_t savedDesc);
+/* Backward-filter also does what convprimBiasBackward does with its dy, alpha and beta. */
+convprimStatus_t convprimSetFusionBiasGradient(convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t dbiasDesc);
+/* These two are for 8-bit calls, and a `wanted` of 0 removes the part. With the first, the filter has a further scale
+ * for each channel of the output, in a packed array of positive floats. */
+convprimStatus_t convprimSetFusionFilterScales(convprimFusionDescriptor_t fusion, int wanted);
+/* The second also gives the largest magnitude of the results before they are rounded. */
+convprimStatus_t convprimSetFusionLargestMagnitude(convprimFusionDescriptor_t fusion, int wanted);
 
 /* The dims of y in the forward pass, after the fusion's upsampling and pooling. */
 convprimStatus_t convprimGetFusedOutputDims(convprimTensorDescriptor_t xDesc, convprimTensorDescriptor_t wDesc,

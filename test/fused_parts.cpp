@@ -2,32 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <sstream>
+
+#include "harness/words.h"
 
 namespace test {
 namespace {
 
 constexpr int64_t kGroupChannels = 4;
 constexpr double kEpsilon = 0.25;
-
-class Words {
- public:
-  explicit Words(const std::string& text) {
-    std::istringstream stream(text);
-    for (std::string word; stream >> word;) {
-      const size_t equals = word.find('=');
-      values_[word.substr(0, equals)] = equals == std::string::npos ? "" : word.substr(equals + 1);
-    }
-  }
-  bool has(const std::string& word) const { return values_.count(word) > 0; }
-  std::string operator[](const std::string& word) const { return has(word) ? values_.at(word) : ""; }
-  int choice(const std::string& word, const std::vector<std::string>& names) const {
-    return int(std::find(names.begin(), names.end(), (*this)[word]) - names.begin());
-  }
-
- private:
-  std::map<std::string, std::string> values_;
-};
 
 // For each element of x', the index of the one of x that it repeats, found by listing each axis.
 std::vector<int64_t> sources_of(const Dims& x_dims, const Dims& factors, const Window& window,
@@ -105,7 +87,7 @@ class FusedCall {
   Activation input_activation_;
   convprimNormMode_t norm_mode_ = CONVPRIM_NORM_BATCH;
   Optional x_, w_, y_, z_, input_scale_, input_shift_, scale_, bias_, preactivation_, saved_;
-  Optional norm_input_, weight_, norm_bias_, mean_, variance_, sums_;
+  Optional norm_input_, weight_, norm_bias_, mean_, variance_, sums_, dbias_;
   Values expected_, expected_preactivation_;
   double largest_ = 0;  // of the values that a step may round
 };
@@ -160,6 +142,8 @@ FusedCall::FusedCall(const Device& device, const Case& c, const Words& words)
     ok(convprimSetFusionActivation(fusion_, c.activation.describe()));
   }
   if (norm_input_ || words.has("statistics")) add_norm();
+  add_term(dbias_, "bias_gradient", y_dims);
+  ok(convprimSetFusionBiasGradient(fusion_, descriptor_of(dbias_)));
   work_out_expected();
 }
 
@@ -286,6 +270,7 @@ void FusedCall::check(const std::string& prefix, Coverage& coverage) {
   data.saved = data_of(saved_);
   data.normInput = data_of(norm_input_);
   data.sums = data_of(sums_);
+  data.biasGradient = data_of(dbias_);
   if (norm_input_) {
     data.norm = {weight_->data(), norm_bias_->data(), mean_->data(), variance_->data()};
   } else {
@@ -307,7 +292,7 @@ void FusedCall::check(const std::string& prefix, Coverage& coverage) {
     const Buffer workspace(device_, kernel.workspace, 2);
     workspace.fill_with_nan();
     output().restore();
-    for (const Optional* written : {&preactivation_, &sums_, &mean_, &variance_})
+    for (const Optional* written : {&preactivation_, &sums_, &mean_, &variance_, &dbias_})
       if (*written) (*written)->restore();
     const convprimStatus_t status = convprimFusedConvolution(
         device_, *c.pass, x_->descriptor(), x_->data(), w_->descriptor(), w_->data(), conv, CONVPRIM_ALGO_AUTO,
@@ -322,6 +307,9 @@ void FusedCall::check(const std::string& prefix, Coverage& coverage) {
     CHECK(workspace.damage() == "");
     CHECK(output().mismatch(expected_, tolerance) == "");
     if (preactivation_) CHECK(preactivation_->mismatch(expected_preactivation_, tolerance) == "");
+    if (dbias_)
+      CHECK(dbias_->mismatch(oracle::blend(c.alpha, oracle::bias_backward(y_->written()), c.beta, dbias_->written())) ==
+            "");
     if (mean_) norm_input_ ? check_sums(output().read()) : check_statistics(output().read());
   }
 }

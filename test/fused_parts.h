@@ -9,6 +9,7 @@ namespace test {
 //   input_scale input_shift scale bias        each for every channel, or with =image for every image too
 //   float_terms                               those four are float, and not of the data's type
 //   input_activation=relu upsample=2x2 padding=reflect|replicate|circular|symmetric
+//   bias_gradient                             of backward-filter, as float with float_terms
 //   late preactivation statistics=batch|group|instance|layer
 //   gradient                                  the case's activation is differentiated
 //   norm_gradient=batch|group|instance saved  the same, as a norm's activation

@@ -3,7 +3,6 @@
 
 namespace {
 
-using Strings = std::vector<std::string>;
 
 // Between them they reach every solver of the forward and backward-data passes.
 Strings layers() {
@@ -105,9 +104,7 @@ DEVICE_TEST("nearest upsampling and its gradient", "[fusion]") {
 }
 
 GPU_TEST("the wgmma kernel takes on statistics and the tail's parts", "[fusion][hopper]") {
-  convprimDeviceProperties_t properties;
-  ok(convprimGetDeviceProperties(device, &properties));
-  if (properties.computeCapability != 90) return;
+  if (capability_of(device) != 90) return;
   const char* const kFused = "implicit_gemm.hopper/fused_";
   // Ragged tiles of pixels and of filters, whole tiles, phases of odd sizes, groups, and more tiles than blocks.
   const Strings shapes = {"type=half n=3 c=72 k=200 size=13x9 filter=3 pad=1",

@@ -17,17 +17,19 @@ from compile_cases import (
     decoder,
     inception,
     left,
+    mobilenet,
     prepare,
     residual,
     resnet,
     step,
     summary,
+    vocoder,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import convprim.torch
-from convprim.torch.compile import Explanation, backend
+from convprim.torch.compile import Explanation, _kernels, backend
 from convprim.torch.compile._explain import recording_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -79,6 +81,30 @@ def test_networks(make, training, device):
     assert not left(explanation) & {"convolution", "convolution_backward"}
     if device == "cpu":  # on a GPU, linear layers and layer norms are taken for 16-bit data alone
         assert set(EXPECTED[make.__name__][training]) <= summary(explanation).keys()
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("make", [resnet, mobilenet, vocoder])
+def test_norms_and_activations_move_into_loads(make, training, monkeypatch):
+    """The host has no kernel for which this pays, but gives the same results."""
+    monkeypatch.setattr(_kernels, "transforms_as_it_loads", lambda convolution: True)
+    model, x = prepare(make)
+    with torch.set_grad_enabled(training):
+        calls = " | ".join(summary(compare(model.train(training), x)))
+    if make is vocoder:
+        assert "backward_data | " in calls and calls.count("input_leaky_relu") >= 1 + training
+    elif training:
+        assert "backward_filter input_" in calls and "fold_batch_norms 1 layer" in calls
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+def test_large_layers_apply_norms_in_their_loads():
+    model, x = prepare(mobilenet, "cuda", torch.float32, (16, 8, 168, 168))
+    explanation, exact_model, stock_model = Explanation(), copy.deepcopy(model), copy.deepcopy(model)
+    ours = step(model, torch.compile(model, backend=recording_backend(explanation)), x, torch.bfloat16)
+    stock, exact = step(stock_model, stock_model, x, torch.bfloat16), step(exact_model, exact_model, x)
+    assert all(error(ours[i], exact[i]) <= 1.5 * error(stock[i], exact[i]) for i in range(2))
+    assert sum("input_batch_norm" in call.took and "/input_" in call.kernel for call in explanation.calls) == 4
 
 
 def error(results, exact):

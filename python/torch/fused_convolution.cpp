@@ -1,63 +1,8 @@
 // The three passes of convprimFusedConvolution as operators, and the gradient of a bias.
-#include <algorithm>
-#include <limits>
-
-#include "fused.h"
+#include "fused_call.h"
 
 namespace convprim::pytorch::fused {
 namespace {
-
-thread_local convprimAlgorithmResult_t last_kernel;
-
-// One fused call, while its parts are gathered.
-struct Call {
-  // `geometry` is the groups and the padding mode, and then the padding before, the padding after, the stride, the
-  // dilation and the upsampling of each spatial axis.
-  Call(const Tensor& like, const Ints& geometry) : rank(like.rank()) {
-    const int spatial_rank = rank - 2;
-    if (spatial_rank < 1 || int(geometry.size()) != 2 + 5 * spatial_rank) {
-      refuse("the geometry does not fit the tensor's rank");
-    }
-    const auto list = [&](int index) { return &geometry[2 + index * spatial_rank]; };
-    check(convprimSetConvolutionDescriptor(convolution, spatial_rank, list(0), list(1), list(2), list(3), geometry[0]));
-    check(convprimSetConvolutionMath(convolution, math_for(like)));
-    check(convprimSetFusionPaddingMode(fusion, convprimPaddingMode_t(geometry[1])));
-    if (std::any_of(list(4), list(4) + spatial_rank, [](int64_t factor) { return factor != 1; })) {
-      check(convprimSetFusionUpsampling(fusion, spatial_rank, list(4)));
-    }
-    data.alpha = 1;
-  }
-
-  // Values for each channel, [C], or for each image and channel, [N][C].
-  MaybeDescriptor describe_channels(const Optional& values) const {
-    if (!values) return {};
-    if (values->rank() != 2) return MaybeDescriptor(values->channel_descriptor(rank));
-    Ints sizes = values->sizes(), strides = values->strides();
-    sizes.resize(rank, 1);
-    strides.resize(rank, 1);
-    return MaybeDescriptor(values->descriptor(sizes, strides));
-  }
-
-  void run(convprimPass_t pass, const Tensor& x, const Tensor& w, const Tensor& y) const {
-    convprimHandle_t handle = handle_for(x);
-    const TensorDescriptor x_descriptor = x.descriptor(), w_descriptor = w.descriptor(), y_descriptor = y.descriptor();
-    check(convprimGetFusedKernel(handle, pass, x_descriptor, w_descriptor, convolution, fusion, y_descriptor,
-                                 CONVPRIM_ALGO_AUTO, std::numeric_limits<size_t>::max(), &last_kernel));
-    Workspace workspace(x, last_kernel.workspace);
-    if (workspace.bytes() < last_kernel.leastWorkspace) workspace = Workspace(x, last_kernel.leastWorkspace);
-    const auto address = [](const Tensor& tensor) { return const_cast<void*>(tensor.data()); };
-    const convprimStatus_t status = convprimFusedConvolution(
-        handle, pass, x_descriptor, address(x), w_descriptor, address(w), convolution, CONVPRIM_ALGO_AUTO,
-        workspace.data(), workspace.bytes(), fusion, &data, y_descriptor, address(y));
-    if (status == CONVPRIM_STATUS_WORKSPACE_TOO_SMALL) throw OutOfMemory(convprimGetLastErrorMessage());
-    check(status);
-  }
-
-  int rank;
-  ConvolutionDescriptor convolution;
-  FusionDescriptor fusion;
-  convprimFusionData_t data{};
-};
 
 // With `norm_input` the activation and the norm are those whose gradient is taken, and with `saved` alone the
 // activation is. Otherwise a `norm_mode` of 0 or more asks for statistics.
@@ -74,17 +19,9 @@ Tensors convolution(const Tensor& out, const Tensor& input, const Tensor& w, boo
   Tensors results{output};
   const auto add_result = [&](Tensor tensor) { return results.emplace_back(std::move(tensor)).mutable_data(); };
 
-  if (input_scale || input_shift || input_activation != CONVPRIM_ACTIVATION_IDENTITY) {
-    check(convprimSetFusionInput(call.fusion, call.describe_channels(input_scale), call.describe_channels(input_shift),
-                                 describe_activation(input_activation, input_parameter)));
-    data.inputScale = data_of(input_scale);
-    data.inputShift = data_of(input_shift);
-  }
-  check(convprimSetFusionScale(call.fusion, call.describe_channels(scale)));
-  check(convprimSetFusionBias(call.fusion, call.describe_channels(bias)));
+  call.set_input(input_scale, input_shift, input_activation, input_parameter);
+  call.set_terms(scale, bias);
   check(convprimSetFusionResidual(call.fusion, MaybeDescriptor(z)));
-  data.scale = data_of(scale);
-  data.bias = data_of(bias);
   data.z = data_of(z);
   data.beta = z ? 1 : 0;
   data.saved = data_of(saved);
@@ -127,10 +64,19 @@ Tensors convolution(const Tensor& out, const Tensor& input, const Tensor& w, boo
 }
 
 Tensors filter_gradient(const Tensor& x, const Tensor& dy, const Ints& size, bool channels_last, bool as_float,
-                        const Ints& geometry) {
-  const Tensor dw = Tensor::empty(size, as_float ? Type::kFloat : x.type(), x.device(), channels_last);
-  Call(x, geometry).run(CONVPRIM_PASS_BACKWARD_FILTER, x, dw, dy);
-  return {dw};
+                        const Ints& geometry, const Optional& input_scale, const Optional& input_shift,
+                        int64_t input_activation, double input_parameter, bool wants_dbias) {
+  const Type type = as_float ? Type::kFloat : x.type();
+  Tensors results{Tensor::empty(size, type, x.device(), channels_last)};
+  Call call(x, geometry);
+  call.set_input(input_scale, input_shift, input_activation, input_parameter);
+  if (wants_dbias) {
+    const Tensor& dbias = results.emplace_back(Tensor::empty({dy.size(1)}, type, dy.device()));
+    check(convprimSetFusionBiasGradient(call.fusion, dbias.channel_descriptor(dy.rank())));
+    call.data.biasGradient = dbias.mutable_data();
+  }
+  call.run(CONVPRIM_PASS_BACKWARD_FILTER, x, results[0], dy);
+  return results;
 }
 
 Tensors bias_gradient(const Tensor& dy, bool as_float) {
@@ -155,8 +101,9 @@ const auto kConvolutions = Forms<convolution>::define_both(
     "int norm_mode, int groups, float epsilon, Tensor? saved, Tensor? norm_input, Tensor? norm_weight, "
     "Tensor? norm_bias, Tensor? mean, Tensor? variance");
 const Operator kFilterGradient = define<filter_gradient>(
-    "fused_filter_gradient(Tensor x, Tensor dy, SymInt[] size, bool channels_last, bool as_float, int[] geometry) "
-    "-> Tensor[]");
+    "fused_filter_gradient(Tensor x, Tensor dy, SymInt[] size, bool channels_last, bool as_float, int[] geometry, "
+    "Tensor? input_scale, Tensor? input_shift, int input_activation, float input_parameter, bool wants_dbias) -> "
+    "Tensor[]");
 const Operator kBiasGradient = define<bias_gradient>("fused_bias_gradient(Tensor dy, bool as_float) -> Tensor[]");
 const Operator kKernelName = define<kernel_name>("fused_kernel_name(Tensor any) -> int[]");
 

@@ -25,6 +25,8 @@ constexpr uint64_t kVersion = uint64_t(2) << 56 | uint64_t(10) << 48;
   F(aoti_torch_dtype_float16, int32_t()) \
   F(aoti_torch_dtype_bfloat16, int32_t()) \
   F(aoti_torch_dtype_uint8, int32_t()) \
+  F(aoti_torch_dtype_int8, int32_t()) \
+  F(aoti_torch_dtype_float8_e4m3fn, int32_t()) \
   F(aoti_torch_dtype_int32, int32_t()) \
   F(aoti_torch_dtype_int64, int32_t()) \
   F(aoti_torch_is_defined, Status(Tensor*, bool*)) \

@@ -19,10 +19,10 @@ constexpr int kOtherDevice = -3;
 
 // PyTorch's number for each Type.
 const std::array<int32_t, size_t(Type::kOther)>& type_numbers() {
-  static const std::array numbers = {shim::aoti_torch_dtype_float32(), shim::aoti_torch_dtype_float64(),
-                                     shim::aoti_torch_dtype_float16(), shim::aoti_torch_dtype_bfloat16(),
-                                     shim::aoti_torch_dtype_uint8(),   shim::aoti_torch_dtype_int32(),
-                                     shim::aoti_torch_dtype_int64()};
+  static const std::array numbers = {
+      shim::aoti_torch_dtype_float32(),       shim::aoti_torch_dtype_float64(), shim::aoti_torch_dtype_float16(),
+      shim::aoti_torch_dtype_bfloat16(),      shim::aoti_torch_dtype_int8(),    shim::aoti_torch_dtype_uint8(),
+      shim::aoti_torch_dtype_float8_e4m3fn(), shim::aoti_torch_dtype_int32(),   shim::aoti_torch_dtype_int64()};
   return numbers;
 }
 

@@ -14,8 +14,8 @@ namespace convprim::pytorch {
 
 using Ints = std::vector<int64_t>;
 
-// The first four have the values of convprimDataType_t.
-enum class Type { kFloat, kDouble, kHalf, kBfloat16, kByte, kInt32, kInt64, kOther };
+// All but the last two have the values of convprimDataType_t.
+enum class Type { kFloat, kDouble, kHalf, kBfloat16, kInt8, kByte, kFloat8, kInt32, kInt64, kOther };
 
 // PyTorch's allocator refused. Python sees torch.OutOfMemoryError.
 struct OutOfMemory : std::runtime_error {
@@ -55,7 +55,7 @@ class Tensor {
   int64_t size(int axis) const { return sizes_[axis]; }
   int64_t elements() const;
   Type type() const { return type_; }
-  convprimDataType_t data_type() const;  // refuses the types that the library lacks
+  convprimDataType_t data_type() const;  // refuses the types that are not real
   int device() const { return device_; }
   bool on_gpu() const { return device_ >= 0; }
   const void* data() const;  // null for an undefined tensor

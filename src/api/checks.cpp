@@ -83,7 +83,7 @@ void check_operands(std::initializer_list<NamedTensor> inputs, const NamedTensor
 }
 
 Tensor plain_memory(size_t bytes) {
-  return {DataType::kHalf, {int64_t(std::min<size_t>(bytes / 2, kMaxSize)), 1, 1, 1, 1}, {1}};
+  return {DataType::kUint8, {int64_t(std::min<size_t>(bytes, kMaxSize)), 1, 1, 1, 1}, {1}};
 }
 
 void check_workspace(const void* workspace, size_t bytes, std::initializer_list<NamedTensor> operands) {

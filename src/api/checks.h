@@ -75,7 +75,7 @@ void check_apart(const NamedTensor& written, const NamedTensor& other);
 // Checks all the pointers, and that the output overlaps neither itself nor an input.
 // With `in_place`, an input of the output's type and strides may be the output.
 void check_operands(std::initializer_list<NamedTensor> inputs, const NamedTensor& output, bool in_place = false);
-// A stand-in tensor that covers so many bytes, less an odd one, for check_apart.
+// A stand-in tensor that covers so many bytes, for check_apart.
 Tensor plain_memory(size_t bytes);
 // The workspace is not null unless it is empty, and overlaps no operand. An operand with a null pointer is absent.
 void check_workspace(const void* workspace, size_t bytes, std::initializer_list<NamedTensor> operands);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "api/quantization.h"
 #include "select/run.h"
 
 namespace convprim {
@@ -55,9 +56,8 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
   Query query;
   Problem& problem = query.problem;
   const TensorDescriptor expected = convolution_output(pass, x, w, conv, problem.axes);
-  require_dims(ready(y, pass == Pass::kForward ? "yDesc" : "dyDesc"), names.y, expected, "the convolution gives");
-  require_type(*w, names.w, *x, names.x, pass == Pass::kBackwardFilter);
-  require_type(*y, names.y, *x, names.x);
+  require_dims(ready_of_any_type(y, pass == Pass::kForward ? "yDesc" : "dyDesc"), names.y, expected,
+               "the convolution gives");
   query.algorithm = checked_enum<Algorithm>(algorithm, CONVPRIM_ALGO_FFT, "algorithm");
   query.kernel = conv->kernel;
 
@@ -67,6 +67,12 @@ Query checked_query(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescr
   problem.x = x->tensor;
   problem.w = w->tensor;
   problem.y = y->tensor;
+  if (is_real(problem.x.type) && is_real(problem.w.type) && is_real(problem.y.type)) {
+    require_type(*w, names.w, *x, names.x, pass == Pass::kBackwardFilter);
+    require_type(*y, names.y, *x, names.x);
+  } else {
+    add_quantizations(query, *x, *w, *y);
+  }
   require_offsets_fit(problem);
   if (pass == Pass::kBackwardData) require_short_phase_search(problem);
   if (conv->flipped) {
@@ -93,6 +99,7 @@ void run_checked(Context& context, Query query, size_t workspace_bytes, Buffers 
   check_buffers(query, workspace_bytes, problem.w, buffers);
   buffers.w = static_cast<char*>(buffers.w) + first_tap_offset(problem.w);
   if (problem.pass == Pass::kBackwardFilter && buffers.epilogue.beta != 0) buffers.epilogue.residual = buffers.w;
+  apply_quantizations(context, query, buffers);
   query.workspace_limit = workspace_bytes;
   run_convolution(context, query, buffers);
 }

@@ -31,8 +31,8 @@ const char* output_name(Pass pass) {
 TensorDescriptor convolution_output(Pass pass, convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
                                     convprimConvolutionDescriptor_t conv, Axis (&axes)[kSpatialRank]) {
   const OperandNames names = operand_names(pass);
-  const Tensor& input = ready(x, pass == Pass::kBackwardData ? "dxDesc" : "xDesc").tensor;
-  const Tensor& filter = ready(w, pass == Pass::kBackwardFilter ? "dwDesc" : "wDesc").tensor;
+  const Tensor& input = ready_of_any_type(x, pass == Pass::kBackwardData ? "dxDesc" : "xDesc").tensor;
+  const Tensor& filter = ready_of_any_type(w, pass == Pass::kBackwardFilter ? "dwDesc" : "wDesc").tensor;
   const int64_t groups = ready(conv, "conv").groups, channels = input.dims[kC];
   check_filter(*x, names.x, *w, names.w, *conv);
   require(channels % groups == 0 && channels / groups == filter.dims[kC], names.w, " has ", filter.dims[kC],
@@ -115,7 +115,7 @@ convprimStatus_t convprimGetConvolutionInputDims(convprimTensorDescriptor_t dyDe
                                                  convprimConvolutionDescriptor_t conv, const int64_t* outputPadding,
                                                  int64_t* dims) {
   return guarded([&] {
-    const Tensor &dy = ready(dyDesc, "dyDesc").tensor, &w = ready(wDesc, "wDesc").tensor;
+    const Tensor &dy = ready_of_any_type(dyDesc, "dyDesc").tensor, &w = ready_of_any_type(wDesc, "wDesc").tensor;
     const Window& window = ready(conv, "conv").window;
     check_filter(*dyDesc, "dy", *wDesc, "w", *conv);
     require(dy.dims[kC] == w.dims[kN], "dy has ", dy.dims[kC], " channels, but w has ", w.dims[kN], " filters");

@@ -7,6 +7,7 @@
 #include "core/activation.h"
 #include "core/norm.h"
 #include "core/problem.h"
+#include "core/quantization.h"
 #include "runtime/context.h"
 
 namespace convprim {
@@ -37,6 +38,7 @@ struct convprimTensorDescriptor {
   int rank = 0;
   convprim::Tensor tensor;
   int64_t given_strides[convprim::kRank] = {};  // for the getter: `tensor` has 0 on an axis of size 1
+  convprim::Quantization quantization;
 
   bool is_set() const { return rank > 0; }
   // Where the caller's axis lies among the tensor's five.
@@ -79,6 +81,12 @@ namespace convprim {
 
 using TensorDescriptor = convprimTensorDescriptor;
 
+// Only the calls that ask for ready_of_any_type take tensors that are not real.
+const TensorDescriptor& ready(const TensorDescriptor* descriptor, const char* name);
+inline const TensorDescriptor& ready_of_any_type(const TensorDescriptor* descriptor, const char* name) {
+  return ready<TensorDescriptor>(descriptor, name);
+}
+
 inline Context& context_of(convprimHandle_t handle) { return *non_null(handle, "handle").context; }
 
 template <class Descriptor>
@@ -111,5 +119,9 @@ void require_type(const TensorDescriptor& tensor, const char* name, const Tensor
 void require_bias(const TensorDescriptor& bias, const char* name, const TensorDescriptor& data, const char* data_name);
 
 Pooling pooling_over(const convprimPoolingDescriptor& pool, const TensorDescriptor& x, const char* x_name);
+// The forward pass takes 8-bit tensors too. The second checks the pointers, and runs it.
+const TensorDescriptor& ready_to_pool(const TensorDescriptor* x);
+void pool_checked(Context& context, const Pooling& pooling, double alpha, const TensorDescriptor& from, const void* x,
+                  double beta, const TensorDescriptor& to, void* y);
 
 }  // namespace convprim

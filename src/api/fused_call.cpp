@@ -102,6 +102,11 @@ void add_fusion_data(const Query& query, const convprimFusionDescriptor& fusion,
   checked.mean = write(statistics, arrays.statistics, data.mean, "mean", "Statistics");
   checked.variance = write(statistics, arrays.statistics, data.variance, "variance", "Statistics");
   checked.sums = write(gradient, arrays.sums, data.sums, "sums", "NormGradient");
+  checked.bias_gradient = write(fusion.bias_gradient.is_set(), fusion.bias_gradient.tensor, data.biasGradient,
+                                "biasGradient", "BiasGradient");
+  const Tensor one_float;
+  write(fusion.finds_largest, one_float, data.largestMagnitude, "largestMagnitude", "LargestMagnitude");
+  buffers.requantization.largest = data.largestMagnitude;
 
   auto read = [&](const TensorDescriptor& part, const void* pointer, const char* name, const char* setter) {
     return has(part.is_set(), pointer, name, setter) ? operands.read({name, part.tensor, pointer}) : nullptr;
@@ -116,6 +121,9 @@ void add_fusion_data(const Query& query, const convprimFusionDescriptor& fusion,
   epilogue.bias_stride = fusion.bias.tensor.strides[kC];
   epilogue.bias_is_float = fusion.bias.is_set() && fusion.bias.tensor.type == DataType::kFloat;
   epilogue.activation = fusion.activation.activation.value_or(Activation<double>());
+  const Tensor filter_scales{DataType::kFloat, {query.output().dims[kC], 1, 1, 1, 1}, {1}};
+  if (has(fusion.has_filter_scales, data.filterScales, "filterScales", "FilterScales"))
+    operands.read({"filterScales", filter_scales, buffers.requantization.filter_scales = data.filterScales});
   checked.input_scale = read(fusion.input_scale, data.inputScale, "inputScale", "Input");
   checked.input_shift = read(fusion.input_shift, data.inputShift, "inputShift", "Input");
   checked.saved =

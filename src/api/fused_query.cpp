@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "api/fusion.h"
 #include "api/norm.h"
+#include "api/quantization.h"
 
 namespace convprim {
 namespace {
@@ -76,6 +76,8 @@ void require_parts_go_together(Pass pass, const convprimFusionDescriptor& fusion
           "fusion has a part that follows the convolution, but backward-filter takes only those before it");
   require(pass == Pass::kForward || !fusion.pooling.is_set(), "fusion has pooling, but pass is ", int(pass),
           ", which is not FORWARD");
+  require(pass == Pass::kBackwardFilter || !fusion.bias_gradient.is_set(),
+          "fusion has a bias's gradient, which only backward-filter gives");
   require(gradients + int(activates) <= 1,
           "fusion has more than one of an activation or preactivation, an activation's gradient and a norm's gradient");
   require(gradients == 0 || !(fusion.pooling.is_set() || fusion.statistics.is_set()),
@@ -87,6 +89,8 @@ void require_parts_go_together(Pass pass, const convprimFusionDescriptor& fusion
 // `unpooled` is what the convolution gives, and `output` what the call writes.
 Fusion checked_parts(const convprimFusionDescriptor& given, const TensorDescriptor& input, const char* input_name,
                      const TensorDescriptor& unpooled, const TensorDescriptor& output) {
+  require(!given.has_filter_scales && !given.finds_largest,
+          "fusion has the filter's scales or the largest magnitude, which are for 8-bit calls");
   Fusion fusion;
   fusion.input_scale = checked_term(given.input_scale, "inputScale", input, input_name);
   fusion.input_shift = checked_term(given.input_shift, "inputShift", input, input_name);
@@ -103,6 +107,11 @@ Fusion checked_parts(const convprimFusionDescriptor& given, const TensorDescript
   fusion.residual_is_late = given.residual_is_late && fusion.residual &&
                             (fusion.activation.mode != ActivationMode::kIdentity || fusion.preactivation);
   fusion.norm = (given.statistics.is_set() ? given.statistics : given.norm_gradient).norm;
+  if (given.bias_gradient.is_set()) {
+    require_bias(given.bias_gradient, "dbias", unpooled, "dy");
+    fusion.bias_gradient = given.bias_gradient.tensor;
+    check_no_overlap(*fusion.bias_gradient, "dbias");
+  }
   if (fusion.preactivation) check_no_overlap(*fusion.preactivation, "preactivation");
   if (fusion.norm) {
     require_norm_fits(*fusion.norm, output, "the output", false);
@@ -120,7 +129,7 @@ Fusion checked_parts(const convprimFusionDescriptor& given, const TensorDescript
 
 TensorDescriptor fused_output(convprimTensorDescriptor_t x, convprimTensorDescriptor_t w,
                               convprimConvolutionDescriptor_t conv, const convprimFusionDescriptor& fusion) {
-  Resampled resampled(ready(x, "xDesc"), ready(conv, "conv"), fusion);
+  Resampled resampled(ready_of_any_type(x, "xDesc"), ready(conv, "conv"), fusion);
   Axis axes[kSpatialRank];
   const TensorDescriptor unpooled = convolution_output(Pass::kForward, &resampled.x, w, &resampled.conv, axes);
   return fusion.pooling.is_set()
@@ -134,10 +143,10 @@ Query fused_query(convprimPass_t pass, convprimTensorDescriptor_t x, convprimTen
   const Pass checked = checked_enum<Pass>(pass, CONVPRIM_PASS_BACKWARD_FILTER, "pass");
   const bool backward = checked == Pass::kBackwardData;
   require_parts_go_together(checked, fusion);
-  Resampled resampled(ready(x, backward ? "dxDesc" : "xDesc"), ready(conv, "conv"), fusion);
+  Resampled resampled(ready_of_any_type(x, backward ? "dxDesc" : "xDesc"), ready(conv, "conv"), fusion);
 
   // With pooling, the problem's y is the residual's, or one that exists only if a step needs it.
-  TensorDescriptor unpooled = ready(y, checked == Pass::kForward ? "yDesc" : "dyDesc");
+  TensorDescriptor unpooled = ready_of_any_type(y, checked == Pass::kForward ? "yDesc" : "dyDesc");
   std::optional<Pooling> pooling;
   if (fusion.pooling.is_set()) {
     Axis axes[kSpatialRank];
@@ -154,10 +163,13 @@ Query fused_query(convprimPass_t pass, convprimTensorDescriptor_t x, convprimTen
   query.kernel = conv->kernel;
   query.workspace_limit = workspace_limit;
 
-  Fusion parts = backward ? checked_parts(fusion, *y, "dy", *x, *x) : checked_parts(fusion, *x, "x", unpooled, *y);
+  Fusion parts = query.problem.is_quantized() ? quantized_parts(query, fusion, backward ? *x : *y)
+                 : backward                   ? checked_parts(fusion, *y, "dy", *x, *x)
+                                              : checked_parts(fusion, *x, "x", unpooled, *y);
   parts.resampling = resampled.resampling;
   query.epilogue = {parts.scale || parts.bias, parts.residual.has_value(),
-                    fusion.activation.is_set() ? parts.activation.mode : ActivationMode::kIdentity};
+                    fusion.activation.is_set() ? parts.activation.mode : ActivationMode::kIdentity,
+                    fusion.finds_largest || (parts.bias && parts.bias->type == DataType::kInt32)};
   if (pooling) query.pooling = FusedPooling{*pooling, y->tensor, parts.activation.keeps_order() && !parts.residual};
   if (!parts.is_epilogue(query.problem.output())) query.fusion = parts;
   check_no_overlap(query.output(), output_name(checked));

@@ -20,6 +20,8 @@ struct convprimFusionDescriptor {
   convprimTensorDescriptor activation_saved;
   convprimNormDescriptor norm_gradient;
   convprimTensorDescriptor norm_input, norm_saved;
+  convprimTensorDescriptor bias_gradient;
+  bool has_filter_scales = false, finds_largest = false;
 };
 
 namespace convprim {

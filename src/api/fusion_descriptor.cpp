@@ -9,7 +9,7 @@ namespace {
 
 template <class Part>
 Part copy_of(const Part* part, const char* name) {
-  return part != nullptr ? ready(part, name) : Part();
+  return part != nullptr ? ready<Part>(part, name) : Part();
 }
 
 template <class Part>
@@ -97,6 +97,19 @@ convprimStatus_t convprimSetFusionPaddingMode(convprimFusionDescriptor_t fusion,
 convprimStatus_t convprimSetFusionPreactivation(convprimFusionDescriptor_t fusion,
                                                 convprimTensorDescriptor_t preactivationDesc) {
   return set_part(fusion, &convprimFusionDescriptor::preactivation, preactivationDesc, "preactivationDesc");
+}
+
+convprimStatus_t convprimSetFusionBiasGradient(convprimFusionDescriptor_t fusion,
+                                               convprimTensorDescriptor_t dbiasDesc) {
+  return set_part(fusion, &convprimFusionDescriptor::bias_gradient, dbiasDesc, "dbiasDesc");
+}
+
+convprimStatus_t convprimSetFusionFilterScales(convprimFusionDescriptor_t fusion, int wanted) {
+  return guarded([&] { non_null(fusion, "fusion").has_filter_scales = wanted != 0; });
+}
+
+convprimStatus_t convprimSetFusionLargestMagnitude(convprimFusionDescriptor_t fusion, int wanted) {
+  return guarded([&] { non_null(fusion, "fusion").finds_largest = wanted != 0; });
 }
 
 convprimStatus_t convprimSetFusionStatistics(convprimFusionDescriptor_t fusion, convprimNormDescriptor_t norm) {

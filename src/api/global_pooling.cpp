@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "api/descriptors.h"
-#include "relu_pool/relu_pool.h"
 #include "runtime/device.h"
 #include "transform/transform.h"
 
@@ -32,9 +31,8 @@ convprimStatus_t convprimGlobalAveragePoolingForward(convprimHandle_t handle, do
                                                      convprimTensorDescriptor_t yDesc, void* y) {
   return guarded([&] {
     const DeviceScope scope(context_of(handle));
-    const Pooling pooling = checked_whole_window(ready(xDesc, "xDesc"), "x", ready(yDesc, "yDesc"), "y");
-    check_operands({{"x", xDesc->tensor, x}}, {"y", yDesc->tensor, y});
-    pooling_forward(context_of(handle), pooling, {xDesc->tensor, x}, {yDesc->tensor, y, alpha, beta}, nullptr);
+    const Pooling pooling = checked_whole_window(ready_to_pool(xDesc), "x", ready_of_any_type(yDesc, "yDesc"), "y");
+    pool_checked(context_of(handle), pooling, alpha, *xDesc, x, beta, *yDesc, y);
   });
 }
 

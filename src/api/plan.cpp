@@ -1,5 +1,5 @@
 // The C API: plans, which keep one problem and its kernel.
-#include "api/fusion.h"
+#include "api/quantization.h"
 #include "runtime/device.h"
 #include "runtime/shared_library.h"
 #include "select/run.h"
@@ -133,6 +133,7 @@ convprimStatus_t convprimRunFusedPlan(convprimHandle_t handle, convprimPlan_t pl
                                                            {checked.saved, "saved"},
                                                            {checked.norm_input, "normInput"}};
     for (const auto& [pointer, name] : tensors) require_aligned(pointer, name);
+    apply_quantizations(context, query, buffers);
     if (!query.prepares_filter) buffers.w = first_tap(query, filter);
 
     const DeviceScope scope(context);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "api/descriptors.h"
+#include "quantized/quantized.h"
 #include "relu_pool/positions.h"
 #include "relu_pool/relu_pool.h"
 #include "runtime/device.h"
@@ -18,6 +19,18 @@ Pooling pooling_over(const convprimPoolingDescriptor& pool, const TensorDescript
     pooling.pad_after[at] = pool.window.pad_after[i];
   }
   return pooling;
+}
+
+const TensorDescriptor& ready_to_pool(const TensorDescriptor* x) {
+  return element_bytes(ready_of_any_type(x, "xDesc").tensor.type) == 1 ? *x : ready(x, "xDesc");
+}
+
+void pool_checked(Context& context, const Pooling& pooling, double alpha, const TensorDescriptor& from, const void* x,
+                  double beta, const TensorDescriptor& to, void* y) {
+  check_operands({{"x", from.tensor, x}}, {"y", to.tensor, y});
+  if (is_real(from.tensor.type))
+    return pooling_forward(context, pooling, {from.tensor, x}, {to.tensor, y, alpha, beta}, nullptr);
+  quantized::pool(context, pooling, {from.tensor, x, from.quantization}, {to.tensor, y, to.quantization}, alpha, beta);
 }
 
 namespace {
@@ -101,7 +114,7 @@ convprimStatus_t convprimGetPoolingDescriptor(convprimPoolingDescriptor_t pool, 
 convprimStatus_t convprimGetPoolingOutputDims(convprimPoolingDescriptor_t pool, convprimTensorDescriptor_t xDesc,
                                               int64_t* dims) {
   return guarded([&] {
-    const Pooling pooling = pooling_over(ready(pool, "pool"), ready(xDesc, "xDesc"), "x");
+    const Pooling pooling = pooling_over(ready(pool, "pool"), ready_of_any_type(xDesc, "xDesc"), "x");
     write_dims(with_spatial_sizes(*xDesc, pooling.axes, &Axis::output), &non_null(dims, "dims"));
   });
 }
@@ -111,9 +124,8 @@ convprimStatus_t convprimPoolingForward(convprimHandle_t handle, convprimPooling
                                         convprimTensorDescriptor_t yDesc, void* y) {
   return guarded([&] {
     const DeviceScope scope(context_of(handle));
-    const Pooling pooling = checked_pooling(pool, ready(xDesc, "xDesc"), "x", ready(yDesc, "yDesc"), "y");
-    check_operands({{"x", xDesc->tensor, x}}, {"y", yDesc->tensor, y});
-    pooling_forward(context_of(handle), pooling, {xDesc->tensor, x}, {yDesc->tensor, y, alpha, beta}, nullptr);
+    const Pooling pooling = checked_pooling(pool, ready_to_pool(xDesc), "x", ready_of_any_type(yDesc, "yDesc"), "y");
+    pool_checked(context_of(handle), pooling, alpha, *xDesc, x, beta, *yDesc, y);
   });
 }
 

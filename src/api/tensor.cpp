@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "api/descriptors.h"
+#include "quantized/quantized.h"
 #include "runtime/device.h"
 #include "transform/convert_many.h"
 #include "transform/transform.h"
@@ -12,7 +13,7 @@ namespace {
 // A descriptor with its type and dims.
 TensorDescriptor checked_shape(convprimDataType_t type, int rank, const int64_t* dims) {
   TensorDescriptor descriptor;
-  descriptor.tensor.type = checked_enum<DataType>(type, CONVPRIM_DATA_BFLOAT16, "type");
+  descriptor.tensor.type = checked_enum<DataType>(type, CONVPRIM_DATA_INT32, "type");
   require(rank >= 3 && rank <= kRank, "rank is ", rank, ", but must be 3, 4 or 5: N, C and the spatial axes");
   non_null(dims, "dims");
   descriptor.rank = rank;
@@ -47,6 +48,13 @@ void set_strides(TensorDescriptor& descriptor, const int64_t* strides) {
 }
 
 }  // namespace
+
+const TensorDescriptor& ready(const TensorDescriptor* descriptor, const char* name) {
+  const DataType type = ready_of_any_type(descriptor, name).tensor.type;
+  if (!is_real(type))
+    fail(CONVPRIM_STATUS_NOT_SUPPORTED, name, " is ", type_name(type), ", but this call takes only the real types");
+  return *descriptor;
+}
 
 TensorDescriptor with_spatial_sizes(const TensorDescriptor& like, const Axis (&axes)[kSpatialRank],
                                     int64_t Axis::*size) {
@@ -128,7 +136,7 @@ convprimStatus_t convprimSetTensor4dDescriptor(convprimTensorDescriptor_t tensor
 convprimStatus_t convprimGetTensorDescriptor(convprimTensorDescriptor_t tensor, convprimDataType_t* type, int* rank,
                                              int64_t* dims, int64_t* strides) {
   return guarded([&] {
-    const TensorDescriptor& descriptor = ready(tensor, "tensor");
+    const TensorDescriptor& descriptor = ready_of_any_type(tensor, "tensor");
     give(type, descriptor.tensor.type);
     give(rank, descriptor.rank);
     if (dims != nullptr) write_dims(descriptor, dims);
@@ -138,7 +146,7 @@ convprimStatus_t convprimGetTensorDescriptor(convprimTensorDescriptor_t tensor, 
 
 convprimStatus_t convprimGetTensorSizeInBytes(convprimTensorDescriptor_t tensor, size_t* bytes) {
   return guarded([&] {
-    const Tensor& described = ready(tensor, "tensor").tensor;
+    const Tensor& described = ready_of_any_type(tensor, "tensor").tensor;
     non_null(bytes, "bytes") = size_t(described.span()) * element_bytes(described.type);
   });
 }
@@ -146,11 +154,14 @@ convprimStatus_t convprimGetTensorSizeInBytes(convprimTensorDescriptor_t tensor,
 convprimStatus_t convprimTransformTensor(convprimHandle_t handle, double alpha, convprimTensorDescriptor_t xDesc,
                                          const void* x, double beta, convprimTensorDescriptor_t yDesc, void* y) {
   return guarded([&] {
-    const DeviceScope scope(context_of(handle));
-    const TensorDescriptor &from = ready(xDesc, "xDesc"), &to = ready(yDesc, "yDesc");
+    Context& context = context_of(handle);
+    const DeviceScope scope(context);
+    const TensorDescriptor &from = ready_of_any_type(xDesc, "xDesc"), &to = ready_of_any_type(yDesc, "yDesc");
     require_dims(to, "y", from, "x is");
     check_operands({{"x", from.tensor, x}}, {"y", to.tensor, y});
-    convert(context_of(handle), from.tensor, x, to.tensor, y, alpha, beta);
+    if (is_real(from.tensor.type) && is_real(to.tensor.type))
+      return convert(context, from.tensor, x, to.tensor, y, alpha, beta);
+    quantized::convert(context, {from.tensor, x, from.quantization}, {to.tensor, y, to.quantization}, alpha, beta);
   });
 }
 

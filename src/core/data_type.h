@@ -1,21 +1,30 @@
-// The four element types, and their conversions on the host and on the GPU. Choices among them are switches without a
-// default, so that the compiler names each one which a new type must join.
+// The element types, and the conversions of the 16-bit ones on the host and on the GPU. Choices among them are switches
+// without a default, so that the compiler names each one which a new type must join.
 #pragma once
 #include <cstring>
+#include <stdexcept>
 #include <type_traits>
 
 #include "core/arithmetic.h"
 
 namespace convprim {
 
-enum class DataType { kFloat, kDouble, kHalf, kBfloat16 };
+// The first four are the real types, which every operation takes. quantized/elements.h converts the others.
+enum class DataType { kFloat, kDouble, kHalf, kBfloat16, kInt8, kUint8, kFloat8, kInt32 };
+
+HOST_DEVICE constexpr bool is_real(DataType type) { return type <= DataType::kBfloat16; }
 
 HOST_DEVICE constexpr int element_bytes(DataType type) {
   switch (type) {
     case DataType::kDouble:
       return 8;
     case DataType::kFloat:
+    case DataType::kInt32:
       return 4;
+    case DataType::kInt8:
+    case DataType::kUint8:
+    case DataType::kFloat8:
+      return 1;
     case DataType::kHalf:
     case DataType::kBfloat16:
       break;
@@ -23,7 +32,7 @@ HOST_DEVICE constexpr int element_bytes(DataType type) {
   return 2;
 }
 constexpr const char* type_name(DataType type) {
-  constexpr const char* kNames[] = {"float", "double", "half", "bfloat16"};
+  constexpr const char* kNames[] = {"float", "double", "half", "bfloat16", "int8", "uint8", "fp8", "int32"};
   return kNames[int(type)];
 }
 
@@ -105,7 +114,7 @@ constexpr DataType data_type_of() {
 template <class T>
 constexpr DataType kDataType = data_type_of<T>();
 
-// Calls function(T{}) with the C++ type of `type`.
+// Calls function(T{}) with the C++ type of a real `type`.
 template <class Function>
 auto with_type(DataType type, Function&& function) {
   switch (type) {
@@ -116,9 +125,14 @@ auto with_type(DataType type, Function&& function) {
     case DataType::kHalf:
       return function(Half{});
     case DataType::kBfloat16:
+      return function(Bfloat16{});
+    case DataType::kInt8:
+    case DataType::kUint8:
+    case DataType::kFloat8:
+    case DataType::kInt32:
       break;
   }
-  return function(Bfloat16{});
+  throw std::logic_error("a quantized tensor reached code for real types");
 }
 
 }  // namespace convprim

@@ -4,7 +4,7 @@
 //   u   = alpha * scale * conv(x', w) + bias (+ beta * residual)          `preactivation` gets this
 //   out = activation(u), or u * activation'(saved)  (+ beta * residual, if it is late)
 //
-// and then pooling, and then a norm's statistics or the first half of its gradient.
+// and then pooling, and then a norm's statistics or the first half of its gradient. Backward-filter may also sum dy.
 #pragma once
 #include <optional>
 
@@ -25,6 +25,7 @@ struct Fusion {
   Activation<double> activation;
   std::optional<Tensor> saved, norm_input;
   std::optional<Norm> norm;  // its gradient with a norm_input, and else its statistics
+  std::optional<Tensor> bias_gradient;
 
   bool transforms_input() const {
     return input_scale || input_shift || input_activation.mode != ActivationMode::kIdentity;
@@ -35,10 +36,16 @@ struct Fusion {
   bool converts_scale() const {
     return scale && !scales_each_image() && (element_bytes(scale->type) == 2 || !scale->has_unit_stride(kC));
   }
+  bool transforms_each_image() const {
+    return (input_scale && input_scale->dims[kN] > 1) || (input_shift && input_shift->dims[kN] > 1);
+  }
+  // The one that the store applies, or whose derivative it takes.
+  const Activation<double>& stored_activation() const { return norm_input ? norm->activation : activation; }
   // Those that follow the Epilogue.
   unsigned parts() const {
     return (norm && !norm_input ? kStatistics : 0U) | (preactivation ? kPreactivation : 0U) |
-           (saved || norm_input ? kGradient : 0U) | (residual_is_late ? kLateResidual : 0U);
+           (saved || norm_input ? kGradient : 0U) | (residual_is_late ? kLateResidual : 0U) |
+           (bias_gradient ? kBiasGradient : 0U);
   }
   // Whether a kernel could take the parts after the convolution as they lie.
   bool suits_kernel(const Tensor& output) const {
@@ -67,6 +74,7 @@ struct FusionData {
   const void *saved = nullptr, *norm_input = nullptr;
   NormParameters norm;
   void *mean = nullptr, *variance = nullptr, *sums = nullptr;
+  void* bias_gradient = nullptr;
 };
 
 }  // namespace convprim

@@ -8,6 +8,7 @@
 #include "core/device_facts.h"
 #include "core/epilogue.h"
 #include "core/problem.h"
+#include "core/quantization.h"
 
 namespace convprim {
 
@@ -28,6 +29,9 @@ struct Alignment {
   int x = kVectorBytes, w = kVectorBytes, y = kVectorBytes;
 
   int& output(Pass pass) { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
+  int output(Pass pass) const { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
+  int& input(Pass pass) { return pass == Pass::kBackwardData ? y : x; }
+  int input(Pass pass) const { return pass == Pass::kBackwardData ? y : x; }
 };
 
 // Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.
@@ -49,10 +53,11 @@ struct FusedPooling {
   }
 };
 
-// What a call's Epilogue will hold. Only estimates may depend on it: every plan runs with any Epilogue.
+// What a call's Epilogue will hold. For real types only estimates may depend on it: every plan runs with any Epilogue.
 struct EpilogueKind {
   bool has_terms = false, has_residual = false;  // the terms are the scale and the bias
   ActivationMode mode = ActivationMode::kIdentity;
+  bool has_8_bit_parts = false;  // an int32 bias, or the largest magnitude
 
   Activation<float> activation() const { return {mode}; }
   bool is_empty() const { return !has_terms && !has_residual && mode == ActivationMode::kIdentity; }
@@ -72,6 +77,8 @@ struct Request {
   double microseconds_to_beat = INFINITY;
   const Fusion* fusion = nullptr;  // given only to solvers that fuse all its parts after the epilogue
   EpilogueKind epilogue;
+  const Fusion* input =
+      nullptr;  // given only where the kernel is to apply its scale, shift and activation of the input
 
   // The request for a problem that runs beside steps which take this much of the workspace and of the time.
   Request inner(const Problem& other, size_t bytes = 0, double microseconds = 0) const {
@@ -83,7 +90,8 @@ struct Request {
             prepares_filter,
             microseconds_to_beat - microseconds,
             fusion,
-            epilogue};
+            epilogue,
+            input};
   }
 };
 
@@ -101,7 +109,10 @@ struct Buffers {
   char* workspace = nullptr;                      // aligned to kWorkspaceAlignment, and holding anything
   Epilogue<double> epilogue;
   const FusionData* fusion = nullptr;
+  Requantization requantization;
 
+  void* input(Pass pass) const { return pass == Pass::kBackwardData ? y : x; }
+  void*& input(Pass pass) { return pass == Pass::kBackwardData ? y : x; }
   void* output(Pass pass) const { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
   void*& output(Pass pass) { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
 };
@@ -125,10 +136,13 @@ struct Plan {
 // The parts of a fused call that a solver's kernels may take on beside the Epilogue. `select` runs the rest as steps.
 enum Part : unsigned {
   kPooling = 1,     // Request::pooling
-  kStatistics = 2,  // this and those below are in Request::fusion
-  kPreactivation = 4,
-  kGradient = 8,
-  kLateResidual = 16,
+  kInput = 2,       // Request::input
+  kStatistics = 4,  // this and those below are in Request::fusion
+  kPreactivation = 8,
+  kGradient = 16,
+  kLateResidual = 32,
+  kBiasGradient = 64,
+  kDataParts = kStatistics | kPreactivation | kGradient | kLateResidual,
 };
 
 // What a solver asks of every request, whatever its shape.
@@ -145,6 +159,7 @@ enum Need : unsigned {
   kShortOffsets = 1 << 8,  // of 32 bits
   kCublas = 1 << 9,
   kCufft = 1 << 10,
+  kEightBitData = 1 << 11,  // the other solvers get such a problem widened: see select/widened.h
 };
 
 struct Solver {

@@ -56,6 +56,18 @@ DEVICE float activate_quickly(const Activation<float>& activation, float x) {
   }
 }
 
+// Calls body(activation) with a constant mode, unless that is the identity or is not common.
+template <class Body>
+DEVICE void with_common_mode(const Activation<float>& activation, const Body& body) {
+  auto call = [&](ActivationMode mode) { body(Activation<float>{mode, activation.parameter}); };
+  if (activation.mode == ActivationMode::kRelu) return call(ActivationMode::kRelu);
+  if (activation.mode == ActivationMode::kSilu) return call(ActivationMode::kSilu);
+  if (activation.mode == ActivationMode::kGelu) return call(ActivationMode::kGelu);
+  if (activation.mode == ActivationMode::kHardswish) return call(ActivationMode::kHardswish);
+  if (activation.mode == ActivationMode::kClippedRelu) return call(ActivationMode::kClippedRelu);
+  if (activation.mode == ActivationMode::kLeakyRelu) call(ActivationMode::kLeakyRelu);
+}
+
 // dy * f'(x)
 DEVICE float gradient_quickly(const Activation<float>& activation, float dy, float x) {
   switch (activation.mode) {

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -25,6 +26,22 @@ gpu::Card known_card(int device) {
   return cards[device];
 }
 
+// CONVPRIM_CARD names a described card whose kernels this one is to run: it keeps to that card's instructions and
+// shared memory, and has its own speeds.
+DeviceFacts restricted(DeviceFacts facts) {
+  const char* const name = secure_getenv("CONVPRIM_CARD");
+  if (name == nullptr || *name == 0) return facts;
+  const gpu::Card other = card_named(name);
+  // No kernel needs more than Ada's instructions, but for those that are Hopper's alone.
+  constexpr int kAda = 89;
+  if (other.capability == 90 ? !facts.is_hopper() : std::min(other.capability, kAda) > facts.capability)
+    fail(CONVPRIM_STATUS_NO_DEVICE, "CONVPRIM_CARD is ", name, ", whose instructions ", facts.name, " lacks");
+  facts.name += text(" as ", name);
+  facts.capability = other.capability;
+  facts.shared_bytes = std::min(facts.shared_bytes, other.shared_bytes);
+  return facts;
+}
+
 }  // namespace
 
 int Context::threads() const { return requested_threads > 0 ? requested_threads : omp_get_max_threads(); }
@@ -43,7 +60,7 @@ std::unique_ptr<Context> open_device(int device) {
     fail(CONVPRIM_STATUS_NO_DEVICE, card.name, " has compute capability ", card.capability / 10, ".",
          card.capability % 10, ", but convprim needs 7.5 or later: use CONVPRIM_DEVICE_HOST");
   }
-  return std::make_unique<Context>(device, facts_of(card));
+  return std::make_unique<Context>(device, restricted(facts_of(card)));
 }
 
 std::unique_ptr<Context> describe_card(std::string_view card) {

@@ -17,6 +17,7 @@ size_t callers_bytes(size_t usable) { return usable == 0 ? 0 : usable + kWorkspa
 
 bool is_asked(const Solver& solver, const Query& query, const DeviceFacts& device) {
   return (solver.processor == Processor::kGpu) == device.is_gpu() &&
+         ((solver.needs & kEightBitData) == 0 || query.problem.is_quantized()) &&
          (query.algorithm == Algorithm::kAuto || query.algorithm == solver.algorithm) &&
          (query.kernel.empty() || query.kernel.substr(0, query.kernel.find('/')) == solver.name);
 }

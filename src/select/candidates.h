@@ -20,6 +20,10 @@ struct Query {
   bool prepares_filter = false;
   EpilogueKind epilogue;
   std::optional<Fusion> fusion;
+  // Of an 8-bit call. They decide nothing.
+  double input_scale = 1;  // that of the input, times that of the filter
+  float residual_scale = 1;
+  Requantization requantization;
 
   // What the call writes.
   const Tensor& output() const { return pooling ? pooling->pooled : problem.output(); }

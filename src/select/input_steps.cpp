@@ -7,6 +7,7 @@
 #include "select/calibration.h"
 #include "select/pieces.h"
 #include "select/steps.h"
+#include "select/widened.h"
 #include "transform/transform.h"
 
 namespace convprim {
@@ -14,6 +15,8 @@ namespace {
 
 // A solver's correction is for its own model, and so comes before the time of any step is added.
 Refusal plan_kernel(const Solver& solver, Request request, std::vector<Plan>& plans) {
+  const bool is_quantized = request.problem.is_quantized();
+  if (is_quantized && (solver.needs & kEightBitData) == 0) return plan_widened(solver, request, plans, plan_kernel);
   const Correction corrected = correction_for(solver);
   const Pass pass = request.problem.pass;
   // Every kernel reads a residual at the speed of memory at best, so the models leave its bytes out.
@@ -21,8 +24,9 @@ Refusal plan_kernel(const Solver& solver, Request request, std::vector<Plan>& pl
   const double residual = reads_residual ? double(request.problem.output().bytes()) / request.device.bytes_per_us : 0;
   request.microseconds_to_beat = corrected.undo(pass, request.microseconds_to_beat - residual);
   const size_t first = plans.size();
-  const bool fuses = request.pooling != nullptr || request.fusion != nullptr;
-  const Refusal refusal = fuses ? solver.plan(request, plans) : plan_any_size(solver, request, plans);
+  const bool is_whole =
+      is_quantized || request.pooling != nullptr || request.fusion != nullptr || request.input != nullptr;
+  const Refusal refusal = is_whole ? solver.plan(request, plans) : plan_any_size(solver, request, plans);
   for (size_t i = first; i < plans.size(); ++i)
     plans[i].microseconds = corrected(pass, plans[i].microseconds) + residual;
   return refusal;
@@ -34,7 +38,8 @@ Refusal plan_copies(const Request& request, const Fusion& fusion, bool resamples
                     const PlanInner& plan_inner) {
   const Problem& given = request.problem;
   const bool backward = given.pass == Pass::kBackwardData;
-  const bool copies = fusion.transforms_input() || (resamples && !backward), sums = resamples && backward;
+  const bool transforms = fusion.transforms_input() && request.input == nullptr;
+  const bool copies = transforms || (resamples && !backward), sums = resamples && backward;
   if (!copies && !sums && !fusion.converts_scale()) return plan_inner(request);
   if (sums && request.fusion != nullptr) return "cannot fuse these parts after resampling";
 
@@ -156,14 +161,21 @@ Refusal plan_summed_taps(const Solver& solver, const Request& request, Problem p
 
 Refusal plan_input_steps(const Solver& solver, const Request& request, const Fusion& fusion, std::vector<Plan>& plans) {
   const bool resamples = !fusion.resampling.is_identity();
-  if (resamples && request.pooling == nullptr) {
+  auto plan_inner = [&](const Request& inner) { return plan_kernel(solver, inner, plans); };
+  if (fusion.transforms_input() && !resamples && (solver.fuses & kInput) != 0) {
+    Request in_kernel = request;
+    in_kernel.input = &fusion;
+    plan_copies(in_kernel, fusion, false, plans, plan_inner);
+  }
+  // There dy would take the place of x.
+  const bool sums_dy = request.fusion != nullptr && fusion.bias_gradient;
+  if (resamples && request.pooling == nullptr && !sums_dy) {
     if (const std::optional<Problem> transposed = transposed_on_small_image(request.problem, fusion.resampling)) {
       plan_copies(request, fusion, false, plans,
                   [&](const Request& inner) { return plan_summed_taps(solver, inner, *transposed, plans); });
     }
   }
-  return plan_copies(request, fusion, resamples, plans,
-                     [&](const Request& inner) { return plan_kernel(solver, inner, plans); });
+  return plan_copies(request, fusion, resamples, plans, plan_inner);
 }
 
 }  // namespace convprim

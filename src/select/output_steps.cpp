@@ -1,4 +1,4 @@
-// The steps after a convolution, in their order: a pointwise pass, pooling, and a norm's reduction.
+// The steps after a convolution, in their order: a pointwise pass, pooling, a norm's reduction, and the sum of dy.
 #include <utility>
 
 #include "core/compose.h"
@@ -16,13 +16,19 @@ Input operand(const std::optional<Tensor>& tensor, const void* data) { return te
 // A reduction's second kernel, and the time in which the first fills and drains the card.
 constexpr double kCombineMicroseconds = 6;
 
+void sum_dy(Context& context, const Tensor& dy, const Tensor& dbias, const Buffers& buffers) {
+  bias_backward(context, dy, buffers.y, dbias, buffers.fusion->bias_gradient, buffers.epilogue.alpha,
+                buffers.epilogue.beta);
+}
+
 class OutputSteps {
  public:
   OutputSteps(const Request& request, const Fusion& fusion)
       : fusion_(fusion),
         pass_(request.problem.pass),
         residual_(fusion.residual.value_or(request.problem.output())),
-        unpooled_(request.problem.output()) {
+        unpooled_(request.problem.output()),
+        dy_(request.problem.y) {
     if (request.pooling != nullptr) {
       pooling_ = *request.pooling;
       unpooled_ = unpooled_.packed(pooling_->pooled.nearest_layout());
@@ -39,6 +45,7 @@ class OutputSteps {
                                                          int(fusion.saved.has_value()) + int(masks)));
       costs.microseconds += request.device.is_gpu() ? kCombineMicroseconds : 0;
     }
+    if (fusion.bias_gradient) costs.add_pass(request.device, dy_.bytes());
   }
 
   static size_t norm_bytes(const Request& request, const Fusion& fusion) {
@@ -70,6 +77,7 @@ class OutputSteps {
     const Output out{output(), given.output(pass_)};
     if (pooling_) pooling_forward(context, pooling_->pooling, {unpooled_, unpooled}, out, nullptr);
     if (fusion_.norm) reduce(context, data, out, given.workspace + norm_at_);
+    if (fusion_.bias_gradient) sum_dy(context, dy_, *fusion_.bias_gradient, given);
   }
 
   StepCosts costs;
@@ -116,16 +124,17 @@ class OutputSteps {
 
   Fusion fusion_;
   Pass pass_;
-  Tensor residual_, unpooled_;
+  Tensor residual_, unpooled_, dy_;
   std::optional<FusedPooling> pooling_;
   size_t norm_at_ = 0;
 };
 
 // A sum over no images is zero, so backward-filter still has beta to apply.
-Plan plan_empty_batch(const Problem& problem) {
+Plan plan_empty_batch(const Problem& problem, const std::optional<Tensor>& dbias) {
   Plan plan;
-  plan.run = [problem](const Buffers& buffers, Context& context) {
+  plan.run = [problem, dbias](const Buffers& buffers, Context& context) {
     if (problem.pass == Pass::kBackwardFilter) scale(context, problem.w, buffers.w, buffers.epilogue.beta);
+    if (dbias) sum_dy(context, problem.y, *dbias, buffers);
   };
   return plan;
 }
@@ -148,12 +157,12 @@ Refusal plan_in_kernel(const Solver& solver, const Request& request, const Fusio
 }  // namespace
 
 Refusal plan_with_steps(const Solver& solver, const Request& request, std::vector<Plan>& plans) {
-  if (request.problem.batch() == 0) {
-    plans.push_back(plan_empty_batch(request.problem));
-    return nullptr;
-  }
   static const Fusion kNone;
   const Fusion& fusion = request.fusion != nullptr ? *request.fusion : kNone;
+  if (request.problem.batch() == 0) {
+    plans.push_back(plan_empty_batch(request.problem, fusion.bias_gradient));
+    return nullptr;
+  }
   const unsigned parts = fusion.parts() | (request.pooling != nullptr ? kPooling : 0U);
   if (fusion.suits_kernel(request.problem.output()) && (parts & ~solver.fuses) == 0) {
     const Refusal refusal = plan_in_kernel(solver, request, fusion, plans);

@@ -17,7 +17,7 @@ void append_activation(std::string& key, const Activation<double>& activation) {
 
 void append_fusion(std::string& key, const Fusion& fusion) {
   for (const auto* tensor : {&fusion.input_scale, &fusion.input_shift, &fusion.scale, &fusion.bias, &fusion.residual,
-                             &fusion.preactivation, &fusion.saved, &fusion.norm_input}) {
+                             &fusion.preactivation, &fusion.saved, &fusion.norm_input, &fusion.bias_gradient}) {
     append(key, tensor->has_value());
     if (*tensor) append_tensor(key, **tensor);
   }
@@ -33,10 +33,10 @@ void append_fusion(std::string& key, const Fusion& fusion) {
 void write_key(const Query& query, size_t workspace_limit, std::string& key) {
   const Problem& problem = query.problem;
   key.clear();
-  append(key, problem.pass, problem.math, problem.groups, problem.axes);
+  append(key, problem.pass, problem.math, problem.groups, problem.axes, problem.input_zero, problem.filter_zero);
   for (const Tensor* tensor : {&problem.x, &problem.w, &problem.y}) append_tensor(key, *tensor);
   append(key, query.alignment, query.algorithm, workspace_limit, query.epilogue.has_terms, query.epilogue.has_residual,
-         query.epilogue.mode, query.pooling.has_value());
+         query.epilogue.mode, query.epilogue.has_8_bit_parts, query.pooling.has_value());
   if (query.pooling) {
     append(key, query.pooling->pooling.mode, query.pooling->pooling.axes, query.pooling->pooling.pad_after,
            query.pooling->keeps_order);

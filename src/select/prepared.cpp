@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "quantized/quantized.h"
 #include "select/steps.h"
 #include "transform/transform.h"
 
@@ -39,6 +40,7 @@ Refusal plan_prepared(const Solver& solver, const Request& request, std::vector<
     for (Plan& plan : offered) {
       plan.prepared_bytes = size_t(form.span()) * element_bytes(form.type);
       plan.prepare = [given = request.problem.w, form](const Buffers& buffers, void* prepared, Context& context) {
+        if (!is_real(form.type)) return quantized::convert(context, {given, buffers.w}, {form, prepared});
         convert(context, given, buffers.w, form, prepared);
       };
       plans.push_back(std::move(plan));

@@ -51,10 +51,14 @@ Layout common_layout(const Problem& problem) {
   return first == last ? problem.x.nearest_layout() : first > last ? Layout::kChannelsFirst : Layout::kChannelsLast;
 }
 
+const char* type_word(DataType type) {
+  constexpr const char* kTypes[] = {"f32", "f64", "f16", "bf16", "int8", "uint8", "fp8", "int32"};
+  return kTypes[int(type)];
+}
+
 }  // namespace
 
 std::string problem_arguments(const Problem& problem) {
-  constexpr const char* kTypes[] = {"f32", "f64", "f16", "bf16"};
   constexpr const char* kPasses[] = {"forward", "backward_data", "backward_filter"};
   const Axis* axes = problem.axes;
   std::string words =
@@ -69,15 +73,20 @@ std::string problem_arguments(const Problem& problem) {
   option(" --dilation ", per_axis(problem, [&](int i) { return axes[i].dilation; }), 1);
   if (problem.groups > 1) words += text(" --groups ", problem.groups);
   if (!problem.w.same_strides(unflipped(problem.w))) words += " --flip";
-  words += text(" --type ", kTypes[int(problem.type())], " --layout ",
+  words += text(" --type ", type_word(problem.input().type), " --layout ",
                 common_layout(problem) == Layout::kChannelsLast ? "nhwc" : "nchw");
+  if (problem.is_quantized() && problem.x.type != problem.y.type)
+    words += text(" --output-type ", type_word(problem.output().type));
+  if (problem.input_zero != 0) words += text(" --zero-point ", problem.input_zero);
   if (problem.math != Math::kDefault) words += problem.math == Math::kTf32 ? " --math tf32" : " --math strict";
   return text(words, " --pass ", kPasses[int(problem.pass)]);
 }
 
 std::string problem_oddities(const Problem& problem) {
   const Layout layout = common_layout(problem);
-  std::string items = problem.w.type != problem.type() ? ", float dw" : "";
+  std::string items = !problem.is_quantized() && problem.w.type != problem.type() ? ", float dw" : "";
+  if (problem.w.type == DataType::kUint8) items += ", uint8 w";
+  if (problem.filter_zero != 0) items += text(", w zero point ", problem.filter_zero);
   for (const auto& [name, tensor] : {std::pair{"x", problem.x}, {"w", unflipped(problem.w)}, {"y", problem.y}})
     if (!tensor.is_packed(layout)) items += text(", ", name, " strides ", per_dim(problem, tensor.strides));
   return items;

@@ -1,5 +1,6 @@
 #include "select/run.h"
 
+#include "quantized/quantized.h"
 #include "runtime/device.h"
 #include "runtime/shared_library.h"
 #include "select/log.h"
@@ -43,6 +44,7 @@ void run_convolution(Context& context, Query query, Buffers buffers) {
 void run_candidate(Context& context, const Query& query, const Candidate& candidate, Buffers buffers) {
   log_call(query, candidate, context.is_gpu());
   if (candidate.plan.workspace > 0) buffers.workspace = aligned_workspace(buffers.workspace);
+  quantized::clear_largest(context, buffers.requantization.largest);
   candidate.plan.run(buffers, context);
 }
 

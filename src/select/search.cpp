@@ -5,6 +5,7 @@
 #include <cmath>
 #include <random>
 
+#include "quantized/quantized.h"
 #include "runtime/device.h"
 #include "runtime/shared_library.h"
 #include "select/log.h"
@@ -73,7 +74,11 @@ class Scratch {
     const Tensor from{DataType::kFloat, {periods, kPeriod, 1, 1, 1}, {0, 1}};
     const Tensor to = Tensor{tensor.type, {periods, kPeriod, 1, 1, 1}}.packed(Layout::kChannelsFirst);
     char* const data = tensors_.emplace_back(allocate_memory(context_, to.bytes())).get();
-    convert(context_, from, period_.get(), to, data);
+    if (is_real(to.type)) {
+      convert(context_, from, period_.get(), to, data);
+    } else {
+      quantized::convert(context_, {from, period_.get()}, {to, data}, INT8_MAX);
+    }
     return data + first_tap_offset(tensor);
   }
 

@@ -59,6 +59,12 @@ TensorDescriptor describe_tensor(convprimDataType_t type, const Dims& dims, cons
   return descriptor;
 }
 
+int capability_of(const Device& device) {
+  convprimDeviceProperties_t properties;
+  ok(convprimGetDeviceProperties(device, &properties));
+  return properties.computeCapability;
+}
+
 Device device_for_this_thread(int ordinal) {
   constexpr uintptr_t kPerThreadStream = 2;  // cudaStreamPerThread
   Device device(ordinal);

@@ -42,6 +42,9 @@ class Device : public Owned<convprimHandle_t> {
   int ordinal_;
 };
 
+// 10 * major + minor, or 0 for the host.
+int capability_of(const Device& device);
+
 // A handle that neither waits for other threads' streams nor starts threads of its own.
 Device device_for_this_thread(int ordinal);
 

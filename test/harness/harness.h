@@ -38,3 +38,4 @@
   CONVPRIM_ON_HOST(name, tags) CONVPRIM_ON_GPU(name, tags) CONVPRIM_DECLARE_BODY
 
 using namespace test;  // NOLINT(google-build-using-namespace)
+using Strings = std::vector<std::string>;

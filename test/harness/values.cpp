@@ -47,6 +47,20 @@ double half_value(uint16_t bits) {
   return (bits & 0x8000) != 0 ? -size : size;
 }
 
+double fp8_value(uint8_t bits) {
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  const double size = (bits & 0x7f) == 0x7f ? NAN
+                      : exponent == 0       ? fraction * 0x1p-9
+                                            : std::ldexp(8 + fraction, exponent - 10);
+  return (bits & 0x80) != 0 ? -size : size;
+}
+
+uint8_t fp8_bits(double rounded) {
+  uint8_t bits = 0;
+  while (bits < 0x7f && fp8_value(bits) != std::abs(rounded)) ++bits;
+  return std::signbit(rounded) ? bits | 0x80 : bits;
+}
+
 std::string number(double value) {
   char text[32];
   std::snprintf(text, sizeof text, "%.9g", value);
@@ -87,13 +101,20 @@ std::string to_text(const Dims& dims) {
   return text;
 }
 
-int bytes_of(convprimDataType_t type) { return type == kDouble ? 8 : type == kFloat ? 4 : 2; }
+int bytes_of(convprimDataType_t type) {
+  constexpr int kBytes[] = {4, 8, 2, 2, 1, 1, 1, 4};
+  return kBytes[type];
+}
 
 double roundoff(convprimDataType_t type) {
   return type == kDouble ? 0x1p-53 : type == kFloat ? 0x1p-24 : type == kHalf ? 0x1p-11 : 0x1p-8;
 }
 
 double round_to(convprimDataType_t type, double value) {
+  if (type == kInt8) return std::clamp<double>(std::nearbyint(value), INT8_MIN, INT8_MAX);
+  if (type == kUint8) return std::clamp<double>(std::nearbyint(value), 0, UINT8_MAX);
+  if (type == kInt32) return std::clamp<double>(std::nearbyint(value), INT32_MIN, INT32_MAX);
+  if (type == kFp8) return round_digits(std::clamp(value, -448.0, 448.0), 4, -6, 448);
   if (type == kHalf) return round_digits(value, 11, -14, 65504);
   if (type == kBfloat16) return round_digits(value, 8, -126, 0x1.fep127);
   return type == kFloat ? double(float(value)) : value;
@@ -102,6 +123,9 @@ double round_to(convprimDataType_t type, double value) {
 void encode(convprimDataType_t type, double value, void* element) {
   const double rounded = round_to(type, value);
   const auto single = float(rounded);
+  if (type == kInt8 || type == kUint8) store(uint8_t(std::isnan(rounded) ? 0xff : int(rounded)), element);
+  if (type == kInt32) store(std::isnan(rounded) ? -1 : int32_t(rounded), element);
+  if (type == kFp8) store(fp8_bits(rounded), element);
   if (type == kDouble) store(rounded, element);
   if (type == kFloat) store(single, element);
   if (type == kHalf) store(half_bits(rounded), element);
@@ -109,6 +133,10 @@ void encode(convprimDataType_t type, double value, void* element) {
 }
 
 double decode(convprimDataType_t type, const void* element) {
+  if (type == kInt8) return load<int8_t>(element);
+  if (type == kUint8) return load<uint8_t>(element);
+  if (type == kInt32) return load<int32_t>(element);
+  if (type == kFp8) return fp8_value(load<uint8_t>(element));
   if (type == kDouble) return load<double>(element);
   if (type == kFloat) return load<float>(element);
   if (type == kHalf) return half_value(load<uint16_t>(element));

@@ -13,7 +13,9 @@ using Dims = std::vector<int64_t>;
 
 constexpr convprimDataType_t kFloat = CONVPRIM_DATA_FLOAT, kDouble = CONVPRIM_DATA_DOUBLE, kHalf = CONVPRIM_DATA_HALF,
                              kBfloat16 = CONVPRIM_DATA_BFLOAT16;
-constexpr convprimDataType_t kTypes[] = {kFloat, kDouble, kHalf, kBfloat16};
+constexpr convprimDataType_t kInt8 = CONVPRIM_DATA_INT8, kUint8 = CONVPRIM_DATA_UINT8, kFp8 = CONVPRIM_DATA_FP8_E4M3,
+                             kInt32 = CONVPRIM_DATA_INT32;
+constexpr convprimDataType_t kTypes[] = {kFloat, kDouble, kHalf, kBfloat16};  // the real ones
 
 int64_t product(const Dims& dims, size_t first = 0);
 std::string to_text(const Dims& dims);  // "2x3x4"
@@ -21,6 +23,7 @@ std::string to_text(const Dims& dims);  // "2x3x4"
 int bytes_of(convprimDataType_t type);
 // The largest relative error of rounding to the type.
 double roundoff(convprimDataType_t type);
+// The types that are not real saturate.
 double round_to(convprimDataType_t type, double value);
 void encode(convprimDataType_t type, double value, void* element);
 double decode(convprimDataType_t type, const void* element);

@@ -18,6 +18,7 @@ from ._modules import (
     MaxPool3d,
     convert,
 )
+from ._quantize import quantize
 
 __all__ = [
     "AvgPool1d",
@@ -38,4 +39,5 @@ __all__ = [
     "explain",
     "functional",
     "is_enabled",
+    "quantize",
 ]

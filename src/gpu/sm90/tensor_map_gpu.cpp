@@ -30,7 +30,9 @@ struct Encoding {
   explicit Encoding(const TensorView& view) {
     constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
                                               CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16};
-    type = view.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypes[int(view.type)];
+    type = view.rounds_to_tf32             ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+           : element_bytes(view.type) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                           : kTypes[int(view.type)];
     swizzle = view.swizzle_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CUtensorMapSwizzle(view.swizzle_bytes / 32);
     for (int i = 0; i < view.rank; ++i) dims[i] = view.dims[i];
     // An axis of size 1 has no stride to speak of, and gets the least that the driver accepts.

@@ -2,10 +2,13 @@
 //
 // Warp w holds rows 16 w to 16 w + 15. Its sums d[4 j] to d[4 j + 3], and an A in registers, lie as in mma.cuh for the
 // columns 8 j to 8 j + 7. T is Half, Bfloat16, or float for TF32, whose last 13 bits are ignored.
+// 8-bit operands are K-major: both Float8, or with integer sums an A of int8_t and a B of T, which may be uint8_t.
 #pragma once
 #include "core/data_type.h"
 
 namespace convprim {
+
+struct Float8;
 
 // An operand in shared memory. It is K-major, a row being one index of M or N, unless the instruction says MN-major
 // (16-bit types only), where a row is one index of the reduction.
@@ -34,6 +37,11 @@ DEVICE void pin_sums(float (&d)[kBlocks][kCount]) {
 #pragma unroll
   for (int i = 0; i < kBlocks * kCount; ++i) asm volatile("" : "+f"(d[i / kCount][i % kCount])::"memory");
 }
+template <int kBlocks, int kCount>
+DEVICE void pin_sums(int (&d)[kBlocks][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i) asm volatile("" : "+r"(d[i / kCount][i % kCount])::"memory");
+}
 
 // clang-format off
 // SUMS_n applies F to the numbers of the sums from 1 to n / 2 - 1. They are operands %0 onward, and the inputs follow.
@@ -55,19 +63,24 @@ DEVICE void pin_sums(float (&d)[kBlocks][kCount]) {
 #define CONVPRIM_SUMS_240(F) CONVPRIM_SUMS_224(F) CONVPRIM_EIGHT(F, 112, 113, 114, 115, 116, 117, 118, 119)
 #define CONVPRIM_SUMS_256(F) CONVPRIM_SUMS_240(F) CONVPRIM_EIGHT(F, 120, 121, 122, 123, 124, 125, 126, 127)
 #define CONVPRIM_SUM_NAME(i) ", %" #i
-#define CONVPRIM_SUM_OPERAND(i) , "+f"(d[i])
+#define CONVPRIM_SUM_f(i) , "+f"(d[i])
+#define CONVPRIM_SUM_r(i) , "+r"(d[i])
 
-#define CONVPRIM_WGMMA_ASM(N, TYPES, FLAG, OPERANDS, ...)                                                   \
+// KIND is the sums' constraint.
+#define CONVPRIM_WGMMA_ASM(N, KIND, TYPES, FLAG, OPERANDS, ...)                                             \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #FLAG ", 0; wgmma.mma_async.sync.aligned.m64n" #N TYPES  \
                " {%0" CONVPRIM_SUMS_##N(CONVPRIM_SUM_NAME) "}, " OPERANDS "; }"                             \
-               : "+f"(d[0]) CONVPRIM_SUMS_##N(CONVPRIM_SUM_OPERAND) : "r"(int(accumulate)), __VA_ARGS__)
+               : "+" #KIND(d[0]) CONVPRIM_SUMS_##N(CONVPRIM_SUM_##KIND) : "r"(int(accumulate)), __VA_ARGS__)
 #define CONVPRIM_WGMMA_OF_TYPE(N, FLAG, OPERANDS, MAJORS, ...)                                              \
   if constexpr (std::is_same_v<T, Half>) {                                                                  \
-    CONVPRIM_WGMMA_ASM(N, "k16.f32.f16.f16", FLAG, OPERANDS ", p, 1, 1, " MAJORS, __VA_ARGS__);             \
+    CONVPRIM_WGMMA_ASM(N, f, "k16.f32.f16.f16", FLAG, OPERANDS ", p, 1, 1, " MAJORS, __VA_ARGS__);          \
   } else if constexpr (std::is_same_v<T, Bfloat16>) {                                                       \
-    CONVPRIM_WGMMA_ASM(N, "k16.f32.bf16.bf16", FLAG, OPERANDS ", p, 1, 1, " MAJORS, __VA_ARGS__);           \
+    CONVPRIM_WGMMA_ASM(N, f, "k16.f32.bf16.bf16", FLAG, OPERANDS ", p, 1, 1, " MAJORS, __VA_ARGS__);        \
+  } else if constexpr (std::is_same_v<T, Float8>) {                                                         \
+    CONVPRIM_WGMMA_ASM(N, f, "k32.f32.e4m3.e4m3", FLAG, OPERANDS ", p, 1, 1", __VA_ARGS__);                 \
   } else {                                                                                                  \
-    CONVPRIM_WGMMA_ASM(N, "k8.f32.tf32.tf32", FLAG, OPERANDS ", p, 1, 1", __VA_ARGS__);                     \
+    static_assert(std::is_same_v<T, float>);                                                                \
+    CONVPRIM_WGMMA_ASM(N, f, "k8.f32.tf32.tf32", FLAG, OPERANDS ", p, 1, 1", __VA_ARGS__);                  \
   }
 
 // d = a * b + (accumulate ? d : 0), with A in shared memory or in registers. I0 to I6 number the inputs.
@@ -76,6 +89,15 @@ DEVICE void pin_sums(float (&d)[kBlocks][kCount]) {
   DEVICE void wgmma(float (&d)[(N) / 2], uint64_t a, uint64_t b, bool accumulate) {                         \
     CONVPRIM_WGMMA_OF_TYPE(N, I0, "%" #I1 ", %" #I2, "%" #I3 ", %" #I4,                                     \
                            "l"(a), "l"(b), "n"(int(kMnMajorA)), "n"(int(kMnMajorB)))                        \
+  }                                                                                                         \
+  template <class T, bool kMnMajorA, bool kMnMajorB>                                                        \
+  DEVICE void wgmma(int (&d)[(N) / 2], uint64_t a, uint64_t b, bool accumulate) {                           \
+    static_assert(!kMnMajorA && !kMnMajorB);                                                                \
+    if constexpr (std::is_signed_v<T>) {                                                                    \
+      CONVPRIM_WGMMA_ASM(N, r, "k32.s32.s8.s8", I0, "%" #I1 ", %" #I2 ", p", "l"(a), "l"(b));               \
+    } else {                                                                                                \
+      CONVPRIM_WGMMA_ASM(N, r, "k32.s32.s8.u8", I0, "%" #I1 ", %" #I2 ", p", "l"(a), "l"(b));               \
+    }                                                                                                       \
   }                                                                                                         \
   template <class T, bool kMnMajorB = false>                                                                \
   DEVICE void wgmma(float (&d)[(N) / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {             \

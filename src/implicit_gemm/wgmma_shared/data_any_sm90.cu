@@ -55,7 +55,7 @@ DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_
   });
 }
 
-struct AnyStore {
+struct AnyStore : SixteenBitStore {
   static constexpr bool serves(TileSize /*size*/) { return true; }
 
   template <int kPixels, int kBlocks>

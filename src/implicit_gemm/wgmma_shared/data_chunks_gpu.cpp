@@ -1,13 +1,8 @@
 // The store that goes through a tile in chunks: what it takes on, and its launch.
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
-#include "norm/norm.h"
 
 namespace convprim::wgmma_shared {
 namespace {
-
-const Activation<double>& tail_activation(const Fusion& fusion) {
-  return fusion.norm_input ? fusion.norm->activation : fusion.activation;
-}
 
 Tail make_tail(const Convolution& convolution, const Buffers& buffers, int staging_bytes) {
   static const Fusion kNoFusion;
@@ -33,16 +28,9 @@ Tail make_tail(const Convolution& convolution, const Buffers& buffers, int stagi
   tail.differentiates = (fusion.parts() & kGradient) != 0;
   tail.has_saved = fusion.saved.has_value();
   tail.has_ragged_phases = convolution.has_ragged_phases;
-  const Activation<double>& activation = convolution.fusion ? tail_activation(fusion) : epilogue.activation;
+  const Activation<double>& activation = convolution.fusion ? fusion.stored_activation() : epilogue.activation;
   tail.activation = {activation.mode, float(activation.parameter)};
-  if (!fusion.norm) return tail;
-  const int64_t channels = convolution.output.dims[kC];
-  tail.norm = data.norm;
-  const Norm& norm = *fusion.norm;
-  tail.parameters_are_float = norm.parameter_type == DataType::kFloat;
-  tail.epsilon = float(norm.epsilon);
-  tail.set_channels = Divisor(norm.mode == NormMode::kGroup ? channels / norm.groups : 1);
-  tail.image_sets = norm.is_per_image() ? int(channels) / tail.set_channels.value : 0;
+  if (fusion.norm) tail.norm = NormInputs(*fusion.norm, data.norm, convolution.output.dims[kC]);
   return tail;
 }
 
@@ -51,14 +39,10 @@ Tail make_tail(const Convolution& convolution, const Buffers& buffers, int stagi
 Refusal check_fusion(const Convolution& convolution) {
   const Fusion& fusion = *convolution.fusion;
   if (convolution.pools) return "fuses no other part with pooling";
-  if (fusion.norm && fusion.norm->is_per_pixel()) return "fuses no norm over channels";
   if (!has_channel_lines(convolution)) return "fuses these parts only into aligned channels-last tensors";
-  if (!tail_activation(fusion).is_common()) return "fuses these parts only with a ReLU, SiLU, GELU or hard swish";
   if ((fusion.parts() & kStatistics) != 0 && convolution.has_ragged_phases)
     return "fuses statistics only where the stride divides the size";  // a tile's first column must exist
-  if (fusion.norm && fusion.saved && !fusion.norm->activation.keeps_order())
-    return "fuses a norm's residual only under a ReLU";
-  return nullptr;
+  return refuse_parts(fusion);
 }
 
 bool suits_fusion(const Tiling& tiling, const Convolution& convolution) {
@@ -87,16 +71,11 @@ void launch_in_chunks(Context& context, const Tiling& tiling, const Convolution&
   parameters.tail = make_tail(convolution, buffers, parameters.staging_bytes);
   if (!convolution.fusion || !convolution.fusion->norm)
     return launch_chunks_kernel(context, tiling.size, tiling.blocks, parameters);
-  const Norm& norm = *convolution.fusion->norm;
-  const FusionData& data = *buffers.fusion;
-  const int64_t channels = convolution.output.dims[kC], parts = part_count(tiling, convolution);
-  auto* const pairs = reinterpret_cast<float*>(buffers.workspace + tiling.partials_at);
-  parameters.partials = {reinterpret_cast<float2*>(pairs), pairs + 2 * parts * channels, int(channels)};
+  const int64_t parts = part_count(tiling, convolution);
+  parameters.partials = Partials(buffers.workspace + tiling.partials_at, parts, convolution.output.dims[kC]);
   launch_chunks_kernel(context, tiling.size, tiling.blocks, parameters);
-  const PartialReduction partial{convolution.output.dims[kN], channels, parts, pairs, parameters.partials.counts};
-  if (parameters.tail.differentiates)
-    return combine_backward_sums(context, norm, partial, static_cast<float*>(data.sums));
-  combine_statistics(context, norm, partial, static_cast<float*>(data.mean), static_cast<float*>(data.variance));
+  combine_partials(context, *convolution.fusion, *buffers.fusion, convolution.output.dims[kN], parts,
+                   parameters.partials);
 }
 
 }  // namespace convprim::wgmma_shared

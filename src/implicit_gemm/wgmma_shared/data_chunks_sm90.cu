@@ -58,15 +58,9 @@ struct Operands {
 };
 
 DEVICE void differentiate(Values& values, const Activation<float>& activation, const Values& inputs) {
-  auto apply = [&](ActivationMode mode) {
-    values.update([&](float dy, int i) { return gradient_quickly({mode, activation.parameter}, dy, inputs.at[i]); });
-  };
-  if (activation.mode == ActivationMode::kRelu) return apply(ActivationMode::kRelu);
-  if (activation.mode == ActivationMode::kSilu) return apply(ActivationMode::kSilu);
-  if (activation.mode == ActivationMode::kGelu) return apply(ActivationMode::kGelu);
-  if (activation.mode == ActivationMode::kHardswish) return apply(ActivationMode::kHardswish);
-  if (activation.mode == ActivationMode::kClippedRelu) return apply(ActivationMode::kClippedRelu);
-  if (activation.mode == ActivationMode::kLeakyRelu) apply(ActivationMode::kLeakyRelu);
+  with_common_mode(activation, [&](const Activation<float>& known) {
+    values.update([&](float dy, int i) { return gradient_quickly(known, dy, inputs.at[i]); });
+  });
 }
 
 // All that the store of a tile needs beside its sums.
@@ -169,7 +163,7 @@ DEVICE void store_tile(const float (&d)[kBlocks][kCount], const Tile<kBlocks, kC
   }
 }
 
-struct ChunkStore {
+struct ChunkStore : SixteenBitStore {
   static constexpr bool serves(TileSize size) { return stores_chunks(size); }
 
   template <int kPixels, int kBlocks>

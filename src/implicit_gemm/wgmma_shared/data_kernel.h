@@ -1,13 +1,12 @@
 // The kernel of the forward and backward-data passes, as its plan sees it. Its "input" is x or dy, its "filters" are
 // the channels of the output, and its "channels" those of the input.
 #pragma once
-#include <vector_types.h>
-
-#include "core/norm.h"
 #include "gpu/lookahead.h"
 #include "implicit_gemm/wgmma_shared/stream.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
+#include "norm/in_kernel.h"
 #include "plain/sum.h"
+#include "quantized/arithmetic.h"
 #include "runtime/context.h"
 
 namespace convprim::wgmma_shared {
@@ -89,13 +88,6 @@ struct Schedule {
   }
 };
 
-// Where each tile leaves two numbers for each of its rows: see PartialReduction, of which a tile is a part.
-struct Partials {
-  float2* pairs = nullptr;
-  float* counts = nullptr;
-  int channels = 0;
-};
-
 constexpr int kMostOperands = 3;
 constexpr int kLeastTailSlots = 2, kMostTailSlots = 4;  // a ring of chunks has one of these lengths
 
@@ -110,12 +102,7 @@ struct Tail {
   bool adds_early, adds_late, differentiates, has_saved;
   bool has_ragged_phases;
   Activation<float> activation;
-
-  NormParameters norm;
-  bool parameters_are_float;
-  float epsilon;
-  Divisor set_channels;
-  int image_sets;  // from one image's statistics to the next's
+  NormInputs norm;
 };
 
 // Larger tiles leave the loop over their chunks no registers.
@@ -123,8 +110,17 @@ constexpr bool stores_chunks(TileSize size) {
   return size.filters <= 2 * kBlock && size.pixels * size.filters <= 160 * 128;
 }
 
+// Tensor cores keep about 14 bits of a sum of fp8 products. So many steps lose far less than the rounding of one input.
+constexpr int kCarrySteps = 9;
+// Whether a consumer has the registers for a second set of sums.
+constexpr bool can_carry(TileSize size) { return size.pixels * size.filters <= 96 * 128; }
+// Each tile is a large kernel, so 8-bit data has only some.
+constexpr bool takes_8_bits(TileSize size) {
+  return size.filters <= 2 * kBlock && size.pixels != 160 && size.pixels != 224 && size.pixels * size.filters > 64 * 64;
+}
+
 struct DataParameters {
-  CUtensorMap input_map, filter_map, output_map;
+  CUtensorMap input_map, filter_map, output_map, residual_map;
   Streams streams;
   Schedule schedule;
   Planes planes;
@@ -135,13 +131,15 @@ struct DataParameters {
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_tma;  // else through the destination
   bool stores_pairs;   // see pair_store.cuh
+  bool pairs_filters;  // see data_8bit_sm90.cu
   bool resident;       // the ring holds this block's whole filter tile: it is loaded once, and never released
   int im2col_rank;     // for runs that TMA loads
   int patch_pitch;     // bytes from one row of a strip's patch to the next
   int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
   int staging_bytes;  // of one consumer
-  Partials partials;
+  Partials partials;  // a tile is a part
   Tail tail;
+  quantized::Target target;  // of the 8-bit kernels, in the place of the destination
   Lookahead lookahead;
   PlainSum plain;  // empty unless a tile reads the channels of other groups
 
@@ -158,5 +156,7 @@ struct DataParameters {
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_channels_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_chunks_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
+// With `carries`, the sums of fp8 products move into floats at intervals.
+void launch_8bit_kernel(Context& context, int size, int blocks, const DataParameters& parameters, bool carries);
 
 }  // namespace convprim::wgmma_shared

@@ -14,7 +14,7 @@ Additions loop_cycles(const Convolution& convolution) {
   constexpr double kTile = 721;
   const std::optional<Fusion>& fusion = convolution.fusion;
   EpilogueKind epilogue = convolution.epilogue;
-  if (fusion) epilogue.mode = fusion->norm_input ? fusion->norm->activation.mode : fusion->activation.mode;
+  if (fusion) epilogue.mode = fusion->stored_activation().mode;
   double box = kBase + kOperand * convolution.operand_count(epilogue.has_residual);
   if (epilogue.is_smooth()) box += kSmooth;
   if (epilogue.is_ramp()) box += kRamp;
@@ -29,6 +29,14 @@ Additions unrolled_cycles(const EpilogueKind& epilogue) {
   if (epilogue.is_smooth()) box += kSmooth;
   if (epilogue.is_ramp()) box += kRamp;
   return {box, epilogue.has_residual ? kResidualTile : 0, box > 0 ? kColdCode : 0};
+}
+
+Additions eight_bit_cycles(const Convolution& convolution) {
+  constexpr double kConversion = 100, kBytes = 250, kResidual = 250, kSmooth = 3000, kSums = 1500, kTile = 400;
+  const EpilogueKind& epilogue = convolution.epilogue;
+  if (element_bytes(convolution.output.type) == 4) return {kSums};
+  if (!convolution.stores_bytes()) return {kConversion + unrolled_cycles(epilogue).box};
+  return {kBytes + (epilogue.has_residual ? kResidual : 0) + (epilogue.is_smooth() ? kSmooth : 0), kTile};
 }
 
 // What the store moves beside the output and the residual.
@@ -69,7 +77,6 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35,
                    kOperandCost = 2;
   constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.0511;
-  constexpr double kCombineMicroseconds = 4.5;  // for the kernel that adds up a norm's partial sums
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
@@ -98,8 +105,10 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
 
   const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
   const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
-  const bool in_chunks = prefers_chunks(tiling, convolution, convolution.epilogue);
-  const Additions more = in_chunks ? loop_cycles(convolution) : unrolled_cycles(convolution.epilogue);
+  const bool in_chunks = !convolution.is_8_bit && prefers_chunks(tiling, convolution, convolution.epilogue);
+  const Additions more = convolution.is_8_bit ? eight_bit_cycles(convolution)
+                         : in_chunks          ? loop_cycles(convolution)
+                                              : unrolled_cycles(convolution.epilogue);
   // The loop over chunks leaves out a block of filters that does not exist.
   const double blocks = in_chunks ? double(ceil_div(convolution.group_filters, kBlock)) / double(tiling.filter_tiles)
                                   : double(size.filters) / kBlock;
@@ -121,7 +130,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double compute = cycles / (kCycleScale * device.cycles_per_us);
   const bool combines = convolution.fusion && convolution.fusion->norm;
   const double combine =
-      combines ? kCombineMicroseconds + 2 * double(partial_bytes(tiling, convolution)) / device.bytes_per_us : 0;
+      combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
   return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) +
          with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
                       kDataStreamWarps);

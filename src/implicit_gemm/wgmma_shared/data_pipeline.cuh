@@ -1,4 +1,5 @@
-// Forward and backward-data on wgmma, for half and bfloat16.
+// Forward and backward-data on wgmma, for half and bfloat16. It takes 8-bit tensors as 16-bit ones of half the
+// channels.
 //
 // A block stays on its multiprocessor and takes every gridDim-th item. Its first warpgroup produces: one ring holds
 // patches of the input, 64 channels each, and another holds the filter, one tap of 64 channels to a slot. The other
@@ -8,7 +9,7 @@
 // with its halo for all the taps of a plane, and each tap is a shifted descriptor over it. The columns of a band that
 // lie past the image's width then read on into the next row, and are dropped.
 //
-// data_any_sm90.cu, data_channels_sm90.cu and data_chunks_sm90.cu each add a store to this.
+// Each of the files data_*_sm90.cu adds a store to this.
 #pragma once
 #include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/wgmma.cuh"
@@ -103,7 +104,7 @@ DEVICE void produce_planes(const DataParameters& parameters, uint32_t patches, R
 }
 
 // The map is (C, taps, K, groups) in both passes. Backward-data reads the same boxes as an MN-major operand.
-template <int kBlocks>
+template <int kBlocks, bool kMayPair>
 DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, Ring ring) {
   const Schedule& schedule = parameters.schedule;
   const TapAxis* tap_axes = schedule.tap_axes;
@@ -118,6 +119,11 @@ DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, 
         for (int w = 0; w < work.taps[2].count; ++w, ring.next()) {
           const int tap = first_tap + d * tap_axes[0].tap_step + h * tap_axes[1].tap_step + w * tap_axes[2].tap_step;
           const uint32_t full = ring.acquire(kBlocks * kBoxBytes), slot = filters + ring.slot * kBlocks * kBoxBytes;
+          if (kMayPair && parameters.pairs_filters) {
+            const int first = work.group * parameters.group_filters + work.first_filter;
+            tma_load(slot, parameters.filter_map, full, {channel, 0, 0, first / 16, tap});
+            continue;
+          }
           if (!parameters.backward) {
             tma_load(slot, parameters.filter_map, full, {channel, tap, work.first_filter, work.group});
             continue;
@@ -168,15 +174,22 @@ struct Pipeline {
   }
 };
 
-template <int kBlocks, int kCount>
-DEVICE void clear(float (&d)[kBlocks][kCount]) {
+template <class Sum, int kBlocks, int kCount>
+DEVICE void clear(Sum (&d)[kBlocks][kCount]) {
 #pragma unroll
   for (int i = 0; i < kBlocks * kCount; ++i) d[i % kBlocks][i / kBlocks] = 0;
 }
 
-template <class T, bool kBackward, bool kPlanes, int kBlocks, int kCount>
-DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
-                     Pipeline& pipeline, bool passes_turn = true) {
+// A Carry may move the sums elsewhere between two steps, and then has them start again.
+struct NoCarry {
+  template <class Sums>
+  DEVICE void after_step(Sums& /*d*/) {}
+  DEVICE bool has_moved_them() const { return false; }
+};
+
+template <class T, bool kBackward, bool kPlanes, class Sum, int kBlocks, int kCount, class Carry = NoCarry>
+DEVICE void multiply(Sum (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
+                     Pipeline& pipeline, bool passes_turn = true, Carry&& carry = {}) {
   // In units of 16 bytes, from one slice of 16 channels to the next.
   constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;
   Ring &patch_ring = pipeline.patch_ring, &filter_ring = pipeline.filter_ring;
@@ -208,7 +221,7 @@ DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& paramete
 #pragma unroll
           for (int m = 0; m < kBlocks; ++m)
             wgmma<T, kBackward, kPlanes>(d[m], a + (m * kBoxBytes / 16 + k * kFilterSlice), b + k * kPatchSlice,
-                                         k > 0 || previous_filter >= 0);
+                                         k > 0 || (previous_filter >= 0 && !carry.has_moved_them()));
         wgmma_commit();
       };
       if (kPlanes || whole) {
@@ -223,6 +236,7 @@ DEVICE void multiply(float (&d)[kBlocks][kCount], const DataParameters& paramete
       wgmma_wait<1>();  // this step stays in flight, and the one before has left its slots
       if (previous_filter >= 0 && !parameters.resident) filter_ring.release(previous_filter);
       if (step == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
+      carry.after_step(d);
     }
   }
   if (passes_turn) pipeline.turns.pass(pipeline.group);
@@ -322,6 +336,10 @@ DEVICE void sum_tile(float (&d)[kBlocks][kCount], const DataParameters& paramete
   mend_tile(d, parameters, item, phase);
 }
 
+struct SixteenBitStore {
+  static constexpr bool kIs8Bit = false;
+};
+
 // Store::consume is the loop of a consumer.
 template <int kPixels, int kBlocks, class Store>
 __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_constant__ DataParameters parameters) {
@@ -354,7 +372,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
     if (warp == kFilterWarp) {
-      if (elect_one()) produce_filters<kBlocks>(parameters, filters, filter_ring);
+      if (elect_one()) produce_filters<kBlocks, Store::kIs8Bit>(parameters, filters, filter_ring);
     } else if (planes) {
       if (warp < kPixels / kBlock) produce_planes(parameters, patches, patch_ring, warp);
     } else if (warp == 0) {

@@ -3,213 +3,12 @@
 #include <memory>
 
 #include "core/error.h"
-#include "core/phases.h"
 #include "implicit_gemm/wgmma_shared/data_plan.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 #include "runtime/front.h"
 
 namespace convprim::wgmma_shared {
 namespace {
-
-constexpr int kMaxSlots = 30;   // of a ring, so that the barriers of both fit
-constexpr int kLeastSlots = 3;  // of a ring whose slots last one step: two are in use, and one is loading
-
-void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t tap_stride) {
-  TapAxis& tap_axis = convolution.tap_axes[i];
-  const int phases = convolution.backward ? int(phase_count(axis)) : 1;
-  Phase parts[kMaxPhases] = {{axis, 0, 1}};
-  int64_t pad = INT64_MIN, reach = 1;
-  for (int residue = 0; residue < phases; ++residue) {
-    if (convolution.backward) parts[residue] = phase_of(axis, residue);
-    if (parts[residue].axis.taps > 0) pad = std::max(pad, parts[residue].axis.pad);
-  }
-  if (pad == INT64_MIN) pad = 0;
-  // All phases share one traversal, which starts as early as any of them.
-  const Axis& first = parts[0].axis;
-  tap_axis = {int(first.input),
-              int(first.stride),
-              int(-pad),
-              int(first.dilation),
-              int(parts[0].tap_step * tap_stride),
-              convolution.backward ? int(axis.stride) : 1,
-              Divisor(phases)};
-  for (int residue = 0; residue < phases; ++residue) {
-    const Axis& part = parts[residue].axis;
-    if (part.taps == 0) continue;
-    tap_axis.taps[residue] = {int(part.taps), int(pad - part.pad), int(parts[residue].first_tap * tap_stride)};
-    reach = std::max(reach, pad - part.pad + part.reach());
-  }
-  convolution.sweeps[i] = {first.input, first.output, first.stride, -pad, reach};
-  convolution.sizes[i] = first.output;
-  convolution.phases *= phases;
-  convolution.strided |= tap_axis.output_stride > 1;
-  convolution.has_ragged_phases |= convolution.backward && axis.input % phases != 0;
-  // A padding of p, at dilation 1, costs p (p + 1) / 2 taps at each end.
-  const double ends = double(std::max<int64_t>(pad, 0)) * (double(pad) / double(first.dilation) + 1);
-  if (i < 2) convolution.useful_taps *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
-}
-
-Convolution describe(const Request& request) {
-  Problem problem = request.problem;
-  const Alignment& alignment = request.alignment;
-  const bool backward = problem.pass == Pass::kBackwardData;
-  if (!backward) subsample(problem.x, problem.axes);
-  Convolution convolution{backward,
-                          backward ? problem.y : problem.x,
-                          problem.w,
-                          problem.output(),
-                          backward ? alignment.y : alignment.x,
-                          alignment.w,
-                          backward ? alignment.x : alignment.y,
-                          problem.groups,
-                          backward ? problem.group_filters() : problem.group_channels(),
-                          backward ? problem.group_channels() : problem.group_filters()};
-  convolution.taps = 1;
-  for (int i = kSpatialRank - 1; i >= 0; --i) {
-    describe_axis(convolution, i, problem.axes[i], convolution.taps);
-    convolution.taps *= problem.axes[i].taps;
-  }
-  convolution.im2col = Im2col(convolution.sweeps);
-  if (request.pooling != nullptr) {
-    convolution.pools = true;
-    convolution.pooled = request.pooling->pooled;
-  }
-  if (request.fusion != nullptr) convolution.fusion = *request.fusion;
-  convolution.epilogue = request.epilogue;
-  // The kernel multiplies whole halves of a block of channels.
-  if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % (kBlock / 2) != 0))
-    convolution.plain.emplace(request.problem);
-  return convolution;
-}
-
-// Shares shared memory between the two rings. False if they do not fit.
-bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  const int least_staging =
-      kLeastTailSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
-  const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
-  const int filter_bytes = kDataTiles[tiling.size].filters * kRowBytes;
-  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * least_staging -
-                   (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0);
-  const bool halo = tiling.shape != TileShape::kRun;
-  const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
-
-  // A block keeps its filter if it meets the same one in each wave. That is worth a few idle multiprocessors.
-  constexpr double kMostWaves = 1.06;
-  const int64_t keepers = tiling.blocks - tiling.blocks % (tiling.filter_tiles * convolution.groups);
-  auto waves = [&](int64_t blocks) { return double(ceil_div(tiling.items, blocks)); };
-  tiling.resident = convolution.phases == 1 && tiling.items > tiling.blocks && steps <= kMaxSlots && keepers > 0 &&
-                    waves(keepers) <= kMostWaves * waves(tiling.blocks) &&
-                    steps * filter_bytes + (halo ? 2 : kLeastSlots + 1) * patch_bytes <= room;
-  if (tiling.resident) {
-    tiling.blocks = int(keepers);
-    tiling.filter_slots = int(steps);
-    tiling.patch_slots = std::min(halo ? 3 : 7, (room - tiling.filter_slots * filter_bytes) / patch_bytes);
-  } else if (halo) {
-    // A patch that serves few taps is soon used up, so the next must be loaded further ahead.
-    const int64_t taps = ceil_div(convolution.taps, convolution.filter.dims[kD] * convolution.phases);
-    tiling.patch_slots = int(std::clamp<int64_t>(room / (patch_bytes + taps * filter_bytes), 2, 4));
-    tiling.filter_slots = std::min(12, (room - tiling.patch_slots * patch_bytes) / filter_bytes);
-    if (tiling.filter_slots < kLeastSlots) return false;
-  } else {
-    tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
-  }
-  const int spare = room - tiling.patch_slots * patch_bytes - tiling.filter_slots * filter_bytes;
-  tiling.staging_bytes = spare >= 2 * least_staging ? 2 * least_staging : least_staging;
-  return true;
-}
-
-bool is_short(const Convolution& convolution) {
-  constexpr int kShortSteps = 12;
-  return convolution.taps * ceil_div(convolution.group_channels, kBlock) <= kShortSteps * convolution.phases;
-}
-
-// Behind a short reduction, the latency of what the store reads hides only if much of it loads at once. The ring of
-// patches gives up what it can for that. Staging memory is of use in steps of `grain`.
-void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
-                  const DeviceFacts& device, int wanted, int grain) {
-  const bool halo = tiling.shape != TileShape::kRun;
-  auto affordable = [&] {
-    const int spare = usable_shared_bytes(device, tiling.plane_vector) - parameters.shared_bytes();
-    return (parameters.staging_bytes + spare / 2) / grain * grain;
-  };
-  while (is_short(convolution) && affordable() < wanted && parameters.patch_slots > (halo ? 2 : kLeastSlots)) {
-    --parameters.patch_slots;
-    if (!halo && !tiling.resident) --parameters.filter_slots;
-  }
-  parameters.staging_bytes = std::max(parameters.staging_bytes, std::min(affordable(), wanted));
-}
-
-// The least width of a band that holds a row and its halo.
-int64_t band_width(const Convolution& convolution) {
-  int64_t width = 2 * kStripWidth;
-  while (width < convolution.sizes[2] + convolution.sweeps[2].reach - 1) width *= 2;
-  return width;
-}
-
-bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  const TileSize size = kDataTiles[tiling.size];
-  const Sweep* sweeps = convolution.sweeps;
-  const int band = tiling.shape == TileShape::kBand ? int(band_width(convolution)) : 0;
-  if (band > 0 && size.pixels % (convolution.pools ? 2 * band : band) != 0) return false;
-  tiling.tiles = PixelTiles(tiling.shape, size.pixels, convolution.input.dims[kN], convolution.sizes, band);
-  tiling.filter_tiles = ceil_div(convolution.group_filters, size.filters);
-  tiling.items = tiling.tiles.count * tiling.filter_tiles * convolution.groups;
-  if (tiling.items > INT32_MAX / 2) return false;
-  tiling.blocks = int(std::min<int64_t>(tiling.items, device.multiprocessors));
-  tiling.patch_bytes = size.pixels * kRowBytes;
-  if (tiling.shape != TileShape::kRun) {
-    const int64_t width = band > 0 ? band : tiling.tiles.width + sweeps[2].reach - 1,
-                  height = tiling.tiles.height + sweeps[1].reach - 1;
-    if (width > kMaxBox || height > kMaxBox) return false;
-    tiling.patch_width = int(width);
-    tiling.patch_height = int(height);
-    tiling.patch_bytes = int(width * height) * kRowBytes;
-  }
-  if (!fit_rings(tiling, convolution, device)) return false;
-  tiling.trims = !tiling.resident && convolution.useful_taps < 1;
-  return true;
-}
-
-// All but what depends on the pointers.
-DataParameters make_parameters(const Tiling& tiling, const Convolution& convolution) {
-  DataParameters parameters{};
-  Schedule& schedule = parameters.schedule;
-  schedule.tiles = tiling.tiles;
-  std::copy_n(convolution.tap_axes, kSpatialRank, schedule.tap_axes);
-  schedule.filter_tiles = Divisor(tiling.filter_tiles);
-  schedule.groups = Divisor(convolution.groups);
-  schedule.tile_filters = kDataTiles[tiling.size].filters;
-  schedule.items = int(tiling.items);
-  schedule.phases = convolution.phases;
-  schedule.trims = tiling.trims;
-  parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
-  parameters.destination = destination_of(convolution, tiling.shape, false);
-  if (convolution.pools) parameters.maxima = destination_of(convolution, tiling.shape, true);
-  parameters.output = SmallTensor(convolution.output);
-  parameters.pooled = SmallTensor(convolution.pooled);
-  parameters.pools = convolution.pools;
-  parameters.group_channels = int(convolution.group_channels);
-  parameters.group_filters = int(convolution.group_filters);
-  parameters.backward = convolution.backward;
-  parameters.resident = tiling.resident;
-  parameters.im2col_rank = convolution.im2col.rank;
-  parameters.patch_pitch = tiling.patch_width * kRowBytes;
-  parameters.patch_bytes = tiling.patch_bytes;
-  parameters.patch_slot_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
-  parameters.patch_slots = tiling.patch_slots;
-  parameters.filter_slots = tiling.filter_slots;
-  parameters.staging_bytes = tiling.staging_bytes;
-  return parameters;
-}
-
-CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters) {
-  const int64_t filters = w.dims[kN] / convolution.groups;
-  const TensorView view{w.type,
-                        4,
-                        {w.dims[kC], w.pixels(), filters, convolution.groups},
-                        {1, w.pixel_stride(), w.strides[kN], filters * w.strides[kN]}};
-  return tiled_map(view, data, {kBlock, 1, convolution.backward ? kBlock : tile_filters, 1});
-}
 
 void run(const Tiling& tiling, const Convolution& convolution, const Buffers& buffers, Context& context) {
   const void* const given = convolution.backward ? buffers.y : buffers.x;
@@ -224,15 +23,10 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   parameters.destination.epilogue = epilogue.as<float>();
   parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, epilogue);
   if (convolution.plain) parameters.plain = convolution.plain->on(buffers);
-  if (tiling.plane_vector == 0 && tiling.shape != TileShape::kRun) {
-    parameters.input_map = tiled_map(channels_last_view(tiling.input.tensor), input,
-                                     {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
-  } else if (tiling.plane_vector == 0) {
-    parameters.input_map = im2col_map(channels_last_view(tiling.input.tensor, convolution.im2col.rank), input,
-                                      convolution.im2col.traversal, kBlock, size.pixels);
-  }
+  if (tiling.plane_vector == 0) parameters.input_map = input_map(tiling, convolution, input);
   parameters.filter_map =
-      filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters);
+      filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters,
+                 convolution.backward);
   const EpilogueKind kind{epilogue.depends_on_channel(), epilogue.residual != nullptr, epilogue.activation.mode};
   const bool in_chunks = prefers_chunks(tiling, convolution, kind);
   parameters.stores_by_tma = !in_chunks && can_store_by_tma(convolution, tiling.shape);
@@ -241,12 +35,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   // A stream comes in order, and the pass that follows a norm's sums goes in reverse.
   const bool has_order = tiling.input.streamed() || (convolution.fusion && convolution.fusion->norm);
   parameters.schedule.reversed = !has_order && Front::reverses(context, given, output);
-  if (parameters.stores_by_tma) {
-    const int width = tiling.shape == TileShape::kStrip ? kStripWidth : kStoreColumns;
-    const Tensor& tensor = convolution.output;
-    parameters.output_map = tiled_map(tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor),
-                                      output, {kBlock, width, kStoreColumns / width, 1, 1});
-  }
+  if (parameters.stores_by_tma)
+    parameters.output_map = output_map(tiling, convolution.output, output, kBlock, kStoreColumns);
   if (in_chunks && convolution.operand_count(kind.has_residual) > 0) {
     const int slot_bytes = convolution.slot_bytes(kind.has_residual);
     grow_staging(parameters, tiling, convolution, context.facts, kMostTailSlots * slot_bytes,
@@ -271,11 +61,6 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
   tiling.input = StagedTensor(
       convolution->input, plane_vector > 0 || suits_tma(convolution->input, convolution->input_alignment), workspace);
   if (streams && !tiling.input.stream(convolution->input_alignment, workspace)) return;
-  const char* const kind = plane_vector > 0             ? "planes"
-                           : shape == TileShape::kRun   ? "run"
-                           : shape == TileShape::kStrip ? "strip"
-                           : shape == TileShape::kBand  ? "band"
-                                                        : "row";
   for (; tiling.size < int(std::size(kDataTiles)); ++tiling.size) {
     const TileSize size = kDataTiles[tiling.size];
     if (size.filters > kBlock && convolution->group_filters <= kBlock) continue;
@@ -285,14 +70,14 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
     if (convolution->fusion && !suits_fusion(tiling, *convolution)) continue;
     WorkspaceLayout all = workspace;
     if (convolution->fusion && convolution->fusion->norm)
-      tiling.partials_at = all.add(partial_bytes(tiling, *convolution));
+      tiling.partials_at = all.add(Partials::bytes(part_count(tiling, *convolution), convolution->output.dims[kC]));
     const double microseconds = estimate(tiling, *convolution, request.device);
     // A spread plan is built on the best of these, and may win where that does not.
     if (microseconds > request.microseconds_to_beat && !convolution->strided) continue;
     plans.push_back({text(convolution->pools    ? "pooled_"
                           : convolution->fusion ? "fused_"
                                                 : "",
-                          kind, "_", size.pixels, "x", size.filters, streams ? "_streamed" : ""),
+                          name_of(tiling), streams ? "_streamed" : ""),
                      microseconds, all.bytes(), all.bytes(),
                      [tiling, convolution](const Buffers& buffers, Context& context) {
                        run(tiling, *convolution, buffers, context);
@@ -308,10 +93,7 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
 }  // namespace
 
 Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
-  const Problem& problem = request.problem;
-  for (const Axis& axis : problem.axes)
-    if (axis.stride > kMaxPhases && problem.pass == Pass::kBackwardData) return "needs a stride of 8 or less";
-
+  if (const Refusal refusal = refuse_strides(request.problem)) return refusal;
   const size_t first = plans.size();
   const auto convolution = std::make_shared<const Convolution>(describe(request));
   if (const Refusal refusal = convolution->fusion ? check_fusion(*convolution) : nullptr) return refusal;
@@ -335,13 +117,8 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
     return nullptr;
   }
   offer_planes(TileShape::kRun);
-  if (convolution->im2col.rank > 0) offer(convolution, TileShape::kRun, 0, request, plans);
-  if (halo && sweeps[1].reach * sweeps[2].reach > 1) {
-    if (convolution->sizes[1] > 1) offer(convolution, TileShape::kStrip, 0, request, plans);
-    if (convolution->sizes[1] == 1 || convolution->sizes[2] >= kBlock)
-      offer(convolution, TileShape::kRow, 0, request, plans);
-    if (bands) offer(convolution, TileShape::kBand, 0, request, plans);
-  }
+  for (const TileShape shape : shapes_of(*convolution)) offer(convolution, shape, 0, request, plans);
+  if (halo && sweeps[1].reach * sweeps[2].reach > 1 && bands) offer(convolution, TileShape::kBand, 0, request, plans);
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 

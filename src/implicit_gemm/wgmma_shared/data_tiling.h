@@ -27,8 +27,10 @@ struct Convolution {
   std::optional<Fusion> fusion;
   std::optional<PlainSum> plain;  // where a tile reads the channels of other groups
   EpilogueKind epilogue;
+  bool is_8_bit = false, carries = false;
   bool has_ragged_phases = false;  // the phases differ in size
 
+  bool stores_bytes() const { return element_bytes(output.type) == 1; }
   // Of the output's shape, which the store reads.
   int operand_count(bool has_residual) const {
     return int(has_residual) + (fusion ? int(fusion->saved.has_value()) + int(fusion->norm_input.has_value()) : 0);
@@ -52,6 +54,29 @@ struct Tiling {
   StagedTensor input, filter;
   size_t partials_at;  // in the workspace
 };
+
+Refusal refuse_strides(const Problem& problem);
+Convolution describe(const Request& request);
+// Those whose patches TMA loads, but for bands.
+std::vector<TileShape> shapes_of(const Convolution& convolution);
+// The least width of a band that holds a row and its halo.
+int64_t band_width(const Convolution& convolution);
+// Completes a tiling that has its size, its shape and its operands. False if it does not fit.
+bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device);
+std::string name_of(const Tiling& tiling);
+
+// All but what depends on the pointers.
+DataParameters make_parameters(const Tiling& tiling, const Convolution& convolution);
+bool is_short(const Convolution& convolution);
+// Behind a short reduction, the latency of what the store reads hides only if much of it loads at once. The ring of
+// patches gives up what it can for that. Staging memory is of use in steps of `grain`.
+void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                  const DeviceFacts& device, int wanted, int grain);
+CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data);
+CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters,
+                       bool is_transposed);
+// Its boxes have so many channels and pixels.
+CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels);
 
 // TMA writes whole 16-byte units, even past the last channel.
 inline bool can_store_by_tma(const Convolution& convolution, TileShape shape) {
@@ -92,12 +117,9 @@ inline bool has_channel_lines(const Convolution& convolution) {
   return !convolution.pools && destination.along_rows && destination.vector == kChannelAlignment;
 }
 
-// A norm's partial results: two floats for each part and channel, and then each part's count.
+// Of a norm's partial results.
 inline int64_t part_count(const Tiling& tiling, const Convolution& convolution) {
   return tiling.tiles.count * convolution.phases;
-}
-inline size_t partial_bytes(const Tiling& tiling, const Convolution& convolution) {
-  return size_t(part_count(tiling, convolution) * (2 * convolution.output.dims[kC] + 1)) * sizeof(float);
 }
 
 // data_chunks_gpu.cpp has these, for the store that goes through a tile in chunks. Only that one takes a fusion.

@@ -96,7 +96,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, kDataPass | kNeeds,
-                            kPooling | kStatistics | kPreactivation | kGradient | kLateResidual});
+                            kPooling | kDataParts});
 
 }  // namespace
 }  // namespace convprim::wgmma_shared

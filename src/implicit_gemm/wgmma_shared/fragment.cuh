@@ -61,13 +61,14 @@ class RowTerms {
  public:
   RowTerms() = default;
   template <Lines kLines>
-  DEVICE explicit RowTerms(const Staging<kLines>& staging) {
+  DEVICE explicit RowTerms(const Staging<kLines>& staging, const float* more_scales = nullptr) {
     const Epilogue<float>& epilogue = staging.destination.epilogue;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       const int i = 4 * word + int(threadIdx.x % 4);
       const int row = min(staging.first_row + i / 2 * kBlock + i % 2 * 8 + own_row(), staging.end_row - 1);
       scales_[word] = epilogue.scale != nullptr ? static_cast<const float*>(epilogue.scale)[row] : 1;
+      if (more_scales != nullptr) scales_[word] *= more_scales[row];
       if (epilogue.bias == nullptr) continue;
       const int64_t offset = row * epilogue.bias_stride;
       biases_[word] = epilogue.bias_is_float ? static_cast<const uint32_t*>(epilogue.bias)[offset]

@@ -81,25 +81,27 @@ class NormTerms {
   NormTerms() = default;
   DEVICE NormTerms(const Tail& tail, const ChannelStaging& staging, int image) {
     const int channel = min(lanes_channel(staging), staging.end_row - 1);
-    const int set = image * tail.image_sets + tail.set_channels.quotient(channel);
-    mean_ = static_cast<const float*>(tail.norm.mean)[set];
-    variance_ = static_cast<const float*>(tail.norm.variance)[set];
+    const int set = tail.norm.set_of(image, channel);
+    mean_ = static_cast<const float*>(tail.norm.arrays.mean)[set];
+    variance_ = static_cast<const float*>(tail.norm.arrays.variance)[set];
     auto load = [&](const void* array) -> uint32_t {
       if (array == nullptr) return 0;
-      return tail.parameters_are_float ? static_cast<const uint32_t*>(array)[channel]
-                                       : static_cast<const uint16_t*>(array)[channel];
+      return tail.norm.parameters_are_float ? static_cast<const uint32_t*>(array)[channel]
+                                            : static_cast<const uint16_t*>(array)[channel];
     };
-    weight_ = load(tail.norm.weight);
-    bias_ = load(tail.norm.bias);
+    weight_ = load(tail.norm.arrays.weight);
+    bias_ = load(tail.norm.arrays.bias);
   }
 
-  DEVICE float inverse_deviation(const Tail& tail) const { return rsqrtf(variance_ + tail.epsilon); }
+  DEVICE float inverse_deviation(const Tail& tail) const { return rsqrtf(variance_ + tail.norm.epsilon); }
 
   // Of the quad's row `index`.
   template <class T>
   DEVICE Row row(const Tail& tail, int index) const {
-    auto value = [&](uint32_t word) { return tail.parameters_are_float ? __uint_as_float(word) : widen<T>(word).x; };
-    const float slope = inverse_deviation(tail) * (tail.norm.weight != nullptr ? value(weight_) : 1);
+    auto value = [&](uint32_t word) {
+      return tail.norm.parameters_are_float ? __uint_as_float(word) : widen<T>(word).x;
+    };
+    const float slope = inverse_deviation(tail) * (tail.norm.arrays.weight != nullptr ? value(weight_) : 1);
     return {__shfl_sync(~0U, mean_, index, 4), __shfl_sync(~0U, slope, index, 4),
             __shfl_sync(~0U, value(bias_), index, 4)};
   }

@@ -119,8 +119,9 @@ Refusal check_request(const Request& request) {
   const Problem& problem = request.problem;
   if (problem.batch() * std::max(problem.x.pixels(), problem.y.pixels()) > kMostPixels)
     return "needs tensors of at most 2^30 pixels";
-  if (std::min(problem.group_channels(), problem.group_filters()) < kLeastChannels)
-    return "needs 8 or more channels and filters in a group";
+  const int64_t filters = problem.pass == Pass::kForward ? kLeastChannels : problem.group_filters();
+  if (std::min(problem.group_channels(), filters) < kLeastChannels)
+    return "needs 8 or more channels in a group, and as many filters for the backward passes";
   if (problem.groups > 1 && (problem.group_channels() | problem.group_filters()) % kChannelAlignment != 0)
     return "needs a group's channels and filters in multiples of 8";
   return nullptr;

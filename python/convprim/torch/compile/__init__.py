@@ -7,6 +7,8 @@
 | `_simplify`, `_activations` | Removes copies and casts between layers, and recognises activations. |
 | `_lift` | Makes a call of each convolution, norm and linear layer. |
 | `_merge_input`, `_merge_output`, `_merge_norms` | The rules that move a neighbour into a call. |
+| `_merge_loads`, `_kernels` | The rules that pay only on some kernels, and which those are. |
+| `_quantize` | Makes 8-bit calls of the layers that were calibrated. |
 | `_parameters` | Folds batch norms, packs filters and updates running statistics, for all layers at once. |
 | `_emit`, `_layout` | Makes operators of the calls, and settles the strides. |
 | `_concatenate` | Lets operators write into the channels of a concatenation. |

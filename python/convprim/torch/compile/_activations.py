@@ -11,6 +11,8 @@ NAMES = (
     *("identity", "relu", "leaky_relu", "clipped_relu", "sigmoid", "tanh", "elu", "silu", "gelu", "gelu_tanh"),
     *("hardsigmoid", "hardswish", "mish"),
 )
+# Those that the tuned kernels have inline.
+COMMON = {"relu", "leaky_relu", "clipped_relu", "silu", "gelu", "hardswish"}
 _PLAIN = ("relu", "sigmoid", "tanh", "silu", "hardsigmoid", "hardswish", "mish")
 FORWARD = {getattr(aten, name).default: name for name in (*_PLAIN, "leaky_relu", "hardtanh", "elu", "gelu")}
 # The gradients of sigmoid and tanh are not here: ATen computes them from the output, and the library from the input.

@@ -16,7 +16,20 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, Node
 
-from . import _activations, _capture, _emit, _layout, _lift, _merge_input, _merge_norms, _merge_output, _parameters
+from .. import _quantized_operators
+from . import (
+    _activations,
+    _capture,
+    _emit,
+    _layout,
+    _lift,
+    _merge_input,
+    _merge_loads,
+    _merge_norms,
+    _merge_output,
+    _parameters,
+    _quantize,
+)
 from . import _operators as kinds
 from ._concatenate import concatenate_in_place
 from ._graph import aten, live, tracing
@@ -29,6 +42,7 @@ WITHHELD = {
     *_activations.FORWARD,
     *_activations.BACKWARD,
     *_capture.DECOMPOSITIONS,
+    *_quantized_operators.DECOMPOSITIONS,
     *PADS,
     *PAD_GRADIENTS,
     *_merge_output.MAX_POOLS,
@@ -73,6 +87,11 @@ def _fuse(graph: Graph) -> None:
             if node.target in targets and rule(node):
                 break
     for node in live(graph, kinds.convolution):
+        _merge_loads.merge_activation(node)
+    for node in live(graph, kinds.norm):
+        _merge_loads.merge_norm(node)
+    _quantize.quantize_layers(graph)
+    for node in live(graph, kinds.convolution):
         _merge_input.merge_pointwise_input(node)
     for node in live(graph, kinds.filter_gradient, kinds.bias_gradient):
         _merge_norms.widen_gradient(node)
@@ -92,9 +111,10 @@ def decompositions() -> dict[Any, Any]:
 
 def rewrite(graph: Graph) -> None:
     """Takes a graph that was traced with `decompositions()`."""
-    table = select_decomp_table() | _capture.DECOMPOSITIONS
+    table = select_decomp_table() | _capture.DECOMPOSITIONS | _quantized_operators.DECOMPOSITIONS
     with tracing(graph):
         if any(live(graph, *_lift.CONVOLUTIONS)):
+            _quantize.take_calibrations(graph)
             drop_scatters(graph)
             _layout.pin_strides(graph, WITHHELD)
             _fuse(graph)

@@ -67,6 +67,8 @@ def _name(node: Node) -> str:
     name = str(node.target).split(".")[1].removeprefix("fused_").removesuffix("_into")
     if name == "convolution":
         return "backward_data" if a["transposed"] else "forward"
+    if name == "quantized_convolution":
+        return "forward_8bit"
     if name.startswith("norm"):
         return _NORM_NAMES[a["norm_mode"]] + name.removeprefix("norm")
     return "backward_filter" if name == "filter_gradient" else name

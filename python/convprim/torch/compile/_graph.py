@@ -203,6 +203,8 @@ def prune(node: Node) -> None:
 
 
 def replace(old: Node, new: Node) -> None:
+    if "quantization" in old.meta:
+        new.meta.setdefault("quantization", old.meta["quantization"])
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
     prune(old)
 

@@ -90,7 +90,7 @@ def merge_pointwise_input(node: Node) -> None:
         return len(operand.users) == 1 and same_region(operand, node)
 
     x = parts_of(node)["input"]
-    if any(x is part for name, part in node.kwargs.items() if name != "input"):
+    if any(x is part or name.startswith("input_") for name, part in node.kwargs.items() if name != "input"):
         return
     took: list[str] = []
     parts: dict[str, Any] = {}

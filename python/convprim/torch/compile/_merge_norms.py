@@ -6,15 +6,15 @@ Its gradient is two sums, which go into the backward-data before it, and then on
 
 from torch.fx import Node
 
+from . import _kernels
 from . import _operators as kinds
 from ._activations import activation_of, gradient_of, saved_by
-from ._graph import NARROW_TYPES, cast, first, hint, is_call, place_after, replace, same_region, value
+from ._graph import cast, first, is_call, place_after, replace, same_region, value
 from ._merge_output import is_like, open_convolution, operand_pairs
 from ._operators import absorb, find_result, parts_of, producer, result, set_parts
 from ._simplify import is_widening
 
 _SETTINGS = ("norm_mode", "groups", "epsilon")
-_LEAST_DENSE_CHANNELS = 8  # one vector of 16-bit elements
 
 
 def _gradients_of(norm: Node) -> list[Node]:
@@ -80,21 +80,13 @@ def merge_activation(node: Node) -> bool:
     return True
 
 
-def _finds_sums_as_it_stores(convolution: Node) -> bool:
-    """On a GPU only dense 16-bit kernels do. After the others a pass of its own reads their result and writes dz."""
-    parts = parts_of(convolution)
-    data = value(parts["input"])
-    is_dense = parts["geometry"].groups == 1 and hint(data.size(1)) >= _LEAST_DENSE_CHANNELS
-    return not data.is_cuda or (is_dense and data.dtype in NARROW_TYPES)
-
-
 def merge_sums(node: Node) -> bool:
     parts = parts_of(node)
     dy, has_activation = parts["dy"], "activation" in parts
     convolution = open_convolution(dy, node, "scale", "bias", "z", shared=not has_activation)
     if convolution is None or parts["norm_mode"] == kinds.LAYER_NORM:
         return False
-    if has_activation and find_result(node, "dz") is None and not _finds_sums_as_it_stores(convolution):
+    if has_activation and find_result(node, "dz") is None and not _kernels.finds_sums_as_it_stores(convolution):
         return False  # the norm's own gradient never stores dz
     moved = {name: parts.get(name) for name in (*_SETTINGS, "mean", "variance", "activation", "parameter", "saved")}
     moved |= {"norm_input": parts["x"], "norm_weight": parts.get("weight"), "norm_bias": parts.get("bias")}
@@ -116,12 +108,27 @@ def widen_gradient(node: Node) -> None:
         absorb(node, user, as_float=True)
 
 
-def merge_bias_gradient(node: Node) -> None:
+def _merge_into_norm(node: Node) -> bool:
     norm = producer(parts_of(node)["dy"], kinds.norm_gradient)
     if norm is None:
-        return
+        return False
     weight, bias = (value(part) if (part := parts_of(norm).get(name)) else None for name in ("weight", "bias"))
     like = kinds.parameter_vector(value(norm), weight, bias)
-    if like.element_size() >= value(node).element_size():
-        norm.meta["took"].append("bias_gradient")
-        replace(result(node), cast(node, result(norm, "dx_sum", like), value(node).dtype))
+    if like.element_size() < value(node).element_size():
+        return False
+    norm.meta["took"].append("bias_gradient")
+    replace(result(node), cast(node, result(norm, "dx_sum", like), value(node).dtype))
+    return True
+
+
+def merge_bias_gradient(node: Node) -> None:
+    """It goes into the norm's gradient that writes dy, or else into the backward-filter pass that reads it."""
+    dy = parts_of(node)["dy"]
+    if _merge_into_norm(node) or producer(dy, name=None) is None:
+        return
+    for user in dy.users:
+        reads_dy = is_call(user, kinds.filter_gradient) and user.kwargs["dy"] is dy and user < node
+        if reads_dy and value(user).dtype == value(node).dtype and same_region(user, node):
+            user.meta["took"].append("bias_gradient")
+            return replace(result(node), result(user, "dbias", value(node)))
+    return None

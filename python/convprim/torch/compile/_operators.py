@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from .. import _native  # noqa: F401
-from ._graph import NARROW_TYPES, inherit, insert, is_call, prune, replace, value
+from ._graph import inherit, insert, is_call, prune, replace, value
 
 ops = torch.ops.convprim
 
 # These follow the enums of convprim.h.
 TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+ALL_TYPES = (*TYPES, torch.int8, torch.uint8, torch.float8_e4m3fn)
 BATCH_NORM, GROUP_NORM, LAYER_NORM = 0, 1, 3
 ZEROS, REFLECT, REPLICATE, CIRCULAR = range(4)
 MAX_POOLING, AVERAGE_WITH_PADDING, AVERAGE_WITHOUT_PADDING = range(3)
@@ -49,7 +50,7 @@ def statistics_type(data: Tensor) -> torch.dtype:
 
 def wants_channels_last(data: Tensor) -> bool:
     """The library's faster layout. Its float kernels for the GPU are faster with channels first."""
-    return data.dtype in NARROW_TYPES or not data.is_cuda
+    return data.element_size() <= 2 or not data.is_cuda
 
 
 def axis_order(rank: int, channels_last: bool) -> list[int]:
@@ -95,8 +96,13 @@ def convolution(**a: Any) -> Results:
     return results
 
 
+def quantized_convolution(**a: Any) -> Results:
+    return {"y": empty(a["input"], a["size"], a["channels_last"], ALL_TYPES[a["type"]])}
+
+
 def filter_gradient(**a: Any) -> Results:
-    return {"y": empty(a["x"], a["size"], a["channels_last"], torch.float32 if a["as_float"] else None)}
+    dw = empty(a["x"], a["size"], a["channels_last"], torch.float32 if a["as_float"] else None)
+    return {"y": dw} | ({"dbias": dw.new_empty(dw.size(0))} if a["wants_dbias"] else {})
 
 
 def bias_gradient(**a: Any) -> Results:
@@ -131,7 +137,10 @@ def max_pool_gradient(**a: Any) -> Results:
 
 CALLS: dict[Any, Any] = {
     kind: getattr(ops, f"fused_{kind.__name__}").default
-    for kind in (convolution, filter_gradient, bias_gradient, norm, norm_gradient, max_pool, max_pool_gradient)
+    for kind in (
+        *(convolution, quantized_convolution, filter_gradient, bias_gradient),
+        *(norm, norm_gradient, max_pool, max_pool_gradient),
+    )
 }
 
 # These take a tensor first, and write their one result into it.
@@ -214,4 +223,5 @@ def absorb(node: Node, consumer: Node, *took: str, **parts: Any) -> None:
     set_parts(node, *took, **parts)
     y = result(node)
     node.meta["val"] = y.meta["val"] = value(consumer)
+    y.meta.pop("quantization", None)
     replace(consumer, y)

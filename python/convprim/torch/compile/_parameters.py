@@ -110,6 +110,19 @@ def fold_batch_norms(graph: Graph) -> None:
                     replace(old, _slice(flat, offset, value(old).shape, [0]))
 
 
+def fold_statistics(before: Node, parts: dict[str, Any]) -> tuple[Node, Node]:
+    """The scale and the shift of a batch norm that has the statistics of this batch."""
+    like = value(parts["mean"])
+    given = {name: cast(before, parts[name], like.dtype) for name in _FOLDED if name in parts}
+    places = [list(given).index(name) if name in given else -1 for name in _FOLDED]
+    offsets, size = _offsets([like.numel()] * 2)
+    flat = _shared_call(
+        before, ops.fold_batch_norms.default, list(given.values()), places, [parts["epsilon"]], offsets, size
+    )
+    flat.meta["took"] = ["1 layer"]
+    return _slice(flat, offsets[0], like.shape, [0]), _slice(flat, offsets[1], like.shape, [0])
+
+
 def _store_of(new: Node | None, buffer: Node) -> Node | None:
     """The copy of a buffer's new value into it, if nothing else reads either."""
     if new is None or buffer.op != "placeholder" or len(new.users) != 1 or len(buffer.users) != 2:

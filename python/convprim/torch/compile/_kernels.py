@@ -1,0 +1,50 @@
+"""Which parts the GPU's kernels take on for a layer. Elsewhere the library runs a part as a pass of its own."""
+
+import math
+
+from torch import Tensor
+from torch.fx import Node
+
+from ._graph import NARROW_TYPES, hint, value
+from ._operators import ZEROS, parts_of
+
+_OCTET = 8  # one vector of 16-bit elements
+# These bound the layers for which the library chooses direct.tiled_3x3 and implicit_gemm.resident.
+_LEAST_TILED_SIDE = 12
+_MOST_RESIDENT_WEIGHTS = 1 << 15
+# A smaller tensor passes through the cache in about the time of the launch that would fold its norm.
+_LEAST_BYTES = 10 << 20
+
+
+def _is_tuned(data: Tensor) -> bool:
+    return data.is_cuda and data.dtype in NARROW_TYPES
+
+
+def _takes_every_part(convolution: Node) -> bool:
+    parts = parts_of(convolution)
+    geometry, x, y, w = parts["geometry"], value(parts["input"]), value(convolution), value(parts["w"])
+    filters, channels, *taps = map(hint, w.shape)
+    if geometry.padding_mode != ZEROS or max(geometry.upsampling) > 1 or "pooling" in parts:
+        return False
+    if not _is_tuned(x) or filters % _OCTET or channels * geometry.groups % _OCTET:
+        return False
+    if geometry.groups == 1:
+        is_line = len(taps) == 1 or (math.prod(taps) == 1 and not any(geometry.before + geometry.after))
+        return is_line and max(geometry.stride) == 1 and filters * channels * taps[-1] <= _MOST_RESIDENT_WEIGHTS
+    side = min(map(hint, (y if parts["transposed"] else min(x, y, key=lambda tensor: hint(tensor.numel()))).shape[2:]))
+    is_3x3 = taps == [3, 3] and geometry.dilation == (1, 1) and geometry.stride in ((1, 1), (2, 2))
+    return is_3x3 and channels == 1 and filters == geometry.groups and side >= _LEAST_TILED_SIDE
+
+
+def transforms_as_it_loads(convolution: Node) -> bool:
+    """Whether this forward pass, and its backward-filter, gain from applying a norm or an activation themselves."""
+    x = value(parts_of(convolution)["input"])
+    return _takes_every_part(convolution) and hint(x.numel()) * x.element_size() >= _LEAST_BYTES
+
+
+def finds_sums_as_it_stores(convolution: Node) -> bool:
+    """After the other kernels a pass of its own reads their result and writes dz."""
+    parts = parts_of(convolution)
+    data = value(parts["input"])
+    is_dense = parts["geometry"].groups == 1 and hint(data.size(1)) >= _OCTET
+    return not data.is_cuda or (is_dense and _is_tuned(data)) or _takes_every_part(convolution)

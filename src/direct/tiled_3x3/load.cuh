@@ -1,0 +1,102 @@
+// A tile's patch in shared memory: [row][column][channel], with zeros for the padding.
+#pragma once
+#include "direct/tiled_3x3/kernels.h"
+#include "parts/store.cuh"
+
+namespace convprim::tiled_3x3 {
+
+using gpu::Pack;
+
+// A tile's first pixel.
+struct Corner {
+  int image, top, left;
+
+  DEVICE Corner(const Arguments& arguments, int tile) : image(tile) {
+    left = arguments.across.peel(image) * kSide;
+    top = arguments.down.peel(image) * kSide;
+  }
+};
+
+// The patch's first position along an axis, for a tile that starts at `first`.
+template <Scale kScale>
+DEVICE int patch_start(int first, int pad) {
+  return kScale == Scale::kUp ? first / 2 + ((pad - 1) >> 1) : first * (kScale == Scale::kDown ? 2 : 1) - pad;
+}
+
+template <class T, Scale kScale>
+struct Loader {
+  static constexpr int kPatchSide = patch_side(kScale), kRowBytes = kPatchSide * kPixelBytes;
+  static constexpr int kOctets = kChannels / parts::kOctet;
+
+  const Arguments& arguments;
+  uint8_t* shared;
+  int first_channel;
+
+  DEVICE float2* table() const { return reinterpret_cast<float2*>(shared + arguments.input_start()); }
+  DEVICE int own_channel() const { return int(threadIdx.x % kOctets) * parts::kOctet; }
+
+  // Calls visit(byte of the stage, offset, whether it exists) for this thread's octets.
+  template <class Visit>
+  DEVICE void for_each_octet(int tile, Visit visit) const {
+    constexpr int kPassPixels = kThreads / kOctets;
+    const Image& image = arguments.patched;
+    const Corner corner(arguments, tile);
+    const int channel = first_channel + own_channel();
+    if (channel >= arguments.channels) return;
+    const int top = patch_start<kScale>(corner.top, arguments.top_pad);
+    const int left = patch_start<kScale>(corner.left, arguments.left_pad);
+    const uint32_t offset = corner.image * image.n + channel;
+#pragma unroll 1
+    for (unsigned pixel = threadIdx.x / kOctets; pixel < kPatchSide * kPatchSide; pixel += kPassPixels) {
+      const unsigned row = top + pixel / kPatchSide, column = left + pixel % kPatchSide;
+      visit(pixel * kPixelBytes + own_channel() * 2, offset + row * image.h + column * image.w,
+            row < unsigned(image.height) && column < unsigned(image.width));
+    }
+  }
+
+  DEVICE void copy(int tile, int stage) const {
+    for_each_octet(tile, [&](int byte, uint32_t offset, bool exists) {
+      copy_async<kVectorBytes>(shared_address(shared) + stage + byte, arguments.input_data + offset, exists);
+    });
+  }
+
+  DEVICE void transform(int tile, int stage) const {
+    if (!arguments.input.is_present) return;
+    parts::transform_octets<T>(arguments.input, table() + own_channel(), [&](auto visit) {
+      for_each_octet(tile, [&](int byte, uint32_t /*offset*/, bool exists) {
+        if (exists) visit(shared + stage + byte);
+      });
+    });
+  }
+
+  DEVICE void fill_table(int image) const {
+    parts::fill_input_table<T>(arguments.input, table(), image, first_channel,
+                               min(kChannels, arguments.channels - first_channel));
+  }
+};
+
+// Which strip a thread has. With Scale::kUp its rows are every other one from `half` on, and so meet the same taps.
+template <Scale kScale>
+struct Strip {
+  int pack = int(threadIdx.x % kPacks), column = int(threadIdx.x / kPacks % kSide),
+      half = int(threadIdx.x / kPacks / kSide);
+
+  // Of its first input, in a stage.
+  DEVICE int first_byte() const {
+    constexpr int kStride = kScale == Scale::kDown ? 2 : 1;
+    const int pixel = kScale == Scale::kUp ? column / 2 : (half * kStrip * patch_side(kScale) + column) * kStride;
+    return pixel * kPixelBytes + pack * kLanes * 2;
+  }
+
+  DEVICE parts::Place place(const Arguments& arguments, int tile, int channel) const {
+    constexpr int kStep = kScale == Scale::kUp ? 2 : 1;
+    const Image& image = arguments.tiled;
+    const Corner corner(arguments, tile);
+    const int row = corner.top + (kScale == Scale::kUp ? half : half * kStrip), x = corner.left + column;
+    const bool exists = x < image.width && channel < arguments.channels;
+    return {int(corner.image * image.n + row * uint32_t(image.h) + x * uint32_t(image.w) + channel),
+            int(kStep * uint32_t(image.h)), exists ? (image.height - row + kStep - 1) >> (kStep - 1) : 0};
+  }
+};
+
+}  // namespace convprim::tiled_3x3

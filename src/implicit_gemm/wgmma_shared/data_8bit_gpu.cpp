@@ -1,0 +1,134 @@
+// implicit_gemm.hopper_8bit: the plans of data_plan_gpu.cpp on pairs of bytes.
+#include <memory>
+
+#include "implicit_gemm/wgmma_shared/data_tiling.h"
+#include "quantized/operands.h"
+#include "runtime/front.h"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+constexpr int kPairedRows = 16;
+
+// Two channels as one of 16 bits.
+Tensor in_pairs(Tensor tensor) {
+  tensor.type = DataType::kBfloat16;
+  tensor.dims[kC] /= 2;
+  for (const int dim : {kN, kD, kH, kW}) tensor.strides[dim] /= 2;
+  return tensor;
+}
+
+// The rows of a box come in the order that data_8bit_sm90.cu describes.
+CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filters) {
+  const int64_t stride = w.strides[kN];
+  const TensorView view{w.type,
+                        kRank,
+                        {w.dims[kC], kPairedRows / 2, 2, w.dims[kN] / kPairedRows, w.pixels()},
+                        {1, 2 * stride, stride, kPairedRows * stride, w.pixel_stride()}};
+  return tiled_map(view, data, {kBlock, kPairedRows / 2, 2, tile_filters / kPairedRows, 1});
+}
+
+// That store has no smooth activation, no int32 bias and no largest magnitude.
+bool suits_16_bit_store(const Convolution& convolution) {
+  return element_bytes(convolution.output.type) == 2 && has_channel_lines(convolution) &&
+         !convolution.epilogue.is_smooth() && !convolution.epilogue.has_8_bit_parts;
+}
+
+bool suits_byte_store(const Convolution& convolution, TileShape shape, TileSize size) {
+  return !convolution.strided && quantized::has_vectors(convolution.output, convolution.output_alignment) &&
+         (convolution.groups == 1 || convolution.group_filters % size.filters == 0) &&
+         (shape != TileShape::kRun || has_flat_batch(convolution.output));
+}
+
+void run(const Tiling& tiling, const Convolution& convolution, const quantized::Call& call, Context& context) {
+  const TileSize size = kDataTiles[tiling.size];
+  const quantized::Target& target = call.target;
+  DataParameters parameters = make_parameters(tiling, convolution);
+  parameters.backward = false;  // the filter has been transposed
+  parameters.target = target;
+  parameters.pairs_filters = convolution.stores_bytes();
+  parameters.input_map = input_map(tiling, convolution, call.input);
+  parameters.filter_map = parameters.pairs_filters
+                              ? paired_filter_map(convolution.filter, call.filter, size.filters)
+                              : filter_map(convolution, convolution.filter, call.filter, size.filters, false);
+  parameters.lookahead.set(0, call.filter, int64_t(convolution.filter.bytes()));
+  parameters.schedule.reversed = Front::reverses(context, call.input, target.data);
+  if (convolution.stores_bytes()) {
+    auto map = [&](const void* data) {
+      return output_map(tiling, convolution.output, data, size.filters, size.pixels);
+    };
+    parameters.stores_by_tma = true;
+    parameters.output_map = map(target.data);
+    if (target.residual != nullptr) parameters.residual_map = map(target.residual);
+  } else if (element_bytes(target.type) == 2) {
+    parameters.destination.data = target.data;
+    parameters.destination.epilogue = {
+        target.alpha,       target.beta,
+        target.residual,    target.bias,
+        target.bias_stride, true,
+        target.activation,  target.scale != nullptr ? target.scale : target.filter_scales};
+    parameters.stores_by_tma = can_store_by_tma(convolution, tiling.shape);
+    if (parameters.stores_by_tma)
+      parameters.output_map = output_map(tiling, convolution.output, target.data, kBlock, kStoreColumns);
+  }
+  launch_8bit_kernel(context, tiling.size, tiling.blocks, parameters, convolution.carries);
+}
+
+Convolution describe_pairs(const Request& request, const quantized::Operands& operands, const Tensor& output) {
+  Problem problem = operands.problem();
+  problem.input() = in_pairs(problem.input());
+  problem.output() = output;
+  problem.w.dims[kC] = problem.channels() / problem.groups;
+  Convolution convolution = describe(request.inner(problem));
+  convolution.filter = in_pairs(operands.filter());
+  convolution.plain.reset();
+  convolution.is_8_bit = true;
+  int64_t steps = ceil_div(convolution.group_channels, kBlock);
+  for (const TapAxis& axis : convolution.tap_axes)
+    steps *=
+        std::max_element(axis.taps, axis.taps + kMaxPhases, [](Taps a, Taps b) { return a.count < b.count; })->count;
+  convolution.carries = problem.w.type == DataType::kFloat8 && steps > kCarrySteps;
+  return convolution;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  constexpr int64_t kMostPixels = int64_t(1) << 30;  // leaves room for the overhang of tiles
+  const quantized::Operands operands(request, kBlock);
+  if (operands.refusal() != nullptr) return operands.refusal();
+  const Problem& problem = operands.problem();
+  if (const Refusal refusal = refuse_strides(problem)) return refusal;
+  if (problem.batch() * std::max(problem.x.pixels(), problem.y.pixels()) > kMostPixels)
+    return "needs tensors of at most 2^30 pixels";
+  // The kernel multiplies whole halves of a block of channels, and zeros would carry a NaN into the next group.
+  if (problem.w.type == DataType::kFloat8 && problem.groups > 1 && operands.filter().dims[kC] % kBlock != 0)
+    return "needs the channels of a group in multiples of 64 for fp8";
+
+  const auto into_results = std::make_shared<const Convolution>(describe_pairs(request, operands, problem.output()));
+  const auto into_sums = std::make_shared<const Convolution>(describe_pairs(request, operands, operands.sums()));
+  const size_t first = plans.size();
+  for (const TileShape shape : shapes_of(*into_sums))
+    for (int index = 0; index < int(std::size(kDataTiles)); ++index) {
+      const TileSize size = kDataTiles[index];
+      if (!takes_8_bits(size) || (into_sums->carries && !can_carry(size))) continue;
+      if (size.filters > kBlock && into_sums->group_filters <= kBlock) continue;
+      const bool stores_results = into_results->stores_bytes() ? suits_byte_store(*into_results, shape, size)
+                                                               : suits_16_bit_store(*into_results);
+      const auto& convolution = stores_results ? into_results : into_sums;
+      Tiling tiling{index, shape};
+      tiling.input.tensor = convolution->input;
+      if (!make_tiling(tiling, *convolution, request.device)) continue;
+      const double microseconds = estimate(tiling, *convolution, request.device);
+      if (microseconds > request.microseconds_to_beat) continue;
+      plans.push_back(operands.plan(request, name_of(tiling), microseconds, stores_results,
+                                    [tiling, convolution](const quantized::Call& call, Context& context) {
+                                      run(tiling, *convolution, call, context);
+                                    }));
+    }
+  return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
+}
+
+const Registration kSolver({"implicit_gemm.hopper_8bit", Algorithm::kImplicitGemm, Processor::kGpu, plan,
+                            kEightBitData | kHopper | kNoStrictMath | kShortOffsets});
+
+}  // namespace
+}  // namespace convprim::wgmma_shared

@@ -1,0 +1,248 @@
+#include "core/error.h"
+#include "core/phases.h"
+#include "implicit_gemm/wgmma_shared/data_tiling.h"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+constexpr int kMaxSlots = 30;   // of a ring, so that the barriers of both fit
+constexpr int kLeastSlots = 3;  // of a ring whose slots last one step: two are in use, and one is loading
+
+void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t tap_stride) {
+  TapAxis& tap_axis = convolution.tap_axes[i];
+  const int phases = convolution.backward ? int(phase_count(axis)) : 1;
+  Phase parts[kMaxPhases] = {{axis, 0, 1}};
+  int64_t pad = INT64_MIN, reach = 1;
+  for (int residue = 0; residue < phases; ++residue) {
+    if (convolution.backward) parts[residue] = phase_of(axis, residue);
+    if (parts[residue].axis.taps > 0) pad = std::max(pad, parts[residue].axis.pad);
+  }
+  if (pad == INT64_MIN) pad = 0;
+  // All phases share one traversal, which starts as early as any of them.
+  const Axis& first = parts[0].axis;
+  tap_axis = {int(first.input),
+              int(first.stride),
+              int(-pad),
+              int(first.dilation),
+              int(parts[0].tap_step * tap_stride),
+              convolution.backward ? int(axis.stride) : 1,
+              Divisor(phases)};
+  for (int residue = 0; residue < phases; ++residue) {
+    const Axis& part = parts[residue].axis;
+    if (part.taps == 0) continue;
+    tap_axis.taps[residue] = {int(part.taps), int(pad - part.pad), int(parts[residue].first_tap * tap_stride)};
+    reach = std::max(reach, pad - part.pad + part.reach());
+  }
+  convolution.sweeps[i] = {first.input, first.output, first.stride, -pad, reach};
+  convolution.sizes[i] = first.output;
+  convolution.phases *= phases;
+  convolution.strided |= tap_axis.output_stride > 1;
+  convolution.has_ragged_phases |= convolution.backward && axis.input % phases != 0;
+  // A padding of p, at dilation 1, costs p (p + 1) / 2 taps at each end.
+  const double ends = double(std::max<int64_t>(pad, 0)) * (double(pad) / double(first.dilation) + 1);
+  if (i < 2) convolution.useful_taps *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
+}
+
+// Shares shared memory between the two rings. False if they do not fit.
+bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
+  const TileSize size = kDataTiles[tiling.size];
+  const int least_staging =
+      convolution.stores_bytes()
+          ? size.pixels * size.filters
+          : kLeastTailSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
+  const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
+  const int filter_bytes = size.filters * kRowBytes;
+  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * least_staging -
+                   (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0);
+  const bool halo = tiling.shape != TileShape::kRun;
+  const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
+
+  // A block keeps its filter if it meets the same one in each wave. That is worth a few idle multiprocessors.
+  constexpr double kMostWaves = 1.06;
+  const int64_t keepers = tiling.blocks - tiling.blocks % (tiling.filter_tiles * convolution.groups);
+  auto waves = [&](int64_t blocks) { return double(ceil_div(tiling.items, blocks)); };
+  tiling.resident = convolution.phases == 1 && tiling.items > tiling.blocks && steps <= kMaxSlots && keepers > 0 &&
+                    waves(keepers) <= kMostWaves * waves(tiling.blocks) &&
+                    steps * filter_bytes + (halo ? 2 : kLeastSlots + 1) * patch_bytes <= room;
+  if (tiling.resident) {
+    tiling.blocks = int(keepers);
+    tiling.filter_slots = int(steps);
+    tiling.patch_slots = std::min(halo ? 3 : 7, (room - tiling.filter_slots * filter_bytes) / patch_bytes);
+  } else if (halo) {
+    // A patch that serves few taps is soon used up, so the next must be loaded further ahead.
+    const int64_t taps = ceil_div(convolution.taps, convolution.filter.dims[kD] * convolution.phases);
+    tiling.patch_slots = int(std::clamp<int64_t>(room / (patch_bytes + taps * filter_bytes), 2, 4));
+    tiling.filter_slots = std::min(12, (room - tiling.patch_slots * patch_bytes) / filter_bytes);
+    if (tiling.filter_slots < kLeastSlots) return false;
+  } else {
+    tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
+  }
+  const int spare = room - tiling.patch_slots * patch_bytes - tiling.filter_slots * filter_bytes;
+  tiling.staging_bytes = spare >= 2 * least_staging && !convolution.stores_bytes() ? 2 * least_staging : least_staging;
+  return true;
+}
+
+}  // namespace
+
+Refusal refuse_strides(const Problem& problem) {
+  for (const Axis& axis : problem.axes)
+    if (axis.stride > kMaxPhases && problem.pass == Pass::kBackwardData) return "needs a stride of 8 or less";
+  return nullptr;
+}
+
+Convolution describe(const Request& request) {
+  Problem problem = request.problem;
+  const Alignment& alignment = request.alignment;
+  const bool backward = problem.pass == Pass::kBackwardData;
+  if (!backward) subsample(problem.x, problem.axes);
+  Convolution convolution{backward,
+                          backward ? problem.y : problem.x,
+                          problem.w,
+                          problem.output(),
+                          backward ? alignment.y : alignment.x,
+                          alignment.w,
+                          backward ? alignment.x : alignment.y,
+                          problem.groups,
+                          backward ? problem.group_filters() : problem.group_channels(),
+                          backward ? problem.group_channels() : problem.group_filters()};
+  convolution.taps = 1;
+  for (int i = kSpatialRank - 1; i >= 0; --i) {
+    describe_axis(convolution, i, problem.axes[i], convolution.taps);
+    convolution.taps *= problem.axes[i].taps;
+  }
+  convolution.im2col = Im2col(convolution.sweeps);
+  if (request.pooling != nullptr) {
+    convolution.pools = true;
+    convolution.pooled = request.pooling->pooled;
+  }
+  if (request.fusion != nullptr) convolution.fusion = *request.fusion;
+  convolution.epilogue = request.epilogue;
+  // The kernel multiplies whole halves of a block of channels.
+  if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % (kBlock / 2) != 0))
+    convolution.plain.emplace(request.problem);
+  return convolution;
+}
+
+std::vector<TileShape> shapes_of(const Convolution& convolution) {
+  const Sweep* sweeps = convolution.sweeps;
+  std::vector<TileShape> shapes;
+  if (convolution.im2col.rank > 0) shapes.push_back(TileShape::kRun);
+  if (sweeps[0].stride * sweeps[1].stride * sweeps[2].stride > 1 || sweeps[1].reach * sweeps[2].reach == 1)
+    return shapes;
+  if (convolution.sizes[1] > 1) shapes.push_back(TileShape::kStrip);
+  if (convolution.sizes[1] == 1 || convolution.sizes[2] >= kBlock) shapes.push_back(TileShape::kRow);
+  return shapes;
+}
+
+std::string name_of(const Tiling& tiling) {
+  constexpr const char* kShapes[] = {"run", "strip", "row", "band"};
+  const TileSize size = kDataTiles[tiling.size];
+  return text(tiling.plane_vector > 0 ? "planes" : kShapes[int(tiling.shape)], "_", size.pixels, "x", size.filters);
+}
+
+bool is_short(const Convolution& convolution) {
+  constexpr int kShortSteps = 12;
+  return convolution.taps * ceil_div(convolution.group_channels, kBlock) <= kShortSteps * convolution.phases;
+}
+
+void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                  const DeviceFacts& device, int wanted, int grain) {
+  const bool halo = tiling.shape != TileShape::kRun;
+  auto affordable = [&] {
+    const int spare = usable_shared_bytes(device, tiling.plane_vector) - parameters.shared_bytes();
+    return (parameters.staging_bytes + spare / 2) / grain * grain;
+  };
+  while (is_short(convolution) && affordable() < wanted && parameters.patch_slots > (halo ? 2 : kLeastSlots)) {
+    --parameters.patch_slots;
+    if (!halo && !tiling.resident) --parameters.filter_slots;
+  }
+  parameters.staging_bytes = std::max(parameters.staging_bytes, std::min(affordable(), wanted));
+}
+
+int64_t band_width(const Convolution& convolution) {
+  int64_t width = 2 * kStripWidth;
+  while (width < convolution.sizes[2] + convolution.sweeps[2].reach - 1) width *= 2;
+  return width;
+}
+
+bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
+  const TileSize size = kDataTiles[tiling.size];
+  const Sweep* sweeps = convolution.sweeps;
+  const int band = tiling.shape == TileShape::kBand ? int(band_width(convolution)) : 0;
+  if (band > 0 && size.pixels % (convolution.pools ? 2 * band : band) != 0) return false;
+  tiling.tiles = PixelTiles(tiling.shape, size.pixels, convolution.input.dims[kN], convolution.sizes, band);
+  tiling.filter_tiles = ceil_div(convolution.group_filters, size.filters);
+  tiling.items = tiling.tiles.count * tiling.filter_tiles * convolution.groups;
+  if (tiling.items > INT32_MAX / 2) return false;
+  tiling.blocks = int(std::min<int64_t>(tiling.items, device.multiprocessors));
+  tiling.patch_bytes = size.pixels * kRowBytes;
+  if (tiling.shape != TileShape::kRun) {
+    const int64_t width = band > 0 ? band : tiling.tiles.width + sweeps[2].reach - 1,
+                  height = tiling.tiles.height + sweeps[1].reach - 1;
+    if (width > kMaxBox || height > kMaxBox) return false;
+    tiling.patch_width = int(width);
+    tiling.patch_height = int(height);
+    tiling.patch_bytes = int(width * height) * kRowBytes;
+  }
+  if (!fit_rings(tiling, convolution, device)) return false;
+  tiling.trims = !tiling.resident && convolution.useful_taps < 1;
+  return true;
+}
+
+DataParameters make_parameters(const Tiling& tiling, const Convolution& convolution) {
+  DataParameters parameters{};
+  Schedule& schedule = parameters.schedule;
+  schedule.tiles = tiling.tiles;
+  std::copy_n(convolution.tap_axes, kSpatialRank, schedule.tap_axes);
+  schedule.filter_tiles = Divisor(tiling.filter_tiles);
+  schedule.groups = Divisor(convolution.groups);
+  schedule.tile_filters = kDataTiles[tiling.size].filters;
+  schedule.items = int(tiling.items);
+  schedule.phases = convolution.phases;
+  schedule.trims = tiling.trims;
+  parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
+  parameters.destination = destination_of(convolution, tiling.shape, false);
+  if (convolution.pools) parameters.maxima = destination_of(convolution, tiling.shape, true);
+  parameters.output = SmallTensor(convolution.output);
+  parameters.pooled = SmallTensor(convolution.pooled);
+  parameters.pools = convolution.pools;
+  parameters.group_channels = int(convolution.group_channels);
+  parameters.group_filters = int(convolution.group_filters);
+  parameters.backward = convolution.backward;
+  parameters.resident = tiling.resident;
+  parameters.im2col_rank = convolution.im2col.rank;
+  parameters.patch_pitch = tiling.patch_width * kRowBytes;
+  parameters.patch_bytes = tiling.patch_bytes;
+  parameters.patch_slot_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
+  parameters.patch_slots = tiling.patch_slots;
+  parameters.filter_slots = tiling.filter_slots;
+  parameters.staging_bytes = tiling.staging_bytes;
+  return parameters;
+}
+
+CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters,
+                       bool is_transposed) {
+  const int64_t filters = w.dims[kN] / convolution.groups;
+  const TensorView view{w.type,
+                        4,
+                        {w.dims[kC], w.pixels(), filters, convolution.groups},
+                        {1, w.pixel_stride(), w.strides[kN], filters * w.strides[kN]}};
+  return tiled_map(view, data, {kBlock, 1, is_transposed ? kBlock : tile_filters, 1});
+}
+
+CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data) {
+  if (tiling.shape != TileShape::kRun)
+    return tiled_map(channels_last_view(tiling.input.tensor), data,
+                     {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
+  return im2col_map(channels_last_view(tiling.input.tensor, convolution.im2col.rank), data,
+                    convolution.im2col.traversal, kBlock, tiling.tiles.pixels);
+}
+
+CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels) {
+  TensorView view = tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor);
+  view.swizzle_bytes = channels * element_bytes(tensor.type);
+  const int width = tiling.shape == TileShape::kStrip ? kStripWidth : pixels;
+  return tiled_map(view, data, {channels, width, pixels / width, 1, 1});
+}
+
+}  // namespace convprim::wgmma_shared

@@ -1,0 +1,35 @@
+#include <algorithm>
+
+#include "parts/model.h"
+
+namespace convprim::parts {
+
+// The constants are fitted together to timings on an H100.
+double microseconds(const Request& request, const Work& work) {
+  constexpr double kIssueCycles = 0.36, kLatencyCycles = 4, kTileCycles = 500, kCopyCycles = 0.15;
+  constexpr double kTensorShare = 0.6, kSharedOverlap = 0.3;
+  constexpr double kMemoryCost = 1.07, kRereadCost = 0.1, kOverlap = 0.15, kStartMicroseconds = 4;
+  const DeviceFacts& device = request.device;
+  const int64_t slots = int64_t(work.resident) * device.multiprocessors;
+  const double blocks = double(std::min<int64_t>(work.resident, ceil_div(work.walk.blocks(), device.multiprocessors)));
+  const double tensor_cycles =
+      work.operations * device.multiprocessors * device.cycles_per_us / (kTensorShare * device.tensor_rate);
+  const double busy =
+      blocks * overlapped(kIssueCycles * work.instructions,
+                          std::max(work.shared_cycles + work.walk.stage_bytes / 128.0, tensor_cycles), kSharedOverlap);
+  const double alone = kTileCycles + kLatencyCycles * work.instructions / work.warps;
+  const double setup = kCopyCycles * work.setup_copies * blocks * double(ceil_div(work.walk.blocks(), slots));
+  const double compute = double(work.walk.rounds(slots)) * std::max(busy, alone) / device.cycles_per_us;
+
+  // Too few blocks cannot keep the memory busy.
+  const double used = std::min(1.0, 1.25 * double(work.walk.blocks()) / device.multiprocessors);
+  const double copied =
+      double(work.walk.stage_bytes) * work.walk.tiles * work.walk.sets * work.walk.channel_tiles.value;
+  const double residual = request.epilogue.has_residual ? double(request.problem.output().bytes()) : 0;
+  const double memory = (kMemoryCost * (work.bytes + residual) + kRereadCost * copied) / (used * device.bytes_per_us);
+  // select adds the residual's time to every plan.
+  return kStartMicroseconds + setup / device.cycles_per_us + overlapped(compute, memory, kOverlap) -
+         residual / device.bytes_per_us;
+}
+
+}  // namespace convprim::parts

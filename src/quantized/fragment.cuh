@@ -1,0 +1,199 @@
+// The arithmetic of arithmetic.h on the sums that a thread holds, for an 8-bit output. A kernel says how they make up
+// the words of that, in a class with these members:
+//
+//   kWords                   how many
+//   value(word, byte)        the sum, as a float&
+//   visit_terms(visit)       calls visit(sum, terms) with the Terms of each sum's channel
+//   visit_residuals(visit)   calls visit(word, the residual's word)
+//   activate_smoothly(a)     applies an activation that is not piecewise linear
+//   store(pack)              stores pack(word) for each
+#pragma once
+#include "gpu/sm80/epilogue.cuh"
+#include "quantized/largest.cuh"
+
+namespace convprim::quantized {
+
+// Cards before 8.9 have no instructions for fp8, and no plan gives it to them.
+DEVICE void widen_float8(uint32_t word, float (&values)[4]) {
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 a, b, h0, h1, h2, h3; .reg .b32 low, high; mov.b32 {a, b}, %4;"
+      "cvt.rn.f16x2.e4m3x2 low, a; cvt.rn.f16x2.e4m3x2 high, b; mov.b32 {h0, h1}, low; mov.b32 {h2, h3}, high;"
+      "cvt.f32.f16 %0, h0; cvt.f32.f16 %1, h1; cvt.f32.f16 %2, h2; cvt.f32.f16 %3, h3; }"
+      : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+      : "r"(word));
+#else
+  for (float& value : values) value = 0;
+#endif
+}
+
+// Rounds to nearest even, and saturates.
+template <class T>
+DEVICE uint32_t pack_bytes(float a, float b, float c, float d) {
+  uint32_t word = 0;
+#define CONVPRIM_PACK(TYPE)                                                                   \
+  asm("{ .reg .s32 a, b, c, d; .reg .b32 high; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
+      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." TYPE                      \
+      ".s32.b32 high, d, c, 0;"                                                               \
+      "cvt.pack.sat." TYPE ".s32.b32 %0, b, a, high; }"                                       \
+      : "=r"(word)                                                                            \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
+  if constexpr (std::is_same_v<T, int8_t>) {
+    CONVPRIM_PACK("s8");
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    CONVPRIM_PACK("u8");
+  } else {
+#if __CUDA_ARCH__ >= 890
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        "mov.b32 %0, {low, high}; }"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+#endif
+  }
+#undef CONVPRIM_PACK
+  return word;
+}
+
+template <class Fragment, class Visit>
+DEVICE void for_each_value(Fragment& fragment, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 4 * Fragment::kWords; ++i) visit(fragment.value(i / 4, i % 4));
+}
+
+template <class Fragment>
+DEVICE void add_residual(const Target& target, Fragment& fragment) {
+  auto add = [&](int word, int byte, float residual) {
+    fragment.value(word, byte) = fmaf(target.beta, residual, fragment.value(word, byte));
+  };
+  if (target.residual_type == DataType::kFloat8) {
+    return fragment.visit_residuals([&](int word, uint32_t bytes) {
+      float values[4];
+      widen_float8(bytes, values);
+#pragma unroll
+      for (int byte = 0; byte < 4; ++byte) add(word, byte, values[byte]);
+    });
+  }
+  // An unsigned byte in the last bits of 2^23 is that much more.
+  const uint32_t signs = target.residual_type == DataType::kInt8 ? 0x80808080 : 0;
+  const float zero = 0x1p23F + float(target.residual_zero - lowest(target.residual_type));
+  fragment.visit_residuals([&](int word, uint32_t bytes) {
+#pragma unroll
+    for (int byte = 0; byte < 4; ++byte)
+      add(word, byte, __uint_as_float(__byte_perm(bytes ^ signs, 0x4b000000, 0x7650 + byte)) - zero);
+  });
+}
+
+// exists(word, byte) says whether an element does. `largest` is this thread's, in units of the output's scale.
+template <class Fragment, class Exists>
+DEVICE void store_results(const Target& target, Fragment& fragment, float& largest, Exists exists) {
+  if (target.has_addends()) fragment.visit_terms([](float& sum, const Terms& own) { sum += own.addend; });
+  fragment.visit_terms([](float& sum, const Terms& own) { sum = fmaf(sum, own.scale, own.bias); });
+  if (target.residual != nullptr) add_residual(target, fragment);
+  const Activation<float>& activation = target.activation;
+  const bool saturates_at_zero = target.type == DataType::kUint8 && target.zero_point == 0 && target.largest == nullptr;
+  if (!activation.is_piecewise_linear()) {
+    fragment.activate_smoothly(activation);
+    const float inverse = __fdividef(1, target.late_unit);
+    for_each_value(fragment, [&](float& value) { value *= inverse; });
+  } else if (activation.mode != ActivationMode::kRelu || !saturates_at_zero) {
+    activate_linearly(activation, fragment.sums);
+  }
+  if (target.largest != nullptr) {
+#pragma unroll
+    for (int i = 0; i < 4 * Fragment::kWords; ++i)
+      asm volatile(
+          "{ .reg .pred p; .reg .f32 size; setp.ne.b32 p, %2, 0; abs.f32 size, %1; @p max.NaN.f32 %0, %0, size; }"
+          : "+f"(largest)
+          : "f"(fragment.value(i / 4, i % 4)), "r"(int(exists(i / 4, i % 4))));
+  }
+  if (target.zero_point != 0) {
+    constexpr float kRounder = 0x1.8p23F;  // it rounds before the zero point is added, which could turn a tie
+    const float rest = float(target.zero_point) - kRounder;
+    for_each_value(fragment, [&](float& value) { value = __fadd_rn(__fadd_rn(value, kRounder), rest); });
+  }
+  auto store = [&](auto zero) {
+    fragment.store([&](int word) {
+      return pack_bytes<decltype(zero)>(fragment.value(word, 0), fragment.value(word, 1), fragment.value(word, 2),
+                                        fragment.value(word, 3));
+    });
+  };
+  if (target.type == DataType::kUint8) return store(uint8_t{});
+  target.type == DataType::kInt8 ? store(int8_t{}) : store(Float8{});
+}
+
+// What a block keeps in shared memory for each of its channels.
+struct alignas(16) ChannelTerms {
+  Terms terms;
+  int correction;
+};
+
+// A thread's kLanes neighbouring channels of kPixels pixels, which it stores from its registers.
+template <int kPixels, int kLanes>
+struct PixelFragment {
+  static constexpr int kPixelWords = kLanes / 4, kWords = kPixels * kPixelWords;
+  using Bytes = Lanes<uint32_t, kPixelWords>;
+
+  const Target& target;
+  const ChannelTerms* table;  // the channels' entries lie `table_step` apart
+  int table_step;
+  const uint32_t (&offsets)[kPixels];  // of the pixels, to which `channel` is added
+  int channel, present;
+  float sums[kPixels][kLanes];
+
+  DEVICE float& value(int word, int byte) { return sums[word / kPixelWords][word % kPixelWords * 4 + byte]; }
+  template <class Visit>
+  DEVICE void visit_terms(Visit visit) {
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Terms own = table[lane * table_step].terms;
+#pragma unroll
+      for (int i = 0; i < kPixels; ++i) visit(sums[i][lane], own);
+    }
+  }
+  template <class Visit>
+  DEVICE void visit_residuals(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kPixels; ++i) {
+      Bytes bytes{};
+      if (i < present)
+        bytes = *reinterpret_cast<const Bytes*>(static_cast<const uint8_t*>(target.residual) + offset(i));
+#pragma unroll
+      for (int word = 0; word < kPixelWords; ++word) visit(i * kPixelWords + word, bytes.at[word]);
+    }
+  }
+  DEVICE void activate_smoothly(const Activation<float>& activation) {
+    if (!activate_if_common(activation, sums)) activate_in_a_loop(activation, sums);
+  }
+  template <class Pack>
+  DEVICE void store(Pack pack) {
+#pragma unroll
+    for (int i = 0; i < kPixels; ++i) {
+      Bytes bytes;
+#pragma unroll
+      for (int word = 0; word < kPixelWords; ++word) bytes.at[word] = pack(i * kPixelWords + word);
+      if (i < present) *reinterpret_cast<Bytes*>(static_cast<uint8_t*>(target.data) + offset(i)) = bytes;
+    }
+  }
+  DEVICE uint32_t offset(int pixel) const { return offsets[pixel] + channel; }
+
+  // sum(pixel, lane) is an int or a float. Of the lanes, `lanes` exist, which is all of them for an 8-bit output.
+  template <class Sum>
+  DEVICE void finish(Sum sum, int lanes, float& largest) {
+    using Word = decltype(sum(0, 0));
+    auto corrected = [&](int i, int lane) {
+      return std::is_same_v<Word, int> ? sum(i, lane) + table[lane * table_step].correction : sum(i, lane);
+    };
+    if (target.type == DataType::kInt32) {
+#pragma unroll
+      for (int i = 0; i < kPixels * kLanes; ++i)
+        if (i / kLanes < present && i % kLanes < lanes)
+          static_cast<Word*>(target.data)[offset(i / kLanes) + i % kLanes] = corrected(i / kLanes, i % kLanes);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kPixels * kLanes; ++i)
+      sums[i % kPixels][i / kPixels] = float(corrected(i % kPixels, i / kPixels));
+    store_results(target, *this, largest, [&](int word, int) { return word / kPixelWords < present; });
+  }
+};
+
+}  // namespace convprim::quantized

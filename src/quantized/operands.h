@@ -1,0 +1,60 @@
+// The GPU's 8-bit kernels take one form of a problem, and these steps bring any other into it:
+//
+// - The input is channels-last, and a group's channels are whole aligned vectors. Its padding is zeros. Where the zero
+//   point is another number, a copy holds the padding, and a correction of each channel's sums takes the zero point
+//   out.
+// - The filter is [output channel][tap][channel], whichever the pass.
+// - The output is channels-last. A kernel stores results where it can, and else int32 or float sums for a last pass.
+//
+// On the way, narrow groups may be merged, and the taps along W of a layer with few channels are folded into those.
+#pragma once
+#include "core/compose.h"
+#include "quantized/passes.h"
+
+namespace convprim::quantized {
+
+// Whether the channels of a tensor come in aligned vectors of so many bytes.
+bool has_vectors(const Tensor& tensor, int alignment, int bytes = kVectorBytes);
+
+// Kernels convert fp8 with instructions that older cards lack.
+Refusal refuse_float8(const Request& request);
+
+// What a kernel is given.
+struct Call {
+  const void *input, *filter;
+  Target target;
+};
+
+class Operands {
+ public:
+  // Integer groups are merged until they have `least_channels`, if they allow that.
+  Operands(const Request& request, int least_channels);
+
+  Refusal refusal() const { return refusal_; }
+  // Its w has only the dims. Its output is the caller's.
+  const Problem& problem() const { return problem_; }
+  const Tensor& filter() const { return filter_; }
+  // What a kernel writes that does not store results.
+  Tensor sums() const;
+
+  // Puts the steps around a kernel that takes so long. launch(call, context) runs it.
+  Plan plan(const Request& request, std::string variant, double microseconds, bool stores_results,
+            std::function<void(const Call&, Context&)> launch) const;
+
+ private:
+  void reshape_input(int alignment);
+  void reshape_filter(const Request& request);
+  size_t corrections_at() const { return copies_filter_ ? round_up(filter_.bytes(), kWorkspaceAlignment) : 0; }
+  size_t prepared_bytes() const;
+  void prepare(Context& context, const void* w, char* to) const;
+  void copy_input(Context& context, const void* input, char* to) const;
+
+  Problem given_, problem_;
+  Tensor filter_;
+  Axis copied_axes_[kSpatialRank];
+  int group_channels_ = 0, folded_taps_ = 1;  // the channels of a merged group, before folding and padding
+  bool copies_input_ = false, copies_filter_ = false, reads_vectors_ = false;
+  Refusal refusal_ = nullptr;
+};
+
+}  // namespace convprim::quantized

@@ -1,0 +1,192 @@
+#include <algorithm>
+#include <utility>
+
+#include "quantized/operands.h"
+
+namespace convprim::quantized {
+namespace {
+
+constexpr int kMostFoldedChannels = 8, kMostFoldedBytes = 128;
+constexpr double kByteCost = 3, kFinishCost = 3;  // of a byte that moves alone, in bytes that move in vectors
+
+bool meets_padding(const Axis& axis) {
+  return axis.pad > 0 || axis.position(axis.output - 1, axis.taps - 1) >= axis.input;
+}
+
+// So many groups become one.
+int64_t merger(const Problem& problem, int64_t channels, int64_t filters, int least_channels) {
+  constexpr int64_t kMost = 64;
+  int64_t best = 1;
+  // Zeros would carry a NaN of fp8 into other groups.
+  for (int64_t count = 1; count <= kMost && problem.w.type != DataType::kFloat8; ++count) {
+    if (problem.groups % count != 0 || (count * channels | count * filters) % kVectorBytes != 0) continue;
+    best = count;
+    if (count * std::min(channels, filters) >= least_channels) break;
+  }
+  return best;
+}
+
+Coordinates vectors_of(Tensor tensor) {
+  tensor.dims[kC] /= kVectorBytes;
+  return Coordinates(tensor.packed(Layout::kChannelsLast));
+}
+
+}  // namespace
+
+bool has_vectors(const Tensor& tensor, int alignment, int bytes) {
+  int64_t bits = tensor.dims[kC];
+  for (const int dim : {kN, kD, kH, kW}) {
+    if (tensor.dims[dim] > 1 && tensor.strides[dim] <= 0) return false;
+    bits |= tensor.strides[dim];
+  }
+  return tensor.strides[kC] == 1 && alignment >= bytes && bits * element_bytes(tensor.type) % bytes == 0;
+}
+
+Refusal refuse_float8(const Request& request) {
+  const bool has_float8 =
+      request.problem.w.type == DataType::kFloat8 || request.problem.output().type == DataType::kFloat8;
+  return has_float8 && request.device.capability < 89 ? "needs compute capability 8.9 or later for fp8" : nullptr;
+}
+
+Operands::Operands(const Request& request, int least_channels)
+    : given_(request.problem), problem_(given_), refusal_(refuse_operands(given_)) {
+  if (refusal_ == nullptr) refusal_ = refuse_float8(request);
+  if (given_.pass == Pass::kBackwardData && given_.input_zero != 0 && !given_.is_pointwise())
+    refusal_ = "needs a zero point of 0 for a transposed convolution";
+  if (refusal_ != nullptr) return;
+  const int64_t channels = given_.input().dims[kC] / given_.groups, filters = given_.output().dims[kC] / given_.groups;
+  problem_.groups /= merger(given_, channels, filters, least_channels);
+  group_channels_ = int(given_.input().dims[kC] / problem_.groups);
+  reshape_input(request.alignment.input(given_.pass));
+  if (refusal_ == nullptr) reshape_filter(request);
+  if (refusal_ == nullptr && !problem_.fits_32_bits()) refusal_ = "needs 32-bit offsets";
+}
+
+void Operands::reshape_input(int alignment) {
+  Tensor& input = problem_.input();
+  const int64_t taps = given_.axes[2].taps;
+  const bool forward = given_.pass == Pass::kForward;
+  if (forward && group_channels_ <= kMostFoldedChannels && group_channels_ * taps <= kMostFoldedBytes)
+    folded_taps_ = int(taps);
+  const bool pads = given_.input_zero != 0 && std::any_of(given_.axes, given_.axes + kSpatialRank, meets_padding);
+  reads_vectors_ = group_channels_ % kVectorBytes == 0 && has_vectors(input, alignment);
+  copies_input_ = pads || !reads_vectors_;
+  if (!copies_input_) return;
+  input.dims[kC] = problem_.groups * round_up(group_channels_ * folded_taps_, kVectorBytes);
+  auto elements = double(input.dims[kN]) * double(input.dims[kC]);
+  for (int i = 0; i < kSpatialRank; ++i) {
+    Axis &axis = problem_.axes[i], &copied = copied_axes_[i];
+    copied = {input.dims[kD + i]};
+    if (i == 2 && folded_taps_ > 1) {
+      copied = axis;
+      axis = {axis.output, axis.output};
+    } else if (pads) {
+      copied.pad = std::exchange(axis.pad, 0);
+      axis.input = axis.position(axis.output - 1, axis.taps - 1) + 1;
+    }
+    if (forward) input.dims[kD + i] = axis.input;
+    elements *= double(input.dims[kD + i]);
+  }
+  if (elements > INT32_MAX) {
+    refusal_ = "needs 32-bit offsets";
+    return;
+  }
+  input = input.packed(Layout::kChannelsLast);
+}
+
+void Operands::reshape_filter(const Request& request) {
+  Tensor& w = problem_.w;
+  w.dims[kN] = problem_.filters();
+  w.dims[kC] = problem_.channels() / problem_.groups;
+  w.dims[kW] = problem_.axes[2].taps;
+  w = w.packed(Layout::kChannelsLast);
+  filter_ = w;
+  filter_.dims[kN] = problem_.output().dims[kC];
+  filter_.dims[kC] = problem_.input().dims[kC] / problem_.groups;
+  filter_ = filter_.packed(Layout::kChannelsLast);
+  const bool is_same = given_.pass == Pass::kForward && std::equal(w.dims, w.dims + kRank, given_.w.dims) &&
+                       w.same_strides(given_.w) && request.alignment.w >= kVectorBytes;
+  copies_filter_ = !is_same || request.prepares_filter;
+}
+
+Tensor Operands::sums() const {
+  Tensor sums = given_.output().packed(Layout::kChannelsLast);
+  sums.type = given_.w.type == DataType::kFloat8 ? DataType::kFloat : DataType::kInt32;
+  return sums;
+}
+
+size_t Operands::prepared_bytes() const {
+  return corrections_at() + (given_.input_zero != 0 ? filter_.dims[kN] * sizeof(int32_t) : 0);
+}
+
+void Operands::prepare(Context& context, const void* w, char* to) const {
+  const int vectors = int(filter_.dims[kC] / kVectorBytes);
+  if (copies_filter_) {
+    const CopyFilter pass{{given_.w, static_cast<const uint8_t*>(w), reinterpret_cast<uint8_t*>(to),
+                           vectors_of(filter_), vectors, group_channels_, folded_taps_},
+                          int(given_.output().dims[kC] / given_.groups),
+                          int(given_.input().dims[kC] / given_.groups),
+                          given_.pass == Pass::kBackwardData};
+    gpu::run(context, filter_.elements() / kVectorBytes, pass);
+  }
+  if (given_.input_zero == 0) return;
+  gpu::sum_rows(context, copies_filter_ ? to : w, int(filter_.dims[kN]), int(vectors * filter_.pixels()),
+                -given_.input_zero, reinterpret_cast<int32_t*>(to + corrections_at()));
+}
+
+void Operands::copy_input(Context& context, const void* input, char* to) const {
+  const Tensor& copy = problem_.input();
+  const CopyInput pass{{given_.input(), static_cast<const uint8_t*>(input), reinterpret_cast<uint8_t*>(to),
+                        vectors_of(copy), int(filter_.dims[kC] / kVectorBytes), group_channels_, folded_taps_},
+                       {copied_axes_[0], copied_axes_[1], copied_axes_[2]},
+                       uint8_t(given_.input_zero),
+                       reads_vectors_};
+  gpu::run(context, copy.elements() / kVectorBytes, pass);
+}
+
+Plan Operands::plan(const Request& request, std::string variant, double microseconds, bool stores_results,
+                    std::function<void(const Call&, Context&)> launch) const {
+  const bool is_prepared = request.prepares_filter;
+  const Tensor& output = given_.output();
+  const bool finishes = !stores_results && !(output.type == DataType::kInt32 && output.same_strides(sums()) &&
+                                             request.alignment.output(given_.pass) >= kVectorBytes);
+  StepCosts costs{{}, microseconds};
+  const size_t input_at = costs.workspace.add(copies_input_ ? problem_.input().bytes() : 0);
+  const size_t filter_at = costs.workspace.add(is_prepared ? 0 : prepared_bytes());
+  const size_t sums_at = costs.workspace.add(finishes ? sums().bytes() : 0);
+  auto add_pass = [&](bool runs, double bytes) {
+    if (runs) costs.add_pass(request.device, size_t(bytes));
+  };
+  add_pass(copies_input_, double(problem_.input().bytes()) * (reads_vectors_ ? 2 : kByteCost));
+  add_pass(copies_filter_ && !is_prepared, kByteCost * double(filter_.bytes()));
+  add_pass(given_.input_zero != 0 && !is_prepared, double(filter_.bytes()));
+  add_pass(finishes, kFinishCost * double(sums().bytes()));
+
+  const auto self = std::make_shared<const Operands>(*this);
+  Plan plan{std::move(variant), costs.microseconds, costs.workspace.bytes(), costs.workspace.bytes()};
+  plan.run = [=, launch = std::move(launch)](const Buffers& buffers, Context& context) {
+    const Problem& given = self->given_;
+    char* const prepared = is_prepared ? static_cast<char*>(buffers.w) : buffers.workspace + filter_at;
+    if (!is_prepared) self->prepare(context, buffers.w, prepared);
+    Call call{buffers.input(given.pass), self->copies_filter_ ? prepared : buffers.w, Target(given, buffers)};
+    if (self->copies_input_) {
+      self->copy_input(context, call.input, buffers.workspace + input_at);
+      call.input = buffers.workspace + input_at;
+    }
+    if (given.input_zero != 0) call.target.corrections = reinterpret_cast<int32_t*>(prepared + self->corrections_at());
+    if (!finishes) return launch(call, context);
+    const Target results = call.target;
+    call.target.data = buffers.workspace + sums_at;
+    call.target.type = DataType::kInt32;
+    launch(call, context);
+    finish(context, {self->sums(), call.target.data}, given.output(), results);
+  };
+  if (!is_prepared) return plan;
+  plan.prepared_bytes = prepared_bytes();
+  plan.prepare = [self](const Buffers& buffers, void* prepared, Context& context) {
+    self->prepare(context, buffers.w, static_cast<char*>(prepared));
+  };
+  return plan;
+}
+
+}  // namespace convprim::quantized

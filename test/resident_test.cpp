@@ -1,0 +1,82 @@
+// The kernels that take on every part of a fused call: implicit_gemm.resident and direct.tiled_3x3.
+#include "fused_parts.h"
+
+namespace {
+
+using Parts = std::pair<const char*, const char*>;
+
+// Each has the words of a case, and its parts.
+constexpr Parts kParts[] = {
+    {"pass=forward", "input_scale input_shift float_terms input_activation=relu statistics=batch"},
+    {"pass=forward activation=relu z=nhwc beta=1", "input_scale=image bias statistics=group"},
+    {"pass=forward activation=gelu", "scale bias float_terms preactivation"},
+    {"pass=forward activation=leaky parameter=0.5 z=nhwc beta=0.5", "input_activation=leaky late"},
+    {"pass=data", "input_shift=image statistics=instance"},
+    {"pass=data activation=gelu", "gradient"},
+    {"pass=data activation=leaky parameter=0.25 z=nhwc beta=1", "gradient late"},
+    {"pass=data activation=relu z=nhwc beta=1", "norm_gradient=batch saved float_terms"},
+    {"pass=data activation=clipped parameter=2", "norm_gradient=batch"},
+    {"pass=data activation=silu", "norm_gradient=group float_terms"},
+    {"pass=filter alpha=0.5 beta=1", "input_scale input_shift input_activation=relu bias_gradient"},
+    {"pass=filter float_dw", "input_shift=image bias_gradient float_terms"}};
+
+void check_parts(const Device& device, const Strings& shapes, const std::string& solver) {
+  if (capability_of(device) < 80) return;
+  for (const std::string& shape : shapes)
+    for (const auto& [words, parts] : kParts) {
+      const bool has_input = std::string(parts).find("input_") != std::string::npos;
+      check_fused(device, shape + " layout=nhwc " + words, parts, solver + (has_input ? "/input_" : "/fused_"));
+    }
+}
+
+}  // namespace
+
+GPU_TEST("the resident kernels at their edges", "[implicit_gemm][resident]") {
+  for (const char* text : {
+           "type=half n=3 c=24 k=144 size=13x9",                            // half of a depth, and of a slice
+           "type=bfloat16 n=2 c=200 k=8 size=3x5x7 beta=0.5 float_dw",      // one slice, and ragged units
+           "type=half c=64 k=552 size=75",                                  // several tiles of filters
+           "type=half n=3 c=32 k=40 size=700 filter=11 dilation=5 pad=25",  // a halo, and several tiles to a row
+           "type=bfloat16 n=2 c=8 k=16 size=41 filter=4 pad=9 after=0 flip",
+           "type=half n=700 c=16 k=16 size=1x1",
+           "type=half n=4 c=16 k=96 size=160x150",  // more tiles than the ring has stages
+           "type=half n=2 c=40 k=72 size=9x9 pass=forward bias activation=tanh z=nhwc,gap8 y=nhwc,gap8 beta=1",
+       })
+    check(device, std::string("layout=nhwc ") + text, "implicit_gemm.resident");
+}
+
+GPU_TEST("the resident kernels take on every part", "[fusion][resident]") {
+  check_parts(device,
+              {"type=half n=3 c=24 k=72 size=13x9", "type=half n=2 c=40 k=32 size=333 filter=3 dilation=3 pad=3",
+               "type=bfloat16 n=2 c=16 k=16 size=240x230"},
+              "implicit_gemm.resident");
+}
+
+GPU_TEST("the tiled depthwise kernels at their edges", "[direct][tiled]") {
+  for (const char* stride : {"stride=1", "stride=2"})
+    for (const char* text : {
+             "type=half n=2 c=40 k=40 groups=40 size=33x17 pad=1",
+             "type=bfloat16 n=3 c=8 k=8 groups=8 size=14x28 pad=0 after=1 flip beta=0.5 float_dw",
+             "type=half c=64 k=64 groups=64 size=9x30 pad=2x5 after=4x0 w=odd",
+             "type=half n=40 c=32 k=32 groups=32 size=90x90 pad=1",  // more tiles than the ring has stages
+             "type=half c=16 k=16 groups=16 size=15x15 pad=1 pass=forward bias activation=tanh z=nhwc beta=1",
+         })
+      check(device, Case(std::string("filter=3 layout=nhwc ") + text).with(stride), "direct.tiled_3x3");
+}
+
+GPU_TEST("the tiled depthwise kernels take on every part", "[fusion][tiled]") {
+  Strings shapes = {"type=half n=3 c=40 k=40 groups=40 size=17x30 filter=3 pad=1",
+                    "type=bfloat16 n=9 c=8 k=8 groups=8 size=130x120 filter=3 pad=1"};
+  if (capability_of(device) != 89)
+    shapes.emplace_back("type=half n=2 c=24 k=24 groups=24 size=31x36 filter=3 pad=1 stride=2");
+  check_parts(device, shapes, "direct.tiled_3x3");
+}
+
+DEVICE_TEST("backward-filter gives the bias's gradient on every kernel", "[fusion]") {
+  for (const char* layer :
+       {"type=half layout=nhwc n=2 c=16 k=24 size=9x8 filter=3 pad=1 alpha=2 beta=-1",
+        "type=float n=2 c=4 k=6 groups=2 size=7 filter=2", "type=float n=0 c=2 k=3 size=4 beta=0.5"})
+    check_fused(device, std::string(layer) + " pass=filter", "bias_gradient float_terms");
+  check_fused(device, "type=half layout=nhwc c=8 k=8 size=5x6 filter=3 pad=1 pass=filter",
+              "upsample=2x2 bias_gradient");
+}
