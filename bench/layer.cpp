@@ -5,8 +5,7 @@
 namespace bench {
 
 std::string Configuration::name() const {
-  constexpr std::array<const char*, 4> kTypeNames = {"f32", "f64", "f16", "bf16"};
-  std::string data = type == CONVPRIM_DATA_FLOAT && math == CONVPRIM_MATH_TF32 ? "tf32" : kTypeNames.at(type);
+  std::string data = type == CONVPRIM_DATA_FLOAT && math == CONVPRIM_MATH_TF32 ? "tf32" : type_names().at(type)[0];
   if (math == CONVPRIM_MATH_STRICT) data = type == CONVPRIM_DATA_FLOAT ? "strict" : "strict_" + data;
   return data + (layout == CONVPRIM_LAYOUT_NHWC ? "_nhwc" : "_nchw");
 }

@@ -1,6 +1,7 @@
 // What a run measures. An empty list lets through what is scored.
 #pragma once
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -23,11 +24,13 @@ struct Options {
   int bursts = 1;
   std::string peer = "recorded";
   double peer_seconds = 2;
+  double seconds = 0;  // if not 0, the rows are shuffled, and those that would start later than this are left out
   std::string csv;
   bool list = false;
 };
 
-// Returns the program's exit status.
-int run_benchmark(const Options& options);
+// Returns the program's exit status. With `progress`, that is told the share of the rows that is done, and only the
+// summary is printed.
+int run_benchmark(const Options& options, const std::function<void(double)>& progress = {});
 
 }  // namespace bench

@@ -14,9 +14,9 @@ struct Format {
   convprimDataType_t data, filter;
   double scale, tolerance;  // the scale suits a standard normal
 };
-constexpr Format kFormats[] = {{"int8", CONVPRIM_DATA_INT8, CONVPRIM_DATA_INT8, 1.0 / 32, 0.03},
-                               {"uint8", CONVPRIM_DATA_UINT8, CONVPRIM_DATA_INT8, 1.0 / 32, 0.03},
-                               {"fp8", CONVPRIM_DATA_FP8_E4M3, CONVPRIM_DATA_FP8_E4M3, 1.0 / 32, 0.04}};
+constexpr std::array kFormats = {Format{"int8", CONVPRIM_DATA_INT8, CONVPRIM_DATA_INT8, 1.0 / 32, 0.03},
+                                 Format{"uint8", CONVPRIM_DATA_UINT8, CONVPRIM_DATA_INT8, 1.0 / 32, 0.03},
+                                 Format{"fp8", CONVPRIM_DATA_FP8_E4M3, CONVPRIM_DATA_FP8_E4M3, 1.0 / 32, 0.04}};
 
 float filter_scale(const Layer& layer) { return float(std::sqrt(double(layer.w[0]) / double(product(layer.w)))); }
 
@@ -139,16 +139,20 @@ Row make_row(const Row& plain, const Format* format) {
 
 }  // namespace
 
+Row quantized_row(const Layer& layer, const Configuration& configuration, convprimDataType_t type) {
+  const Format& format = kFormats.at(type - CONVPRIM_DATA_INT8);
+  const Row plain = convolution_row({layer, configuration, CONVPRIM_PASS_FORWARD});
+  Row row = make_row(plain, &format);
+  row.pass = format.name;
+  row.tolerance = format.tolerance;
+  row.is_8_bit = true;
+  row.baseline = std::make_shared<Row>(make_row(plain, nullptr));
+  return row;
+}
+
 void add_quantized_rows(std::vector<Row>& rows, const Layer& layer, const Configuration& configuration) {
   if (configuration.type == CONVPRIM_DATA_DOUBLE || configuration.math != CONVPRIM_MATH_DEFAULT) return;
-  const Row plain = convolution_row({layer, configuration, CONVPRIM_PASS_FORWARD});
-  for (const Format& format : kFormats) {
-    Row& row = rows.emplace_back(make_row(plain, &format));
-    row.pass = format.name;
-    row.tolerance = format.tolerance;
-    row.is_8_bit = true;
-    row.baseline = std::make_shared<Row>(make_row(plain, nullptr));
-  }
+  for (const Format& format : kFormats) rows.push_back(quantized_row(layer, configuration, format.data));
 }
 
 }  // namespace bench

@@ -40,7 +40,8 @@ class GeometricMean {
 
 }  // namespace
 
-Report::Report(const Options& options) : csv_(options.csv, options.layers), all_kernels_(options.all_kernels) {
+Report::Report(const Options& options, bool prints_lines)
+    : csv_(options.csv, options.layers), all_kernels_(options.all_kernels), prints_lines_(prints_lines) {
   csv_.write({"family", "name", "config", "pass", "kernel", "chosen", "us", "estimate_us", "peer_us", "speedup",
               "floor_us", "workspace_bytes", "error", "peer_kernel", "recorded_peer_us", "status"});
 }
@@ -52,7 +53,7 @@ void Report::print_heading() {
 
 void Report::add(const Line& line) {
   const Measurement& own = line.measurement;
-  print(line);
+  if (prints_lines_) print(line);
   auto cell = [](double value) { return format_number("%.3f", value, ""); };
   csv_.write({line.family, line.name, line.configuration, line.pass, own.kernel, line.chosen ? "1" : "0",
               cell(own.microseconds), cell(own.estimate), cell(line.peer.microseconds), cell(line.speedup()),

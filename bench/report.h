@@ -16,7 +16,7 @@ struct Line {
 
 class Report {
  public:
-  explicit Report(const Options& options);
+  Report(const Options& options, bool prints_lines);
 
   static void print_heading();
   void add(const Line& line);
@@ -33,7 +33,7 @@ class Report {
   void print_selection() const;
 
   CsvWriter csv_;
-  bool all_kernels_;
+  bool all_kernels_, prints_lines_;
   std::vector<Result> results_;
   std::vector<Line> failed_;
   bool row_counts_ = false;  // the current row's chosen candidate is the last of the results

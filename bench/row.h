@@ -85,8 +85,9 @@ Reference convolution_reference(const ConvolutionProblem& problem, const Buffers
 Row fused_row(const Layer& layer, const Configuration& configuration, bool pooled);
 // The layer with each of the other parts of the fused call that suits it.
 void add_part_rows(std::vector<Row>& rows, const Layer& layer, const Configuration& configuration);
-// The layer with a scale, a bias and a ReLU in each 8-bit type, with the same call in this configuration as its
-// baseline.
+// The layer with a scale, a bias and a ReLU, on copies in an 8-bit type of this configuration's tensors. Its baseline
+// is the same call on the tensors themselves.
+Row quantized_row(const Layer& layer, const Configuration& configuration, convprimDataType_t type);
 void add_quantized_rows(std::vector<Row>& rows, const Layer& layer, const Configuration& configuration);
 void add_memory_rows(std::vector<Row>& rows, int64_t batch);  // 0 for each shape's own
 void add_norm_rows(std::vector<Row>& rows, int64_t batch);

@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <chrono>
+#include <random>
 #include <system_error>
 
 #include "report.h"
@@ -49,11 +51,14 @@ bool run_row(const Row& row, Device& device, const Comparison& comparison, const
 
 }  // namespace
 
-int run_benchmark(const Options& options) {
-  const auto start = std::chrono::steady_clock::now();
+int run_benchmark(const Options& options, const std::function<void(double)>& progress) {
+  const auto seconds = [start = std::chrono::steady_clock::now()] {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
   const std::unique_ptr<Device> device = naming("--device", [&] { return open_device(options.device); });
   check(convprimSetHostThreads(device->handle(), options.threads));
-  const std::vector<Row> rows = select_rows(options, device->is_gpu());
+  std::vector<Row> rows = select_rows(options, device->is_gpu());
+  if (options.seconds > 0) std::shuffle(rows.begin(), rows.end(), std::mt19937_64(options.seed));
   if (options.list) {
     for (const Row& row : rows)
       std::printf("%s %s %s %s\n", row.family.c_str(), row.name.c_str(), row.configuration.name().c_str(),
@@ -61,19 +66,22 @@ int run_benchmark(const Options& options) {
     return 0;
   }
   const Comparison comparison(*device, options);
-  Report report(options);
+  Report report(options, !progress);
   std::printf("%zu rows on %s; peer: %s\n", rows.size(), device->name().c_str(), comparison.name().c_str());
-  Report::print_heading();
+  if (!progress) Report::print_heading();
   int measured = 0, skipped = 0;
   for (const Row& row : rows) {
+    const double share_of_time = options.seconds > 0 ? seconds() / options.seconds : 0;
+    if (share_of_time >= 1 && measured > 0) break;
+    if (progress) progress(std::min(std::max(share_of_time, (measured + skipped) / double(rows.size())), 0.99));
     ++(run_row(row, *device, comparison, options, report) ? measured : skipped);
     if (device->usable()) continue;
     std::printf("The GPU has faulted, and this process can run nothing more on it.\n");
     break;
   }
+  if (progress) progress(1);
   report.print_summary();
-  std::printf("\n%d rows in %.1f s", measured,
-              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  std::printf("\n%d rows in %.1f s", measured, seconds());
   if (skipped > 0) std::printf(", and %d that no selected kernel takes", skipped);
   std::printf("\n");
   return report.failures() > 0 || measured == 0 ? 1 : 0;

@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json 3.9 REQUIRED)
 
 add_executable(convprim_command
-  main.cpp request.cpp parts.cpp tasks.cpp log_file.cpp query.cpp bench.cpp tune.cpp info.cpp)
+  main.cpp request.cpp parts.cpp tasks.cpp log_file.cpp query.cpp bench.cpp tune.cpp check.cpp info.cpp)
 set_target_properties(convprim_command PROPERTIES OUTPUT_NAME convprim)
 target_link_libraries(convprim_command PRIVATE convprim_bench_core CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(convprim_command PRIVATE

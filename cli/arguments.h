@@ -14,14 +14,15 @@ struct Arguments {
   std::vector<std::string> parts;  // of a fused call
   int threads = 0;
   bool kernels = false;
-  double max_seconds = 2;
+  double max_seconds = 2, minutes = 5;
   bool json = false;
-  std::string csv, tuning;
+  std::string csv, tuning, report;
 };
 
 int run_query(const Arguments& arguments);
 int run_bench(const Arguments& arguments);
 int run_tune(const Arguments& arguments);
+int run_check(const Arguments& arguments);
 int run_info(const Arguments& arguments);
 
 }  // namespace cli

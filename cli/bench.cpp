@@ -16,10 +16,16 @@ struct Outcome {
   bool is_fault() const { return status == "wrong" || status == "failed"; }
 };
 
+bench::Row row_of(const bench::ConvolutionProblem& problem) {
+  const auto& [layer, configuration, pass] = problem;
+  if (!bench::is_8_bit(configuration.type)) return bench::convolution_row(problem);
+  return bench::quantized_row(layer, {CONVPRIM_DATA_FLOAT, configuration.layout}, configuration.type);
+}
+
 class Runner {
  public:
   Runner(bench::Device& device, const bench::ConvolutionProblem& problem)
-      : device_(device), problem_(problem), row_(bench::convolution_row(problem)) {}
+      : device_(device), problem_(problem), row_(row_of(problem)) {}
 
   Outcome run(const convprimAlgorithmResult_t& result, double max_seconds) {
     if (result.status != CONVPRIM_STATUS_SUCCESS) return {result, to_json(result)["status"], result.reason};
@@ -32,14 +38,21 @@ class Runner {
     } catch (const std::runtime_error& error) {
       return {result, "failed", error.what()};
     }
-    const bench::Measurement measured =
-        workload_->measure(bench::convolution_candidate(device_.handle(), problem_, result, true), kBursts, INFINITY,
-                           problem_.configuration.tolerance());
+    const bench::Measurement measured = workload_->measure(candidate(result), kBursts, INFINITY,
+                                                           std::max(row_.tolerance, row_.configuration.tolerance()));
     const char* status = measured.failure.empty() ? "ok" : measured.failure == "WRONG" ? "wrong" : "failed";
     return {result, status, measured.failure, measured.microseconds, measured.error};
   }
 
  private:
+  bench::Candidate candidate(const convprimAlgorithmResult_t& result) const {
+    if (!row_.is_8_bit) return bench::convolution_candidate(device_.handle(), problem_, result, true);
+    bench::Options options;
+    options.kernels = {result.kernel};
+    options.workspace = result.workspace;
+    return row_.candidates(device_, options).at(0);
+  }
+
   bench::Device& device_;
   const bench::ConvolutionProblem& problem_;
   const bench::Row row_;
@@ -88,12 +101,14 @@ void write_row(bench::CsvWriter& csv, const bench::ConvolutionProblem& problem, 
 void make_plain(std::vector<Task>& tasks) {
   bool has_changed = false;
   for (Task& task : tasks) {
-    const Task plain{task.problem, task.workspace_limit, {}, false, task.calls};
+    const auto elements = bench::parse_elements({}, task.problem.configuration.type, task.problem.pass, "");
+    const Task plain{task.problem, task.workspace_limit, elements, {}, task.calls};
     has_changed = has_changed || plain.identity() != task.identity();
     task = plain;
   }
   if (!has_changed) return;
-  std::fputs("note: problems with other strides or a float dw are timed on packed tensors of one type\n", stderr);
+  std::fputs("note: problems with other strides, mixed types or zero points are timed on packed tensors of one type\n",
+             stderr);
   merge_equal(tasks);
 }
 
@@ -102,6 +117,9 @@ void make_plain(std::vector<Task>& tasks) {
 int run_bench(const Arguments& arguments) {
   Request request(arguments);
   request.require_runnable();
+  for (const Task& task : request.list)
+    if (bench::is_8_bit(task.input().type) && task.problem.pass != CONVPRIM_PASS_FORWARD)
+      throw std::runtime_error("--pass: `bench` runs 8-bit problems forward only, and `tune` times both passes");
   const auto device = bench::naming("--device", [&] { return bench::open_device(request.device); });
   configure(device->handle(), arguments);
   make_plain(request.list);
@@ -138,7 +156,7 @@ int run_bench(const Arguments& arguments) {
     if (!arguments.json) print_table(task, outcomes, best);
     answers.push_back({{"best", best != nullptr ? Json(best) : Json()},
                        {"device", device->name()},
-                       {"problem", cli::to_json(problem)},
+                       {"problem", cli::to_json(task)},
                        {"calls", task.calls},
                        {"algorithms", to_json(outcomes)}});
   }

@@ -19,7 +19,9 @@ void add_problem_options(CLI::App& command, cli::Arguments& arguments) {
   command.add_option("--groups", arguments.problem.groups, "How many (default 1)");
   command.add_option("layers,--layers", arguments.layers, "A CSV file of layers or a log, instead of the above");
   command.add_flag("--flip", arguments.problem.flip, "True convolution, instead of cross-correlation");
-  command.add_option("--type,--dtype", arguments.problem.type, "f32, f64, f16 or bf16 (default f32)");
+  command.add_option("--type,--dtype", arguments.problem.type, "f32, f64, f16, bf16, int8, uint8 or fp8 (default f32)");
+  command.add_option("--output-type", arguments.problem.output_type, "Of an 8-bit problem (default as --type)");
+  command.add_option("--zero-point", arguments.problem.zero_point, "Of an 8-bit problem's input (default 0)");
   command.add_option("--layout", arguments.problem.layout, "nchw or nhwc (default nchw)");
   command.add_option("--pass", arguments.problem.pass,
                      "forward, backward_data, backward_filter or all (default forward)");
@@ -57,6 +59,7 @@ int run(int argc, char** argv) {
   CLI::App* query = app.add_subcommand("query", "Rank the algorithms by the cost model, with nothing run");
   CLI::App* bench = app.add_subcommand("bench", "Run the algorithms, check their results and time them");
   CLI::App* tune = app.add_subcommand("tune", "Time the likely kernels, and add the winners to a tuning file");
+  CLI::App* check = app.add_subcommand("check", "Verify and time the benchmark's layers on this device, for a report");
   CLI::App* info = app.add_subcommand("info", "Show the build and the devices");
   for (CLI::App* command : {query, bench, tune}) add_problem_options(*command, arguments);
   for (CLI::App* command : {query, bench}) add_ranking_options(*command, arguments);
@@ -67,7 +70,7 @@ int run(int argc, char** argv) {
       ->add_option("--device", arguments.device,
                    "auto, host, a GPU's number, or a card that need not be present: " + cli::card_list())
       ->capture_default_str();
-  for (CLI::App* command : {bench, tune})
+  for (CLI::App* command : {bench, tune, check})
     command->add_option("--device", arguments.device, "auto, host or a GPU's number")->capture_default_str();
   bench->add_option("--max-seconds", arguments.max_seconds, "Skip an algorithm whose call is estimated to take longer")
       ->check(CLI::PositiveNumber)
@@ -77,6 +80,10 @@ int run(int argc, char** argv) {
                    "The tuning file (default: beside the list or log, as NAME.tuning.json)")
       ->envname("CONVPRIM_TUNING");
   tune->add_option("--max-seconds", arguments.max_seconds, "What the search may take per problem")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  check->add_option("-o,--output", arguments.report, "The report (default: a new convprim-check-DEVICE.csv)");
+  check->add_option("--minutes", arguments.minutes, "Start no further layer after this time")
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   info->add_flag("--json", arguments.json, "Print JSON");
@@ -89,8 +96,9 @@ int run(int argc, char** argv) {
   if (query->parsed()) return cli::run_query(arguments);
   if (bench->parsed()) return cli::run_bench(arguments);
   if (tune->parsed()) return cli::run_tune(arguments);
+  if (check->parsed()) return cli::run_check(arguments);
   if (info->parsed()) return cli::run_info(arguments);
-  throw std::runtime_error("name a subcommand: query, bench, tune or info (--help says more)");
+  throw std::runtime_error("name a subcommand: query, bench, tune, check or info (--help says more)");
 }
 
 }  // namespace

@@ -6,10 +6,13 @@ namespace {
 
 // The least time that a device needs for the direct operation count, and for moving each tensor once. NaN on the host.
 struct Bounds {
-  double operations, bytes, compute_us = NAN, memory_us = NAN;
+  double operations, bytes = 0, compute_us = NAN, memory_us = NAN;
 
-  Bounds(const bench::ConvolutionProblem& problem, const convprimDeviceProperties_t& device)
-      : operations(problem.layer.operations()), bytes(bench::convolution_row(problem).bytes()) {
+  Bounds(const Task& task, const convprimDeviceProperties_t& device) : operations(task.problem.layer.operations()) {
+    const bench::ConvolutionProblem& problem = task.problem;
+    const std::array dims = {problem.layer.x, problem.layer.w, problem.layer.y};
+    for (size_t i = 0; i < dims.size(); ++i)
+      bytes += double(bench::product(dims.at(i))) * double(bench::element_bytes(task.elements.at(i).type));
     if (device.computeCapability == 0) return;
     compute_us = 1e6 * operations / peak_rate(problem.configuration, device);
     memory_us = 1e6 * bytes / device.memoryBytesPerSecond;
@@ -21,6 +24,7 @@ struct Bounds {
     if (configuration.type == CONVPRIM_DATA_DOUBLE) return device.doubleFlops;
     if (configuration.math == CONVPRIM_MATH_STRICT || device.computeCapability < kFirstWithTensorKernels)
       return device.floatFlops;
+    if (bench::is_8_bit(configuration.type)) return 2 * device.tensorFlops;
     if (configuration.type != CONVPRIM_DATA_FLOAT) return device.tensorFlops;
     return std::max(device.floatFlops, device.tensorFlops / (configuration.math == CONVPRIM_MATH_TF32 ? 2 : 4));
   }
@@ -74,10 +78,9 @@ int run_query(const Arguments& arguments) {
   bool all_run = true;
   double total = 0;
   for (const Task& task : request.list) {
-    const bench::ConvolutionProblem& problem = task.problem;
     const Ranking ranking = request.rank(handle.get(), task);
     if (has_best(ranking)) total += double(task.calls) * ranking[0].microseconds;
-    const Bounds bounds(problem, device);
+    const Bounds bounds(task, device);
     all_run = all_run && has_best(ranking);
     if (!arguments.json) {
       std::printf("\n%s\n", describe(task).c_str());
@@ -89,7 +92,7 @@ int run_query(const Arguments& arguments) {
     answers.push_back({{"best", has_best(ranking) ? results[0]["algorithm"] : Json()},
                        {"device", device.name},
                        {"calibrated", calibrated},
-                       {"problem", to_json(problem)},
+                       {"problem", to_json(task)},
                        {"fused", request.parts.names()},
                        {"calls", task.calls},
                        {"operations", bounds.operations},

@@ -97,7 +97,9 @@ std::string describe(const Task& task) {
   text += std::string(", ") + bench::kPassNames.at(pass) + ", " + bench::type_names()[configuration.type][0] + " " +
           bench::layout_names()[configuration.layout][0];
   if (configuration.math != CONVPRIM_MATH_DEFAULT) text += ", " + bench::math_names()[configuration.math][0] + " math";
-  if (task.float_dw) text += ", float dw";
+  if (task.elements[1].type == CONVPRIM_DATA_FLOAT && configuration.type != CONVPRIM_DATA_FLOAT) text += ", float dw";
+  if (task.output().type != configuration.type) text += ", output in " + bench::type_names()[task.output().type][0];
+  if (task.input().zero_point != 0) text += ", zero point " + std::to_string(task.input().zero_point);
   for (size_t i = 0; i < task.strides.size(); ++i)
     if (!task.strides.at(i).empty())
       text += std::string(", ") + "xwy"[i] + " strides " + join_sizes(task.strides.at(i));
@@ -116,8 +118,8 @@ std::string describe_bytes(double bytes) {
   return bench::format_number(kFormats.at(power), bytes);
 }
 
-Json to_json(const bench::ConvolutionProblem& problem) {
-  const auto& [layer, configuration, pass] = problem;
+Json to_json(const Task& task) {
+  const auto& [layer, configuration, pass] = task.problem;
   return {{"name", layer.name.empty() ? Json() : Json(layer.name)},
           {"input", layer.x},
           {"filter", layer.w},
@@ -129,6 +131,8 @@ Json to_json(const bench::ConvolutionProblem& problem) {
           {"groups", layer.groups},
           {"flip", layer.flipped},
           {"type", bench::type_names()[configuration.type][0]},
+          {"output_type", bench::type_names()[task.output().type][0]},
+          {"zero_point", task.input().zero_point},
           {"layout", bench::layout_names()[configuration.layout][0]},
           {"math", bench::math_names()[configuration.math][0]},
           {"pass", bench::kPassNames.at(pass)}};

@@ -38,7 +38,7 @@ void configure(convprimHandle_t handle, const Arguments& arguments);
 std::string describe(const Task& task);
 std::string describe_time(double microseconds);
 std::string describe_bytes(double bytes);
-Json to_json(const bench::ConvolutionProblem& problem);
+Json to_json(const Task& task);
 Json to_json(const convprimAlgorithmResult_t& result);
 void print(const Json& json);
 

@@ -22,8 +22,9 @@ bench::Layer parse_layer(const ProblemText& text) {
 
 ProblemText overridden(ProblemText text, const ProblemText& typed) {
   if (!typed.layout.empty()) text.strides = {};
-  for (const auto field :
-       {&ProblemText::type, &ProblemText::layout, &ProblemText::math, &ProblemText::pass, &ProblemText::workspace})
+  if (!typed.type.empty()) text.output_type = text.zero_point = text.w_zero_point = "";
+  for (const auto field : {&ProblemText::type, &ProblemText::layout, &ProblemText::math, &ProblemText::pass,
+                           &ProblemText::workspace, &ProblemText::output_type, &ProblemText::zero_point})
     if (!(typed.*field).empty()) text.*field = typed.*field;
   text.flip = text.flip || typed.flip;
   return text;
@@ -41,9 +42,11 @@ void add_tasks(std::vector<Task>& tasks, bench::Layer layer, const ProblemText& 
   for (size_t i = 0; i < dims.size(); ++i)
     if (!text.strides.at(i).empty()) task.strides.at(i) = bench::parse_strides(text.strides.at(i), *dims.at(i));
   task.calls = calls;
-  for (const convprimPass_t pass : bench::parse_passes(text.pass, prefix)) {
+  for (const convprimPass_t pass : bench::parse_passes(text.pass, type, prefix)) {
     task.problem.pass = pass;
-    task.float_dw = text.float_dw && pass == CONVPRIM_PASS_BACKWARD_FILTER && bench::element_bytes(type) == 2;
+    ProblemText of_pass = text;
+    of_pass.float_dw = text.float_dw && pass == CONVPRIM_PASS_BACKWARD_FILTER && bench::element_bytes(type) == 2;
+    task.elements = bench::parse_elements(of_pass, type, pass, prefix);
     tasks.push_back(task);
   }
 }
@@ -60,6 +63,16 @@ Tasks tasks_of_list(const Arguments& arguments, const std::string& text) {
            [&] { add_tasks(tasks.list, listed.layer, overridden(row, arguments.problem), ""); });
   }
   return tasks;
+}
+
+bench::Tensor describe_tensor(const Task& task, size_t which, const bench::Sizes& dims) {
+  const auto [type, zero_point] = task.elements.at(which);
+  const bench::Sizes& strides = task.strides.at(which);
+  bench::Tensor tensor = bench::make_tensor(dims, {type, task.problem.configuration.layout});
+  if (!strides.empty())
+    bench::check(convprimSetTensorDescriptor(tensor.get(), type, int(dims.size()), dims.data(), strides.data()));
+  if (zero_point != 0) bench::check(convprimSetTensorQuantization(tensor.get(), 1, zero_point));
+  return tensor;
 }
 
 bool is_host(const std::string& device) { return bench::plain(device) == "host" || bench::plain(device) == "cpu"; }
@@ -93,24 +106,17 @@ std::string Task::identity() const {
   std::string text = configuration.name() + std::to_string(configuration.math);
   for (const bench::Sizes& sizes :
        {layer.x, layer.w, layer.stride, layer.pad_before, layer.pad_after, layer.dilation, strides[0], strides[1],
-        strides[2], bench::Sizes{layer.groups, int(layer.flipped), pass, int(float_dw)}})
+        strides[2], bench::Sizes{layer.groups, int(layer.flipped), pass}})
     text += " " + bench::join_sizes(sizes);
+  for (const auto& [type, zero_point] : elements) text += " " + bench::join_sizes({type, zero_point});
   return text;
 }
 
 Descriptors::Descriptors(const Task& task) : conv(make_convolution(task.problem.layer, task.problem.configuration)) {
-  auto describe = [&](const bench::Sizes& dims, const bench::Sizes& strides, bool is_float) {
-    bench::Configuration configuration = task.problem.configuration;
-    if (is_float) configuration.type = CONVPRIM_DATA_FLOAT;
-    bench::Tensor tensor = make_tensor(dims, configuration);
-    if (!strides.empty())
-      bench::check(
-          convprimSetTensorDescriptor(tensor.get(), configuration.type, int(dims.size()), dims.data(), strides.data()));
-    return tensor;
-  };
-  x = describe(task.problem.layer.x, task.strides[0], false);
-  w = describe(task.problem.layer.w, task.strides[1], task.float_dw);
-  y = describe(task.problem.layer.y, task.strides[2], false);
+  const bench::Layer& layer = task.problem.layer;
+  x = describe_tensor(task, 0, layer.x);
+  w = describe_tensor(task, 1, layer.w);
+  y = describe_tensor(task, 2, layer.y);
 }
 
 Tasks parse_tasks(const Arguments& arguments, const std::string& text, const std::function<std::string()>& more) {

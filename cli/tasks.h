@@ -8,13 +8,15 @@ namespace cli {
 struct Task {
   bench::ConvolutionProblem problem;
   size_t workspace_limit = SIZE_MAX;
+  std::array<bench::Elements, 3> elements;  // of x, w and y
   // What only a log says.
-  std::array<bench::Sizes, 3> strides;  // of x, w and y, where they are not packed
-  bool float_dw = false;
+  std::array<bench::Sizes, 3> strides;  // where they are not packed
   int64_t calls = 1;
 
   // Equal for tasks that differ at most in name, workspace limit and calls.
   std::string identity() const;
+  const bench::Elements& input() const { return elements[problem.pass == CONVPRIM_PASS_BACKWARD_DATA ? 2 : 0]; }
+  const bench::Elements& output() const { return elements[problem.pass == CONVPRIM_PASS_BACKWARD_DATA ? 0 : 2]; }
 };
 
 struct Descriptors {

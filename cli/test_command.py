@@ -6,6 +6,7 @@ import os
 import pty
 import shlex
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -157,7 +158,10 @@ class Query(Case):
             ("--stride", "1x2x3"),
             ("--pad", "1.5"),
             ("--groups", "0"),
-            ("--type", "int8"),
+            ("--type", "int4"),
+            ("--type", "int32"),
+            ("--zero-point", "3"),
+            ("--output-type", "f16"),
             ("--layout", "chwn"),
             ("--workspace", "64 parsecs"),
             ("--workspace", "1,5GB"),
@@ -257,7 +261,8 @@ class Bench(Case):
         layers = self.file(CLEAN)
         self.refused(f"bench {layers} --csv {layers}", "--csv")
         self.refused(f"--layers {layers} --csv {layers}", "--csv", program="convprim_bench")
-        self.refused(f"bench {SMALL} --type int8 --csv {layers}", "--type")
+        self.refused(f"bench {SMALL} --type int4 --csv {layers}", "--type")
+        self.refused(f"bench {SMALL} --type int8 --pass all --csv {layers}", "forward only")
         self.assertEqual(layers.read_text(), CLEAN)
 
     def test_does_not_start_what_it_cannot_finish(self):
@@ -276,6 +281,32 @@ class Bench(Case):
         run(f"bench {SMALL}", stderr=terminal)
         os.close(terminal)
         self.assertIn(b" 50%", os.read(screen, 4096))
+
+
+class EightBits(Case):
+    def test_query_ranks_both_passes(self):
+        answers = self.answer(f"query {SMALL} --type uint8 --zero-point 128 --output-type bf16 --pass all")
+        self.assertEqual([answer["problem"]["pass"] for answer in answers], ["forward", "backward_data"])
+        x, w, y = 2 * 4 * 9 * 9, 6 * 2 * 3 * 3, 2 * 6 * 7 * 7
+        self.assertEqual([answer["tensor_bytes"] for answer in answers], [x + w + 2 * y, 2 * x + w + y])
+        self.assertIn("8-bit", answers[0]["algorithms"][-1]["reason"])
+
+    def test_bench_checks_each_algorithm(self):
+        for kind in ("int8", "uint8", "fp8"):
+            results = self.answer(f"bench {SMALL} --type {kind}")["algorithms"]
+            self.assertEqual([result["status"] for result in results], ["ok"] * 3 + ["not_supported"])
+
+
+class Check(Case):
+    def test_writes_a_new_report_that_refit_reads(self):
+        for _ in range(2):
+            result = run("check --device host --minutes 0.001", cwd=self.folder)
+            self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        reports = sorted(self.folder.iterdir())
+        self.assertEqual([path.name for path in reports], ["convprim-check-host-2.csv", "convprim-check-host.csv"])
+        self.assertEqual({row["status"] for row in self.rows(reports[0])}, {"ok"})
+        refit = [sys.executable, Path(__file__).parents[1] / "scripts/refit", "--dry-run", reports[0]]
+        self.assertEqual(subprocess.run(refit, capture_output=True, check=False).returncode, 0)
 
 
 class Benchmark(Case):

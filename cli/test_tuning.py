@@ -47,6 +47,13 @@ class Tune(TuningCase):
         for other in ["", f"--tuning {self.path} --pad 1", f"--tuning {self.path} --type f16"]:
             self.assertFalse(self.first(f"query {SMALL} {other}")["tuned"])
 
+    def test_tells_8_bit_problems_apart(self):
+        problem = f"{SMALL} --type int8 --zero-point -3 --output-type f32 --pass backward_data"
+        self.answer(f"tune {problem} --output {self.path}")
+        self.assertTrue(self.first(f"query {problem} --tuning {self.path}")["tuned"])
+        for old, new in [("-3", "0"), ("f32", "int8")]:
+            self.assertFalse(self.first(f"query {problem.replace(old, new)} --tuning {self.path}")["tuned"])
+
     def test_adds_to_a_file_and_keeps_other_cards(self):
         self.path.write_text(self.format_1()[0].replace('"host"', '"another card"'))
         self.path.chmod(0o640)

@@ -101,7 +101,7 @@ Json to_json(const Task& task, const Outcome& outcome, const std::string& device
   const auto& best = outcome.best;
   return {{"best", best ? Json(bench::kAlgorithmNames.at(best->algorithm)) : Json()},
           {"device", device},
-          {"problem", cli::to_json(task.problem)},
+          {"problem", cli::to_json(task)},
           {"calls", task.calls},
           {"kernel", best ? Json(best->kernel) : Json()},
           {"us", best ? best->microseconds : NAN},

@@ -38,7 +38,7 @@ void check_number(convprimPass_t pass, int algorithm) {
 
 void give_workspace(convprimPass_t pass, const Descriptors& given, int algorithm, size_t* bytes) {
   check_number(pass, algorithm);
-  const Translation call(given);
+  const Translation call(pass, given);
   check(convprimGetConvolutionWorkspaceSize(call.handle(), pass, call.x(), call.w(), call.conv(), call.y(),
                                             CONVPRIM_ALGO_AUTO, bytes));
   if (algorithm == kNoWorkspace) *bytes = 0;
@@ -48,7 +48,7 @@ template <class Result>
 void give_algorithms(convprimPass_t pass, const Descriptors& given, bool timed, size_t limit, int capacity, int* count,
                      Result* results) {
   decline_unless(capacity > 0 && count != nullptr && results != nullptr, "there is no room for a result");
-  const Translation call(given);
+  const Translation call(pass, given);
   convprimAlgorithmResult_t best{};
   int ranked = 0;
   if (timed) {
@@ -132,7 +132,7 @@ cudnnStatus_t cudnnConvolutionForward(cudnnHandle_t handle, const void* alpha, c
                                       void* y) {
   const auto own = [&] {
     check_number(kForward, algorithm);
-    const Translation call({handle, xDesc, wDesc, conv, yDesc});
+    const Translation call(kForward, {handle, xDesc, wDesc, conv, yDesc});
     check(convprimConvolutionForward(call.handle(), call.scalar(alpha), call.x(), x, call.w(), w, call.conv(),
                                      CONVPRIM_ALGO_AUTO, workspace, bytes, call.scalar(beta), call.y(), y));
   };
@@ -148,7 +148,7 @@ cudnnStatus_t cudnnConvolutionBiasActivationForward(
     cudnnTensorDescriptor_t yDesc, void* y) {
   const auto own = [&] {
     check_number(kForward, algorithm);
-    const Translation call({handle, xDesc, wDesc, conv, yDesc});
+    const Translation call(kForward, {handle, xDesc, wDesc, conv, yDesc});
     const bool adds = call.scalar(beta) != 0;
     check(convprimFusedConvolutionForward(call.handle(), call.scalar(alpha), call.x(), x, call.w(), w, call.conv(),
                                           CONVPRIM_ALGO_AUTO, workspace, bytes,
@@ -215,7 +215,7 @@ cudnnStatus_t cudnnConvolutionBackwardData(cudnnHandle_t handle, const void* alp
                                            cudnnTensorDescriptor_t xDesc, void* x) {
   const auto own = [&] {
     check_number(kData, algorithm);
-    const Translation call({handle, xDesc, wDesc, conv, yDesc});
+    const Translation call(kData, {handle, xDesc, wDesc, conv, yDesc});
     check(convprimConvolutionBackwardData(call.handle(), call.scalar(alpha), call.w(), w, call.y(), y, call.conv(),
                                           CONVPRIM_ALGO_AUTO, workspace, bytes, call.scalar(beta), call.x(), x));
   };
@@ -279,7 +279,7 @@ cudnnStatus_t cudnnConvolutionBackwardFilter(cudnnHandle_t handle, const void* a
                                              const void* beta, cudnnFilterDescriptor_t wDesc, void* w) {
   const auto own = [&] {
     check_number(kFilter, algorithm);
-    const Translation call({handle, xDesc, wDesc, conv, yDesc});
+    const Translation call(kFilter, {handle, xDesc, wDesc, conv, yDesc});
     check(convprimConvolutionBackwardFilter(call.handle(), call.scalar(alpha), call.x(), x, call.y(), y, call.conv(),
                                             CONVPRIM_ALGO_AUTO, workspace, bytes, call.scalar(beta), call.w(), w));
   };

@@ -6,6 +6,8 @@
 #include <map>
 #include <string_view>
 
+#include "../src/select/behind_cudnn.h"
+
 namespace compat {
 namespace {
 
@@ -120,11 +122,12 @@ void forget(cudnnHandle_t handle) {
   twins().of.erase(handle);
 }
 
-Translation::Translation(const Descriptors& given)
+Translation::Translation(convprimPass_t pass, const Descriptors& given)
     : twin_(twin_of(given.handle)), lock_(twin_.mutex), type_(set_tensor(x(), given.x)) {
   set_tensor(y(), given.y);
   set_filter(w(), given.w);
   set_convolution(given.conv);
+  decline_unless(!convprim::is_behind_cudnn(handle(), pass, x(), w(), conv(), y()), convprim::kBehindCudnn);
   cudaStream_t stream = nullptr;
   read(REAL(cudnnGetStream)(given.handle, &stream));
   check(convprimSetStream(handle(), stream));

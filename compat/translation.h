@@ -52,7 +52,7 @@ void forget(cudnnHandle_t handle);
 // One call's view of its twin, which it holds locked. Throws Declined.
 class Translation {
  public:
-  explicit Translation(const Descriptors& given);
+  Translation(convprimPass_t pass, const Descriptors& given);
 
   convprimHandle_t handle() const { return twin_.handle.get(); }
   convprimTensorDescriptor_t x() const { return twin_.x.get(); }

@@ -65,14 +65,14 @@ inline Tensor pool_backward(convprimPoolingMode_t mode, const Tensor& dy, const 
 // ---- Convolution ----
 
 inline Tensor conv(const Tensor& x, const Tensor& w, const Conv& options = {}, const Into& into = {}) {
-  Tensor y = detail::output(into, detail::conv_shape(x, w, detail::describe(options, x)), x);
+  Tensor y = detail::output_of_sums(into, detail::conv_shape(x, w, detail::describe(options, x)), x);
   detail::run_pass(CONVPRIM_PASS_FORWARD, x, w, y, options, into);
   return y;
 }
 
 inline Tensor conv_backward_data(const Tensor& dy, const Tensor& w, const Shape& x_shape, const Conv& options = {},
                                  const Into& into = {}) {
-  Tensor dx = detail::output(into, x_shape, dy);
+  Tensor dx = detail::output_of_sums(into, x_shape, dy);
   detail::run_pass(CONVPRIM_PASS_BACKWARD_DATA, dx, w, dy, options, into);
   return dx;
 }

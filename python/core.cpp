@@ -15,10 +15,15 @@ std::map<int, std::vector<convprimHandle_t>> idle_handles;
 // Or -1.
 int type_of(nb::dlpack::dtype type) {
   using Code = nb::dlpack::dtype_code;
+  constexpr uint8_t kFloat8E4M3 = 10;  // kDLFloat8_e4m3fn, of DLPack 1.1
   if (type == nb::dtype<float>()) return CONVPRIM_DATA_FLOAT;
   if (type == nb::dtype<double>()) return CONVPRIM_DATA_DOUBLE;
   if (type.bits == 16 && type.code == uint8_t(Code::Float)) return CONVPRIM_DATA_HALF;
   if (type.bits == 16 && type.code == uint8_t(Code::Bfloat)) return CONVPRIM_DATA_BFLOAT16;
+  if (type == nb::dtype<int8_t>()) return CONVPRIM_DATA_INT8;
+  if (type == nb::dtype<uint8_t>()) return CONVPRIM_DATA_UINT8;
+  if (type.bits == 8 && type.code == kFloat8E4M3) return CONVPRIM_DATA_FP8_E4M3;
+  if (type == nb::dtype<int32_t>()) return CONVPRIM_DATA_INT32;
   return -1;
 }
 
@@ -142,7 +147,10 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
       .def_ro("device", &Array::device)
       .def_ro("shape", &Array::shape)
       .def_ro("strides", &Array::strides)
-      .def("described", &Array::described);
+      .def("described", &Array::described)
+      .def("set_quantization", [](const Array& array, double scale, int zero_point) {
+        check(convprimSetTensorQuantization(array.get(), scale, zero_point));
+      });
   nb::class_<Pooling>(module, "Pooling")
       .def(nb::init<int, Sizes, Sizes, Sizes, Sizes, Sizes, bool>())
       .def("output_shape", &Pooling::output_shape);
@@ -154,6 +162,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
       .def("pool_backward", pool_backward, released)
       .def("activate", activate, released)
       .def("activate_backward", activate_backward, released)
+      .def("transform", from_to<convprimTransformTensor>, released)
       .def("bias_backward", from_to<convprimBiasBackward>, released)
       .def("upsample", from_to<convprimUpsampleForward>, released)
       .def("upsample_backward", from_to<convprimUpsampleBackward>, released)

@@ -50,6 +50,12 @@ struct Convolution {
     data.mean = mean.data;
     data.variance = variance.data;
   }
+  void requantize(const Array* filter_scales, const Array* largest) {
+    check(convprimSetFusionFilterScales(fusion.get(), int(filter_scales != nullptr)));
+    check(convprimSetFusionLargestMagnitude(fusion.get(), int(largest != nullptr)));
+    data.filterScales = static_cast<const float*>(data_of(filter_scales));
+    data.largestMagnitude = static_cast<float*>(data_of(largest));
+  }
 
   Sizes output_shape(const Array& x, const Array& w) const {
     Sizes shape(x.shape.size());
@@ -104,6 +110,7 @@ void define_convolutions(nb::module_& module) {
       .def("transform_output", &Convolution::transform_output, optional, optional, optional)
       .def("add_residual", &Convolution::add_residual)
       .def("gather_statistics", &Convolution::gather_statistics)
+      .def("requantize", &Convolution::requantize, optional, optional)
       .def("output_shape", &Convolution::output_shape)
       .def("run", &Convolution::run)
       .def("rank", &Convolution::rank, given, given, given, given, given, optional);

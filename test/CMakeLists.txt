@@ -19,7 +19,7 @@ target_include_directories(convprim_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${
 target_link_libraries(convprim_tests PRIVATE convprim Catch2::Catch2 OpenMP::OpenMP_CXX Threads::Threads)
 if(CONVPRIM_WITH_CUDA)
   target_link_libraries(convprim_tests PRIVATE CUDA::cudart_static)
-  set_source_files_properties(promises_test.cpp PROPERTIES COMPILE_DEFINITIONS CONVPRIM_WITH_CUDA)
+  set_source_files_properties(promises_test.cpp select_test.cpp PROPERTIES COMPILE_DEFINITIONS CONVPRIM_WITH_CUDA)
 endif()
 
 # Optimising a test takes longer than running it. Only the loops over elements are worth it.

@@ -126,3 +126,32 @@ HOST_TEST("C++ norms refuse arrays that the C API could not check", "[cpp][norm]
         }) == "mean does not have the type that goes with the other tensors");
   CHECK(refusal([&] { cp::upsample(x, 0); }) == "an upsampling's factor is 0");
 }
+
+DEVICE_TEST("C++ tensors carry their quantization through calls and copies", "[cpp][quantized]") {
+  const Maker make(device);
+  const cp::Tensor x = make.of({1, 1, 4}, {-1, 0.5, 2, 3}).to(cp::kUint8, {0.5, 10});
+  const cp::Tensor w = make.of({2, 1, 2}, {1, 2, -1, 1}).to(cp::kInt8, {0.25});
+  CHECK(x.cpu().with({1, 0}).values<double>() == List{8, 11, 14, 16});
+  CHECK(x.slice(2, 1, 3).values<double>() == List{0.5, 2});
+  CHECK(cp::max_pool(x).values<double>() == List{0.5, 3});
+  CHECK(cp::conv(x, w).type() == kFloat);
+  CHECK(cp::conv(x, w).values<double>() == List{0, 4.5, 8, 1.5, 1.5, 1});
+
+  cp::Fusion parts{make.of({2}, {-2, 0}).to(kFloat), cp::kRelu};
+  parts.filter_scales = make.of({2}, {1, 3}).to(kFloat);
+  parts.largest_magnitude = make.blank({1}).to(kFloat);
+  const cp::Tensor y = cp::Tensor({1, 2, 3}, cp::kInt8, device.ordinal()).with({1, -5});
+  CHECK(cp::fused_conv(x, w, {}, parts, y).values<double>() == List{0, 2, 6, 4, 4, 3});
+  CHECK(parts.largest_magnitude.values<double>() == List{6});
+  parts.filter_scales = make.of({2}, {1, 3});
+  CHECK(refusal([&] { cp::fused_conv(x, w, {}, parts); }) == "filter_scales must be 2 packed floats on one axis");
+}
+
+DEVICE_TEST("C++ backward-filter gives the bias's gradient too", "[cpp][fusion]") {
+  Maker make(device);
+  const cp::Tensor x = make.random({2, 3, 9}), dy = make.random({2, 4, 7});
+  cp::Fusion parts;
+  parts.bias_gradient = make.blank({4});
+  CHECK(near(cp::fused_conv_backward_filter(dy, x, {4, 3, 3}, {}, parts), cp::conv_backward_filter(dy, x, {4, 3, 3})));
+  CHECK(near(parts.bias_gradient, cp::bias_backward(dy)));
+}

@@ -3,10 +3,12 @@
 
 #include <array>
 #include <cmath>
+#include <cstdio>
 #include <set>
 
 #include "harness/harness.h"
 #include "harness/shape.h"
+#include "select/behind_cudnn.h"
 #include "select/cut.h"
 
 namespace {
@@ -251,3 +253,33 @@ TEST_CASE("a layer that is a matrix product as it lies asks for little workspace
       if (result.algorithm == CONVPRIM_ALGO_IM2COL) CHECK(result.workspace <= size_t(21) << 20);
   }
 }
+
+#ifdef CONVPRIM_WITH_CUDA
+TEST_CASE("wide layers are left to cuDNN on other cards, unless they were timed near the peak", "[select]") {
+  auto is_behind = [](const char* card, const Case& c, double tuned_microseconds = 0) {
+    convprimHandle_t handle = nullptr;
+    ok(convprimCreateForCard(&handle, card));
+    const std::shared_ptr<convprimHandle> owner(handle, convprimDestroy);
+    const Shape shape{c};
+    if (tuned_microseconds > 0) {
+      convprimDeviceProperties_t properties{};
+      ok(convprimGetDeviceProperties(handle, &properties));
+      const std::shared_ptr<FILE> file(std::tmpfile(), std::fclose);
+      std::fprintf(file.get(), R"({"convprim_tuning": 1, "entries": [{"card": "%s", "library": "0.1.0",
+        "problem": "--input 64x256x32x32 --filter 256x256x3x3 --pad 1 --type bf16 --layout nhwc --pass forward",
+        "kernels": [{"name": "implicit_gemm.ampere", "workspace": 0, "microseconds": %g}]}]})",
+                   properties.name, tuned_microseconds);
+      std::fflush(file.get());
+      ok(convprimImportTuning(handle, ("/dev/fd/" + std::to_string(fileno(file.get()))).c_str()));
+    }
+    return convprim::is_behind_cudnn(handle, kForward, shape.x, shape.w, shape.conv, shape.y);
+  };
+  const std::string wide = "n=64 c=256 k=256 size=32x32 filter=3 pad=1 layout=nhwc ";  // 248 us at an A100's peak
+  CHECK(is_behind("a100", wide + "type=bfloat16"));
+  CHECK(is_behind("a100", wide + "type=bfloat16", 500));
+  CHECK_FALSE(is_behind("a100", wide + "type=bfloat16", 300));
+  CHECK_FALSE(is_behind("h100", wide + "type=bfloat16"));
+  CHECK_FALSE(is_behind("a100", wide + "type=bfloat16 groups=32"));
+  CHECK_FALSE(is_behind("a100", wide + "type=double"));
+}
+#endif

@@ -30,6 +30,11 @@ struct Fusion {
   Tensor norm_input = {}, sums = {};
   // Without `norm_input`, this puts the derivative of `activation` at these values in the activation's place.
   Tensor saved = {};
+  Tensor bias_gradient = {};  // is written by backward-filter
+
+  // For 8-bit calls, packed floats: the filter's further scale for each channel of the output, and one element that
+  // gets the largest magnitude of the results.
+  Tensor filter_scales = {}, largest_magnitude = {};
 };
 
 namespace detail {
@@ -43,6 +48,13 @@ inline OptionalDescriptor describe_per_channel(const Tensor& values, const Tenso
   std::copy(values.shape().begin(), values.shape().end(), dims.begin() + (2 - values.rank()));
   std::copy(values.strides().begin(), values.strides().end(), strides.begin() + (2 - values.rank()));
   return OptionalDescriptor(Tensor::wrap(values.data(), dims, values.type(), values.device(), strides));
+}
+
+// For what the C API takes by its address alone.
+inline float* packed_floats(const Tensor& values, int64_t count, const std::string& name) {
+  if (values && (values.type() != kFloat || values.shape() != Shape{count} || (count > 1 && values.strides()[0] != 1)))
+    refuse(name + " must be " + std::to_string(count) + " packed floats on one axis");
+  return static_cast<float*>(values.data());
 }
 
 // The parts that decide the output's shape. `like` has the data's rank.
@@ -79,7 +91,8 @@ inline void describe_norm(const Fusion& parts, const Tensor& output, const Fusio
 inline void run_fused(convprimPass_t pass, const Tensor& x, const Tensor& w, const Tensor& y, const Conv& options,
                       const Fusion& parts, const Into& into) {
   Handle& handle = handle_for(x, {&w, &y, &parts.bias, &parts.residual, &parts.scale, &parts.preactivation,
-                                  &parts.input_scale, &parts.input_shift, &parts.norm_input, &parts.saved});
+                                  &parts.input_scale, &parts.input_shift, &parts.norm_input, &parts.saved,
+                                  &parts.bias_gradient, &parts.filter_scales, &parts.largest_magnitude});
   const FusionDescriptor fusion = describe_resampling(parts, x);
   convprimFusionData_t data{};
   data.alpha = into.alpha;
@@ -107,6 +120,12 @@ inline void run_fused(convprimPass_t pass, const Tensor& x, const Tensor& w, con
     check(convprimSetFusionActivation(fusion, describe(parts.activation)));
   }
   describe_norm(parts, into.tensor, fusion, data);
+  check(convprimSetFusionBiasGradient(fusion, per_channel(parts.bias_gradient)));
+  data.biasGradient = parts.bias_gradient.data();
+  check(convprimSetFusionFilterScales(fusion, parts.filter_scales ? 1 : 0));
+  data.filterScales = packed_floats(parts.filter_scales, padded(into.tensor.shape())[1], "filter_scales");
+  check(convprimSetFusionLargestMagnitude(fusion, parts.largest_magnitude ? 1 : 0));
+  data.largestMagnitude = packed_floats(parts.largest_magnitude, 1, "largest_magnitude");
 
   const ConvolutionDescriptor conv = describe(options, x);
   const TensorDescriptor x_descriptor = x.descriptor(), w_descriptor = w.descriptor(), y_descriptor = y.descriptor();
@@ -126,7 +145,7 @@ inline Tensor fused_conv(const Tensor& x, const Tensor& w, const Conv& options, 
   Shape shape = x.shape();
   check(convprimGetFusedOutputDims(x.descriptor(), w.descriptor(), detail::describe(options, x),
                                    detail::describe_resampling(parts, x), shape.data()));
-  Tensor y = detail::output(into, shape, x);
+  Tensor y = detail::output_of_sums(into, shape, x);
   detail::run_fused(CONVPRIM_PASS_FORWARD, x, w, y, options, parts, y);
   return y;
 }
@@ -134,12 +153,12 @@ inline Tensor fused_conv(const Tensor& x, const Tensor& w, const Conv& options, 
 // The input's parts apply to dy here, and x_shape is that before any upsampling.
 inline Tensor fused_conv_backward_data(const Tensor& dy, const Tensor& w, const Shape& x_shape, const Conv& options,
                                        const Fusion& parts, const Tensor& into = {}) {
-  Tensor dx = detail::output(into, x_shape, dy);
+  Tensor dx = detail::output_of_sums(into, x_shape, dy);
   detail::run_fused(CONVPRIM_PASS_BACKWARD_DATA, dx, w, dy, options, parts, dx);
   return dx;
 }
 
-// Takes the parts that come before the convolution.
+// Takes the parts that come before the convolution, and the bias's gradient.
 inline Tensor fused_conv_backward_filter(const Tensor& dy, const Tensor& x, const Shape& w_shape, const Conv& options,
                                          const Fusion& parts, const Into& into = {}) {
   Tensor dw = detail::output(into, w_shape, x);

@@ -94,13 +94,23 @@ inline Handle& handle_for(const Tensor& first, std::initializer_list<const Tenso
   return Handle::of(first.device());
 }
 
-// A new tensor takes its type, device and layout from `like`.
+// A new tensor takes its type, quantization, device and layout from `like`.
 inline Tensor output(const Into& into, const Shape& shape, const Tensor& like) {
   if (!into.tensor && into.beta != 0) refuse("beta is not 0, but there is no tensor to add to");
-  if (!into.tensor) return Tensor(shape, like.type(), like.device(), like.layout());
+  if (!into.tensor) {
+    const Tensor made(shape, like.type(), like.device(), like.layout());
+    return element_bytes(like.type()) == 1 ? made.with(like.quantization()) : made;
+  }
   if (into.tensor.shape() != shape)
     refuse("the output is " + text(into.tensor.shape()) + ", but must be " + text(shape));
   return into.tensor;
+}
+
+// The input's scale would not suit a convolution's sums, so an 8-bit call gives floats unless it is told where to
+// round.
+inline Tensor output_of_sums(const Into& into, const Shape& shape, const Tensor& like) {
+  if (into.tensor || into.beta != 0 || element_bytes(like.type()) > 1) return output(into, shape, like);
+  return Tensor(shape, kFloat, like.device(), like.layout());
 }
 
 inline ConvolutionDescriptor describe(const Conv& options, const Tensor& x) {

@@ -15,10 +15,22 @@ inline namespace v1 {
 using Shape = std::vector<int64_t>;
 
 constexpr convprimDataType_t kFloat = CONVPRIM_DATA_FLOAT, kDouble = CONVPRIM_DATA_DOUBLE, kHalf = CONVPRIM_DATA_HALF,
-                             kBfloat16 = CONVPRIM_DATA_BFLOAT16;
+                             kBfloat16 = CONVPRIM_DATA_BFLOAT16, kInt8 = CONVPRIM_DATA_INT8,
+                             kUint8 = CONVPRIM_DATA_UINT8, kFloat8 = CONVPRIM_DATA_FP8_E4M3,
+                             kInt32 = CONVPRIM_DATA_INT32;
 constexpr convprimLayout_t kChannelsFirst = CONVPRIM_LAYOUT_NCHW, kChannelsLast = CONVPRIM_LAYOUT_NHWC;
 
+// An element q of an 8-bit tensor stands for scale * (q - zero_point).
+struct Quantization {
+  double scale = 1;
+  int zero_point = 0;
+};
+
 namespace detail {
+
+constexpr int element_bytes(convprimDataType_t type) {
+  return type == kDouble ? 8 : type == kFloat || type == kInt32 ? 4 : type == kHalf || type == kBfloat16 ? 2 : 1;
+}
 
 [[noreturn]] inline void refuse(const std::string& message) { throw Error(CONVPRIM_STATUS_BAD_PARAM, message); }
 
@@ -109,23 +121,32 @@ class Tensor {
     return std::accumulate(shape_.begin(), shape_.end(), int64_t(*this ? 1 : 0), std::multiplies<>());
   }
   convprimDataType_t type() const { return type_; }
+  const Quantization& quantization() const { return quantization_; }
   int device() const { return device_; }  // kHost, or a CUDA ordinal
   // The layout that the strides are nearer to.
   convprimLayout_t layout() const { return rank() > 2 && strides_[1] < strides_[2] ? kChannelsLast : kChannelsFirst; }
   int64_t offset() const { return offset_; }  // in elements, from the start of the storage
   // The first element.
-  void* data() const {
-    return static_cast<char*>(storage_.get()) + offset_ * (type_ == kDouble ? 8 : type_ == kFloat ? 4 : 2);
-  }
+  void* data() const { return static_cast<char*>(storage_.get()) + offset_ * detail::element_bytes(type_); }
   // For calls of the C API.
   TensorDescriptor descriptor() const {
     const Shape dims = detail::padded(shape_), strides = detail::padded(strides_);
     TensorDescriptor descriptor;
     check(convprimSetTensorDescriptor(descriptor, type_, int(dims.size()), dims.data(), strides.data()));
+    if (detail::element_bytes(type_) == 1)
+      check(convprimSetTensorQuantization(descriptor, quantization_.scale, quantization_.zero_point));
     return descriptor;
   }
 
   // ---- Views, which share the elements ----
+
+  // The same 8-bit elements, which now stand for other values.
+  Tensor with(const Quantization& quantization) const {
+    Tensor view = *this;
+    view.quantization_ = quantization;
+    check(convprimSetTensorQuantization(descriptor(), quantization.scale, quantization.zero_point));
+    return view;
+  }
 
   // Every step-th index from `begin` up to, and without, `end`.
   Tensor slice(int axis, int64_t begin, int64_t end, int64_t step = 1) const {
@@ -172,6 +193,12 @@ class Tensor {
   Tensor gpu(int ordinal = 0) const { return on(ordinal); }
   Tensor on(int device) const { return copied(type_, device, layout()); }
   Tensor to(convprimDataType_t type) const { return copied(type, device_, layout()); }
+  // Rounds to an 8-bit type.
+  Tensor to(convprimDataType_t type, const Quantization& quantization) const {
+    Tensor copy = Tensor(shape_, type, device_, layout()).with(quantization);
+    copy.assign(*this);
+    return copy;
+  }
   Tensor to(convprimLayout_t layout) const { return copied(type_, device_, layout); }
 
   // The elements as floats or doubles, with the last axis fastest.
@@ -187,10 +214,13 @@ class Tensor {
   // this = alpha * source + beta * this. The source has this shape, and any strides, type and device.
   void assign(const Tensor& source, double alpha = 1, double beta = 0) const {
     if (source.device_ == device_) return transform(source, alpha, beta);
-    const bool is_plain = source.shape_ == shape_ && source.type_ == type_ && alpha == 1 && beta == 0;
+    const bool is_plain = source.shape_ == shape_ && source.type_ == type_ && alpha == 1 && beta == 0 &&
+                          source.quantization_.scale == quantization_.scale &&
+                          source.quantization_.zero_point == quantization_.zero_point;
     const Tensor there = source.is_packed(layout()) ? source : source.to(layout());
     if (is_plain && is_packed(layout())) return transfer(there);
-    const Tensor here(source.shape_, source.type_, device_, layout());
+    Tensor here(source.shape_, source.type_, device_, layout());
+    here.quantization_ = source.quantization_;
     here.transfer(there);
     transform(here, alpha, beta);
   }
@@ -216,6 +246,7 @@ class Tensor {
 
   Tensor copied(convprimDataType_t type, int device, convprimLayout_t layout) const {
     Tensor copy(shape_, type, device, layout);
+    if (type == type_) copy.quantization_ = quantization_;
     copy.assign(*this);
     return copy;
   }
@@ -233,6 +264,7 @@ class Tensor {
 
   Shape shape_, strides_;
   convprimDataType_t type_ = kFloat;
+  Quantization quantization_;
   int device_ = kHost;
   int64_t offset_ = 0;
   std::shared_ptr<void> storage_;

@@ -26,12 +26,21 @@ from ._layers import (
     upsample_backward,
 )
 from ._norms import NormGradients, Statistics, norm, norm_backward, norm_statistics
+from ._quantized import (
+    Quantized,
+    dequantize,
+    quantize,
+    quantized_convolution,
+    quantized_convolution_backward_data,
+    quantized_pool,
+)
 
 __version__ = f"{_core.version() // 10000}.{_core.version() // 100 % 100}.{_core.version() % 100}"
 __all__ = [
     "AlgorithmResult",
     "Error",
     "NormGradients",
+    "Quantized",
     "Statistics",
     "activation",
     "activation_backward",
@@ -40,6 +49,7 @@ __all__ = [
     "convolution_backward_data",
     "convolution_backward_filter",
     "convolution_with_statistics",
+    "dequantize",
     "global_average_pool",
     "global_average_pool_backward",
     "norm",
@@ -47,6 +57,10 @@ __all__ = [
     "norm_statistics",
     "pool",
     "pool_backward",
+    "quantize",
+    "quantized_convolution",
+    "quantized_convolution_backward_data",
+    "quantized_pool",
     "rank_algorithms",
     "upsample",
     "upsample_backward",

@@ -13,10 +13,11 @@ Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
 
 HOST, AUTO_DEVICE = -1, -2
 FORWARD, BACKWARD_DATA, BACKWARD_FILTER = range(3)
-FLOAT, DOUBLE = range(2)
+FLOAT, DOUBLE, HALF, BFLOAT16, INT8, UINT8, FLOAT8, INT32 = range(8)
+REAL_TYPES, BYTE_TYPES = (FLOAT, DOUBLE, HALF, BFLOAT16), (INT8, UINT8, FLOAT8)
 # Each in the order of its enum.
 PASSES = ("forward", "backward_data", "backward_filter")
-TYPES = ("float32", "float64", "float16", "bfloat16")
+TYPES = ("float32", "float64", "float16", "bfloat16", "int8", "uint8", "float8_e4m3fn", "int32")
 LAYOUTS = ("nchw", "nhwc")
 ALGORITHMS = ("auto", "direct", "im2col", "implicit_gemm", "fft")
 MATHS = ("default", "tf32", "strict")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from . import _core
-from ._arguments import DOUBLE, FLOAT, TYPES, integer, require_rank, tensor_shape
+from ._arguments import DOUBLE, FLOAT, REAL_TYPES, TYPES, integer, require_rank, tensor_shape
 from ._core import Array, Error
 
 ArrayT = TypeVar("ArrayT")
@@ -66,7 +66,7 @@ class Home:
     It keeps every array that it takes in alive.
     """
 
-    def __init__(self, name: str, array: Any, stream: int | None) -> None:
+    def __init__(self, name: str, array: Any, stream: int | None, types: Sequence[int] = REAL_TYPES) -> None:
         self.name, self._array, self._library = name, array, _library_of(array.__class__)
         self._views: list[Array] = []
         current = self._current_stream()
@@ -74,7 +74,7 @@ class Home:
         if given is not None and current is not None and given != current:
             raise Error(f"{self._library} allocates for its current stream: make the stream current instead")
         self.stream = given or current or 0
-        self.view = self._as_tensor(name, self._import(name, array, writable=False))
+        self.view = self._as_tensor(name, self._import(name, array, types, writable=False))
         self.rank = len(self.view.shape)
         self.sum_type = DOUBLE if self.view.type == DOUBLE else FLOAT
 
@@ -100,23 +100,25 @@ class Home:
         except BufferError as error:
             raise Error(f"its library does not export it: {error}") from None
 
-    def _import(self, name: str, array: Any, *, writable: bool) -> Array:
+    def _import(self, name: str, array: Any, known: Sequence[int], *, writable: bool) -> Array:
         plain = _plain(name, array)
         try:
             view = _core.import_array(self._ordered(plain), writable)
         except Error as error:
             raise Error(f"{name}: {error}") from None
-        if view is not None and view.type >= 0:
+        if view is not None and view.type in known:
             self._views.append(view)
             return view
-        dtype = str(getattr(array, "dtype", "another type"))
-        if view is None and (not getattr(array, "ndim", 0) or dtype.removeprefix("torch.") in TYPES):
+        dtype, names = str(getattr(array, "dtype", "another type")), [TYPES[kind] for kind in sorted(set(known))]
+        if view is None and (not getattr(array, "ndim", 0) or dtype.removeprefix("torch.") in names):
             kind = type(array).__name__
             raise Error(f"{name} is of type {kind}, which DLPack cannot describe: copy it, as with numpy.array")
-        raise Error(f"{name} holds {dtype}, but must hold one of {', '.join(TYPES)}: convert it first")
+        raise Error(f"{name} holds {dtype}, but must hold one of {', '.join(names)}: convert it first")
 
     def _import_beside(self, name: str, array: Any, types: Sequence[int], *, writable: bool) -> Array:
-        view = self._import(name, array, writable=writable)
+        view = self._import(
+            name, array, (*REAL_TYPES, *types) if self.view.type in REAL_TYPES else types, writable=writable
+        )
         if view.device != self.view.device:
             raise Error(f"{name} is on {_place(view)}, but {self.name} is on {_place(self.view)}")
         if view.type not in types:
@@ -149,17 +151,19 @@ class Home:
         shape: Sequence[int] | None = None,
         *,
         writable: bool = False,
-        may_be_float: bool = False,
+        types: Sequence[int] = (),
     ) -> Array:
-        types = (self.view.type, self.sum_type) if may_be_float else (self.view.type,)
-        view = self._import_beside(name, array, types, writable=writable)
+        """An array of one of `types`, or without them of the first array's type."""
+        view = self._import_beside(name, array, types or (self.view.type,), writable=writable)
         if shape is not None and view.shape != list(shape):
             raise Error(f"{name} has the shape {tuple(view.shape)}, but must have {tuple(shape)}")
         return self._as_tensor(name, view)
 
-    def per_channel(self, name: str, array: Any, like: Sequence[int], *, writable: bool = False) -> Array:
+    def per_channel(
+        self, name: str, array: Any, like: Sequence[int], *, writable: bool = False, types: Sequence[int] = ()
+    ) -> Array:
         """Values for each channel of a tensor of the shape `like`, or for each image and channel, as a tensor."""
-        view = self._import_beside(name, array, (self.view.type, self.sum_type), writable=writable)
+        view = self._import_beside(name, array, types or (self.view.type, self.sum_type), writable=writable)
         shape, strides, spatial = view.shape, view.strides, [1] * (self.rank - 2)
         if shape == [like[1]]:
             return self._describe(name, view, [1, *shape, *spatial], [1, *strides, *spatial])
@@ -189,12 +193,14 @@ class Home:
         return shape
 
     def empty(self, shape: Sequence[int], kind: int | None = None) -> Any:
-        """A new contiguous array, of the first array's type unless `kind` names float or double."""
+        """A new contiguous array, of the first array's type unless `kind` names another."""
         if self._library is None:
             owner = type(self._array).__name__
             raise Error(f"convprim can make NumPy, PyTorch and CuPy arrays, but no {owner}: pass the output as out")
         library = sys.modules[self._library]
-        dtype = self._array.dtype if kind in (None, self.view.type) else getattr(library, TYPES[kind or FLOAT])
+        dtype = self._array.dtype if kind in (None, self.view.type) else getattr(library, TYPES[kind or FLOAT], None)
+        if dtype is None:
+            raise Error(f"{self._library} has no type {TYPES[kind or FLOAT]}: use PyTorch's tensors for it")
         if self._library == "torch":
             return self._array.new_empty(shape, dtype=dtype)
         if self._library == "numpy":
@@ -202,19 +208,20 @@ class Home:
         with self._array.device:
             return library.empty(shape, dtype)
 
-    def output(self, out: Any, shape: Sequence[int], *, may_be_float: bool = False) -> tuple[Any, Array]:
-        """`out`, or else a new array in the first array's layout; and its view."""
+    def output(self, out: Any, shape: Sequence[int], types: Sequence[int] = ()) -> tuple[Any, Array]:
+        """`out`, or else a new array in the first array's layout and the first of `types`; and its view."""
+        kind = types[0] if types else None
         if out is None and is_channels_last(self.view.shape, self.view.strides):
-            array = self.empty([shape[0], *shape[2:], shape[1]])
+            array = self.empty([shape[0], *shape[2:], shape[1]], kind)
             order = (0, len(shape) - 1, *range(1, len(shape) - 1))
             out = array.permute(order) if self._library == "torch" else array.transpose(order)
         elif out is None:
-            out = self.empty(shape)
-        return out, self.tensor("out", out, shape, writable=True, may_be_float=may_be_float)
+            out = self.empty(shape, kind)
+        return out, self.tensor("out", out, shape, writable=True, types=types)
 
     def workspace(self, size: int) -> tuple[object, int]:
         """The owner and the address. A call on another library's array goes without."""
         if self._library is None:
             return None, 0
         array = self.empty([-(-size // self._array.itemsize)])
-        return array, self._import("workspace", array, writable=False).address
+        return array, self._import("workspace", array, (self.view.type,), writable=False).address

@@ -70,7 +70,7 @@ class ForwardOptions(InputOptions, total=False):
     activation_parameter: float | None
 
 
-def _descriptor(x: Array, w: Array, options: PassOptions) -> _core.Convolution:
+def describe(x: Array, w: Array, options: PassOptions) -> _core.Convolution:
     x_shape, w_shape = x.shape, w.shape
     if len(w_shape) != len(x_shape):
         raise Error(f"the filter has {len(w_shape)} axes, but the input has {len(x_shape)}")
@@ -92,7 +92,7 @@ def _term(home: Home, name: str, array: Any, like: Sequence[int]) -> Array | Non
 
 
 def _reading_x(home: Home, w: Array, options: InputOptions) -> _core.Convolution:
-    conv, shape = _descriptor(home.view, w, options), home.view.shape
+    conv, shape = describe(home.view, w, options), home.view.shape
     conv.transform_input(
         _term(home, "input_scale", options.get("input_scale"), shape),
         _term(home, "input_shift", options.get("input_shift"), shape),
@@ -103,7 +103,9 @@ def _reading_x(home: Home, w: Array, options: InputOptions) -> _core.Convolution
     return conv
 
 
-def _run(conv: _core.Convolution, pass_: int, home: Home, x: Array, w: Array, y: Array, options: PassOptions) -> None:
+def run_pass(
+    conv: _core.Convolution, pass_: int, home: Home, x: Array, w: Array, y: Array, options: PassOptions
+) -> None:
     algorithm = choose("algorithm", options.get("algorithm", "auto"), ALGORITHMS)
     conv.run(pass_, x, w, y, algorithm, home.workspace, home.stream)
 
@@ -136,7 +138,7 @@ def convolution(
     w_view = home.tensor("w", w)
     conv, shape = _forward(home, w_view, bias, options)
     y, y_view = home.output(out, shape)
-    _run(conv, FORWARD, home, home.view, w_view, y_view, options)
+    run_pass(conv, FORWARD, home, home.view, w_view, y_view, options)
     return cast(ArrayT, y)
 
 
@@ -159,7 +161,7 @@ def convolution_with_statistics(
     statistics, views = sets.new_statistics()
     conv.gather_statistics(sets.norm(), *views)
     y, y_view = home.output(out, shape)
-    _run(conv, FORWARD, home, home.view, w_view, y_view, options)
+    run_pass(conv, FORWARD, home, home.view, w_view, y_view, options)
     return cast(ArrayT, y), statistics
 
 
@@ -171,7 +173,7 @@ def convolution_backward_data(
     home = Home("dy", dy, options.get("stream"))
     w_view = home.tensor("w", w)
     dx, dx_view = home.output(out, home.shape_beside("input_shape", input_shape))
-    _run(_descriptor(dx_view, w_view, options), BACKWARD_DATA, home, dx_view, w_view, home.view, options)
+    run_pass(describe(dx_view, w_view, options), BACKWARD_DATA, home, dx_view, w_view, home.view, options)
     return cast(ArrayT, dx)
 
 
@@ -181,8 +183,10 @@ def convolution_backward_filter(
 ) -> ArrayT:
     """The gradient of w."""
     home = Home("x", x, options.get("stream"))
-    dw, dw_view = home.output(out, home.shape_beside("filter_shape", filter_shape), may_be_float=True)
-    _run(_reading_x(home, dw_view, options), BACKWARD_FILTER, home, home.view, dw_view, home.tensor("dy", dy), options)
+    dw, dw_view = home.output(out, home.shape_beside("filter_shape", filter_shape), (home.view.type, home.sum_type))
+    run_pass(
+        _reading_x(home, dw_view, options), BACKWARD_FILTER, home, home.view, dw_view, home.tensor("dy", dy), options
+    )
     return cast(ArrayT, dw)
 
 
@@ -238,7 +242,7 @@ def rank_algorithms(
         return _core.imagine_array(kind, ordinal, shape, packed_strides(shape, channels_last))
 
     x, w = packed("input_shape", input_shape), packed("filter_shape", filter_shape)
-    conv = _descriptor(x, w, cast(PassOptions, geometry))
+    conv = describe(x, w, cast(PassOptions, geometry))
     lines = conv.rank(choose("pass_", pass_, PASSES), x, w, packed("the output", conv.output_shape(x, w)), limit, card)
     return [
         AlgorithmResult(ALGORITHMS[number], kernel, time, size, least, reason or None)

@@ -19,7 +19,7 @@ class PoolingOptions(TypedDict, total=False):
     stream: int | None
 
 
-def _pooling(home: Home, window: PerAxis, options: PoolingOptions) -> _core.Pooling:
+def describe_pooling(home: Home, window: PerAxis, options: PoolingOptions) -> _core.Pooling:
     rank, stride = home.rank - 2, options.get("stride")
     taps, gaps = per_axis("window", window, rank, 1), per_axis("dilation", options.get("dilation", 1), rank, 1)
     steps = taps if stride is None else per_axis("stride", stride, rank, 1)
@@ -32,7 +32,7 @@ def _pooling(home: Home, window: PerAxis, options: PoolingOptions) -> _core.Pool
 def pool(x: ArrayT, window: PerAxis, *, out: ArrayT | None = None, **options: Unpack[PoolingOptions]) -> ArrayT:
     """The maximum or the average of each window. The stride is the window unless given."""
     home = Home("x", x, options.get("stream"))
-    pooling = _pooling(home, window, options)
+    pooling = describe_pooling(home, window, options)
     y, y_view = home.output(out, pooling.output_shape(home.view))
     _core.pool(pooling, home.view, y_view, home.stream)
     return cast(ArrayT, y)
@@ -44,7 +44,7 @@ def pool_backward(
 ) -> ArrayT:
     """The gradient of x."""
     home = Home("x", x, options.get("stream"))
-    pooling = _pooling(home, window, options)
+    pooling = describe_pooling(home, window, options)
     dx, dx_view = home.output(out, home.view.shape)
     _core.pool_backward(
         pooling, home.tensor("dy", dy, pooling.output_shape(home.view)), home.view, dx_view, home.stream

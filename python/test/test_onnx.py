@@ -77,6 +77,51 @@ def hardsigmoid(node, x):
     return activation((6 * (node.get("alpha", 0.2) * x + node.get("beta", 0.5)) - 3).astype(x.dtype), "hardsigmoid")
 
 
+def as_tensor(x):
+    return np.ascontiguousarray(x).reshape(1, 1, -1)
+
+
+def integer_conv(node, x, w, w_zero, convolve):
+    """A zero point for each filter takes a call for each."""
+    options = {"groups": node.get("group", 1), **window_options(node, x, w.shape[2:])}
+    zeros = np.ravel(w_zero)
+    parts = zip(np.split(w, len(zeros)), zeros, strict=True)
+    return [np.concatenate([convolve(part, zero, options).values for part, zero in parts], axis=1)]
+
+
+def conv_integer(node, x, w, x_zero=0, w_zero=0):
+    def convolve(part, zero, options):
+        data, filters = convprim.Quantized(x, 1, int(x_zero)), convprim.Quantized(part, 1, zero)
+        return convprim.quantized_convolution(data, filters, dtype="int32", **options)
+
+    return integer_conv(node, x, w, w_zero, convolve)
+
+
+def qlinear_conv(node, x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias=None):
+    def convolve(part, zero, options):
+        data, filters = convprim.Quantized(x, x_scale, x_zero), convprim.Quantized(part, w_scale, zero)
+        options |= {"output_scale": y_scale, "output_zero_point": y_zero, "dtype": y_zero.dtype}
+        return convprim.quantized_convolution(data, filters, bias, **options)
+
+    return integer_conv(node, x, w, w_zero, convolve)
+
+
+def quantize_linear(node, x, scale, zero=None):
+    """A scale for each index or block of an axis takes a call for each."""
+    axis, y = node.get("axis", 1), np.empty(x.shape, np.uint8 if zero is None else zero.dtype)
+    scales, zeros = np.asarray(scale), np.zeros_like(scale, int) if zero is None else np.asarray(zero)
+    if node.get("block_size"):
+        scales, zeros = (np.repeat(each, node["block_size"], axis) for each in (scales, zeros))
+    elif scales.size > 1:
+        scales, zeros = (each.reshape(-1, *[1] * (x.ndim - axis - 1)) for each in (scales, zeros))
+    scales, zeros = np.broadcast_to(scales, x.shape), np.broadcast_to(zeros, x.shape)
+    for one_scale, one_zero in set(zip(scales.flat, zeros.flat, strict=True)):
+        chosen = (scales == one_scale) & (zeros == one_zero)
+        y[chosen] = convprim.quantize(as_tensor(x[chosen]), one_scale, one_zero, dtype=y.dtype).values.ravel()
+    return [y]
+
+
+EXACT_OPERATORS = {"convinteger": conv_integer, "qlinearconv": qlinear_conv, "quantizelinear": quantize_linear}
 OPERATORS = {
     "conv": conv,
     "maxpool": lambda node, x: pool(node, x, "max"),
@@ -105,6 +150,34 @@ def cases_of(module):
     return [case for case in cases[before:] if "_expanded" not in case.name]
 
 
+def attributes_of(case):
+    (node,) = case.model.graph.node
+    return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+@pytest.mark.parametrize("module", EXACT_OPERATORS)
+def test_matches_the_8_bit_vectors_bit_for_bit(module):
+    checked = 0
+    for case in cases_of(module):
+        inputs, (expected,) = ([as_array(value) for value in values] for values in case.data_sets[0])
+        if expected.dtype.name == "float8_e4m3fn":
+            torch = pytest.importorskip("torch")
+            x = torch.from_numpy(as_tensor(inputs[0]))
+            result = convprim.quantize(x, inputs[1], dtype="float8_e4m3fn").values.view(torch.uint8).numpy()
+        elif expected.dtype.name in ("int8", "uint8", "int32"):
+            (result,) = EXACT_OPERATORS[module](attributes_of(case), *inputs)
+            assert (result.shape, result.dtype) == (expected.shape, expected.dtype), case.name
+        else:
+            continue
+        assert result.tobytes() == expected.tobytes(), case.name
+        checked += 1
+    assert checked > 0
+
+
 @pytest.mark.parametrize("module", OPERATORS)
 def test_matches_the_vectors(module):
     checked = 0
@@ -112,9 +185,7 @@ def test_matches_the_vectors(module):
         ((inputs, outputs),) = case.data_sets
         if inputs[0].dtype.kind != "f":
             continue
-        (node,) = case.model.graph.node
-        attributes = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
-        results = OPERATORS[module](attributes, *inputs)
+        results = OPERATORS[module](attributes_of(case), *inputs)
         for result, expected in zip(results, outputs, strict=False):  # ONNX also has the maxima's indices
             assert result.shape == expected.shape, case.name
             np.testing.assert_allclose(result, expected, rtol=case.rtol, atol=2e-6, err_msg=case.name)

@@ -3,6 +3,7 @@
 #include <functional>
 #include <numeric>
 
+#include "../../src/select/behind_cudnn.h"
 #include "replace.h"
 
 #ifdef __x86_64__
@@ -63,25 +64,6 @@ bool has_amx() {
 #endif
 }
 
-// Wide layers are matrix products. The host's kernels do not use AMX for those, and on other cards than Hopper the
-// general tensor-core kernel reaches about half of cuDNN's rate. The way back to PyTorch takes some 30 us, which a
-// layer of few products does not make up for.
-void leave_slow_layers(convprimHandle_t handle, const Tensor& w, int64_t groups, double products, CudnnSettings cudnn) {
-  constexpr double kLeastHostProducts = 2e7, kLeastGpuProducts = 2e9;
-  constexpr int64_t kWideChannels = 64;
-  constexpr int kHopper = 90;
-  if (w.size(1) < kWideChannels || w.size(0) / groups < kWideChannels) return;
-  if (products < (w.on_gpu() ? kLeastGpuProducts : kLeastHostProducts)) return;
-  if (!w.on_gpu()) {
-    static const bool kHasAmx = has_amx();
-    serve_if(!kHasAmx || w.type() != Type::kBfloat16, "oneDNN is faster at wide bfloat16 layers on this CPU");
-  } else if (cudnn.enabled && (w.type() == Type::kFloat ? cudnn.allows_tf32 : w.type() != Type::kDouble)) {
-    convprimDeviceProperties_t properties;
-    check(convprimGetDeviceProperties(handle, &properties));
-    serve_if(properties.computeCapability == kHopper, "cuDNN is faster at wide layers on this card");
-  }
-}
-
 // One layer, as the library sees it. Its tuned kernels want all of a call's tensors in one layout.
 class Layer {
  public:
@@ -100,8 +82,8 @@ class Layer {
     const Ints& windows = geometry_.transposed ? x.sizes() : output_sizes_;
     const double products = std::accumulate(windows.begin() + 2, windows.end(),
                                             double(windows[0]) * double(w.elements()), std::multiplies<>());
-    leave_slow_layers(handle_, w, geometry_.groups, products, cudnn);
     channels_last_ = has_channels_last_results(x, w, geometry_, cudnn);
+    leave_slow_layer(x, w, products);
   }
 
   Tensor forward(const Tensor& input, const Tensor& weight, const Tensor& bias) const {
@@ -151,6 +133,25 @@ class Layer {
   }
 
  private:
+  // The host's kernels do not use AMX for wide layers. The way back to PyTorch takes some 30 us, which a layer of few
+  // products does not make up for. The forward pass decides for all three.
+  void leave_slow_layer(const Tensor& input, const Tensor& w, double products) const {
+    constexpr double kLeastHostProducts = 2e7, kLeastGpuProducts = 2e9;
+    if (products < (w.on_gpu() ? kLeastGpuProducts : kLeastHostProducts)) return;
+    if (!convprim::is_wide(w.size(1), w.size(0) / geometry_.groups)) return;
+    if (!w.on_gpu()) {
+      static const bool kHasAmx = has_amx();
+      serve_if(!kHasAmx || w.type() != Type::kBfloat16, "oneDNN is faster at wide bfloat16 layers on this CPU");
+    } else if (uses_cudnn_) {
+      auto packed = [&](const Ints& sizes) { return w.descriptor(sizes, packed_strides(sizes, channels_last_)); };
+      const bool transposed = geometry_.transposed;
+      serve_if(!convprim::is_behind_cudnn(handle_, transposed ? CONVPRIM_PASS_BACKWARD_DATA : CONVPRIM_PASS_FORWARD,
+                                          packed(transposed ? output_sizes_ : input.sizes()), packed(w.sizes()), conv_,
+                                          packed(transposed ? input.sizes() : output_sizes_)),
+               convprim::kBehindCudnn);
+    }
+  }
+
   // The pass writes one of x, w and y.
   void run(convprimPass_t pass, const Tensor& x, const Tensor& w, const Tensor& y, const Tensor& bias = {}) const {
     const TensorDescriptor x_descriptor = x.descriptor(), w_descriptor = w.descriptor(), y_descriptor = y.descriptor();

@@ -20,13 +20,15 @@ void check(convprimStatus_t status) {
   if (status != CONVPRIM_STATUS_SUCCESS) fail(status, convprimGetLastErrorMessage());
 }
 
-TensorDescriptor describe(const words::Sizes& dims, convprimDataType_t type, convprimLayout_t layout,
+TensorDescriptor describe(const words::Sizes& dims, const words::Elements& elements, convprimLayout_t layout,
                           const std::string& strides) {
   TensorDescriptor tensor;
   const int rank = int(dims.size());
+  const convprimDataType_t type = elements.type;
   check(strides.empty() ? convprimSetPackedTensorDescriptor(&tensor, layout, type, rank, dims.data())
                         : convprimSetTensorDescriptor(&tensor, type, rank, dims.data(),
                                                       words::parse_strides(strides, dims).data()));
+  tensor.quantization.zero_point = elements.zero_point;
   return tensor;
 }
 
@@ -39,7 +41,7 @@ std::string tuning_key_of(const std::string& text) {
   const words::Sizes w_dims = words::naming("--filter", [&] { return words::parse_sizes(given.filter); });
   const words::Window window = words::parse_window(x_dims, w_dims, {given.stride, given.pad, given.dilation}, "--");
   const auto [type, layout, math] = words::parse_format(given, "--");
-  const std::vector<convprimPass_t> passes = words::parse_passes(given.pass, "--");
+  const std::vector<convprimPass_t> passes = words::parse_passes(given.pass, type, "--");
   require(passes.size() == 1, "--pass: an entry is for one pass");
 
   convprimConvolutionDescriptor conv;
@@ -48,13 +50,14 @@ std::string tuning_key_of(const std::string& text) {
                                          words::parse_groups(given.groups)));
   conv.math = Math(math);
   conv.flipped = given.flip;
-  TensorDescriptor x = describe(x_dims, type, layout, given.strides[0]);
-  TensorDescriptor w = describe(w_dims, given.float_dw ? CONVPRIM_DATA_FLOAT : type, layout, given.strides[1]);
+  const std::array<words::Elements, 3> elements = words::parse_elements(given, type, passes[0], "--");
+  TensorDescriptor x = describe(x_dims, elements[0], layout, given.strides[0]);
+  TensorDescriptor w = describe(w_dims, elements[1], layout, given.strides[1]);
   const Pass pass = Pass(passes[0]);
   Axis axes[kSpatialRank];
   words::Sizes y_dims(x_dims.size());
   write_dims(convolution_output(pass, &x, &w, &conv, axes), y_dims.data());
-  const TensorDescriptor y = describe(y_dims, type, layout, given.strides[2]);
+  const TensorDescriptor y = describe(y_dims, elements[2], layout, given.strides[2]);
   return tuning_key(checked_query(pass, &x, &w, &conv, &y, CONVPRIM_ALGO_AUTO).problem);
 }
 

@@ -10,12 +10,22 @@ constexpr int64_t kLargestSize = int64_t(1) << 48;
 // An option's value runs to the next option, since "[32, 3, 224, 224]" has spaces.
 void take_options(const std::string& text, ProblemText& problem) {
   using Field = std::string ProblemText::*;
-  constexpr std::pair<std::string_view, Field> kOptions[] = {
-      {"input", &ProblemText::input},         {"filter", &ProblemText::filter}, {"pad", &ProblemText::pad},
-      {"padding", &ProblemText::pad},         {"stride", &ProblemText::stride}, {"dilation", &ProblemText::dilation},
-      {"groups", &ProblemText::groups},       {"type", &ProblemText::type},     {"dtype", &ProblemText::type},
-      {"layout", &ProblemText::layout},       {"math", &ProblemText::math},     {"pass", &ProblemText::pass},
-      {"workspace", &ProblemText::workspace}, {"device", &ProblemText::device}};
+  constexpr std::pair<std::string_view, Field> kOptions[] = {{"input", &ProblemText::input},
+                                                             {"filter", &ProblemText::filter},
+                                                             {"pad", &ProblemText::pad},
+                                                             {"padding", &ProblemText::pad},
+                                                             {"stride", &ProblemText::stride},
+                                                             {"dilation", &ProblemText::dilation},
+                                                             {"groups", &ProblemText::groups},
+                                                             {"type", &ProblemText::type},
+                                                             {"dtype", &ProblemText::type},
+                                                             {"layout", &ProblemText::layout},
+                                                             {"math", &ProblemText::math},
+                                                             {"pass", &ProblemText::pass},
+                                                             {"workspace", &ProblemText::workspace},
+                                                             {"device", &ProblemText::device},
+                                                             {"output-type", &ProblemText::output_type},
+                                                             {"zero-point", &ProblemText::zero_point}};
   problem.unknown = trim(text.substr(0, text.find("--")));
   for (size_t start = text.find("--"); start != std::string::npos;) {
     const size_t end = text.find("--", start + 2);
@@ -39,14 +49,19 @@ void take_options(const std::string& text, ProblemText& problem) {
 
 // False if it is not one that describes the convolution.
 bool take_item(const std::string& item, ProblemText& problem) {
-  constexpr std::string_view kStrides = " strides ";
+  constexpr std::string_view kStrides = " strides ", kZero = "w zero point ";
   const size_t tensor = item.empty() ? std::string_view::npos : std::string_view("xwy").find(item[0]);
   if (tensor != std::string_view::npos && item.compare(1, kStrides.size(), kStrides) == 0) {
     problem.strides.at(tensor) = item.substr(1 + kStrides.size());
     return true;
   }
+  if (item.compare(0, kZero.size(), kZero) == 0) {
+    problem.w_zero_point = item.substr(kZero.size());
+    return true;
+  }
   problem.float_dw = problem.float_dw || item == "float dw";
-  return item == "float dw";
+  problem.uint8_w = problem.uint8_w || item == "uint8 w";
+  return item == "float dw" || item == "uint8 w";
 }
 
 // A comma before a letter begins an item, and any other is part of a list of sizes.
@@ -80,6 +95,17 @@ void set_padding(Window& window, const Sizes& x, const Sizes& w, const std::stri
 
 size_t choose_or_first(const std::string& field, const std::string& text, const Names& names) {
   return text.empty() ? 0 : naming(field, [&] { return choose(text, names); });
+}
+
+int parse_zero_point(const std::string& field, const std::string& text, convprimDataType_t type) {
+  if (text.empty()) return 0;
+  return naming(field, [&] {
+    const int64_t zero = parse_integer(text), least = type == CONVPRIM_DATA_INT8 ? INT8_MIN : 0;
+    const int64_t most = type == CONVPRIM_DATA_INT8 ? INT8_MAX : type == CONVPRIM_DATA_UINT8 ? UINT8_MAX : 0;
+    if (zero < least || zero > most)
+      throw std::runtime_error(type_names()[type][0] + " has no zero point of " + quote(text));
+    return int(zero);
+  });
 }
 
 }  // namespace
@@ -126,6 +152,7 @@ Format parse_format(const ProblemText& text, const std::string& prefix) {
   Format format{convprimDataType_t(choose_or_first(prefix + "type", text.type, type_names())),
                 convprimLayout_t(choose_or_first(prefix + "layout", text.layout, layout_names())),
                 convprimMath_t(choose_or_first(prefix + "math", text.math, math_names()))};
+  if (format.type == CONVPRIM_DATA_INT32) throw std::runtime_error(prefix + "type: only an output can be int32");
   if (plain(text.type) == "tf32") {
     if (format.math == CONVPRIM_MATH_STRICT)
       throw std::runtime_error(prefix + "type tf32 contradicts " + prefix + "math strict");
@@ -134,13 +161,29 @@ Format parse_format(const ProblemText& text, const std::string& prefix) {
   return format;
 }
 
-std::vector<convprimPass_t> parse_passes(const std::string& text, const std::string& prefix) {
+std::array<Elements, 3> parse_elements(const ProblemText& text, convprimDataType_t type, convprimPass_t pass,
+                                       const std::string& prefix) {
+  const Elements input{type, parse_zero_point(prefix + "zero-point", text.zero_point, type)};
+  Elements w{type}, output{type};
+  if (!text.output_type.empty())
+    output.type = convprimDataType_t(choose_or_first(prefix + "output-type", text.output_type, type_names()));
+  if (output.type != type && !is_8_bit(type))
+    throw std::runtime_error(prefix + "output-type: only an 8-bit problem has an output of another type");
+  if (type == CONVPRIM_DATA_INT8 || type == CONVPRIM_DATA_UINT8)
+    w.type = text.uint8_w ? CONVPRIM_DATA_UINT8 : CONVPRIM_DATA_INT8;
+  if (text.float_dw) w.type = CONVPRIM_DATA_FLOAT;
+  w.zero_point = parse_zero_point("w zero point", text.w_zero_point, w.type);
+  return pass == CONVPRIM_PASS_BACKWARD_DATA ? std::array{output, w, input} : std::array{input, w, output};
+}
+
+std::vector<convprimPass_t> parse_passes(const std::string& text, convprimDataType_t type, const std::string& prefix) {
   static const Names names = {{"forward", "fwd", "fprop"},
                               {"backward_data", "bwd_data", "dgrad"},
                               {"backward_filter", "bwd_filter", "backward_weight", "backward_weights", "wgrad"},
                               {"all"}};
   const size_t chosen = choose_or_first(prefix + "pass", text, names);
   if (chosen + 1 < names.size()) return {convprimPass_t(chosen)};
+  if (is_8_bit(type)) return {CONVPRIM_PASS_FORWARD, CONVPRIM_PASS_BACKWARD_DATA};
   return {CONVPRIM_PASS_FORWARD, CONVPRIM_PASS_BACKWARD_DATA, CONVPRIM_PASS_BACKWARD_FILTER};
 }
 
@@ -159,7 +202,11 @@ const Names& type_names() {
   static const Names names = {{"f32", "float", "float32", "fp32", "single", "tf32"},
                               {"f64", "double", "float64", "fp64"},
                               {"f16", "half", "float16", "fp16"},
-                              {"bf16", "bfloat16", "bfloat"}};
+                              {"bf16", "bfloat16", "bfloat"},
+                              {"int8", "i8", "s8"},
+                              {"uint8", "u8"},
+                              {"fp8", "e4m3", "fp8_e4m3", "float8", "float8_e4m3fn"},
+                              {"int32", "i32", "s32"}};
   return names;
 }
 

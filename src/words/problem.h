@@ -12,10 +12,12 @@ namespace convprim::words {
 struct ProblemText {
   std::string input, filter, pad, stride, dilation, groups;
   std::string type, layout, math, pass;
+  std::string output_type, zero_point;  // of an 8-bit problem
   bool flip = false;
   std::string workspace, device;
   // What only the log and tuning files say.
-  bool float_dw = false;
+  bool float_dw = false, uint8_w = false;
+  std::string w_zero_point;
   std::array<std::string, 3> strides;  // of x, w and y, where they are not packed
   std::string unknown;                 // the first word before any # that is none of the above
 };
@@ -43,8 +45,18 @@ struct Format {
 };
 Format parse_format(const ProblemText& text, const std::string& prefix);
 
-// One pass, or all three.
-std::vector<convprimPass_t> parse_passes(const std::string& text, const std::string& prefix);
+// What the elements of one tensor are.
+struct Elements {
+  convprimDataType_t type = CONVPRIM_DATA_FLOAT;
+  int zero_point = 0;
+};
+// Those of x, w and y. `type` is that of the pass's input.
+std::array<Elements, 3> parse_elements(const ProblemText& text, convprimDataType_t type, convprimPass_t pass,
+                                       const std::string& prefix);
+constexpr bool is_8_bit(convprimDataType_t type) { return type >= CONVPRIM_DATA_INT8 && type < CONVPRIM_DATA_INT32; }
+
+// One pass, or all that the type has.
+std::vector<convprimPass_t> parse_passes(const std::string& text, convprimDataType_t type, const std::string& prefix);
 int64_t parse_groups(const std::string& text);
 Sizes parse_strides(const std::string& text, const Sizes& dims);
 
