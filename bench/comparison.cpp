@@ -58,13 +58,15 @@ std::string Comparison::name() const {
 
 PeerTime Comparison::time(const Row& row, Workload& workload) const {
   PeerTime time;
-  const auto found = recorded_.find(key(row.convolution->layer, row.configuration.name(), row.pass));
+  const auto found = recorded_.find(
+      key((row.quantized ? row.quantized->real : *row.convolution).layer, row.configuration.name(), row.pass));
   if (found != recorded_.end()) time.recorded = found->second;
   if (!peer_) return {time.recorded, time.recorded, ""};
 
-  const double tolerance = peer_tolerance(row.configuration);
+  const double tolerance = std::max(row.tolerance, peer_tolerance(row.configuration));
   const std::vector<Candidate> candidates =
-      peer_->candidates(*row.convolution, workload.first_set(), options_.peer_seconds);
+      row.quantized ? peer_->quantized_candidates(*row.quantized)
+                    : peer_->candidates(*row.convolution, workload.first_set(), options_.peer_seconds);
   const Candidate* winner = nullptr;
   double best = INFINITY;
   bool cut_short = false;

@@ -17,6 +17,7 @@ class Comparison {
  public:
   Comparison(Device& device, const Options& options);
 
+  bool is_live() const { return peer_ != nullptr; }
   std::string name() const;
   PeerTime time(const Row& row, Workload& workload) const;  // of a row that is a convolution
 

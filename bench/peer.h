@@ -15,6 +15,7 @@ class Peer {
   // `buffers`, which has no workspace.
   virtual std::vector<Candidate> candidates(const ConvolutionProblem& problem, const Buffers& buffers,
                                             double seconds) = 0;
+  virtual std::vector<Candidate> quantized_candidates(const QuantizedProblem& /*problem*/) { return {}; }
 };
 
 }  // namespace bench

@@ -145,7 +145,7 @@ Row quantized_row(const Layer& layer, const Configuration& configuration, convpr
   Row row = make_row(plain, &format);
   row.pass = format.name;
   row.tolerance = format.tolerance;
-  row.is_8_bit = true;
+  row.quantized = {*plain.convolution, format.data, format.filter, format.scale, filter_scale(layer)};
   row.baseline = std::make_shared<Row>(make_row(plain, nullptr));
   return row;
 }

@@ -19,7 +19,7 @@ double Row::h100_floor() const {
   const bool plain = configuration.math == CONVPRIM_MATH_STRICT || configuration.type == CONVPRIM_DATA_DOUBLE;
   const double float_rate = configuration.math == CONVPRIM_MATH_TF32 ? kTf32Rate : kTf32Rate / 2;
   const double rate = plain ? kPlainRate : configuration.type == CONVPRIM_DATA_FLOAT ? float_rate : kHalfRate;
-  if (is_8_bit)
+  if (quantized)
     return std::max(
         {kLaunch, bytes() / double(element_bytes(configuration.type)) / kByteRate, operations / kByteProducts});
   return std::max({kLaunch, (bytes() + reread_bytes) / kByteRate, operations / rate});

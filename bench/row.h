@@ -39,6 +39,14 @@ struct ConvolutionProblem {
   convprimPass_t pass = CONVPRIM_PASS_FORWARD;
 };
 
+// A forward pass with a scale for each filter, a bias of 0 and a ReLU, on 8-bit copies of the real problem's tensors.
+struct QuantizedProblem {
+  ConvolutionProblem real;
+  convprimDataType_t data, filter;
+  double scale;  // of x, w and y
+  float filter_scale;
+};
+
 struct Row {
   std::string family, name, pass;
   Configuration configuration;
@@ -50,7 +58,7 @@ struct Row {
   convprimDataType_t output_type = CONVPRIM_DATA_FLOAT;
   double operations = 0;
   double tolerance = 0;                           // where the output's type does not say it
-  bool is_8_bit = false;                          // it runs on quantized copies of the tensors
+  std::optional<QuantizedProblem> quantized;      // if it runs on 8-bit copies of the tensors
   double reread_bytes = 0;                        // of inputs that a second pass must read again
   std::optional<ConvolutionProblem> convolution;  // what a peer can run in its place
   std::shared_ptr<Row> baseline;                  // or a simpler row, which stands in the peer's column

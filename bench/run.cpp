@@ -27,7 +27,7 @@ bool run_row(const Row& row, Device& device, const Comparison& comparison, const
     if (candidates.empty()) return false;
     if (row.baseline) line.peer = time_baseline(*row.baseline, device, options);
     Workload workload(device, row);
-    if (row.convolution) line.peer = comparison.time(row, workload);
+    if (row.convolution || (row.quantized && comparison.is_live())) line.peer = comparison.time(row, workload);
     double best = INFINITY;
     for (const Candidate& candidate : candidates) {
       line.measurement =

@@ -46,7 +46,7 @@ class Runner {
 
  private:
   bench::Candidate candidate(const convprimAlgorithmResult_t& result) const {
-    if (!row_.is_8_bit) return bench::convolution_candidate(device_.handle(), problem_, result, true);
+    if (!row_.quantized) return bench::convolution_candidate(device_.handle(), problem_, result, true);
     bench::Options options;
     options.kernels = {result.kernel};
     options.workspace = result.workspace;

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 #include <stdexcept>
 
@@ -96,6 +97,86 @@ class Sequence {
   std::unordered_map<int, memory> arguments_;
 };
 
+// The 8-bit copies of a set's tensors are made before the timing. The filter's reorder is timed, as in Sequence.
+class QuantizedSequence {
+ public:
+  QuantizedSequence(const dnnl::engine& engine, const QuantizedProblem& problem)
+      : engine_(engine), stream_(engine), real_(plain_layouts(problem.real)), scale_(floats(1, float(problem.scale))) {
+    const Layer& layer = problem.real.layer;
+    const auto data = problem.data == CONVPRIM_DATA_UINT8 ? memory::data_type::u8 : memory::data_type::s8;
+    for (const Part part : {kX, kW, kY})
+      plain_[part] = {real_[part].get_dims(), part == kW ? memory::data_type::s8 : data, real_[part].get_strides()};
+    dnnl::primitive_attr attributes;
+    attributes.set_scales_mask(DNNL_ARG_WEIGHTS, layer.groups > 1 ? 3 : 1);
+    dnnl::post_ops relu;
+    relu.append_eltwise(dnnl::algorithm::eltwise_relu, 0, 0);
+    attributes.set_post_ops(relu);
+    Sizes gaps = layer.dilation;
+    for (int64_t& gap : gaps) --gap;
+    const memory bias = floats(layer.y[1], 0);
+    const dnnl::convolution_forward::primitive_desc description(
+        engine, dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, plain_[kX],
+        {plain_[kW].get_dims(), memory::data_type::s8, memory::format_tag::any}, bias.get_desc(), plain_[kY],
+        layer.stride, gaps, layer.pad_before, layer.pad_after, attributes);
+    kernel = description.impl_info_str();
+    convolution_ = dnnl::convolution_forward(description);
+    arguments_ = {
+        {DNNL_ARG_WEIGHTS, memory(description.weights_desc(), engine)},
+        {DNNL_ARG_BIAS, bias},
+        {DNNL_ARG_ATTR_SCALES | DNNL_ARG_WEIGHTS, floats(layer.y[1], float(problem.scale) * problem.filter_scale)}};
+    pack_ = dnnl::reorder(memory(plain_[kW], engine), arguments_[DNNL_ARG_WEIGHTS]);
+  }
+
+  void prepare(const Buffers& buffers) {
+    std::array<memory, kParts>& own = sets_[buffers.output];
+    for (const Part part : {kX, kW, kY}) own[part] = memory(plain_[part], engine_);
+    for (const Part part : {kX, kW}) {
+      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): oneDNN has no read-only memory
+      convert({real_[part], engine_, const_cast<void*>(buffers.inputs.at(part))}, own[part], DNNL_ARG_DST);
+    }
+  }
+
+  void run(const Buffers& buffers) {
+    std::array<memory, kParts>& own = sets_.at(buffers.output);
+    pack_.execute(stream_, own[kW], arguments_[DNNL_ARG_WEIGHTS]);
+    arguments_[DNNL_ARG_SRC] = own[kX];
+    arguments_[DNNL_ARG_DST] = own[kY];
+    convolution_.execute(stream_, arguments_);
+    stream_.wait();
+  }
+
+  void decode(const Buffers& buffers) {
+    convert(sets_.at(buffers.output)[kY], {real_[kY], engine_, buffers.output}, DNNL_ARG_SRC);
+  }
+
+  std::string kernel;
+
+ private:
+  memory floats(int64_t count, float value) const {
+    memory values({{count}, memory::data_type::f32, memory::format_tag::a}, engine_);
+    std::fill_n(static_cast<float*>(values.get_data_handle()), count, value);
+    return values;
+  }
+
+  // `scaled` is the side that has 8 bits.
+  void convert(const memory& from, const memory& to, int scaled) {
+    dnnl::primitive_attr attributes;
+    attributes.set_scales_mask(scaled, 0);
+    dnnl::reorder(from, to, attributes)
+        .execute(stream_, {{DNNL_ARG_SRC, from}, {DNNL_ARG_DST, to}, {DNNL_ARG_ATTR_SCALES | scaled, scale_}});
+    stream_.wait();
+  }
+
+  dnnl::engine engine_;
+  dnnl::stream stream_;
+  Layouts real_, plain_;
+  memory scale_;
+  dnnl::primitive convolution_;
+  dnnl::reorder pack_;
+  std::unordered_map<int, memory> arguments_;
+  std::map<void*, std::array<memory, kParts>> sets_;
+};
+
 class OnednnPeer final : public Peer {
  public:
   std::string name() const override {
@@ -127,6 +208,16 @@ class OnednnPeer final : public Peer {
       list.push_back({kernel, NAN, 0, [sequence](const Buffers& buffers) { sequence->run(buffers); }});
     }
     return list;
+  } catch (const dnnl::error& error) {
+    throw std::runtime_error(std::string("oneDNN: ") + error.what());
+  }
+
+  std::vector<Candidate> quantized_candidates(const QuantizedProblem& problem) override try {
+    if (problem.filter != CONVPRIM_DATA_INT8 || problem.real.layer.flipped) return {};
+    const auto sequence = std::make_shared<QuantizedSequence>(engine_, problem);
+    return {{sequence->kernel, NAN, 0, [sequence](const Buffers& buffers) { sequence->run(buffers); },
+             [sequence](const Buffers& buffers) { sequence->prepare(buffers); },
+             [sequence](const Buffers& buffers) { sequence->decode(buffers); }}};
   } catch (const dnnl::error& error) {
     throw std::runtime_error(std::string("oneDNN: ") + error.what());
   }

@@ -19,6 +19,24 @@ struct LaneTerms {
   float scales[kLanes], addends[kLanes], biases[kLanes];
 };
 
+// quantized::to_integer, of which the compiler makes no vector code.
+VECTOR_INLINE void round_lanes(const float* values, int least, int zero_point, uint8_t* bytes) {
+  constexpr float kRounder = 0x1.8p23F;  // the last byte of a float next to it is that of the integer
+  using Floats = cpu::VectorOf<float, kLanes / 2>::Type;
+  using Words = cpu::VectorOf<uint8_t, sizeof(Floats)>::Type;
+  const Floats zero = {}, low = zero + float(least - zero_point), high = low + 255;
+  Words halves[2];
+  for (int64_t half = 0; half < 2; ++half) {
+    Floats value = cpu::load<Floats>(values + half * (kLanes / 2));
+    value = value == value ? value : zero;  // NOLINT(misc-redundant-expression): finds NaN
+    value = value < high ? value : high;
+    halves[half] = Words((value > low ? value : low) + kRounder);
+  }
+  cpu::store(bytes, __builtin_shufflevector(halves[0], halves[1], 0, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52,
+                                            56, 60) +
+                        uint8_t(zero_point));
+}
+
 // Stores `count` neighbouring channels, and returns their largest magnitude if that is wanted.
 [[gnu::always_inline]] inline float finish_lanes(const Target& target, const int32_t* sums, const LaneTerms& terms,
                                                  int64_t offset, int count) {
@@ -47,9 +65,7 @@ struct LaneTerms {
     const float ceiling = mode == ActivationMode::kRelu ? INFINITY : parameter;
     update([&](float value, int) { return std::min(std::max(value, 0.0F), ceiling); });
   }
-  const int least = quantized::lowest(target.type), zero = target.zero_point;
-#pragma omp simd
-  for (int i = 0; i < kLanes; ++i) bytes[i] = uint8_t(quantized::to_integer(values[i], least, zero));
+  round_lanes(values, quantized::lowest(target.type), target.zero_point, bytes);
   copy(static_cast<uint8_t*>(target.data) + offset, bytes);
   float largest = 0;
   for (int i = 0; i < count && target.largest != nullptr; ++i)
