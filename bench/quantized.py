@@ -58,7 +58,9 @@ def graph_milliseconds(step: Callable[[], object]) -> float:
 
 
 @torch.no_grad()
-def report(name: str, model: nn.Module, calibration: list[Tensor], measure: Callable[[Callable[..., Tensor]], str]) -> None:
+def report(
+    name: str, model: nn.Module, calibration: list[Tensor], measure: Callable[[Callable[..., Tensor]], str]
+) -> None:
     model = copy.deepcopy(model).eval().bfloat16()
     if (dtype := TYPES[name]) is not None:
         convprim.torch.quantize(model, calibration, dtype)

@@ -15,7 +15,7 @@ from ._operators import find_result, parts_of, result, set_parts
 from ._parameters import fold_statistics
 
 _INPUT_PARTS = ("input_scale", "input_shift", "input_activation")
-_OPERANDS = {kinds.convolution: "input", kinds.filter_gradient: "x"}
+_OPERANDS: dict[object, str] = {kinds.convolution: "input", kinds.filter_gradient: "x"}
 
 
 def _reads_as(user: Node, y: Node) -> list[str]:
