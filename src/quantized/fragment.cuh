@@ -13,17 +13,25 @@
 
 namespace convprim::quantized {
 
-// Cards before 8.9 have no instructions for fp8, and no plan gives it to them.
-DEVICE void widen_float8(uint32_t word, float (&values)[4]) {
-#if __CUDA_ARCH__ >= 890
-  asm("{ .reg .b16 a, b, h0, h1, h2, h3; .reg .b32 low, high; mov.b32 {a, b}, %4;"
-      "cvt.rn.f16x2.e4m3x2 low, a; cvt.rn.f16x2.e4m3x2 high, b; mov.b32 {h0, h1}, low; mov.b32 {h2, h3}, high;"
-      "cvt.f32.f16 %0, h0; cvt.f32.f16 %1, h1; cvt.f32.f16 %2, h2; cvt.f32.f16 %3, h3; }"
-      : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
-      : "r"(word));
+// The low or the high two fp8 values of a word, as halves. Only Hopper's code has the instructions for fp8: that of all
+// other cards is made from compute_80.
+DEVICE uint32_t float8_as_halves(uint32_t word, int high) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(word >> 16 * high)));
 #else
-  for (float& value : values) value = 0;
+  // Moved into a half's fields, a value is 256 times too small. The carry of NaN's seven ones fills the exponent.
+  constexpr uint32_t kPairOf256 = 0x5c005c00;
+  const uint32_t bytes = __byte_perm(word, 0, high != 0 ? 0x3424 : 0x1404), sizes = (bytes & 0x7f007f00) >> 1;
+  const uint32_t small = (bytes & 0x80008000) | sizes | ((sizes + 0x00800080) & 0x40004000);
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(small), "r"(kPairOf256));
 #endif
+  return pair;
+}
+
+DEVICE void widen_float8(uint32_t word, float (&values)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] = float(bit_cast<Half>(uint16_t(float8_as_halves(word, i / 2) >> i % 2 * 16)));
 }
 
 // Rounds to nearest even, and saturates.
@@ -42,11 +50,13 @@ DEVICE uint32_t pack_bytes(float a, float b, float c, float d) {
   } else if constexpr (std::is_same_v<T, uint8_t>) {
     CONVPRIM_PACK("u8");
   } else {
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 900
     asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
         "mov.b32 %0, {low, high}; }"
         : "=r"(word)
         : "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+    word = Float8(a).bits | Float8(b).bits << 8 | Float8(c).bits << 16 | uint32_t(Float8(d).bits) << 24;
 #endif
   }
 #undef CONVPRIM_PACK

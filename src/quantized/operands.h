@@ -16,9 +16,6 @@ namespace convprim::quantized {
 // Whether the channels of a tensor come in aligned vectors of so many bytes.
 bool has_vectors(const Tensor& tensor, int alignment, int bytes = kVectorBytes);
 
-// Kernels convert fp8 with instructions that older cards lack.
-Refusal refuse_float8(const Request& request);
-
 // What a kernel is given.
 struct Call {
   const void *input, *filter;

@@ -42,15 +42,8 @@ bool has_vectors(const Tensor& tensor, int alignment, int bytes) {
   return tensor.strides[kC] == 1 && alignment >= bytes && bits * element_bytes(tensor.type) % bytes == 0;
 }
 
-Refusal refuse_float8(const Request& request) {
-  const bool has_float8 =
-      request.problem.w.type == DataType::kFloat8 || request.problem.output().type == DataType::kFloat8;
-  return has_float8 && request.device.capability < 89 ? "needs compute capability 8.9 or later for fp8" : nullptr;
-}
-
 Operands::Operands(const Request& request, int least_channels)
     : given_(request.problem), problem_(given_), refusal_(refuse_operands(given_)) {
-  if (refusal_ == nullptr) refusal_ = refuse_float8(request);
   if (given_.pass == Pass::kBackwardData && given_.input_zero != 0 && !given_.is_pointwise())
     refusal_ = "needs a zero point of 0 for a transposed convolution";
   if (refusal_ != nullptr) return;

@@ -18,8 +18,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (element_bytes(problem.output().type) != 1 || !quantized::has_vectors(problem.x, request.alignment.x) ||
       !quantized::has_vectors(problem.y, request.alignment.y) || !problem.w.is_flat_from(kD))
     return "needs aligned channels-last 8-bit tensors in multiples of 16 channels, and a packed filter";
-  for (const Refusal refusal :
-       {quantized::refuse_operands(problem), quantized::refuse_float8(request), quantized::refuse_gathers(problem)})
+  for (const Refusal refusal : {quantized::refuse_operands(problem), quantized::refuse_gathers(problem)})
     if (refusal != nullptr) return refusal;
 
   // Cycles of a multiprocessor for a warp's turn: for each tap, and for the rest.

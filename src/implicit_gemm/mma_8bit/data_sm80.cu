@@ -29,13 +29,7 @@ DEVICE void multiply(Sum (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
     CONVPRIM_MMA("s32.u8.s8.s32", "+r");
   } else {
     // Through halves, which hold fp8 exactly, and whose sums keep all the bits of a float.
-    auto halves = [](uint32_t word, int high) {
-      uint32_t pair = 0;
-#if __CUDA_ARCH__ >= 890
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(word >> 16 * high)));
-#endif
-      return pair;
-    };
+    auto halves = [](uint32_t word, int high) { return quantized::float8_as_halves(word, high); };
 #pragma unroll
     for (int high = 0; high < 2; ++high) {
       mma<Half>(d, {halves(a[0], high), halves(a[1], high), halves(a[2], high), halves(a[3], high)}, halves(b0, high),
