@@ -3,7 +3,6 @@
 
 namespace {
 
-
 // Between them they reach every solver of the forward and backward-data passes.
 Strings layers() {
   return {"type=half layout=nhwc n=2 c=24 k=72 size=10x12 filter=3 pad=1",

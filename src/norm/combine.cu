@@ -8,6 +8,7 @@
 #include "gpu/overlap.cuh"
 #include "norm/combine.h"
 #include "norm/reduction.cuh"
+#include "runtime/shared_library.h"
 
 namespace convprim {
 namespace gpu {
@@ -107,20 +108,25 @@ void combine(Context& context, const Combination& combination) {
       width *
       std::min(combination.parts, ceil_div(combination.parts * ceil_div(combination.span, lanes), kLoadsInFlight));
   const int threads = std::max(kWarp, 1 << bits_for(wanted, kMostThreads));
-  // A cluster's two barriers cost about as much as a second round of loads.
-  arguments.cluster = 1;
-  if (context.facts.is_hopper() && wanted > 2 * threads) {
-    const int64_t room = ceil_div(context.facts.multiprocessors, blocks);
-    arguments.cluster =
-        1 << bits_for(std::min(room, ceil_div(wanted, threads)), std::min(kMostCluster, context.facts.most_cluster));
-  }
-  Grid grid = overlapping(unsigned(blocks * arguments.cluster), threads);
-  grid.cluster = arguments.cluster;
   const bool of_moments = combination.counts != nullptr;
   auto* kernel = of_moments ? combine_kernel<MomentsValue<float>> : combine_kernel<SumsValue<float>>;
   if (combination.to.type == DataType::kDouble)
     kernel = of_moments ? combine_kernel<MomentsValue<double>> : combine_kernel<SumsValue<double>>;
-  launch(context, kernel, grid, arguments);
+  // A cluster's two barriers cost about as much as a second round of loads.
+  const int64_t room =
+      context.facts.is_hopper() && wanted > 2 * threads ? ceil_div(context.facts.multiprocessors, blocks) : 1;
+  // A refused cluster must not have the call planned again, since the kernel before this one has written its output.
+  for (arguments.cluster = 1 << bits_for(std::min(room, ceil_div(wanted, threads)), kMostCluster);;
+       arguments.cluster /= 2) {
+    if (arguments.cluster > context.facts.most_cluster) continue;
+    Grid grid = overlapping(unsigned(blocks * arguments.cluster), threads);
+    grid.cluster = arguments.cluster;
+    try {
+      return launch(context, kernel, grid, arguments);
+    } catch (const MissingLibrary&) {
+      if (arguments.cluster == 1) throw;
+    }
+  }
 }
 
 }  // namespace gpu
