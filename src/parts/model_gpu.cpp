@@ -4,7 +4,7 @@
 
 namespace convprim::parts {
 
-// The constants are fitted together to timings on an H100.
+// The constants are estimates from the card's rates, and are not fitted to timings.
 double microseconds(const Request& request, const Work& work) {
   constexpr double kIssueCycles = 0.36, kLatencyCycles = 4, kTileCycles = 500, kCopyCycles = 0.15;
   constexpr double kTensorShare = 0.6, kSharedOverlap = 0.3;
