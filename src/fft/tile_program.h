@@ -69,6 +69,8 @@ struct Suspect {
   int channel;
 };
 
+constexpr int kSoundWords = 8;  // see tile_silence.cuh
+
 // What a block keeps in shared memory to tell which results it can trust.
 struct Ledger {
   Suspect* queue;
@@ -76,16 +78,19 @@ struct Ledger {
   float* levels;    // [plane]
   float* energies;  // [plane][part]
   int* queued;
+  uint32_t* sounds;  // [index of the sum][word]
 
   HOST_DEVICE Ledger(const TileShape& shape, void* memory)
       : queue(static_cast<Suspect*>(memory)),
         fetched(reinterpret_cast<float*>(queue + shape.queue_entries)),
         levels(fetched + shape.planes * kMostFusedChannels),
         energies(levels + shape.planes),
-        queued(reinterpret_cast<int*>(energies + shape.energy_parts())) {}
+        queued(reinterpret_cast<int*>(energies + shape.energy_parts())),
+        sounds(reinterpret_cast<uint32_t*>(queued + 1)) {}
   static size_t bytes(const TileShape& shape) {
     return shape.queue_entries * sizeof(Suspect) +
-           (shape.planes * (kMostFusedChannels + 1) + shape.energy_parts() + 1) * sizeof(float);
+           (shape.planes * (kMostFusedChannels + 1) + shape.energy_parts() + 1 + kSumIndices * kSoundWords) *
+               sizeof(float);
   }
 };
 

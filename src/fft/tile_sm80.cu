@@ -61,9 +61,9 @@ DEVICE void middle_stages(const TileProgram& program, Point* planes, const Point
   }
 }
 
-// The planes from `first`.
-DEVICE void run_batch(const TileProgram& program, int first, Place* in_places, Point* planes, const Point* twiddles,
-                      const Ledger& ledger) {
+// The planes from `first`. It returns this thread's flooded rounds.
+DEVICE uint32_t run_batch(const TileProgram& program, int first, Place* in_places, Point* planes, const Point* twiddles,
+                          const Ledger& ledger) {
   const TileShape& shape = program.shape;
   Place* out_places = in_places + shape.planes;
   const bool loads = program.in.tensor.data != nullptr, stores = program.out.tensor.data != nullptr;
@@ -100,7 +100,7 @@ DEVICE void run_batch(const TileProgram& program, int first, Place* in_places, P
         program.inner.radix,
         [&](auto radix) { inner_stage<decltype(radix)::value>(program, work, first, in_places, planes); },
         InnerRadices{});
-    if (!stores) return;
+    if (!stores) return 0;
     if (work.inverse) set_levels(program, first, ledger, loads);
     __syncthreads();
     if (work.inverse) break;
@@ -120,10 +120,7 @@ DEVICE void run_batch(const TileProgram& program, int first, Place* in_places, P
       },
       OuterRadices{});
   if (!is_affine(program.destination.epilogue)) finish_stores(program, out_places, planes, ledger);
-#pragma unroll 1
-  for (; own_rounds != 0; own_rounds &= own_rounds - 1)
-    queue_suspects(program, out_places, planes, ledger,
-                   (__ffs(int(own_rounds)) - 1) * int(blockDim.x) + int(threadIdx.x));
+  return queue_suspects(program, out_places, planes, ledger, own_rounds);
 }
 
 __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_constant__ TileProgram program) {
@@ -144,7 +141,9 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
   const int step = int(gridDim.x) * shape.planes;
 #pragma unroll 1
   for (int first = int(blockIdx.x) * shape.planes; first < program.in.spectrum.planes(); first += step) {
-    run_batch(program, first, places, planes, twiddles, ledger);
+    const uint32_t flooded = run_batch(program, first, places, planes, twiddles, ledger);
+    if (__syncthreads_or(int(flooded != 0)) != 0)
+      settle_floods(program, places + shape.planes, planes, ledger, flooded);
     settle_queue(program, ledger, first >= program.in.spectrum.planes() - step);
   }
 }

@@ -3,9 +3,10 @@
 // Each plane is measured in shared memory twice: for its energy after the first forward stage, and for its peak before
 // the last inverse one. After the stores, the few results that are below their plane's level join a queue. Settling one
 // takes microseconds of latency, for which the whole block waits, so the queue fills over several batches of planes.
+// A butterfly with many suspects is *flooded*, most likely by silence, and is settled before the next batch.
 #pragma once
 #include "fft/noise.h"
-#include "fft/tile_stages.cuh"
+#include "fft/tile_silence.cuh"
 #include "gpu/sm80/async_copy.cuh"
 
 namespace convprim::fft {
@@ -119,8 +120,7 @@ DEVICE void raise_levels(const TileProgram& program, const Point* planes, const 
   });
 }
 
-__device__ __attribute__((noinline)) inline void settle(const TileProgram& program, Suspect suspect) {
-  const float sum = program.destination.settle(suspect.offset, suspect.result, suspect.level);
+DEVICE void store_settled(const TileProgram& program, const Suspect& suspect, float sum) {
   with_port_type(program.out, [&](auto element) {
     using T = decltype(element);
     static_cast<T*>(program.out.tensor.data)[suspect.offset] =
@@ -128,35 +128,101 @@ __device__ __attribute__((noinline)) inline void settle(const TileProgram& progr
   });
 }
 
-// Of a butterfly that this thread has stored. Those that find the queue full are settled at once.
-DEVICE void queue_suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
-                           int number) {
-  const OuterButterfly outer(program, program.out, places, planes, number);
-  const int radix = program.outer_radix;
-  const float level = ledger.levels[outer.plane];
-  uint32_t low = 0, high = 0;
-#pragma unroll 4
-  for (int q = 0; q < radix; ++q) {
-    const Point point = outer.points[q * outer.apart];
-    low |= uint32_t(!is_trusted(point.re, level)) << q;
-    high |= uint32_t(!is_trusted(point.im, level)) << q;
-  }
-#pragma unroll 1
-  for (uint64_t suspects = (low | uint64_t(high) << radix) & outer.present; suspects != 0; suspects &= suspects - 1) {
-    const int i = __ffsll(int64_t(suspects)) - 1;
-    const Suspect suspect{outer.offset + i * outer.stride, outer.stored(i, radix), level, outer.channel};
-    const int entry = atomicAdd(ledger.queued, 1);
-    if (entry < program.shape.queue_entries) {
-      ledger.queue[entry] = suspect;
-    } else {
-      settle(program, suspect);
-    }
-  }
+__device__ __attribute__((noinline)) inline void settle(const TileProgram& program, Suspect suspect) {
+  store_settled(program, suspect, program.destination.settle(suspect.offset, suspect.result, suspect.level));
 }
 
-// The whole block calls this after each batch. It empties a queue that is half full, or the last one.
-DEVICE void settle_queue(const TileProgram& program, const Ledger& ledger, bool is_last) {
+DEVICE int first_butterfly(uint32_t rounds) { return (__ffs(int(rounds)) - 1) * int(blockDim.x) + int(threadIdx.x); }
+
+// Those of the butterfly that this thread has stored in the first of some rounds.
+class Suspects {
+ public:
+  DEVICE Suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger, uint32_t rounds)
+      : outer_(program, program.out, places, planes, first_butterfly(rounds)),
+        radix_(program.outer_radix),
+        level_(ledger.levels[outer_.plane]) {}
+
+  DEVICE int plane() const { return outer_.plane; }
+  DEVICE uint64_t elements() const {
+    uint32_t low = 0, high = 0;
+#pragma unroll 4
+    for (int q = 0; q < radix_; ++q) {
+      const Point point = outer_.points[q * outer_.apart];
+      low |= uint32_t(!is_trusted(point.re, level_)) << q;
+      high |= uint32_t(!is_trusted(point.im, level_)) << q;
+    }
+    return (low | uint64_t(high) << radix_) & outer_.present;
+  }
+  DEVICE Suspect first_of(uint64_t elements) const {
+    const int i = __ffsll(int64_t(elements)) - 1;
+    return {outer_.offset + i * outer_.stride, outer_.stored(i, radix_), level_, outer_.channel};
+  }
+
+ private:
+  OuterButterfly outer_;
+  int radix_;
+  float level_;
+};
+
+// Those that find the queue full are settled at once. It leaves the rounds that are flooded, and returns them. Where
+// the level is not finite the filter may not be, and then silence proves nothing.
+DEVICE uint32_t queue_suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
+                               uint32_t rounds) {
+  constexpr int kLeastFlood = 4;
+  uint32_t flooded = 0;
+#pragma unroll 1
+  for (; rounds != 0; rounds &= rounds - 1) {
+    const Suspects suspects(program, places, planes, ledger, rounds);
+    uint64_t elements = suspects.elements();
+    if (__popcll(elements) >= kLeastFlood && isfinite(ledger.levels[suspects.plane()])) {
+      flooded |= rounds & -rounds;
+      continue;
+    }
+#pragma unroll 1
+    for (; elements != 0; elements &= elements - 1) {
+      const int entry = atomicAdd(ledger.queued, 1);
+      if (entry < program.shape.queue_entries) {
+        ledger.queue[entry] = suspects.first_of(elements);
+      } else {
+        settle(program, suspects.first_of(elements));
+      }
+    }
+  }
+  return flooded;
+}
+
+// By the whole block.
+__device__ __attribute__((noinline)) inline void settle_floods(const TileProgram& program, const Place* places,
+                                                               Point* planes, Ledger ledger, uint32_t flooded) {
+#pragma unroll 1
+  for (int plane = 0; plane < program.shape.planes; ++plane) {
+    auto rounds_where = [&](auto holds) {
+      uint32_t chosen = 0;
+#pragma unroll 1
+      for (uint32_t rounds = flooded; rounds != 0; rounds &= rounds - 1)
+        if (holds(Suspects(program, places, planes, ledger, rounds).plane())) chosen |= rounds & -rounds;
+      return chosen;
+    };
+    if (__syncthreads_or(int(rounds_where([&](int own) { return own == plane; }) != 0)) == 0) continue;
+    const Region region = region_under(program, places[plane]);
+    const Sounds sounds(program.destination.plain, region, ledger.sounds);
+    uint32_t own = rounds_where([&](int other) { return region_under(program, places[other]) == region; });
+    flooded &= ~own;
+#pragma unroll 1
+    for (; own != 0; own &= own - 1) {
+      const Suspects suspects(program, places, planes, ledger, own);
+#pragma unroll 1
+      for (uint64_t elements = suspects.elements(); elements != 0; elements &= elements - 1) {
+        const Suspect suspect = suspects.first_of(elements);
+        sounds.is_silent(suspect.offset) ? store_settled(program, suspect, 0) : settle(program, suspect);
+      }
+    }
+  }
   __syncthreads();
+}
+
+// The whole block calls this after each batch and a barrier. It empties a queue that is half full, or the last one.
+DEVICE void settle_queue(const TileProgram& program, const Ledger& ledger, bool is_last) {
   const int queued = min(*ledger.queued, program.shape.queue_entries);
   if (!is_last && 2 * queued < program.shape.queue_entries) return;
   if (int(threadIdx.x) < queued) settle(program, ledger.queue[threadIdx.x]);

@@ -11,8 +11,8 @@ namespace {
 
 constexpr double kLeastNormal = 0x1p-126;
 constexpr const char* kNames[kOddities] = {
-    "NaN",    "infinity",   "huge values",          "a bad weight", "silence",       "a mask",      "a wide range",
-    "fading", "cancelling", "terms that are alike", "large values", "a tiny signal", "tiny weights"};
+    "NaN",          "infinity", "huge values", "a bad weight",         "silence",      "pauses",        "a mask",
+    "a wide range", "fading",   "cancelling",  "terms that are alike", "large values", "a tiny signal", "tiny weights"};
 
 DeviceTensor& signal_of(Convolution& convolution) {
   return convolution.problem().pass == kBackwardData ? convolution.y : convolution.x;
@@ -80,6 +80,9 @@ void make_odd(Oddity oddity, const Case& c, Values& signal, Values& weights, Ran
       return;
     case Oddity::kSilence:
       return change_all(signal, [](double x, double place) { return place < 1.0 / 3 ? x : 0; });
+    case Oddity::kPauses:
+      return change_all(signal,
+                        [](double x, double place) { return std::fmod(3 * place, 1) < 0.2 || x > 3.2 ? x : 0; });
     case Oddity::kMask:
       scale(signal, 0);
       set_patch(signal, 1);

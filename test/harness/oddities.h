@@ -11,6 +11,7 @@ enum class Oddity {
   kHuge,         // likewise, finite
   kBadWeight,    // one NaN among the weights
   kSilence,      // the signal is zero from a third of each row on
+  kPauses,       // three stretches of each row are zero, but for rare clicks
   kMask,         // a small square of ones among zeros, and weights of one
   kWideRange,    // all at least 0, and the signal spans many orders of magnitude
   kFading,       // all at least 0: a loud patch, and a background that fades along each row
@@ -20,7 +21,7 @@ enum class Oddity {
   kTinySignal,   // so small that the low part of a split float underflows
   kTinyWeights,  // likewise
 };
-constexpr int kOddities = 13;
+constexpr int kOddities = 14;
 
 // As check(), with each oddity in turn. Every element must be within the bound that docs/api.md sets by its own sum
 // of |x| |w|.
