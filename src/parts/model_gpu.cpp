@@ -4,11 +4,11 @@
 
 namespace convprim::parts {
 
-// The constants are estimates from the card's rates, and are not fitted to timings.
+// The constants are fitted together to timings on an H200, which has an H100's multiprocessors.
 double microseconds(const Request& request, const Work& work) {
-  constexpr double kIssueCycles = 0.36, kLatencyCycles = 4, kTileCycles = 500, kCopyCycles = 0.15;
-  constexpr double kTensorShare = 0.6, kSharedOverlap = 0.3;
-  constexpr double kMemoryCost = 1.07, kRereadCost = 0.1, kOverlap = 0.15, kStartMicroseconds = 4;
+  constexpr double kIssueCycles = 0.51, kLatencyCycles = 6.4, kTileCycles = 1160, kCopyCycles = 0.87;
+  constexpr double kTensorShare = 0.44, kSharedOverlap = 0.79;
+  constexpr double kMemoryCost = 1.08, kRereadCost = 0.066, kOverlap = 0.28, kStartMicroseconds = 3.1;
   const DeviceFacts& device = request.device;
   const int64_t slots = int64_t(work.resident) * device.multiprocessors;
   const double blocks = double(std::min<int64_t>(work.resident, ceil_div(work.walk.blocks(), device.multiprocessors)));

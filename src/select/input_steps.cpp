@@ -54,7 +54,8 @@ Refusal plan_copies(const Request& request, const Fusion& fusion, bool resamples
     copy.shift.tensor = fusion.input_shift.value_or(Tensor());
     copy.activation = fusion.input_activation;
     costs.workspace.add(input.bytes());
-    costs.add_pass(request.device, copy.in.tensor.bytes() + input.bytes());
+    constexpr double kPassCost = 1.7;  // its instructions bound it, and not the memory
+    costs.add_pass(request.device, size_t(kPassCost * double(copy.in.tensor.bytes() + input.bytes())));
   }
   const CopySum sum{{problem.x}, given.x, nullptr, fusion.resampling};
   const size_t large_at = costs.workspace.add(sums ? problem.x.bytes() : 0);

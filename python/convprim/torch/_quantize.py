@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _VECTOR = 16  # the tuned kernels take channels in multiples of this
+_GROUP, _MOST_DEPTHWISE_TAPS = 64, 9  # 16 bits are much faster in narrower groups, and with more taps
 _SAMPLES = 1 << 17  # of a tensor, over all batches
 _CLIPS = [2 ** (-step / 4) for step in range(13)]  # of the largest magnitude
 _TYPES = (torch.int8, torch.float8_e4m3fn)
@@ -99,7 +101,9 @@ def _may_gain(layer: Any) -> bool:
     if not isinstance(layer, _CONVOLUTIONS) or parametrize.is_parametrized(layer) or layer.padding_mode != "zeros":
         return False
     is_depthwise = layer.groups == layer.in_channels == layer.out_channels
-    multiple = _VECTOR if is_depthwise else _VECTOR * layer.groups
+    if is_depthwise and math.prod(layer.kernel_size) > _MOST_DEPTHWISE_TAPS:
+        return False
+    multiple = _VECTOR if is_depthwise or layer.groups == 1 else _GROUP * layer.groups
     return isinstance(layer.weight, nn.Parameter) and layer.in_channels % multiple == layer.out_channels % multiple == 0
 
 

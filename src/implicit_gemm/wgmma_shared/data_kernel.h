@@ -110,8 +110,9 @@ constexpr bool stores_chunks(TileSize size) {
   return size.filters <= 2 * kBlock && size.pixels * size.filters <= 160 * 128;
 }
 
-// Tensor cores keep about 14 bits of a sum of fp8 products. So many steps lose far less than the rounding of one input.
-constexpr int kCarrySteps = 9;
+// Tensor cores keep about 14 bits of a sum of fp8 products. Where all terms have one sign, each step of a chain
+// loses about 0.2% of it.
+constexpr int kCarrySteps = 6;
 // Whether a consumer has the registers for a second set of sums.
 constexpr bool can_carry(TileSize size) { return size.pixels * size.filters <= 96 * 128; }
 // Each tile is a large kernel, so 8-bit data has only some.
