@@ -53,9 +53,9 @@ def resnet():
     )
 
 
-def mobilenet():
-    block = [conv_norm(8, 16, 1, nn.ReLU6(True)), conv_norm(16, 16, 3, nn.Hardswish(True), groups=16)]
-    return nn.Sequential(conv_norm(), residual(*block, conv_norm(16, 8, 1)), conv(8, 8, 1))
+def mobilenet(width=16):
+    block = [conv_norm(8, width, 1, nn.ReLU6(True)), conv_norm(width, width, 3, nn.Hardswish(True), groups=width)]
+    return nn.Sequential(conv_norm(), residual(*block, conv_norm(width, 8, 1)), conv(8, 8, 1))
 
 
 def convnext():

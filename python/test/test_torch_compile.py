@@ -99,7 +99,7 @@ def test_norms_and_activations_move_into_loads(make, training, monkeypatch):
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
 def test_large_layers_apply_norms_in_their_loads():
-    model, x = prepare(mobilenet, "cuda", torch.float32, (16, 8, 168, 168))
+    model, x = prepare(lambda: mobilenet(32), "cuda", torch.float32, (16, 8, 168, 168))
     explanation, exact_model, stock_model = Explanation(), copy.deepcopy(model), copy.deepcopy(model)
     ours = step(model, torch.compile(model, backend=recording_backend(explanation)), x, torch.bfloat16)
     stock, exact = step(stock_model, stock_model, x, torch.bfloat16), step(exact_model, exact_model, x)
