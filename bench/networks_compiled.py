@@ -144,7 +144,7 @@ def measure(job: Job, options: argparse.Namespace, folder: Path) -> None:
     torch._inductor.config.freezing = job.backend == "stock" and job.task != "training"
     torch._inductor.config.fallback_random = options.same_random
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not options.no_search
     row: dict[str, Any] = job._asdict()
 
     with contextlib.ExitStack() as first_run, torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -152,8 +152,7 @@ def measure(job: Job, options: argparse.Namespace, folder: Path) -> None:
         def backend(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
             compiled = BACKENDS[job.backend](module, inputs)
             row["compile_s"] = round(processor_seconds() - begin, 1)
-            if job.backend == "stock":  # whose first run times cuDNN's kernels and chooses among them
-                first_run.enter_context(locked(options.lock))
+            first_run.enter_context(locked(options.lock))  # it times kernels, and chooses among them
             return compiled
 
         step = make_step(job, options, lambda model: torch.compile(model, backend=backend, fullgraph=True))
@@ -215,6 +214,7 @@ def parse_options() -> argparse.Namespace:
     for flag, choices in [("--network", list(NETWORKS)), ("--task", TASKS), ("--backend", list(BACKENDS))]:
         parser.add_argument(flag, nargs="+", choices=choices, default=choices)
     parser.add_argument("--channels-first", action="store_true", help="leave the models in PyTorch's default layout")
+    parser.add_argument("--no-search", action="store_true", help="leave cudnn.benchmark off, for both backends")
     parser.add_argument("--same-random", action="store_true", help="draw dropout as eager does, to compare errors")
     parser.add_argument("--csv", type=Path, default=Path(os.devnull), help="also write the rows to this file")
     parser.add_argument("--profiles", type=Path, help="a folder for a list of each step's kernels")

@@ -211,6 +211,17 @@ typedef struct {
   uint64_t reserved[13];
 } convprimFusionData_t;
 
+/* One layer of a chain: a forward fused call whose input is the output of the layer before it. Start from zeros. */
+typedef struct {
+  convprimTensorDescriptor_t wDesc, yDesc;
+  convprimConvolutionDescriptor_t conv;
+  convprimFusionDescriptor_t fusion; /* with a scale, a bias, a residual and an activation at most */
+  const convprimFusionData_t *data;
+  const void *w;
+  void *y; /* null if only the next layer needs it */
+  uint64_t reserved[9];
+} convprimChainLayer_t;
+
 /* One line of a ranking. */
 typedef struct {
   convprimAlgorithm_t algorithm;
@@ -600,6 +611,16 @@ convprimStatus_t convprimFusedConvolution(convprimHandle_t handle, convprimPass_
                                           void *workspace, size_t bytes, convprimFusionDescriptor_t fusion,
                                           const convprimFusionData_t *data, convprimTensorDescriptor_t yDesc, void *y);
 
+/* Runs layers that follow each other, as one kernel where that is faster. No output may overlap another operand. */
+convprimStatus_t convprimChainedConvolution(convprimHandle_t handle, convprimTensorDescriptor_t xDesc, const void *x,
+                                            int layerCount, const convprimChainLayer_t *layers, void *workspace,
+                                            size_t bytes);
+/* The ways to run that call, with the one that it takes first. Only the pointers' alignment counts here, and whether
+ * each y is null. */
+convprimStatus_t convprimListChainKernels(convprimHandle_t handle, convprimTensorDescriptor_t xDesc, const void *x,
+                                          int layerCount, const convprimChainLayer_t *layers, int capacity, int *count,
+                                          convprimAlgorithmResult_t *results);
+
 /* The forward pass's size query, and its call where the parts need no values but z and bias. */
 convprimStatus_t convprimGetFusedConvolutionWorkspaceSize(convprimHandle_t handle, convprimTensorDescriptor_t xDesc,
                                                           convprimTensorDescriptor_t wDesc,
@@ -626,6 +647,18 @@ convprimStatus_t convprimFindConvolutionAlgorithms(convprimHandle_t handle, conv
                                                    convprimTensorDescriptor_t yDesc, size_t workspaceLimit,
                                                    double seconds, int capacity, int *count,
                                                    convprimAlgorithmResult_t *results);
+/* These two take the arguments of a call on a GPU, time its likely kernels that fit the workspace, and wait for them.
+ * The handle's later calls and queries with the same descriptors choose the fastest. The outputs get unspecified
+ * values, so none may be read by the call. They do nothing on the host, in a capture, or at pointers that are not
+ * aligned to 16 bytes. */
+convprimStatus_t convprimFindFusedKernel(convprimHandle_t handle, convprimPass_t pass, convprimTensorDescriptor_t xDesc,
+                                         void *x, convprimTensorDescriptor_t wDesc, void *w,
+                                         convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                         void *workspace, size_t bytes, convprimFusionDescriptor_t fusion,
+                                         const convprimFusionData_t *data, convprimTensorDescriptor_t yDesc, void *y);
+convprimStatus_t convprimFindChainKernel(convprimHandle_t handle, convprimTensorDescriptor_t xDesc, const void *x,
+                                         int layerCount, const convprimChainLayer_t *layers, void *workspace,
+                                         size_t bytes);
 /* Adds the file's entries for this card and version to the handle. */
 convprimStatus_t convprimImportTuning(convprimHandle_t handle, const char *path);
 /* Adds the handle's entries to the file, atomically. A file that cannot be imported is left as it is. */

@@ -1,5 +1,5 @@
 // The 16-bit Hopper kernels: each loader and each store, at the edges of tiles and of TMA's ranges.
-#include "harness/harness.h"
+#include "fused_parts.h"
 
 namespace {
 
@@ -61,6 +61,22 @@ GPU_TEST("16-bit Hopper kernels whose last block of channels is half full", "[ho
                             "n=2 c=168 k=328 size=8x16 filter=1x3 pad=0x1",
                             "n=2 c=384 k=640 groups=2 size=8x9 beta=1",
                         });
+}
+
+GPU_TEST("Hopper's backward-filter on lines of taps", "[hopper][line]") {
+  for (const char* text :
+       {"n=2 c=72 k=64 size=300 filter=11 dilation=5 pad=25", "n=3 c=16 k=72 size=9x20 filter=1x7 pad=0x3 beta=1",
+        "c=32 k=32 groups=2 size=3x1x70 filter=2x1x2 flip float_dw",
+        "n=2 c=8 k=24 size=136 filter=9 pad=4 layout=nchw"})
+    check(device, std::string("type=half layout=nhwc pass=filter ") + text, "implicit_gemm.hopper_filter/line");
+}
+
+GPU_TEST("Hopper's backward-filter sums dy", "[hopper][fusion]") {
+  if (capability_of(device) != 90) return;
+  for (const char* text : {"n=3 c=136 k=200 size=12x11 filter=3 pad=1 alpha=2 beta=-1",
+                           "n=2 c=16 k=48 groups=2 size=900 filter=5 float_dw", "n=9 c=200 k=8 size=40x40 stride=2"})
+    check_fused(device, std::string("type=half layout=nhwc pass=filter ") + text, "bias_gradient float_terms",
+                "implicit_gemm.hopper_filter/fused");
 }
 
 // More tiles than multiprocessors, so that rings wrap, consumers alternate and filters stay resident.

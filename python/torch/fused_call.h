@@ -4,10 +4,28 @@
 #include <limits>
 
 #include "fused.h"
+#include "interpreter.h"
 
 namespace convprim::pytorch::fused {
 
 inline thread_local convprimAlgorithmResult_t last_kernel;
+
+// query() sets `last_kernel`. run(workspace) makes the call, and find(workspace) the timed search that comes before the
+// first call under torch.backends.cudnn.benchmark.
+template <class Query, class Find, class Run>
+void choose_and_run(const Tensor& like, Query query, Find find, Run run) {
+  constexpr size_t kSearchBytes = size_t(64) << 20;  // the most that a search adds to the workspace
+  check(query());
+  if (like.on_gpu() && last_kernel.measured == 0 && cudnn_settings().benchmarks) {
+    check(find(Workspace(like, std::max(last_kernel.workspace, kSearchBytes))));
+    check(query());
+  }
+  Workspace workspace(like, last_kernel.workspace);
+  if (workspace.bytes() < last_kernel.leastWorkspace) workspace = Workspace(like, last_kernel.leastWorkspace);
+  const convprimStatus_t status = run(workspace);
+  if (status == CONVPRIM_STATUS_WORKSPACE_TOO_SMALL) throw OutOfMemory(convprimGetLastErrorMessage());
+  check(status);
+}
 
 // One fused call, while its parts are gathered.
 struct Call {
@@ -53,6 +71,12 @@ struct Call {
     data.bias = data_of(bias);
   }
 
+  void set_residual(const Optional& z) {
+    check(convprimSetFusionResidual(fusion, MaybeDescriptor(z)));
+    data.z = data_of(z);
+    data.beta = z ? 1 : 0;
+  }
+
   void run(convprimPass_t pass, const Tensor& x, const Tensor& w, const Tensor& y) const {
     run(pass, x, x.descriptor(), w, w.descriptor(), y, y.descriptor());
   }
@@ -60,16 +84,19 @@ struct Call {
   void run(convprimPass_t pass, const Tensor& x, const TensorDescriptor& x_descriptor, const Tensor& w,
            const TensorDescriptor& w_descriptor, const Tensor& y, const TensorDescriptor& y_descriptor) const {
     convprimHandle_t handle = handle_for(x);
-    check(convprimGetFusedKernel(handle, pass, x_descriptor, w_descriptor, convolution, fusion, y_descriptor,
-                                 CONVPRIM_ALGO_AUTO, std::numeric_limits<size_t>::max(), &last_kernel));
-    Workspace workspace(x, last_kernel.workspace);
-    if (workspace.bytes() < last_kernel.leastWorkspace) workspace = Workspace(x, last_kernel.leastWorkspace);
-    const auto address = [](const Tensor& tensor) { return const_cast<void*>(tensor.data()); };
-    const convprimStatus_t status = convprimFusedConvolution(
-        handle, pass, x_descriptor, address(x), w_descriptor, address(w), convolution, CONVPRIM_ALGO_AUTO,
-        workspace.data(), workspace.bytes(), fusion, &data, y_descriptor, address(y));
-    if (status == CONVPRIM_STATUS_WORKSPACE_TOO_SMALL) throw OutOfMemory(convprimGetLastErrorMessage());
-    check(status);
+    auto query = [&] {
+      return convprimGetFusedKernel(handle, pass, x_descriptor, w_descriptor, convolution, fusion, y_descriptor,
+                                    CONVPRIM_ALGO_AUTO, std::numeric_limits<size_t>::max(), &last_kernel);
+    };
+    auto calling = [&](auto function) {
+      return [&, function](const Workspace& workspace) {
+        const auto address = [](const Tensor& tensor) { return const_cast<void*>(tensor.data()); };
+        return function(handle, pass, x_descriptor, address(x), w_descriptor, address(w), convolution,
+                        CONVPRIM_ALGO_AUTO, workspace.data(), workspace.bytes(), fusion, &data, y_descriptor,
+                        address(y));
+      };
+    };
+    choose_and_run(x, query, calling(convprimFindFusedKernel), calling(convprimFusedConvolution));
   }
 
   int rank;

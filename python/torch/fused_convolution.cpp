@@ -21,9 +21,7 @@ Tensors convolution(const Tensor& out, const Tensor& input, const Tensor& w, boo
 
   call.set_input(input_scale, input_shift, input_activation, input_parameter);
   call.set_terms(scale, bias);
-  check(convprimSetFusionResidual(call.fusion, MaybeDescriptor(z)));
-  data.z = data_of(z);
-  data.beta = z ? 1 : 0;
+  call.set_residual(z);
   data.saved = data_of(saved);
   if (z_last) check(convprimSetFusionResidualOrder(call.fusion, CONVPRIM_RESIDUAL_AFTER_ACTIVATION));
   if (!pooling.empty()) check(convprimSetFusionPooling(call.fusion, describe_pooling(pooling, call.rank - 2)));

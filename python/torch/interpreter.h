@@ -6,6 +6,7 @@ namespace convprim::pytorch {
 // Of torch.backends.cudnn. Without cuDNN PyTorch has other layouts, and by default no TF32.
 struct CudnnSettings {
   bool enabled = false, allows_tf32 = false;
+  bool benchmarks = false;  // and no setting asks for the same bits in each run
 };
 
 // NVIDIA_TF32_OVERRIDE=0 outranks every setting, as it does in NVIDIA's libraries.

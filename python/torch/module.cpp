@@ -86,7 +86,8 @@ bool is_tf32_forbidden() {
 CudnnSettings cudnn_settings() {
   const nb::gil_scoped_acquire gil;
   const nb::object settings = python_side.attr("cudnn_settings")();
-  return {nb::cast<bool>(settings[0]), nb::cast<bool>(settings[1]) && !is_tf32_forbidden()};
+  return {nb::cast<bool>(settings[0]), nb::cast<bool>(settings[1]) && !is_tf32_forbidden(),
+          nb::cast<bool>(settings[2])};
 }
 
 void call_python_operator(const std::string& name, shim::Value* stack) {

@@ -94,14 +94,14 @@ void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& fil
   check_workspace(buffers.workspace, workspace_bytes, {x, w, y});
 }
 
-void run_checked(Context& context, Query query, size_t workspace_bytes, Buffers buffers) {
+void run_checked(Context& context, Query query, size_t workspace_bytes, Buffers buffers, Runs runs) {
   const Problem& problem = query.problem;
   check_buffers(query, workspace_bytes, problem.w, buffers);
   buffers.w = static_cast<char*>(buffers.w) + first_tap_offset(problem.w);
   if (problem.pass == Pass::kBackwardFilter && buffers.epilogue.beta != 0) buffers.epilogue.residual = buffers.w;
   apply_quantizations(context, query, buffers);
   query.workspace_limit = workspace_bytes;
-  run_convolution(context, query, buffers);
+  runs(context, query, buffers);
 }
 
 }  // namespace convprim

@@ -1,7 +1,7 @@
 // From descriptors to a checked query, and from pointers to a run.
 #pragma once
 #include "api/descriptors.h"
-#include "select/candidates.h"
+#include "select/run.h"
 
 namespace convprim {
 
@@ -26,11 +26,13 @@ Query limited_query(convprimPass_t pass, convprimTensorDescriptor_t x, convprimT
 
 // `filter` describes the memory at Buffers::w, which for a prepared filter is not the problem's w.
 void check_buffers(const Query& query, size_t workspace_bytes, const Tensor& filter, const Buffers& buffers);
+using Runs = void (*)(Context&, Query, Buffers);
 // Checks the pointers and runs. `buffers` has them as the caller gave them.
-void run_checked(Context& context, Query query, size_t workspace_bytes, Buffers buffers);
+void run_checked(Context& context, Query query, size_t workspace_bytes, Buffers buffers, Runs runs = run_convolution);
 
 size_t preferred_workspace(Context& context, const Query& query);
 convprimAlgorithmResult_t to_result(const Context& context, const Candidate& candidate);
+void check_results(int capacity, const int* count, const convprimAlgorithmResult_t* results);
 void write_results(const Context& context, const std::vector<Candidate>& ranking, int capacity, int* count,
                    convprimAlgorithmResult_t* results);
 

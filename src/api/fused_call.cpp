@@ -4,6 +4,7 @@
 #include "api/fusion.h"
 #include "api/norm.h"
 #include "select/plan_cache.h"
+#include "select/race.h"
 
 namespace convprim {
 namespace {
@@ -65,13 +66,13 @@ convprimStatus_t run_fused(convprimHandle_t handle, convprimPass_t pass, convpri
                            convprimTensorDescriptor_t wDesc, convprimConvolutionDescriptor_t conv,
                            convprimFusionDescriptor_t fusion, convprimTensorDescriptor_t yDesc,
                            convprimAlgorithm_t algorithm, size_t bytes, const convprimFusionData_t* data,
-                           Buffers buffers) {
+                           Buffers buffers, Runs runs = run_convolution) {
   return guarded([&] {
     Context& context = context_of(handle);
     const Query query = fused_query(pass, xDesc, wDesc, conv, non_null(fusion, "fusion"), yDesc, algorithm, bytes);
     FusionData checked;
     add_fusion_data(query, *fusion, non_null(data, "data"), bytes, checked, buffers);
-    run_checked(context, query, bytes, buffers);
+    run_checked(context, query, bytes, buffers, runs);
   });
 }
 
@@ -184,6 +185,20 @@ convprimStatus_t convprimFusedConvolution(convprimHandle_t handle, convprimPass_
                                           const convprimFusionData_t* data, convprimTensorDescriptor_t yDesc, void* y) {
   return run_fused(handle, pass, xDesc, wDesc, conv, fusion, yDesc, algorithm, bytes, data,
                    {x, w, y, static_cast<char*>(workspace)});
+}
+
+convprimStatus_t convprimFindFusedKernel(convprimHandle_t handle, convprimPass_t pass, convprimTensorDescriptor_t xDesc,
+                                         void* x, convprimTensorDescriptor_t wDesc, void* w,
+                                         convprimConvolutionDescriptor_t conv, convprimAlgorithm_t algorithm,
+                                         void* workspace, size_t bytes, convprimFusionDescriptor_t fusion,
+                                         const convprimFusionData_t* data, convprimTensorDescriptor_t yDesc, void* y) {
+  return run_fused(handle, pass, xDesc, wDesc, conv, fusion, yDesc, algorithm, bytes, data,
+                   {x, w, y, static_cast<char*>(workspace)}, [](Context& context, Query query, Buffers buffers) {
+                     const void* const residual = buffers.epilogue.residual;
+                     require(residual == nullptr || residual != buffers.output(query.problem.pass),
+                             "the call reads its output, which a search would overwrite");
+                     race_convolution(context, query, buffers);
+                   });
 }
 
 convprimStatus_t convprimGetFusedConvolutionWorkspaceSize(convprimHandle_t handle, convprimTensorDescriptor_t xDesc,

@@ -51,13 +51,13 @@ std::vector<Candidate> best_of_each_algorithm(std::vector<Candidate> ranking) {
   return best;
 }
 
+}  // namespace
+
 void check_results(int capacity, const int* count, const convprimAlgorithmResult_t* results) {
   require(capacity >= 0, "capacity is ", capacity, ", but must be at least 0");
   require(capacity == 0 || results != nullptr, "results is null, but capacity is ", capacity);
   non_null(count, "count");
 }
-
-}  // namespace
 
 void write_results(const Context& context, const std::vector<Candidate>& ranking, int capacity, int* count,
                    convprimAlgorithmResult_t* results) {

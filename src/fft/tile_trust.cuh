@@ -3,7 +3,8 @@
 // Each plane is measured in shared memory twice: for its energy after the first forward stage, and for its peak before
 // the last inverse one. After the stores, the few results that are below their plane's level join a queue. Settling one
 // takes microseconds of latency, for which the whole block waits, so the queue fills over several batches of planes.
-// A butterfly with many suspects is *flooded*, most likely by silence, and is settled before the next batch.
+// A butterfly with several results that are mere noise is *flooded*, most likely by silence, and is settled before the
+// next batch.
 #pragma once
 #include "fft/noise.h"
 #include "fft/tile_silence.cuh"
@@ -143,13 +144,14 @@ class Suspects {
         level_(ledger.levels[outer_.plane]) {}
 
   DEVICE int plane() const { return outer_.plane; }
-  DEVICE uint64_t elements() const {
+  // Those below a share of the level.
+  DEVICE uint64_t elements(float share = 1) const {
     uint32_t low = 0, high = 0;
 #pragma unroll 4
     for (int q = 0; q < radix_; ++q) {
       const Point point = outer_.points[q * outer_.apart];
-      low |= uint32_t(!is_trusted(point.re, level_)) << q;
-      high |= uint32_t(!is_trusted(point.im, level_)) << q;
+      low |= uint32_t(!is_trusted(point.re, share * level_)) << q;
+      high |= uint32_t(!is_trusted(point.im, share * level_)) << q;
     }
     return (low | uint64_t(high) << radix_) & outer_.present;
   }
@@ -169,12 +171,14 @@ class Suspects {
 DEVICE uint32_t queue_suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
                                uint32_t rounds) {
   constexpr int kLeastFlood = 4;
+  constexpr float kNoiseShare = 0x1p-8F;  // ordinary data has suspects in plenty, but hardly any so small
   uint32_t flooded = 0;
 #pragma unroll 1
   for (; rounds != 0; rounds &= rounds - 1) {
     const Suspects suspects(program, places, planes, ledger, rounds);
     uint64_t elements = suspects.elements();
-    if (__popcll(elements) >= kLeastFlood && isfinite(ledger.levels[suspects.plane()])) {
+    if (__popcll(elements) >= kLeastFlood && isfinite(ledger.levels[suspects.plane()]) &&
+        __popcll(suspects.elements(kNoiseShare)) >= kLeastFlood) {
       flooded |= rounds & -rounds;
       continue;
     }

@@ -14,6 +14,9 @@ namespace convprim {
 void add_partial_sums(Context& context, const Tensor& partial, const void* partials, int splits, const Tensor& output,
                       void* to, const Epilogue<double>& epilogue, const PlainSum& plain = {});
 
+// The same for the bias's gradient of a fused backward-filter, which gets the call's alpha and beta.
+void add_bias_sums(Context& context, const float* partials, int splits, const Tensor& dbias, const Buffers& buffers);
+
 inline size_t partial_sums_bytes(const Tensor& output, int64_t splits) {
   return size_t(output.elements()) * size_t(splits) * (output.type == DataType::kDouble ? 8 : 4);
 }

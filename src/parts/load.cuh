@@ -24,6 +24,8 @@ class Walker {
 
   DEVICE bool has_tile() const { return position_ < walk_.tiles; }
   DEVICE int tile() const { return tile_at(position_); }
+  DEVICE bool has_next() const { return position_ + walk_.splits.value < walk_.tiles; }
+  DEVICE int next_tile() const { return tile_at(position_ + walk_.splits.value); }
   DEVICE void advance() { position_ += walk_.splits.value; }
 
   // Copies that began before this arrive with the first tile.

@@ -142,11 +142,7 @@ float* FilterSums::biases(const Buffers& buffers) const {
 
 void FilterSums::add(Context& context, const Buffers& buffers) const {
   add_partial_sums(context, partial_, filters(buffers), int(shares_), dw_, buffers.w, buffers.epilogue);
-  if (!dbias_) return;
-  void* const dbias = buffers.fusion->bias_gradient;
-  const Epilogue<double>& given = buffers.epilogue;
-  add_partial_sums(context, dbias_->packed(Layout::kChannelsLast), biases(buffers), int(shares_), *dbias_, dbias,
-                   {given.alpha, given.beta, given.beta != 0 ? dbias : nullptr});
+  if (dbias_) add_bias_sums(context, biases(buffers), int(shares_), *dbias_, buffers);
 }
 
 }  // namespace convprim::parts

@@ -68,6 +68,25 @@ class Store {
     }
   }
 
+  // A block's warps load together and then compute together, so the memory would idle unless it had the next operands
+  // to bring into L2. The threads that share a sector take its pixels in turn.
+  DEVICE void prefetch(const Place& place) const {
+    constexpr int kSharers = 32 / Lanes::kBytes;
+    auto from = [&](const void* tensor) {
+      if (tensor == nullptr) return;
+#pragma unroll
+      for (int first = 0; first < kPixels; first += kSharers) {
+        const int i = first + int(threadIdx.x % kSharers);
+        if (i < min(place.present, kPixels)) prefetch_to_l2(static_cast<const T*>(tensor) + place.at(i));
+      }
+    };
+    from(parts_.epilogue.residual);
+    if constexpr (kGradient) {
+      from(parts_.saved);
+      from(parts_.norm_input);
+    }
+  }
+
   DEVICE void finish(Sums& sums, const Operands& operands, const Place& place) {
     const Epilogue<float>& epilogue = parts_.epilogue;
     if (parts_.has_terms)

@@ -30,6 +30,8 @@ void append_fusion(std::string& key, const Fusion& fusion) {
   append_activation(key, fusion.norm->activation);
 }
 
+}  // namespace
+
 void write_key(const Query& query, size_t workspace_limit, std::string& key) {
   const Problem& problem = query.problem;
   key.clear();
@@ -47,8 +49,6 @@ void write_key(const Query& query, size_t workspace_limit, std::string& key) {
   key += query.kernel;
 }
 
-}  // namespace
-
 // The size query and every call with at least that much workspace share one plan. A named kernel may exist only under
 // a limit, so it is always planned for its own.
 const Candidate& PlanCache::best(const Query& query, Context& context) {
@@ -65,12 +65,20 @@ const Candidate& PlanCache::find(const Query& query, size_t workspace_limit, Con
   auto old = older_.extract(key_);
   Query limited = query;
   limited.workspace_limit = workspace_limit;
-  Candidate candidate = old ? std::move(old.mapped()) : best_candidate(limited, context);
+  return add(old ? std::move(old.mapped()) : best_candidate(limited, context));
+}
+
+void PlanCache::replace(const Query& query, Candidate candidate) {
+  write_key(query, kNoLimit, key_);
+  add(std::move(candidate));
+}
+
+const Candidate& PlanCache::add(Candidate candidate) {
   if (recent_.size() == kGeneration) {
     older_.swap(recent_);
     recent_.clear();
   }
-  return recent_.emplace(key_, std::move(candidate)).first->second;
+  return recent_.insert_or_assign(key_, std::move(candidate)).first->second;
 }
 
 }  // namespace convprim

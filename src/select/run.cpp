@@ -15,6 +15,8 @@ int alignment_of(std::initializer_list<const void*> pointers) {
   return int(bits & -bits);
 }
 
+}  // namespace
+
 Alignment alignment_of(Pass pass, const Buffers& buffers) {
   Alignment alignment{alignment_of({buffers.x}), alignment_of({buffers.w}), alignment_of({buffers.y})};
   const FusionData data = buffers.fusion != nullptr ? *buffers.fusion : FusionData();
@@ -22,8 +24,6 @@ Alignment alignment_of(Pass pass, const Buffers& buffers) {
       alignment_of({buffers.output(pass), buffers.epilogue.residual, data.preactivation, data.saved, data.norm_input});
   return alignment;
 }
-
-}  // namespace
 
 void run_convolution(Context& context, Query query, Buffers buffers) {
   const DeviceScope scope(context);

@@ -12,6 +12,7 @@ void run_convolution(Context& context, Query query, Buffers buffers);
 // Runs a candidate of the query, on the current device.
 void run_candidate(Context& context, const Query& query, const Candidate& candidate, Buffers buffers);
 
+Alignment alignment_of(Pass pass, const Buffers& buffers);
 char* aligned_workspace(void* workspace);
 
 }  // namespace convprim

@@ -89,9 +89,10 @@ class Scratch {
   Buffers buffers_;
 };
 
-double measure(Context& context, const Plan& plan, const Buffers& buffers) {
+}  // namespace
+
+double measure(Context& context, const std::function<void()>& call) {
   constexpr int kMostHostCalls = 20;
-  const auto call = [&] { plan.run(buffers, context); };
   const auto time_once = [&] {
     const Clock clock;
     call();
@@ -109,8 +110,6 @@ double measure(Context& context, const Plan& plan, const Buffers& buffers) {
     least = std::min(least, time_once());
   return least;
 }
-
-}  // namespace
 
 void search(Context& context, const Query& query, double seconds) {
   constexpr int kLeastCalls = 2;
@@ -131,7 +130,8 @@ void search(Context& context, const Query& query, double seconds) {
     if (clock.microseconds() + kLeastCalls * estimate / finding.threads > 1e6 * seconds) break;
     if (!scratch) scratch.emplace(context, query.problem);
     try {
-      const double time = measure(context, candidate.plan, scratch->with_workspace(candidate.plan.workspace));
+      const Buffers& buffers = scratch->with_workspace(candidate.plan.workspace);
+      const double time = measure(context, [&] { candidate.plan.run(buffers, context); });
       const Winner timed{candidate.kernel(), candidate.plan.workspace, std::floor(time * 1e3 + 1) / 1e3};
       if (!has_rival || time < winners[algorithm].microseconds) winners[algorithm] = timed;
       if (&candidate == ranking.data()) untimed_choice = timed;

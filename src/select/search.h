@@ -8,4 +8,7 @@ namespace convprim {
 // each algorithm's winner.
 void search(Context& context, const Query& query, double seconds);
 
+// Microseconds for one call, which it makes several times.
+double measure(Context& context, const std::function<void()>& call);
+
 }  // namespace convprim

@@ -10,4 +10,6 @@ namespace convprim {
 // which has run before.
 double time_on_gpu(Context& context, const std::function<void()>& call, double expected);
 
+bool is_capturing(const Context& context);
+
 }  // namespace convprim

@@ -38,6 +38,12 @@ Owner<CUgraph_st> capture(Context& context, cudaStream_t stream, const std::func
 
 }  // namespace
 
+bool is_capturing(const Context& context) {
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &capture));
+  return capture != cudaStreamCaptureStatusNone;
+}
+
 double time_on_gpu(Context& context, const std::function<void()>& call, double expected) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));

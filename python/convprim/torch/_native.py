@@ -18,9 +18,12 @@ _LIBRARY = torch.library.Library("convprim_python", "DEF")
 _aten = torch.ops.aten
 
 
-def cudnn_settings() -> tuple[bool, bool]:
-    """Whether it is enabled, and whether its convolutions may use TF32."""
-    return torch._C._get_cudnn_enabled(), torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+def cudnn_settings() -> tuple[bool, bool, bool]:
+    """Whether it is enabled, whether its convolutions may use TF32, and whether they may be chosen by timing."""
+    flags = torch._C
+    repeats = flags._get_cudnn_deterministic() or flags._get_deterministic_algorithms()
+    allows_tf32 = flags._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    return flags._get_cudnn_enabled(), allows_tf32, flags._get_cudnn_benchmark() and not repeats
 
 
 def offer(name: str, signature: str, function: Callable[..., Any], placeholder: object) -> None:

@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(kThreads, kResident) data_kernel(const __grid_
     typename Store::Operands operands;
     store.load(operands, place);
     const int stage = walker.receive(loader);
+    if (kGradient && walker.has_next()) store.prefetch(strip.place(arguments, walker.next_tile(), channel));
     if (place.present <= 0) continue;
     typename Store::Sums sums = {};
     window.multiply(sums, shared + stage + strip.first_byte());

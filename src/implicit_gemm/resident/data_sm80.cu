@@ -114,6 +114,13 @@ __global__ void __launch_bounds__(32 * kDataWarps, 1) data_kernel(const __grid_c
   __syncthreads();
 
   Store store(arguments.store, table, tiles.slices.value * 4, pack);
+  auto place_of = [&](const Start& start, int line) {
+    const int pixel = start.pixel + line + int(threadIdx.x % 32 / 4);
+    return parts::Place{int(start.row * output.row_stride + pixel * uint32_t(output.pixel_stride) + channel),
+                        int(8 * uint32_t(output.pixel_stride)),
+                        channel < output.channels ? (output.length - pixel + 7) >> 3 : 0};
+  };
+  const bool reads = kGradient || arguments.store.epilogue.residual != nullptr;
 #pragma unroll 1
   for (; walker.has_tile(); walker.advance()) {
     const Start start(tiles, walker.tile());
@@ -121,13 +128,11 @@ __global__ void __launch_bounds__(32 * kDataWarps, 1) data_kernel(const __grid_c
 #pragma unroll 1
     for (int step = 0; step < tiles.steps; ++step) {
       const int line = (step * tiles.lanes + pixel_lane) * kStepPixels;
-      const int pixel = start.pixel + line + int(threadIdx.x % 32 / 4);
-      const parts::Place place{int(start.row * output.row_stride + pixel * uint32_t(output.pixel_stride) + channel),
-                               int(8 * uint32_t(output.pixel_stride)),
-                               channel < output.channels ? (output.length - pixel + 7) >> 3 : 0};
+      const parts::Place place = place_of(start, line);
       typename Store::Operands operands;
       store.load(operands, place);
       if (step == 0) stage = walker.receive(loader);
+      if (reads && walker.has_next()) store.prefetch(place_of(Start(tiles, walker.next_tile()), line));
       if (start.pixel + line >= output.length) break;
       const uint32_t pixels = shared_address(shared) + stage + line * arguments.patch.pitch();
       typename Store::Sums sums;

@@ -13,7 +13,7 @@ struct FilterTile {
   int units;   // of a consumer, which has 64 filters
   int pixels;  // of a step
   // The steps are strips, and three consumers share 64 filters and 64 channels: each has three neighbouring taps of
-  // one row of a 3x3 square. Otherwise the steps are runs, and the consumers share their units.
+  // a 3x3 square or of a line of 9 (see TapBlock). Otherwise the steps are runs, and the consumers share their units.
   bool square;
   int consumers = square ? 3 : 2;
 
@@ -23,9 +23,17 @@ struct FilterTile {
 };
 
 constexpr int kSquareSide = 3;
-constexpr int kHelperWarps = 3;  // they load planes or copy streams; the fourth producer warp drives TMA
+constexpr int kHelperWarps = 3;  // they load planes, copy streams or sum dy; the fourth producer warp drives TMA
 constexpr FilterTile kFilterTiles[] = {{4, 64, false}, {3, 64, false}, {2, 64, false}, {1, 64, false},
                                        {3, 128, true}, {3, 112, true}, {3, 64, true},  {3, 64, false, 3}};
+
+// The taps of a square tile along H and W.
+struct TapBlock {
+  int height = kSquareSide, width = kSquareSide;
+
+  HOST_DEVICE bool is_line() const { return height == 1; }
+};
+constexpr TapBlock kTapLine{1, kSquareSide* kSquareSide};
 
 // A unit's tap, and its first channel within the group.
 struct Unit {
@@ -41,14 +49,17 @@ struct FilterParameters {
   PlainSum plain;      // for a square tile
   SmallTensor output;  // dw, or one partial sum of it
   PixelTiles steps;
-  // An item's digits, lowest first. Taps count in squares along H and W for a square tile.
+  // An item's digits, lowest first. Taps count in blocks along H and W for a square tile.
   Divisor filter_tiles, unit_tiles, groups, taps[kSpatialRank];
   int items, splits;  // of the pixels; split s sums the steps s, s + splits, ... into the s-th output
   int split_stride;   // elements between two outputs
   int group_channels, group_filters;
   int stride[kSpatialRank], pad[kSpatialRank], dilation[kSpatialRank];
   int im2col_rank;
-  int patch_pitch, patch_bytes;  // of a square tile
+  TapBlock block;  // this and the next three are for a square tile
+  int group_bytes, consumer_bytes,
+      patch_bytes;  // the first two lie between 8 pixels and the next, and between consumers
+  float* biases;    // null, or the sums of dy as [split][unit tile][helper warp][filter]
   int slot_bytes, slots;
 
   // Units are numbered with the taps fastest. One past the end has a channel past the end.

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/error.h"
+#include "core/fusion.h"
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/wgmma_shared/filter_kernel.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
@@ -11,7 +12,7 @@
 namespace convprim::wgmma_shared {
 namespace {
 
-constexpr int kLeastSlots = 3, kMaxSlots = 12;
+constexpr int kLeastSlots = 3, kMaxSlots = 12, kMostWaves = 4;
 constexpr size_t kMaxPartialBytes = size_t(60) << 20;
 
 // The problem with x subsampled, the same for all tiles.
@@ -20,6 +21,8 @@ struct Gradient {
   Alignment alignment;
   Sweep x_sweeps[kSpatialRank], dy_sweeps[kSpatialRank];
   Im2col im2col;
+  TapBlock block;
+  std::optional<Tensor> dbias;
 };
 
 // How inputs that are not channels-last reach the kernel.
@@ -42,18 +45,26 @@ struct Tiling {
   Route route;
   int patch_width, patch_height, slot_bytes, slots;
   StagedTensor x, dy;
-  size_t result;  // its offset in the workspace, unless the route is direct
+  size_t result, biases;  // their offsets in the workspace; the direct route has no result there
+
+  int bias_parts() const { return int(splits * unit_tiles * kHelperWarps); }
 };
+
+TileShape shape_of(const FilterTile& tile, const Gradient& gradient) {
+  if (!tile.square) return TileShape::kRun;
+  return gradient.block.is_line() && gradient.problem.y.dims[kH] == 1 ? TileShape::kRow : TileShape::kStrip;
+}
 
 int patch_bytes(const Tiling& tiling) { return tiling.patch_width * tiling.patch_height * kRowBytes; }
 
-bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& device) {
+bool make_tiling(Tiling& tiling, const Gradient& gradient, const DeviceFacts& device) {
+  const Problem& problem = gradient.problem;
   const FilterTile& tile = kFilterTiles[tiling.size];
-  tiling.steps =
-      PixelTiles(tile.square ? TileShape::kStrip : TileShape::kRun, tile.pixels, problem.batch(), problem.y.dims + kD);
+  const TapBlock block = tile.square ? gradient.block : TapBlock{1, 1};
+  const int sides[kSpatialRank] = {1, block.height, block.width};
+  tiling.steps = PixelTiles(shape_of(tile, gradient), tile.pixels, problem.batch(), problem.y.dims + kD);
   int64_t units = ceil_div(problem.group_channels(), kBlock);
-  for (int i = 0; i < kSpatialRank; ++i)
-    units *= tiling.taps[i] = ceil_div(problem.axes[i].taps, tile.square && i > 0 ? kSquareSide : 1);
+  for (int i = 0; i < kSpatialRank; ++i) units *= tiling.taps[i] = ceil_div(problem.axes[i].taps, sides[i]);
   if (!tile.square && tile.units > units) return false;
   if (!is_worth_offering(tile.filters(), problem.group_filters())) return false;
   tiling.unit_tiles = tile.square ? units : ceil_div(units, tile.units);
@@ -61,8 +72,8 @@ bool make_tiling(Tiling& tiling, const Problem& problem, const DeviceFacts& devi
   tiling.tiles = tiling.unit_tiles * tiling.filter_tiles * problem.groups;
   tiling.slot_bytes = tile.dy_bytes() + tile.units * kBoxBytes;
   if (tile.square) {
-    const int64_t width = kStripWidth + (kSquareSide - 1) * problem.axes[2].dilation;
-    const int64_t height = tiling.steps.height + (kSquareSide - 1) * problem.axes[1].dilation;
+    const int64_t width = tiling.steps.width + (block.width - 1) * problem.axes[2].dilation;
+    const int64_t height = tiling.steps.height + (block.height - 1) * problem.axes[1].dilation;
     if (width > kMaxBox || height > kMaxBox) return false;
     tiling.patch_width = int(width);
     tiling.patch_height = int(height);
@@ -131,13 +142,13 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
   return kStartMicroseconds + with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) + finish;
 }
 
-// The best of no split and of the splits that fill one to four waves.
+// The best of no split and of the splits that fill whole waves.
 int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, const DeviceFacts& device) {
   const auto fitting = int64_t(std::min(room, kMaxPartialBytes) /
                                round_up(partial_sums_bytes(gradient.problem.w, 1), kWorkspaceAlignment));
   int best = 1;
   double least = estimate(tiling, best, route_of(gradient.problem, best, room), gradient, device);
-  for (int waves = 1; waves <= 4; ++waves) {
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
     const int splits = int(std::min({waves * device.multiprocessors / tiling.tiles, tiling.steps.count, fitting}));
     if (splits <= best) continue;
     const double time = estimate(tiling, splits, Route::kPartials, gradient, device);
@@ -179,7 +190,10 @@ FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradie
     parameters.dilation[i] = int(axis.dilation);
   }
   parameters.im2col_rank = gradient.im2col.rank;
-  parameters.patch_pitch = tiling.patch_width * kRowBytes;
+  parameters.block = gradient.block;
+  parameters.group_bytes = (tiling.steps.shape == TileShape::kRow ? kStripWidth : tiling.patch_width) * kRowBytes;
+  parameters.consumer_bytes = kRowBytes * (gradient.block.is_line() ? kSquareSide * parameters.dilation[2]
+                                                                    : tiling.patch_width * parameters.dilation[1]);
   parameters.patch_bytes = patch_bytes(tiling);
   parameters.slot_bytes = tiling.slot_bytes;
   parameters.slots = tiling.slots;
@@ -211,18 +225,20 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
                                   gradient.im2col.traversal, kBlock, kBlock);
   }
   if (tiling.dy_vector == 0) {
-    parameters.dy_map =
-        square ? tiled_map(channels_last_view(tiling.dy.tensor), dy, {kBlock, kStripWidth, tiling.steps.height, 1, 1})
-               : tiled_map(flat_view(tiling.dy.tensor), dy, {kBlock, kBlock, 1, 1, 1});
+    parameters.dy_map = square ? tiled_map(channels_last_view(tiling.dy.tensor), dy,
+                                           {kBlock, tiling.steps.width, tiling.steps.height, 1, 1})
+                               : tiled_map(flat_view(tiling.dy.tensor), dy, {kBlock, kBlock, 1, 1, 1});
   }
   parameters.streams = join_streams(stream_of(tiling.x, gradient.x_sweeps, buffers.x, buffers.workspace),
                                     stream_of(tiling.dy, gradient.dy_sweeps, buffers.y, buffers.workspace));
+  if (gradient.dbias) parameters.biases = reinterpret_cast<float*>(buffers.workspace + tiling.biases);
   stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
   launch_filter_kernel(context, tiling.size, std::min(parameters.items, context.facts.multiprocessors), parameters);
   const Tensor packed = problem.w.packed(Layout::kChannelsLast);
   if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
   if (route == Route::kPartials)
     add_partial_sums(context, packed, result, tiling.splits, problem.w, buffers.w, buffers.epilogue, parameters.plain);
+  if (gradient.dbias) add_bias_sums(context, parameters.biases, tiling.bias_parts(), *gradient.dbias, buffers);
 }
 
 void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed, const Request& request,
@@ -233,7 +249,7 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   const bool by_planes = feed == Feed::kPlanes;
   Tiling tiling{size};
   if (by_planes) {
-    tiling.dy_vector = pixel_vector(problem.y, alignment.y, tile.square ? TileShape::kStrip : TileShape::kRun);
+    tiling.dy_vector = pixel_vector(problem.y, alignment.y, shape_of(tile, *gradient));
     tiling.x_vector = problem.is_pointwise() ? pixel_vector(problem.x, alignment.x, TileShape::kRun) : 0;
     if (tiling.dy_vector == 0) return;
   }
@@ -247,7 +263,11 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
     tiling.dy.stream(alignment.y, workspace);
     if (!tiling.x.streamed() && !tiling.dy.streamed()) return;
   }
-  if (!make_tiling(tiling, problem, request.device)) return;
+  if (!make_tiling(tiling, *gradient, request.device)) return;
+  // There is room for the most splits.
+  const int64_t most_shares =
+      tiling.unit_tiles * std::max<int64_t>(1, kMostWaves * request.device.multiprocessors / tiling.tiles);
+  if (gradient->dbias) tiling.biases = workspace.add(partial_sums_bytes(*gradient->dbias, most_shares * kHelperWarps));
   const size_t staged = workspace.bytes(), room = request.workspace_limit - std::min(request.workspace_limit, staged);
   const size_t least =
       staged + (problem.w.type == DataType::kFloat ? round_up(problem.w.bytes(), kWorkspaceAlignment) : 0);
@@ -257,12 +277,16 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
     tiling.result = workspace.add(written_tensor(problem, tiling.route).bytes() * tiling.splits);
 
   const std::string shape =
-      tile.square ? text("square_8x", tiling.steps.height) : text("run_", tile.filters(), "x", tile.units * kBlock);
+      tile.square ? text(gradient->block.is_line() ? "line_" : "square_", tiling.steps.width, "x", tiling.steps.height)
+                  : text("run_", tile.filters(), "x", tile.units * kBlock);
+  const double bias_time =
+      gradient->dbias ? partial_sums_microseconds(request.device, *gradient->dbias, tiling.bias_parts()) : 0;
   plans.push_back(
-      {shape + (by_planes                 ? "_planes"
-                : feed == Feed::kStreamed ? "_streamed"
-                                          : ""),
-       estimate(tiling, tiling.splits, tiling.route, *gradient, request.device), workspace.bytes(), least,
+      {(gradient->dbias ? "fused_" : "") + shape +
+           (by_planes                 ? "_planes"
+            : feed == Feed::kStreamed ? "_streamed"
+                                      : ""),
+       estimate(tiling, tiling.splits, tiling.route, *gradient, request.device) + bias_time, workspace.bytes(), least,
        [tiling, gradient](const Buffers& buffers, Context& context) { run(tiling, *gradient, buffers, context); }});
 }
 
@@ -280,16 +304,19 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   gradient->im2col = Im2col(gradient->x_sweeps);
 
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
-  const bool squares = rows.stride == 1 && columns.stride == 1 && rows.taps > 1 && columns.taps > 1;
+  const bool squares = rows.stride == 1 && columns.stride == 1 && columns.taps > 1;
+  if (rows.taps == 1) gradient->block = kTapLine;
+  if (request.fusion != nullptr) gradient->dbias = request.fusion->bias_gradient;
   for (int size = 0; size < int(std::size(kFilterTiles)); ++size) {
     if (kFilterTiles[size].square ? !squares : gradient->im2col.rank == 0) continue;
-    for (const Feed feed : {Feed::kStaged, Feed::kPlanes, Feed::kStreamed}) offer(gradient, size, feed, request, plans);
+    for (const Feed feed : {Feed::kStaged, Feed::kPlanes, Feed::kStreamed})
+      if (feed == Feed::kStaged || !gradient->dbias) offer(gradient, size, feed, request, plans);
   }
   return plans.empty() ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 
 const Registration kSolver({"implicit_gemm.hopper_filter", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                            kFilterPass | kNeeds});
+                            kFilterPass | kNeeds, kBiasGradient});
 
 }  // namespace
 }  // namespace convprim::wgmma_shared

@@ -13,6 +13,7 @@
 #include "implicit_gemm/wgmma_shared/stream.cuh"
 #include "plain/mend.cuh"
 #include "runtime/launch.h"
+#include "transform/pack.cuh"
 
 namespace convprim::wgmma_shared {
 namespace {
@@ -61,9 +62,9 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint3
   for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * parameters.stride[i] - parameters.pad[i];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    constexpr int kSide = C::kSquare ? kSquareSide : 1;
-    const int d = units[i].tap[0] * parameters.dilation[0], h = units[i].tap[1] * kSide * parameters.dilation[1];
-    const int w = units[i].tap[2] * kSide * parameters.dilation[2], channel = group_start + units[i].channel;
+    const TapBlock block = C::kSquare ? parameters.block : TapBlock{1, 1};
+    const int d = units[i].tap[0] * parameters.dilation[0], h = units[i].tap[1] * block.height * parameters.dilation[1];
+    const int w = units[i].tap[2] * block.width * parameters.dilation[2], channel = group_start + units[i].channel;
     const uint32_t to = slot + C::kDyBytes + i * kBoxBytes;
     if constexpr (C::kSquare) {
       tma_load(to, parameters.x_map, full, {channel, start.at[2] + w, start.at[1] + h, start.at[0] + d, start.n});
@@ -125,12 +126,54 @@ DEVICE void produce_by_planes(const FilterParameters& parameters, uint32_t slots
   asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
 }
 
+// The bias's gradient. The items that have the same dy take its steps in turn, and the helper warps its pixels.
+template <class C, class T>
+DEVICE void sum_dy(const FilterParameters& parameters, uint32_t slots, Ring ring, int warp) {
+  constexpr int kBoxes = C::kFilters / kBlock;
+  const int octet = int(threadIdx.x % 8), turns = parameters.unit_tiles.value;
+  for_each_item<C>(parameters, [&](const Item& item) {
+    const int turn = item.first_unit / (C::kSquare ? 1 : C::kUnits);
+    float sums[kBoxes][8] = {};
+    int wait = turn;
+#pragma unroll 1
+    for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
+      ring.wait_full();
+      if (wait-- == 0) {
+        wait = turns - 1;
+#pragma unroll 2
+        for (int pixel = int(threadIdx.x / 8); pixel < C::kPixels; pixel += 4 * kHelperWarps) {
+          const uint32_t address =
+              slots + ring.slot * parameters.slot_bytes + pixel * kRowBytes + (octet ^ pixel % 8) * 16;
+#pragma unroll
+          for (int box = 0; box < kBoxes; ++box) {
+            const auto values =
+                gpu::Pack<T>::load(static_cast<const T*>(__cvta_shared_to_generic(address + box * kBoxBytes)));
+#pragma unroll
+            for (int i = 0; i < 8; ++i) sums[box][i] += values[i];
+          }
+        }
+      }
+      ring.release(ring.slot);
+    }
+    const int64_t part = (int64_t(item.split) * turns + turn) * kHelperWarps + warp;
+    float* const own = parameters.biases + (part * parameters.groups.value + item.group) * parameters.group_filters;
+#pragma unroll
+    for (int i = 0; i < 8 * kBoxes; ++i) {
+      float sum = sums[i / 8][i % 8];
+      sum += __shfl_xor_sync(~0U, sum, 8);
+      sum += __shfl_xor_sync(~0U, sum, 16);
+      const int filter = item.first_filter + i / 8 * kBlock + octet * 8 + i % 8;
+      if (threadIdx.x % 32 < 8 && filter < parameters.group_filters) own[filter] = sum;
+    }
+  });
+}
+
 template <class C, class T, bool kDyPlanes, bool kXPlanes>
 DEVICE void multiply(float (&d)[1][C::kUnits * kBlock / 2], const FilterParameters& parameters, int step,
                      uint32_t slots, Ring& ring, int group) {
   const int dy_offset = C::kSquare ? 0 : group * kBoxBytes;
-  const int x_offset = C::kDyBytes + (C::kSquare ? group * parameters.dilation[1] * parameters.patch_pitch : 0);
-  const int group_bytes = C::kSquare ? parameters.patch_pitch : 8 * kRowBytes;
+  const int x_offset = C::kDyBytes + (C::kSquare ? group * parameters.consumer_bytes : 0);
+  const int group_bytes = C::kSquare ? parameters.group_bytes : 8 * kRowBytes;
   const int unit_bytes = kXPlanes ? 0 : C::kSquare ? parameters.dilation[2] * kRowBytes : kBoxBytes;
   int previous = -1;
 #pragma unroll 1
@@ -174,8 +217,9 @@ DEVICE void fill_column_table(int* columns, const FilterParameters& parameters, 
     const Unit unit = parameters.unit(item.first_unit + (C::kSquare ? 0 : column / kBlock));
     Pixel tap{0, {unit.tap[0], unit.tap[1], unit.tap[2]}};
     if (C::kSquare) {
-      tap.at[1] = tap.at[1] * kSquareSide + group;
-      tap.at[2] = tap.at[2] * kSquareSide + column / kBlock;
+      const TapBlock& block = parameters.block;
+      tap.at[1] = tap.at[1] * block.height + (block.is_line() ? 0 : group);
+      tap.at[2] = tap.at[2] * block.width + (block.is_line() ? group * kSquareSide : 0) + column / kBlock;
     }
     const int channel = unit.channel + column % kBlock;
     const int offset =
@@ -254,7 +298,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
   const bool by_planes = parameters.dy_planes.vector > 0;
 
   if (warp == 0) {
-    ring.init(4 * C::kConsumers, by_planes ? 33 : 1);
+    ring.init(4 * C::kConsumers + (parameters.biases != nullptr ? kHelperWarps : 0), by_planes ? 33 : 1);
     if (threadIdx.x < kHelperWarps) barrier_init(ring.end() + 8 * threadIdx.x, 1);
     barrier_init_fence();
   } else if (warp == 1 && elect_one()) {
@@ -271,6 +315,9 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
       produce_by_map<C>(parameters, slots, ring);
     } else if (by_planes) {
       produce_by_planes<C>(parameters, slots, ring, warp);
+    } else if (parameters.biases != nullptr) {
+      parameters.input_type == DataType::kHalf ? sum_dy<C, Half>(parameters, slots, ring, warp)
+                                               : sum_dy<C, Bfloat16>(parameters, slots, ring, warp);
     } else if (parameters.streams.boxes > 0) {
       copy_streams(parameters.streams, slots - (warp + 1) * kBoxBytes, ring.end() + 8 * warp);
     }

@@ -7,6 +7,7 @@
 #include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm80/mma.cuh"
 #include "gpu/sm90/barriers.cuh"
+#include "gpu/sm90/store_matrices.cuh"
 #include "implicit_gemm/wgmma_shared/transfers.h"
 
 namespace convprim::wgmma_shared {
@@ -38,16 +39,7 @@ DEVICE uint32_t fragment_offset(bool transposed, int j) {
 
 // Stores the four words that a thread has of 16 columns.
 DEVICE void store_fragment(uint32_t address, bool transposed, const uint32_t* words) {
-#define CONVPRIM_STORE_MATRICES(TRANS)                                                                     \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])                                  \
-               : "memory")
-  if (transposed) {
-    CONVPRIM_STORE_MATRICES(".trans");
-  } else {
-    CONVPRIM_STORE_MATRICES("");
-  }
-#undef CONVPRIM_STORE_MATRICES
+  transposed ? store_matrices<true>(address, words) : store_matrices(address, words);
 }
 
 enum class Move { kStore, kLoadResidual, kPrefetchResidual };

@@ -10,6 +10,7 @@
 | `_merge_loads`, `_kernels` | The rules that pay only on some kernels, and which those are. |
 | `_quantize` | Makes 8-bit calls of the layers that were calibrated. |
 | `_parameters` | Folds batch norms, packs filters and updates running statistics, for all layers at once. |
+| `_chain` | Joins calls that the library may run as one kernel. |
 | `_emit`, `_layout` | Makes operators of the calls, and settles the strides. |
 | `_concatenate` | Lets operators write into the channels of a concatenation. |
 """

@@ -20,6 +20,7 @@ from .. import _quantized_operators
 from . import (
     _activations,
     _capture,
+    _chain,
     _emit,
     _layout,
     _lift,
@@ -86,6 +87,7 @@ def _fuse(graph: Graph) -> None:
         for targets, rule in _RULES:
             if node.target in targets and rule(node):
                 break
+    _lift.lift_weight_gradients(graph)
     for node in live(graph, kinds.convolution):
         _merge_loads.merge_activation(node)
     for node in live(graph, kinds.norm):
@@ -102,6 +104,7 @@ def _fuse(graph: Graph) -> None:
     _parameters.update_running_statistics(graph)
     _parameters.count_batches(graph)
     _parameters.pack_filters(graph)
+    _chain.join_chains(graph)
     _emit.emit_calls(graph)
 
 

@@ -124,9 +124,11 @@ class _Recorder(fx.Interpreter):
         args, _ = self.fetch_args_kwargs_from_env(node)
         target: Any = node.target
         like = tree_leaves(args)[0]
-        has_kernel = "geometry" in arguments(node)
+        is_chain = target is ops.fused_chain.default
+        has_kernel = is_chain or "geometry" in arguments(node)
         kernel = bytes(ops.fused_kernel_name(like)).decode() if has_kernel else ""
-        images = [arg for arg in args[target in INTO.values() :][:2] if isinstance(arg, Tensor)][: 1 + has_kernel]
+        operands = args[target in INTO.values() :][: 4 if is_chain else 1 + has_kernel]
+        images = [arg for arg in operands if isinstance(arg, Tensor)]
         shapes = " * ".join("x".join(map(str, image.shape)) for image in images)
         if self.timed and target._schema.is_mutable and target not in INTO.values():
             args = tree_map_only(Tensor, torch.clone, args)

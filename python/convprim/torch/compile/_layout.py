@@ -34,7 +34,7 @@ from ._graph import (
 from ._operators import CALLS, INTO, axis_order, ops
 
 _READ_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.sym_stride, aten.view_as_complex)
-_IMAGES = ("input", "w", "x", "dy", "z", "saved", "norm_input", "skip")
+_IMAGES = ("input", "w", "second_w", "third_w", "x", "dy", "first_z", "z", "saved", "norm_input", "skip")
 
 
 def _keep_stride_order(node: Node, *args: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

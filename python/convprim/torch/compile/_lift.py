@@ -23,6 +23,7 @@ from ._graph import (
     cast,
     first,
     hint,
+    insert,
     inverse,
     is_call,
     is_tensor,
@@ -30,6 +31,7 @@ from ._graph import (
     permute,
     prune,
     replace,
+    reshape,
     root,
     users_behind_views,
     value,
@@ -48,6 +50,7 @@ NORM_GRADIENTS = (
 # The modules of `convprim.torch.convert` call the overrideable ones.
 _FORWARD = (aten.convolution.default, aten.convolution_overrideable.default)
 CONVOLUTIONS = (*_FORWARD, aten.convolution_backward.default, aten.convolution_backward_overrideable.default)
+_POINTWISE = Geometry(1, kinds.ZEROS, (0,), (0,), (1,), (1,), (1,))
 
 
 def leave(node: Node, reason: str) -> None:
@@ -226,12 +229,60 @@ def _lift_linear(node: Node) -> None:
         return
     transposed = not is_call(matrix, aten.permute.default)
     w = call(node, aten.unsqueeze.default, matrix if transposed else permute(node, matrix, [1, 0]), 2)
-    image = permute(node, call(node, aten.unsqueeze.default, x, 0), [0, 2, 1])
-    geometry = Geometry(1, kinds.ZEROS, (0,), (0,), (1,), (1,), (1,))
-    parts = {"input": image, "w": w, "transposed": transposed, "geometry": geometry, "bias": _unrounded(bias)}
+    image = _as_image(node, x)
+    parts = {"input": image, "w": w, "transposed": transposed, "geometry": _POINTWISE, "bias": _unrounded(bias)}
     lifted = add_call(node, kinds.convolution, y.T[None], **parts)
     lifted.meta["took"] += ["linear", *["bias"] * (bias is not None)]
     replace(node, call(node, aten.squeeze.dim, permute(node, result(lifted), [0, 2, 1]), 0))
+
+
+def _as_image(before: Node, rows: Node) -> Node:
+    return permute(before, call(before, aten.unsqueeze.default, rows, 0), [0, 2, 1])
+
+
+def _lift_weight_gradient(node: Node) -> None:
+    """Where one of our calls has written dy, backward-filter gives the bias's gradient as it reads it."""
+    transposed, x = node.all_input_nodes[0], node.all_input_nodes[-1]
+    if not is_call(transposed, aten.permute.default) or value(node).dtype not in (*NARROW_TYPES, torch.float64):
+        return
+    dy = source = first(transposed)
+    while is_call(source, *REARRANGEMENTS):
+        source = first(source)
+    sums = [user for user in dy.users if is_call(user, aten.sum.dim_IntList) and user.args[1] == [0] and user > node]
+    if (
+        len(sums) != 1
+        or producer(source, kinds.convolution) is None
+        or refusal(node.graph, value(x)[None], value(dy)[None])
+    ):
+        return
+    parts = {"x": _as_image(node, x), "dy": _as_image(node, dy), "geometry": _POINTWISE}
+    lifted = add_call(node, kinds.filter_gradient, value(node)[..., None], **parts)
+    lifted.meta["took"] += ["linear", "bias_gradient"]
+    # Autocast's gradients are cast to float next, and lose nothing if they are never rounded.
+    dtype = kinds.statistics_type(value(node))
+    kinds.set_parts(lifted, as_float=value(node).dtype in NARROW_TYPES)
+    lifted.meta["val"] = value(lifted).to(dtype)
+    for old, name, like in ((sums[0], "dbias", value(lifted)[:, 0, 0]), (node, "y", value(lifted))):
+        _replace_rounded(old, reshape(old, result(lifted, name, like), value(old).shape))
+
+
+def _replace_rounded(old: Node, new: Node) -> None:
+    """Readers that widen the old node's views get the same views of the new one, and the others a cast of it."""
+    for user in list(old.users):
+        if is_call(user, *REARRANGEMENTS) and value(new).dtype != value(old).dtype:
+            assert callable(user.target)
+            _replace_rounded(
+                user, insert(user, user.target, (new, *user.args[1:]), {}, value(user).to(value(new).dtype))
+            )
+        elif is_call(user, CAST) and value(user).dtype == value(new).dtype:
+            replace(user, new)
+    if not old._erased:
+        replace(old, cast(old, new, value(old).dtype))
+
+
+def lift_weight_gradients(graph: Graph) -> None:
+    for node in live(graph, aten.mm.default):
+        _lift_weight_gradient(node)
 
 
 def lift_convolutions(graph: Graph) -> None:

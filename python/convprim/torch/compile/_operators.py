@@ -96,6 +96,13 @@ def convolution(**a: Any) -> Results:
     return results
 
 
+def chain(**a: Any) -> Results:
+    """Two or three forward passes, each of which reads the one before it."""
+    rank = a["input"].dim()
+    results = {"y": empty(a["input"], a["sizes"][-rank:], a["channels_last"])}
+    return results | ({"first": empty(a["input"], a["sizes"][:rank], a["channels_last"])} if a["wants_first"] else {})
+
+
 def quantized_convolution(**a: Any) -> Results:
     return {"y": empty(a["input"], a["size"], a["channels_last"], ALL_TYPES[a["type"]])}
 
@@ -138,7 +145,7 @@ def max_pool_gradient(**a: Any) -> Results:
 CALLS: dict[Any, Any] = {
     kind: getattr(ops, f"fused_{kind.__name__}").default
     for kind in (
-        *(convolution, quantized_convolution, filter_gradient, bias_gradient),
+        *(convolution, chain, quantized_convolution, filter_gradient, bias_gradient),
         *(norm, norm_gradient, max_pool, max_pool_gradient),
     )
 }

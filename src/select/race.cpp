@@ -1,0 +1,64 @@
+#include "select/race.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/device.h"
+#include "runtime/shared_library.h"
+#include "select/log.h"
+#include "select/plan_cache.h"
+#include "select/run.h"
+#include "select/search.h"
+#include "select/stopwatch.h"
+
+namespace convprim {
+
+bool can_race([[maybe_unused]] const Context& context) {
+#ifdef CONVPRIM_WITH_CUDA
+  return context.is_gpu() && !is_capturing(context);
+#else
+  return false;
+#endif
+}
+
+Fastest race(Context& context, const std::vector<Runner>& runners) {
+  constexpr size_t kMostRunners = 12;
+  constexpr double kHopeless = 1.7, kNear = 1.015;
+  Fastest fastest{0, INFINITY};
+  for (size_t i = 0; i < std::min(runners.size(), kMostRunners); ++i) {
+    if (i > 0 && runners[i].estimate > kHopeless * std::max(runners[0].estimate, fastest.microseconds)) break;
+    try {
+      const double time = measure(context, runners[i].run);
+      if (time * (fastest.index == 0 ? kNear : 1) < fastest.microseconds) fastest = {i, time};
+    } catch (const MissingLibrary& error) {
+      log_remark(text("a kernel is not timed: ", error.what()));
+    }
+  }
+  return fastest;
+}
+
+void race_convolution(Context& context, Query query, Buffers buffers) {
+  const DeviceScope scope(context);
+  const Alignment given = alignment_of(query.problem.pass, buffers);
+  if (!can_race(context) || given.x < query.alignment.x || given.w < query.alignment.w || given.y < query.alignment.y)
+    return;
+  const size_t limit = std::exchange(query.workspace_limit, kNoLimit);
+  std::vector<Candidate> candidates = rank_candidates(query, context);
+  auto is_out = [&](const Candidate& candidate) {
+    return candidate.status != CONVPRIM_STATUS_SUCCESS || candidate.plan.workspace > limit;
+  };
+  candidates.erase(std::remove_if(candidates.begin(), candidates.end(), is_out), candidates.end());
+  buffers.workspace = aligned_workspace(buffers.workspace);
+  std::vector<Runner> runners;
+  runners.reserve(candidates.size());
+  for (const Candidate& candidate : candidates)
+    runners.push_back({candidate.plan.microseconds, [&] { candidate.plan.run(buffers, context); }});
+  const Fastest fastest = race(context, runners);
+  if (std::isinf(fastest.microseconds)) return;
+  Candidate& winner = candidates[fastest.index];
+  winner.plan.microseconds = fastest.microseconds;
+  winner.measured = true;
+  context.state<PlanCache>().replace(query, std::move(winner));
+}
+
+}  // namespace convprim

@@ -1,0 +1,26 @@
+// A timed search on the caller's own tensors, which therefore covers every part of a fused call.
+#pragma once
+#include "select/candidates.h"
+
+namespace convprim {
+
+// Only a GPU that is not capturing can.
+bool can_race(const Context& context);
+
+// An entrant of a race.
+struct Runner {
+  double estimate;
+  std::function<void()> run;
+};
+struct Fastest {
+  size_t index;
+  double microseconds;
+};
+
+// The runners come by their estimates, and only the likely ones are timed. The first keeps its place in a near tie.
+Fastest race(Context& context, const std::vector<Runner>& runners);
+
+// Makes the winner of the query's candidates its cached plan. The buffers are as for run_convolution.
+void race_convolution(Context& context, Query query, Buffers buffers);
+
+}  // namespace convprim
