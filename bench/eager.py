@@ -1,4 +1,4 @@
-"""Times eager PyTorch on a GPU: stock with cudnn.benchmark, and after convprim.torch.enable(norms=True).
+"""Times eager PyTorch on a GPU: stock with cudnn.benchmark, and after convprim.torch.enable().
 
 `networks` times the networks of networks.py, `call` the calling thread's time for one small layer, and `sizes` a first
 pass of ResNet-50 over images that all differ in size. A training step is the forward and the backward pass.
@@ -24,7 +24,7 @@ WARM_UP_STEPS = 2
 
 @contextlib.contextmanager
 def on_convprim() -> Iterator[None]:
-    convprim.torch.enable(norms=True)
+    convprim.torch.enable()
     try:
         yield
     finally:

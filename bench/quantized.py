@@ -39,7 +39,7 @@ def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int) -> None
     steps = len(images) // TRAINING_BATCH
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, total_steps=epochs * steps)
-    convprim.torch.enable(norms=True)
+    convprim.torch.enable()
     for _ in range(epochs):
         for chosen in torch.randperm(len(images), device="cuda").split(TRAINING_BATCH)[:steps]:
             with torch.autocast("cuda", torch.bfloat16):

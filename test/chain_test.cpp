@@ -95,6 +95,12 @@ class Chain {
     return status;
   }
 
+  convprimStatus_t find(size_t bytes) const {
+    const Buffer workspace(device_, bytes);
+    return convprimFindChainKernel(device_, x.descriptor(), x.data(), int(arguments.size()), arguments.data(),
+                                   workspace.data(), bytes);
+  }
+
   // Small integers through ReLUs come out exactly. A smooth activation's results may be rounded on their way or not,
   // which moves the next sum by about a rounding of its size. Returns how many kernels' names began with `prefix`.
   int check(const std::string& prefix) {
@@ -200,6 +206,56 @@ GPU_TEST("two 1x1 layers as one kernel", "[chain]") {
 GPU_TEST("a block of the kernel for two 1x1 layers takes several tiles", "[chain]") {
   check_chain(device, "type=half c=16 size=400x200", {{"k=72 z=nhwc beta=1" CLIPPED, true}, "k=8 z=nhwc beta=1"},
               "chain.pointwise", capability_of(device) == 90);
+}
+
+DEVICE_TEST("a layer of a chain may overwrite its own residual", "[chain]") {
+  Chain chain(device, "type=half c=16 size=20x21", {{"k=72 z=nhwc beta=1" CLIPPED, true}, "k=8"});
+  Layer &first = chain.layers.front(), &last = chain.layers.back();
+  const Values hidden = first.exact(chain.x.written());
+  chain.arguments[0].y = first.z->data();
+  for (const convprimAlgorithmResult_t& kernel : chain.kernels()) {
+    ok(convprimSetConvolutionKernel(first.conv, kernel.kernel));
+    first.z->restore();
+    ok(chain.run(kernel.workspace));
+    CHECK(first.z->mismatch(hidden) == "");
+    CHECK(last.y.mismatch(last.exact(hidden)) == "");
+  }
+  expect_refusal(chain.find(0), CONVPRIM_STATUS_BAD_PARAM, "layers[0] reads its output", "a search");
+}
+
+DEVICE_TEST("a search times a chain's kernels on a GPU alone", "[chain][tuning]") {
+  Chain chain(device, "type=half n=2 c=8 size=20x21", {"k=32" CLIPPED, "k=32 groups=32 filter=3 pad=1" CLIPPED, "k=8"});
+  ok(chain.find(1 << 20));
+  CHECK(chain.kernels()[0].measured == int(device.is_gpu()));
+  CHECK(chain.check("chain.") > 0);
+}
+
+DEVICE_TEST("a search times a fused call on its own tensors", "[fusion][tuning]") {
+  Convolution call(device, "type=half layout=nhwc pass=forward n=3 c=24 k=40 size=9x14 filter=3 pad=1");
+  call.randomize(Data::kIntegers);
+  const auto conv = call.problem().describe();
+  const Owned<convprimFusionDescriptor_t> fusion(convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor);
+  const Buffer workspace(device, 1 << 20);
+  convprimFusionData_t data{1};
+  auto make = [&](auto function) {
+    return function(device, kForward, call.x.descriptor(), call.x.data(), call.w.descriptor(), call.w.data(), conv,
+                    CONVPRIM_ALGO_IMPLICIT_GEMM, workspace.data(), workspace.bytes(), fusion, &data,
+                    call.y.descriptor(), call.y.data());
+  };
+  ok(make(convprimFindFusedKernel));
+  convprimAlgorithmResult_t kernel;
+  ok(convprimGetFusedKernel(device, kForward, call.x.descriptor(), call.w.descriptor(), conv, fusion,
+                            call.y.descriptor(), CONVPRIM_ALGO_IMPLICIT_GEMM, SIZE_MAX, &kernel));
+  CHECK(kernel.measured == int(device.is_gpu()));
+  CHECK(kernel.workspace <= workspace.bytes());
+  ok(make(convprimFusedConvolution));
+  CHECK(call.y.mismatch(call.expected().exact) == "");
+
+  ok(convprimSetFusionResidual(fusion, call.y.descriptor()));
+  data.beta = 1;
+  data.z = call.y.data();
+  expect_refusal(make(convprimFindFusedKernel), CONVPRIM_STATUS_BAD_PARAM, "reads its output", "a search");
+  CHECK(call.y.mismatch(call.expected().exact) == "");
 }
 
 DEVICE_TEST("a chain with a wrong argument runs no layer", "[chain][errors]") {

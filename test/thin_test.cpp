@@ -1,5 +1,5 @@
 // The patch kernels for layers with few channels to a group.
-#include "harness/harness.h"
+#include "fused_parts.h"
 
 namespace {
 
@@ -71,4 +71,21 @@ GPU_TEST("a plan that pools before the activation is not reused for one that fal
   CHECK(check(device, c.with("activation=relu")).count("implicit_gemm.thin/pooled") > 0);
   for (const char* activation : {"activation=silu", "activation=leaky parameter=-1"})
     CHECK(check(device, c.with(activation)).count("implicit_gemm.thin/pooled") == 0);
+}
+
+GPU_TEST("the kernels for first layers at their edges", "[implicit_gemm][stem]") {
+  for (const char* text : {
+           "type=half n=2 c=3 k=64 size=37x40 filter=7 stride=2 pad=3",
+           "type=bfloat16 n=3 c=3 k=24 size=34x48 filter=3 stride=2 pad=0 after=1 flip w=nchw beta=0.5 float_dw",
+           "type=half n=2 c=4 k=104 size=18x22 filter=3x5 pad=1x2 y=nhwc,gap8",
+           "type=half c=1 k=8 size=70x72 filter=11 stride=4 pad=2",
+           "type=half c=3 k=8 size=40x32 filter=9x11 stride=1x2 pad=5",  // every warp has units of its own
+           "type=half n=9 c=2 k=8 size=200x200 filter=2 pad=1",          // more tiles than the ring has stages
+           "type=half c=3 k=96 size=32x32 filter=4 stride=4 pass=forward bias activation=tanh z=nhwc beta=1",
+       })
+    check(device, std::string("layout=nhwc ") + text, "implicit_gemm.stem");
+  if (capability_of(device) < 80) return;
+  for (const char* statistics : {"statistics=batch", "bias statistics=group"})
+    check_fused(device, "type=half layout=nhwc n=3 c=3 k=40 size=35x24 filter=3 stride=2 pad=1 pass=forward",
+                statistics, "implicit_gemm.stem/fused");
 }

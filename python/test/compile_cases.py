@@ -53,6 +53,14 @@ def resnet():
     )
 
 
+def bottlenecks():
+    def block():
+        layers = conv_norm(16, 8, 1, nn.ReLU()), conv_norm(8, 8, 3, nn.ReLU()), conv_norm(8, 16, 1)
+        return residual(*layers, after=nn.ReLU())
+
+    return nn.Sequential(conv_norm(8, 16), block(), block(), block())
+
+
 def mobilenet(width=16):
     block = [conv_norm(8, width, 1, nn.ReLU6(True)), conv_norm(width, width, 3, nn.Hardswish(True), groups=width)]
     return nn.Sequential(conv_norm(), residual(*block, conv_norm(width, 8, 1)), conv(8, 8, 1))
@@ -117,7 +125,7 @@ def inception():
 
 IMAGE = (3, 8, 10, 12)
 SHAPES = {video: (2, 8, 3, 6, 5), vocoder: (3, 8, 20)}
-NETWORKS = [resnet, mobilenet, convnext, decoder, video, vocoder, diffusion, excitation, style, inception]
+NETWORKS = [resnet, bottlenecks, mobilenet, convnext, decoder, video, vocoder, diffusion, excitation, style, inception]
 
 
 def prepare(make, device="cpu", dtype=torch.float64, shape=None):

@@ -10,6 +10,7 @@ from compile_cases import (
     DEVICES,
     NETWORKS,
     Net,
+    bottlenecks,
     compare,
     conv,
     conv_norm,
@@ -41,13 +42,18 @@ EXPECTED = {
         ["forward batch_norm relu pooling", "forward batch_norm residual relu", "fold_batch_norms 5 layers"],
         ["forward statistics", "batch_norm residual relu", "backward_data residual relu_gradient norm_sums"],
     ),
+    "bottlenecks": (["chain batch_norm residual relu batch_norm relu"], ["batch_norm residual relu"]),
     "mobilenet": (
-        ["forward batch_norm clipped_relu", "forward batch_norm residual"],
+        ["chain batch_norm clipped_relu batch_norm hardswish batch_norm residual"],
         ["backward_data hardswish_gradient norm_sums", "update_running_statistics 4 layers", "count_batches 4 layers"],
     ),
     "convnext": (
-        ["layer_norm", "forward linear gelu", "forward linear scale residual"],
-        ["backward_data linear gelu_gradient", "layer_norm_gradient bias_gradient"],
+        ["layer_norm", "chain linear gelu linear scale residual"],
+        [
+            "backward_data linear gelu_gradient",
+            "backward_filter linear bias_gradient",
+            "layer_norm_gradient bias_gradient",
+        ],
     ),
     "decoder": (
         ["group_norm silu", "forward upsampling statistics", "forward residual"],
@@ -105,6 +111,57 @@ def test_large_layers_apply_norms_in_their_loads():
     stock, exact = step(stock_model, stock_model, x, torch.bfloat16), step(exact_model, exact_model, x)
     assert all(error(ours[i], exact[i]) <= 1.5 * error(stock[i], exact[i]) for i in range(2))
     assert sum("input_batch_norm" in call.took and "/input_" in call.kernel for call in explanation.calls) == 4
+
+
+@pytest.fixture
+def covariances(monkeypatch):
+    """Every 1x1 layer trains its batch norm from a covariance, whether that pays or not."""
+    monkeypatch.setattr(_kernels, "gains_from_covariance", lambda convolution: True)
+
+
+def expansions():
+    blocks = [conv_norm(8, 16, 1, nn.SiLU()), conv_norm(16, 16, 3, groups=16), conv_norm(16, 8, 1)]
+    recomputed = Net(lambda m, x: checkpoint(m.block, x, use_reentrant=False), block=conv_norm(8, 8, 1, nn.ReLU()))
+    recomputed.block[1].track_running_stats = False  # eager PyTorch would update them twice
+    return nn.Sequential(conv_norm(8, 8, 1), residual(*blocks), recomputed, nn.Upsample(None, 2), conv_norm(8, 8, 1))
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (bottlenecks, {"forward batch_norm residual relu", "backward_data batch_norm_gradient relu_gradient"}),
+        (mobilenet, {"forward batch_norm clipped_relu", "forward batch_norm_gradient residual"}),
+        (resnet, {"backward_filter batch_norm_gradient"}),
+        (expansions, {"forward batch_norm silu"}),
+    ],
+)
+def test_norms_from_covariances(covariances, make, expected, device):
+    model, x = prepare(make, device)
+    assert expected | {"backward_filter covariance"} <= summary(compare(model, x, x + 3)).keys()
+
+
+@each_device
+def test_norms_from_covariances_with_dynamic_shapes_and_inductor(covariances, device):
+    model, x = prepare(lambda: residual(conv_norm(8, 16, 1, nn.ReLU()), conv(16, 8)), device)
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._dynamo.config.patch(error_on_recompile=True):
+        compare(model, x, torch.randn(5, 8, 7, 14).to(x), backend=backend, dynamic=True)
+
+
+@each_device
+@pytest.mark.parametrize(("mean", "shared"), [(0, 0), (30, 0), (0, 30)])
+def test_norms_from_covariances_are_as_accurate_as_stock(covariances, mean, shared, device):
+    """Also for channels with a large mean, and for a large signal that they share and the filters cancel."""
+    side = 40 if device == "cpu" else 200
+    model, x = prepare(lambda: conv_norm(32, 96, 1), device, torch.float32, (8, 32, side, side))
+    model[0].weight.data -= model[0].weight.mean(1, keepdim=True) * bool(shared)
+    x = x + mean + shared * torch.randn_like(x[:, :1])
+    explanation, exact_model, stock_model = Explanation(), copy.deepcopy(model).double(), copy.deepcopy(model)
+    ours = step(model, torch.compile(model, backend=recording_backend(explanation)), x, torch.bfloat16)
+    stock, exact = step(stock_model, stock_model, x, torch.bfloat16), step(exact_model, exact_model, x.double())
+    assert "backward_filter covariance" in summary(explanation)
+    for a, b, c in zip(*([*run[0], *run[1], *run[2][:2]] for run in (ours, stock, exact)), strict=True):
+        assert error([a], [c]) <= 1.5 * error([b], [c])
 
 
 def error(results, exact):
@@ -323,6 +380,37 @@ def test_concatenation_and_branches_with_inductor(device):
     model, x = prepare(lambda: nn.Sequential(inception(), Net(branches, block=nn.Sequential(conv()))), device)
     with torch.no_grad():
         compare(model.eval(), x, -x, backend=backend)
+
+
+@each_device
+@pytest.mark.parametrize("returns_residual", [False, True])
+def test_chains_overwrite_only_residuals_that_end_with_inductor(device, returns_residual):
+    def run(m, x):
+        h = m.layers[:2](x)
+        return m.layers[2:](h), h if returns_residual else x
+
+    model, x = prepare(lambda: Net(run, layers=bottlenecks()), device)
+    with torch.no_grad():
+        compare(model.eval(), x, -x, x[:2], backend=backend)
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+@pytest.mark.parametrize("benchmark", [False, True])
+@pytest.mark.parametrize("make", [bottlenecks, mobilenet, convnext])
+def test_chains_of_16_bit_layers(make, benchmark):
+    model, x = prepare(make, "cuda", torch.bfloat16, (16, 8, 90, 90))
+    explanation, exact = Explanation(), copy.deepcopy(model).double().eval()
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+        ours = torch.compile(model.eval(), backend=recording_backend(explanation))(x)
+        assert error([ours], [exact(x.double())]) <= 1.5 * error([model(x)], [exact(x.double())])
+    assert any(call.name == "chain" for call in explanation.calls)
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+def test_a_timed_search_changes_no_result():
+    model, x = prepare(resnet, "cuda", shape=(2, 8, 11, 13))
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        compare(model, x, 2 * x)
 
 
 def test_distributed_data_parallel():

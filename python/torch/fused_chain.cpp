@@ -5,11 +5,12 @@ namespace convprim::pytorch::fused {
 namespace {
 
 // The lists have each layer's numbers in turn. `terms` has the scales and the biases, and `places` says where each
-// layer's two lie in it, or has -1. It returns the last output, and then the first if that is wanted.
-Tensors chain(const Tensor& input, const Tensor& w, const Tensor& second_w, const Optional& third_w, const Ints& sizes,
-              bool channels_last, const Ints& geometries, const Tensors& terms, const Ints& places,
-              const Ints& activations, const std::vector<double>& parameters, const Optional& first_z,
-              const Optional& z, bool wants_first) {
+// layer's two lie in it, or has -1. It returns the last output, and then the first if that is wanted. They
+// are written to `last` and `first` where those are defined, and `first` may be the first residual.
+Tensors chain(const Tensor& first, const Tensor& last, const Tensor& input, const Tensor& w, const Tensor& second_w,
+              const Optional& third_w, const Ints& sizes, bool channels_last, const Ints& geometries,
+              const Tensors& terms, const Ints& places, const Ints& activations, const std::vector<double>& parameters,
+              const Optional& first_z, const Optional& z, bool wants_first) {
   const size_t count = third_w ? 3 : 2;
   if (sizes.size() != count * input.rank() || places.size() != 2 * count || activations.size() != count ||
       parameters.size() != count || *std::max_element(places.begin(), places.end()) >= int64_t(terms.size()))
@@ -40,8 +41,11 @@ Tensors chain(const Tensor& input, const Tensor& w, const Tensor& second_w, cons
     layer.fusion = call.fusion;
     layer.data = &call.data;
     layer.w = filter.data();
-    if (is_last || (i == 0 && wants_first))
-      layer.y = results.insert(results.begin(), input.new_empty(size, channels_last))->mutable_data();
+    if (!is_last && (i > 0 || !wants_first)) continue;
+    const Tensor& given = is_last ? last : first;
+    if (given && (given.sizes() != size || !given.is_packed(channels_last) || given.type() != input.type()))
+      refuse("an output has another form than its layer gives");
+    layer.y = results.insert(results.begin(), given ? given : input.new_empty(size, channels_last))->mutable_data();
   }
 
   convprimHandle_t handle = handle_for(input);
@@ -55,14 +59,34 @@ Tensors chain(const Tensor& input, const Tensor& w, const Tensor& second_w, cons
       return function(handle, x, input.data(), int(count), layers.data(), workspace.data(), workspace.bytes());
     };
   };
-  choose_and_run(input, query, calling(convprimFindChainKernel), calling(convprimChainedConvolution));
+  auto find = [&](const Workspace& workspace) {
+    const Tensor spare = first ? first.new_empty(first.sizes(), channels_last) : Tensor();
+    void* const own = std::exchange(layers[0].y, spare ? spare.mutable_data() : layers[0].y);
+    const convprimStatus_t status = calling(convprimFindChainKernel)(workspace);
+    layers[0].y = own;
+    return status;
+  };
+  choose_and_run(input, query, find, calling(convprimChainedConvolution));
   return results;
 }
 
-const Operator kChain = define<chain>(
-    "fused_chain(Tensor input, Tensor w, Tensor second_w, Tensor? third_w, SymInt[] sizes, bool channels_last, "
-    "int[] geometries, Tensor[] terms, int[] places, int[] activations, float[] parameters, Tensor? first_z, "
-    "Tensor? z, bool wants_first) -> Tensor[]");
+template <class Function>
+struct ChainForms;
+template <class... Arguments>
+struct ChainForms<Tensors(const Tensor&, const Tensor&, Arguments...)> {
+  static Tensors allocating(Arguments... given) { return chain({}, {}, given...); }
+  static void into(const Tensor& first, const Tensor& last, Arguments... given) { chain(first, last, given...); }
+
+  static std::array<Operator, 2> define_both(const std::string& arguments) {
+    return {define<allocating>(("fused_chain(" + arguments + ") -> Tensor[]").c_str()),
+            define<into>(("fused_chain_into(Tensor(a!) first, Tensor(b!) last, " + arguments + ") -> ()").c_str())};
+  }
+};
+
+const auto kChains = ChainForms<decltype(chain)>::define_both(
+    "Tensor input, Tensor w, Tensor second_w, Tensor? third_w, SymInt[] sizes, bool channels_last, int[] geometries, "
+    "Tensor[] terms, int[] places, int[] activations, float[] parameters, Tensor? first_z, Tensor? z, bool "
+    "wants_first");
 
 }  // namespace
 }  // namespace convprim::pytorch::fused

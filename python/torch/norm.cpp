@@ -171,16 +171,14 @@ std::pair<Tensor, Tensor> fixed_statistics(const Tensor& x, const Optional& runn
   require_running_statistics(x, running_mean, running_variance);
   const Ints sizes = {x.size(1)};
   Tensor mean = Tensor::empty(sizes, sum_type(x.type()), x.device()), inverse = mean.new_empty(sizes);
-  // Without a weight the scale is the inverse deviation. The shift is not needed, and the mean then takes its place.
+  serve_if(epsilon > 0, "epsilon is not positive");
+  // One launch gives both: with no weight the scale is the inverse deviation, and with no mean the shift is the bias.
   convprimBatchNormFold_t fold{x.size(1), epsilon, running_mean->data_type()};
-  fold.runningMean = running_mean->data();
+  fold.bias = running_mean->data();
   fold.runningVariance = running_variance->data();
   fold.scale = inverse.mutable_data();
   fold.shift = mean.mutable_data();
-  convprimHandle_t handle = handle_for(x);
-  check(convprimFoldBatchNorms(handle, 1, &fold));
-  check(convprimTransformTensor(handle, 1, running_mean->channel_descriptor(3), running_mean->data(), 0,
-                                mean.channel_descriptor(3), mean.mutable_data()));
+  check(convprimFoldBatchNorms(handle_for(x), 1, &fold));
   return {std::move(mean), std::move(inverse)};
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/device.h"
 #include "select/log.h"
 #include "select/plan_cache.h"
+#include "select/problem_text.h"
 #include "select/race.h"
 
 namespace convprim {
@@ -95,7 +96,7 @@ class Chain {
     const std::vector<chain::Kernel> ranking = kernels(context);
     for (const chain::Kernel& kernel : ranking) {
       if (result(context, kernel).leastWorkspace > bytes) continue;
-      if (is_logging()) log_remark(text(kernel.name, " runs a chain of ", queries_.size(), " layers"));
+      if (is_logging()) log(kernel);
       return launch(context, kernel, bytes, buffers);
     }
     fail(CONVPRIM_STATUS_WORKSPACE_TOO_SMALL, "workspace has ", bytes, " bytes, but ", kSeparate,
@@ -105,6 +106,8 @@ class Chain {
   void find(Context& context, char* workspace, size_t bytes) const {
     std::vector<FusionData> parts(queries_.size());
     const std::vector<Buffers> buffers = checked_buffers(workspace, bytes, parts);
+    for (size_t i = 0; i < queries_.size(); ++i)
+      require(!is_in_place(i), "layers[", i, "] reads its output, which a search would overwrite");
     const DeviceScope scope(context);
     if (!can_race(context) || !is_aligned(x_)) return;
     std::vector<chain::Kernel> ranking = kernels(context);
@@ -114,7 +117,7 @@ class Chain {
     std::vector<Runner> runners;
     runners.reserve(ranking.size());
     for (const chain::Kernel& kernel : ranking)
-      runners.push_back({kernel.microseconds, [&] { launch(context, kernel, bytes, buffers); }});
+      runners.push_back({kernel.name, kernel.microseconds, [&] { launch(context, kernel, bytes, buffers); }});
     const Fastest fastest = race(context, runners);
     if (!ranking[fastest.index].run) run_separately(context, bytes, buffers, race_convolution);
     auto& winners = context.state<RacedChains>().winners;
@@ -123,6 +126,14 @@ class Chain {
   }
 
  private:
+  bool is_in_place(size_t i) const { return layers_[i].y != nullptr && layers_[i].y == layers_[i].data->z; }
+
+  void log(const chain::Kernel& kernel) const {
+    std::string remark = text(kernel.name, " runs a chain of ", links_.size(), " layers");
+    for (const chain::Link& link : links_) remark += "; " + problem_arguments(link.problem);
+    log_remark(remark);
+  }
+
   std::string key() const {
     std::string all, one;
     for (size_t i = 0; i < queries_.size(); ++i) {
@@ -191,11 +202,12 @@ class Chain {
     for (size_t i = 0; i < queries_.size(); ++i) {
       const convprimFusionDescriptor& fusion = *layers_[i].fusion;
       const Epilogue<double>& epilogue = buffers[i].epilogue;
-      const NamedTensor operands[] = {{"w", layers_[i].wDesc->tensor, layers_[i].w},
-                                      {"z", fusion.residual.tensor, epilogue.residual},
-                                      {"scale", fusion.scale.tensor, epilogue.scale},
-                                      {"bias", fusion.bias.tensor, epilogue.bias},
-                                      {"y", links_[i].problem.y, i != index ? layers_[i].y : nullptr}};
+      const NamedTensor operands[] = {
+          {"w", layers_[i].wDesc->tensor, layers_[i].w},
+          {"z", fusion.residual.tensor, i == index && is_in_place(i) ? nullptr : epilogue.residual},
+          {"scale", fusion.scale.tensor, epilogue.scale},
+          {"bias", fusion.bias.tensor, epilogue.bias},
+          {"y", links_[i].problem.y, i != index ? layers_[i].y : nullptr}};
       in_layer(i, [&] {
         for (const NamedTensor& operand : operands)
           if (operand.data != nullptr) check_apart(output, operand);

@@ -67,13 +67,6 @@ __device__ __attribute__((noinline)) inline int64_t pixel_offset(const Tensor& t
   return tensor.offset(0, 0, row / tensor.dims[kH], row % tensor.dims[kH], pixel % tensor.dims[kW]);
 }
 
-// The compiler takes two instructions for the upper bfloat16 of a word, where a mask is enough.
-template <class T>
-DEVICE float lane_of(const uint32_t (&words)[4], int lane) {
-  if (!std::is_same_v<T, Bfloat16>) return bit_cast<Pack<T>>(words)[lane];
-  return bit_cast<float>(lane % 2 == 0 ? words[lane / 2] << 16 : words[lane / 2] & 0xffff0000);
-}
-
 // A thread's walk. kLanes is all its elements in a step. kInputs has a bit for each input that the kernel may read.
 template <class T, int kLanes, unsigned kInputs>
 class Sweeper {
@@ -146,7 +139,7 @@ class Sweeper {
                      : "r"(in_ring(tensor, pack))
                      : "memory");
 #pragma unroll
-        for (int lane = 0; lane < kPackSize; ++lane) values[pack * kPackSize + lane] = lane_of<T>(words, lane);
+        for (int lane = 0; lane < kPackSize; ++lane) values[pack * kPackSize + lane] = bit_cast<Pack<T>>(words)[lane];
       }
     }
   }

@@ -30,14 +30,14 @@ class Walker {
 
   // Copies that began before this arrive with the first tile.
   template <class Loader>
-  DEVICE void start(const Loader& loader) const {
+  DEVICE void start(Loader& loader) const {
 #pragma unroll 1
     for (int ahead = 0; ahead < walk_.stages - 1; ++ahead) copy(loader, ahead, ahead * walk_.stage_bytes);
   }
 
   // Waits for the tile, and starts on a later one in the stage that the last has left. It returns the tile's stage.
   template <class Loader>
-  DEVICE int receive(const Loader& loader) {
+  DEVICE int receive(Loader& loader) {
     static_assert(kMostStages == 4);
     if (walk_.stages == 2) wait_for_copies<0>();
     if (walk_.stages == 3) wait_for_copies<1>();
@@ -55,7 +55,7 @@ class Walker {
     return set * walk_.tiles + (walk_.reversed ? walk_.tiles - 1 - position : position);
   }
   template <class Loader>
-  DEVICE void copy(const Loader& loader, int ahead, int stage) const {
+  DEVICE void copy(Loader& loader, int ahead, int stage) const {
     const int position = position_ + ahead * walk_.splits.value;
     if (position < walk_.tiles) loader.copy(tile_at(position), stage);
     commit_copies();
@@ -87,6 +87,7 @@ DEVICE void transform_octets(const InputParts& input, const float2* terms, ForEa
   float4 pairs[kOctet / 2];
 #pragma unroll
   for (int i = 0; i < kOctet / 2; ++i) pairs[i] = reinterpret_cast<const float4*>(terms)[i];
+  const T ceiling(input.activation.parameter);
   auto transform = [&](const Activation<float>& known) {
     for_each([&](uint8_t* memory) {
       T* const octet = reinterpret_cast<T*>(memory);
@@ -97,6 +98,8 @@ DEVICE void transform_octets(const InputParts& input, const float2* terms, ForEa
         values[i] = given[i] * pairs[i / 2].x + pairs[i / 2].y;
         values[i + 1] = given[i + 1] * pairs[i / 2].z + pairs[i / 2].w;
       }
+      if (known.mode == ActivationMode::kRelu) return Pack<T>::rectified(values).store(octet);
+      if (known.mode == ActivationMode::kClippedRelu) return Pack<T>::rectified(values).capped(ceiling).store(octet);
       if (!activate_if_common(known, values)) activate_linearly(known, values);
       Pack<T>::rounded(values).store(octet);
     });

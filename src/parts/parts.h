@@ -9,6 +9,9 @@ namespace convprim::parts {
 constexpr int kOctet = 8;  // channels in 16 bytes
 constexpr int kLeastStages = 2, kMostStages = 4;
 
+// The bytes from one line of shared memory to the next. An odd number of octets puts 8 lines in different banks.
+HOST_DEVICE constexpr int pitch_for(int octets) { return (octets | 1) * kVectorBytes; }
+
 // A block's index has the digits: its range of channels, its split, its set. Where a part has values for each image,
 // the sets are the images, and else there is one. Split s takes the tiles s, s + splits, ... of its set.
 struct TileWalk {

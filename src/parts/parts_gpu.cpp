@@ -141,6 +141,7 @@ float* FilterSums::biases(const Buffers& buffers) const {
 }
 
 void FilterSums::add(Context& context, const Buffers& buffers) const {
+  Front::record(context, nullptr);
   add_partial_sums(context, partial_, filters(buffers), int(shares_), dw_, buffers.w, buffers.epilogue);
   if (dbias_) add_bias_sums(context, biases(buffers), int(shares_), *dbias_, buffers);
 }

@@ -6,6 +6,10 @@
 
 namespace convprim::parts {
 
+// Exchanges t and j in the pair of filters 4 t + j of each 32, which undoes itself. With its filters in
+// that order, four products of mma leave lane t of a quad with the filters 8 t to 8 t + 7.
+DEVICE int shuffled_pair(int pair) { return (pair & ~15) | (pair & 3) << 2 | (pair >> 2 & 3); }
+
 // In the output. The first `present` pixels exist.
 struct Place {
   int offset, step, present;

@@ -13,7 +13,7 @@ class Front {
     record(context, is_reversed ? output : nullptr);
     return is_reversed;
   }
-  // For a kernel that always goes in reverse.
+  // For a kernel that always goes in reverse, or with null for one that always goes from the first pixel on.
   static void record(Context& context, const void* output) { context.state<Front>().written_in_reverse_ = output; }
 
  private:

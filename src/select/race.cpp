@@ -29,9 +29,11 @@ Fastest race(Context& context, const std::vector<Runner>& runners) {
     if (i > 0 && runners[i].estimate > kHopeless * std::max(runners[0].estimate, fastest.microseconds)) break;
     try {
       const double time = measure(context, runners[i].run);
+      if (is_logging())
+        log_remark(text(runners[i].kernel, " took ", time, " us, and was estimated at ", runners[i].estimate));
       if (time * (fastest.index == 0 ? kNear : 1) < fastest.microseconds) fastest = {i, time};
     } catch (const MissingLibrary& error) {
-      log_remark(text("a kernel is not timed: ", error.what()));
+      log_remark(text(runners[i].kernel, " is not timed: ", error.what()));
     }
   }
   return fastest;
@@ -52,7 +54,7 @@ void race_convolution(Context& context, Query query, Buffers buffers) {
   std::vector<Runner> runners;
   runners.reserve(candidates.size());
   for (const Candidate& candidate : candidates)
-    runners.push_back({candidate.plan.microseconds, [&] { candidate.plan.run(buffers, context); }});
+    runners.push_back({candidate.kernel(), candidate.plan.microseconds, [&] { candidate.plan.run(buffers, context); }});
   const Fastest fastest = race(context, runners);
   if (std::isinf(fastest.microseconds)) return;
   Candidate& winner = candidates[fastest.index];

@@ -9,6 +9,7 @@ bool can_race(const Context& context);
 
 // An entrant of a race.
 struct Runner {
+  std::string kernel;
   double estimate;
   std::function<void()> run;
 };

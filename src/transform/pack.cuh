@@ -32,7 +32,16 @@ struct Pack {
     return bit_cast<Pack>(bits);
   }
   DEVICE void store(T* to) const { *reinterpret_cast<Bits*>(to) = bit_cast<Bits>(*this); }
-  DEVICE Accumulator<T> operator[](int lane) const { return Accumulator<T>(lanes[lane]); }
+  DEVICE Accumulator<T> operator[](int lane) const {
+    // The compiler would take two instructions for the upper bfloat16 of a word, where a mask is enough.
+    if constexpr (std::is_same_v<T, Bfloat16> && kLanes > 1) {
+      uint32_t word;
+      asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(lanes[lane & ~1].bits), "h"(lanes[lane | 1].bits));
+      return bit_cast<float>(lane % 2 == 0 ? word << 16 : word & 0xffff0000);
+    } else {
+      return Accumulator<T>(lanes[lane]);
+    }
+  }
 
   // Conversions run at an eighth of the rate of arithmetic, so 16-bit lanes are rounded in pairs.
   template <class Real>
@@ -55,6 +64,32 @@ struct Pack {
       for (int i = 0; i < kLanes; ++i) pack.lanes[i] = T(Accumulator<T>(values[i]));
       return pack;
     }
+  }
+
+  // A ReLU in the instruction that rounds, and a ceiling on two lanes at a time. Both keep NaN. They need kHasPairs.
+  DEVICE static Pack rectified(const float (&values)[kLanes]) {
+    uint32_t pairs[kLanes / 2];
+#pragma unroll
+    for (int i = 0; i < kLanes / 2; ++i) {
+      if constexpr (std::is_same_v<T, Half>) {
+        asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+      } else {
+        asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+      }
+    }
+    return bit_cast<Pack>(pairs);
+  }
+  DEVICE Pack capped(T ceiling) const {
+    auto pairs = bit_cast<Pack<uint32_t, kLanes / 2>>(*this);
+#pragma unroll
+    for (uint32_t& pair : pairs.lanes) {
+      if constexpr (std::is_same_v<T, Half>) {
+        asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(ceiling.bits * 0x10001U));
+      } else {
+        asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(ceiling.bits * 0x10001U));
+      }
+    }
+    return bit_cast<Pack>(pairs);
   }
 };
 

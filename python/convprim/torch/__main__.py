@@ -10,13 +10,13 @@ from . import enable
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m convprim.torch", description=__doc__)
-    parser.add_argument("--norms", action="store_true", help="run norms on convprim too")
+    parser.add_argument("--stock-norms", action="store_true", help="leave norms to PyTorch")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module, as for python -m")
     parser.add_argument("program", nargs=argparse.PARSER, help="a script, and its arguments")
     options = parser.parse_args()
     sys.argv = options.program
     program = sys.argv[0]
-    enable(norms=options.norms)
+    enable(norms=not options.stock_norms)
     if options.is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
         return

@@ -66,8 +66,8 @@ def replace_kernels(names_by_key: Mapping[str, Sequence[str]]) -> None:
         _installed.update(names_by_key)
 
 
-def enable(*, norms: bool = False) -> None:
-    """Runs this process's convolutions on convprim from now on, and on a GPU its pooling, and its norms if asked.
+def enable(*, norms: bool = True) -> None:
+    """Runs this process's convolutions on convprim from now on, and on a GPU its pooling and by default its norms.
 
     Like `disable`, it must not be called while another thread runs one of these operators.
     """

@@ -28,6 +28,7 @@ struct Layer {
   const uint16_t* filter;  // null if the layer is absent
   int filter_stride;
   Epilogue<float> epilogue;
+  float ceiling;  // of a ReLU
 };
 
 // Shared memory holds the patch of x, and then the depthwise layer's results.
@@ -44,6 +45,8 @@ struct Arguments {
   const uint16_t* input;
   uint16_t* output;
   Layer expansion, depthwise, projection;
+  bool clips;             // the activations before the projection are ReLUs
+  uint16_t ceiling_bits;  // the depthwise layer's ceiling in the data's type
   Lookahead lookahead;
 
   // An odd number of octets puts 8 pixels in different banks.

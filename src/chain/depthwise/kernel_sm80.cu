@@ -34,23 +34,9 @@ DEVICE void copy_patch(const Arguments& arguments, const Tile& tile, uint32_t pa
   commit_copies();
 }
 
-// The usual activations here are bounds, which need no choice between modes in the loop over the rows.
-struct Bounds {
-  bool suffice;
-  float floor, ceiling;
-
-  DEVICE explicit Bounds(const Activation<float>& activation)
-      : suffice(activation.is_piecewise_linear() && activation.mode != ActivationMode::kLeakyRelu),
-        floor(activation.mode == ActivationMode::kIdentity ? -INFINITY : 0),
-        ceiling(activation.mode == ActivationMode::kClippedRelu ? activation.parameter : INFINITY) {}
-};
-
 template <class Sums>
-DEVICE void activate(const Activation<float>& activation, const Bounds& bounds, Sums& sums) {
-  if (bounds.suffice)
-    return for_each_sum(sums, [&](float& sum) { sum = smaller(larger(sum, bounds.floor), bounds.ceiling); });
-  if (!activate_if_common(activation, sums))
-    for_each_sum(sums, [&](float& sum) { scale_if_negative(sum, activation.parameter); });
+DEVICE void activate(const Activation<float>& activation, Sums& sums) {
+  if (!activate_if_common(activation, sums)) activate_linearly(activation, sums);
 }
 
 // A thread's two channels, which lie 8 apart. Those past the last stand in for the last, and are not stored.
@@ -65,10 +51,9 @@ struct Channels {
 template <class T, int kDepth>
 class Expansion {
  public:
-  DEVICE Expansion(const Arguments& arguments, const Channels& channels, int left)
-      : activation_(arguments.expansion.epilogue.activation), bounds_(activation_) {
+  DEVICE Expansion(const Arguments& arguments, const Channels& channels, int left) : layer_(arguments.expansion) {
     if constexpr (kDepth > 0) {
-      const Layer& layer = arguments.expansion;
+      const Layer& layer = layer_;
       const int word = int(threadIdx.x % 4);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -86,6 +71,7 @@ class Expansion {
     }
   }
 
+  template <bool kClips>
   DEVICE void compute(float (&values)[2][4], uint32_t address) const {
     if constexpr (kDepth == 0) {
       uint32_t words[4];
@@ -105,13 +91,13 @@ class Expansion {
       for (int half = 0; half < 2; ++half)
 #pragma unroll
         for (int i = 0; i < 4; ++i) values[half][i] = scales_[half] * d[i / 2][2 * half + i % 2] + biases_[half][i];
-      activate(activation_, bounds_, values);
+      if (!kClips) return activate(layer_.epilogue.activation, values);
+      for_each_sum(values, [&](float& value) { value = smaller(larger(value, 0), layer_.ceiling); });
     }
   }
 
  private:
-  const Activation<float>& activation_;
-  Bounds bounds_;
+  const Layer& layer_;
   uint32_t weights_[kDepth > 0 ? kDepth : 1][4];
   float scales_[2], biases_[2][4];
 };
@@ -156,29 +142,28 @@ class Window {
   float weights_[2][kTaps * kTaps], biases_[2];
 };
 
-// One item: the tile's rows from `first` on, in one group. `arrive` returns when the patch is there.
-template <class T, int kStride, int kDepth, class Arrive>
-DEVICE void convolve_band(const Arguments& arguments, const Tile& tile, uint8_t* shared, int group, int first,
-                          Arrive arrive) {
+// The tile's rows from `first` to `end`, in one group. With kClips the activations are ReLUs, clipped or not, which
+// spares the loop all choices between modes.
+template <class T, int kStride, int kDepth, bool kClips>
+DEVICE void convolve_rows(const Arguments& arguments, const Tile& tile, const Channels& channels,
+                          const Expansion<T, kDepth>& expansion, const Window<T, kStride>& taps, uint32_t patch,
+                          int first, int end) {
   using Taps = Window<T, kStride>;
-  const int lane = int(threadIdx.x % 32), end = min(first + arguments.band_rows, tile.rows);
-  const Channels channels{group * kGroup + lane / 4, arguments.channels};
-  const Expansion<T, kDepth> expansion(arguments, channels, tile.left * kStride - arguments.left_pad);
-  const Taps taps(arguments, channels);
-  const Activation<float>& activation = arguments.depthwise.epilogue.activation;
-  const Bounds bounds(activation);
-  arrive();
-  if (first >= end) return;
-
-  const int row_bytes = kColumns * arguments.pixel_bytes();
-  uint32_t address = shared_address(shared) + first * kStride * row_bytes + lane / 8 % 2 * 16 +
-                     (lane / 16 * 8 + lane % 8) * arguments.pixel_bytes() + (kDepth == 0 ? group * 32 : 0);
+  using Rounded = gpu::Pack<T, Taps::kOutputs>;
+  const int lane = int(threadIdx.x % 32), row_bytes = kColumns * arguments.pixel_bytes();
+  uint32_t from = patch + first * kStride * row_bytes + lane / 8 % 2 * 16 +
+                  (lane / 16 * 8 + lane % 8) * arguments.pixel_bytes() +
+                  (kDepth == 0 ? channels.first / kGroup * 32 : 0);
   int image_row = (tile.top + first) * kStride - arguments.top_pad;
   typename Taps::Row row;
   auto next_row = [&] {
-    float values[2][4] = {};
-    if (kDepth == 0 || unsigned(image_row) < unsigned(arguments.x.height)) expansion.compute(values, address);
-    address += row_bytes;
+    float values[2][4];
+    expansion.template compute<kClips>(values, from);
+    if (kDepth > 0 && unsigned(image_row) >= unsigned(arguments.x.height))
+      for_each_sum(values, [](float& value) {
+        asm volatile("mov.f32 %0, 0.0;" : "=f"(value));
+      });  // a branch, and no selects
+    from += row_bytes;
     ++image_row;
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -186,44 +171,40 @@ DEVICE void convolve_band(const Arguments& arguments, const Tile& tile, uint8_t*
       for (int i = 0; i < Taps::kInputs; ++i)
         row[half][i] = i < 4 ? values[half][i] : __shfl_down_sync(~0U, values[half][i % 4], 1);
   };
-  const int own =
-      arguments.results_start() + (kStride == 1 ? slot_offset(slot_of(channels.first), lane / 2 % 2) + lane % 2 * 8
-                                                : slot_offset(slot_of(channels.first), 0) + lane % 4 * 4);
+
+  // The shuffle keeps the address in a register. A group's second half of channels exists for all lanes or for none.
+  const int slot = slot_of(channels.first);
+  uint32_t to = __shfl_sync(
+      ~0U,
+      patch + arguments.results_start() + first / kStride * arguments.line_bytes() +
+          (kStride == 1 ? slot_offset(slot, lane / 2 % 2) + lane % 2 * 8 : slot_offset(slot, first % 2) + lane % 4 * 4),
+      lane);
+  const bool has_both = __all_sync(~0U, channels.has(1));
   auto store = [&](typename Taps::Sums& sums, int at) {
-    activate(activation, bounds, sums);
-    const int byte = (own ^ (kStride == 1 ? 0 : (at & 1) * 16)) + (at >> (kStride - 1)) * arguments.line_bytes();
+    if (!kClips) activate(arguments.depthwise.epilogue.activation, sums);
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      if (channels.has(half))
-        gpu::Pack<T, Taps::kOutputs>::rounded(sums[half])
-            .store(reinterpret_cast<T*>(shared + (byte ^ half * 2 * kSlotBytes)));
+    for (int half = 0; half < 2; ++half) {
+      const Rounded words = kClips ? Rounded::rectified(sums[half]).capped(bit_cast<T>(arguments.ceiling_bits))
+                                   : Rounded::rounded(sums[half]);
+      if (half == 0 || has_both) words.store(static_cast<T*>(__cvta_shared_to_generic(to ^ half * 2 * kSlotBytes)));
+    }
+    to = kStride == 1 ? to + arguments.line_bytes() : (to ^ 16) + (at & 1) * arguments.line_bytes();
   };
 
   typename Taps::Sums one_row = {}, two_rows = {}, whole;
-  if constexpr (kStride == 1) {
 #pragma unroll 1
-    for (int at = first - 2; at < end; ++at) {
-      next_row();
-      if (at >= first) {
-        taps.template add<2>(whole, two_rows, row);
-        store(whole, at);
-      }
-      taps.template add<1>(two_rows, one_row, row);
-      taps.template add<0>(one_row, one_row, row);
+  for (int at = first - 3 + kStride;; ++at) {
+    next_row();
+    if (at >= first) {
+      taps.template add<2>(whole, two_rows, row);
+      store(whole, at);
     }
-  } else {
-#pragma unroll 1
-    for (int at = first - 1;; ++at) {
-      next_row();
-      if (at >= first) {
-        taps.template add<2>(whole, two_rows, row);
-        store(whole, at);
-      }
-      if (at == end - 1) break;
-      taps.template add<0>(one_row, one_row, row);
-      next_row();
-      taps.template add<1>(two_rows, one_row, row);
-    }
+    if (at == end - 1) break;
+    if (kStride == 1) taps.template add<1>(two_rows, one_row, row);
+    taps.template add<0>(one_row, one_row, row);
+    if (kStride == 1) continue;
+    next_row();
+    taps.template add<1>(two_rows, one_row, row);
   }
 }
 
@@ -253,11 +234,22 @@ __global__ void __launch_bounds__(32 * most_warps(kDepth), 1)
   for (int item = warp; item < arguments.items; item += int(blockDim.x / 32)) {
     int band = item;
     const int group = arguments.groups.peel(band);
-    convolve_band<T, kStride, kDepth>(arguments, tile, shared, group, band * arguments.band_rows, [&] {
-      if (item != warp) return;
+    const int first = band * arguments.band_rows, end = min(first + arguments.band_rows, tile.rows);
+    const Channels channels{group * kGroup + int(threadIdx.x % 32 / 4), arguments.channels};
+    const Expansion<T, kDepth> expansion(arguments, channels, tile.left * kStride - arguments.left_pad);
+    const Window<T, kStride> taps(arguments, channels);
+    if (item == warp) {
       wait_for_copies<0>();
       __syncthreads();
-    });
+    }
+    if (first >= end) continue;
+    if (arguments.clips) {
+      convolve_rows<T, kStride, kDepth, true>(arguments, tile, channels, expansion, taps, shared_address(shared), first,
+                                              end);
+    } else {
+      convolve_rows<T, kStride, kDepth, false>(arguments, tile, channels, expansion, taps, shared_address(shared),
+                                               first, end);
+    }
   }
   __syncthreads();
   const Results<kStride> results(arguments, tile, shared_address(shared) + arguments.results_start());

@@ -67,6 +67,11 @@ Arguments arguments_for(const Links& links, const Roles& roles) {
   arguments.left_pad = int(problem.axes[2].pad);
   arguments.row_stride = int(problem.w.strides[kH]);
   arguments.column_stride = int(problem.w.strides[kW]);
+  auto clips = [](const Link* link) {
+    return link == nullptr || link->epilogue.mode == ActivationMode::kRelu ||
+           link->epilogue.mode == ActivationMode::kClippedRelu;
+  };
+  arguments.clips = clips(roles.expansion) && clips(roles.depthwise);
   arguments.x = image_of(links.front().problem.x);
   arguments.y = image_of(links.back().problem.y);
   arguments.across = Divisor(ceil_div(arguments.y.width, tile_width(arguments.stride)));
@@ -117,10 +122,15 @@ void offer(const Links& links, const Roles& roles, const Shape& shape, std::vect
     Layer* const layers[] = {&call.expansion, &call.depthwise, &call.projection};
     for (int i = 0; i < int(links.size()); ++i) {
       const Tensor& w = links[i].problem.w;
-      *layers[i + int(depth == 0)] = {static_cast<const uint16_t*>(buffers[i].w), int(w.strides[kN]),
-                                      buffers[i].epilogue.as<float>()};
+      const Epilogue<float> epilogue = buffers[i].epilogue.as<float>();
+      const float ceiling =
+          epilogue.activation.mode == ActivationMode::kClippedRelu ? epilogue.activation.parameter : INFINITY;
+      *layers[i + int(depth == 0)] = {static_cast<const uint16_t*>(buffers[i].w), int(w.strides[kN]), epilogue,
+                                      ceiling};
       if (w.is_packed(Layout::kChannelsLast)) call.lookahead.set(i, buffers[i].w, int64_t(w.bytes()));
     }
+    const float ceiling = call.depthwise.ceiling;
+    call.ceiling_bits = links[0].problem.type() == DataType::kHalf ? Half(ceiling).bits : Bfloat16(ceiling).bits;
     call.input = static_cast<const uint16_t*>(buffers.front().x);
     call.output = static_cast<uint16_t*>(buffers.back().y);
     call.reversed = Front::reverses(context, call.input, call.output);

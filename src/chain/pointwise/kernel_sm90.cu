@@ -40,12 +40,21 @@ struct Boxes : Ring {
     barrier_arrive(full(slot));
     next();
   }
+  // The cursor `count` slots on, which is at most one lap.
+  DEVICE Boxes after(int count) const {
+    const bool wraps = slot + count >= slots;
+    return {{barriers, slots, slot + count - (wraps ? slots : 0), phase ^ int(wraps)}, memory};
+  }
+  // Each of a consumer warp's last lanes takes one of the next boxes.
+  DEVICE void wait_for_next(int count) const {
+    after(min(31 - int(threadIdx.x % 32), count - 1)).wait_full();
+    __syncwarp();
+  }
   DEVICE void release_next(int count) {
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      release(slot);
-      next();
-    }
+    const int own = 31 - int(threadIdx.x % 32);
+    __syncwarp();
+    if (own < count) barrier_arrive(empty(after(own).slot));
+    *this = after(count);
   }
 };
 
@@ -162,6 +171,7 @@ DEVICE void store_box(const uint32_t (&words)[kCount][4], const Layer& layer, ui
   const uint32_t thread = own_thread();
 #pragma unroll
   for (int step = 0; step < kCount; ++step) store_matrices(matrix_line(box, thread, step), words[step]);
+  async_proxy_fence();  // for the box's next load; after the stores below it would wait for them
   __syncwarp();
   const int octet = int(thread % 8), first = int(thread / 32 * 16 + thread % 32 / 8);
   if (channel + octet * 8 < layer.filters) {
@@ -173,7 +183,6 @@ DEVICE void store_box(const uint32_t (&words)[kCount][4], const Layer& layer, ui
         *reinterpret_cast<uint4*>(layer.output + ((pixel + line) * layer.pixel_stride + channel + octet * 8)) = vector;
     }
   }
-  async_proxy_fence();
 }
 
 // Half a box of x at a time, which spares 96 channels the products of a second whole box.
@@ -181,7 +190,6 @@ template <class T, int kCount>
 DEVICE void multiply_first(float (&hidden)[1][kCount], Boxes x, Boxes read, int first_filter, int channels) {
 #pragma unroll 1
   for (int channel = 0; channel < channels; channel += kBox) {
-    if (first_filter == 0) read.wait_full();
     const uint64_t a = shared_operand(x.box()), b = shared_operand(read.box() + first_filter * kLineBytes);
     auto multiply_half = [&](int step) {
       wgmma_fence();
@@ -221,12 +229,7 @@ struct Sums {
 template <class T, int kWidth>
 DEVICE void multiply_second(Sums<kWidth>& sums, const uint32_t (&hidden)[kSteps][4], Boxes& filters) {
   Boxes read = filters;
-#pragma unroll 1
-  for (int box = 0; box < Sums<kWidth>::kBoxes; ++box) {
-    read.wait_full();
-    read.next();
-  }
-  read = filters;
+  read.wait_for_next(Sums<kWidth>::kBoxes);
   wgmma_fence();
   sums.for_each([&](auto& d, int /*box*/) {
     const uint64_t b = shared_operand(read.box());
@@ -249,12 +252,7 @@ DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
   Boxes filters = memory.filters(), ends = memory.ends(group), staging = memory.hidden(group);
   const bool stages = !is_widest(kWidth) && staging.slots > 0;
   memory.for_each_tile(group, [&](int pixel) {
-    Boxes arriving = ends;
-#pragma unroll 1
-    for (int box = 0; box < arguments.boxes(); ++box) {
-      arriving.wait_full();
-      arriving.next();
-    }
+    ends.wait_for_next(arguments.boxes());
     Sums<kWidth> sums{};
 #pragma unroll 1
     for (int channel = 0; channel < first.filters; channel += kBox) {
@@ -262,6 +260,7 @@ DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
 #pragma unroll
       for (int piece = 0; piece < kBox; piece += kPiece) {
         float hidden[1][kPiece / 2] = {};
+        if (piece == 0) filters.wait_for_next(arguments.boxes());
         multiply_first<T>(hidden, ends, filters, piece, arguments.channels);
         if (piece + kPiece == kBox) {
           filters.release_next(arguments.boxes());

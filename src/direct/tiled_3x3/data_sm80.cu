@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, kResident) data_kernel(const __grid_
   extern __shared__ __align__(16) uint8_t shared[];
   parts::Walker walker(arguments.walk);
   const Strip<kScale> strip;
-  const Loader<T, kScale> loader{arguments, shared, walker.channel_tile * kChannels};
+  Loader<T, kScale> loader{arguments, shared, walker.channel_tile * kChannels};
   const int channel = loader.first_channel + strip.pack * kLanes;
   auto* const table = reinterpret_cast<parts::StoreTerms*>(shared + arguments.terms_start());
   follow_previous_kernel();
@@ -79,7 +79,6 @@ __global__ void __launch_bounds__(kThreads, kResident) data_kernel(const __grid_
     typename Store::Operands operands;
     store.load(operands, place);
     const int stage = walker.receive(loader);
-    if (kGradient && walker.has_next()) store.prefetch(strip.place(arguments, walker.next_tile(), channel));
     if (place.present <= 0) continue;
     typename Store::Sums sums = {};
     window.multiply(sums, shared + stage + strip.first_byte());

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, kResident) filter_kernel(const __gri
   extern __shared__ __align__(16) uint8_t shared[];
   parts::Walker walker(arguments.walk);
   const Strip<kScale> strip;
-  const Loader<T, kScale> loader{arguments, shared, walker.channel_tile * kChannels};
+  Loader<T, kScale> loader{arguments, shared, walker.channel_tile * kChannels};
   follow_previous_kernel();
 
   walker.start(loader);

@@ -26,46 +26,53 @@ DEVICE int patch_start(int first, int pad) {
 template <class T, Scale kScale>
 struct Loader {
   static constexpr int kPatchSide = patch_side(kScale), kRowBytes = kPatchSide * kPixelBytes;
-  static constexpr int kOctets = kChannels / parts::kOctet;
+  static constexpr int kOctets = kChannels / parts::kOctet, kPassPixels = kThreads / kOctets;
+  static constexpr int kPasses = ceil_div(kPatchSide * kPatchSide, kPassPixels);
+  using Masks = std::conditional_t<kPasses * parts::kMostStages <= 32, uint32_t, uint64_t>;
 
   const Arguments& arguments;
   uint8_t* shared;
   int first_channel;
+  Masks pending = 0;  // a bit for each pass of each tile that is on its way, the oldest first
+  int pending_count = 0;
 
   DEVICE float2* table() const { return reinterpret_cast<float2*>(shared + arguments.input_start()); }
   DEVICE int own_channel() const { return int(threadIdx.x % kOctets) * parts::kOctet; }
 
-  // Calls visit(byte of the stage, offset, whether it exists) for this thread's octets.
-  template <class Visit>
-  DEVICE void for_each_octet(int tile, Visit visit) const {
-    constexpr int kPassPixels = kThreads / kOctets;
+  // It notes which of this thread's octets are no padding, for `transform`.
+  DEVICE void copy(int tile, int stage) {
     const Image& image = arguments.patched;
     const Corner corner(arguments, tile);
     const int channel = first_channel + own_channel();
     if (channel >= arguments.channels) return;
     const int top = patch_start<kScale>(corner.top, arguments.top_pad);
     const int left = patch_start<kScale>(corner.left, arguments.left_pad);
-    const uint32_t offset = corner.image * image.n + channel;
-#pragma unroll 1
-    for (unsigned pixel = threadIdx.x / kOctets; pixel < kPatchSide * kPatchSide; pixel += kPassPixels) {
+    const uint32_t offset = corner.image * image.n + channel,
+                   to = shared_address(shared) + stage + threadIdx.x * kVectorBytes;
+    uint32_t present = 0;
+#pragma unroll(kScale == Scale::kDown ? 4 : kPasses)
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const unsigned pixel = threadIdx.x / kOctets + pass * kPassPixels;
       const unsigned row = top + pixel / kPatchSide, column = left + pixel % kPatchSide;
-      visit(pixel * kPixelBytes + own_channel() * 2, offset + row * image.h + column * image.w,
-            row < unsigned(image.height) && column < unsigned(image.width));
+      const bool exists = row < unsigned(image.height) && column < unsigned(image.width);
+      if (pixel >= kPatchSide * kPatchSide) break;
+      copy_async<kVectorBytes>(to + pass * kThreads * kVectorBytes,
+                               arguments.input_data + (offset + row * image.h + column * image.w), exists);
+      present |= uint32_t(exists) << pass;
     }
+    pending |= Masks(present) << kPasses * pending_count++;
   }
 
-  DEVICE void copy(int tile, int stage) const {
-    for_each_octet(tile, [&](int byte, uint32_t offset, bool exists) {
-      copy_async<kVectorBytes>(shared_address(shared) + stage + byte, arguments.input_data + offset, exists);
-    });
-  }
-
-  DEVICE void transform(int tile, int stage) const {
+  DEVICE void transform(int /*tile*/, int stage) {
+    const uint32_t present = uint32_t(pending) & ((1U << kPasses) - 1);
+    pending >>= kPasses;
+    --pending_count;
     if (!arguments.input.is_present) return;
     parts::transform_octets<T>(arguments.input, table() + own_channel(), [&](auto visit) {
-      for_each_octet(tile, [&](int byte, uint32_t /*offset*/, bool exists) {
-        if (exists) visit(shared + stage + byte);
-      });
+      uint8_t* octet = shared + stage + threadIdx.x * kVectorBytes;
+#pragma unroll 1
+      for (uint32_t left = present; left != 0; left >>= 1, octet += kThreads * kVectorBytes)
+        if ((left & 1) != 0) visit(octet);
     });
   }
 

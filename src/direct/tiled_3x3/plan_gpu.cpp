@@ -33,7 +33,6 @@ double estimate(const Request& request, const parts::Parts& parts, const Argumen
 
 Plan plan_filter(const Request& request, const parts::Parts& parts, Arguments arguments, Scale scale, int resident) {
   const parts::FilterSums sums(request, Layout::kChannelsFirst, arguments.walk);
-  arguments.walk.reversed = true;  // dy was most likely read from its start by backward-data
   Plan plan{text(parts.prefix(), "filter"), estimate(request, parts, arguments, scale, resident)};
   sums.charge(plan, request.device);
   plan.run = [=, type = request.problem.type()](const Buffers& buffers, Context& context) {

@@ -16,9 +16,7 @@ namespace convprim::resident {
 namespace {
 
 using parts::kOctet;
-
-// Exchanges t and j in the pair of filters 4 t + j of a slice, which undoes itself.
-DEVICE int shuffled_pair(int pair) { return (pair & ~15) | (pair & 3) << 2 | (pair >> 2 & 3); }
+using parts::shuffled_pair;
 
 // Forward has a line for each filter. Backward-data has one for each channel of dy, and shuffles the pairs within it.
 DEVICE void copy_filter(const DataArguments& arguments, uint32_t to, int first_filter) {

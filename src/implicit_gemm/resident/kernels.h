@@ -12,8 +12,7 @@ constexpr int kSlice = 32;  // the channels of a warp's tile, along either side
 constexpr int kDataWarps = 16, kStepPixels = 32;
 constexpr int kFilterWarps = 12, kFilterStepPixels = 16, kUnits = 3;
 
-// The bytes from one line of shared memory to the next. An odd number of octets puts 8 lines in different banks.
-HOST_DEVICE constexpr int pitch_for(int octets) { return (octets | 1) * kVectorBytes; }
+using parts::pitch_for;
 
 struct Rows {
   int row_stride, pixel_stride, length, channels;

@@ -174,7 +174,6 @@ bool offer_filter(const Request& request, const Shape& shape, int warps, std::ve
   if (resident == 0) return false;
 
   const parts::FilterSums sums(request, Layout::kChannelsLast, tiles.walk);
-  tiles.walk.reversed = true;  // dy was most likely read from its start by backward-data
   Plan plan{text(shape.parts.prefix(), tiles.slices.value * kSlice, "x", warps),
             estimate(request, shape.parts, arguments, resident)};
   sums.charge(plan, request.device);

@@ -7,6 +7,7 @@
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/wgmma_shared/filter_kernel.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
+#include "runtime/front.h"
 #include "transform/transform.h"
 
 namespace convprim::wgmma_shared {
@@ -234,6 +235,7 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
   if (gradient.dbias) parameters.biases = reinterpret_cast<float*>(buffers.workspace + tiling.biases);
   stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
   launch_filter_kernel(context, tiling.size, std::min(parameters.items, context.facts.multiprocessors), parameters);
+  Front::record(context, nullptr);
   const Tensor packed = problem.w.packed(Layout::kChannelsLast);
   if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
   if (route == Route::kPartials)

@@ -22,6 +22,7 @@ from . import (
     _capture,
     _chain,
     _emit,
+    _expansion,
     _layout,
     _lift,
     _merge_input,
@@ -32,8 +33,8 @@ from . import (
     _quantize,
 )
 from . import _operators as kinds
-from ._concatenate import concatenate_in_place
 from ._graph import aten, live, tracing
+from ._in_place import write_in_place
 from ._simplify import PAD_GRADIENTS, PADS, cancel_casts, drop_copies, drop_scatters
 
 WITHHELD = {
@@ -76,6 +77,7 @@ def _fuse(graph: Graph) -> None:
     drop_copies(graph)
     _activations.save_outputs(graph)
     _lift.lift_linear_layers(graph)
+    _expansion.fold_norms(graph)
 
     for node in live(graph, kinds.convolution, kinds.filter_gradient):
         _merge_input.merge_geometry(node)
@@ -121,10 +123,10 @@ def rewrite(graph: Graph) -> None:
             drop_scatters(graph)
             _layout.pin_strides(graph, WITHHELD)
             _fuse(graph)
-            _emit.decompose(graph, WITHHELD, table)
+            _emit.decompose(graph, {*WITHHELD & table.keys(), *_expansion.FORMULAS}, table)
             _layout.propagate(graph)
         else:
-            _emit.decompose(graph, WITHHELD, table)
+            _emit.decompose(graph, WITHHELD & table.keys(), table)
     graph.eliminate_dead_code()
     graph.lint()
 
@@ -165,7 +167,7 @@ class Backend:
             return compile_fx(module, inputs, config_patches=patches)
         _capture.capture(module)
         patches["use_joint_graph_passes"] = True
-        for name, ours in (("joint_custom_pre_pass", rewrite), ("post_grad_custom_post_pass", concatenate_in_place)):
+        for name, ours in (("joint_custom_pre_pass", rewrite), ("post_grad_custom_post_pass", write_in_place)):
             patches[name] = _Pass(ours, patches.get(name, getattr(config, name)))
         with config.patch(patches):
             table = decompositions()

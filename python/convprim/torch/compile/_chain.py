@@ -1,6 +1,5 @@
 """Joins forward calls that follow each other into chains, which the library may run as one kernel."""
 
-import math
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -44,11 +43,7 @@ def _filter_shape(node: Node) -> list[int]:
 
 
 def _is_pointwise(node: Node | None) -> bool:
-    if node is None or not _is_layer(node):
-        return False
-    geometry = parts_of(node)["geometry"]
-    is_dense = geometry.groups == max(geometry.stride) == 1 and not any(geometry.before + geometry.after)
-    return is_dense and math.prod(_filter_shape(node)[2:]) == 1
+    return node is not None and _is_layer(node) and parts_of(node)["geometry"].is_pointwise(_filter_shape(node)[2:])
 
 
 def _is_depthwise(node: Node) -> bool:

@@ -104,7 +104,7 @@ def _inline(node: Node, table: dict[Any, Any]) -> None:
         prune(copy)
 
 
-def decompose(graph: Graph, withheld: set[Any], table: dict[Any, Any]) -> None:
+def decompose(graph: Graph, targets: set[Any], table: dict[Any, Any]) -> None:
     for node in live(graph):
-        if node.target in withheld and node.target in table:
+        if node.target in targets:
             _inline(node, table)

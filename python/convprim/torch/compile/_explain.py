@@ -17,12 +17,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _capture
 from ._backend import WITHHELD, decompositions, rewrite
-from ._concatenate import concatenate_in_place
 from ._graph import arguments, aten, is_tensor, is_view
-from ._operators import BATCH_NORM, GROUP_NORM, INTO, LAYER_NORM, ops
+from ._in_place import write_in_place
+from ._operators import BATCH_NORM, CHAIN_INTO, GROUP_NORM, INTO, LAYER_NORM, ops
 
 _NORM_NAMES = {BATCH_NORM: "batch_norm", GROUP_NORM: "group_norm", LAYER_NORM: "layer_norm"}
 _NO_WORK = (operator.getitem, aten.empty_strided.default)
+_INTO = (*INTO.values(), CHAIN_INTO)
 _TIMED_RUNS = 5
 # The GPU idles for about 2 ms while the host queues the timed runs, so that their times are the kernels' alone.
 _HEAD_START_CYCLES = 4_000_000
@@ -118,16 +119,18 @@ class _Recorder(fx.Interpreter):
     def _record_left(self, target: Any, reason: str | None) -> None:
         could_fuse = target in WITHHELD or target in (aten.add.Tensor, aten.mul.Tensor)
         reason = reason or ("no call next to it can take it in" if could_fuse else "the library has no such part")
-        self.explanation.left[str(getattr(target, "overloadpacket", target)).split(".")[-1], reason] += 1
+        self.explanation.left[getattr(target, "overloadpacket", target).__name__, reason] += 1
 
     def _record_call(self, node: Node) -> None:
         args, _ = self.fetch_args_kwargs_from_env(node)
         target: Any = node.target
         like = tree_leaves(args)[0]
-        is_chain = target is ops.fused_chain.default
+        is_chain = _name(node) == "chain"
         has_kernel = is_chain or "geometry" in arguments(node)
         kernel = bytes(ops.fused_kernel_name(like)).decode() if has_kernel else ""
-        operands = args[target in INTO.values() :][: 4 if is_chain else 1 + has_kernel]
+        operands = args[sum(argument.is_write for argument in target._schema.arguments) * (target in _INTO) :][
+            : 4 if is_chain else 1 + has_kernel
+        ]
         images = [arg for arg in operands if isinstance(arg, Tensor)]
         shapes = " * ".join("x".join(map(str, image.shape)) for image in images)
         if self.timed and target._schema.is_mutable and target not in INTO.values():
@@ -142,7 +145,7 @@ def recording_backend(explanation: Explanation, timed: bool = False) -> Callable
     """A backend that computes what ours does, and adds to the explanation on each run."""
 
     def runner(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        concatenate_in_place(module.graph)
+        write_in_place(module.graph)
 
         def run(args: list[Any]) -> Any:
             return _Recorder(module, explanation, timed).run(*args)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -12,8 +13,13 @@ _OCTET = 8  # one vector of 16-bit elements
 # These bound the layers for which the library chooses direct.tiled_3x3 and implicit_gemm.resident.
 _LEAST_TILED_SIDE = 12
 _MOST_RESIDENT_WEIGHTS = 1 << 15
+_MOST_LINE_WEIGHTS = 1 << 14
 # A smaller tensor passes through the cache in about the time of the launch that would fold its norm.
 _LEAST_BYTES = 10 << 20
+
+
+# What the small launches of a norm that works from a covariance cost, in bytes of memory traffic.
+_COVARIANCE_BYTES = 100 << 20
 
 
 def _is_tuned(data: Tensor) -> bool:
@@ -30,7 +36,8 @@ def _takes_every_part(convolution: Node) -> bool:
         return False
     if geometry.groups == 1:
         is_line = len(taps) == 1 or (math.prod(taps) == 1 and not any(geometry.before + geometry.after))
-        return is_line and max(geometry.stride) == 1 and filters * channels * taps[-1] <= _MOST_RESIDENT_WEIGHTS
+        most = _MOST_RESIDENT_WEIGHTS if taps[-1] == 1 else _MOST_LINE_WEIGHTS
+        return is_line and max(geometry.stride) == 1 and filters * channels * taps[-1] <= most
     side = min(map(hint, (y if parts["transposed"] else min(x, y, key=lambda tensor: hint(tensor.numel()))).shape[2:]))
     is_3x3 = taps == [3, 3] and geometry.dilation == (1, 1) and geometry.stride in ((1, 1), (2, 2))
     return is_3x3 and channels == 1 and filters == geometry.groups and side >= _LEAST_TILED_SIDE
@@ -40,6 +47,15 @@ def transforms_as_it_loads(convolution: Node) -> bool:
     """Whether this forward pass, and its backward-filter, gain from applying a norm or an activation themselves."""
     x = value(parts_of(convolution)["input"])
     return _takes_every_part(convolution) and hint(x.numel()) * x.element_size() >= _LEAST_BYTES
+
+
+def gains_from_covariance(convolution: Node) -> bool:
+    """Whether `_expansion` pays for this 1x1 layer: it saves three passes over y or more, and adds four over x."""
+    x, y = value(parts_of(convolution)["input"]), value(convolution)
+    saved = (3 * hint(y.numel()) - 4 * hint(x.numel())) * x.element_size()
+    products = hint(y.size(1)) * hint(x.size(1)) ** 2  # each takes about the time of a byte
+    # Its small matrices would underflow in half.
+    return x.is_cuda and x.dtype == torch.bfloat16 and saved >= _COVARIANCE_BYTES + products
 
 
 def finds_sums_as_it_stores(convolution: Node) -> bool:

@@ -31,7 +31,7 @@ from ._graph import (
     sizes,
     value,
 )
-from ._operators import CALLS, INTO, axis_order, ops
+from ._operators import CALLS, CHAIN_INTO, INTO, axis_order, ops
 
 _READ_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.sym_stride, aten.view_as_complex)
 _IMAGES = ("input", "w", "second_w", "third_w", "x", "dy", "first_z", "z", "saved", "norm_input", "skip")
@@ -69,7 +69,7 @@ def _register(overload: Any) -> None:
     lowering.register_lowering(overload, type_promotion_kind=None)(lower)
 
 
-for _operator in (*CALLS.values(), *INTO.values()):
+for _operator in (*CALLS.values(), *INTO.values(), CHAIN_INTO):
     _register(_operator)
 
 

@@ -23,7 +23,6 @@ from ._graph import (
     cast,
     first,
     hint,
-    insert,
     inverse,
     is_call,
     is_tensor,
@@ -38,7 +37,7 @@ from ._graph import (
 )
 from ._operators import Geometry, add_call, producer, result
 from ._parameters import running_statistics
-from ._simplify import is_narrowing, is_widening, unwidened
+from ._simplify import is_narrowing, is_widening, replace_rounded, unwidened
 
 TRAINING_BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
 NORMS = (*TRAINING_BATCH_NORMS, aten.native_group_norm.default, aten.native_layer_norm.default)
@@ -50,6 +49,7 @@ NORM_GRADIENTS = (
 # The modules of `convprim.torch.convert` call the overrideable ones.
 _FORWARD = (aten.convolution.default, aten.convolution_overrideable.default)
 CONVOLUTIONS = (*_FORWARD, aten.convolution_backward.default, aten.convolution_backward_overrideable.default)
+_FIRST_GRADIENT = 1
 _POINTWISE = Geometry(1, kinds.ZEROS, (0,), (0,), (1,), (1,), (1,))
 
 
@@ -114,7 +114,8 @@ def _lift_convolution(node: Node) -> None:
         (kinds.filter_gradient, {"x": large, "dy": small, "geometry": geometry}),
         (kinds.bias_gradient, {"dy": dy}),
     ]
-    for index, gradient in sorted(items(node).items()):
+    # Backward-data comes after backward-filter, so that its result is still in the cache for the next call.
+    for index, gradient in sorted(items(node).items(), key=lambda item: (item[0] - _FIRST_GRADIENT) % 3):
         kind, parts = passes[index]
         if is_tensor(gradient):
             replace(gradient, result(add_call(node, kind, value(gradient), **parts)))
@@ -263,21 +264,7 @@ def _lift_weight_gradient(node: Node) -> None:
     kinds.set_parts(lifted, as_float=value(node).dtype in NARROW_TYPES)
     lifted.meta["val"] = value(lifted).to(dtype)
     for old, name, like in ((sums[0], "dbias", value(lifted)[:, 0, 0]), (node, "y", value(lifted))):
-        _replace_rounded(old, reshape(old, result(lifted, name, like), value(old).shape))
-
-
-def _replace_rounded(old: Node, new: Node) -> None:
-    """Readers that widen the old node's views get the same views of the new one, and the others a cast of it."""
-    for user in list(old.users):
-        if is_call(user, *REARRANGEMENTS) and value(new).dtype != value(old).dtype:
-            assert callable(user.target)
-            _replace_rounded(
-                user, insert(user, user.target, (new, *user.args[1:]), {}, value(user).to(value(new).dtype))
-            )
-        elif is_call(user, CAST) and value(user).dtype == value(new).dtype:
-            replace(user, new)
-    if not old._erased:
-        replace(old, cast(old, new, value(old).dtype))
+        replace_rounded(old, reshape(old, result(lifted, name, like), value(old).shape))
 
 
 def lift_weight_gradients(graph: Graph) -> None:

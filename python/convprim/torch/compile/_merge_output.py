@@ -151,6 +151,16 @@ def merge_scale(node: Node) -> bool:
     return False
 
 
+def _pass_on_residual(convolution: Node, node: Node, other: Node) -> bool:
+    """A convolution whose residual is the plain result of another leaves a second residual to that one."""
+    earlier = open_convolution(parts_of(convolution)["z"], node, "scale", "bias")
+    if earlier is None or parts_of(convolution)["input"] is result(earlier) or not place_after(earlier, other):
+        return False
+    set_parts(earlier, "residual", z=other)
+    absorb(convolution, node)
+    return True
+
+
 def merge_addition(node: Node) -> bool:
     for y, other in operand_pairs(node):
         convolution = open_convolution(y, node, "scale", "bias", "z")
@@ -159,8 +169,11 @@ def merge_addition(node: Node) -> bool:
             place_after(convolution, bias)
             absorb(convolution, node, "shift", bias=bias)
             return True
-        convolution = open_convolution(y, node, "scale", "bias", "activation")
-        if convolution is None or not is_like(other, y):
+        if not is_like(other, y):
+            continue
+        if convolution is not None and "z" in convolution.kwargs and _pass_on_residual(convolution, node, other):
+            return True
+        if (convolution := open_convolution(y, node, "scale", "bias", "activation")) is None:
             continue
         if place_after(convolution, other):
             absorb(convolution, node, "residual", z=other, z_last="activation" in convolution.kwargs or None)

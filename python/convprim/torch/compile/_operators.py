@@ -43,6 +43,10 @@ class Geometry:
         axes = (*self.before, *self.after, *self.stride, *self.dilation, *self.upsampling)
         return [self.groups, self.padding_mode, *axes]
 
+    def is_pointwise(self, taps: Sequence[int]) -> bool:
+        """Whether a filter of these sizes makes one matrix product of the layer."""
+        return max(self.groups, *taps, *self.stride, *self.upsampling) == 1 and not any(self.before + self.after)
+
 
 def statistics_type(data: Tensor) -> torch.dtype:
     return torch.promote_types(data.dtype, torch.float32)
@@ -154,6 +158,8 @@ CALLS: dict[Any, Any] = {
 INTO: dict[Any, Any] = {
     CALLS[kind]: getattr(ops, f"fused_{kind.__name__}_into").default for kind in (convolution, norm)
 }
+# This takes tensors for a chain's first and last outputs.
+CHAIN_INTO = ops.fused_chain_into.default
 
 
 def _register_fake(kind: Callable[..., Results], native: Any) -> None:
@@ -175,7 +181,7 @@ def _folded(arrays: list[Tensor], places: list[int], epsilons: list[float], offs
 
 torch.library.register_fake(ops.pack_filters.default, _packed)
 torch.library.register_fake(ops.fold_batch_norms.default, _folded)
-for _operator in (*INTO.values(), ops.update_running_statistics.default):
+for _operator in (*INTO.values(), CHAIN_INTO, ops.update_running_statistics.default):
     torch.library.register_fake(_operator, lambda *args: None)
 
 

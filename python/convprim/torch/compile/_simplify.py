@@ -64,6 +64,20 @@ def unwidened(node: Node) -> Node:
     return first(node) if is_widening(node) else node
 
 
+def replace_rounded(old: Node, new: Node) -> None:
+    """Readers that widen the old node's views get the same views of the new one, and the others a cast of it."""
+    for user in list(old.users):
+        if is_call(user, *REARRANGEMENTS) and value(new).dtype != value(old).dtype:
+            assert callable(user.target)
+            replace_rounded(
+                user, insert(user, user.target, (new, *user.args[1:]), {}, value(user).to(value(new).dtype))
+            )
+        elif is_call(user, CAST) and value(user).dtype == value(new).dtype:
+            replace(user, new)
+    if not old._erased:
+        replace(old, cast(old, new, value(old).dtype))
+
+
 def _views_all_in_order(node: Node) -> bool:
     """Whether this is an `as_strided` that does the work of a reshape on a vector."""
     if not is_call(node, aten.as_strided.default):

@@ -1,4 +1,4 @@
-"""Lets native operators write their results straight into the channels of a concatenation.
+"""Lets native operators write their results straight into the channels of a concatenation, or over a residual.
 
 This mutates a tensor, so it runs after the graph has been split into its passes, and after Inductor's own rewriting.
 """
@@ -7,9 +7,9 @@ import operator
 
 from torch.fx import Graph, Node
 
-from ._graph import arguments, aten, call, can_express, first, is_call, live, prune, sizes, tracing, value
+from ._graph import arguments, aten, call, can_express, first, is_call, live, prune, same_shape, sizes, tracing, value
 from ._layout import has_order
-from ._operators import CALLS, INTO, axis_order, empty
+from ._operators import CALLS, CHAIN_INTO, INTO, axis_order, chain, empty
 
 # The tuned kernels want each slice to start at a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -60,7 +60,24 @@ def _concatenate_in_place(node: Node) -> None:
     node.graph.erase_node(node)
 
 
-def concatenate_in_place(graph: Graph) -> None:
-    for node in live(graph, aten.cat.default):
+def _overwrite_residual(node: Node) -> None:
+    """A chain holds two layers' tensors at once, so its first output takes the place of a residual that ends there."""
+    z, results = arguments(node)["first_z"], {user.args[1]: user for user in node.users}
+    if z is None or len(results) < 2 or node.args.count(z) > 1 or not is_call(z, operator.getitem):
+        return
+    is_ours = is_call(first(z), *CALLS.values()) and all(is_call(u, *CALLS.values(), CHAIN_INTO) for u in z.users)
+    if not is_ours or max(z.users) is not node or not same_shape(value(z).stride(), value(results[1]).stride()):
+        return
+    like = value(results[0])
+    shape = [sizes(node.graph, numbers) for numbers in (like.shape, like.stride())]
+    last = call(node, aten.empty_strided.default, *shape, dtype=like.dtype, device=like.device)
+    call(node, CHAIN_INTO, z, last, *node.args).meta["took"] = node.meta.get("took", [])
+    for old, new in ((results[0], last), (results[1], z)):
+        old.replace_all_uses_with(new)
+        prune(old)
+
+
+def write_in_place(graph: Graph) -> None:
+    for node in live(graph, CALLS[chain], aten.cat.default):
         with tracing(graph):
-            _concatenate_in_place(node)
+            (_concatenate_in_place if node.target is aten.cat.default else _overwrite_residual)(node)
