@@ -241,6 +241,7 @@ void add_memory_rows(std::vector<Row>& rows, int64_t batch) {
   const Pool pools[] = {{{"resnet_max_3x3_s2", {128, 64, 112, 112}}, true, 3, 2, 1},
                         {{"vgg_max_2x2_s2", {64, 128, 112, 112}}, true, 2, 2, 0},
                         {{"alexnet_max_3x3_s2", {256, 192, 27, 27}}, true, 3, 2, 0},
+                        {{"yolo_max_5x5", {128, 256, 20, 20}}, true, 5, 1, 2},
                         {{"densenet_average_2x2_s2", {256, 256, 28, 28}}, false, 2, 2, 0},
                         {{"inception_average_3x3", {128, 288, 35, 35}}, false, 3, 1, 1},
                         {{"resnet_global_7x7", {512, 2048, 7, 7}}, false, 7, 1, 0},

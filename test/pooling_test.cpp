@@ -121,6 +121,24 @@ DEVICE_TEST("overlapping windows in each grouping of channels", "[pooling]") {
         }
 }
 
+DEVICE_TEST("windows of moderate sizes, with ties and odd values", "[pooling]") {
+  Random random(7);
+  for (const char* text :
+       {"c=8 size=13x11 pool_filter=5 pool_pad=2",
+        "c=3 size=18x40 pool_filter=4x32 pool_stride=3x5 pool_pad=3x9 pool_ceil",
+        "c=4 size=6x9x7 pool_filter=3 pool_stride=2 pool_pad=1", "c=12 size=50 pool_filter=7 pool_stride=7 pool_ceil",
+        "c=4 size=5x20 pool_filter=5x2 pool_stride=9x1"})
+    for (const char* mode : {"pool=max", "pool=average", "pool=average_inside"})
+      for (const Storage& storage : {kNchw, kNhwc}) {
+        const Case c = Case(text).with(mode).with("n=2");
+        Values input = random_values(c.x_dims(), Data::kIntegers, kFloat, random);
+        if (c.pool->mode == CONVPRIM_POOLING_MAX) std::fill_n(input.data.begin(), input.data.size() / 4, -INFINITY);
+        input.data[input.data.size() / 2] = input.data[input.data.size() / 2 + c.c] = NAN;
+        check_pooling(device, *c.pool, random.pick({kFloat, kHalf, kBfloat16}), input, storage, storage,
+                      generate_blend(random));
+      }
+}
+
 DEVICE_TEST("overlapping windows on rows that end inside a warp or with one", "[pooling]") {
   Random random(5);
   for (const int64_t width : {1, 3, 55, 61, 62, 247})

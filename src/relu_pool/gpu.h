@@ -16,6 +16,10 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
 bool small_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices);
 bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
                             const int32_t* indices, const Output& dx);
+bool sliding_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y,
+                             int32_t* indices);
+bool sliding_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const int32_t* indices,
+                              const Output& dx);
 bool tiled_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices);
 bool tiled_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
                             const int32_t* indices, const Output& dx);

@@ -99,7 +99,9 @@ Grid grid_for(const Output& output) { return {unsigned(ceil_div(output.tensor.el
 void pooling_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y, int32_t* indices) {
   if (is_global_average(pooling))
     return sum(context, x, {y.tensor, y.data, y.alpha / double(x.tensor.pixels()), y.beta});
-  if (small_windows_forward(context, pooling, x, y, indices) || tiled_windows_forward(context, pooling, x, y, indices))
+  if (small_windows_forward(context, pooling, x, y, indices) ||
+      tiled_windows_forward(context, pooling, x, y, indices) ||
+      sliding_windows_forward(context, pooling, x, y, indices))
     return;
   const Arguments arguments{pooling, Coordinates(y.tensor), x, {}, y};
   with_type(y.tensor.type, [&](auto zero) {
@@ -115,7 +117,8 @@ void pooling_backward(Context& context, const Pooling& pooling, const Input& dy,
     return convert(context, broadcast, {dx.tensor, dx.data, dx.alpha / double(dx.tensor.pixels()), dx.beta});
   }
   if (tiled_windows_backward(context, pooling, dy, x, indices, dx) ||
-      small_windows_backward(context, pooling, dy, x, indices, dx))
+      small_windows_backward(context, pooling, dy, x, indices, dx) ||
+      sliding_windows_backward(context, pooling, dy, indices, dx))
     return;
   const Arguments arguments{pooling, Coordinates(dx.tensor), x, dy, dx};
   with_type(dx.tensor.type, [&](auto zero) {

@@ -209,8 +209,25 @@ inline bool fits(const Tensor& tensor) {
 inline bool has_channel_fours(const Input& input) {
   const Tensor& tensor = input.tensor;
   const int64_t* strides = tensor.strides;
-  return strides[kC] == 1 && is_aligned(input.data, 8) &&
+  return strides[kC] == 1 && is_aligned(input.data, 4 * element_bytes(tensor.type)) &&
          (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % 4 == 0;
+}
+
+// No window is dilated, or meets only padding.
+inline bool has_dense_windows(const Axis& axis) {
+  return axis.dilation == 1 && axis.pad < axis.taps && axis.position(axis.output - 1, 0) < axis.input;
+}
+
+inline Line line_of(const Pooling& pooling, int index, int64_t first_cell = 0) {
+  const Axis& axis = pooling.axes[index];
+  const bool padded = pooling.mode == PoolingMode::kAverageIncludePadding;
+  const int64_t before = padded ? axis.pad : 0, after = padded ? std::min(pooling.pad_after[index], axis.taps) : 0;
+  return {int(axis.input), int(axis.output), int(axis.pad), int(-before), int(axis.input + after), int(first_cell)};
+}
+
+inline Strides strides_of(const Tensor& tensor) {
+  auto along = [&](int dim) { return int(tensor.strides[dim]); };
+  return {along(kN), along(kC), along(kD), along(kH), along(kW)};
 }
 
 inline Grid grid_of(const Arguments& arguments, int warp_strips = 32) {
@@ -225,8 +242,7 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
   // An axis with one output has no stride to speak of.
   const int64_t window = rows.taps, stride = rows.output > 1 ? rows.stride : columns.output > 1 ? columns.stride : 2;
   auto suits = [&](const Axis& axis) {
-    return axis.taps == window && (axis.stride == stride || axis.output == 1) && axis.dilation == 1 &&
-           axis.pad < window && axis.position(axis.output - 1, 0) < axis.input;
+    return axis.taps == window && (axis.stride == stride || axis.output == 1) && has_dense_windows(axis);
   };
   if (!pooling.axes[0].is_pointwise() || !suits(rows) || !suits(columns) || x.tensor.type == DataType::kDouble ||
       !fits(x.tensor) || !fits(y.tensor) || !fits(large.tensor))
@@ -234,19 +250,9 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
 
   auto run = [&](auto shape) {
     using S = decltype(shape);
-    auto line = [&](int index) {
-      const Axis& axis = pooling.axes[index];
-      const bool padded = pooling.mode == PoolingMode::kAverageIncludePadding;
-      const int64_t before = padded ? axis.pad : 0, after = padded ? std::min(pooling.pad_after[index], window) : 0;
-      return Line{int(axis.input), int(axis.output),        int(axis.pad),
-                  int(-before),    int(axis.input + after), backward ? int(axis.pad / stride) : 0};
-    };
+    auto line = [&](int index) { return line_of(pooling, index, backward ? pooling.axes[index].pad / stride : 0); };
     auto cells = [&](const Axis& axis) {
       return backward ? ceil_div(axis.input + axis.pad, stride) - axis.pad / stride : axis.output;
-    };
-    auto strides = [](const Tensor& of) {
-      auto along = [&](int dim) { return int(of.strides[dim]); };
-      return Strides{along(kN), along(kC), along(kD), along(kH), along(kW)};
     };
     const int64_t* dims = y.tensor.dims;
     const int64_t channels = dims[kC] / S::kLanes, strips = ceil_div(cells(rows), S::kRun);
@@ -254,9 +260,9 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
     if (threads > INT32_MAX - kThreads) return false;
     const Arguments arguments{line(1),
                               line(2),
-                              strides(x.tensor),
-                              strides(y.tensor),
-                              strides(large.tensor),
+                              strides_of(x.tensor),
+                              strides_of(y.tensor),
+                              strides_of(large.tensor),
                               Divisor(channels),
                               Divisor(cells(columns)),
                               Divisor(strips),
