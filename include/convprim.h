@@ -611,7 +611,8 @@ convprimStatus_t convprimFusedConvolution(convprimHandle_t handle, convprimPass_
                                           void *workspace, size_t bytes, convprimFusionDescriptor_t fusion,
                                           const convprimFusionData_t *data, convprimTensorDescriptor_t yDesc, void *y);
 
-/* Runs layers that follow each other, as one kernel where that is faster. No output may overlap another operand. */
+/* Runs layers that follow each other, as one kernel where that is faster. A layer's y may be its own z, and may
+ * overlap no other operand. */
 convprimStatus_t convprimChainedConvolution(convprimHandle_t handle, convprimTensorDescriptor_t xDesc, const void *x,
                                             int layerCount, const convprimChainLayer_t *layers, void *workspace,
                                             size_t bytes);

@@ -200,7 +200,7 @@ GPU_TEST("two 1x1 layers as one kernel", "[chain]") {
   check("type=half n=70 c=8 size=1x1", {{"k=72" CLIPPED, true}, "k=128 y=nhwc,gap8"});
   check("type=half c=136 size=2x5x7", {"k=128 z=nhwc beta=1" CLIPPED, "k=136 activation=leaky parameter=0.25"});
   check("type=half c=256 size=130", {"k=192 bias activation=gelu alpha=0.125", "k=256 bias"});
-  check("type=half c=384 size=130", {"k=192" CLIPPED, "k=312 bias z=nhwc beta=-1"});
+  check("type=half c=384 size=130", {"k=192" CLIPPED, "k=184 bias z=nhwc beta=-1"});
 }
 
 GPU_TEST("a block of the kernel for two 1x1 layers takes several tiles", "[chain]") {

@@ -395,12 +395,12 @@ def test_chains_overwrite_only_residuals_that_end_with_inductor(device, returns_
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
-@pytest.mark.parametrize("benchmark", [False, True])
+@pytest.mark.parametrize("searches", [False, True])
 @pytest.mark.parametrize("make", [bottlenecks, mobilenet, convnext])
-def test_chains_of_16_bit_layers(make, benchmark):
+def test_chains_of_16_bit_layers(make, searches):
     model, x = prepare(make, "cuda", torch.bfloat16, (16, 8, 90, 90))
     explanation, exact = Explanation(), copy.deepcopy(model).double().eval()
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=searches):
         ours = torch.compile(model.eval(), backend=recording_backend(explanation))(x)
         assert error([ours], [exact(x.double())]) <= 1.5 * error([model(x)], [exact(x.double())])
     assert any(call.name == "chain" for call in explanation.calls)

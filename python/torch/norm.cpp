@@ -267,6 +267,15 @@ Three group_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& mean,
 
 // ---- Layer norm ----
 
+constexpr int64_t kLeastLargeNorm = 1 << 20;  // elements; in a smaller one the way back to PyTorch costs more than it saves
+
+// Whether a block's threads hold such a row in their registers, as one or two vectors each.
+bool is_one_pass(Type type, int64_t width) {
+  constexpr int64_t kVector = 16, kWarp = 32 * kVector, kBlock = 8 * kWarp;
+  const int64_t bytes = width * (type == Type::kFloat ? 4 : 2);
+  return type != Type::kDouble && (bytes <= kBlock ? bytes % kVector == 0 : bytes <= 2 * kBlock && bytes % (2 * kWarp) == 0);
+}
+
 // x's rows are the pixels of one channels-last image. On a GPU the statistics are wide and the parameters never are.
 Norm::Form layer_form(const Tensor& x, const Ints& shape, const Optional& weight, const Optional& bias,
                       double epsilon) {
@@ -276,6 +285,8 @@ Norm::Form layer_form(const Tensor& x, const Ints& shape, const Optional& weight
   serve_if((!weight || weight->sizes() == shape) && (!bias || bias->sizes() == shape), "a parameter has other sizes");
   int64_t width = 1;
   for (const int64_t size : shape) width *= size;
+  serve_if(!x.on_gpu() || x.elements() < kLeastLargeNorm || is_one_pass(x.type(), width),
+           "PyTorch is faster at rows of this width");
   const Type parameters = parameter_type(x, weight, bias, !x.on_gpu());
   const Type statistics = x.on_gpu() ? sum_type(x.type()) : parameters;
   return {CONVPRIM_NORM_LAYER, {1, width, x.elements() / width}, true, 1, epsilon, parameters, statistics};

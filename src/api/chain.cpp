@@ -54,8 +54,11 @@ class Chain {
   std::vector<chain::Kernel> kernels(Context& context) const {
     std::vector<chain::Kernel> kernels;
     if (may_fuse_ && is_aligned(x_)) kernels = chain::kernels_for(links_, context.facts);
+    // A layer that waits for the one before it takes longer than its own estimate.
+    constexpr double kWaitShare = 1.15, kWaitMicroseconds = 1;
     double separate = 0;
-    for (const Query& query : queries_) separate += to_result(context, best(context, query)).microseconds;
+    for (const Query& query : queries_)
+      separate += kWaitMicroseconds + kWaitShare * to_result(context, best(context, query)).microseconds;
     kernels.push_back({std::string(kSeparate), Algorithm::kAuto, separate});
     auto is_other = [&](const chain::Kernel& kernel) {
       return !name_.empty() && kernel.name != name_ && kernel.name.substr(0, kernel.name.find('/')) != name_;

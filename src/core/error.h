@@ -22,6 +22,7 @@ template <class... Parts>
 std::string text(const Parts&... parts) {
   std::string joined;
   auto append = [&](const auto& part) {
+    static_assert(!std::is_floating_point_v<std::decay_t<decltype(part)>>, "it would be taken for a character");
     if constexpr (std::is_integral_v<std::decay_t<decltype(part)>>) {
       joined += std::to_string(part);
     } else {

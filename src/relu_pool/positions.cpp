@@ -7,11 +7,14 @@ namespace convprim {
 template <class From, class To>
 void translate_winners(Context& context, const Pooling& pooling, const Tensor& pooled, const From* from, To* to) {
   if (pooled.elements() == 0) return;
-  const WinnerNames names(pooling, pooled);
 #ifdef CONVPRIM_WITH_CUDA
-  if (context.is_gpu()) return gpu::translate_winners(context, names, from, to);
+  if (context.is_gpu()) return gpu::translate_winners(context, pooling, pooled, from, to);
 #endif
-  cpu::parallel_for(context, names.elements(), [&](int64_t element) { names.translate(element, from, to); });
+  const WinnerNames<WideDivisor> names(pooling, pooled);
+  cpu::parallel_for(context, pooled.elements(), [&](int64_t element) {
+    const auto place = names.place_of(element);
+    to[place.offset] = names.other_name(place, from[place.offset]);
+  });
 }
 
 template void translate_winners(Context&, const Pooling&, const Tensor&, const int32_t*, int64_t*);

@@ -3,63 +3,85 @@
 #pragma once
 #include "core/geometry.h"
 #include "runtime/context.h"
-#include "transform/coordinates.h"
+#include "transform/walk.h"
 
 namespace convprim {
 
-// Translates each element of a pooled tensor's indices, which have that tensor's strides.
+// Translates the elements of a pooled tensor's indices, which have that tensor's strides. The arithmetic has the
+// width of Div, which is a Divisor or a WideDivisor.
+template <class Div>
 class WinnerNames {
  public:
-  WinnerNames(const Pooling& pooling, const Tensor& pooled) : pooled_(pooled), coordinates_(pooled) {
+  using Index = decltype(Div::value);
+  struct Place {
+    Index offset = 0;
+    Index corner[kSpatialRank] = {};  // where the window starts
+  };
+
+  WinnerNames(const Pooling& pooling, const Tensor& pooled)
+      : channels_last_(pooled.nearest_layout() == Layout::kChannelsLast) {
+    for (int dim = 0; dim < kRank; ++dim) {
+      dims_[dim] = Div(pooled.dims[dim]);
+      strides_[dim] = Index(pooled.dims[dim] > 1 ? pooled.strides[dim] : 0);
+    }
     for (int i = 0; i < kSpatialRank; ++i) {
-      axes_[i] = pooling.axes[i];
-      taps_[i] = WideDivisor(axes_[i].taps);
-      inputs_[i] = WideDivisor(axes_[i].input);
-      dilations_[i] = WideDivisor(axes_[i].dilation);
+      const Axis& axis = pooling.axes[i];
+      lines_[i] = {Div(axis.taps), Div(axis.input), Div(axis.dilation), Index(axis.stride), Index(axis.pad)};
+      pixels_ *= Index(axis.input);
     }
   }
 
-  int64_t elements() const { return pooled_.elements(); }
-
-  // Does nothing past the last element.
-  template <class From, class To>
-  HOST_DEVICE void translate(int64_t element, const From* from, To* to) const {
-    int64_t at[kRank];
-    if (!coordinates_.find(element, at)) return;
-    const int64_t offset = pooled_.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
-    to[offset] = other_name(at + kD, from[offset]);
+  // Elements count in the order of the nearest layout.
+  HOST_DEVICE Place place_of(Index element) const {
+    Place place;
+    if (channels_last_) place.offset = dims_[kC].peel(element) * strides_[kC];
+    for (int i = kSpatialRank - 1; i >= 0; --i) {
+      const Index output = dims_[kD + i].peel(element);
+      place.offset += output * strides_[kD + i];
+      place.corner[i] = output * lines_[i].stride - lines_[i].pad;
+    }
+    if (!channels_last_) place.offset += dims_[kC].peel(element) * strides_[kC];
+    place.offset += element * strides_[kN];
+    return place;
   }
 
- private:
-  HOST_DEVICE int64_t other_name(const int64_t* output, int32_t tap) const {
+  HOST_DEVICE int64_t other_name(const Place& place, int32_t tap) const {
     if (tap < 0) return -1;
-    int64_t rest = tap, position = 0, scale = 1;
+    Index rest = tap, position = 0, scale = 1;
     bool inside = true;
     for (int i = kSpatialRank - 1; i >= 0; --i) {
-      const int64_t along = axes_[i].position(output[i], taps_[i].peel(rest));
-      inside &= along >= 0 && along < axes_[i].input;
+      const Line& line = lines_[i];
+      const Index along = place.corner[i] + line.taps.peel(rest) * line.dilation.value;
+      inside &= along >= 0 && along < line.input.value;
       position += inside ? along * scale : 0;
-      scale *= axes_[i].input;
+      scale *= line.input.value;
     }
     return inside && rest == 0 ? position : -1;
   }
 
-  HOST_DEVICE int32_t other_name(const int64_t* output, int64_t position) const {
-    if (position < 0) return -1;
-    int64_t tap = 0, scale = 1;
+  HOST_DEVICE int32_t other_name(const Place& place, int64_t position) const {
+    if (position < 0 || position >= pixels_) return -1;
+    Index rest = Index(position), tap = 0, scale = 1;
     for (int i = kSpatialRank - 1; i >= 0; --i) {
-      int64_t along = inputs_[i].peel(position) - axes_[i].position(output[i], 0);
-      if (along < 0 || dilations_[i].peel(along) != 0 || along >= axes_[i].taps) return -1;
+      const Line& line = lines_[i];
+      Index along = line.input.peel(rest) - place.corner[i];
+      if (along < 0 || line.dilation.peel(along) != 0 || along >= line.taps.value) return -1;
       tap += along * scale;
-      scale *= axes_[i].taps;
+      scale *= line.taps.value;
     }
-    return position == 0 ? int32_t(tap) : -1;
+    return int32_t(tap);
   }
 
-  Tensor pooled_;
-  Coordinates coordinates_;
-  Axis axes_[kSpatialRank];
-  WideDivisor taps_[kSpatialRank], inputs_[kSpatialRank], dilations_[kSpatialRank];
+ private:
+  struct Line {
+    Div taps, input, dilation;
+    Index stride, pad;
+  };
+
+  bool channels_last_;
+  Div dims_[kRank];
+  Index strides_[kRank], pixels_ = 1;
+  Line lines_[kSpatialRank];
 };
 
 // From taps (int32_t) to positions (int64_t), or back.
@@ -68,7 +90,7 @@ void translate_winners(Context& context, const Pooling& pooling, const Tensor& p
 
 namespace gpu {
 template <class From, class To>
-void translate_winners(Context& context, const WinnerNames& names, const From* from, To* to);
+void translate_winners(Context& context, const Pooling& pooling, const Tensor& pooled, const From* from, To* to);
 }
 
 }  // namespace convprim

@@ -31,6 +31,7 @@ const std::initializer_list<Correction> kCorrections = {
     {"implicit_gemm.merged", {0.974, 0.977, 0.995}, 0},
     {"implicit_gemm.mma_8bit", {1.95, 1.95, 1}, 0},
     {"implicit_gemm.resident", {0.92, 0.95, 0.95}, 0},
+    {"implicit_gemm.stem", {1.3, 1, 0.82}, 0},
     {"implicit_gemm.thin", {1.016, 1.035, 1.023}, 0},
 };
 

@@ -1,6 +1,7 @@
 #include "select/race.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <utility>
 
 #include "runtime/device.h"
@@ -12,6 +13,15 @@
 #include "select/stopwatch.h"
 
 namespace convprim {
+namespace {
+
+void log_time(const Runner& runner, double microseconds) {
+  char times[96];
+  std::snprintf(times, sizeof times, " took %.1f us, and was estimated at %.1f", microseconds, runner.estimate);
+  log_remark(runner.kernel + times);
+}
+
+}  // namespace
 
 bool can_race([[maybe_unused]] const Context& context) {
 #ifdef CONVPRIM_WITH_CUDA
@@ -29,8 +39,7 @@ Fastest race(Context& context, const std::vector<Runner>& runners) {
     if (i > 0 && runners[i].estimate > kHopeless * std::max(runners[0].estimate, fastest.microseconds)) break;
     try {
       const double time = measure(context, runners[i].run);
-      if (is_logging())
-        log_remark(text(runners[i].kernel, " took ", time, " us, and was estimated at ", runners[i].estimate));
+      if (is_logging()) log_time(runners[i], time);
       if (time * (fastest.index == 0 ? kNear : 1) < fastest.microseconds) fastest = {i, time};
     } catch (const MissingLibrary& error) {
       log_remark(text(runners[i].kernel, " is not timed: ", error.what()));

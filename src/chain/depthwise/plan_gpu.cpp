@@ -1,6 +1,5 @@
 // chain.depthwise: a depthwise 3x3 layer with the 1x1 layer before it, or after it, or both.
 #include <algorithm>
-#include <cstdlib>
 
 #include "chain/chain.h"
 #include "chain/depthwise/kernel.h"
@@ -150,7 +149,6 @@ void offer_rows(const Links& links, const Roles& roles, const DeviceFacts& devic
   const int blocks = int(links[0].problem.batch()) * arguments.down.value * arguments.across.value;
   const int room = std::min(kMostResident, room_for_blocks(device, arguments.shared_bytes()));
   Shape best{};
-  static const bool all = std::getenv("SWEEP") != nullptr;
   for (int bands = 1; bands == 1 || bands * kLeastBandRows <= rows; bands *= 2) {
     arguments.band_rows = ceil_div(rows, bands);
     arguments.items = ceil_div(rows, arguments.band_rows) * arguments.groups.value;
@@ -161,11 +159,10 @@ void offer_rows(const Links& links, const Roles& roles, const DeviceFacts& devic
       if (warps == std::exchange(last, warps)) continue;
       Shape shape{arguments, blocks, warps, std::min(room, most / warps)};
       shape.microseconds = estimate(links, roles, device, shape);
-      if (all) offer(links, roles, shape, kernels);
       if (shape.microseconds < best.microseconds) best = shape;
     }
   }
-  if (room > 0 && !all) offer(links, roles, best, kernels);
+  if (room > 0) offer(links, roles, best, kernels);
 }
 
 }  // namespace

@@ -9,10 +9,8 @@ namespace convprim::chain::pointwise {
 // Everything moves in boxes of 64 lines by 64 channels, and a warpgroup owns 64 pixels.
 constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
 // The second layer's filters that are compiled. A thread has half as many sums.
-constexpr int kWidths[] = {64, 96, 128, 192, 256, 384};
+constexpr int kWidths[] = {64, 96, 128, 192, 256};
 HOST_DEVICE constexpr int warpgroups_for(int width) { return width <= 192 ? 3 : 2; }
-// The registers then hold half a box of hidden sums at a time, and the hidden tensor cannot meet global memory.
-HOST_DEVICE constexpr bool is_widest(int width) { return width > 256; }
 
 struct Layer {
   CUtensorMap filter, residual;

@@ -186,11 +186,11 @@ DEVICE void store_box(const uint32_t (&words)[kCount][4], const Layer& layer, ui
 }
 
 // Half a box of x at a time, which spares 96 channels the products of a second whole box.
-template <class T, int kCount>
-DEVICE void multiply_first(float (&hidden)[1][kCount], Boxes x, Boxes read, int first_filter, int channels) {
+template <class T>
+DEVICE void multiply_first(float (&hidden)[1][kBox / 2], Boxes x, Boxes read, int channels) {
 #pragma unroll 1
   for (int channel = 0; channel < channels; channel += kBox) {
-    const uint64_t a = shared_operand(x.box()), b = shared_operand(read.box() + first_filter * kLineBytes);
+    const uint64_t a = shared_operand(x.box()), b = shared_operand(read.box());
     auto multiply_half = [&](int step) {
       wgmma_fence();
       wgmma<T>(hidden[0], a + 2 * step, b + 2 * step, true);
@@ -246,36 +246,28 @@ DEVICE void multiply_second(Sums<kWidth>& sums, const uint32_t (&hidden)[kSteps]
 template <class T, int kWidth>
 DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
   constexpr int kTermBytes = 2 * sizeof(float);
-  constexpr int kPiece = is_widest(kWidth) ? kBox / 2 : kBox;
   const Arguments& arguments = memory.arguments;
   const Layer &first = arguments.first, &second = arguments.second;
   Boxes filters = memory.filters(), ends = memory.ends(group), staging = memory.hidden(group);
-  const bool stages = !is_widest(kWidth) && staging.slots > 0;
+  const bool stages = staging.slots > 0;
   memory.for_each_tile(group, [&](int pixel) {
     ends.wait_for_next(arguments.boxes());
     Sums<kWidth> sums{};
 #pragma unroll 1
     for (int channel = 0; channel < first.filters; channel += kBox) {
+      float hidden[1][kBox / 2] = {};
+      filters.wait_for_next(arguments.boxes());
+      multiply_first<T>(hidden, ends, filters, arguments.channels);
+      filters.release_next(arguments.boxes());
+      if (channel + kBox >= first.filters) ends.release_next(arguments.boxes());
+      if (stages) staging.wait_full();
+      add_terms(hidden[0], memory.terms() + channel * kTermBytes);
+      if (stages) add_residual<T>(hidden[0], first.epilogue, staging.box());
+      if (!activate_if_common(first.epilogue.activation, hidden)) activate_linearly(first.epilogue.activation, hidden);
       uint32_t words[kSteps][4];
-#pragma unroll
-      for (int piece = 0; piece < kBox; piece += kPiece) {
-        float hidden[1][kPiece / 2] = {};
-        if (piece == 0) filters.wait_for_next(arguments.boxes());
-        multiply_first<T>(hidden, ends, filters, piece, arguments.channels);
-        if (piece + kPiece == kBox) {
-          filters.release_next(arguments.boxes());
-          if (channel + kBox >= first.filters) ends.release_next(arguments.boxes());
-        }
-        if (piece == 0 && stages) staging.wait_full();
-        add_terms(hidden[0], memory.terms() + (channel + piece) * kTermBytes);
-        if (stages) add_residual<T>(hidden[0], first.epilogue, staging.box());
-        if (!activate_if_common(first.epilogue.activation, hidden))
-          activate_linearly(first.epilogue.activation, hidden);
-        round_sums<T>(words + piece / 16, hidden[0]);
-      }
+      round_sums<T>(words, hidden[0]);
       // Channels past the last may hold NaN, which the second filter's zeros would not remove.
-      // With the widest sums, that copy also lets the words wait outside the registers that wgmma can read.
-      if (is_widest(kWidth) || channel + kBox > first.filters) {
+      if (channel + kBox > first.filters) {
         const int left = int(settled(first.filters - channel));
 #pragma unroll
         for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][i % 4] &= (i / 2 * 8 - left) >> 31;

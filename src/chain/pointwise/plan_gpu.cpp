@@ -35,7 +35,7 @@ bool fit_rings(Arguments& arguments, const Link& first, int width, const DeviceF
     while (slots < most && fits()) ++slots;
     if (!fits()) --slots;
   };
-  if (!fits() || (stages && is_widest(width))) return false;
+  if (!fits()) return false;
   grow(arguments.filter_slots, in + out + 2);
   grow(arguments.hidden_slots, stages ? 3 : 0);
   grow(arguments.end_slots, in + out);
@@ -46,10 +46,12 @@ bool fit_rings(Arguments& arguments, const Link& first, int width, const DeviceF
 
 // The warpgroups' products, and their work on the hidden sums, overlap in part.
 double estimate(const Links& links, const DeviceFacts& device, const Arguments& arguments, int width) {
-  constexpr double kBoxCycles = 150, kSmoothCycles = 330, kTensorCycles = 2.1, kOverlap = 0.5, kTileCycles = 1500;
+  constexpr double kBoxCycles = 150, kSmoothCycles = 530, kStagingCycles = 650, kTensorCycles = 3.7;
+  constexpr double kOverlap = 0.5, kTileCycles = 1500;
   constexpr double kMemoryCost = 1.08, kMemoryOverlap = 0.25, kStartMicroseconds = 4;
   const double tensor = kTensorCycles * (round_up(arguments.channels, kBox / 2) + width);
-  const double finish = kBoxCycles + (links[0].epilogue.is_smooth() ? kSmoothCycles : 0);
+  const double finish = kBoxCycles + (links[0].epilogue.is_smooth() ? kSmoothCycles : 0) +
+                        (arguments.hidden_slots > 0 ? kStagingCycles : 0);
   const double tile =
       kTileCycles + warpgroups_for(width) * arguments.first.boxes() * overlapped(tensor, finish, kOverlap);
   const double compute = ceil_div(arguments.tiles, device.multiprocessors) * tile / device.cycles_per_us;

@@ -23,7 +23,10 @@ double estimate(const Request& request, const parts::Parts& parts, const DataArg
                       copy_instructions(arguments.patch, parts.input_instructions());
   work.shared_cycles = steps * depths * 4 * kMatrixCycles;
   work.operations = 2 * steps * depths * 16 * kSlice * kStepPixels;
-  work.bytes = request.problem.bytes() + parts.bytes();
+  // The store loads its operands without the ring, and hides the wait for one alone.
+  const auto output = double(request.problem.output().bytes());
+  const double operands = parts.bytes() + (request.epilogue.has_residual ? output : 0);
+  work.bytes = request.problem.bytes() + parts.bytes() + (operands > output ? operands - output : 0);
   work.setup_copies = double(tiles.taps.value) * arguments.filter_lines.value * arguments.filter_pieces.value;
   return parts::microseconds(request, work);
 }

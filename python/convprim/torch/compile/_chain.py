@@ -26,7 +26,7 @@ from ._operators import add_call, parts_of, producer, result
 _LAYER_PARTS = {"input", "w", "transposed", "geometry", "scale", "bias", "z", "activation", "parameter"}
 # These bound the layers that the library has kernels for. A longer chain would only keep more tensors alive.
 _MOST_EXPANDED_CHANNELS = 128
-_MOST_SECOND_FILTERS = 384
+_MOST_SECOND_FILTERS = 256
 
 
 def _is_layer(node: Node | None) -> bool:

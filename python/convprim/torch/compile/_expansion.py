@@ -26,9 +26,11 @@ def expansion_statistics(
     """From the sums of x x' and of x. The last result is the covariance of y with x."""
     matrix, centre = w.flatten(1).to(sums.dtype), sums / count
     covariance = squares.flatten(1) / count - centre[:, None] * centre
-    # A matrix product would round to TF32 if the program allows that.
-    mixed = (matrix[:, None] * covariance).sum(2)
-    mean, variance = (matrix * centre).sum(1), (matrix * mixed).sum(1).clamp_min(0)
+    # A matrix product would round to TF32 if the program allows that. The mean is its last column, because Triton 3.6
+    # fails to compile a kernel that has the sums of both the mean and the variance.
+    product = (matrix[:, None] * torch.cat([covariance, centre[None]])).sum(2)
+    mixed, mean = product[:, :-1], product[:, -1].contiguous()
+    variance = (matrix * mixed).sum(1).clamp_min(0)
     scale = weight * torch.rsqrt(variance + epsilon)
     return mean, variance, scale, bias - mean * scale, mixed
 

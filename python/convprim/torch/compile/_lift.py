@@ -49,7 +49,6 @@ NORM_GRADIENTS = (
 # The modules of `convprim.torch.convert` call the overrideable ones.
 _FORWARD = (aten.convolution.default, aten.convolution_overrideable.default)
 CONVOLUTIONS = (*_FORWARD, aten.convolution_backward.default, aten.convolution_backward_overrideable.default)
-_FIRST_GRADIENT = 1
 _POINTWISE = Geometry(1, kinds.ZEROS, (0,), (0,), (1,), (1,), (1,))
 
 
@@ -115,7 +114,7 @@ def _lift_convolution(node: Node) -> None:
         (kinds.bias_gradient, {"dy": dy}),
     ]
     # Backward-data comes after backward-filter, so that its result is still in the cache for the next call.
-    for index, gradient in sorted(items(node).items(), key=lambda item: (item[0] - _FIRST_GRADIENT) % 3):
+    for index, gradient in sorted(items(node).items(), key=lambda item: (item[0] == 0, item[0])):
         kind, parts = passes[index]
         if is_tensor(gradient):
             replace(gradient, result(add_call(node, kind, value(gradient), **parts)))
