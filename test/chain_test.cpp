@@ -228,6 +228,8 @@ DEVICE_TEST("a search times a chain's kernels on a GPU alone", "[chain][tuning]"
   ok(chain.find(1 << 20));
   CHECK(chain.kernels()[0].measured == int(device.is_gpu()));
   CHECK(chain.check("chain.") > 0);
+  ok(convprimClearTuning(device));
+  CHECK(chain.kernels()[0].measured == 0);
 }
 
 DEVICE_TEST("a search times a fused call on its own tensors", "[fusion][tuning]") {

@@ -181,6 +181,16 @@ def test_the_log_says_why_a_call_is_left_to_pytorch():
     assert len(lines) == 1 and "aten::_convolution is left to PyTorch: a tensor is not float32" in lines[0]
 
 
+@needs_gpu
+@pytest.mark.parametrize(("rows", "width", "is_ours"), [(2048, 768, True), (512, 4096, False), (8, 4096, True)])
+def test_large_layer_norms_of_wide_rows_are_left_to_pytorch(rows, width, is_ours):
+    x = torch.randn(rows, width, device="cuda")
+    with enabled(), log() as lines:
+        y = nn.functional.layer_norm(x, [width])
+    assert ("native_layer_norm" in served(lines)) == is_ours
+    torch.testing.assert_close(y, nn.functional.layer_norm(x, [width]))
+
+
 @on_both
 def test_mistakes_raise_pytorchs_errors(device):
     functional, x, w = nn.functional, torch.randn(1, 3, 8, 8, device=device), torch.randn(4, 3, 3, 3, device=device)

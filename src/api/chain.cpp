@@ -30,16 +30,6 @@ void in_layer(size_t index, const Body& body) {
 
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % kVectorBytes == 0; }
 
-// The handle's winners of races between a chain's kernels.
-struct RacedChains {
-  struct Winner {
-    std::string kernel;
-    double microseconds;
-  };
-  static constexpr size_t kMost = 2048;
-  std::unordered_map<std::string, Winner> winners;  // by Chain::key
-};
-
 class Chain {
  public:
   Chain(convprimTensorDescriptor_t x_descriptor, const void* x, int count, const convprimChainLayer_t* layers)

@@ -8,6 +8,7 @@
 #include "select/log.h"
 #include "select/plan_cache.h"
 #include "select/problem_text.h"
+#include "select/race.h"
 
 namespace convprim {
 namespace {
@@ -135,6 +136,7 @@ void learn(Context& context, const Findings& findings) {
 
 void forget_tuning(Context& context) {
   context.state<Tuning>() = {};
+  context.state<RacedChains>() = {};
   context.state<PlanCache>().clear();
 }
 
