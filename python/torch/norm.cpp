@@ -267,13 +267,15 @@ Three group_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& mean,
 
 // ---- Layer norm ----
 
-constexpr int64_t kLeastLargeNorm = 1 << 20;  // elements; in a smaller one the way back to PyTorch costs more than it saves
+// With fewer elements, the way back to PyTorch costs more than it saves.
+constexpr int64_t kLeastLargeNorm = 1 << 20;
 
 // Whether a block's threads hold such a row in their registers, as one or two vectors each.
 bool is_one_pass(Type type, int64_t width) {
   constexpr int64_t kVector = 16, kWarp = 32 * kVector, kBlock = 8 * kWarp;
   const int64_t bytes = width * (type == Type::kFloat ? 4 : 2);
-  return type != Type::kDouble && (bytes <= kBlock ? bytes % kVector == 0 : bytes <= 2 * kBlock && bytes % (2 * kWarp) == 0);
+  return type != Type::kDouble &&
+         (bytes <= kBlock ? bytes % kVector == 0 : bytes <= 2 * kBlock && bytes % (2 * kWarp) == 0);
 }
 
 // x's rows are the pixels of one channels-last image. On a GPU the statistics are wide and the parameters never are.
