@@ -28,7 +28,7 @@ int depth_for(int64_t channels, std::integer_sequence<int, kDepths...> /*depths*
 }
 
 bool is_depthwise_3x3(const Problem& problem) {
-  const auto& [depth, rows, columns] = problem.axes;
+  const Axis &depth = problem.axes[0], &rows = problem.axes[1], &columns = problem.axes[2];
   auto suits = [&](const Axis& axis) { return axis.taps == kTaps && axis.dilation == 1 && axis.stride == rows.stride; };
   return problem.groups == problem.channels() && problem.groups == problem.filters() &&
          problem.groups <= kMostChannels && depth.is_pointwise() && depth.input == 1 && rows.stride <= 2 &&

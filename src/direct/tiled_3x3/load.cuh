@@ -50,7 +50,8 @@ struct Loader {
     const uint32_t offset = corner.image * image.n + channel,
                    to = shared_address(shared) + stage + threadIdx.x * kVectorBytes;
     uint32_t present = 0;
-#pragma unroll(kScale == Scale::kDown ? 4 : kPasses)
+    constexpr int kUnrolled = kScale == Scale::kDown ? 4 : kPasses;
+#pragma unroll kUnrolled
     for (int pass = 0; pass < kPasses; ++pass) {
       const unsigned pixel = threadIdx.x / kOctets + pass * kPassPixels;
       const unsigned row = top + pixel / kPatchSide, column = left + pixel % kPatchSide;

@@ -14,6 +14,8 @@ namespace {
 
 using parts::kOctet;
 
+extern __shared__ __align__(16) uint8_t shared[];
+
 // A tile's first pixel.
 struct Corner {
   int image, top, left;
@@ -126,7 +128,6 @@ DEVICE void multiply(float (&sums)[4][kOctet], const Arguments& arguments, const
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResident) forward_kernel(const __grid_constant__ Arguments arguments) {
   using Store = parts::Store<T, 4, kOctet, false>;
-  extern __shared__ __align__(16) uint8_t shared[];
   const Image& y = arguments.y;
   parts::Walker walker(arguments.walk);
   const int lane = int(threadIdx.x % 32), members = arguments.teams.quotient(kWarps), packs = 4 * arguments.teams.value;
@@ -211,7 +212,6 @@ DEVICE void write_gradient(const GradientSums& d, const Arguments& arguments, fl
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResident) gradient_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(16) uint8_t shared[];
   parts::Walker walker(arguments.walk);
   const int lane = int(threadIdx.x % 32), members = arguments.teams.quotient(kWarps);
   int member = __shfl_sync(~0U, int(threadIdx.x / 32), 0);
