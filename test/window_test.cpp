@@ -92,6 +92,14 @@ GPU_TEST("odd data stays in its windows where tiles overhang a row or an image",
   CHECK(check_oddities(device, strided, "direct.tiled_3x3").count() > 0);
 }
 
+DEVICE_TEST("odd data in an average of halves, in a GELU, and in a long sum of doubles", "[window]") {
+  for (const char* layer : {"type=half c=2 k=24 size=32x40 filter=2 stride=2 alpha=2 seed=977 pool=average "
+                            "pool_filter=2 pool_stride=2 pass=forward",
+                            "type=bfloat16 layout=nhwc c=16 k=24 size=6x7 bias activation=gelu pass=forward",
+                            "type=double c=256 k=128 size=5x8 filter=3 dilation=2 seed=814"})
+    CHECK(check_oddities(device, layer).count() > 0);
+}
+
 DEVICE_TEST("odd data stays in its windows on random cases", "[window][sweep]") {
   Random random(from_environment("CONVPRIM_TEST_SEED", 1));
   Coverage coverage;

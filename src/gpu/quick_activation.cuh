@@ -44,12 +44,8 @@ DEVICE float activate_quickly(const Activation<float>& activation, float x) {
     }
     case ActivationMode::kGelu: {
       const NormalTail normal(x);
-#if __CUDA_ARCH__ >= 800
-      asm("max.NaN.f32 %0, %0, 0.0;" : "+f"(x));
-#else
-      x = x < 0 ? 0 : x;
-#endif
-      return x - normal.distance * normal.tail;
+      // This ReLU is exact, and makes NaN of minus infinity, as GELU's product does.
+      return fmaf(0.5F, fabsf(x), 0.5F * x) - normal.distance * normal.tail;
     }
     default:
       return activation(x);

@@ -5,10 +5,18 @@
 namespace convprim::im2col {
 namespace {
 
-constexpr int64_t kAccurateDepth = 8192;  // a plain float sum of this length errs by under 2e-6
-constexpr int64_t kLeastSlice = 1024;     // of a depth that is sliced to give every multiprocessor work
-constexpr int64_t kTile = 128;            // about the side of cuBLAS's tiles
+constexpr int64_t kLeastSlice = 1024;  // of a depth that is sliced to give every multiprocessor work
+constexpr int64_t kTile = 128;         // about the side of cuBLAS's tiles
 constexpr int64_t kMostBatch = 32768, kMostSide = int64_t(1) << 30;
+
+// The longest plain sum that keeps the promised accuracy: under 2e-6 in float, and 2^-45 of the terms in double.
+int64_t accurate_depth(const Problem& problem) {
+  constexpr int64_t kFloat = 8192, kDouble = 512;
+  const DataType type = problem.output().type;
+  return type == DataType::kDouble                                 ? kDouble
+         : type == DataType::kFloat && problem.math != Math::kTf32 ? kFloat
+                                                                   : kMostSide;
+}
 
 bool is_flat(const MatrixWalk& walk, int64_t plane) {
   return walk.count < 2 || (walk.count == 2 && walk.parts[0].size == plane);
@@ -71,16 +79,15 @@ Chunks::Chunks(const Problem& problem, const PerTensor<Matrix>& matrices, int mu
       groups(whole(problem.groups, kMostBatch)),
       rows(whole(matrices.data.walks[0].size(), kMostSide)),
       columns(whole(matrices.filter.walks[0].size(), kMostSide)),
-      depth(whole(matrices.data.walks[1].size(), kMostBatch * kLeastSlice)) {
+      depth(whole(matrices.data.walks[1].size(), kMostBatch * std::min(kLeastSlice, accurate_depth(problem)))) {
   const bool sums_pixels = problem.pass == Pass::kBackwardFilter;
-  const bool accurate = problem.output().type == DataType::kFloat && problem.math != Math::kTf32;
+  int64_t longest = accurate_depth(problem);
   if (problem.is_pointwise() && sums_pixels) {
     // Each image then has sums of its own, which must cost less than copying it.
     cut_into_images(depth, matrices.data.walks[1], std::min(rows.size, columns.size));
-  } else if (problem.is_pointwise() && !(accurate && depth.size > kAccurateDepth)) {
+  } else if (problem.is_pointwise() && depth.size <= longest) {
     cut_into_images(rows, matrices.data.walks[0], kTile / 4);
   }
-  int64_t longest = accurate ? kAccurateDepth : kMostSide;
   if (sums_pixels) {
     const int64_t tiles = ceil_div(rows.size, kTile) * ceil_div(columns.size, kTile) * groups.size;
     longest = std::min(longest, std::max(kLeastSlice, depth.size / ceil_div(multiprocessors, tiles)));

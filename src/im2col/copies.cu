@@ -2,6 +2,7 @@
 // across it, which it shares through a table. Each element then costs a few additions.
 #include <algorithm>
 
+#include "gpu/carry.cuh"
 #include "im2col/copies.h"
 #include "runtime/launch.h"
 
@@ -104,8 +105,13 @@ struct Scatter {
     const Real* pieces = static_cast<const Real*>(sums.pieces) + element.copy_offset;
     if (sums.is_first && sums.is_last && sums.piece_count == 1) return *pieces;
     double total = sums.is_first ? 0 : sums.totals[element.copy_offset];
+    double sum = 0;
 #pragma unroll 4
-    for (int64_t piece = 0; piece < sums.piece_count; ++piece) total += pieces[piece * piece_stride];
+    for (int64_t piece = 0; piece < sums.piece_count; ++piece) {
+      sum += pieces[piece * piece_stride];
+      if constexpr (std::is_same_v<Real, double>) carry(sum, total);
+    }
+    total += sum;
     if (!sums.is_last) sums.totals[element.copy_offset] = total;
     return Real(total);
   }

@@ -86,7 +86,11 @@ Convolution::Expected Convolution::expected() const {
   Tolerance tolerance = tolerance_of(c);
   const bool averages = c.pool && c.pool->mode != CONVPRIM_POOLING_MAX;
   // Pooling may be a step of its own, which reads rounded values.
-  if (averages) tolerance.absolute += roundoff(c.type) * result.largest();
+  if (averages) {
+    for (double& value : result.data)
+      if (const double rounded = round_to(c.type, value); std::isinf(rounded)) value = rounded;
+    tolerance.absolute += roundoff(c.type) * result.largest();
+  }
   if (c.pool) result = oracle::pooling_forward(*c.pool, result);
   const bool is_exact = is_eighths(c.alpha) && is_eighths(c.beta) && is_eighths(c.activation.parameter) &&
                         c.activation.mode <= CONVPRIM_ACTIVATION_CLIPPED_RELU && !averages;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "direct/general/kernels.h"
+#include "gpu/carry.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::direct {
@@ -13,7 +14,7 @@ namespace {
 
 constexpr int kDataThreads = 128;
 constexpr int64_t kMostBlocks = 1 << 20;  // blocks loop over the work beyond these
-constexpr int kRun = 64;                  // terms that a float adds up before a double takes them over
+constexpr int kRun = 64;                  // terms that are added up before the total takes them over
 
 DEVICE int64_t peel(int64_t& number, int64_t radix) {
   const int64_t rest = number / radix, digit = number - rest * radix;
@@ -33,13 +34,18 @@ struct Square {
   DEVICE void settle() {
 #pragma unroll
     for (int i = 0; i < kSide * kSide; ++i) {
-      total[i] += recent[i / kSide][i % kSide];
-      recent[i / kSide][i % kSide] = 0;
+      Real& sum = recent[i / kSide][i % kSide];
+      if constexpr (std::is_same_v<Real, double>) {
+        carry(sum, total[i]);
+      } else {
+        total[i] += sum;
+        sum = 0;
+      }
     }
     terms = 0;
   }
   DEVICE void count_term() {
-    if (std::is_same_v<Real, float> && ++terms == kRun) settle();
+    if (++terms == kRun) settle();
   }
 };
 

@@ -4,6 +4,7 @@
 // form a square, and each keeps a small tile of sums in registers. Shared memory holds two steps of both operands: the
 // next is gathered while the last is multiplied. It also holds tables of what each row, column and depth adds to an
 // element's offset and position, so that an index is taken apart once for the block.
+#include "gpu/carry.cuh"
 #include "implicit_gemm/general/kernels.h"
 #include "runtime/launch.h"
 
@@ -12,7 +13,9 @@ namespace {
 
 constexpr int kSide = 16, kThreads = kSide * kSide;
 constexpr int kTableDepth = 128;  // depths decoded at a time
-constexpr int kFoldDepth = 1024;  // a plain float sum of this length errs by about 5e-7
+// A plain sum of this length errs by about 5e-7 in float, and by under 2^-45 in double.
+template <class Real>
+constexpr int kFoldDepth = std::is_same_v<Real, float> ? 1024 : 256;
 
 // Divisor's counterpart for sizes past 32 bits.
 struct PlainDivisor {
@@ -230,7 +233,7 @@ DEVICE void Block<Element, Index, kRowCount, kColumnCount>::run(const Arguments&
   const T *data = static_cast<const T*>(arguments.tensors.data),
           *filter = static_cast<const T*>(arguments.tensors.filter);
   Sums sums = {};
-  // A long float sum is folded into totals, which are volatile to keep them out of the registers.
+  // A long sum is folded into totals, which are volatile to keep them out of the registers.
   volatile Real totals[kThreadRows * kThreadColumns];
   bool folded = false;
   const Index steps = depth > 0 ? (depth - 1) / kStep + 1 : 0;
@@ -250,14 +253,12 @@ DEVICE void Block<Element, Index, kRowCount, kColumnCount>::run(const Arguments&
                       product.extents);
     if (step > 0) block.multiply(int(~step & 1), 1, sums);
     filter_share.store(arguments.filter_along_depth, block.tiles.filter[step & 1]);
-    if (std::is_same_v<Real, float> && done % kFoldDepth == 0 && step > 0 && step < steps) {
+    if (done % kFoldDepth<Real> == 0 && step > 0 && step < steps) {
 #pragma unroll
       for (int i = 0; i < kThreadRows * kThreadColumns; ++i) {
-        // What the addition loses stays in the sum, so the error does not grow with the number of folds.
-        Real& sum = sums[i / kThreadColumns][i % kThreadColumns];
-        const Real before = folded ? totals[i] : 0, after = before + sum;
-        totals[i] = after;
-        sum = isfinite(after) ? sum - (after - before) : 0;
+        Real total = folded ? totals[i] : 0;
+        carry(sums[i / kThreadColumns][i % kThreadColumns], total);
+        totals[i] = total;
       }
       folded = true;
     }
