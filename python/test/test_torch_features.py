@@ -191,6 +191,16 @@ def test_large_layer_norms_of_wide_rows_are_left_to_pytorch(rows, width, is_ours
     torch.testing.assert_close(y, nn.functional.layer_norm(x, [width]))
 
 
+@needs_gpu
+@pytest.mark.parametrize(("size", "is_ours"), [(2, True), (3, False)])
+def test_large_volumes_with_overlapping_max_windows_are_left_to_pytorch(size, is_ours):
+    x = torch.randn(1, 64, 32, 64, 64, device="cuda")
+    with enabled(), log() as lines:
+        y = nn.functional.max_pool3d(x, size, 2)
+    assert ("max_pool3d_with_indices" in served(lines)) == is_ours
+    assert torch.equal(y, nn.functional.max_pool3d(x, size, 2))
+
+
 @on_both
 def test_mistakes_raise_pytorchs_errors(device):
     functional, x, w = nn.functional, torch.randn(1, 3, 8, 8, device=device), torch.randn(4, 3, 3, 3, device=device)

@@ -124,9 +124,18 @@ class Pool {
   double scale_ = 1;
 };
 
+// In a small tensor the way back to PyTorch costs more than it saves.
+void leave_slow_volume(const Tensor& x, int rank, const Ints& size, const Ints& stride) {
+  constexpr int64_t kLeastElements = 1 << 23;
+  if (rank < 3 || !x.on_gpu() || x.elements() < kLeastElements || !x.is_packed(false) || stride.empty()) return;
+  serve_if(per_axis(stride, rank)[0] >= per_axis(size, rank)[0],
+           "PyTorch is faster at channels-first windows that overlap in depth");
+}
+
 template <int kRank>
 std::tuple<Tensor, Tensor> max_pool(const Tensor& x, const Ints& size, const Ints& stride, const Ints& padding,
                                     const Ints& dilation, bool ceil_mode) {
+  leave_slow_volume(x, kRank, size, stride);
   const Pool pool(x, kRank, {size, stride, padding, dilation, ceil_mode});
   const Tensor taps = pool.new_pooled(Type::kInt32);
   Tensor y = pool.forward(taps);
@@ -136,6 +145,7 @@ std::tuple<Tensor, Tensor> max_pool(const Tensor& x, const Ints& size, const Int
 template <int kRank>
 Tensor max_pool_backward(const Tensor& dy, const Tensor& x, const Ints& size, const Ints& stride, const Ints& padding,
                          const Ints& dilation, bool ceil_mode, const Tensor& positions) {
+  leave_slow_volume(x, kRank, size, stride);
   const Pool pool(x, kRank, {size, stride, padding, dilation, ceil_mode});
   return pool.backward(dy, pool.taps_of(positions));
 }
