@@ -26,6 +26,13 @@ HOST_DEVICE constexpr T floor_div(T a, T b) {
   return a >= 0 ? a / b : (a - b + 1) / b;
 }
 
+// The first power of two that reaches `least` or `most`.
+constexpr int power_of_two_from(int64_t least, int most) {
+  int power = 1;
+  while (power < least && power < most) power *= 2;
+  return power;
+}
+
 // Division of a number in [0, 2^31) by a multiplication. The divisor lies in [1, 2^31).
 struct Divisor {
   int value = 1;

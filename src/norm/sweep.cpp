@@ -28,12 +28,6 @@ void set_strides(Sweep& sweep, Tensors tensors, const StridesOf& strides_of) {
     if (tensors[i] != nullptr) sweep.strides[i] = strides_of(*tensors[i]);
 }
 
-int power_of_two_from(int64_t least, int most) {
-  int power = 1;
-  while (power < least && power < most) power *= 2;
-  return power;
-}
-
 // The slots and positions, in packs of `lanes` elements if the tensors allow that.
 Sweep view(const Norm& norm, Tensors tensors, int lanes) {
   const Tensor& x = *tensors[kSweptX];

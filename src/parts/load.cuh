@@ -10,6 +10,18 @@ namespace convprim::parts {
 
 using gpu::Pack;
 
+// The first pixel of a square tile. The arguments count an image's tiles `across` and `down`.
+template <int kSide>
+struct Corner {
+  int image, top, left;
+
+  template <class Arguments>
+  DEVICE Corner(const Arguments& arguments, int tile) : image(tile) {
+    left = arguments.across.peel(image) * kSide;
+    top = arguments.down.peel(image) * kSide;
+  }
+};
+
 // A Loader has copy(tile, stage), which starts this thread's copies into the stage that begins at that byte of the
 // ring, and transform(tile, stage), which may rewrite what those copies have brought.
 class Walker {

@@ -7,15 +7,7 @@ namespace convprim::tiled_3x3 {
 
 using gpu::Pack;
 
-// A tile's first pixel.
-struct Corner {
-  int image, top, left;
-
-  DEVICE Corner(const Arguments& arguments, int tile) : image(tile) {
-    left = arguments.across.peel(image) * kSide;
-    top = arguments.down.peel(image) * kSide;
-  }
-};
+using Corner = parts::Corner<kSide>;
 
 // The patch's first position along an axis, for a tile that starts at `first`.
 template <Scale kScale>

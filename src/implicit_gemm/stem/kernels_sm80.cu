@@ -16,15 +16,7 @@ using parts::kOctet;
 
 extern __shared__ __align__(16) uint8_t shared[];
 
-// A tile's first pixel.
-struct Corner {
-  int image, top, left;
-
-  DEVICE Corner(const Arguments& arguments, int tile) : image(tile) {
-    left = arguments.across.peel(image) * kSide;
-    top = arguments.down.peel(image) * kSide;
-  }
-};
+using Corner = parts::Corner<kSide>;
 
 // What lies outside a tensor arrives as zeros.
 template <bool kGradient>

@@ -71,12 +71,6 @@ int fit_ring(Arguments& arguments, const Request& request, int64_t sets, int blo
   return 0;
 }
 
-int power_of_two_from(int count) {
-  int power = 1;
-  while (power < count) power *= 2;
-  return power;
-}
-
 Refusal plan_forward(const Request& request, const parts::Parts& parts, Arguments arguments, std::vector<Plan>& plans) {
   constexpr double kStepInstructions = 34, kPieceInstructions = 70, kFilterCopies = 1.5;
   const Problem& problem = request.problem;
@@ -113,8 +107,8 @@ Refusal plan_forward(const Request& request, const parts::Parts& parts, Argument
 
 Refusal plan_gradient(const Request& request, Arguments arguments, std::vector<Plan>& plans) {
   constexpr double kStepInstructions = 70;
-  arguments.teams = Divisor(power_of_two_from(ceil_div(arguments.pairs, 4 * kUnits)));
-  arguments.dy_octets = Divisor(power_of_two_from(std::min(arguments.filters, kGradientFilters) / kOctet));
+  arguments.teams = Divisor(power_of_two_from(ceil_div(arguments.pairs, 4 * kUnits), kWarps));
+  arguments.dy_octets = Divisor(power_of_two_from(arguments.filters / kOctet, kGradientFilters / kOctet));
   const int stage_bytes = arguments.patch_bytes() + kSide * kSide * parts::pitch_for(arguments.dy_octets.value);
   const int resident = fit_ring(arguments, request, 1, kGradientFilters, stage_bytes, &Arguments::gradient_bytes);
   if (resident == 0) return "needs a patch that fits shared memory";

@@ -56,10 +56,10 @@ struct FilterParameters {
   int group_channels, group_filters;
   int stride[kSpatialRank], pad[kSpatialRank], dilation[kSpatialRank];
   int im2col_rank;
-  TapBlock block;  // this and the next three are for a square tile
-  int group_bytes, consumer_bytes,
-      patch_bytes;  // the first two lie between 8 pixels and the next, and between consumers
-  float* biases;    // null, or the sums of dy as [split][unit tile][helper warp][filter]
+  TapBlock block;                   // this and the next three are for a square tile
+  int group_bytes, consumer_bytes;  // from 8 pixels to the next, and from a consumer's taps to the next one's
+  int patch_bytes;
+  float* biases;  // null, or the sums of dy as [split][unit tile][helper warp][filter]
   int slot_bytes, slots;
 
   // Units are numbered with the taps fastest. One past the end has a channel past the end.

@@ -23,7 +23,6 @@ from ._operators import BATCH_NORM, CHAIN_INTO, GROUP_NORM, INTO, LAYER_NORM, op
 
 _NORM_NAMES = {BATCH_NORM: "batch_norm", GROUP_NORM: "group_norm", LAYER_NORM: "layer_norm"}
 _NO_WORK = (operator.getitem, aten.empty_strided.default)
-_INTO = (*INTO.values(), CHAIN_INTO)
 _TIMED_RUNS = 5
 # The GPU idles for about 2 ms while the host queues the timed runs, so that their times are the kernels' alone.
 _HEAD_START_CYCLES = 4_000_000
@@ -128,9 +127,8 @@ class _Recorder(fx.Interpreter):
         is_chain = _name(node) == "chain"
         has_kernel = is_chain or "geometry" in arguments(node)
         kernel = bytes(ops.fused_kernel_name(like)).decode() if has_kernel else ""
-        operands = args[sum(argument.is_write for argument in target._schema.arguments) * (target in _INTO) :][
-            : 4 if is_chain else 1 + has_kernel
-        ]
+        outputs = 2 if target is CHAIN_INTO else int(target in INTO.values())
+        operands = args[outputs:][: 4 if is_chain else 1 + has_kernel]
         images = [arg for arg in operands if isinstance(arg, Tensor)]
         shapes = " * ".join("x".join(map(str, image.shape)) for image in images)
         if self.timed and target._schema.is_mutable and target not in INTO.values():

@@ -16,8 +16,6 @@ _MOST_RESIDENT_WEIGHTS = 1 << 15
 _MOST_LINE_WEIGHTS = 1 << 14
 # A smaller tensor passes through the cache in about the time of the launch that would fold its norm.
 _LEAST_BYTES = 10 << 20
-
-
 # What the small launches of a norm that works from a covariance cost, in bytes of memory traffic.
 _COVARIANCE_BYTES = 100 << 20
 
