@@ -104,6 +104,34 @@ GPU_TEST("16-bit Hopper kernels with each epilogue", "[hopper][epilogue]") {
                         });
 }
 
+GPU_TEST("Hopper's blocks in pairs, over several laps of their rings", "[hopper][pairs]") {
+  Coverage coverage;
+  for (const char* text : {"n=5 c=136 k=256 size=61x61", "n=3 c=72 k=128 size=41x50 filter=3 pad=1 beta=1",
+                           "n=3 c=128 k=128 size=20x23 filter=3 pad=1 stride=2"})
+    coverage += check(device, std::string("type=half layout=nhwc ") + text, "implicit_gemm.hopper");
+  if (capability_of(device) != 90) return;
+  for (const char* kernel : {"hopper/run_128x128_1x2", "hopper/run_128x128_2x1", "hopper_filter/run_128x64_2x1",
+                             "hopper_filter/square_8x8_1x2", "hopper_filter/square_8x8_1x1x2"})
+    CHECK(coverage.count(std::string("implicit_gemm.") + kernel) > 0);
+}
+
+GPU_TEST("Hopper's kernel for channels-last TF32", "[hopper][tf32]") {
+  for (const char* text : {
+           "n=3 c=64 k=128 size=16x24 filter=3 pad=1",
+           "n=5 c=44 k=136 size=7x7 filter=3 pad=1 alpha=0.5 beta=2",
+           "n=2 c=16 k=24 size=30x14 filter=5x4 pad=3x0 after=1x2 dilation=1x2 flip",
+           "n=2 c=40 k=16 size=700 filter=11 pad=25 dilation=5 w=nchw",
+           "n=2 c=12 k=72 size=3x18x8 filter=3 pad=1",
+           "n=2 c=16 k=64 size=15x17 filter=4 pad=1 stride=2 beta=1",
+           "n=3 c=24 k=72 size=5x7x14 filter=1 stride=3x2x2 alpha=2",
+           "n=2 c=10 k=10 size=9x9 filter=3 x=nhwc,gap2 y=nhwc,gap2",
+           "n=12 c=8 k=256 size=56x56 bias beta=1 activation=silu",
+           "n=3 c=16 k=70 size=12x16 bias activation=clipped parameter=6 z=nhwc beta=1",
+           "n=3 c=16 k=2 size=9x7 filter=3 bias activation=gelu",
+       })
+    check(device, std::string("type=float math=tf32 layout=nhwc ") + text, "implicit_gemm.hopper_tf32");
+}
+
 GPU_TEST("16-bit Hopper kernels that pool", "[hopper][pooled]") {
   const Coverage coverage = check_layouts(
       device, {

@@ -394,6 +394,24 @@ def test_chains_overwrite_only_residuals_that_end_with_inductor(device, returns_
         compare(model.eval(), x, -x, x[:2], backend=backend)
 
 
+@each_device
+@pytest.mark.parametrize("returns_input", [False, True])
+def test_norms_overwrite_only_inputs_that_end_with_inductor(device, returns_input):
+    def run(m, x):
+        h = m.widen(x)
+        return m.body(h) + m.skip(h), h if returns_input else x
+
+    def make():
+        body = nn.Sequential(nn.GroupNorm(4, 16), nn.SiLU(), conv(16, 8))
+        return Net(run, widen=conv(8, 16), body=body, skip=nn.Conv2d(16, 8, 1))
+
+    model, x = prepare(make, device)
+    with torch.no_grad():
+        compare(model, x, -x, backend=backend)
+        calls = [call.name for call in compare(model, x).calls if call.name in ("forward", "group_norm")]
+    assert calls.index("group_norm") == (1 if returns_input else 2)
+
+
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
 @pytest.mark.parametrize("searches", [False, True])
 @pytest.mark.parametrize("make", [bottlenecks, mobilenet, convnext])

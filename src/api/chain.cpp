@@ -30,6 +30,11 @@ void in_layer(size_t index, const Body& body) {
 
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % kVectorBytes == 0; }
 
+// A handle's kernels for its recent chains.
+struct PlannedChains {
+  std::unordered_map<std::string, std::vector<chain::Kernel>> kernels;
+};
+
 class Chain {
  public:
   Chain(convprimTensorDescriptor_t x_descriptor, const void* x, int count, const convprimChainLayer_t* layers)
@@ -38,12 +43,17 @@ class Chain {
     for (int i = 0; i < count; ++i)
       in_layer(i, [&] { add(i == 0 ? x_descriptor : layers[i - 1].yDesc, layers[i], i == count - 1); });
     if (queries_[0].kernel.substr(0, kPrefix.size()) == kPrefix) name_ = std::exchange(queries_[0].kernel, {});
+    std::string one;
+    for (size_t i = 0; i < queries_.size(); ++i) {
+      write_key(queries_[i], kNoLimit, one);
+      key_ += one + char(links_[i].is_kept);
+    }
   }
 
   // The fastest first. The one that runs the layers one by one has no function.
   std::vector<chain::Kernel> kernels(Context& context) const {
     std::vector<chain::Kernel> kernels;
-    if (may_fuse_ && is_aligned(x_)) kernels = chain::kernels_for(links_, context.facts);
+    if (may_fuse_ && is_aligned(x_)) kernels = fused_kernels(context);
     // A layer that waits for the one before it takes longer than its own estimate.
     constexpr double kWaitShare = 1.15, kWaitMicroseconds = 1;
     double separate = 0;
@@ -115,7 +125,7 @@ class Chain {
     if (!ranking[fastest.index].run) run_separately(context, bytes, buffers, race_convolution);
     auto& winners = context.state<RacedChains>().winners;
     if (winners.size() == RacedChains::kMost) winners.clear();
-    winners[key()] = {ranking[fastest.index].name, fastest.microseconds};
+    winners[key_] = {ranking[fastest.index].name, fastest.microseconds};
   }
 
  private:
@@ -127,18 +137,16 @@ class Chain {
     log_remark(remark);
   }
 
-  std::string key() const {
-    std::string all, one;
-    for (size_t i = 0; i < queries_.size(); ++i) {
-      write_key(queries_[i], kNoLimit, one);
-      all += one + char(links_[i].is_kept);
-    }
-    return all;
+  const std::vector<chain::Kernel>& fused_kernels(Context& context) const {
+    auto& planned = context.state<PlannedChains>().kernels;
+    if (const auto found = planned.find(key_); found != planned.end()) return found->second;
+    if (planned.size() == RacedChains::kMost) planned.clear();
+    return planned[key_] = chain::kernels_for(links_, context.facts);
   }
 
   const RacedChains::Winner* winner_in(Context& context) const {
     const auto& winners = context.state<RacedChains>().winners;
-    const auto found = winners.empty() ? winners.end() : winners.find(key());
+    const auto found = winners.find(key_);
     return found != winners.end() ? &found->second : nullptr;
   }
 
@@ -231,6 +239,7 @@ class Chain {
   WorkspaceLayout temporaries_;
   std::vector<size_t> starts_;  // of each layer's output among the temporaries
   std::string_view name_;       // of the chain's kernel, if the first layer's conv gives one
+  std::string key_;             // which chains share if they are planned alike
   bool may_fuse_ = true;
 };
 

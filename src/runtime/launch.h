@@ -22,8 +22,8 @@ struct Grid {
   bool overlaps = false;
 };
 
-inline Grid overlapping(dim3 blocks, int threads, int shared_bytes = 0) {
-  return {blocks, threads, shared_bytes, 1, true};
+inline Grid overlapping(dim3 blocks, int threads, int shared_bytes = 0, int cluster = 1) {
+  return {blocks, threads, shared_bytes, cluster, true};
 }
 
 void launch_untyped(Context& context, const void* kernel, const Grid& grid, void** arguments);

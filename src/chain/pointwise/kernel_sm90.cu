@@ -43,7 +43,7 @@ struct Boxes : Ring {
   // The cursor `count` slots on, which is at most one lap.
   DEVICE Boxes after(int count) const {
     const bool wraps = slot + count >= slots;
-    return {{barriers, slots, slot + count - (wraps ? slots : 0), phase ^ int(wraps)}, memory};
+    return {{barriers, slots, false, slot + count - (wraps ? slots : 0), phase ^ int(wraps)}, memory};
   }
   // Each of a consumer warp's last lanes takes one of the next boxes.
   DEVICE void wait_for_next(int count) const {

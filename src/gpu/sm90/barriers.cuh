@@ -24,6 +24,22 @@ DEVICE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.clu
 DEVICE void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+// A pair is a cluster of two blocks. This is where the other block has what this one has at `address`.
+DEVICE uint32_t in_other_block(uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(~blockIdx.x % 2));
+  return address;
+}
+DEVICE void barrier_arrive_in_other_block(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_other_block(barrier)) : "memory");
+}
+// For all the threads of a cluster. It orders no access to memory.
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Where a load lands, and signals its barrier: in this block, or in both of a pair (multicast). The second block of
+// such a pair issues nothing.
+enum class Receivers { kOwn, kBoth, kNone };
+
 // Arrives, and makes the phase wait for this many bytes of bulk copies too.
 DEVICE void barrier_expect_bytes(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");

@@ -10,9 +10,14 @@ DEVICE uint32_t settled(uint32_t value) { return __shfl_sync(~0U, value, int(thr
 DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
 
 // One thread's cursor into a ring. Each slot has a "full" and an "empty" mbarrier.
+//
+// The two blocks of a pair may share a ring's data. Each keeps its own copy, and a slot is empty when the consumers of
+// both have released it.
 struct Ring {
   uint32_t barriers;
-  int slots, slot = 0, phase = 0;
+  int slots;
+  bool is_shared = false;
+  int slot = 0, phase = 0;
 
   DEVICE uint32_t full(int i) const { return barriers + 16 * i; }
   DEVICE uint32_t empty(int i) const { return barriers + 16 * i + 8; }
@@ -22,7 +27,7 @@ struct Ring {
   DEVICE void init(int consumer_warps, int producers = 1) const {
     for (int i = int(threadIdx.x % 32); i < slots; i += 32) {
       barrier_init(full(i), producers);
-      barrier_init(empty(i), consumer_warps);
+      barrier_init(empty(i), is_shared ? 2 * consumer_warps : consumer_warps);
     }
   }
   DEVICE void wait_empty() const { barrier_wait(empty(slot), phase ^ 1); }
@@ -32,12 +37,22 @@ struct Ring {
     barrier_expect_bytes(full(slot), bytes);
     return full(slot);
   }
+  // The blocks take turns at loading what they share.
+  DEVICE Receivers receivers() const {
+    return !is_shared ? Receivers::kOwn : (slot ^ blockIdx.x) % 2 == 0 ? Receivers::kBoth : Receivers::kNone;
+  }
+  // For the producer, at its end: a block must outlive the other one's arrivals at its barriers.
+  DEVICE void drain() {
+#pragma unroll 1
+    for (int i = 0; is_shared && i < slots; ++i, next()) wait_empty();
+  }
   DEVICE void wait_full() const { barrier_wait(full(slot), phase); }
   // One arrival for a consumer warp, which follows the reads of all its lanes. Any lane could make it, but racecheck
   // credits a word's read to the last, and does not follow the order through __syncwarp.
   DEVICE void release(int i) const {
     __syncwarp();
     if (threadIdx.x % 32 == 31) barrier_arrive(empty(i));
+    if (is_shared && threadIdx.x % 32 == 31) barrier_arrive_in_other_block(empty(i));
   }
   DEVICE void next() {
     if (++slot == slots) {

@@ -8,24 +8,12 @@
 namespace convprim::wgmma_shared {
 namespace {
 
-constexpr int kPairedRows = 16;
-
 // Two channels as one of 16 bits.
 Tensor in_pairs(Tensor tensor) {
   tensor.type = DataType::kBfloat16;
   tensor.dims[kC] /= 2;
   for (const int dim : {kN, kD, kH, kW}) tensor.strides[dim] /= 2;
   return tensor;
-}
-
-// The rows of a box come in the order that data_8bit_sm90.cu describes.
-CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filters) {
-  const int64_t stride = w.strides[kN];
-  const TensorView view{w.type,
-                        kRank,
-                        {w.dims[kC], kPairedRows / 2, 2, w.dims[kN] / kPairedRows, w.pixels()},
-                        {1, 2 * stride, stride, kPairedRows * stride, w.pixel_stride()}};
-  return tiled_map(view, data, {kBlock, kPairedRows / 2, 2, tile_filters / kPairedRows, 1});
 }
 
 // That store has no smooth activation, no int32 bias and no largest magnitude.
@@ -109,7 +97,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   for (const TileShape shape : shapes_of(*into_sums))
     for (int index = 0; index < int(std::size(kDataTiles)); ++index) {
       const TileSize size = kDataTiles[index];
-      if (!takes_8_bits(size) || (into_sums->carries && !can_carry(size))) continue;
+      if (!takes_any_type(size) || (into_sums->carries && !can_carry(size))) continue;
       if (size.filters > kBlock && into_sums->group_filters <= kBlock) continue;
       const bool stores_results = into_results->stores_bytes() ? suits_byte_store(*into_results, shape, size)
                                                                : suits_16_bit_store(*into_results);

@@ -3,8 +3,7 @@
 // A tile of an 8-bit output lies whole in the consumer's staging memory, with a swizzled line for each pixel. TMA loads
 // the residual there during the main loop, the results take its place, and TMA stores them.
 //
-// ldmatrix and stmatrix transpose pairs of bytes. So TMA loads each 16 filters in the order 0 2 .. 14 1 3 .. 15, and a
-// thread's two rows, which lie 8 apart, are neighbouring channels.
+// ldmatrix and stmatrix transpose pairs of bytes. So the filter comes through paired_filter_map.
 #include "implicit_gemm/wgmma_shared/channel_store.cuh"
 #include "quantized/fragment.cuh"
 
@@ -56,19 +55,13 @@ DEVICE void sum_8bit_tile(float (&d)[kBlocks][kCount], const DataParameters& par
                           const Reduction& reduction, Pipeline& pipeline) {
   const quantized::Target& target = parameters.target;
   const int correction = target.corrections != nullptr ? target.corrections[lanes_channel(parameters, work)] : 0;
-  if (parameters.resident) pipeline.filter_ring.phase = 0;
-  // The first product ignores the sums, but registers that were never written would stay in use all through the kernel.
-  auto take_turn = [&](auto& sums) {
-    clear(sums);
-    pin_sums(sums);
-    if (reduction.patches > 0) pipeline.turns.take(pipeline.group);
-    return reduction.patches > 0;
-  };
   if constexpr (kSums == Sums::kFloat8) {
-    if (take_turn(d)) multiply<Float8, false, false>(d, parameters, reduction, pipeline);
+    if (take_turn(d, parameters, reduction, pipeline))
+      multiply<Float8, false, false>(d, parameters, reduction, pipeline);
   } else if constexpr (kSums == Sums::kCarried) {
     FloatCarry<kBlocks, kCount> carry;
-    if (take_turn(d)) multiply<Float8, false, false>(d, parameters, reduction, pipeline, true, carry);
+    if (take_turn(d, parameters, reduction, pipeline))
+      multiply<Float8, false, false>(d, parameters, reduction, pipeline, true, carry);
 #pragma unroll
     for (int i = 0; i < kBlocks * kCount; ++i) {
       float& sum = d[i / kCount][i % kCount];
@@ -77,7 +70,7 @@ DEVICE void sum_8bit_tile(float (&d)[kBlocks][kCount], const DataParameters& par
   } else {
     const int converts = int(target.type != DataType::kInt32);
     int sums[kBlocks][kCount];
-    if (take_turn(sums)) {
+    if (take_turn(sums, parameters, reduction, pipeline)) {
       if (target.input_type == DataType::kInt8) {
         multiply<int8_t, false, false>(sums, parameters, reduction, pipeline);
       } else {
@@ -229,9 +222,9 @@ class ByteStore {
 
 template <Sums kSums>
 struct EightBitStore {
-  static constexpr bool kIs8Bit = true;
+  static constexpr int kElementBytes = 1;
   static constexpr bool serves(TileSize size) {
-    return takes_8_bits(size) && (kSums != Sums::kCarried || can_carry(size));
+    return takes_any_type(size) && (kSums != Sums::kCarried || can_carry(size));
   }
 
   template <int kPixels, int kBlocks>

@@ -59,20 +59,27 @@ struct Work {
   Taps taps[kSpatialRank];
 };
 
+// What the two blocks of a pair have in common, and so load only once from L2.
+enum class Shared { kNothing, kPatches, kFilters };
+
 // An item is a tile of pixels and filters in all its phases, which differ in cost. Filters vary fastest, so that blocks
-// running together share their input in L2.
+// running together share their input in L2. But two blocks that share filters have neighbouring tiles of pixels.
 struct Schedule {
   PixelTiles tiles;
   TapAxis tap_axes[kSpatialRank];
   Divisor filter_tiles, groups;
   int tile_filters, items, phases;
+  Shared shared;
   bool trims;     // whether to skip the taps that meet only padding
   bool reversed;  // the tiles of pixels go from the last to the first
 
   HOST_DEVICE Work work(int item, int phase) const {
     Work work{};
+    const int paired = int(shared == Shared::kFilters), neighbour = item & paired;
+    item >>= paired;
     work.first_filter = filter_tiles.peel(item) * tile_filters;
     work.group = groups.peel(item);
+    item = item << paired | neighbour;
     if (reversed) item = int(tiles.count) - 1 - item;
     work.pixel_tile = item;
     for (int i = kSpatialRank - 1; i >= 0; --i) {
@@ -115,8 +122,8 @@ constexpr bool stores_chunks(TileSize size) {
 constexpr int kCarrySteps = 6;
 // Whether a consumer has the registers for a second set of sums.
 constexpr bool can_carry(TileSize size) { return size.pixels * size.filters <= 96 * 128; }
-// Each tile is a large kernel, so 8-bit data has only some.
-constexpr bool takes_8_bits(TileSize size) {
+// Each tile is a large kernel, so 8-bit and float data have only some.
+constexpr bool takes_any_type(TileSize size) {
   return size.filters <= 2 * kBlock && size.pixels != 160 && size.pixels != 224 && size.pixels * size.filters > 64 * 64;
 }
 
@@ -132,7 +139,7 @@ struct DataParameters {
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_tma;  // else through the destination
   bool stores_pairs;   // see pair_store.cuh
-  bool pairs_filters;  // see data_8bit_sm90.cu
+  bool pairs_filters;  // see paired_filter_map
   bool resident;       // the ring holds this block's whole filter tile: it is loaded once, and never released
   int im2col_rank;     // for runs that TMA loads
   int patch_pitch;     // bytes from one row of a strip's patch to the next
@@ -157,6 +164,7 @@ struct DataParameters {
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_channels_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_chunks_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
+void launch_tf32_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 // With `carries`, the sums of fp8 products move into floats at intervals.
 void launch_8bit_kernel(Context& context, int size, int blocks, const DataParameters& parameters, bool carries);
 

@@ -49,6 +49,8 @@ double operand_bytes(const Convolution& convolution) {
 double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
   constexpr double kByTma = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
+  constexpr double kFloatPairs = 700;
+  if (convolution.is_float) return kFloatPairs;
   if (can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
@@ -95,8 +97,11 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                             : tiling.plane_vector == 4 ? kQuadBytesPerCycle
                                                        : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
   const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
-  const double load = patches * tiling.patch_bytes / patch_rate +
-                      steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
+  constexpr double kSharedLoad = 0.6, kPairMicroseconds = 0.5;
+  auto share = [&](Shared operand) { return tiling.shared == operand ? kSharedLoad : 1; };
+  const double load =
+      share(Shared::kPatches) * patches * tiling.patch_bytes / patch_rate +
+      share(Shared::kFilters) * steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
   const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
   const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
   const bool halo = tiling.shape != TileShape::kRun;
@@ -105,7 +110,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
 
   const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
   const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
-  const bool in_chunks = !convolution.is_8_bit && prefers_chunks(tiling, convolution, convolution.epilogue);
+  const bool in_chunks =
+      !convolution.is_8_bit && !convolution.is_float && prefers_chunks(tiling, convolution, convolution.epilogue);
   const Additions more = convolution.is_8_bit ? eight_bit_cycles(convolution)
                          : in_chunks          ? loop_cycles(convolution)
                                               : unrolled_cycles(convolution.epilogue);
@@ -132,6 +138,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double combine =
       combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
   return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) +
+         (tiling.shared != Shared::kNothing ? kPairMicroseconds : 0) +
          with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
                       kDataStreamWarps);
 }

@@ -1,5 +1,5 @@
 // Forward and backward-data on wgmma, for half and bfloat16. It takes 8-bit tensors as 16-bit ones of half the
-// channels.
+// channels, and float ones as of twice the channels.
 //
 // A block stays on its multiprocessor and takes every gridDim-th item. Its first warpgroup produces: one ring holds
 // patches of the input, 64 channels each, and another holds the filter, one tap of 64 channels to a slot. The other
@@ -8,6 +8,8 @@
 // A run of pixels gets one patch per tap, which TMA builds in im2col mode. Any other tile gets one patch
 // with its halo for all the taps of a plane, and each tap is a shifted descriptor over it. The columns of a band that
 // lie past the image's width then read on into the next row, and are dropped.
+//
+// The two blocks of a cluster may share one of the rings, which TMA then fills in both at once.
 //
 // Each of the files data_*_sm90.cu adds a store to this.
 #pragma once
@@ -48,7 +50,10 @@ DEVICE void for_each_plane(const DataParameters& parameters, const Work& work, B
 }
 
 // ---- Producers ----
+//
+// An element of the maps has kWords 16-bit words.
 
+template <int kWords>
 DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, Ring ring) {
   const Schedule& schedule = parameters.schedule;
   const TapAxis* tap_axes = schedule.tap_axes;
@@ -65,12 +70,12 @@ DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, 
 #pragma unroll
     for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * tap_axes[i].stride + tap_axes[i].lower;
     for_each_plane(parameters, work, [&](int d, int channel) {
-      channel += work.group * parameters.group_channels;
+      channel = (channel + work.group * parameters.group_channels) / kWords;
       const int depth = work.taps[0].first_offset + d * tap_axes[0].dilation;
       auto slot = [&] { return patches + ring.slot * parameters.patch_slot_bytes; };
       if (schedule.tiles.shape != TileShape::kRun) {
         tma_load(slot(), parameters.input_map, ring.acquire(parameters.patch_bytes),
-                 {channel, start.at[2], start.at[1], start.at[0] + depth, start.n});
+                 {channel, start.at[2], start.at[1], start.at[0] + depth, start.n}, ring.receivers());
         ring.next();
         return;
       }
@@ -80,9 +85,11 @@ DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, 
         for (int w = 0; w < work.taps[2].count; ++w, ring.next())
           load_im2col(slot(), parameters.input_map, parameters.im2col_rank, ring.acquire(parameters.patch_bytes),
                       channel, start, depth, work.taps[1].first_offset + h * tap_axes[1].dilation,
-                      work.taps[2].first_offset + w * tap_axes[2].dilation);
+                      work.taps[2].first_offset + w * tap_axes[2].dilation, ring.receivers());
     });
   });
+  __syncwarp();
+  if (elect_one()) ring.drain();
 }
 
 // A filter of one tap over a channels-first input. Each warp loads one box of 64 pixels.
@@ -104,7 +111,7 @@ DEVICE void produce_planes(const DataParameters& parameters, uint32_t patches, R
 }
 
 // The map is (C, taps, K, groups) in both passes. Backward-data reads the same boxes as an MN-major operand.
-template <int kBlocks, bool kMayPair>
+template <int kBlocks, bool kMayPair, int kWords>
 DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, Ring ring) {
   const Schedule& schedule = parameters.schedule;
   const TapAxis* tap_axes = schedule.tap_axes;
@@ -121,20 +128,22 @@ DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, 
           const uint32_t full = ring.acquire(kBlocks * kBoxBytes), slot = filters + ring.slot * kBlocks * kBoxBytes;
           if (kMayPair && parameters.pairs_filters) {
             const int first = work.group * parameters.group_filters + work.first_filter;
-            tma_load(slot, parameters.filter_map, full, {channel, 0, 0, first / 16, tap});
+            tma_load(slot, parameters.filter_map, full, {channel / kWords, 0, 0, first / 16, tap}, ring.receivers());
             continue;
           }
           if (!parameters.backward) {
-            tma_load(slot, parameters.filter_map, full, {channel, tap, work.first_filter, work.group});
+            tma_load(slot, parameters.filter_map, full, {channel, tap, work.first_filter, work.group},
+                     ring.receivers());
             continue;
           }
 #pragma unroll
           for (int m = 0; m < kBlocks; ++m)
             tma_load(slot + m * kBoxBytes, parameters.filter_map, full,
-                     {work.first_filter + m * kBlock, tap, channel, work.group});
+                     {work.first_filter + m * kBlock, tap, channel, work.group}, ring.receivers());
         }
     });
   });
+  ring.drain();
 }
 
 // ---- Consumers ----
@@ -178,6 +187,17 @@ template <class Sum, int kBlocks, int kCount>
 DEVICE void clear(Sum (&d)[kBlocks][kCount]) {
 #pragma unroll
   for (int i = 0; i < kBlocks * kCount; ++i) d[i % kBlocks][i / kBlocks] = 0;
+}
+
+// Waits for this consumer's turn, and returns whether its tile has anything to multiply. The first product ignores the
+// sums, but registers that were never written would stay in use all through the kernel.
+template <class Sums>
+DEVICE bool take_turn(Sums& d, const DataParameters& parameters, const Reduction& reduction, Pipeline& pipeline) {
+  if (parameters.resident) pipeline.filter_ring.phase = 0;
+  clear(d);
+  pin_sums(d);
+  if (reduction.patches > 0) pipeline.turns.take(pipeline.group);
+  return reduction.patches > 0;
 }
 
 // A Carry may move the sums elsewhere between two steps, and then has them start again.
@@ -337,15 +357,17 @@ DEVICE void sum_tile(float (&d)[kBlocks][kCount], const DataParameters& paramete
 }
 
 struct SixteenBitStore {
-  static constexpr bool kIs8Bit = false;
+  static constexpr int kElementBytes = 2;
 };
 
 // Store::consume is the loop of a consumer.
 template <int kPixels, int kBlocks, class Store>
 __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_constant__ DataParameters parameters) {
   extern __shared__ __align__(kSwizzlePeriod) uint8_t shared[];
-  const Ring patch_ring{shared_address(shared), parameters.patch_slots};
-  const Ring filter_ring{patch_ring.end(), parameters.filter_slots};
+  constexpr int kWords = ceil_div(Store::kElementBytes, 2);
+  const Shared common = parameters.schedule.shared;
+  const Ring patch_ring{shared_address(shared), parameters.patch_slots, common == Shared::kPatches};
+  const Ring filter_ring{patch_ring.end(), parameters.filter_slots, common == Shared::kFilters};
   const Turns turns{filter_ring.end()};
   const uint32_t patches = shared_address(shared) + parameters.fixed_bytes();
   const uint32_t filters = patches + parameters.patch_slots * parameters.patch_slot_bytes;
@@ -366,17 +388,18 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
     prefetch(parameters.lookahead);
   }
   __syncthreads();
+  if (common != Shared::kNothing) meet_cluster();
   allow_next_kernel();
   wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
     if (warp == kFilterWarp) {
-      if (elect_one()) produce_filters<kBlocks, Store::kIs8Bit>(parameters, filters, filter_ring);
+      if (elect_one()) produce_filters<kBlocks, Store::kElementBytes != 2, kWords>(parameters, filters, filter_ring);
     } else if (planes) {
       if (warp < kPixels / kBlock) produce_planes(parameters, patches, patch_ring, warp);
     } else if (warp == 0) {
-      produce_patches(parameters, patches, patch_ring);
+      produce_patches<kWords>(parameters, patches, patch_ring);
     } else if (parameters.streams.boxes > 0) {
       copy_streams(parameters.streams, patches - warp * kBoxBytes, turns.end() + 8 * (warp - 1));
     }
@@ -395,7 +418,9 @@ void launch_with(Context& context, int size, int blocks, const DataParameters& p
     if (size != kSize) return launch_with<Store, kSize + 1>(context, size, blocks, parameters);
     if constexpr (Store::serves(kTile)) {
       launch(context, convolve_data<kTile.pixels, kTile.filters / kBlock, Store>,
-             overlapping(dim3(blocks), kThreads, parameters.shared_bytes()), parameters);
+             overlapping(dim3(blocks), kThreads, parameters.shared_bytes(),
+                         parameters.schedule.shared == Shared::kNothing ? 1 : 2),
+             parameters);
     }
   }
 }

@@ -52,11 +52,11 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
 }
 
 void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector, bool streams,
-                 const Request& request, std::vector<Plan>& plans) {
+                 Shared shared, const Request& request, std::vector<Plan>& plans) {
   constexpr int kMaxPlanePixels = 192;  // three warps load a box each
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
-  Tiling tiling{0, shape, plane_vector};
+  Tiling tiling{0, shape, plane_vector, shared};
   tiling.filter = StagedTensor(w, suits_tma(w, convolution->filter_alignment) && w.is_flat_from(kD), workspace);
   tiling.input = StagedTensor(
       convolution->input, plane_vector > 0 || suits_tma(convolution->input, convolution->input_alignment), workspace);
@@ -87,7 +87,9 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
 
 void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector,
            const Request& request, std::vector<Plan>& plans) {
-  for (const bool streams : {true, false}) offer_sizes(convolution, shape, plane_vector, streams, request, plans);
+  for (const Shared shared : {Shared::kNothing, Shared::kPatches, Shared::kFilters})
+    for (const bool streams : {true, false})
+      offer_sizes(convolution, shape, plane_vector, streams, shared, request, plans);
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ struct Convolution {
   std::optional<Fusion> fusion;
   std::optional<PlainSum> plain;  // where a tile reads the channels of other groups
   EpilogueKind epilogue;
-  bool is_8_bit = false, carries = false;
+  bool is_8_bit = false, is_float = false, carries = false;
   bool has_ragged_phases = false;  // the phases differ in size
 
   bool stores_bytes() const { return element_bytes(output.type) == 1; }
@@ -45,6 +45,7 @@ struct Tiling {
   int size;
   TileShape shape;
   int plane_vector;  // 0 unless the kernel reads a channels-first input itself
+  Shared shared;
   PixelTiles tiles;
   int64_t filter_tiles, items;
   int blocks;
@@ -61,7 +62,7 @@ Convolution describe(const Request& request);
 std::vector<TileShape> shapes_of(const Convolution& convolution);
 // The least width of a band that holds a row and its halo.
 int64_t band_width(const Convolution& convolution);
-// Completes a tiling that has its size, its shape and its operands. False if it does not fit.
+// Completes a tiling that has its size, its shape, what it shares and its operands. False if it does not fit.
 bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device);
 std::string name_of(const Tiling& tiling);
 
@@ -75,6 +76,10 @@ void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convol
 CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data);
 CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters,
                        bool is_transposed);
+// It loads each kPairedRows filters in the order 0 2 .. 14 1 3 .. 15, so that a thread's two rows, which lie 8 apart,
+// are neighbouring channels.
+constexpr int kPairedRows = 16;
+CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filters);
 // Its boxes have so many channels and pixels.
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels);
 

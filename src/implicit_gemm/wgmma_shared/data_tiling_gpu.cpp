@@ -47,7 +47,8 @@ void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t ta
 bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   const TileSize size = kDataTiles[tiling.size];
   const int least_staging =
-      convolution.stores_bytes()
+      convolution.is_float ? kBoxBytes
+      : convolution.stores_bytes()
           ? size.pixels * size.filters
           : kLeastTailSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
@@ -61,8 +62,8 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   constexpr double kMostWaves = 1.06;
   const int64_t keepers = tiling.blocks - tiling.blocks % (tiling.filter_tiles * convolution.groups);
   auto waves = [&](int64_t blocks) { return double(ceil_div(tiling.items, blocks)); };
-  tiling.resident = convolution.phases == 1 && tiling.items > tiling.blocks && steps <= kMaxSlots && keepers > 0 &&
-                    waves(keepers) <= kMostWaves * waves(tiling.blocks) &&
+  tiling.resident = tiling.shared != Shared::kFilters && convolution.phases == 1 && tiling.items > tiling.blocks &&
+                    steps <= kMaxSlots && keepers > 0 && waves(keepers) <= kMostWaves * waves(tiling.blocks) &&
                     steps * filter_bytes + (halo ? 2 : kLeastSlots + 1) * patch_bytes <= room;
   if (tiling.resident) {
     tiling.blocks = int(keepers);
@@ -80,6 +81,20 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   const int spare = room - tiling.patch_slots * patch_bytes - tiling.filter_slots * filter_bytes;
   tiling.staging_bytes = spare >= 2 * least_staging && !convolution.stores_bytes() ? 2 * least_staging : least_staging;
   return true;
+}
+
+// Both blocks of a pair must have a tile. Where they share filters, the last may lie past the batch.
+bool fill_pairs(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
+  if (device.most_cluster < 2 || device.multiprocessors < 2) return false;
+  if (tiling.shared == Shared::kPatches) return tiling.plane_vector == 0 && tiling.filter_tiles % 2 == 0;
+  if (tiling.tiles.count % 2 == 0) return true;
+  return tiling.tiles.count++ > 1 && !(convolution.fusion && convolution.fusion->norm);
+}
+
+// The view for a load, whose rows have so many channels.
+int prepare_for_load(TensorView& view) {
+  view.rounds_to_tf32 = view.type == DataType::kFloat;
+  return kRowBytes / element_bytes(view.type);
 }
 
 }  // namespace
@@ -136,8 +151,10 @@ std::vector<TileShape> shapes_of(const Convolution& convolution) {
 
 std::string name_of(const Tiling& tiling) {
   constexpr const char* kShapes[] = {"run", "strip", "row", "band"};
+  constexpr const char* kPairs[] = {"", "_1x2", "_2x1"};  // a cluster's tiles along the pixels and the filters
   const TileSize size = kDataTiles[tiling.size];
-  return text(tiling.plane_vector > 0 ? "planes" : kShapes[int(tiling.shape)], "_", size.pixels, "x", size.filters);
+  return text(tiling.plane_vector > 0 ? "planes" : kShapes[int(tiling.shape)], "_", size.pixels, "x", size.filters,
+              kPairs[int(tiling.shared)]);
 }
 
 bool is_short(const Convolution& convolution) {
@@ -172,9 +189,11 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
   if (band > 0 && size.pixels % (convolution.pools ? 2 * band : band) != 0) return false;
   tiling.tiles = PixelTiles(tiling.shape, size.pixels, convolution.input.dims[kN], convolution.sizes, band);
   tiling.filter_tiles = ceil_div(convolution.group_filters, size.filters);
+  const int cluster = tiling.shared == Shared::kNothing ? 1 : 2;
+  if (cluster > 1 && !fill_pairs(tiling, convolution, device)) return false;
   tiling.items = tiling.tiles.count * tiling.filter_tiles * convolution.groups;
   if (tiling.items > INT32_MAX / 2) return false;
-  tiling.blocks = int(std::min<int64_t>(tiling.items, device.multiprocessors));
+  tiling.blocks = int(std::min<int64_t>(tiling.items, device.multiprocessors / cluster * cluster));
   tiling.patch_bytes = size.pixels * kRowBytes;
   if (tiling.shape != TileShape::kRun) {
     const int64_t width = band > 0 ? band : tiling.tiles.width + sweeps[2].reach - 1,
@@ -185,7 +204,7 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
     tiling.patch_bytes = int(width * height) * kRowBytes;
   }
   if (!fit_rings(tiling, convolution, device)) return false;
-  tiling.trims = !tiling.resident && convolution.useful_taps < 1;
+  tiling.trims = !tiling.resident && tiling.shared != Shared::kFilters && convolution.useful_taps < 1;
   return true;
 }
 
@@ -199,6 +218,7 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   schedule.tile_filters = kDataTiles[tiling.size].filters;
   schedule.items = int(tiling.items);
   schedule.phases = convolution.phases;
+  schedule.shared = tiling.shared;
   schedule.trims = tiling.trims;
   parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
   parameters.destination = destination_of(convolution, tiling.shape, false);
@@ -230,12 +250,22 @@ CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const vo
   return tiled_map(view, data, {kBlock, 1, is_transposed ? kBlock : tile_filters, 1});
 }
 
+CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filters) {
+  const int64_t stride = w.strides[kN];
+  TensorView view{w.type,
+                  kRank,
+                  {w.dims[kC], kPairedRows / 2, 2, ceil_div(w.dims[kN], kPairedRows), w.pixels()},
+                  {1, 2 * stride, stride, kPairedRows * stride, w.pixel_stride()}};
+  const int channels = prepare_for_load(view);
+  return tiled_map(view, data, {channels, kPairedRows / 2, 2, tile_filters / kPairedRows, 1});
+}
+
 CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data) {
-  if (tiling.shape != TileShape::kRun)
-    return tiled_map(channels_last_view(tiling.input.tensor), data,
-                     {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
-  return im2col_map(channels_last_view(tiling.input.tensor, convolution.im2col.rank), data,
-                    convolution.im2col.traversal, kBlock, tiling.tiles.pixels);
+  const bool halo = tiling.shape != TileShape::kRun;
+  TensorView view = channels_last_view(tiling.input.tensor, halo ? kRank : convolution.im2col.rank);
+  const int channels = prepare_for_load(view);
+  return halo ? tiled_map(view, data, {channels, tiling.patch_width, tiling.patch_height, 1, 1})
+              : im2col_map(view, data, convolution.im2col.traversal, channels, tiling.tiles.pixels);
 }
 
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels) {

@@ -40,6 +40,13 @@ struct Unit {
   int tap[kSpatialRank], channel;
 };
 
+// How the two blocks of a cluster work together. They have two tiles of filters and load x once, or two tiles of units
+// and load dy once. Or they have two splits of one tile, and add those in shared memory: each block then has one item.
+enum class Pairing { kNone, kSharesX, kSharesDy, kAdds };
+
+// What a block receives of its partner's sums.
+constexpr int inbox_bytes(const FilterTile& tile) { return ceil_div(tile.consumers, 2) * tile.units * 2 * kBoxBytes; }
+
 struct FilterParameters {
   CUtensorMap x_map, dy_map;
   Streams streams;             // x and dy, unless dy is read by planes
@@ -51,7 +58,8 @@ struct FilterParameters {
   PixelTiles steps;
   // An item's digits, lowest first. Taps count in blocks along H and W for a square tile.
   Divisor filter_tiles, unit_tiles, groups, taps[kSpatialRank];
-  int items, splits;  // of the pixels; split s sums the steps s, s + splits, ... into the s-th output
+  Pairing pairing;
+  int items, splits;  // of the pixels; split s sums the steps s, s + splits, ...
   int split_stride;   // elements between two outputs
   int group_channels, group_filters;
   int stride[kSpatialRank], pad[kSpatialRank], dilation[kSpatialRank];

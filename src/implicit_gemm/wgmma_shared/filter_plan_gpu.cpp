@@ -38,6 +38,7 @@ enum class Route {
 
 struct Tiling {
   int size;
+  Pairing pairing;
   int x_vector, dy_vector;  // 0 unless the kernel reads that tensor by planes
   PixelTiles steps;
   int64_t taps[kSpatialRank];  // or squares of them
@@ -48,6 +49,8 @@ struct Tiling {
   StagedTensor x, dy;
   size_t result, biases;  // their offsets in the workspace; the direct route has no result there
 
+  int results(int of_splits) const { return pairing == Pairing::kAdds ? of_splits / 2 : of_splits; }
+  int blocks(const DeviceFacts& device) const { return device.multiprocessors & (pairing == Pairing::kNone ? ~0 : ~1); }
   int bias_parts() const { return int(splits * unit_tiles * kHelperWarps); }
 };
 
@@ -86,8 +89,16 @@ bool make_tiling(Tiling& tiling, const Gradient& gradient, const DeviceFacts& de
   return tiling.slots >= kLeastSlots && tiling.tiles < INT32_MAX / 2;
 }
 
-Route route_of(const Problem& problem, int splits, size_t room) {
-  if (splits > 1 || problem.w.type == DataType::kFloat) return Route::kPartials;
+bool can_pair(const Tiling& tiling, const DeviceFacts& device) {
+  if (device.most_cluster < 2 || device.multiprocessors < 2) return false;
+  if (tiling.pairing == Pairing::kSharesX) return tiling.x_vector == 0 && tiling.filter_tiles % 2 == 0;
+  if (tiling.pairing == Pairing::kSharesDy) return tiling.dy_vector == 0 && tiling.unit_tiles % 2 == 0;
+  return 2 * tiling.tiles <= device.multiprocessors && tiling.steps.count > 1 &&
+         inbox_bytes(kFilterTiles[tiling.size]) <= tiling.slots * tiling.slot_bytes;
+}
+
+Route route_of(const Problem& problem, int results, size_t room) {
+  if (results > 1 || problem.w.type == DataType::kFloat) return Route::kPartials;
   const bool fits = round_up(problem.w.bytes(), kWorkspaceAlignment) <= room;
   return !problem.w.has_unit_stride(kC) && fits ? Route::kTransposed : Route::kDirect;
 }
@@ -121,8 +132,10 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
                     (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
   };
   const double dy_cycles = tile.filters() * tile.pixels * 2 / rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
-  const double load = dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
-                      (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
+  constexpr double kSharedLoad = 0.6, kAddCycles = 0.04, kPairMicroseconds = 0.5;
+  auto share = [&](Pairing pairing) { return tiling.pairing == pairing ? kSharedLoad : 1; };
+  const double load = share(Pairing::kSharesDy) * dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
+                      share(Pairing::kSharesX) * (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
                           rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
   const int sums = tile.consumers * kBlock * tile.units * kBlock;
   const double step =
@@ -131,28 +144,35 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
   const double store = sums * (route == Route::kPartials               ? kPartialCycles
                                : route == Route::kDirect && transposes ? kScatterCycles
                                                                        : kStoreCycles);
-  const double waves = double(ceil_div(tiling.tiles * splits, device.multiprocessors));
-  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + store + kItemCycles);
+  const double ending = tiling.pairing == Pairing::kAdds ? store / 2 + sums * kAddCycles : store;
+  const double waves = double(ceil_div(tiling.tiles * splits, tiling.blocks(device)));
+  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + ending + kItemCycles);
   const double kernel = overlapped(cycles / (kCycleScale * device.cycles_per_us),
                                    kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
-  const double finish =
-      route == Route::kDirect ? 0
-      : route == Route::kTransposed
-          ? kTurnShare * (kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us)
-          : partial_sums_microseconds(device, problem.w, splits) * (transposes ? kTransposeShare : kSumShare);
-  return kStartMicroseconds + with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) + finish;
+  const double finish = route == Route::kDirect ? 0
+                        : route == Route::kTransposed
+                            ? kTurnShare * (kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us)
+                            : partial_sums_microseconds(device, problem.w, tiling.results(splits)) *
+                                  (transposes ? kTransposeShare : kSumShare);
+  return kStartMicroseconds + (tiling.pairing != Pairing::kNone ? kPairMicroseconds : 0) +
+         with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) + finish;
 }
 
 // The best of no split and of the splits that fill whole waves.
 int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, const DeviceFacts& device) {
   const auto fitting = int64_t(std::min(room, kMaxPartialBytes) /
                                round_up(partial_sums_bytes(gradient.problem.w, 1), kWorkspaceAlignment));
-  int best = 1;
-  double least = estimate(tiling, best, route_of(gradient.problem, best, room), gradient, device);
-  for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const int splits = int(std::min({waves * device.multiprocessors / tiling.tiles, tiling.steps.count, fitting}));
+  const int together = tiling.pairing == Pairing::kAdds ? 2 : 1;
+  auto time_of = [&](int splits) {
+    return estimate(tiling, splits, route_of(gradient.problem, tiling.results(splits), room), gradient, device);
+  };
+  int best = together;
+  double least = time_of(best);
+  for (int waves = 1; waves <= (together > 1 ? 1 : kMostWaves); ++waves) {
+    const int64_t most = std::min(waves * tiling.blocks(device) / tiling.tiles, tiling.steps.count);
+    const int splits = together * int(std::min(most / together, fitting));
     if (splits <= best) continue;
-    const double time = estimate(tiling, splits, Route::kPartials, gradient, device);
+    const double time = time_of(splits);
     if (time < least) {
       best = splits;
       least = time;
@@ -178,6 +198,7 @@ FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradie
   parameters.filter_tiles = Divisor(tiling.filter_tiles);
   parameters.unit_tiles = Divisor(tiling.unit_tiles);
   parameters.groups = Divisor(problem.groups);
+  parameters.pairing = tiling.pairing;
   parameters.items = int(tiling.tiles * tiling.splits);
   parameters.splits = tiling.splits;
   parameters.split_stride = int(output.elements());
@@ -234,22 +255,23 @@ void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers,
                                     stream_of(tiling.dy, gradient.dy_sweeps, buffers.y, buffers.workspace));
   if (gradient.dbias) parameters.biases = reinterpret_cast<float*>(buffers.workspace + tiling.biases);
   stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
-  launch_filter_kernel(context, tiling.size, std::min(parameters.items, context.facts.multiprocessors), parameters);
+  launch_filter_kernel(context, tiling.size, std::min(parameters.items, tiling.blocks(context.facts)), parameters);
   Front::record(context, nullptr);
   const Tensor packed = problem.w.packed(Layout::kChannelsLast);
   if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
   if (route == Route::kPartials)
-    add_partial_sums(context, packed, result, tiling.splits, problem.w, buffers.w, buffers.epilogue, parameters.plain);
+    add_partial_sums(context, packed, result, tiling.results(tiling.splits), problem.w, buffers.w, buffers.epilogue,
+                     parameters.plain);
   if (gradient.dbias) add_bias_sums(context, parameters.biases, tiling.bias_parts(), *gradient.dbias, buffers);
 }
 
-void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed, const Request& request,
-           std::vector<Plan>& plans) {
+void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed, Pairing pairing,
+           const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = gradient->problem;
   const Alignment& alignment = gradient->alignment;
   const FilterTile& tile = kFilterTiles[size];
   const bool by_planes = feed == Feed::kPlanes;
-  Tiling tiling{size};
+  Tiling tiling{size, pairing};
   if (by_planes) {
     tiling.dy_vector = pixel_vector(problem.y, alignment.y, shape_of(tile, *gradient));
     tiling.x_vector = problem.is_pointwise() ? pixel_vector(problem.x, alignment.x, TileShape::kRun) : 0;
@@ -266,6 +288,7 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
     if (!tiling.x.streamed() && !tiling.dy.streamed()) return;
   }
   if (!make_tiling(tiling, *gradient, request.device)) return;
+  if (pairing != Pairing::kNone && !can_pair(tiling, request.device)) return;
   // There is room for the most splits.
   const int64_t most_shares =
       tiling.unit_tiles * std::max<int64_t>(1, kMostWaves * request.device.multiprocessors / tiling.tiles);
@@ -274,17 +297,19 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   const size_t least =
       staged + (problem.w.type == DataType::kFloat ? round_up(problem.w.bytes(), kWorkspaceAlignment) : 0);
   tiling.splits = choose_splits(tiling, room, *gradient, request.device);
-  tiling.route = route_of(problem, tiling.splits, room);
+  tiling.route = route_of(problem, tiling.results(tiling.splits), room);
   if (tiling.route != Route::kDirect)
-    tiling.result = workspace.add(written_tensor(problem, tiling.route).bytes() * tiling.splits);
+    tiling.result = workspace.add(written_tensor(problem, tiling.route).bytes() * tiling.results(tiling.splits));
 
+  // A cluster's tiles along the filters and the units, and its splits.
+  constexpr const char* kPairs[] = {"", "_2x1", "_1x2", "_1x1x2"};
   const std::string shape =
       tile.square ? text(gradient->block.is_line() ? "line_" : "square_", tiling.steps.width, "x", tiling.steps.height)
                   : text("run_", tile.filters(), "x", tile.units * kBlock);
   const double bias_time =
       gradient->dbias ? partial_sums_microseconds(request.device, *gradient->dbias, tiling.bias_parts()) : 0;
   plans.push_back(
-      {(gradient->dbias ? "fused_" : "") + shape +
+      {(gradient->dbias ? "fused_" : "") + shape + kPairs[int(pairing)] +
            (by_planes                 ? "_planes"
             : feed == Feed::kStreamed ? "_streamed"
                                       : ""),
@@ -312,7 +337,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   for (int size = 0; size < int(std::size(kFilterTiles)); ++size) {
     if (kFilterTiles[size].square ? !squares : gradient->im2col.rank == 0) continue;
     for (const Feed feed : {Feed::kStaged, Feed::kPlanes, Feed::kStreamed})
-      if (feed == Feed::kStaged || !gradient->dbias) offer(gradient, size, feed, request, plans);
+      for (const Pairing pairing : {Pairing::kNone, Pairing::kSharesX, Pairing::kSharesDy, Pairing::kAdds})
+        if (feed == Feed::kStaged || !gradient->dbias) offer(gradient, size, feed, pairing, request, plans);
   }
   return plans.empty() ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }

@@ -29,23 +29,30 @@ struct Configuration {
 
 struct Item {
   int first_filter, first_unit, group, split;  // the filter counts within the group
+  int output;                                  // the partial sum that it goes into
 };
 
 template <class C, class Body>
 DEVICE void for_each_item(const FilterParameters& parameters, Body body) {
 #pragma unroll 1
   for (int item = int(blockIdx.x); item < parameters.items; item += int(gridDim.x)) {
-    int index = item;
-    const int filter_tile = parameters.filter_tiles.peel(index), unit_tile = parameters.unit_tiles.peel(index);
+    const int adds = int(parameters.pairing == Pairing::kAdds);
+    int index = item >> adds, unit_tile = 0;
+    if (parameters.pairing == Pairing::kSharesDy) unit_tile = parameters.unit_tiles.peel(index);
+    const int filter_tile = parameters.filter_tiles.peel(index);
+    if (parameters.pairing != Pairing::kSharesDy) unit_tile = parameters.unit_tiles.peel(index);
     const int group = parameters.groups.peel(index);
-    body(Item{filter_tile * C::kFilters, unit_tile * (C::kSquare ? 1 : C::kUnits), group, index});
+    body(Item{filter_tile * C::kFilters, unit_tile * (C::kSquare ? 1 : C::kUnits), group, index << adds | (item & adds),
+              index});
   }
 }
 
 // Everything of a step that TMA loads.
 template <class C, int kCount>
-DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint32_t full, int step, int filter,
+DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slots, const Ring& ring, int step, int filter,
                         int group_start, const Unit (&units)[kCount]) {
+  const uint32_t slot = slots + ring.slot * parameters.slot_bytes, full = ring.full(ring.slot);
+  auto receivers = [&](Pairing shares) { return parameters.pairing == shares ? ring.receivers() : Receivers::kOwn; };
   const bool loads_dy = parameters.dy_planes.vector == 0, loads_x = parameters.x_planes.vector == 0;
   const int x_bytes = C::kSquare ? parameters.patch_bytes : C::kUnits * kBoxBytes;
   barrier_expect_bytes(full, (loads_dy ? C::kFilters * C::kPixels * 2 : 0) + (loads_x ? x_bytes : 0));
@@ -54,8 +61,8 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint3
     const Pixel at = C::kSquare ? start : Pixel{0, {0, 0, step * C::kPixels}};
 #pragma unroll
     for (int i = 0; i < C::kFilters / kBlock; ++i)
-      tma_load(slot + i * kBoxBytes, parameters.dy_map, full,
-               {filter + i * kBlock, at.at[2], at.at[1], at.at[0], at.n});
+      tma_load(slot + i * kBoxBytes, parameters.dy_map, full, {filter + i * kBlock, at.at[2], at.at[1], at.at[0], at.n},
+               receivers(Pairing::kSharesDy));
   }
   if (!loads_x) return;
 #pragma unroll
@@ -67,9 +74,11 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slot, uint3
     const int w = units[i].tap[2] * block.width * parameters.dilation[2], channel = group_start + units[i].channel;
     const uint32_t to = slot + C::kDyBytes + i * kBoxBytes;
     if constexpr (C::kSquare) {
-      tma_load(to, parameters.x_map, full, {channel, start.at[2] + w, start.at[1] + h, start.at[0] + d, start.n});
+      tma_load(to, parameters.x_map, full, {channel, start.at[2] + w, start.at[1] + h, start.at[0] + d, start.n},
+               receivers(Pairing::kSharesX));
     } else {
-      load_im2col(to, parameters.x_map, parameters.im2col_rank, full, channel, start, d, h, w);
+      load_im2col(to, parameters.x_map, parameters.im2col_rank, full, channel, start, d, h, w,
+                  receivers(Pairing::kSharesX));
     }
   }
 }
@@ -92,11 +101,11 @@ DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, R
       }
       if (!elect_one()) continue;
       ring.wait_empty();
-      load_by_map<C>(parameters, slots + ring.slot * parameters.slot_bytes, ring.full(ring.slot), step,
-                     item.group * parameters.group_filters + item.first_filter, item.group * parameters.group_channels,
-                     units);
+      load_by_map<C>(parameters, slots, ring, step, item.group * parameters.group_filters + item.first_filter,
+                     item.group * parameters.group_channels, units);
     }
   });
+  ring.drain();
 }
 
 // The plane warps take steps in turn, since one warp needs longer than a step to start its copies. The ring has at
@@ -223,7 +232,7 @@ DEVICE void fill_column_table(int* columns, const FilterParameters& parameters, 
     }
     const int channel = unit.channel + column % kBlock;
     const int offset =
-        item.split * parameters.split_stride + parameters.output.offset(tap) + channel * parameters.output.strides[kC];
+        item.output * parameters.split_stride + parameters.output.offset(tap) + channel * parameters.output.strides[kC];
     columns[column] = parameters.output.contains(tap) && channel < parameters.group_channels ? offset : kNoOffset;
   }
   sync_threads(1 + group);
@@ -259,6 +268,34 @@ DEVICE void mend_square(float (&d)[kCount], const FilterParameters& parameters, 
       });
 }
 
+// Consumers with even numbers get the totals in the pair's first block, and the others in the second. Returns whether
+// this one has them.
+template <int kCount>
+DEVICE bool add_across_pair(float (&d)[kCount], uint32_t slots, int group) {
+  const bool receives = (group ^ blockIdx.x) % 2 == 0;
+  const uint32_t inbox = slots + (group / 2 * kCount / 4 * 128 + threadIdx.x % 128) * sizeof(float4);
+  meet_cluster();  // the rings are no longer read
+  if (!receives) {
+    const uint32_t to = in_other_block(inbox);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to + i * 128 * 4), "f"(d[i]),
+                   "f"(d[i + 1]), "f"(d[i + 2]), "f"(d[i + 3])
+                   : "memory");
+  }
+  sync_cluster();
+  if (!receives) return false;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float4 other = *static_cast<const float4*>(__cvta_shared_to_generic(inbox + i * 128 * 4));
+    d[i] += other.x;
+    d[i + 1] += other.y;
+    d[i + 2] += other.z;
+    d[i + 3] += other.w;
+  }
+  return true;
+}
+
 template <class C>
 DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_t slots, Ring ring, int group) {
   int* const columns = reinterpret_cast<int*>(shared + kBarrierBytes + group * kTableBytes);
@@ -271,6 +308,7 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
     } else {
       multiply_as<C, Bfloat16>(parameters, d, parameters, item.split, slots, ring, group);
     }
+    if (parameters.pairing == Pairing::kAdds && !add_across_pair(d[0], slots, group)) return;
     const int start = item.group * parameters.group_filters, end_row = start + parameters.group_filters;
     const int first_row = start + item.first_filter + (C::kSquare ? 0 : group * kBlock);
     if (parameters.destination.type == DataType::kFloat) {
@@ -292,7 +330,9 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_constant__ FilterParameters parameters) {
   extern __shared__ __align__(kSwizzlePeriod) uint8_t shared[];
   constexpr FilterTile kTile = C::kTile;
-  const Ring ring{shared_address(shared), parameters.slots};
+  const Pairing pairing = parameters.pairing;
+  const Ring ring{shared_address(shared), parameters.slots,
+                  pairing == Pairing::kSharesX || pairing == Pairing::kSharesDy};
   const uint32_t slots = shared_address(shared) + filter_fixed_bytes(kTile, parameters.streams.boxes > 0);
   const int warp = warp_index();
   const bool by_planes = parameters.dy_planes.vector > 0;
@@ -306,6 +346,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
     if (!by_planes) prefetch_map(parameters.dy_map);
   }
   __syncthreads();
+  if (ring.is_shared) meet_cluster();
   allow_next_kernel();
   wait_for_previous_kernel();
 
@@ -320,6 +361,10 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
                                                : sum_dy<C, Bfloat16>(parameters, slots, ring, warp);
     } else if (parameters.streams.boxes > 0) {
       copy_streams(parameters.streams, slots - (warp + 1) * kBoxBytes, ring.end() + 8 * warp);
+    }
+    if (pairing == Pairing::kAdds) {  // with add_across_pair
+      sync_cluster();
+      meet_cluster();
     }
   } else {
     grow_registers<C::kConsumers == 3 ? 152 : 224>();
@@ -339,8 +384,10 @@ void launch_filter_kernel(Context& context, int size, int blocks, const FilterPa
   const FilterTile& tile = kFilterTiles[size];
   const int shared_bytes =
       filter_fixed_bytes(tile, parameters.streams.boxes > 0) + parameters.slots * parameters.slot_bytes;
-  launch(context, kernel_of(size, std::make_index_sequence<std::size(kFilterTiles)>()),
-         overlapping(dim3(blocks), 128 * (1 + tile.consumers), shared_bytes), parameters);
+  launch(
+      context, kernel_of(size, std::make_index_sequence<std::size(kFilterTiles)>()),
+      overlapping(dim3(blocks), 128 * (1 + tile.consumers), shared_bytes, parameters.pairing == Pairing::kNone ? 1 : 2),
+      parameters);
 }
 
 }  // namespace convprim::wgmma_shared

@@ -135,8 +135,8 @@ DEVICE void visit_staged_residuals(float (&d)[kBlocks][kCount], const Staging<kL
 }
 
 // The smooth functions are too long to unroll, and registers have no run-time index. So 16 sums at a time visit this
-// thread's part of the staging memory.
-template <int kBlocks, int kCount>
+// thread's part of the staging memory. Results that are narrower than a float take the quick forms.
+template <class Result = Half, int kBlocks, int kCount>
 DEVICE void activate_smoothly(float (&d)[kBlocks][kCount], const Activation<float>& activation, uint8_t* memory) {
   constexpr int kQuads = kBlocks * kCount / 4, kVisitQuads = kBoxBytes / 128 / sizeof(float4);
   static_assert(kQuads % kVisitQuads == 0);
@@ -159,11 +159,11 @@ DEVICE void activate_smoothly(float (&d)[kBlocks][kCount], const Activation<floa
   for (int visit = 0; visit < kQuads / kVisitQuads; ++visit) {
     exchange(visit, true);
     with_constant_mode<int(ActivationMode::kSigmoid)>(activation, [&](const Activation<float>& known) {
+      auto apply = [&](float x) { return sizeof(Result) < sizeof(float) ? activate_quickly(known, x) : known(x); };
 #pragma unroll 1
       for (int quad = 0; quad < kVisitQuads; ++quad) {
         const float4 x = own[quad * 128];
-        own[quad * 128] = {activate_quickly(known, x.x), activate_quickly(known, x.y), activate_quickly(known, x.z),
-                           activate_quickly(known, x.w)};
+        own[quad * 128] = {apply(x.x), apply(x.y), apply(x.z), apply(x.w)};
       }
     });
     exchange(visit, false);

@@ -8,13 +8,13 @@ namespace convprim::wgmma_shared {
 
 // `start` is the first position of the traversal, and d, h and w are the tap's offsets.
 DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t barrier, int channel,
-                        const Pixel& start, int d, int h, int w) {
+                        const Pixel& start, int d, int h, int w, Receivers receivers) {
   if (rank == 4) {
-    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.n}, w, h);
+    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.n}, receivers, w, h);
   } else if (rank == 3) {
-    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.n}, w);
+    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.n}, receivers, w);
   } else {
-    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.at[0], start.n}, w, h, d);
+    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.at[0], start.n}, receivers, w, h, d);
   }
 }
 

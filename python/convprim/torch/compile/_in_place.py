@@ -1,15 +1,33 @@
-"""Lets native operators write their results straight into the channels of a concatenation, or over a residual.
+"""Lets native operators write their results straight into the channels of a concatenation, or over an operand.
 
 This mutates a tensor, so it runs after the graph has been split into its passes, and after Inductor's own rewriting.
 """
 
 import operator
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from ._graph import arguments, aten, call, can_express, first, is_call, live, prune, same_shape, sizes, tracing, value
+from ._graph import (
+    arguments,
+    aten,
+    call,
+    can_express,
+    first,
+    hint,
+    is_call,
+    is_mutated,
+    is_view,
+    live,
+    prune,
+    root,
+    same_shape,
+    sizes,
+    tracing,
+    value,
+)
 from ._layout import has_order
-from ._operators import CALLS, CHAIN_INTO, INTO, axis_order, chain, empty
+from ._operators import CALLS, CHAIN_INTO, INTO, axis_order, chain, convolution, empty, norm
 
 # The tuned kernels want each slice to start at a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -60,13 +78,56 @@ def _concatenate_in_place(node: Node) -> None:
     node.graph.erase_node(node)
 
 
+def _is_private(operand: Any, like: Node) -> bool:
+    """Whether only native operators write and read this, and it has the form of that result."""
+    if not is_call(operand, operator.getitem) or not is_call(first(operand), *CALLS.values()):
+        return False
+    is_alike = value(operand).dtype == value(like).dtype and same_shape(value(operand).stride(), value(like).stride())
+    return is_alike and all(is_call(user, *CALLS.values(), CHAIN_INTO) for user in operand.users)
+
+
+def _is_ready(operand: Node, place: Node) -> bool:
+    """Whether it has its final value there, or views something that has."""
+    if operand < place:
+        return not is_mutated(root(operand))
+    return is_view(operand) and all(_is_ready(source, place) for source in operand.all_input_nodes)
+
+
+def _can_go_before(reader: Node, node: Node, x: Node) -> bool:
+    """Whether this is a convolution that could run earlier, and would hold less memory meanwhile than x does."""
+    if not is_call(reader, CALLS[convolution]):
+        return False
+    is_smaller = sum(hint(result.numel()) for result in reader.meta["val"]) < hint(value(x).numel())
+    return is_smaller and all(_is_ready(operand, node) for operand in reader.all_input_nodes)
+
+
+def _move_before(node: Node, place: Node) -> None:
+    if node > place:
+        for operand in node.all_input_nodes:
+            _move_before(operand, place)
+        place.prepend(node)
+
+
+def _overwrite_input(node: Node) -> None:
+    """A norm that is given its statistics works in place, if its input ends there."""
+    x = first(node)
+    if len(node.meta["val"]) > 1 or len(node.users) != 1 or node.args.count(x) > 1:
+        return
+    (y,) = node.users
+    later = sorted(user for user in x.users if user > node)
+    if not _is_private(x, y) or not all(_can_go_before(reader, node, x) for reader in later):
+        return
+    for reader in later:
+        _move_before(reader, node)
+    call(node, INTO[node.target], x, *node.args).meta["took"] = node.meta.get("took", [])
+    y.replace_all_uses_with(x)
+    prune(y)
+
+
 def _overwrite_residual(node: Node) -> None:
     """A chain holds two layers' tensors at once, so its first output takes the place of a residual that ends there."""
     z, results = arguments(node)["first_z"], {user.args[1]: user for user in node.users}
-    if z is None or len(results) < 2 or node.args.count(z) > 1 or not is_call(z, operator.getitem):
-        return
-    is_ours = is_call(first(z), *CALLS.values()) and all(is_call(u, *CALLS.values(), CHAIN_INTO) for u in z.users)
-    if not is_ours or max(z.users) is not node or not same_shape(value(z).stride(), value(results[1]).stride()):
+    if len(results) < 2 or not _is_private(z, results[1]) or node.args.count(z) > 1 or max(z.users) is not node:
         return
     like = value(results[0])
     shape = [sizes(node.graph, numbers) for numbers in (like.shape, like.stride())]
@@ -81,3 +142,6 @@ def write_in_place(graph: Graph) -> None:
     for node in live(graph, CALLS[chain], aten.cat.default):
         with tracing(graph):
             (_concatenate_in_place if node.target is aten.cat.default else _overwrite_residual)(node)
+    for node in live(graph, CALLS[norm]):
+        with tracing(graph):
+            _overwrite_input(node)

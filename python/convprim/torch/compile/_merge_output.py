@@ -21,6 +21,7 @@ from ._graph import (
     can_express,
     cast,
     first,
+    hint,
     insert,
     inverse,
     is_call,
@@ -161,8 +162,16 @@ def _pass_on_residual(convolution: Node, node: Node, other: Node) -> bool:
     return True
 
 
+def _has_taps(y: Node) -> bool:
+    convolution = producer(y, kinds.convolution)
+    if convolution is None or convolution.kwargs.get("transposed"):
+        return False
+    return any(hint(taps) > 1 for taps in value(parts_of(convolution)["w"]).shape[2:])
+
+
 def merge_addition(node: Node) -> bool:
-    for y, other in operand_pairs(node):
+    # A residual's load hides behind a long sum, but adds to the time of a 1x1 layer.
+    for y, other in sorted(operand_pairs(node), key=lambda pair: not _has_taps(pair[0])):
         convolution = open_convolution(y, node, "scale", "bias", "z")
         if convolution is not None and (shifts := channel_values(node, other, y)) is not None:
             bias = _combine(node, aten.add.Tensor, parts_of(convolution).get("bias"), shifts)
