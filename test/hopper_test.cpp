@@ -127,6 +127,8 @@ GPU_TEST("Hopper's kernel for channels-last TF32", "[hopper][tf32]") {
            "n=2 c=10 k=10 size=9x9 filter=3 x=nhwc,gap2 y=nhwc,gap2",
            "n=12 c=8 k=256 size=56x56 bias beta=1 activation=silu",
            "n=3 c=16 k=70 size=12x16 bias activation=clipped parameter=6 z=nhwc beta=1",
+           "n=3 c=18 k=35 size=7x9 filter=3 pad=1 stride=2 layout=nchw beta=1",
+           "n=3 c=17 k=32 size=7x9 stride=2 x=nchw y=nhwc,shift1",
            "n=3 c=16 k=2 size=9x7 filter=3 bias activation=gelu",
        })
     check(device, std::string("type=float math=tf32 layout=nhwc ") + text, "implicit_gemm.hopper_tf32");

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "gpu/cost.h"
 #include "parts/model.h"
 
 namespace convprim::parts {
@@ -12,11 +13,10 @@ double microseconds(const Request& request, const Work& work) {
   const DeviceFacts& device = request.device;
   const int64_t slots = int64_t(work.resident) * device.multiprocessors;
   const double blocks = double(std::min<int64_t>(work.resident, ceil_div(work.walk.blocks(), device.multiprocessors)));
-  const double tensor_cycles =
-      work.operations * device.multiprocessors * device.cycles_per_us / (kTensorShare * device.tensor_rate);
+  const double products = tensor_cycles(device, work.operations) / kTensorShare;
   const double busy =
       blocks * overlapped(kIssueCycles * work.instructions,
-                          std::max(work.shared_cycles + work.walk.stage_bytes / 128.0, tensor_cycles), kSharedOverlap);
+                          std::max(work.shared_cycles + work.walk.stage_bytes / 128.0, products), kSharedOverlap);
   const double alone = kTileCycles + kLatencyCycles * work.instructions / work.warps;
   const double setup = kCopyCycles * work.setup_copies * blocks * double(ceil_div(work.walk.blocks(), slots));
   const double compute = double(work.walk.rounds(slots)) * std::max(busy, alone) / device.cycles_per_us;

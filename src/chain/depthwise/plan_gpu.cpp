@@ -4,6 +4,7 @@
 #include "chain/chain.h"
 #include "chain/depthwise/kernel.h"
 #include "core/error.h"
+#include "gpu/cost.h"
 #include "gpu/residency.h"
 #include "runtime/front.h"
 
@@ -110,7 +111,7 @@ double estimate(const Links& links, const Roles& roles, const DeviceFacts& devic
   const int blocks = ceil_div(shape.blocks, device.multiprocessors);
   const double cycles = overlapped(blocks * issue, ceil_div(blocks, shape.resident) * path, kOverlap);
   const double bytes = double(links.front().problem.x.bytes() + links.back().problem.y.bytes());
-  return kStartMicroseconds + overlapped(cycles / device.cycles_per_us, bytes / device.bytes_per_us, kOverlap);
+  return kStartMicroseconds + roofline(device, cycles, bytes, kOverlap);
 }
 
 void offer(const Links& links, const Roles& roles, const Shape& shape, std::vector<Kernel>& kernels) {

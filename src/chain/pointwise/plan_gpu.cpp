@@ -4,6 +4,7 @@
 #include "chain/chain.h"
 #include "chain/pointwise/kernel.h"
 #include "core/error.h"
+#include "gpu/cost.h"
 #include "runtime/front.h"
 
 namespace convprim::chain {
@@ -54,11 +55,11 @@ double estimate(const Links& links, const DeviceFacts& device, const Arguments& 
                         (arguments.hidden_slots > 0 ? kStagingCycles : 0);
   const double tile =
       kTileCycles + warpgroups_for(width) * arguments.first.boxes() * overlapped(tensor, finish, kOverlap);
-  const double compute = ceil_div(arguments.tiles, device.multiprocessors) * tile / device.cycles_per_us;
   auto bytes = double(links[0].problem.x.bytes());
   for (const Link& link : links)
     bytes += double(link.problem.y.bytes()) * (int(link.is_kept) + int(link.epilogue.has_residual));
-  return kStartMicroseconds + overlapped(compute, kMemoryCost * bytes / device.bytes_per_us, kMemoryOverlap);
+  return kStartMicroseconds +
+         roofline(device, waves_of(device, arguments.tiles) * tile, kMemoryCost * bytes, kMemoryOverlap);
 }
 
 void run(const Links& links, const Arguments& planned, int width, const std::vector<Buffers>& buffers,

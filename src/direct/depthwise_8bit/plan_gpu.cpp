@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "direct/depthwise_8bit/kernels.h"
+#include "gpu/cost.h"
 #include "gpu/residency.h"
 #include "quantized/operands.h"
 
@@ -51,8 +52,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     phases.push_back(arguments);
   }
   const double microseconds =
-      kStartMicroseconds * double(phases.size()) +
-      overlapped(cycles / device.cycles_per_us, kMemoryCost * problem.bytes() / device.bytes_per_us, kOverlap);
+      kStartMicroseconds * double(phases.size()) + roofline(device, cycles, kMemoryCost * problem.bytes(), kOverlap);
   plans.push_back({"", microseconds, 0, 0, [phases, problem](const Buffers& buffers, Context& context) {
                      for (Arguments phase : phases) {
                        phase.input = static_cast<const uint8_t*>(buffers.input(problem.pass));

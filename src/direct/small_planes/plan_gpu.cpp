@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "direct/small_planes/kernels.h"
+#include "gpu/cost.h"
 
 namespace convprim::small_planes {
 namespace {
@@ -57,10 +58,9 @@ double estimate(const Problem& problem, const DeviceFacts& device, const Argumen
   // Cycles of a multiprocessor: to start and to finish, for a block, and for its product of 8 by 8 pixels.
   constexpr double kLatencyCycles = 10100, kBlockCycles = 1110, kFloatTileCycles = 118, kTileCycles = 59.6;
   const double tile_cycles = problem.type() == DataType::kFloat ? kFloatTileCycles : kTileCycles;
-  const double each = ceil_div(arguments.blocks(), device.multiprocessors);
+  const double each = waves_of(device, arguments.blocks());
   const double tiles = ceil_div(arguments.in.pixels, 8) * ceil_div(arguments.out.pixels, 8);
-  return (kLatencyCycles + each * (kBlockCycles + tiles * tile_cycles)) / device.cycles_per_us +
-         problem.bytes() / device.bytes_per_us;
+  return roofline(device, kLatencyCycles + each * (kBlockCycles + tiles * tile_cycles), problem.bytes(), 1);
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {

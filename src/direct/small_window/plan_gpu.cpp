@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "direct/small_window/kernels.h"
+#include "gpu/cost.h"
 #include "runtime/front.h"
 
 namespace convprim::small_window {
@@ -22,9 +23,8 @@ double estimate(const Problem& problem, const DeviceFacts& device, const Argumen
   const int lanes = arguments.lanes, loads = ((kStrip - 1) * arguments.stride + kSide) * kSide;
   const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
   const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * kTaps * lanes * kProductCycles;
-  const double blocks = ceil_div(ceil_div(arguments.threads, kThreads), device.multiprocessors);
-  return kStartMicroseconds + overlapped(blocks * kThreads / 32 * warp / device.cycles_per_us,
-                                         kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
+  const double blocks = waves_of(device, ceil_div(arguments.threads, kThreads));
+  return kStartMicroseconds + roofline(device, blocks * kThreads / 32 * warp, kMemoryShare * problem.bytes(), kOverlap);
 }
 
 // Of the input, when backward-data is seen as a forward pass with the filter reversed.
@@ -107,10 +107,9 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
   const double row_instructions = 3 * (kStrip + double(columns.taps) - 1) + (2 * kStrip + 1) * double(columns.taps);
   const double met_rows = double(rows.taps) * (1 - std::min(0.5, double(rows.taps) / 4 / double(in.dims[kH])));
   const double strip = kStripInstructions + met_rows * row_instructions;
-  const double issued = double(ceil_div(blocks, request.device.multiprocessors)) * rounds * warps * strip / 4;
+  const double issued = waves_of(request.device, blocks) * rounds * warps * strip / 4;
   const double microseconds =
-      kStartMicroseconds + std::max(issued / kIssueShare / request.device.cycles_per_us,
-                                    kMemoryShare * problem.bytes() / request.device.bytes_per_us);
+      kStartMicroseconds + roofline(request.device, issued / kIssueShare, kMemoryShare * problem.bytes());
   plans.push_back({"patch", microseconds, 0, 0, [=](const Buffers& buffers, Context& context) {
                      launch_patch(context, problem, arguments, int(blocks), threads, buffers);
                    }});

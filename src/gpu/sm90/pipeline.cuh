@@ -38,9 +38,8 @@ struct Ring {
     return full(slot);
   }
   // The blocks take turns at loading what they share.
-  DEVICE Receivers receivers() const {
-    return !is_shared ? Receivers::kOwn : (slot ^ blockIdx.x) % 2 == 0 ? Receivers::kBoth : Receivers::kNone;
-  }
+  DEVICE Receivers turn_in_pair() const { return (slot ^ blockIdx.x) % 2 == 0 ? Receivers::kBoth : Receivers::kNone; }
+  DEVICE Receivers receivers() const { return is_shared ? turn_in_pair() : Receivers::kOwn; }
   // For the producer, at its end: a block must outlive the other one's arrivals at its barriers.
   DEVICE void drain() {
 #pragma unroll 1

@@ -1,5 +1,6 @@
 // Plans for the general kernel: a tile, and a split of the depth where tiles are few.
 #include "core/error.h"
+#include "gpu/cost.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/general/kernels.h"
 
@@ -18,11 +19,10 @@ double microseconds(const Request& request, int rows, int columns, int64_t block
   const double rate =
       (is_double ? device.double_rate : device.float_rate) / device.multiprocessors / device.cycles_per_us;
   const double step = 2.8 * rows * columns * kStep / rate + kGatherCycles * (rows + columns);
-  const auto queued = double(ceil_div(blocks, device.multiprocessors));
+  const double queued = waves_of(device, blocks);
   const double busy = queued * (steps * step + kStoreCycles * rows * columns);
   const double waiting = std::ceil(queued / kResident) * (steps * kStepLatency + kSetUpCycles);
-  const double traffic = request.problem.bytes() / device.bytes_per_us;
-  return kLaunchMicroseconds + std::max(std::hypot(busy, waiting) / device.cycles_per_us, traffic);
+  return kLaunchMicroseconds + roofline(device, std::hypot(busy, waiting), request.problem.bytes());
 }
 
 Plan plan_tile(const Request& request, int index, const Product& whole, const Product& first_phase) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "gpu/cost.h"
 #include "implicit_gemm/mma_8bit/kernels.h"
 #include "quantized/operands.h"
 
@@ -13,8 +14,7 @@ double estimate(const Problem& problem, const DeviceFacts& device, const Argumen
   // Cycles of a multiprocessor for one block: to start, for a step's copies, and for each slice's products and store.
   constexpr double kBlockCycles = 500, kCopyCycles = 110, kProductCycles = 50, kStoreCycles = 300, kLatencyCycles = 450;
   constexpr double kMemoryCost = 1.15, kOverlap = 0.25, kLaunchTime = 4;
-  const double slowness = (problem.w.type == DataType::kFloat8 ? 3 : 1) * 4096 * device.cycles_per_us *
-                          device.multiprocessors / device.tensor_rate;
+  const double slowness = (problem.w.type == DataType::kFloat8 ? 3 : 1) * tensor_slowness(device);
   double cycles = 0;
   for (const quantized::Gather& gather : gathers) {
     const double steps = double(ceil_div(int64_t(gather.taps) * arguments.vectors.value * kVectorBytes, kStepBytes));
@@ -22,11 +22,10 @@ double estimate(const Problem& problem, const DeviceFacts& device, const Argumen
         int64_t(ceil_div(gather.pixels, kTilePixels)) * problem.groups * arguments.filter_tiles.value;
     const double block =
         kBlockCycles + steps * (kCopyCycles + slices * kProductCycles * slowness) + slices * kStoreCycles;
-    cycles += std::max(double(ceil_div(blocks, device.multiprocessors)) * block, steps * kLatencyCycles);
+    cycles += std::max(waves_of(device, blocks) * block, steps * kLatencyCycles);
   }
   const double bytes = double(problem.input().bytes() + problem.w.bytes() + written.bytes());
-  return kLaunchTime * double(gathers.size()) +
-         overlapped(cycles / device.cycles_per_us, kMemoryCost * bytes / device.bytes_per_us, kOverlap);
+  return kLaunchTime * double(gathers.size()) + roofline(device, cycles, kMemoryCost * bytes, kOverlap);
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {

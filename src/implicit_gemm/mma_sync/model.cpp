@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "gpu/cost.h"
+
 namespace convprim::mma_sync {
 namespace {
 
@@ -18,8 +20,6 @@ constexpr double kStrideCycles = 0.00308, kRaggedCycles = 0.00369;  // see waste
 constexpr double kStepLatency = 511, kPlainCopyLatency = 361, kBlockLatency = 408, kClusterLatency = 137;
 constexpr double kRankLatency = 16.9, kAloneShare = 0.68, kPlainLineLatency = 24.5, kStoreLatency = 0.45;
 constexpr double kMemoryShare = 1.15, kWaveShare = 1.26, kUnevenShare = 0.139, kStartMicroseconds = 0.306;
-
-constexpr int kH100Operations = 4096;  // of its tensor cores, for each multiprocessor and cycle
 
 double cube(double value) { return value * value * value; }
 
@@ -42,7 +42,7 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const int64_t parts = int64_t(division.cluster) * division.splits;
   auto steps_of = [&](int64_t depth) { return double(ceil_div(ceil_div(depth, parts) * size, kernel.step_bytes)); };
   const double sums = double(division.rows) * division.columns;
-  const double slowness = kH100Operations * device.multiprocessors * device.cycles_per_us / device.tensor_rate;
+  const double slowness = tensor_slowness(device);
   const double multiply =
       sums * kernel.step_bytes * slowness * (kernel.products > 1 ? kSplitProductCycles : kProductCycles);
   // Two bytes cannot be copied asynchronously.
@@ -77,7 +77,7 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const double usable = device.multiprocessors * (division.cluster > 2 ? 0.92 : 1);
   const double queued = std::ceil(double(shape.tiles(division) * parts) / usable);
   const double waves = std::ceil(queued / kernel.resident);
-  const double memory = kMemoryShare * request.problem.bytes() / device.bytes_per_us * device.cycles_per_us;
+  const double memory = memory_cycles(device, kMemoryShare * request.problem.bytes());
   const double cycles = std::cbrt(
       cube(queued * busy) + cube(alone(shape.deepest) + kWaveShare * (waves - 1) * alone(shape.depth)) + cube(memory));
   // Phases differ in depth, and the deep ones may meet on a multiprocessor.

@@ -131,6 +131,27 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
     return;
   }
   constexpr int kCount = Runs<T>::kCount, kApart = kOutputRun * kThreads;
+  auto sum_run = [&](int element, bool exists, float(&sums)[kOutputRun]) {
+    const auto sum = addends.sum<float4>(element);
+    sums[0] = sum.x;
+    sums[1] = sum.y;
+    sums[2] = sum.z;
+    sums[3] = sum.w;
+    if (kMends && exists && __builtin_expect(!isfinite(sum.x + sum.y + sum.z + sum.w), 0))
+      for (int i = 0; i < kOutputRun; ++i) sums[i] = checked(sums[i], offset + i);
+  };
+  // A small layer runs this code once, and waits for each line of it that it has to fetch.
+  if (only_scales) {
+#pragma unroll 1
+    for (int element = first + kOutputRun * int(threadIdx.x); element < end; element += kApart) {
+      const bool exists = place(element);
+      float sums[kOutputRun];
+      sum_run(element, exists, sums);
+      for_each_sum(sums, [&](float& sum) { sum *= epilogue.alpha; });
+      if (exists) Runs<T>::Pack::rounded(sums).store(output + offset);
+    }
+    return;
+  }
 #pragma unroll 1
   for (int element = first + kOutputRun * int(threadIdx.x); element < end; element += kCount * kApart) {
     float sums[kCount][kOutputRun] = {};
@@ -146,19 +167,9 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
       runs.columns[run] = column;
       runs.residuals[run] = Runs<T>::Pack::load_if(exists[run] && epilogue.residual != nullptr,
                                                    static_cast<const T*>(epilogue.residual) + offset);
-      const auto sum = addends.sum<float4>(own);
-      sums[run][0] = sum.x;
-      sums[run][1] = sum.y;
-      sums[run][2] = sum.z;
-      sums[run][3] = sum.w;
-      if (kMends && exists[run] && !isfinite(sum.x + sum.y + sum.z + sum.w))
-        for (int i = 0; i < kOutputRun; ++i) sums[run][i] = checked(sums[run][i], offset + i);
+      sum_run(own, exists[run], sums[run]);
     }
-    if (only_scales) {
-      for_each_sum(sums, [&](float& sum) { sum *= epilogue.alpha; });
-    } else {
-      apply_epilogue(epilogue, runs);
-    }
+    apply_epilogue(epilogue, runs);
 #pragma unroll
     for (int run = 0; run < kCount; ++run)
       if (exists[run]) Runs<T>::Pack::rounded(sums[run]).store(output + offsets[run]);

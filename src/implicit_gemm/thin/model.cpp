@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gpu/cost.h"
 #include "gpu/residency.h"
 
 namespace convprim::thin {
@@ -87,14 +88,13 @@ double kernel_microseconds(const DeviceFacts& device, const BlockCost& cost, dou
                            double bytes) {
   const double share = std::ceil(blocks / device.multiprocessors);
   const double resident = resident_blocks(device, warps, shared_bytes);
-  const double product_cycles =
-      kProductCycles * 4096 * 2 * device.multiprocessors * device.cycles_per_us / device.tensor_rate;
+  const double product_cycles = kProductCycles * 2 * tensor_slowness(device);
   const double busy = cube(kInstructionCycles * cost.instructions) + cube(kWavefrontCycles * cost.wavefronts) +
                       cube(product_cycles * cost.products);
   const double traffic = kSectorCycles * cost.sectors + kPartialStoreCycles * cost.stores;
   const double alone = kBlockCycles + kRoundTripCycles * cost.round_trips + kStepCycles * cost.steps +
                        kWarpInstructionCycles * cost.instructions / warps + kAloneShare * (std::cbrt(busy) + traffic);
-  const double memory = kMemoryCycles * bytes / device.bytes_per_us * device.cycles_per_us;
+  const double memory = memory_cycles(device, kMemoryCycles * bytes);
   const double cycles =
       std::cbrt(cube(share) * (busy + cube(traffic)) + cube(std::ceil(share / resident) * alone) + cube(memory));
   return cycles / device.cycles_per_us;

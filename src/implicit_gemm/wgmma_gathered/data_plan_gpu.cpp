@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/phases.h"
+#include "gpu/cost.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/wgmma_gathered/data_kernel.h"
@@ -231,9 +232,8 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
           : 0;
   const double around = finish + kStartMicroseconds + plan.input.copy_microseconds(device) +
                         kPackShare * double(request.problem.w.bytes() + filter.bytes()) / device.bytes_per_us;
-  const double memory =
-      double(plan.input.tensor.bytes() + (forward.interleaves() ? apart_bytes : forward.output.bytes())) /
-      device.bytes_per_us;
+  const auto traffic =
+      double(plan.input.tensor.bytes() + (forward.interleaves() ? apart_bytes : forward.output.bytes()));
   const bool stores_singly = !forward.pools && forward.output.nearest_layout() == Layout::kChannelsLast &&
                              !has_vectors(forward.output, kC, filter.columns);
   const int row_tiles = ceil_div(geometry.map.pixels, geometry.tile_pixels(shape.rows()));
@@ -259,13 +259,12 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
         (stores_singly ? kSingleChannelCycles * shape.rows() * std::min(shape.columns, filter.columns) : 0);
     const double mean = forward.mean_taps * per_tap + store;
     const double longest = double(taps) * per_tap + store;
-    const double together = double(ceil_div(sets * splits, device.multiprocessors)) * forward.phases * mean;
+    const double together = waves_of(device, sets * splits) * forward.phases * mean;
     const double apart =
         double(ceil_div(sets * splits * forward.phases, device.multiprocessors - 1) - 1) * mean + longest;
-    const double microseconds =
-        around +
-        overlapped(std::min(together, apart) / (kSustainedClock * device.cycles_per_us), memory, kMemoryOverlap) +
-        (splits > 1 ? partial_sums_microseconds(device, forward.output, splits) : 0);
+    const double microseconds = around +
+                                roofline(device, std::min(together, apart) / kSustainedClock, traffic, kMemoryOverlap) +
+                                (splits > 1 ? partial_sums_microseconds(device, forward.output, splits) : 0);
     if (microseconds >= best.microseconds) continue;
     best.microseconds = microseconds;
     best.workspace = workspace;

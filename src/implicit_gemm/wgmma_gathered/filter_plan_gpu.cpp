@@ -3,6 +3,7 @@
 #include <limits>
 #include <optional>
 
+#include "gpu/cost.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/wgmma_gathered/filter_kernel.h"
@@ -126,7 +127,7 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
   const double stage_cycles = shape.stage_cycles(requests, std::min(geometry.map.axes[2].stride, 4));
   const double prepare =
       kStartMicroseconds + plan.gathered.copy_microseconds(device) + plan.streamed.copy_microseconds(device);
-  const double memory = double(plan.gathered.tensor.bytes() + plan.streamed.tensor.bytes()) / device.bytes_per_us;
+  const auto traffic = double(plan.gathered.tensor.bytes() + plan.streamed.tensor.bytes());
   const int row_dim = candidate.is_swapped ? kN : kC, column_dim = candidate.is_swapped ? kC : kN;
   const bool scatters = problem.w.strides[row_dim] != 1 && problem.w.strides[column_dim] != 1;
 
@@ -147,9 +148,8 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
     const double finish = waves > 0  ? partial_sums_microseconds(device, problem.w, splits)
                           : scatters ? double(problem.w.elements()) / kScatterRate
                                      : 0;
-    const double microseconds = prepare +
-                                overlapped(cycles / (kSustainedClock * device.cycles_per_us), memory, kMemoryOverlap) +
-                                kFinishShare * finish;
+    const double microseconds =
+        prepare + roofline(device, cycles / kSustainedClock, traffic, kMemoryOverlap) + kFinishShare * finish;
     if (microseconds >= candidate.microseconds) continue;
     candidate.microseconds = microseconds;
     candidate.writes_partials = waves > 0;

@@ -1,4 +1,5 @@
 // What a tiling of the forward or backward-data pass costs.
+#include "gpu/cost.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 
 namespace convprim::wgmma_shared {
@@ -133,13 +134,12 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                                                                                            : kWriteCost;
   const double traffic = kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) +
                          write_cost * double(written.bytes()) + kOperandCost * operand_bytes(convolution);
-  const double compute = cycles / (kCycleScale * device.cycles_per_us);
   const bool combines = convolution.fusion && convolution.fusion->norm;
   const double combine =
       combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
   return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) +
          (tiling.shared != Shared::kNothing ? kPairMicroseconds : 0) +
-         with_staging(device, tiling.input, tiling.filter, overlapped(compute, traffic / device.bytes_per_us, kOverlap),
+         with_staging(device, tiling.input, tiling.filter, roofline(device, cycles / kCycleScale, traffic, kOverlap),
                       kDataStreamWarps);
 }
 

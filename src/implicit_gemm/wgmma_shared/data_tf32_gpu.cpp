@@ -1,4 +1,4 @@
-// implicit_gemm.hopper_tf32: the plans of data_plan_gpu.cpp on channels-last floats.
+// implicit_gemm.hopper_tf32: the plans of data_plan_gpu.cpp on floats, which it reads and writes with channels last.
 #include <memory>
 
 #include "core/compose.h"
@@ -21,36 +21,56 @@ bool floats_suit_tma(const Tensor& tensor, int alignment) {
   return tensor.strides[kC] == 1 && suits_tma(in_words(tensor), alignment);
 }
 
+// An operand as the kernel needs it: the caller's own, or a channels-last copy in the workspace.
+struct Copy {
+  Tensor given, tensor;
+  bool is_made;
+  size_t offset = 0;
+
+  // The copy has room for whole vectors of channels, and for a multiple of `lines` along its first axis. What lies in
+  // that room is never loaded, or gives only sums that are never stored.
+  Copy(const Tensor& given, bool suits, const DeviceFacts& device, StepCosts& costs, int lines = 1)
+      : given(given), tensor(given), is_made(!suits) {
+    if (suits) return;
+    tensor.dims[kN] = round_up(given.dims[kN], lines);
+    tensor.dims[kC] = round_up(given.dims[kC], kVectorBytes / int(sizeof(float)));
+    tensor = tensor.packed(Layout::kChannelsLast);
+    offset = costs.workspace.add(tensor.bytes());
+    costs.add_pass(device, (given.pixel_stride() > 1 && !given.has_unit_stride(kC) ? 3 : 2) * tensor.bytes());
+    std::copy_n(given.dims, kRank, tensor.dims);
+  }
+
+  // Returns the operand's address.
+  void* make(Context& context, const void* data, char* workspace) const {
+    if (!is_made) return const_cast<void*>(data);
+    convert(context, given, data, tensor, workspace + offset);
+    return workspace + offset;
+  }
+};
+
+// The filter with the channels of the output first, since wgmma cannot transpose floats.
+Copy filter_of(const Request& request, StepCosts& costs) {
+  Tensor w = request.problem.w;
+  if (request.problem.pass == Pass::kBackwardData) {
+    std::swap(w.dims[kN], w.dims[kC]);
+    std::swap(w.strides[kN], w.strides[kC]);
+  }
+  const bool suits = floats_suit_tma(w, request.alignment.w) && w.is_flat_from(kD) && w.dims[kN] % kPairedRows == 0;
+  return {w, suits, request.device, costs, kPairedRows};
+}
+
 // What all the plans of a request have in common.
 struct FloatConvolution {
   Convolution convolution;  // its input and its filter are in words
   Tensor input;
-  // With the channels of the output first, since wgmma cannot transpose floats.
-  Tensor given_filter, filter;
-  bool copies_filter;
-  StepCosts copy;
+  StepCosts costs;
+  Copy filter;
 
   explicit FloatConvolution(const Request& request)
-      : convolution(describe(request)), input(convolution.input), given_filter(request.problem.w) {
-    if (convolution.backward) {
-      std::swap(given_filter.dims[kN], given_filter.dims[kC]);
-      std::swap(given_filter.strides[kN], given_filter.strides[kC]);
-    }
-    filter = given_filter;
-    copies_filter =
-        !floats_suit_tma(filter, request.alignment.w) || !filter.is_flat_from(kD) || filter.dims[kN] % kPairedRows != 0;
-    if (copies_filter) {
-      // What lies between the channels is never loaded, and the sums of the added filters are never stored.
-      filter.dims[kN] = round_up(filter.dims[kN], kPairedRows);
-      filter.dims[kC] = round_up(filter.dims[kC], kChannelAlignment / 2);
-      filter = filter.packed(Layout::kChannelsLast);
-      copy.workspace.add(filter.bytes());
-      copy.add_pass(request.device, 2 * filter.bytes());
-      std::copy_n(given_filter.dims, kRank, filter.dims);
-    }
+      : convolution(describe(request)), input(convolution.input), filter(filter_of(request, costs)) {
     convolution.is_float = true;
     convolution.input = in_words(input);
-    convolution.filter = in_words(filter);
+    convolution.filter = in_words(filter.tensor);
     convolution.group_channels *= 2;
   }
 };
@@ -58,38 +78,24 @@ struct FloatConvolution {
 void run(const Tiling& tiling, const FloatConvolution& floats, const Buffers& buffers, Context& context) {
   const Convolution& convolution = floats.convolution;
   const Pass pass = convolution.backward ? Pass::kBackwardData : Pass::kForward;
-  const void* const filter = floats.copies_filter ? buffers.workspace : buffers.w;
+  const void* const filter = floats.filter.make(context, buffers.w, buffers.workspace);
   DataParameters parameters = make_parameters(tiling, convolution);
   parameters.backward = false;  // the filter has been transposed
   parameters.pairs_filters = true;
   parameters.destination.data = buffers.output(pass);
   parameters.destination.epilogue = buffers.epilogue.as<float>();
   parameters.input_map = input_map(tiling, convolution, buffers.input(pass));
-  parameters.filter_map = paired_filter_map(floats.filter, filter, kDataTiles[tiling.size].filters);
-  parameters.lookahead = Lookahead(floats.filter, filter, convolution.output, buffers.epilogue);
+  parameters.filter_map = paired_filter_map(floats.filter.tensor, filter, kDataTiles[tiling.size].filters);
+  parameters.lookahead = Lookahead(floats.filter.tensor, filter, convolution.output, buffers.epilogue);
   parameters.schedule.reversed = Front::reverses(context, buffers.input(pass), buffers.output(pass));
-  if (floats.copies_filter) convert(context, floats.given_filter, buffers.w, floats.filter, buffers.workspace);
   launch_tf32_kernel(context, tiling.size, tiling.blocks, parameters);
 }
 
-Refusal refuse(const Request& request) {
-  const Problem& problem = request.problem;
-  if (problem.math != Math::kTf32) return "needs TF32 to be allowed";
-  if (problem.groups > 1) return "needs one group";
-  if (const Refusal refusal = check_request(request)) return refusal;
-  const Tensor &input = problem.input(), &output = problem.output();
-  if (!floats_suit_tma(input, request.alignment.input(problem.pass)))
-    return "needs a channels-last input whose pixels are aligned to 16 bytes";
-  if (output.dims[kC] % 2 != 0 || !has_channel_vectors(in_words(output), request.alignment.output(problem.pass), 4))
-    return "needs a channels-last output with aligned pairs of channels";
-  return refuse_strides(problem);
-}
-
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  if (const Refusal refusal = refuse(request)) return refusal;
+// For an input that suits TMA, and a channels-last output whose pairs of channels are aligned.
+Refusal plan_tiles(const Request& request, std::vector<Plan>& plans) {
   const auto floats = std::make_shared<const FloatConvolution>(request);
   const Convolution& convolution = floats->convolution;
-  const size_t first = plans.size(), workspace = floats->copy.workspace.bytes();
+  const size_t first = plans.size(), workspace = floats->costs.workspace.bytes();
   for (const TileShape shape : shapes_of(convolution))
     for (const Shared shared : {Shared::kNothing, Shared::kPatches, Shared::kFilters})
       for (int index = 0; index < int(std::size(kDataTiles)); ++index) {
@@ -98,13 +104,51 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
         Tiling tiling{index, shape, 0, shared};
         tiling.input.tensor = floats->input;
         if (!make_tiling(tiling, convolution, request.device)) continue;
-        const double microseconds = floats->copy.microseconds + estimate(tiling, convolution, request.device);
+        const double microseconds = floats->costs.microseconds + estimate(tiling, convolution, request.device);
         if (microseconds > request.microseconds_to_beat) continue;
         plans.push_back(
             {name_of(tiling), microseconds, workspace, workspace,
              [tiling, floats](const Buffers& buffers, Context& context) { run(tiling, *floats, buffers, context); }});
       }
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
+}
+
+// Other inputs and outputs pass through the workspace.
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  Problem problem = request.problem;
+  if (problem.math != Math::kTf32) return "needs TF32 to be allowed";
+  if (problem.groups > 1) return "needs one group";
+  if (const Refusal refusal = check_request(request)) return refusal;
+  if (const Refusal refusal = refuse_strides(problem)) return refusal;
+  const Pass pass = problem.pass;
+  if (pass == Pass::kForward) subsample(problem.x, problem.axes);
+  const Tensor& output = problem.output();
+  const bool stores_pairs = output.has_unit_stride(kC) && output.dims[kC] % 2 == 0 &&
+                            has_channel_vectors(in_words(output), request.alignment.output(pass), 4);
+  StepCosts costs;
+  const Copy in(problem.input(), floats_suit_tma(problem.input(), request.alignment.input(pass)), request.device,
+                costs);
+  const Copy out(output, stores_pairs, request.device, costs);
+  if (out.is_made && request.epilogue.has_residual) costs.add_pass(request.device, 2 * output.bytes());
+  if (costs.microseconds > request.microseconds_to_beat) return kOutrun;
+  problem.input() = in.tensor;
+  problem.output() = out.tensor;
+  if (!problem.fits_32_bits()) return "needs 32-bit offsets";
+
+  const size_t first = plans.size();
+  const Refusal refusal = plan_tiles(costs.inner(request, problem), plans);
+  if (!in.is_made && !out.is_made) return refusal;
+  compose(plans, first, costs,
+          [in, out, pass](const Buffers& given, Buffers& inner, const RunPlan& multiply, Context& context) {
+            inner.input(pass) = in.make(context, given.input(pass), given.workspace);
+            if (!out.is_made) return multiply(inner, context);
+            if (given.epilogue.residual != nullptr)
+              inner.epilogue.residual = out.make(context, given.epilogue.residual, given.workspace);
+            inner.output(pass) = given.workspace + out.offset;
+            multiply(inner, context);
+            convert(context, out.tensor, inner.output(pass), out.given, given.output(pass));
+          });
+  return refusal;
 }
 
 const Registration kSolver({"implicit_gemm.hopper_tf32", Algorithm::kImplicitGemm, Processor::kGpu, plan,

@@ -23,7 +23,8 @@ struct FilterTile {
 };
 
 constexpr int kSquareSide = 3;
-constexpr int kHelperWarps = 3;  // they load planes, copy streams or sum dy; the fourth producer warp drives TMA
+// Of the four producer warps, so many load planes or copy streams, or sum dy. Those with no such job drive TMA.
+constexpr int kHelperWarps = 3, kSumWarps = 2;
 constexpr FilterTile kFilterTiles[] = {{4, 64, false}, {3, 64, false}, {2, 64, false}, {1, 64, false},
                                        {3, 128, true}, {3, 112, true}, {3, 64, true},  {3, 64, false, 3}};
 
@@ -67,8 +68,9 @@ struct FilterParameters {
   TapBlock block;                   // this and the next three are for a square tile
   int group_bytes, consumer_bytes;  // from 8 pixels to the next, and from a consumer's taps to the next one's
   int patch_bytes;
-  float* biases;  // null, or the sums of dy as [split][unit tile][helper warp][filter]
+  float* biases;  // null, or the sums of dy as [split][unit tile][summing warp][filter]
   int slot_bytes, slots;
+  int loaders;  // the warps that drive TMA
 
   // Units are numbered with the taps fastest. One past the end has a channel past the end.
   HOST_DEVICE Unit unit(int index) const {

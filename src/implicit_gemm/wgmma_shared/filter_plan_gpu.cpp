@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/fusion.h"
+#include "gpu/cost.h"
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/wgmma_shared/filter_kernel.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
@@ -45,13 +46,13 @@ struct Tiling {
   int64_t filter_tiles, unit_tiles, tiles;
   int splits;
   Route route;
-  int patch_width, patch_height, slot_bytes, slots;
+  int patch_width, patch_height, slot_bytes, slots, loaders;
   StagedTensor x, dy;
   size_t result, biases;  // their offsets in the workspace; the direct route has no result there
 
   int results(int of_splits) const { return pairing == Pairing::kAdds ? of_splits / 2 : of_splits; }
   int blocks(const DeviceFacts& device) const { return device.multiprocessors & (pairing == Pairing::kNone ? ~0 : ~1); }
-  int bias_parts() const { return int(splits * unit_tiles * kHelperWarps); }
+  int bias_parts() const { return int(splits * unit_tiles * kSumWarps); }
 };
 
 TileShape shape_of(const FilterTile& tile, const Gradient& gradient) {
@@ -86,6 +87,8 @@ bool make_tiling(Tiling& tiling, const Gradient& gradient, const DeviceFacts& de
   tiling.slots = std::min(kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) -
                                       filter_fixed_bytes(tile, tiling.x.streamed() || tiling.dy.streamed())) /
                                          tiling.slot_bytes);
+  const bool needs_helpers = tiling.dy_vector > 0 || tiling.x.streamed() || tiling.dy.streamed();
+  tiling.loaders = std::min(tiling.slots, 4 - (needs_helpers ? kHelperWarps : gradient.dbias ? kSumWarps : 0));
   return tiling.slots >= kLeastSlots && tiling.tiles < INT32_MAX / 2;
 }
 
@@ -147,8 +150,7 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
   const double ending = tiling.pairing == Pairing::kAdds ? store / 2 + sums * kAddCycles : store;
   const double waves = double(ceil_div(tiling.tiles * splits, tiling.blocks(device)));
   const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + ending + kItemCycles);
-  const double kernel = overlapped(cycles / (kCycleScale * device.cycles_per_us),
-                                   kMemoryShare * problem.bytes() / device.bytes_per_us, kOverlap);
+  const double kernel = roofline(device, cycles / kCycleScale, kMemoryShare * problem.bytes(), kOverlap);
   const double finish = route == Route::kDirect ? 0
                         : route == Route::kTransposed
                             ? kTurnShare * (kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us)
@@ -219,6 +221,7 @@ FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradie
   parameters.patch_bytes = patch_bytes(tiling);
   parameters.slot_bytes = tiling.slot_bytes;
   parameters.slots = tiling.slots;
+  parameters.loaders = tiling.loaders;
   return parameters;
 }
 
@@ -292,7 +295,7 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   // There is room for the most splits.
   const int64_t most_shares =
       tiling.unit_tiles * std::max<int64_t>(1, kMostWaves * request.device.multiprocessors / tiling.tiles);
-  if (gradient->dbias) tiling.biases = workspace.add(partial_sums_bytes(*gradient->dbias, most_shares * kHelperWarps));
+  if (gradient->dbias) tiling.biases = workspace.add(partial_sums_bytes(*gradient->dbias, most_shares * kSumWarps));
   const size_t staged = workspace.bytes(), room = request.workspace_limit - std::min(request.workspace_limit, staged);
   const size_t least =
       staged + (problem.w.type == DataType::kFloat ? round_up(problem.w.bytes(), kWorkspaceAlignment) : 0);

@@ -48,11 +48,11 @@ DEVICE void for_each_item(const FilterParameters& parameters, Body body) {
 }
 
 // Everything of a step that TMA loads.
-template <class C, int kCount>
+template <class C, Pairing kPairing, int kCount>
 DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slots, const Ring& ring, int step, int filter,
                         int group_start, const Unit (&units)[kCount]) {
   const uint32_t slot = slots + ring.slot * parameters.slot_bytes, full = ring.full(ring.slot);
-  auto receivers = [&](Pairing shares) { return parameters.pairing == shares ? ring.receivers() : Receivers::kOwn; };
+  auto receivers = [&](Pairing shares) { return kPairing == shares ? ring.turn_in_pair() : Receivers::kOwn; };
   const bool loads_dy = parameters.dy_planes.vector == 0, loads_x = parameters.x_planes.vector == 0;
   const int x_bytes = C::kSquare ? parameters.patch_bytes : C::kUnits * kBoxBytes;
   barrier_expect_bytes(full, (loads_dy ? C::kFilters * C::kPixels * 2 : 0) + (loads_x ? x_bytes : 0));
@@ -83,15 +83,19 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slots, cons
   }
 }
 
-template <class C>
-DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, Ring ring) {
-  int ready[2] = {};
+// One warp needs longer than a step to issue its loads, so the loaders take steps in turn. The ring has at least as
+// many slots as there are of them, so none can get a lap ahead.
+template <class C, Pairing kPairing>
+DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, Ring ring, int loader) {
+  int ready[2] = {}, wait = loader;
   for_each_item<C>(parameters, [&](const Item& item) {
     Unit units[C::kSquare ? 1 : C::kUnits];
 #pragma unroll
     for (int i = 0; i < int(std::size(units)); ++i) units[i] = parameters.unit(item.first_unit + i);
 #pragma unroll 1
     for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
+      if (wait-- > 0) continue;
+      wait = parameters.loaders - 1;
       __syncwarp();
       if (parameters.streams.boxes > 0) {
         const Pixel last = parameters.steps.pixel(step, C::kPixels - 1);
@@ -101,15 +105,15 @@ DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, R
       }
       if (!elect_one()) continue;
       ring.wait_empty();
-      load_by_map<C>(parameters, slots, ring, step, item.group * parameters.group_filters + item.first_filter,
-                     item.group * parameters.group_channels, units);
+      load_by_map<C, kPairing>(parameters, slots, ring, step, item.group * parameters.group_filters + item.first_filter,
+                               item.group * parameters.group_channels, units);
     }
   });
-  ring.drain();
+  __syncwarp();
+  if (wait == parameters.loaders - 1) ring.drain();  // by the one that had the last step
 }
 
-// The plane warps take steps in turn, since one warp needs longer than a step to start its copies. The ring has at
-// least as many slots as there are of them, so none can get a lap ahead.
+// The plane warps take steps in turn too.
 template <class C>
 DEVICE void produce_by_planes(const FilterParameters& parameters, uint32_t slots, Ring ring, int warp) {
   int wait = warp;
@@ -135,7 +139,7 @@ DEVICE void produce_by_planes(const FilterParameters& parameters, uint32_t slots
   asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
 }
 
-// The bias's gradient. The items that have the same dy take its steps in turn, and the helper warps its pixels.
+// The bias's gradient. The items that have the same dy take its steps in turn, and the summing warps its pixels.
 template <class C, class T>
 DEVICE void sum_dy(const FilterParameters& parameters, uint32_t slots, Ring ring, int warp) {
   constexpr int kBoxes = C::kFilters / kBlock;
@@ -150,7 +154,7 @@ DEVICE void sum_dy(const FilterParameters& parameters, uint32_t slots, Ring ring
       if (wait-- == 0) {
         wait = turns - 1;
 #pragma unroll 2
-        for (int pixel = int(threadIdx.x / 8); pixel < C::kPixels; pixel += 4 * kHelperWarps) {
+        for (int pixel = int(threadIdx.x / 8); pixel < C::kPixels; pixel += 4 * kSumWarps) {
           const uint32_t address =
               slots + ring.slot * parameters.slot_bytes + pixel * kRowBytes + (octet ^ pixel % 8) * 16;
 #pragma unroll
@@ -164,7 +168,7 @@ DEVICE void sum_dy(const FilterParameters& parameters, uint32_t slots, Ring ring
       }
       ring.release(ring.slot);
     }
-    const int64_t part = (int64_t(item.split) * turns + turn) * kHelperWarps + warp;
+    const int64_t part = (int64_t(item.split) * turns + turn) * kSumWarps + warp;
     float* const own = parameters.biases + (part * parameters.groups.value + item.group) * parameters.group_filters;
 #pragma unroll
     for (int i = 0; i < 8 * kBoxes; ++i) {
@@ -338,7 +342,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
   const bool by_planes = parameters.dy_planes.vector > 0;
 
   if (warp == 0) {
-    ring.init(4 * C::kConsumers + (parameters.biases != nullptr ? kHelperWarps : 0), by_planes ? 33 : 1);
+    ring.init(4 * C::kConsumers + (parameters.biases != nullptr ? kSumWarps : 0), by_planes ? 33 : 1);
     if (threadIdx.x < kHelperWarps) barrier_init(ring.end() + 8 * threadIdx.x, 1);
     barrier_init_fence();
   } else if (warp == 1 && elect_one()) {
@@ -352,8 +356,11 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
 
   if (warp < 4) {
     shrink_registers<56>();
-    if (warp == kHelperWarps) {
-      produce_by_map<C>(parameters, slots, ring);
+    if (const int loader = 3 - warp; loader < parameters.loaders) {
+      const auto produce = [&](auto shares) { produce_by_map<C, shares.value>(parameters, slots, ring, loader); };
+      if (pairing == Pairing::kSharesX) produce(std::integral_constant<Pairing, Pairing::kSharesX>());
+      if (pairing == Pairing::kSharesDy) produce(std::integral_constant<Pairing, Pairing::kSharesDy>());
+      if (!ring.is_shared) produce(std::integral_constant<Pairing, Pairing::kNone>());
     } else if (by_planes) {
       produce_by_planes<C>(parameters, slots, ring, warp);
     } else if (parameters.biases != nullptr) {
