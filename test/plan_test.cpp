@@ -58,7 +58,9 @@ DEVICE_TEST("a plan gives the oracle's result, with its filter as given or prepa
         "pass=forward math=tf32 w=odd c=3", "pass=forward type=double groups=2 stride=2", "pass=forward filter=7 pad=3",
         "pass=forward type=half groups=16 k=16 filter=5", "pass=data type=bfloat16 stride=2 flip alpha=2",
         "pass=data layout=nhwc beta=-1", "pass=forward type=half layout=nhwc z=nchw beta=1 bias activation=relu",
-        "pass=forward bias pool_filter=2 pool_stride=2", "pass=forward n=0"}) {
+        "pass=forward bias pool_filter=2 pool_stride=2", "pass=forward n=0",
+        "pass=data math=tf32 layout=nhwc flip n=16 c=64 k=64 size=40x40", "pass=forward flip n=16 c=64 k=64 size=40x40",
+        "pass=data flip c=4 k=4 groups=4 size=40x40 filter=9"}) {
     Convolution convolution(device, Case("n=2 c=16 k=24 size=12x10 filter=3 pad=1").with(words));
     for (int algorithm = CONVPRIM_ALGO_AUTO; algorithm <= CONVPRIM_ALGO_FFT; ++algorithm)
       for (const auto form : {CONVPRIM_FILTER_AS_GIVEN, CONVPRIM_FILTER_PREPARED}) {

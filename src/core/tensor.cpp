@@ -41,4 +41,11 @@ Tensor Tensor::packed(Layout layout) const {
 
 bool Tensor::same_strides(const Tensor& other) const { return std::equal(strides, strides + kRank, other.strides); }
 
+int64_t first_tap_offset(const Tensor& w) {
+  int64_t offset = 0;
+  for (int dim = kD; dim <= kW; ++dim)
+    if (w.strides[dim] < 0) offset -= (w.dims[dim] - 1) * w.strides[dim];
+  return offset * element_bytes(w.type);
+}
+
 }  // namespace convprim

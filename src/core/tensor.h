@@ -43,4 +43,7 @@ struct Tensor {
   bool same_strides(const Tensor& other) const;
 };
 
+// A flipped filter has negative strides and starts at its last tap, this many bytes in.
+int64_t first_tap_offset(const Tensor& w);
+
 }  // namespace convprim

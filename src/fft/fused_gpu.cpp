@@ -2,6 +2,7 @@
 // transforms its tiles, multiplies them and transforms them back without their leaving shared memory.
 #include "fft/chunks.h"
 #include "fft/kernels.h"
+#include "gpu/derived_filter.h"
 
 namespace convprim::fft {
 namespace {
@@ -9,6 +10,10 @@ namespace {
 constexpr double kAmpleBytes = 256e6;
 
 int width_of(const Extent& size) { return int(std::max(size.n, size.k)); }
+
+bool is_prepared(const Request& request, const Choice& choice) {
+  return DerivedFilter::can_prepare(request) && choice.chunk.groups == choice.tiling.extent.groups;
+}
 
 // Chunks are whole groups.
 Choice choose(const Request& request, const Tiling& tiling, const TileShape& shape, const TileShape& filter_shape) {
@@ -31,9 +36,10 @@ Choice choose(const Request& request, const Tiling& tiling, const TileShape& sha
                                             : element_bytes(tensor.type));
   };
   const double bytes = (moved(problem.x) + moved(problem.y)) / double(chunks);
+  const double filter = tile_microseconds(filter_shape, request.device, groups * double(whole.n * whole.k),
+                                          shape.stages, choice.workspace);
   choice.microseconds =
-      double(chunks) * (tile_microseconds(filter_shape, request.device, groups * double(whole.n * whole.k),
-                                          shape.stages, choice.workspace) +
+      double(chunks) * ((is_prepared(request, choice) ? 0 : filter) +
                         tile_microseconds(shape, request.device, groups * group_planes, 2 * shape.stages + 1, bytes));
   return choice;
 }
@@ -58,18 +64,29 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   keep_best(choices, request.workspace_limit);
   for (const Choice& choice : choices) {
     const TileShape shape = shape_of(choice.tiling, width_of(choice.chunk)), filter_shape = shape_of(choice.tiling, 1);
-    auto run = [problem, lowering, choice, shape, filter_shape](const Buffers& buffers, Context& context) {
-      const Operands operands(problem, lowering, choice.tiling, buffers);
-      Extent size = choice.chunk;
-      for (int64_t first = 0; first < lowering.groups; first += size.groups) {
-        size.groups = std::min(size.groups, lowering.groups - first);
-        const Spectrum kernel(buffers.workspace, {int(first), 0, 0, int(size.groups), int(size.n), int(size.k)},
-                              choice.tiling.points(), false);
-        run_tile_program(context, forward_program(filter_shape, operands.kernel, kernel));
-        run_tile_program(context, fused_program(shape, operands, int(first), size, kernel));
-      }
+    auto for_each_chunk = [problem, lowering, choice, shape, filter_shape](bool transforms, bool multiplies) {
+      return [=](const Buffers& buffers, char* spectra, Context& context) {
+        const Operands operands(problem, lowering, choice.tiling, buffers);
+        Extent size = choice.chunk;
+        for (int64_t first = 0; first < lowering.groups; first += size.groups) {
+          size.groups = std::min(size.groups, lowering.groups - first);
+          const Spectrum kernel(spectra, {int(first), 0, 0, int(size.groups), int(size.n), int(size.k)},
+                                choice.tiling.points(), false);
+          if (transforms) run_tile_program(context, forward_program(filter_shape, operands.kernel, kernel));
+          if (multiplies) run_tile_program(context, fused_program(shape, operands, int(first), size, kernel));
+        }
+      };
     };
-    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run});
+    if (is_prepared(request, choice)) {
+      plans.push_back({"", choice.microseconds});
+      DerivedFilter(problem.w, size_t(choice.workspace))
+          .attach(plans.back(), for_each_chunk(true, false), for_each_chunk(false, true));
+      continue;
+    }
+    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace),
+                     [run = for_each_chunk(true, true)](const Buffers& buffers, Context& context) {
+                       run(buffers, buffers.workspace, context);
+                     }});
   }
   return choices.empty() ? kTooLargeForShared : nullptr;
 }

@@ -2,11 +2,13 @@
 // fft.shared, whose transforms run in shared memory and read and write the tensors themselves.
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "fft/butterfly.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
 #include "fft/noise.h"
+#include "gpu/derived_filter.h"
 #include "runtime/cublas.h"
 #include "runtime/cufft.h"
 
@@ -69,22 +71,29 @@ struct Method {
 class GpuSteps {
  public:
   GpuSteps(Context& context, const Operands& operands, const Choice& choice, int fold, const Method& method,
-           char* workspace)
+           char* workspace, char* prepared)
       : context_(context),
         operands_(operands),
         tiling_(choice.tiling),
         fold_(fold),
         method_(method),
-        noise_(method.noise(choice)) {
+        noise_(method.noise(choice)),
+        is_prepared_(prepared != nullptr) {
     const std::array<double, 4> parts = method.parts(choice.chunk);
     signal_ = workspace;
-    kernel_ = signal_ + size_t(parts[0]);
-    result_ = kernel_ + size_t(parts[1]);
+    kernel_ = is_prepared_ ? prepared : signal_ + size_t(parts[0]);
+    result_ = signal_ + size_t(parts[0] + (is_prepared_ ? 0 : parts[1]));
     work_area_ = result_ + size_t(parts[2]);
   }
 
-  void transform_signal(const Range& range) const { forward(operands_.signal, spectrum(signal_, range)); }
-  void transform_kernel(const Range& range) const { forward(operands_.kernel, spectrum(kernel_, range)); }
+  void transform_signal(const Range& range) { forward(operands_.signal, spectrum(signal_, range)); }
+  void transform_kernel(const Range& range) {
+    if (!is_prepared_) forward(operands_.kernel, spectrum(kernel_, range));
+  }
+  void prepare_kernel() {
+    const Extent& whole = tiling_.extent;
+    forward(operands_.kernel, spectrum(kernel_, {0, 0, 0, int(whole.groups), int(whole.n), int(whole.k)}));
+  }
 
   void transform_result(const Range& range) const {
     const Spectrum from = spectrum(result_, range);
@@ -93,7 +102,8 @@ class GpuSteps {
     unfold_tiles(context_, tiling_, fold_, from, operands_, noise_);
   }
 
-  void multiply(const Extent& size, bool accumulate) const {
+  void multiply(const Extent& size, bool accumulate) {
+    has_just_transformed_ = false;
     auto matrices = [&](char* data, int64_t rows, int64_t columns) {
       return spectrum(data, {0, 0, 0, int(size.groups), int(rows), int(columns)});
     };
@@ -128,8 +138,12 @@ class GpuSteps {
     return {data, range, method_.points, method_.by_frequency()};
   }
 
-  void forward(const ViewedData& from, const Spectrum& to) const {
-    if (!method_.uses_cufft) return run_tile_program(context_, forward_program(method_.shape, from, to));
+  void forward(const ViewedData& from, const Spectrum& to) {
+    if (!method_.uses_cufft) {
+      TileProgram program = forward_program(method_.shape, from, to);
+      program.is_independent = std::exchange(has_just_transformed_, true);
+      return run_tile_program(context_, program);
+    }
     fold_tiles(context_, tiling_, fold_, from, to);
     run_cufft(to, kForward);
   }
@@ -150,6 +164,7 @@ class GpuSteps {
   int fold_;
   const Method& method_;
   float noise_;
+  bool is_prepared_, has_just_transformed_ = false;
   char *signal_, *kernel_, *result_, *work_area_;
 };
 
@@ -179,6 +194,13 @@ double product_microseconds(const Method& method, const DeviceFacts& device, con
   return kProductMicroseconds + overlapped(compute, memory, kOverlap);
 }
 
+// The filter's whole spectrum must be one chunk.
+bool is_prepared(const Request& request, const Method& method, const Choice& choice) {
+  const Extent &chunk = choice.chunk, &whole = choice.tiling.extent;
+  return DerivedFilter::can_prepare(request) && !method.uses_cufft && chunk.groups == whole.groups &&
+         chunk.n == whole.n && chunk.k == whole.k;
+}
+
 double estimate(const Request& request, const Lowering& lowering, const Method& method, const Choice& choice) {
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
@@ -200,9 +222,10 @@ double estimate(const Request& request, const Lowering& lowering, const Method& 
                     kCufftShare * (own + (1 + 2 * passes) * spectrum) / device.bytes_per_us);
   };
   const bool backward_data = problem.pass == Pass::kBackwardData;
+  const double kernels = transforms(counts.kernels, counts.kernel_repeats,
+                                    problem.pass == Pass::kBackwardFilter ? problem.y : problem.w, chunk.n, chunk.k);
   return transforms(counts.signals, counts.signal_repeats, backward_data ? problem.y : problem.x, chunk.m, chunk.k) +
-         transforms(counts.kernels, counts.kernel_repeats,
-                    problem.pass == Pass::kBackwardFilter ? problem.y : problem.w, chunk.n, chunk.k) +
+         (is_prepared(request, method, choice) ? 0 : kernels) +
          transforms(counts.results, 1, problem.output(), chunk.m, chunk.n) +
          counts.products * product_microseconds(method, device, chunk);
 }
@@ -224,16 +247,26 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
   keep_best(choices, request.workspace_limit);
   for (const Choice& choice : choices) {
     const Method method(request, lowering, choice.tiling, uses_cufft);
-    auto run = [problem, lowering, choice, method, cufft_user = std::make_shared<char>()](const Buffers& buffers,
-                                                                                          Context& context) {
+    auto run = [problem, lowering, choice, method, cufft_user = std::make_shared<char>()](
+                   const Buffers& buffers, char* prepared, Context& context) {
       if (method.uses_cufft) load_cufft(context, cufft_user);
       if (method.multiplier == Multiplier::kCublas) load_cublas(context);
       const Operands operands(problem, lowering, choice.tiling, buffers);
-      const GpuSteps steps(context, operands, choice, lowering.fold, method, buffers.workspace);
+      GpuSteps steps(context, operands, choice, lowering.fold, method, buffers.workspace, prepared);
       run_chunks(choice.tiling.extent, choice.chunk, steps);
     };
-    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run,
-                     uses_cufft || method.multiplier == Multiplier::kCublas});
+    Plan& plan =
+        plans.emplace_back(Plan{"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace),
+                                [run](const Buffers& buffers, Context& context) { run(buffers, nullptr, context); },
+                                uses_cufft || method.multiplier == Multiplier::kCublas});
+    if (!is_prepared(request, method, choice)) continue;
+    const auto bytes = size_t(method.parts(choice.chunk)[1]);
+    plan.least_workspace = plan.workspace -= bytes;
+    auto prepare = [problem, lowering, choice, method](const Buffers& buffers, char* to, Context& context) {
+      const Operands operands(problem, lowering, choice.tiling, buffers);
+      GpuSteps(context, operands, choice, lowering.fold, method, buffers.workspace, to).prepare_kernel();
+    };
+    DerivedFilter(problem.w, bytes).attach(plan, prepare, run);
   }
   return !choices.empty() ? nullptr : uses_cufft ? kTooLarge : kTooLargeForShared;
 }

@@ -129,6 +129,9 @@ struct TileProgram {
   Port in, out;
   Spectrum kernel;  // if both ports are tensors, what the planes are multiplied by in between
   Destination<float> destination;
+  // It needs nothing of the tile program just before it, which has waited for all earlier kernels. The two then
+  // overlap.
+  bool is_independent = false;
 };
 
 TileProgram forward_program(const TileShape& shape, const ViewedData& from, const Spectrum& to);

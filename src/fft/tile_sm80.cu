@@ -137,7 +137,8 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
     const Stage& stage = program.middle[index];
     fill_twiddles(stage.steps, stage.radix, 0, twiddles + stage.twiddles);
   }
-  follow_previous_kernel();
+  if (!program.is_independent) wait_for_previous_kernel();
+  allow_next_kernel();
   const int step = int(gridDim.x) * shape.planes;
 #pragma unroll 1
   for (int first = int(blockIdx.x) * shape.planes; first < program.in.spectrum.planes(); first += step) {
@@ -146,6 +147,8 @@ __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_con
       settle_floods(program, places + shape.planes, planes, ledger, flooded);
     settle_queue(program, ledger, first >= program.in.spectrum.planes() - step);
   }
+  // The next kernel waits for this one alone.
+  if (program.is_independent && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }
 
 }  // namespace

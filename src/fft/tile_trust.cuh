@@ -229,7 +229,13 @@ __device__ __attribute__((noinline)) inline void settle_floods(const TileProgram
 DEVICE void settle_queue(const TileProgram& program, const Ledger& ledger, bool is_last) {
   const int queued = min(*ledger.queued, program.shape.queue_entries);
   if (!is_last && 2 * queued < program.shape.queue_entries) return;
-  if (int(threadIdx.x) < queued) settle(program, ledger.queue[threadIdx.x]);
+  if (int(threadIdx.x) < queued) {
+    // In a call, each of the program's fields would be a load from memory.
+    const Suspect suspect = ledger.queue[threadIdx.x];
+    const Destination<float>& destination = program.destination;
+    const bool stands = destination.is_loud(suspect.offset, suspect.level);
+    stands ? store_settled(program, suspect, suspect.result * destination.inverse_gain) : settle(program, suspect);
+  }
   __syncthreads();
   if (threadIdx.x == 0) *ledger.queued = 0;
 }

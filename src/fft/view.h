@@ -84,17 +84,28 @@ struct Destination {
   PlainSum plain;
   Real inverse_gain = 1;  // undoes the gain of the transforms
 
-  // The sum of the output at `offset`, whose result is not trusted at its plane's `level`: see noise.h.
+  // Whether the output at `offset` has terms so large that its result stands, though it is below its plane's `level`.
+  // That is the usual case, and is quickly seen.
+  HOST_DEVICE bool is_loud(int64_t offset, Real level) const {
+    if constexpr (std::is_same_v<Real, double>) {
+      return plain.sample_exceeds<double>(offset, level * inverse_gain);
+    } else {
+      return plain.sample_exceeds<float, Half, Bfloat16>(offset, level * inverse_gain);
+    }
+  }
+
+  // The sum of an output whose result is not trusted at that level: see noise.h.
   HOST_DEVICE Real settle(int64_t offset, Real result, Real level) const {
+    if (is_loud(offset, level)) return result * inverse_gain;
     const Terms terms = plain.terms_at(offset);
     const Real noise = level * inverse_gain;
     PlainResult sum;
     if constexpr (std::is_same_v<Real, double>) {
-      sum = plain.add_unless_above<double>(terms, noise);
+      sum = plain.add<double>(terms, noise);
     } else {
-      sum = plain.type == DataType::kFloat  ? plain.add_unless_above<float>(terms, noise)
-            : plain.type == DataType::kHalf ? plain.add_unless_above<Half>(terms, noise)
-                                            : plain.add_unless_above<Bfloat16>(terms, noise);
+      sum = plain.type == DataType::kFloat  ? plain.add<float>(terms, noise)
+            : plain.type == DataType::kHalf ? plain.add<Half>(terms, noise)
+                                            : plain.add<Bfloat16>(terms, noise);
     }
     return sum.is_whole ? Real(sum.value) : result * inverse_gain;
   }

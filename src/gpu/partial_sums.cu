@@ -51,7 +51,7 @@ DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int
 }
 
 // With so few registers a multiprocessor is full of threads. What spills is for the mending, which is a call.
-template <class T, class Real = Accumulator<T>>
+template <class T, bool kMends, class Real = Accumulator<T>>
 __global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
     add_partial_sums_kernel(const Sum sum, const Real* from, T* to, const Epilogue<Real> epilogue,
                             const __grid_constant__ PlainSum plain) {
@@ -98,9 +98,9 @@ __global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
     for (int i = 0; i < kRun; ++i) total.values[i] += other.values[i];
     sums[threadIdx.x] = total;
   }
-  if constexpr (std::is_same_v<Real, float>) {
+  if constexpr (kMends) {
     const float all = total.values[0] + total.values[1] + total.values[2] + total.values[3];
-    if (plain && __syncthreads_or(!isfinite(all))) {
+    if (__syncthreads_or(!isfinite(all))) {
       mend_tile(sum, plain, offset, rows, columns, reinterpret_cast<float*>(sums));
       __syncthreads();
       total = sums[threadIdx.x];
@@ -180,8 +180,9 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
   with_type(output.type, [&](auto zero) {
     using T = decltype(zero);
     using Real = Accumulator<T>;
-    launch(context, add_partial_sums_kernel<T>, overlapping(blocks, kThreads), sum, static_cast<const Real*>(partials),
-           static_cast<T*>(to), epilogue.as<Real>(), plain);
+    launch(context, plain ? add_partial_sums_kernel<T, std::is_same_v<Real, float>> : add_partial_sums_kernel<T, false>,
+           overlapping(blocks, kThreads), sum, static_cast<const Real*>(partials), static_cast<T*>(to),
+           epilogue.as<Real>(), plain);
   });
 }
 

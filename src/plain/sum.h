@@ -73,18 +73,32 @@ class PlainSum {
     return terms;
   }
 
-  // Whether a few of the terms are already above `size` in |x| |w|. They come from the ends, the quarters and the
-  // middle of the innermost index, where the large taps of most filters are.
-  template <class T, class Real = Accumulator<T>>
-  HOST_DEVICE bool sample_exceeds(const Terms& terms, Real size) const {
+  // Whether a few terms of the output at `offset` are already above `size` in |x| |w|. They come from the ends, the
+  // quarters and the middle of the innermost index, where the large taps of most filters are. Types lists what the
+  // problem's type may be. A whole block may wait while a GPU fetches this code, so its loops stay rolled.
+  template <class... Types, class Real>
+  HOST_DEVICE bool sample_exceeds(int64_t offset, Real size) const {
     constexpr int kSamples = 8;
-    const int64_t count = terms.counts[0];
-    if (terms.is_empty() || count < kSamples) return false;
-    const Line<T> line = line_of<T>(terms, terms.counts[1] / 2, terms.counts[2] / 2, terms.counts[3] / 2);
+    int64_t at[kRank], count = 0;
+    if (!locate(offset, at)) return false;
+    Terms terms = first_terms(at);
+    PLAIN_PRAGMA(unroll 1)
+    for (int i = kSumIndices - 1; i >= 0; --i) {
+      count = span(indices[i], at[indices[i].dim], terms);
+      if (count < (i > 0 ? 1 : kSamples)) return false;
+      terms.signal += (i > 0 ? count / 2 : 0) * indices[i].signal_step;
+      terms.weights += (i > 0 ? count / 2 : 0) * indices[i].weight_step;
+    }
     Real total = 0;
-    PLAIN_PRAGMA(unroll)
-    for (int sample = 0; sample < kSamples; ++sample)
-      total += std::abs(line.product((sample + 1) / 2 * count / (kSamples / 2) - sample % 2));
+    auto add_as = [&](auto element) {
+      using T = decltype(element);
+      if (type != kDataType<T>) return;
+      const Line<T> line = line_of<T>(terms, 0, 0, 0);
+      PLAIN_PRAGMA(unroll)
+      for (int sample = 0; sample < kSamples; ++sample)
+        total += std::abs(line.product((sample + 1) / 2 * count / (kSamples / 2) - sample % 2));
+    };
+    (add_as(Types{}), ...);
     return total > size;
   }
 
@@ -120,13 +134,6 @@ class PlainSum {
       }
     }
     return {sum};
-  }
-
-  // For a sum that a transform gave within `noise`. If the output's terms are large beside that, the result is not
-  // whole, and the transform's sum stands.
-  template <class T, class Real = Accumulator<T>>
-  HOST_DEVICE PlainResult add_unless_above(const Terms& terms, Real noise) const {
-    return sample_exceeds<T>(terms, noise) ? PlainResult{0, false} : add<T>(terms, noise);
   }
 
   // The steps of terms_at().

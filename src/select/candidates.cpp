@@ -108,13 +108,6 @@ bool ranks_before(const Candidate& a, const Candidate& b) {
 
 }  // namespace
 
-int64_t first_tap_offset(const Tensor& w) {
-  int64_t offset = 0;
-  for (int dim = kD; dim <= kW; ++dim)
-    if (w.strides[dim] < 0) offset -= (w.dims[dim] - 1) * w.strides[dim];
-  return offset * element_bytes(w.type);
-}
-
 std::string Candidate::kernel() const { return text(solver->name, plan.variant.empty() ? "" : "/", plan.variant); }
 
 std::string Candidate::reason() const {

@@ -29,9 +29,6 @@ struct Query {
   const Tensor& output() const { return pooling ? pooling->pooled : problem.output(); }
 };
 
-// A flipped filter has negative strides and starts at its last tap, this many bytes in.
-int64_t first_tap_offset(const Tensor& w);
-
 // One plan of a solver, or its refusal.
 struct Candidate {
   const Solver* solver = nullptr;

@@ -16,7 +16,7 @@ struct Shape {
 
   template <class Function, class... Budget>
   Results ask(Function function, convprimHandle_t handle, size_t limit, Budget... seconds) const {
-    Results results(128);
+    Results results(256);
     int count = 0;
     ok(function(handle, *c.pass, x, w, conv, y, limit, seconds..., int(results.size()), &count, results.data()));
     results.resize(count);

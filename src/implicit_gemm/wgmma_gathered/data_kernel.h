@@ -117,7 +117,6 @@ struct DataPlan {
   DataGeometry geometry;
   Planes input;
   PackedFilter filter;
-  size_t filter_offset;  // in the workspace
   int blocks, shared_bytes;
 };
 

@@ -5,6 +5,7 @@
 
 #include "core/phases.h"
 #include "gpu/cost.h"
+#include "gpu/derived_filter.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/wgmma_gathered/data_kernel.h"
@@ -14,7 +15,7 @@ namespace {
 
 constexpr int kLeastSlots = 3, kWantedSlots = 5;  // of the filter ring
 constexpr int kStagesAhead = 4;                   // that the rings get before the store buffers get more than one round
-constexpr double kStartMicroseconds = 5.75;
+constexpr double kStartMicroseconds = 3.75;
 
 // Either pass as forward convolutions of one input, one for each phase.
 struct Forward {
@@ -124,7 +125,7 @@ void set_destination(DataGeometry& geometry, const Forward& forward) {
 // Numbers the input's positions, where it lies or in a copy. Homes never fall from one image to the next.
 DataPlan place_input(Forward forward, int64_t groups, bool copies) {
   if (copies) subsample(forward.input, forward.axes);
-  DataPlan plan{0, forward.geometry, {forward.input, groups}, {}, 0, 0, 0};
+  DataPlan plan{0, forward.geometry, {forward.input, groups}, {}, 0, 0};
   DataGeometry& geometry = plan.geometry;
   if (Axis& rows = forward.axes[1]; forward.pools) {
     geometry.pair_step = int(rows.stride);
@@ -206,6 +207,7 @@ PackedFilter packed_filter(const Problem& problem, const TileShape& shape) {
 struct Candidate {
   DataPlan plan;
   PhaseLayout apart;
+  DerivedFilter packed;
   size_t partials_offset = 0, workspace = 0, least_workspace = 0;
   double microseconds = std::numeric_limits<double>::infinity();
 };
@@ -219,7 +221,7 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   const PackedFilter& filter = plan.filter = packed_filter(request.problem, shape);
   DataGeometry& geometry = plan.geometry;
   WorkspaceLayout layout;
-  plan.filter_offset = layout.add(filter.bytes());
+  const DerivedFilter packed(request, filter.bytes(), layout);
   plan.input.offset = layout.add(plan.input.copy_bytes());
 
   const double requests = segments * shape.depth * lines_of(kSegment, plan.input.granule()) +
@@ -230,8 +232,10 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
       forward.interleaves()
           ? kLaunchMicroseconds + kInterleaveShare * double(apart_bytes + forward.output.bytes()) / device.bytes_per_us
           : 0;
-  const double around = finish + kStartMicroseconds + plan.input.copy_microseconds(device) +
-                        kPackShare * double(request.problem.w.bytes() + filter.bytes()) / device.bytes_per_us;
+  const double pack =
+      kLaunchMicroseconds + kPackShare * double(request.problem.w.bytes() + filter.bytes()) / device.bytes_per_us;
+  const double around =
+      finish + kStartMicroseconds + plan.input.copy_microseconds(device) + (packed.is_prepared() ? 0 : pack);
   const auto traffic =
       double(plan.input.tensor.bytes() + (forward.interleaves() ? apart_bytes : forward.output.bytes()));
   const bool stores_singly = !forward.pools && forward.output.nearest_layout() == Layout::kChannelsLast &&
@@ -244,7 +248,7 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   const auto workspace_of = [&](int splits) {
     return layout.bytes() + (splits > 1 ? partial_sums_bytes(forward.output, splits) : apart_bytes);
   };
-  Candidate best{plan, forward.apart, layout.bytes(), 0, workspace_of(least_splits)};
+  Candidate best{plan, forward.apart, packed, layout.bytes(), 0, workspace_of(least_splits)};
   int best_splits = 1, best_run = 1;
   const int64_t filling_splits = ceil_div(3 * device.multiprocessors, sets * forward.phases);
   const int64_t most_splits = std::min<int64_t>({forward.interleaves() || forward.pools ? 1 : filter.chunks,
@@ -297,13 +301,11 @@ double least_microseconds(const TileShape& shape, const Forward& forward, const 
 }
 
 void run(const Candidate& candidate, const Problem& problem, const Tensor& output, const Buffers& buffers,
-         Context& context) {
+         const char* packed, Context& context) {
   const Pass pass = problem.pass;
   const PlainSum plain =
       problem.merged_groups > 1 || problem.math == Math::kDefault ? PlainSum(problem).on(buffers) : PlainSum{};
   const DataPlan& plan = candidate.plan;
-  char* const packed = buffers.workspace + plan.filter_offset;
-  pack_filter(context, plan.filter, buffers.w, packed);
   const float* planes =
       prepare_planes(context, plan.input, pass == Pass::kForward ? buffers.x : buffers.y, buffers.workspace);
   auto* const to = static_cast<float*>(buffers.output(pass));
@@ -346,10 +348,16 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
     }
     if (!best) continue;
     plans.push_back({(forward.pools ? "pooled_" : "") + kDataShapes[shape].name(), best->microseconds, best->workspace,
-                     best->least_workspace,
-                     [candidate = *best, problem, output = forward.output](const Buffers& buffers, Context& context) {
-                       run(candidate, problem, output, buffers, context);
-                     }});
+                     best->least_workspace});
+    best->packed.attach(
+        plans.back(),
+        [filter = best->plan.filter](const Buffers& buffers, char* to, Context& context) {
+          pack_filter(context, filter, buffers.w, to);
+        },
+        [candidate = *best, problem, output = forward.output](const Buffers& buffers, const char* packed,
+                                                              Context& context) {
+          run(candidate, problem, output, buffers, packed, context);
+        });
   }
   return plans.size() > offered ? nullptr : "needs a tile's input to fit in shared memory, and shorter sums";
 }

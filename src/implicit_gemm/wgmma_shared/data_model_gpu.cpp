@@ -48,9 +48,8 @@ double operand_bytes(const Convolution& convolution) {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByTma = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280;
+  constexpr double kByTma = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280, kFloatPairs = 700;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
-  constexpr double kFloatPairs = 700;
   if (convolution.is_float) return kFloatPairs;
   if (can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
@@ -79,12 +78,12 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
   constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35,
                    kOperandCost = 2;
-  constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.0511;
+  constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.3;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
   const double waves = double(ceil_div(tiling.items, tiling.blocks));
-  const double kept = !tiling.trims ? 1 : waves > 2 ? 1 - kTrimmedShare * (1 - convolution.useful_taps) : 1;
+  const double kept = tiling.trims && waves > 1 ? 1 - kTrimmedShare * (1 - convolution.useful_taps) : 1;
   const double steps = double(convolution.taps) * channel_blocks * kept;
   const double patches = tiling.shape == TileShape::kRun
                              ? steps
@@ -98,16 +97,20 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                             : tiling.plane_vector == 4 ? kQuadBytesPerCycle
                                                        : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
   const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
-  constexpr double kSharedLoad = 0.6, kPairMicroseconds = 0.5;
-  auto share = [&](Shared operand) { return tiling.shared == operand ? kSharedLoad : 1; };
+  // What is left of a load that a pair shares, and what it costs that each block waits for the other.
+  constexpr double kSharedPatches = 0.6, kSharedFilters = 0.6, kPairStepCycles = 10, kPairTileCycles = 100,
+                   kPairMicroseconds = 0.5;
+  const bool is_pair = tiling.shared != Shared::kNothing;
   const double load =
-      share(Shared::kPatches) * patches * tiling.patch_bytes / patch_rate +
-      share(Shared::kFilters) * steps * size.filters * kRowBytes / filter_rate / (tiling.resident ? waves : 1);
+      (tiling.shared == Shared::kPatches ? kSharedPatches : 1) * patches * tiling.patch_bytes / patch_rate +
+      (tiling.shared == Shared::kFilters ? kSharedFilters : 1) * steps * size.filters * kRowBytes / filter_rate /
+          (tiling.resident ? waves : 1);
   const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
   const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
   const bool halo = tiling.shape != TileShape::kRun;
   const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
-  const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases;
+  const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases +
+                          (is_pair ? kPairStepCycles * steps + kPairTileCycles : 0);
 
   const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
   const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
@@ -137,8 +140,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const bool combines = convolution.fusion && convolution.fusion->norm;
   const double combine =
       combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
-  return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) +
-         (tiling.shared != Shared::kNothing ? kPairMicroseconds : 0) +
+  return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) + (is_pair ? kPairMicroseconds : 0) +
          with_staging(device, tiling.input, tiling.filter, roofline(device, cycles / kCycleScale, traffic, kOverlap),
                       kDataStreamWarps);
 }

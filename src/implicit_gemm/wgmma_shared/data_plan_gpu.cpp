@@ -87,7 +87,7 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
 
 void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector,
            const Request& request, std::vector<Plan>& plans) {
-  for (const Shared shared : {Shared::kNothing, Shared::kPatches, Shared::kFilters})
+  for (const Shared shared : kSharings)
     for (const bool streams : {true, false})
       offer_sizes(convolution, shape, plane_vector, streams, shared, request, plans);
 }

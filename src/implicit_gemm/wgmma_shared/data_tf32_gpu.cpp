@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "core/compose.h"
+#include "gpu/derived_filter.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 #include "runtime/front.h"
 #include "transform/transform.h"
@@ -21,6 +22,13 @@ bool floats_suit_tma(const Tensor& tensor, int alignment) {
   return tensor.strides[kC] == 1 && suits_tma(in_words(tensor), alignment);
 }
 
+double copy_microseconds(const Tensor& given, const DeviceFacts& device) {
+  // Fitted on an H100: the bytes of traffic that cost as much as one byte of a copy, which may skip pixels.
+  constexpr double kCopyCost = 2.1, kSkippingCost = 5, kCopyMicroseconds = 2;
+  const bool skips = given.pixel_stride() > 1 && !given.has_unit_stride(kC) && !given.has_unit_stride(kN);
+  return kCopyMicroseconds + (skips ? kSkippingCost : kCopyCost) * double(given.bytes()) / device.bytes_per_us;
+}
+
 // An operand as the kernel needs it: the caller's own, or a channels-last copy in the workspace.
 struct Copy {
   Tensor given, tensor;
@@ -36,7 +44,7 @@ struct Copy {
     tensor.dims[kC] = round_up(given.dims[kC], kVectorBytes / int(sizeof(float)));
     tensor = tensor.packed(Layout::kChannelsLast);
     offset = costs.workspace.add(tensor.bytes());
-    costs.add_pass(device, (given.pixel_stride() > 1 && !given.has_unit_stride(kC) ? 3 : 2) * tensor.bytes());
+    costs.microseconds += copy_microseconds(given, device);
     std::copy_n(given.dims, kRank, tensor.dims);
   }
 
@@ -63,7 +71,7 @@ Copy filter_of(const Request& request, StepCosts& costs) {
 struct FloatConvolution {
   Convolution convolution;  // its input and its filter are in words
   Tensor input;
-  StepCosts costs;
+  StepCosts costs;  // of the filter's copy
   Copy filter;
 
   explicit FloatConvolution(const Request& request)
@@ -75,10 +83,10 @@ struct FloatConvolution {
   }
 };
 
-void run(const Tiling& tiling, const FloatConvolution& floats, const Buffers& buffers, Context& context) {
+void run(const Tiling& tiling, const FloatConvolution& floats, const Buffers& buffers, const void* filter,
+         Context& context) {
   const Convolution& convolution = floats.convolution;
   const Pass pass = convolution.backward ? Pass::kBackwardData : Pass::kForward;
-  const void* const filter = floats.filter.make(context, buffers.w, buffers.workspace);
   DataParameters parameters = make_parameters(tiling, convolution);
   parameters.backward = false;  // the filter has been transposed
   parameters.pairs_filters = true;
@@ -95,20 +103,29 @@ void run(const Tiling& tiling, const FloatConvolution& floats, const Buffers& bu
 Refusal plan_tiles(const Request& request, std::vector<Plan>& plans) {
   const auto floats = std::make_shared<const FloatConvolution>(request);
   const Convolution& convolution = floats->convolution;
-  const size_t first = plans.size(), workspace = floats->costs.workspace.bytes();
+  const size_t first = plans.size();
+  WorkspaceLayout workspace;
+  const DerivedFilter derived(request, floats->costs.workspace.bytes(), workspace);
+  auto derive = [floats](const Buffers& buffers, char* to, Context& context) {
+    floats->filter.make(context, buffers.w, to);
+  };
   for (const TileShape shape : shapes_of(convolution))
-    for (const Shared shared : {Shared::kNothing, Shared::kPatches, Shared::kFilters})
+    for (const Shared shared : kSharings)
       for (int index = 0; index < int(std::size(kDataTiles)); ++index) {
         const TileSize size = kDataTiles[index];
         if (!takes_any_type(size) || (size.filters > kBlock && convolution.group_filters <= kBlock)) continue;
         Tiling tiling{index, shape, 0, shared};
         tiling.input.tensor = floats->input;
         if (!make_tiling(tiling, convolution, request.device)) continue;
-        const double microseconds = floats->costs.microseconds + estimate(tiling, convolution, request.device);
+        const double microseconds =
+            (derived.is_prepared() ? 0 : floats->costs.microseconds) + estimate(tiling, convolution, request.device);
         if (microseconds > request.microseconds_to_beat) continue;
-        plans.push_back(
-            {name_of(tiling), microseconds, workspace, workspace,
-             [tiling, floats](const Buffers& buffers, Context& context) { run(tiling, *floats, buffers, context); }});
+        plans.push_back({name_of(tiling), microseconds, workspace.bytes(), workspace.bytes()});
+        derived.attach(plans.back(), derive,
+                       [tiling, floats](const Buffers& buffers, const char* copy, Context& context) {
+                         run(tiling, *floats, buffers,
+                             floats->filter.is_made ? copy : static_cast<const char*>(buffers.w), context);
+                       });
       }
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }

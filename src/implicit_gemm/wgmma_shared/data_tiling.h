@@ -56,6 +56,8 @@ struct Tiling {
   size_t partials_at;  // in the workspace
 };
 
+constexpr Shared kSharings[] = {Shared::kNothing, Shared::kPatches, Shared::kFilters};
+
 Refusal refuse_strides(const Problem& problem);
 Convolution describe(const Request& request);
 // Those whose patches TMA loads, but for bands.

@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "core/phases.h"
+#include "gpu/cost.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 
 namespace convprim::wgmma_shared {
@@ -86,12 +87,17 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
 // Both blocks of a pair must have a tile. Where they share filters, the last may lie past the batch.
 bool fill_pairs(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   if (device.most_cluster < 2 || device.multiprocessors < 2) return false;
-  if (tiling.shared == Shared::kPatches) return tiling.plane_vector == 0 && tiling.filter_tiles % 2 == 0;
-  if (tiling.tiles.count % 2 == 0) return true;
-  return tiling.tiles.count++ > 1 && !(convolution.fusion && convolution.fusion->norm);
+  // A patch with a halo is small beside the filters that it meets.
+  if (tiling.shared == Shared::kPatches)
+    return tiling.shape == TileShape::kRun && tiling.plane_vector == 0 && tiling.filter_tiles % 2 == 0;
+  int64_t& count = tiling.tiles.count;
+  if (count % 2 == 0) return true;
+  auto waves = [&](int64_t tiles) { return waves_of(device, tiles * tiling.filter_tiles * convolution.groups); };
+  ++count;
+  return count > 2 && waves(count) == waves(count - 1) && !(convolution.fusion && convolution.fusion->norm);
 }
 
-// The view for a load, whose rows have so many channels.
+// Makes a view one for loads, and returns the channels of their rows.
 int prepare_for_load(TensorView& view) {
   view.rounds_to_tf32 = view.type == DataType::kFloat;
   return kRowBytes / element_bytes(view.type);

@@ -135,19 +135,29 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
                     (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
   };
   const double dy_cycles = tile.filters() * tile.pixels * 2 / rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
-  constexpr double kSharedLoad = 0.6, kAddCycles = 0.04, kPairMicroseconds = 0.5;
-  auto share = [&](Pairing pairing) { return tiling.pairing == pairing ? kSharedLoad : 1; };
-  const double load = share(Pairing::kSharesDy) * dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
-                      share(Pairing::kSharesX) * (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
-                          rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
+  // What a pair makes of the loads, and what it costs.
+  constexpr double kSharedDy = 0.8, kSharedX = 0.8, kAddedLoads = 1.05, kPairStepCycles = 15, kAddCycles = 0.08;
+  constexpr double kPairMicroseconds = 0.3, kAddMicroseconds = 0.7;
+  constexpr double kIssueCycles = 330, kBoxIssueCycles = 80;  // of a loader, for a step and for each of its boxes
+  const Pairing pairing = tiling.pairing;
+  const bool adds = pairing == Pairing::kAdds, shares = !adds && pairing != Pairing::kNone;
+  auto share = [&](Pairing own, double left) { return pairing == own ? left : adds ? kAddedLoads : 1; };
+  const double load =
+      share(Pairing::kSharesDy, kSharedDy) * dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
+      share(Pairing::kSharesX, kSharedX) * (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
+          rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
   const int sums = tile.consumers * kBlock * tile.units * kBlock;
-  const double step =
-      kTileShares[tiling.size] * overlapped(sums * tile.pixels / 2048.0 + kStepCycles, load, kLoadOverlap);
+  const int boxes = (tiling.dy_vector > 0 ? 0 : tile.filters() / kBlock) + (tiling.x_vector > 0 ? 0
+                                                                            : tile.square       ? 1
+                                                                                                : tile.units);
+  const double issue = (kIssueCycles + kBoxIssueCycles * boxes) / tiling.loaders;
+  const double products = sums * tile.pixels / 2048.0 + kStepCycles + (shares ? kPairStepCycles : 0);
+  const double step = kTileShares[tiling.size] * overlapped(products, std::max(load, issue), kLoadOverlap);
   const bool transposes = !problem.w.has_unit_stride(kC);
   const double store = sums * (route == Route::kPartials               ? kPartialCycles
                                : route == Route::kDirect && transposes ? kScatterCycles
                                                                        : kStoreCycles);
-  const double ending = tiling.pairing == Pairing::kAdds ? store / 2 + sums * kAddCycles : store;
+  const double ending = adds ? store / 2 + sums * kAddCycles : store;
   const double waves = double(ceil_div(tiling.tiles * splits, tiling.blocks(device)));
   const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + ending + kItemCycles);
   const double kernel = roofline(device, cycles / kCycleScale, kMemoryShare * problem.bytes(), kOverlap);
@@ -156,7 +166,10 @@ double estimate(const Tiling& tiling, int splits, Route route, const Gradient& g
                             ? kTurnShare * (kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us)
                             : partial_sums_microseconds(device, problem.w, tiling.results(splits)) *
                                   (transposes ? kTransposeShare : kSumShare);
-  return kStartMicroseconds + (tiling.pairing != Pairing::kNone ? kPairMicroseconds : 0) +
+  return kStartMicroseconds +
+         (adds     ? kAddMicroseconds
+          : shares ? kPairMicroseconds
+                   : 0) +
          with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) + finish;
 }
 
