@@ -106,7 +106,7 @@ GPU_TEST("16-bit Hopper kernels with each epilogue", "[hopper][epilogue]") {
 
 GPU_TEST("Hopper's blocks in pairs, over several laps of their rings", "[hopper][pairs]") {
   Coverage coverage;
-  for (const char* text : {"n=5 c=136 k=256 size=61x61", "n=3 c=72 k=128 size=41x50 filter=3 pad=1 beta=1",
+  for (const char* text : {"n=5 c=136 k=256 size=61x61", "n=2 c=72 k=128 size=41x50 filter=3 pad=1 beta=1",
                            "n=3 c=128 k=128 size=20x23 filter=3 pad=1 stride=2"})
     coverage += check(device, std::string("type=half layout=nhwc ") + text, "implicit_gemm.hopper");
   if (capability_of(device) != 90) return;

@@ -446,6 +446,26 @@ def test_distributed_data_parallel():
     assert summary(explanation)["backward_filter"] == 3
 
 
+def train_with_synchronised_norms(rank, store):
+    """Two processes share a GPU. Each has half of a batch, and must get its half of the whole batch's results."""
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    whole, x = prepare(resnet, "cuda", shape=(4, 8, 10, 12))
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+    compiled = torch.compile(nn.parallel.DistributedDataParallel(model), backend=backend)
+    ours, exact = compiled(x.chunk(2)[rank]), whole(x)
+    (2 * ours.square().sum()).backward()
+    exact.square().sum().backward()
+    torch.testing.assert_close(ours, exact.chunk(2)[rank])
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in whole.parameters()])
+    torch.testing.assert_close(model.state_dict(), whole.state_dict())
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+def test_synchronised_batch_norm_with_inductor(tmp_path):
+    torch.multiprocessing.spawn(train_with_synchronised_norms, (tmp_path / "store",), nprocs=2)
+
+
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
 def test_cuda_graphs():
     model, x = prepare(resnet, "cuda")

@@ -7,7 +7,7 @@
 namespace convprim {
 namespace {
 
-// Measured on an H100, or for the 8-bit, tiled and resident solvers on an H200.
+// Measured on an H100, or for the 8-bit solvers on an H200.
 // scripts/refit writes the rows from the benchmark's output.
 const std::initializer_list<Correction> kCorrections = {
     // solver, {forward, backward-data, backward-filter}, microseconds added
@@ -16,23 +16,23 @@ const std::initializer_list<Correction> kCorrections = {
     {"direct.general", {1.007, 1.129, 1.013}, 0},
     {"direct.small_planes", {1.05, 0.972, 1}, 0},
     {"direct.small_window", {0.799, 0.778, 1}, 0},
-    {"direct.tiled_3x3", {0.95, 0.95, 0.75}, 0},
+    {"direct.tiled_3x3", {0.861, 0.863, 0.695}, 0},
     {"fft.cufft", {1.021, 1.04, 0.979}, 0},
     {"fft.fused", {1.164, 1.262, 1}, 0},
-    {"fft.shared", {0.933, 0.985, 0.951}, 0},
-    {"im2col.cublas", {0.798, 0.76, 0.853}, 0},
-    {"implicit_gemm.ampere", {0.912, 0.91, 0.925}, 0},
-    {"implicit_gemm.cluster", {1.005, 1.026, 1.004}, 0},
+    {"fft.shared", {1.07, 1.12, 1.02}, 0},
+    {"im2col.cublas", {0.878, 0.907, 0.847}, 0},
+    {"implicit_gemm.ampere", {0.931, 0.972, 0.959}, 0},
+    {"implicit_gemm.cluster", {1.017, 1, 0.986}, 0.5},
     {"implicit_gemm.float_data", {0.984, 0.999, 1}, 0},
     {"implicit_gemm.float_filter", {1, 1, 1.014}, 0},
     {"implicit_gemm.general", {0.976, 1.038, 1.085}, 0},
-    {"implicit_gemm.hopper", {0.964, 0.96, 1}, 0},
-    {"implicit_gemm.hopper_filter", {1, 1, 0.97}, 0},
-    {"implicit_gemm.merged", {0.974, 0.977, 0.995}, 0},
+    {"implicit_gemm.hopper", {0.98, 0.974, 1}, 0.25},
+    {"implicit_gemm.hopper_filter", {1, 1, 0.96}, 0.25},
+    {"implicit_gemm.merged", {0.999, 0.966, 0.923}, 1.75},
     {"implicit_gemm.mma_8bit", {1.95, 1.95, 1}, 0},
-    {"implicit_gemm.resident", {0.92, 0.95, 0.95}, 0},
+    {"implicit_gemm.resident", {0.882, 0.833, 1.157}, 0},
     {"implicit_gemm.stem", {1.3, 1, 0.82}, 0},
-    {"implicit_gemm.thin", {1.016, 1.035, 1.023}, 0},
+    {"implicit_gemm.thin", {0.981, 0.994, 1.024}, 1},
 };
 
 Correction look_up(const Solver& solver) {

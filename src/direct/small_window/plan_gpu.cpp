@@ -103,7 +103,7 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
   const int threads = std::max(32 * warps, kLeastThreads);
 
   // Instructions of a warp: for each strip, and for each of its rows of taps. Four warps issue at a time.
-  constexpr double kStripInstructions = 260, kIssueShare = 0.65, kStartMicroseconds = 4, kMemoryShare = 1.4;
+  constexpr double kStripInstructions = 260, kIssueShare = 0.58, kStartMicroseconds = 4, kMemoryShare = 1.4;
   const double row_instructions = 3 * (kStrip + double(columns.taps) - 1) + (2 * kStrip + 1) * double(columns.taps);
   const double met_rows = double(rows.taps) * (1 - std::min(0.5, double(rows.taps) / 4 / double(in.dims[kH])));
   const double strip = kStripInstructions + met_rows * row_instructions;

@@ -48,7 +48,7 @@ double operand_bytes(const Convolution& convolution) {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByTma = 105, kPairs = 1800, kChannelVectors = 686, kChannels = 2280, kFloatPairs = 700;
+  constexpr double kByTma = 112, kPairs = 1800, kChannelVectors = 657, kChannels = 2280, kFloatPairs = 731;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
   if (convolution.is_float) return kFloatPairs;
   if (can_store_by_tma(convolution, tiling.shape)) return kByTma;
@@ -67,18 +67,18 @@ double store_cycles(const Tiling& tiling, const Convolution& convolution, const 
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 35.2, kOctetBytesPerCycle = 16.7, kQuadBytesPerCycle = 20.4,
-                   kFilterBytesPerCycle = 50.2;
+  constexpr double kBytesPerCycle = 38.5, kOctetBytesPerCycle = 19.3, kQuadBytesPerCycle = 17.7,
+                   kFilterBytesPerCycle = 55.7;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedFilter = 1.36, kRaggedPatch = 0.543, kUnalignedRows = 0.0351, kSplitSectors = 0.921;
-  constexpr double kStepCycles = 62.3, kPatchCycles = 134, kTileCycles = 1550, kLeastStepCycles = 303,
-                   kStoreShare = 0.201, kTailShare = 0.162, kAddedTailShare = 0.51;
+  constexpr double kRaggedFilter = 1.12, kRaggedPatch = 0.553, kUnalignedRows = 0.0361, kSplitSectors = 0.831;
+  constexpr double kStepCycles = 47.4, kPatchCycles = 145, kTileCycles = 1280, kLeastStepCycles = 341,
+                   kStoreShare = 0.203, kTailShare = 0.185, kAddedTailShare = 0.51;
   // Few slots hold patches with a halo, which may not hide a load's latency.
-  constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.201;
+  constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.19;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 1.12, kWriteCost = 1.2, kStripWriteCost = 5.76, kStridedWriteCost = 8.35,
+  constexpr double kReadCost = 1.05, kWriteCost = 1.18, kStripWriteCost = 5.76, kStridedWriteCost = 8.11,
                    kOperandCost = 2;
-  constexpr double kOverlap = 0.063, kLoadOverlap = 0.21, kStartMicroseconds = 3.33, kTrimmedShare = 0.3;
+  constexpr double kOverlap = 0.11, kLoadOverlap = 0.294, kStartMicroseconds = 3.97, kTrimmedShare = 0.271;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
@@ -97,17 +97,23 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                             : tiling.plane_vector == 4 ? kQuadBytesPerCycle
                                                        : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
   const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
-  // What is left of a load that a pair shares, and what it costs that each block waits for the other.
-  constexpr double kSharedPatches = 0.6, kSharedFilters = 0.6, kPairStepCycles = 10, kPairTileCycles = 100,
-                   kPairMicroseconds = 0.5;
-  const bool is_pair = tiling.shared != Shared::kNothing;
-  const double load =
-      (tiling.shared == Shared::kPatches ? kSharedPatches : 1) * patches * tiling.patch_bytes / patch_rate +
-      (tiling.shared == Shared::kFilters ? kSharedFilters : 1) * steps * size.filters * kRowBytes / filter_rate /
-          (tiling.resident ? waves : 1);
+  // What is left of a load that a pair shares, and what it costs that each block waits for the other. Blocks that
+  // share filters no longer meet their neighbours' patches in the cache.
+  constexpr double kSharedPatches = 0.666, kSharedFilters = 0.926, kSharedHaloFilters = 0.656, kLonePatches = 1.01;
+  constexpr double kPairStepCycles = 9.08, kPairTileCycles = 91.2, kPairMicroseconds = 0.367, kFloatCycles = 0.964;
+  const bool halo = tiling.shape != TileShape::kRun, is_pair = tiling.shared != Shared::kNothing;
+  const bool shares_filters = tiling.shared == Shared::kFilters;
+  const double patch_share = shares_filters ? (tiling.filter_tiles > 1 ? kLonePatches : 1)
+                             : is_pair      ? kSharedPatches
+                                            : 1;
+  const double filter_share = tiling.resident   ? 1 / waves
+                              : !shares_filters ? 1
+                              : halo            ? kSharedHaloFilters
+                                                : kSharedFilters;
+  const double load = patch_share * patches * tiling.patch_bytes / patch_rate +
+                      filter_share * steps * size.filters * kRowBytes / filter_rate;
   const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
   const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
-  const bool halo = tiling.shape != TileShape::kRun;
   const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
   const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases +
                           (is_pair ? kPairStepCycles * steps + kPairTileCycles : 0);
@@ -141,8 +147,10 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double combine =
       combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
   return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) + (is_pair ? kPairMicroseconds : 0) +
-         with_staging(device, tiling.input, tiling.filter, roofline(device, cycles / kCycleScale, traffic, kOverlap),
-                      kDataStreamWarps);
+         with_staging(
+             device, tiling.input, tiling.filter,
+             roofline(device, (convolution.is_float ? kFloatCycles : 1) * cycles / kCycleScale, traffic, kOverlap),
+             kDataStreamWarps);
 }
 
 }  // namespace convprim::wgmma_shared

@@ -24,7 +24,7 @@ bool floats_suit_tma(const Tensor& tensor, int alignment) {
 
 double copy_microseconds(const Tensor& given, const DeviceFacts& device) {
   // Fitted on an H100: the bytes of traffic that cost as much as one byte of a copy, which may skip pixels.
-  constexpr double kCopyCost = 2.1, kSkippingCost = 5, kCopyMicroseconds = 2;
+  constexpr double kCopyCost = 2.09, kSkippingCost = 4.67, kCopyMicroseconds = 2.2;
   const bool skips = given.pixel_stride() > 1 && !given.has_unit_stride(kC) && !given.has_unit_stride(kN);
   return kCopyMicroseconds + (skips ? kSkippingCost : kCopyCost) * double(given.bytes()) / device.bytes_per_us;
 }

@@ -4,10 +4,8 @@
 
 #include "core/error.h"
 #include "core/fusion.h"
-#include "gpu/cost.h"
 #include "gpu/partial_sums.h"
-#include "implicit_gemm/wgmma_shared/filter_kernel.h"
-#include "implicit_gemm/wgmma_shared/staged_tensor.h"
+#include "implicit_gemm/wgmma_shared/filter_tiling.h"
 #include "runtime/front.h"
 #include "transform/transform.h"
 
@@ -17,52 +15,15 @@ namespace {
 constexpr int kLeastSlots = 3, kMaxSlots = 12, kMostWaves = 4;
 constexpr size_t kMaxPartialBytes = size_t(60) << 20;
 
-// The problem with x subsampled, the same for all tiles.
-struct Gradient {
-  Problem problem;
-  Alignment alignment;
-  Sweep x_sweeps[kSpatialRank], dy_sweeps[kSpatialRank];
-  Im2col im2col;
-  TapBlock block;
-  std::optional<Tensor> dbias;
-};
-
 // How inputs that are not channels-last reach the kernel.
 enum class Feed { kStaged, kPlanes, kStreamed };
-
-// How the sums reach dw.
-enum class Route {
-  kDirect,
-  kTransposed,  // through a channels-last copy, because the kernel would scatter single elements over dw
-  kPartials,    // as floats, one channels-last result per split
-};
-
-struct Tiling {
-  int size;
-  Pairing pairing;
-  int x_vector, dy_vector;  // 0 unless the kernel reads that tensor by planes
-  PixelTiles steps;
-  int64_t taps[kSpatialRank];  // or squares of them
-  int64_t filter_tiles, unit_tiles, tiles;
-  int splits;
-  Route route;
-  int patch_width, patch_height, slot_bytes, slots, loaders;
-  StagedTensor x, dy;
-  size_t result, biases;  // their offsets in the workspace; the direct route has no result there
-
-  int results(int of_splits) const { return pairing == Pairing::kAdds ? of_splits / 2 : of_splits; }
-  int blocks(const DeviceFacts& device) const { return device.multiprocessors & (pairing == Pairing::kNone ? ~0 : ~1); }
-  int bias_parts() const { return int(splits * unit_tiles * kSumWarps); }
-};
 
 TileShape shape_of(const FilterTile& tile, const Gradient& gradient) {
   if (!tile.square) return TileShape::kRun;
   return gradient.block.is_line() && gradient.problem.y.dims[kH] == 1 ? TileShape::kRow : TileShape::kStrip;
 }
 
-int patch_bytes(const Tiling& tiling) { return tiling.patch_width * tiling.patch_height * kRowBytes; }
-
-bool make_tiling(Tiling& tiling, const Gradient& gradient, const DeviceFacts& device) {
+bool make_tiling(FilterTiling& tiling, const Gradient& gradient, const DeviceFacts& device) {
   const Problem& problem = gradient.problem;
   const FilterTile& tile = kFilterTiles[tiling.size];
   const TapBlock block = tile.square ? gradient.block : TapBlock{1, 1};
@@ -82,7 +43,7 @@ bool make_tiling(Tiling& tiling, const Gradient& gradient, const DeviceFacts& de
     if (width > kMaxBox || height > kMaxBox) return false;
     tiling.patch_width = int(width);
     tiling.patch_height = int(height);
-    tiling.slot_bytes = tile.dy_bytes() + round_up(patch_bytes(tiling), kSwizzlePeriod);
+    tiling.slot_bytes = tile.dy_bytes() + round_up(tiling.patch_bytes(), kSwizzlePeriod);
   }
   tiling.slots = std::min(kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) -
                                       filter_fixed_bytes(tile, tiling.x.streamed() || tiling.dy.streamed())) /
@@ -92,7 +53,7 @@ bool make_tiling(Tiling& tiling, const Gradient& gradient, const DeviceFacts& de
   return tiling.slots >= kLeastSlots && tiling.tiles < INT32_MAX / 2;
 }
 
-bool can_pair(const Tiling& tiling, const DeviceFacts& device) {
+bool can_pair(const FilterTiling& tiling, const DeviceFacts& device) {
   if (device.most_cluster < 2 || device.multiprocessors < 2) return false;
   if (tiling.pairing == Pairing::kSharesX) return tiling.x_vector == 0 && tiling.filter_tiles % 2 == 0;
   if (tiling.pairing == Pairing::kSharesDy) return tiling.dy_vector == 0 && tiling.unit_tiles % 2 == 0;
@@ -112,74 +73,13 @@ Tensor written_tensor(const Problem& problem, Route route) {
   return tensor;
 }
 
-// The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
-double estimate(const Tiling& tiling, int splits, Route route, const Gradient& gradient, const DeviceFacts& device) {
-  constexpr double kCycleScale = 1.01;  // of the model's cycles to the card's
-  // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 45.7, kTapBytesPerCycle = 67.6, kOctetBytesPerCycle = 50.1,
-                   kQuadBytesPerCycle = 23.8;
-  // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedRows = 1.01, kUnalignedRows = 0.214, kStripPlanes = 4.99;
-  constexpr double kStepCycles = 29.8, kItemCycles = 188, kStoreCycles = 0.118, kPartialCycles = 0.0454,
-                   kScatterCycles = 1.5;
-  constexpr double kOverlap = 0.166, kLoadOverlap = 0.284, kMemoryShare = 0.871, kSumShare = 1.53,
-                   kTransposeShare = 1.92;
-  constexpr double kStartMicroseconds = 1.7, kTurnShare = 0.853;
-  constexpr double kTileShares[std::size(kFilterTiles)] = {1.09, 1.04, 1.02,  1.03,
-                                                           1.01, 1.02, 0.993, 1.04};  // of a step's cycles
-  const Problem& problem = gradient.problem;
-  const FilterTile& tile = kFilterTiles[tiling.size];
-  auto rate = [](int vector, int64_t channels, double usual) {
-    if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
-    return usual / (1 + (channels % kBlock == 0 ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
-                    (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
-  };
-  const double dy_cycles = tile.filters() * tile.pixels * 2 / rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
-  // What a pair makes of the loads, and what it costs.
-  constexpr double kSharedDy = 0.8, kSharedX = 0.8, kAddedLoads = 1.05, kPairStepCycles = 15, kAddCycles = 0.08;
-  constexpr double kPairMicroseconds = 0.3, kAddMicroseconds = 0.7;
-  constexpr double kIssueCycles = 330, kBoxIssueCycles = 80;  // of a loader, for a step and for each of its boxes
-  const Pairing pairing = tiling.pairing;
-  const bool adds = pairing == Pairing::kAdds, shares = !adds && pairing != Pairing::kNone;
-  auto share = [&](Pairing own, double left) { return pairing == own ? left : adds ? kAddedLoads : 1; };
-  const double load =
-      share(Pairing::kSharesDy, kSharedDy) * dy_cycles * (tile.square && tiling.dy_vector > 0 ? kStripPlanes : 1) +
-      share(Pairing::kSharesX, kSharedX) * (tile.square ? patch_bytes(tiling) : tile.units * kBoxBytes) /
-          rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
-  const int sums = tile.consumers * kBlock * tile.units * kBlock;
-  const int boxes = (tiling.dy_vector > 0 ? 0 : tile.filters() / kBlock) + (tiling.x_vector > 0 ? 0
-                                                                            : tile.square       ? 1
-                                                                                                : tile.units);
-  const double issue = (kIssueCycles + kBoxIssueCycles * boxes) / tiling.loaders;
-  const double products = sums * tile.pixels / 2048.0 + kStepCycles + (shares ? kPairStepCycles : 0);
-  const double step = kTileShares[tiling.size] * overlapped(products, std::max(load, issue), kLoadOverlap);
-  const bool transposes = !problem.w.has_unit_stride(kC);
-  const double store = sums * (route == Route::kPartials               ? kPartialCycles
-                               : route == Route::kDirect && transposes ? kScatterCycles
-                                                                       : kStoreCycles);
-  const double ending = adds ? store / 2 + sums * kAddCycles : store;
-  const double waves = double(ceil_div(tiling.tiles * splits, tiling.blocks(device)));
-  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + ending + kItemCycles);
-  const double kernel = roofline(device, cycles / kCycleScale, kMemoryShare * problem.bytes(), kOverlap);
-  const double finish = route == Route::kDirect ? 0
-                        : route == Route::kTransposed
-                            ? kTurnShare * (kLaunchMicroseconds + 2 * double(problem.w.bytes()) / device.bytes_per_us)
-                            : partial_sums_microseconds(device, problem.w, tiling.results(splits)) *
-                                  (transposes ? kTransposeShare : kSumShare);
-  return kStartMicroseconds +
-         (adds     ? kAddMicroseconds
-          : shares ? kPairMicroseconds
-                   : 0) +
-         with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) + finish;
-}
-
 // The best of no split and of the splits that fill whole waves.
-int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, const DeviceFacts& device) {
+int choose_splits(const FilterTiling& tiling, size_t room, const Gradient& gradient, const DeviceFacts& device) {
   const auto fitting = int64_t(std::min(room, kMaxPartialBytes) /
                                round_up(partial_sums_bytes(gradient.problem.w, 1), kWorkspaceAlignment));
   const int together = tiling.pairing == Pairing::kAdds ? 2 : 1;
   auto time_of = [&](int splits) {
-    return estimate(tiling, splits, route_of(gradient.problem, tiling.results(splits), room), gradient, device);
+    return estimate(tiling, splits, route_of(gradient.problem, tiling.results(splits), room), gradient.problem, device);
   };
   int best = together;
   double least = time_of(best);
@@ -197,7 +97,7 @@ int choose_splits(const Tiling& tiling, size_t room, const Gradient& gradient, c
 }
 
 // All but what depends on the pointers.
-FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradient& gradient) {
+FilterParameters make_parameters(const FilterTiling& tiling, Route route, const Gradient& gradient) {
   const Problem& problem = gradient.problem;
   const Tensor output = written_tensor(problem, route);
   FilterParameters parameters{};
@@ -231,14 +131,14 @@ FilterParameters make_parameters(const Tiling& tiling, Route route, const Gradie
   parameters.group_bytes = (tiling.steps.shape == TileShape::kRow ? kStripWidth : tiling.patch_width) * kRowBytes;
   parameters.consumer_bytes = kRowBytes * (gradient.block.is_line() ? kSquareSide * parameters.dilation[2]
                                                                     : tiling.patch_width * parameters.dilation[1]);
-  parameters.patch_bytes = patch_bytes(tiling);
+  parameters.patch_bytes = tiling.patch_bytes();
   parameters.slot_bytes = tiling.slot_bytes;
   parameters.slots = tiling.slots;
   parameters.loaders = tiling.loaders;
   return parameters;
 }
 
-void run(const Tiling& tiling, const Gradient& gradient, const Buffers& buffers, Context& context) {
+void run(const FilterTiling& tiling, const Gradient& gradient, const Buffers& buffers, Context& context) {
   const Problem& problem = gradient.problem;
   const void* const x = tiling.x.address(buffers.x, buffers.workspace);
   const void* const dy = tiling.dy.address(buffers.y, buffers.workspace);
@@ -287,7 +187,7 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   const Alignment& alignment = gradient->alignment;
   const FilterTile& tile = kFilterTiles[size];
   const bool by_planes = feed == Feed::kPlanes;
-  Tiling tiling{size, pairing};
+  FilterTiling tiling{size, pairing};
   if (by_planes) {
     tiling.dy_vector = pixel_vector(problem.y, alignment.y, shape_of(tile, *gradient));
     tiling.x_vector = problem.is_pointwise() ? pixel_vector(problem.x, alignment.x, TileShape::kRun) : 0;
@@ -329,7 +229,7 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
            (by_planes                 ? "_planes"
             : feed == Feed::kStreamed ? "_streamed"
                                       : ""),
-       estimate(tiling, tiling.splits, tiling.route, *gradient, request.device) + bias_time, workspace.bytes(), least,
+       estimate(tiling, tiling.splits, tiling.route, problem, request.device) + bias_time, workspace.bytes(), least,
        [tiling, gradient](const Buffers& buffers, Context& context) { run(tiling, *gradient, buffers, context); }});
 }
 

@@ -1,0 +1,73 @@
+// What a tiling of the backward-filter pass costs. The constants are fitted together to timings on an H100, so none
+// alone is a measurement of the card.
+#include <algorithm>
+
+#include "gpu/cost.h"
+#include "gpu/partial_sums.h"
+#include "implicit_gemm/wgmma_shared/filter_tiling.h"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+// The bytes that come from L2 into one multiprocessor in a cycle, when all are loading: by 16 or 8 bytes of a plane, or
+// else by TMA. A box whose rows end past the last channel or start off a sector loads more slowly.
+double load_rate(int vector, int64_t channels, double by_tma) {
+  constexpr double kOctetBytesPerCycle = 42.7, kQuadBytesPerCycle = 22.6, kRaggedRows = 1.27, kUnalignedRows = 0.205;
+  if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
+  return by_tma / (1 + (channels % kBlock == 0 ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
+                   (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
+}
+
+// For one step.
+double load_cycles(const FilterTiling& tiling, const Problem& problem) {
+  constexpr double kBytesPerCycle = 69.3, kTapBytesPerCycle = 42.5, kStripPlanes = 5.57;
+  constexpr double kSharedDy = 0.837, kSharedX = 0.821, kAddedLoads = 1.05;  // what a pair makes of the loads
+  constexpr double kIssueCycles = 397, kBoxIssueCycles = 151;  // of a loader, for a step and for each of its boxes
+  const FilterTile& tile = kFilterTiles[tiling.size];
+  double dy = tile.filters() * tile.pixels * 2 / load_rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
+  double x = (tile.square ? tiling.patch_bytes() : tile.units * kBoxBytes) /
+             load_rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
+  if (tile.square && tiling.dy_vector > 0) dy *= kStripPlanes;
+  if (tiling.pairing == Pairing::kSharesDy) dy *= kSharedDy;
+  if (tiling.pairing == Pairing::kSharesX) x *= kSharedX;
+  int boxes = tiling.dy_vector > 0 ? 0 : tile.filters() / kBlock;
+  if (tiling.x_vector == 0) boxes += tile.square ? 1 : tile.units;
+  return std::max((tiling.pairing == Pairing::kAdds ? kAddedLoads : 1) * (dy + x),
+                  (kIssueCycles + kBoxIssueCycles * boxes) / tiling.loaders);
+}
+
+// Of the kernel that follows the product.
+double finish_microseconds(int results, Route route, const Tensor& w, const DeviceFacts& device) {
+  constexpr double kTurnShare = 0.853, kSumShare = 1.74, kTransposeShare = 2.39;
+  if (route == Route::kDirect) return 0;
+  if (route == Route::kTransposed)
+    return kTurnShare * (kLaunchMicroseconds + 2 * double(w.bytes()) / device.bytes_per_us);
+  return partial_sums_microseconds(device, w, results) * (w.has_unit_stride(kC) ? kSumShare : kTransposeShare);
+}
+
+}  // namespace
+
+double estimate(const FilterTiling& tiling, int splits, Route route, const Problem& problem,
+                const DeviceFacts& device) {
+  constexpr double kStepCycles = 35, kPairStepCycles = 14, kItemCycles = 187, kLoadOverlap = 0.215;
+  constexpr double kStoreCycles = 0.124, kPartialCycles = 0.0425, kScatterCycles = 1.5,
+                   kAddCycles = 0.192;  // for a sum
+  constexpr double kMemoryShare = 1.04, kOverlap = 0.293;
+  constexpr double kStartMicroseconds = 1.76, kPairMicroseconds = 0.252, kAddMicroseconds = 0.972;
+  const FilterTile& tile = kFilterTiles[tiling.size];
+  const bool adds = tiling.pairing == Pairing::kAdds, shares = !adds && tiling.pairing != Pairing::kNone;
+  const int sums = tile.consumers * kBlock * tile.units * kBlock;
+  const double products = sums * tile.pixels / 2048.0 + kStepCycles + (shares ? kPairStepCycles : 0);
+  const double step = overlapped(products, load_cycles(tiling, problem), kLoadOverlap);
+  double store = route == Route::kDirect && !problem.w.has_unit_stride(kC) ? kScatterCycles : kStoreCycles;
+  if (route == Route::kPartials) store = kPartialCycles;
+  if (adds) store = store / 2 + kAddCycles;
+  const double waves = double(ceil_div(tiling.tiles * splits, tiling.blocks(device)));
+  const double cycles = waves * (double(ceil_div(tiling.steps.count, splits)) * step + sums * store + kItemCycles);
+  const double kernel = roofline(device, cycles, kMemoryShare * problem.bytes(), kOverlap);
+  return kStartMicroseconds + (adds ? kAddMicroseconds : 0) + (shares ? kPairMicroseconds : 0) +
+         with_staging(device, tiling.x, tiling.dy, kernel, kHelperWarps) +
+         finish_microseconds(tiling.results(splits), route, problem.w, device);
+}
+
+}  // namespace convprim::wgmma_shared
