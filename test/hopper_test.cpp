@@ -115,6 +115,19 @@ GPU_TEST("Hopper's blocks in pairs, over several laps of their rings", "[hopper]
     CHECK(coverage.count(std::string("implicit_gemm.") + kernel) > 0);
 }
 
+GPU_TEST("Hopper's kernel for small layers", "[hopper][small]") {
+  for (const char* type : {"type=half ", "type=bfloat16 "})
+    for (const char* text : {
+             "c=256 k=96 size=14x14 filter=3 pad=1 bias activation=relu",
+             "n=3 c=72 k=70 size=9x7 filter=3 pad=2 stride=2x1 dilation=1x2 alpha=0.5 beta=2",
+             "c=1000 k=2 size=5x5 float_bias activation=gelu",
+             "n=2 c=64 k=136 size=17x18 stride=2 bias z=nhwc beta=1 activation=clipped parameter=6",
+             "c=16 k=34 size=3x6x7 filter=2x3x3 pad=1 activation=elu parameter=1",
+             "n=2 c=40 k=64 size=100 filter=11 pad=25 dilation=5 x=nhwc,gap8 y=nhwc,gap2",
+         })
+      check(device, std::string("pass=forward layout=nhwc ") + type + text, "implicit_gemm.hopper_small");
+}
+
 GPU_TEST("Hopper's kernel for channels-last TF32", "[hopper][tf32]") {
   for (const char* text : {
            "n=3 c=64 k=128 size=16x24 filter=3 pad=1",

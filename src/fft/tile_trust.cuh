@@ -130,7 +130,7 @@ DEVICE void store_settled(const TileProgram& program, const Suspect& suspect, fl
 }
 
 __device__ __attribute__((noinline)) inline void settle(const TileProgram& program, Suspect suspect) {
-  store_settled(program, suspect, program.destination.settle(suspect.offset, suspect.result, suspect.level));
+  store_settled(program, suspect, program.destination.settle_by_sum(suspect.offset, suspect.result, suspect.level));
 }
 
 DEVICE int first_butterfly(uint32_t rounds) { return (__ffs(int(rounds)) - 1) * int(blockDim.x) + int(threadIdx.x); }

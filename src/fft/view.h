@@ -96,7 +96,10 @@ struct Destination {
 
   // The sum of an output whose result is not trusted at that level: see noise.h.
   HOST_DEVICE Real settle(int64_t offset, Real result, Real level) const {
-    if (is_loud(offset, level)) return result * inverse_gain;
+    return is_loud(offset, level) ? result * inverse_gain : settle_by_sum(offset, result, level);
+  }
+
+  HOST_DEVICE Real settle_by_sum(int64_t offset, Real result, Real level) const {
     const Terms terms = plain.terms_at(offset);
     const Real noise = level * inverse_gain;
     PlainResult sum;

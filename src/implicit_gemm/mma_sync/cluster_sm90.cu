@@ -2,7 +2,7 @@
 // their warps and over the blocks of a cluster. Each block then receives a share of the tile from all the others
 // through distributed shared memory, adds it up in the order of their ranks, and stores it. The set-up overlaps the
 // previous kernel.
-#include "gpu/sm90/barriers.cuh"
+#include "gpu/sm90/send.cuh"
 #include "implicit_gemm/mma_sync/pipeline.cuh"
 
 namespace convprim::mma_sync {
@@ -46,7 +46,7 @@ class Cluster {
     for (int i = 0; i < kRuns / Config::kThreads; ++i) {
       int owner = i * Config::kThreads + int(threadIdx.x);
       const int run = arguments_.share.peel(owner);
-      send(owner, shared_address(inbox + rank_ * share_ + run * kOutputRun), sums[i]);
+      send_to_block(owner, shared_address(inbox + rank_ * share_ + run * kOutputRun), barrier_, sums[i]);
     }
     barrier_wait(barrier_, 0);
     addends = {inbox - first_, addends.line_shift, 0, blocks(), share_};
@@ -56,16 +56,6 @@ class Cluster {
 
  private:
   DEVICE int blocks() const { return arguments_.cluster.value; }
-
-  // Writes to another block's shared memory, and counts the bytes on its barrier.
-  DEVICE void send(int owner, uint32_t address, const float4& value) const {
-    asm volatile(
-        "{ .reg .u32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(
-            address),
-        "r"(barrier_), "r"(owner), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
-        : "memory");
-  }
 
   const Arguments& arguments_;
   int rank_;

@@ -97,15 +97,15 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                             : tiling.plane_vector == 4 ? kQuadBytesPerCycle
                                                        : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
   const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
-  // What is left of a load that a pair shares, and what it costs that each block waits for the other. Blocks that
-  // share filters no longer meet their neighbours' patches in the cache.
-  constexpr double kSharedPatches = 0.666, kSharedFilters = 0.926, kSharedHaloFilters = 0.656, kLonePatches = 1.01;
+  // What is left of a load that a pair shares, and what it costs that each block waits for the other.
+  constexpr double kSharedPatches = 0.666, kSharedFilters = 0.926, kSharedHaloFilters = 0.656;
   constexpr double kPairStepCycles = 9.08, kPairTileCycles = 91.2, kPairMicroseconds = 0.367, kFloatCycles = 0.964;
   const bool halo = tiling.shape != TileShape::kRun, is_pair = tiling.shared != Shared::kNothing;
   const bool shares_filters = tiling.shared == Shared::kFilters;
-  const double patch_share = shares_filters ? (tiling.filter_tiles > 1 ? kLonePatches : 1)
-                             : is_pair      ? kSharedPatches
-                                            : 1;
+  // Where the filter is far the larger operand, its loads set the pace.
+  const bool gains_on_patches =
+      is_pair && !shares_filters && convolution.filter.bytes() < 4 * convolution.input.bytes();
+  const double patch_share = gains_on_patches ? kSharedPatches : 1;
   const double filter_share = tiling.resident   ? 1 / waves
                               : !shares_filters ? 1
                               : halo            ? kSharedHaloFilters
