@@ -117,12 +117,14 @@ class Chain {
     auto is_out = [&](const chain::Kernel& kernel) { return result(context, kernel).leastWorkspace > bytes; };
     ranking.erase(std::remove_if(ranking.begin(), ranking.end(), is_out), ranking.end());
     if (ranking.empty()) return;
+    // The layers enter with their own best kernels.
+    if (std::any_of(ranking.begin(), ranking.end(), [](const chain::Kernel& kernel) { return !kernel.run; }))
+      run_separately(context, bytes, buffers, race_convolution);
     std::vector<Runner> runners;
     runners.reserve(ranking.size());
     for (const chain::Kernel& kernel : ranking)
       runners.push_back({kernel.name, kernel.microseconds, [&] { launch(context, kernel, bytes, buffers); }});
     const Fastest fastest = race(context, runners);
-    if (!ranking[fastest.index].run) run_separately(context, bytes, buffers, race_convolution);
     auto& winners = context.state<RacedChains>().winners;
     if (winners.size() == RacedChains::kMost) winners.clear();
     winners[key_] = {ranking[fastest.index].name, fastest.microseconds};

@@ -32,7 +32,7 @@ bool can_race([[maybe_unused]] const Context& context) {
 }
 
 Fastest race(Context& context, const std::vector<Runner>& runners) {
-  constexpr size_t kMostRunners = 16;
+  constexpr size_t kMostRunners = 24;
   constexpr double kHopeless = 1.7, kNear = 1.015;
   Fastest fastest{0, INFINITY};
   for (size_t i = 0; i < std::min(runners.size(), kMostRunners); ++i) {

@@ -44,20 +44,25 @@ int64_t count_blocks(const SmallParameters& parameters) {
 
 // The constants are fitted together to timings on an H100.
 double estimate(const SmallParameters& parameters, int filters, const Request& request) {
-  constexpr double kStartMicroseconds = 2.3, kClusterMicroseconds = 0.4, kRankMicroseconds = 0.03;
-  constexpr double kBytesPerCycle = 55, kStepCycles = 30, kUnitCycles = 0.4, kSmoothCycles = 0.5, kMemoryCost = 0.7,
-                   kOverlap = 0.2;
-  constexpr double kCrowdedMicroseconds = 1;  // where the next kernel's blocks find no room to start in
+  constexpr double kStartMicroseconds = 1.38, kRoundMicroseconds = 1.61, kClusterMicroseconds = 0.473,
+                   kRankMicroseconds = 0.0742;
+  constexpr double kBytesPerCycle = 86.2, kSharedBytesPerCycle = 47.1, kUnitCycles = 0.977, kSmoothCycles = 1;
+  constexpr double kMemoryCost = 1.14, kOverlap = 0.114;
   const DeviceFacts& device = request.device;
   const int cluster = parameters.cluster.value;
-  const double waves = waves_of(device, count_blocks(parameters));
-  const double units = parameters.share.value * filters / 2.0;
-  const double block = parameters.block_steps * ((kBlock + filters) * kRowBytes / kBytesPerCycle + kStepCycles) +
-                       units * (kUnitCycles + (request.epilogue.is_smooth() ? kSmoothCycles : 0));
-  const bool is_crowded = 2 * waves * parameters.shared_bytes(filters) > device.shared_bytes;
-  return kStartMicroseconds + (cluster > 1 ? kClusterMicroseconds + kRankMicroseconds * cluster : 0) +
-         (is_crowded ? kCrowdedMicroseconds : 0) +
-         roofline(device, waves * block, kMemoryCost * request.problem.bytes(), kOverlap);
+  const int64_t blocks = count_blocks(parameters);
+  // A cluster lies within a group of multiprocessors, and large ones leave some of each group idle.
+  const int usable = std::max(device.multiprocessors * (cluster > 2 ? 9 : 10) / 10, 1);
+  const int64_t waves = ceil_div(blocks, usable);
+  const int64_t rounds = ceil_div(waves, device.shared_bytes / parameters.shared_bytes(filters));
+  const double bytes = parameters.block_steps * (kBlock + filters) * kRowBytes,
+               units = parameters.share.value * filters / 2.0;
+  const double cycles = double(waves) * (bytes / kBytesPerCycle +
+                                         units * (kUnitCycles + (request.epilogue.is_smooth() ? kSmoothCycles : 0))) +
+                        double(blocks) / device.multiprocessors * bytes / kSharedBytesPerCycle;
+  return kStartMicroseconds + kRoundMicroseconds * double(rounds - 1) +
+         (cluster > 1 ? kClusterMicroseconds + kRankMicroseconds * cluster : 0) +
+         roofline(device, cycles, kMemoryCost * request.problem.bytes(), kOverlap);
 }
 
 void run(const Convolution& convolution, Division division, const Buffers& buffers, Context& context) {
@@ -68,7 +73,6 @@ void run(const Convolution& convolution, Division division, const Buffers& buffe
   parameters.output = buffers.y;
   parameters.epilogue = buffers.epilogue.as<float>();
   parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, buffers.epilogue);
-  parameters.early = getenv("CP_EARLY") != nullptr;
   launch_small_kernel(context, division.size, convolution.output.type, int(count_blocks(parameters)), parameters);
 }
 

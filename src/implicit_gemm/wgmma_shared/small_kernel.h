@@ -24,7 +24,6 @@ struct SmallParameters {
   void* output;
   Epilogue<float> epilogue;
   Lookahead lookahead;
-  int early;
 
   // Shared memory has the barriers and the terms, a slot for each step, the sums that arrive, and the residual.
   HOST_DEVICE int inbox_at(int tile_filters) const {

@@ -64,7 +64,6 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   using Pair = typename Units<T>::Pair;
   constexpr int kSlotBytes = (kBlock + kFilters) * kRowBytes, kRowUnits = kFilters / 2;
   const int thread = int(threadIdx.x), warp = warp_index(), blocks = parameters.cluster.value;
-  if (parameters.early) allow_next_kernel();
   int pixel_tile = int(blockIdx.x);
   const int rank = parameters.cluster.peel(pixel_tile),
             first_filter = parameters.filter_tiles.peel(pixel_tile) * kFilters;
