@@ -21,7 +21,7 @@ GPU_TEST("the general direct kernels match the oracle on random cases", "[direct
   expect_every_solver_ran(sweep(device, {200, {}, "direct.general"}), "direct.general");
 }
 
-GPU_TEST("the depthwise kernels match the oracle on random cases", "[direct]") {
+GPU_TEST("the depthwise kernels match the oracle on random cases", "[direct][sm80]") {
   auto make_depthwise = [](Case& c, Random&) {
     c.k = c.k / c.groups > 3 ? c.c : c.c * (c.k / c.groups);
     c.groups = c.c;
@@ -34,7 +34,7 @@ GPU_TEST("the depthwise kernels match the oracle on random cases", "[direct]") {
   expect_every_solver_ran(sweep(device, options), "direct.depthwise");
 }
 
-GPU_TEST("depthwise planes of every alignment", "[direct]") {
+GPU_TEST("depthwise planes of every alignment", "[direct][sm80]") {
   check_depthwise(device, 40, "n=5 size=14x14 filter=7 pad=3");
   check_depthwise(device, 24, "n=3 size=7x7 filter=13 pad=6");
   check_depthwise(device, 54, "n=2 size=5x12x24 filter=3 pad=1");
@@ -42,7 +42,7 @@ GPU_TEST("depthwise planes of every alignment", "[direct]") {
   check_depthwise(device, 8, "size=130x200 filter=3 pad=1 flip");
 }
 
-GPU_TEST("depthwise strides, dilations and multipliers", "[direct]") {
+GPU_TEST("depthwise strides, dilations and multipliers", "[direct][sm80]") {
   check_depthwise(device, 16, "n=2 size=56x56 filter=3 stride=2 pad=1");
   check_depthwise(device, 16, "n=2 size=33x33 filter=3 dilation=12 pad=12");
   check_depthwise(device, 8, "n=2 size=42x40 filter=7 dilation=3 pad=9");
@@ -51,19 +51,19 @@ GPU_TEST("depthwise strides, dilations and multipliers", "[direct]") {
   check_depthwise(device, 64, "pass=filter size=1x256x10 filter=3 dilation=3 pad=3", 3);
 }
 
-GPU_TEST("depthwise sequences", "[direct]") {
+GPU_TEST("depthwise sequences", "[direct][sm80]") {
   check_depthwise(device, 72, "n=2 size=2048 filter=4 pad=3");
   check_depthwise(device, 32, "n=3 size=1000 filter=31 pad=15");
   check_depthwise(device, 9, "size=777 filter=64 pad=63 after=0");
   check_depthwise(device, 65536, "size=4 filter=2 pad=1 after=0");
 }
 
-GPU_TEST("depthwise epilogues", "[direct]") {
+GPU_TEST("depthwise epilogues", "[direct][sm80]") {
   check_depthwise(device, 20, "n=2 size=15x18 filter=3 pad=1 bias beta=0.5 activation=relu");
   check_depthwise(device, 20, "n=2 size=100 filter=4 pad=3 after=0 float_bias activation=silu");
 }
 
-GPU_TEST("depthwise kernels that pool", "[direct][pooled]") {
+GPU_TEST("depthwise kernels that pool", "[direct][pooled][sm80]") {
   for (const char* layer : {
            "n=3 c=40 k=40 groups=40 size=28x28 filter=7 pad=3 bias activation=relu",
            "n=2 c=7 k=7 groups=7 size=75x131 filter=3 alpha=-1 y=odd",
@@ -78,7 +78,7 @@ GPU_TEST("depthwise kernels that pool", "[direct][pooled]") {
     }
 }
 
-GPU_TEST("depthwise 3x3 strips from global memory", "[direct]") {
+GPU_TEST("depthwise 3x3 strips from global memory", "[direct][sm80]") {
   const Case usual = "n=3 c=20 k=20 groups=20 size=15x37 filter=3 pad=1";
   for (const char* layout : {"layout=nchw", "layout=nhwc"})
     for (const char* line :
@@ -89,7 +89,7 @@ GPU_TEST("depthwise 3x3 strips from global memory", "[direct]") {
     }
 }
 
-GPU_TEST("depthwise 5x5 and 7x7 strips from a patch", "[direct]") {
+GPU_TEST("depthwise 5x5 and 7x7 strips from a patch", "[direct][sm80]") {
   const Case usual = "type=bfloat16 layout=nhwc n=2 c=40 k=40 groups=40 size=15x23 filter=7 pad=3";
   for (const char* line :
        {"alpha=0.5 beta=-2", "type=half filter=5 pad=2", "filter=2x7 pad=0x8 after=4x0", "filter=7x5 pad=0", "size=1x1",

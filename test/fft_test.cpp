@@ -25,7 +25,7 @@ DEVICE_TEST("FFT along any choice of axes", "[fft]") {
 }
 
 // A filter nearly as long as the input leaves one tile, of about the input's length.
-GPU_TEST("FFT butterflies of every radix", "[fft]") {
+GPU_TEST("FFT butterflies of every radix", "[fft][sm80]") {
   for (const int64_t length : {4, 5, 6, 7, 8, 9, 10, 12, 14, 15, 16, 18, 20, 35, 72}) {
     Case c = "n=3 c=2 k=2 groups=2";
     c.size = {2 * length, length};
@@ -37,7 +37,7 @@ GPU_TEST("FFT butterflies of every radix", "[fft]") {
     CHECK(check(device, Case("n=1 c=2 k=2").with(line), "fft.").count("fft.fused") > 0);
 }
 
-GPU_TEST("FFT products off the grid of the tensor cores", "[fft]") {
+GPU_TEST("FFT products off the grid of the tensor cores", "[fft][sm80]") {
   for (const char* sizes :
        {"n=131 c=17 k=65", "n=33 c=130 k=129 math=tf32", "n=70 c=66 k=10 groups=2 math=tf32", "n=9 c=2100 k=5"})
     CHECK(check(device, Case("size=6x7 filter=3").with(sizes), "fft.").count("fft.shared") > 0);

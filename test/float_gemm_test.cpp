@@ -45,7 +45,7 @@ TEST_CASE("a run of pixels stays within its planned span", "[float_gemm][host]")
   }
 }
 
-GPU_TEST("float kernels read planes where they lie", "[float_gemm][planes]") {
+GPU_TEST("float kernels read planes where they lie", "[float_gemm][planes][hopper]") {
   check_both_maths(device,
                    {"n=3 c=64 k=128 size=14x14 filter=3 pad=1", "n=2 c=40 k=136 size=10x12 filter=3",
                     "n=1 c=32 k=32 size=6x300 filter=3 pad=1", "n=5 c=80 k=264 size=8x8", "n=2 c=272 k=48 size=12x12",
@@ -54,7 +54,7 @@ GPU_TEST("float kernels read planes where they lie", "[float_gemm][planes]") {
                     "n=40 c=32 k=32 size=2x2 filter=3 pad=1"});
 }
 
-GPU_TEST("float kernels follow strides and dilations", "[float_gemm][strides]") {
+GPU_TEST("float kernels follow strides and dilations", "[float_gemm][strides][hopper]") {
   check_both_maths(
       device,
       {"n=3 c=48 k=64 size=20x20 filter=3 stride=2 pad=1", "n=2 c=32 k=32 size=15x13 filter=3 stride=2",
@@ -64,7 +64,7 @@ GPU_TEST("float kernels follow strides and dilations", "[float_gemm][strides]") 
        "n=2 c=32 k=32 size=600 filter=3 stride=2 pad=1"});
 }
 
-GPU_TEST("float kernels copy other layouts and apply the epilogue", "[float_gemm][layouts]") {
+GPU_TEST("float kernels copy other layouts and apply the epilogue", "[float_gemm][layouts][hopper]") {
   check_both_maths(
       device, {"n=9 c=72 k=136 size=7x7 filter=3 pad=1 alpha=2 beta=-0.5",
                "layout=nhwc n=3 c=64 k=128 size=9x11 filter=3 pad=1",
@@ -75,7 +75,7 @@ GPU_TEST("float kernels copy other layouts and apply the epilogue", "[float_gemm
                "n=2 c=32 k=72 size=12x12 filter=3 bias activation=gelu"});
 }
 
-GPU_TEST("float kernels take random layers", "[float_gemm][random]") {
+GPU_TEST("float kernels take random layers", "[float_gemm][random][hopper]") {
   const auto as_float = [](Case& c, Random&) {
     if (c.type != kFloat) c.math = c.type == CONVPRIM_DATA_HALF ? CONVPRIM_MATH_TF32 : CONVPRIM_MATH_DEFAULT;
     c.type = kFloat;
@@ -86,7 +86,7 @@ GPU_TEST("float kernels take random layers", "[float_gemm][random]") {
   expect_every_solver_ran(sweep(device, options), kKernels);
 }
 
-GPU_TEST("float kernels that pool", "[float_gemm][pooled]") {
+GPU_TEST("float kernels that pool", "[float_gemm][pooled][hopper]") {
   for (const char* layer : {
            "n=3 c=16 k=72 size=36x40 filter=3 pad=1 bias activation=relu",
            "n=2 c=40 k=270 size=13x15 filter=3 bias alpha=-1",
@@ -103,7 +103,7 @@ GPU_TEST("float kernels that pool", "[float_gemm][pooled]") {
     }
 }
 
-GPU_TEST("split products keep the largest floats finite", "[float_gemm][numbers]") {
+GPU_TEST("split products keep the largest floats finite", "[float_gemm][numbers][hopper]") {
   for (const bool in_filter : {false, true}) {
     Convolution convolution(device, "pass=forward c=16 k=16 size=4x4");
     const double x = in_filter ? 0x1p-6 : FLT_MAX, w = in_filter ? FLT_MAX : 0x1p-6;
@@ -113,7 +113,7 @@ GPU_TEST("split products keep the largest floats finite", "[float_gemm][numbers]
   }
 }
 
-GPU_TEST("split products do not drift on positive terms", "[float_gemm][numbers]") {
+GPU_TEST("split products do not drift on positive terms", "[float_gemm][numbers][hopper]") {
   Random random(2);
   for (const Case c : {"pass=filter n=100 c=16 k=16 size=64x64", "pass=forward c=4096 k=16 size=4x4 filter=3"}) {
     Convolution convolution(device, c);

@@ -103,7 +103,6 @@ DEVICE_TEST("nearest upsampling and its gradient", "[fusion]") {
 }
 
 GPU_TEST("the wgmma kernel takes on statistics and the tail's parts", "[fusion][hopper]") {
-  if (capability_of(device) != 90) return;
   const char* const kFused = "implicit_gemm.hopper/fused_";
   // Ragged tiles of pixels and of filters, whole tiles, phases of odd sizes, groups, and more tiles than blocks.
   const Strings shapes = {"type=half n=3 c=72 k=200 size=13x9 filter=3 pad=1",

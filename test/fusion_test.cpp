@@ -35,7 +35,7 @@ DEVICE_TEST("pooling is fused with no workspace for any problem", "[fusion]") {
   CHECK(sweep(device, {40, {Family::kAnything}, "direct.pooled", pooled}).count() > 0);
 }
 
-GPU_TEST("the kernels that pool by squares match the oracle on random cases", "[fusion][pooled]") {
+GPU_TEST("the kernels that pool by squares match the oracle on random cases", "[fusion][pooled][sm80]") {
   auto squares = [](Case& c, Random& random) {
     const Dims size = c.output_size(c.size);
     if (size.size() != 2 || std::min(size[0], size[1]) < 2) return false;
@@ -50,6 +50,7 @@ GPU_TEST("the kernels that pool by squares match the oracle on random cases", "[
   const std::vector families{Family::kAnything, Family::kDense, Family::kPointwise, Family::kDepthwise, Family::kThin};
   for (const std::string solver :
        {"direct.depthwise", "implicit_gemm.thin", "implicit_gemm.hopper", "implicit_gemm.float_data"}) {
+    if (capability_of(device) != 90 && solver == "implicit_gemm.hopper") break;
     INFO(solver);
     CHECK(sweep(device, {80, families, solver + "/pooled", squares}).count() > 0);
   }

@@ -72,7 +72,6 @@ GPU_TEST("Hopper's backward-filter on lines of taps", "[hopper][line]") {
 }
 
 GPU_TEST("Hopper's backward-filter sums dy", "[hopper][fusion]") {
-  if (capability_of(device) != 90) return;
   for (const char* text : {"n=3 c=136 k=200 size=12x11 filter=3 pad=1 alpha=2 beta=-1",
                            "n=2 c=16 k=48 groups=2 size=900 filter=5 float_dw", "n=9 c=200 k=8 size=40x40 stride=2"})
     check_fused(device, std::string("type=half layout=nhwc pass=filter ") + text, "bias_gradient float_terms",
@@ -109,7 +108,6 @@ GPU_TEST("Hopper's blocks in pairs, over several laps of their rings", "[hopper]
   for (const char* text : {"n=5 c=136 k=256 size=61x61", "n=2 c=72 k=128 size=41x50 filter=3 pad=1 beta=1",
                            "n=3 c=128 k=128 size=20x23 filter=3 pad=1 stride=2"})
     coverage += check(device, std::string("type=half layout=nhwc ") + text, "implicit_gemm.hopper");
-  if (capability_of(device) != 90) return;
   for (const char* kernel : {"hopper/run_128x128_1x2", "hopper/run_128x128_2x1", "hopper_filter/run_128x64_2x1",
                              "hopper_filter/square_8x8_1x2", "hopper_filter/square_8x8_1x1x2"})
     CHECK(coverage.count(std::string("implicit_gemm.") + kernel) > 0);

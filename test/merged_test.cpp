@@ -7,7 +7,7 @@ constexpr const char* kSolver = "implicit_gemm.merged";
 
 }  // namespace
 
-GPU_TEST("merged groups match the oracle", "[merged]") {
+GPU_TEST("merged groups match the oracle", "[merged][hopper]") {
   Coverage coverage;
   for (const char* layer : {
            "n=2 c=128 k=128 groups=16 size=15x14 filter=3 pad=1 stride=2",
@@ -21,6 +21,6 @@ GPU_TEST("merged groups match the oracle", "[merged]") {
   expect_every_solver_ran(coverage, kSolver);
 }
 
-GPU_TEST("merged groups match the oracle on random cases", "[merged]") {
+GPU_TEST("merged groups match the oracle on random cases", "[merged][hopper]") {
   expect_every_solver_ran(sweep(device, {150, {Family::kSmallGroups, Family::kDepthwise}, kSolver}), kSolver);
 }

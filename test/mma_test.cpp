@@ -26,8 +26,10 @@ void check_edges(const Device& device, const std::string& solver) {
 
 }  // namespace
 
-GPU_TEST("the mma.sync kernel at its edges", "[implicit_gemm][ampere]") { check_edges(device, "implicit_gemm.ampere"); }
+GPU_TEST("the mma.sync kernel at its edges", "[implicit_gemm][ampere][sm80]") {
+  check_edges(device, "implicit_gemm.ampere");
+}
 
-GPU_TEST("the cluster kernel at its edges", "[implicit_gemm][cluster]") {
+GPU_TEST("the cluster kernel at its edges", "[implicit_gemm][cluster][hopper]") {
   check_edges(device, "implicit_gemm.cluster");
 }

@@ -85,7 +85,6 @@ HOST_TEST("the host's integer kernels at their edges", "[quantized]") {
 }
 
 GPU_TEST("the 8-bit wgmma kernel at its edges", "[quantized][hopper]") {
-  if (capability_of(device) != 90) return;
   check_calls(
       device,
       {"n=3 c=160 k=208 size=13x9 filter=3 pad=1",  // ragged tiles, half a block, and a carry
@@ -100,8 +99,7 @@ GPU_TEST("the 8-bit wgmma kernel at its edges", "[quantized][hopper]") {
                     "implicit_gemm.hopper_8bit");
 }
 
-GPU_TEST("the 8-bit mma.sync kernel at its edges", "[quantized]") {
-  if (capability_of(device) < 80) return;
+GPU_TEST("the 8-bit mma.sync kernel at its edges", "[quantized][sm80]") {
   check_calls(
       device,
       {"n=3 c=80 k=104 size=13x9 filter=3 pad=1", "n=2 c=32 k=32 groups=8 size=3x6x7 filter=2x3x3 stride=1x2x2 pad=1",
@@ -109,8 +107,7 @@ GPU_TEST("the 8-bit mma.sync kernel at its edges", "[quantized]") {
       "implicit_gemm.mma_8bit", capability_of(device) >= 89);
 }
 
-GPU_TEST("the 8-bit depthwise kernel at its edges", "[quantized]") {
-  if (capability_of(device) < 80) return;
+GPU_TEST("the 8-bit depthwise kernel at its edges", "[quantized][sm80]") {
   for (const char* shape : {"pass=forward n=3 c=304 k=304 groups=304 size=13x9 filter=3 pad=1",
                             "pass=forward n=9 c=16 k=16 groups=16 size=190x190 filter=2x1 dilation=2 pad=2",
                             "pass=data c=48 k=48 groups=48 size=4x9x8 filter=1x5x3 stride=2 pad=0x2x1 flip"})

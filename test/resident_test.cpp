@@ -21,7 +21,6 @@ constexpr Parts kParts[] = {
     {"pass=filter float_dw", "input_shift=image bias_gradient float_terms"}};
 
 void check_parts(const Device& device, const Strings& shapes, const std::string& solver) {
-  if (capability_of(device) < 80) return;
   for (const std::string& shape : shapes)
     for (const auto& [words, parts] : kParts) {
       const bool has_input = std::string(parts).find("input_") != std::string::npos;
@@ -31,7 +30,7 @@ void check_parts(const Device& device, const Strings& shapes, const std::string&
 
 }  // namespace
 
-GPU_TEST("the resident kernels at their edges", "[implicit_gemm][resident]") {
+GPU_TEST("the resident kernels at their edges", "[implicit_gemm][resident][sm80]") {
   for (const char* text : {
            "type=half n=3 c=24 k=144 size=13x9",                            // half of a depth, and of a slice
            "type=bfloat16 n=2 c=200 k=8 size=3x5x7 beta=0.5 float_dw",      // one slice, and ragged units
@@ -45,14 +44,14 @@ GPU_TEST("the resident kernels at their edges", "[implicit_gemm][resident]") {
     check(device, std::string("layout=nhwc ") + text, "implicit_gemm.resident");
 }
 
-GPU_TEST("the resident kernels take on every part", "[fusion][resident]") {
+GPU_TEST("the resident kernels take on every part", "[fusion][resident][sm80]") {
   check_parts(device,
               {"type=half n=3 c=24 k=72 size=13x9", "type=half n=2 c=40 k=32 size=333 filter=3 dilation=3 pad=3",
                "type=bfloat16 n=2 c=16 k=16 size=240x230"},
               "implicit_gemm.resident");
 }
 
-GPU_TEST("the tiled depthwise kernels at their edges", "[direct][tiled]") {
+GPU_TEST("the tiled depthwise kernels at their edges", "[direct][tiled][sm80]") {
   for (const char* stride : {"stride=1", "stride=2"})
     for (const char* text : {
              "type=half n=2 c=40 k=40 groups=40 size=33x17 pad=1",
@@ -64,7 +63,7 @@ GPU_TEST("the tiled depthwise kernels at their edges", "[direct][tiled]") {
       check(device, Case(std::string("filter=3 layout=nhwc ") + text).with(stride), "direct.tiled_3x3");
 }
 
-GPU_TEST("the tiled depthwise kernels take on every part", "[fusion][tiled]") {
+GPU_TEST("the tiled depthwise kernels take on every part", "[fusion][tiled][sm80]") {
   Strings shapes = {"type=half n=3 c=40 k=40 groups=40 size=17x30 filter=3 pad=1",
                     "type=bfloat16 n=9 c=8 k=8 groups=8 size=130x120 filter=3 pad=1"};
   if (capability_of(device) != 89)

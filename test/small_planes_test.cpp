@@ -1,7 +1,7 @@
 // The depthwise kernel that treats a small plane as a dense matrix.
 #include "harness/harness.h"
 
-GPU_TEST("Small planes as matrices", "[small_planes]") {
+GPU_TEST("Small planes as matrices", "[small_planes][sm80]") {
   const Case usual = "n=37 c=24 k=24 groups=24 size=7x7 filter=13x13 pad=6";
   for (const char* line :
        {"alpha=0.5", "type=bfloat16", "type=half size=8x8 flip", "c=12 k=12 groups=12 beta=-2 w=odd",

@@ -29,14 +29,14 @@ const char* const kLayers[] = {
 
 }  // namespace
 
-GPU_TEST("thin layers in every format and layout", "[thin]") {
+GPU_TEST("thin layers in every format and layout", "[thin][sm80]") {
   for (const Case c : kLayers)
     for (const char* type : {"type=bfloat16", "type=half", "math=tf32", "math=default"})
       for (const char* layout : {"layout=nchw", "layout=nhwc"})
         CHECK(check(device, c.with(type).with(layout), kSolver).count() >= 3);
 }
 
-GPU_TEST("thin layers with epilogues and awkward tensors", "[thin]") {
+GPU_TEST("thin layers with epilogues and awkward tensors", "[thin][sm80]") {
   const char* const variations[] = {"type=bfloat16 layout=nhwc bias activation=leaky parameter=0.25 alpha=2",
                                     "math=tf32 layout=nchw float_bias activation=silu z=nchw beta=1",
                                     "type=half layout=nhwc,shift1 alpha=0.5 beta=-1",
@@ -45,13 +45,13 @@ GPU_TEST("thin layers with epilogues and awkward tensors", "[thin]") {
     for (const char* variation : variations) CHECK(check(device, c.with(variation), kSolver).count() > 0);
 }
 
-GPU_TEST("thin kernels on random cases", "[thin]") {
+GPU_TEST("thin kernels on random cases", "[thin][sm80]") {
   const std::vector families = {Family::kThin, Family::kSmallGroups, Family::kSequence, Family::kVolume,
                                 Family::kAnything};
   expect_every_solver_ran(sweep(device, {200, families, kSolver}), kSolver);
 }
 
-GPU_TEST("thin kernels that pool", "[thin][pooled]") {
+GPU_TEST("thin kernels that pool", "[thin][pooled][sm80]") {
   for (const char* layer : {
            "n=3 c=3 k=32 size=36x40 filter=3 pad=1 bias activation=relu",
            "n=2 c=1 k=6 size=29x31 filter=5 bias alpha=-1",
@@ -66,14 +66,14 @@ GPU_TEST("thin kernels that pool", "[thin][pooled]") {
     }
 }
 
-GPU_TEST("a plan that pools before the activation is not reused for one that falls", "[thin][pooled]") {
+GPU_TEST("a plan that pools before the activation is not reused for one that falls", "[thin][pooled][sm80]") {
   const Case c = "type=half layout=nhwc n=4 c=3 k=32 size=64x64 filter=3 pad=1 pool=max pool_filter=2 pool_stride=2";
   CHECK(check(device, c.with("activation=relu")).count("implicit_gemm.thin/pooled") > 0);
   for (const char* activation : {"activation=silu", "activation=leaky parameter=-1"})
     CHECK(check(device, c.with(activation)).count("implicit_gemm.thin/pooled") == 0);
 }
 
-GPU_TEST("the kernels for first layers at their edges", "[implicit_gemm][stem]") {
+GPU_TEST("the kernels for first layers at their edges", "[implicit_gemm][stem][sm80]") {
   for (const char* text : {
            "type=half n=2 c=3 k=64 size=37x40 filter=7 stride=2 pad=3",
            "type=bfloat16 n=3 c=3 k=24 size=34x48 filter=3 stride=2 pad=0 after=1 flip w=nchw beta=0.5 float_dw",
@@ -84,7 +84,6 @@ GPU_TEST("the kernels for first layers at their edges", "[implicit_gemm][stem]")
            "type=half c=3 k=96 size=32x32 filter=4 stride=4 pass=forward bias activation=tanh z=nhwc beta=1",
        })
     check(device, std::string("layout=nhwc ") + text, "implicit_gemm.stem");
-  if (capability_of(device) < 80) return;
   for (const char* statistics : {"statistics=batch", "bias statistics=group"})
     check_fused(device, "type=half layout=nhwc n=3 c=3 k=40 size=35x24 filter=3 stride=2 pad=1 pass=forward",
                 statistics, "implicit_gemm.stem/fused");

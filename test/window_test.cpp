@@ -85,7 +85,7 @@ DEVICE_TEST("odd data stays in its windows in a dense layer", "[window][dense]")
                        "n=2 c=16 k=16 size=8x8 stride=2"});
 }
 
-GPU_TEST("odd data stays in its windows where tiles overhang a row or an image", "[window][resident]") {
+GPU_TEST("odd data stays in its windows where tiles overhang a row or an image", "[window][resident][sm80]") {
   for (const char* layer : {"n=3 c=24 k=40 size=7x5 beta=1", "n=2 c=8 k=24 size=45 filter=3 dilation=2 pad=1"})
     CHECK(check_oddities(device, Case("type=half layout=nhwc").with(layer), "implicit_gemm.resident").count() > 0);
   const Case strided = "type=bfloat16 layout=nhwc n=2 c=24 k=24 groups=24 size=17x32 filter=3 pad=1 stride=2";

@@ -80,15 +80,16 @@ void on_host(void (*test)(Device&)) {
   run_test(test, host);
 }
 
-void on_gpu(void (*test)(Device&)) {
+void on_gpu(void (*test)(Device&), const std::string& tags) {
   convprimHandle_t probe = nullptr;
   const bool absent = convprimCreate(&probe, 0) == CONVPRIM_STATUS_NO_DEVICE;
   if (probe != nullptr) convprimDestroy(probe);
-  const bool skipped = absent && from_environment("CONVPRIM_REQUIRE_GPU", 0) == 0;
-  count_test(skipped);
-  if (skipped) return;
+  if (absent && from_environment("CONVPRIM_REQUIRE_GPU", 0) == 0) return count_test(true);
   Device gpu(0);
-  run_test(test, gpu);
+  auto has = [&](const char* tag) { return tags.find(tag) != std::string::npos; };
+  const bool skipped = (has("[sm80]") && capability_of(gpu) < 80) || (has("[hopper]") && capability_of(gpu) != 90);
+  count_test(skipped);
+  if (!skipped) run_test(test, gpu);
 }
 
 Dims strides_of(const Dims& dims, const Storage& storage) {

@@ -50,7 +50,7 @@ Device device_for_this_thread(int ordinal);
 
 // Without a GPU, on_gpu counts the test as skipped, or fails it under CONVPRIM_REQUIRE_GPU=1.
 void on_host(void (*test)(Device&));
-void on_gpu(void (*test)(Device&));
+void on_gpu(void (*test)(Device&), const std::string& tags);
 
 enum class Layout {
   kNchw,

@@ -24,9 +24,10 @@
 #define CONVPRIM_ON_HOST(name, tags) \
   TEST_CASE(name " (host)", tags "[host]") { ::test::on_host(CONVPRIM_TEST_BODY(__LINE__)); }
 #define CONVPRIM_ON_GPU(name, tags) \
-  TEST_CASE(name " (GPU)", tags "[gpu]") { ::test::on_gpu(CONVPRIM_TEST_BODY(__LINE__)); }
+  TEST_CASE(name " (GPU)", tags "[gpu]") { ::test::on_gpu(CONVPRIM_TEST_BODY(__LINE__), tags); }
 
-// The body that follows has `device`, which converts to a handle.
+// The body that follows has `device`, which converts to a handle. A GPU test that is tagged [sm80] is skipped on older
+// cards, and one that is tagged [hopper] on all other cards.
 #define HOST_TEST(name, tags) \
   CONVPRIM_DECLARE_BODY;      \
   CONVPRIM_ON_HOST(name, tags) CONVPRIM_DECLARE_BODY

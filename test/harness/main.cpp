@@ -61,6 +61,6 @@ int main(int argc, char** argv) {
   constexpr int kSkipped = 77;  // CTest's SKIP_RETURN_CODE
   if (Catch::Session().run(argc, argv) != 0) return 1;
   if (test::tests_skipped == 0) return 0;
-  std::printf("%d of these tests were skipped, because there is no GPU.\n", test::tests_skipped);
+  std::printf("%d of these tests were skipped, because there is no GPU that can run them.\n", test::tests_skipped);
   return test::tests_run == 0 ? kSkipped : 0;
 }
