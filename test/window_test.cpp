@@ -32,6 +32,19 @@ DEVICE_TEST("odd data stays in its windows in large tiles of FFT", "[window][fft
   CHECK(check_oddities(device, "pass=data n=2 c=16 k=16 size=24x24 filter=9", "fft.").count() > 0);
 }
 
+// With a residual in place the host cannot start again on another kernel, and so makes every plain sum itself.
+HOST_TEST("odd data stays in its windows where FFT adds to its output", "[window][fft]") {
+  for (const char* layer : {"size=900 filter=150 pad=70", "c=2 k=3 size=700 filter=70 stride=3 dilation=2 pad=9 flip",
+                            "size=1500 filter=9 dilation=70 pad=200 type=double", "size=900 filter=3 dilation=250",
+                            "c=3 k=2 size=12x75 filter=5x11 stride=2 pad=4 layout=nhwc type=bfloat16"})
+    CHECK(check_oddities(device, Case("n=2 beta=1").with(layer), "fft.host").count() > 0);
+}
+
+HOST_TEST("odd data stays in its windows where FFT starts again", "[window][fft]") {
+  const char* const layer = "c=8 k=8 size=24x30 filter=9 pad=4 pass=forward bias activation=relu beta=0.5 z=nchw";
+  CHECK(check_oddities(device, layer, "fft.host").count() > 0);
+}
+
 DEVICE_TEST("odd data stays in its windows in long products of FFT", "[window][fft]") {
   CHECK(check_oddities(device, "pass=forward c=1024 k=8 size=12x12 filter=3", "fft.").count() > 0);
 }

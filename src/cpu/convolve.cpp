@@ -350,12 +350,28 @@ void convolve(Schedule schedule, const Buffers& buffers, Context& context) {
   share_out(call, context, call.tasks, [](Worker& worker, int64_t task, int64_t next) { worker.run_task(task, next); });
 }
 
+namespace {
+
 void offer_plans(const Problem& problem, Lanes lanes, const char* prefix, std::vector<Plan>& plans) {
   for_each_instruction_set([&](InstructionSet set) {
     const Schedule schedule(problem, set, lanes);
     plans.push_back({std::string(prefix) + set_name(set), schedule.microseconds(), 0, 0,
                      [schedule](const Buffers& buffers, Context& context) { convolve(schedule, buffers, context); }});
   });
+}
+
+}  // namespace
+
+void offer_direct_plans(const Problem& problem, std::vector<Plan>& plans) {
+  offer_plans(problem, Lanes::kTaps, "taps_", plans);
+  if (problem.groups > 1) offer_plans(problem, Lanes::kGroups, "groups_", plans);
+  offer_pixel_plans(problem, plans);
+  offer_phased_plans(problem, plans);
+}
+
+void offer_gemm_plans(const Problem& problem, std::vector<Plan>& plans) {
+  offer_plans(problem, Lanes::kFilters, "", plans);
+  offer_plane_plans(problem, plans);
 }
 
 }  // namespace convprim::cpu

@@ -8,10 +8,11 @@ namespace convprim::cpu {
 // Needs no workspace: the handle keeps a few megabytes of scratch memory for each thread, whatever the problem.
 void convolve(Schedule schedule, const Buffers& buffers, Context& context);
 
-// Offers a plan for each instruction set that the machine has, named by the prefix and the set.
-void offer_plans(const Problem& problem, Lanes lanes, const char* prefix, std::vector<Plan>& plans);
-// The same for the kernels that take only some problems, and offer nothing for others: pixels.cpp, phased.cpp and
-// planes.cpp.
+// The plans of the two backends that need no workspace. Each takes any problem, and offers its kernels for each
+// instruction set that the machine has.
+void offer_direct_plans(const Problem& problem, std::vector<Plan>& plans);
+void offer_gemm_plans(const Problem& problem, std::vector<Plan>& plans);
+// Those among them that take only some problems, and offer nothing for others: pixels.cpp, phased.cpp and planes.cpp.
 void offer_pixel_plans(const Problem& problem, std::vector<Plan>& plans);
 void offer_phased_plans(const Problem& problem, std::vector<Plan>& plans);
 void offer_plane_plans(const Problem& problem, std::vector<Plan>& plans);

@@ -7,10 +7,7 @@ namespace convprim {
 namespace {
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  cpu::offer_plans(request.problem, cpu::Lanes::kTaps, "taps_", plans);
-  if (request.problem.groups > 1) cpu::offer_plans(request.problem, cpu::Lanes::kGroups, "groups_", plans);
-  cpu::offer_pixel_plans(request.problem, plans);
-  cpu::offer_phased_plans(request.problem, plans);
+  cpu::offer_direct_plans(request.problem, plans);
   return nullptr;
 }
 

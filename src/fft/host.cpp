@@ -2,8 +2,11 @@
 //
 // The lanes of a vector run along the groups, or else along the rows of each operand, in which case the product
 // broadcasts the kernel's values one by one.
+//
+// Where suspect outputs (noise.h) take too long, the call starts again on the fastest kernel without transforms.
 #include <cmath>
 
+#include "cpu/convolve.h"
 #include "cpu/parallel.h"
 #include "fft/chunks.h"
 #include "fft/host_transform.h"
@@ -75,8 +78,12 @@ template <class Real>
 class HostSteps {
  public:
   HostSteps(Context& context, const Operands& operands, const Choice& choice, int fold, const SpectraLayout& layout,
-            char* workspace)
-      : context_(context), operands_(operands), layout_(layout), transform_(choice.tiling, fold, layout.set) {
+            char* workspace, Allowance& allowance)
+      : context_(context),
+        operands_(operands),
+        allowance_(allowance),
+        layout_(layout),
+        transform_(choice.tiling, fold, layout.set) {
     const Extent& chunk = choice.chunk;
     signal_ = reinterpret_cast<Real*>(workspace);
     kernel_ = signal_ + size_t(layout.bytes(chunk.groups, chunk.m, chunk.k)) / sizeof(Real);
@@ -88,6 +95,7 @@ class HostSteps {
   void transform_result(const Range& range) { transform(operands_.result, range, result_, kInverse); }
 
   void multiply(const Extent& size, bool accumulate) {
+    if (allowance_.is_spent()) return;
     // In place, a run of frequencies is a stream that the processor can fetch ahead.
     const int run = layout_.by_frequency ? 1 : 64;
     const int64_t runs = ceil_div(layout_.points, run), groups = ceil_div(size.groups, layout_.group_lanes);
@@ -109,7 +117,7 @@ class HostSteps {
     const size_t pitch = size_t(2) * transform_.lanes(), vector_bytes = pitch * sizeof(Real);
     const size_t scratch_bytes = layout_.by_frequency ? (layout_.points + 1) * vector_bytes : 0;
     cpu::parallel_runs(context_, blocks.count(), scratch_bytes, [&](int64_t begin, int64_t end, char* scratch) {
-      for (int64_t index = begin; index < end; ++index) {
+      for (int64_t index = begin; index < end && !allowance_.is_spent(); ++index) {
         Plane planes[kMostLanes];
         for (int lane = 0; lane < transform_.lanes(); ++lane) {
           const int group =
@@ -123,7 +131,7 @@ class HostSteps {
         Real* block =
             layout_.by_frequency ? reinterpret_cast<Real*>(scratch + -uintptr_t(scratch) % vector_bytes) : home;
         if (sign == kInverse && block != home) copy_points(home, blocks.point_stride, block, 1);
-        sign == kInverse ? transform_.inverse(block, planes, operand, destination)
+        sign == kInverse ? transform_.inverse(block, planes, operand, destination, allowance_)
                          : transform_.forward(operand, planes, block);
         if (sign == kForward && block != home) copy_points(block, 1, home, blocks.point_stride);
       }
@@ -181,6 +189,7 @@ class HostSteps {
 
   Context& context_;
   const Operands& operands_;
+  Allowance& allowance_;
   SpectraLayout layout_;
   HostTransform<Real> transform_;
   Real *signal_, *kernel_, *result_;
@@ -224,11 +233,20 @@ SpectraLayout layout_of(const Problem& problem, const Tiling& tiling, cpu::Instr
   return vectors(along_groups) < vectors(along_rows) ? along_groups : along_rows;
 }
 
+Plan fastest_without_transforms(const Problem& problem) {
+  std::vector<Plan> plans;
+  cpu::offer_direct_plans(problem, plans);
+  cpu::offer_gemm_plans(problem, plans);
+  return *std::min_element(plans.begin(), plans.end(),
+                           [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; });
+}
+
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   static const std::vector<int> lengths = smooth_lengths({2, 3, 5}, kMostPoints);
   const Lowering lowering(problem);
   const std::vector<Tiling> candidates = tilings(lowering, lengths, lengths, kMostPoints);
+  const Plan plain = fastest_without_transforms(problem);
   const size_t offered = plans.size();
   cpu::for_each_instruction_set([&](cpu::InstructionSet set) {
     std::vector<Choice> choices;
@@ -246,13 +264,18 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     keep_best(choices, request.workspace_limit);
     for (const Choice& choice : choices) {
       const SpectraLayout layout = layout_of(problem, choice.tiling, set);
-      auto run = [problem, lowering, choice, layout](const Buffers& buffers, Context& context) {
+      auto run = [problem, lowering, choice, layout, plain](const Buffers& buffers, Context& context) {
         const Operands operands(problem, lowering, choice.tiling, buffers);
+        // An output that is its own residual can be written only once.
+        const bool can_restart = buffers.epilogue.residual != buffers.output(problem.pass);
+        Allowance allowance(can_restart ? std::max(choice.microseconds, plain.microseconds / 4) : INFINITY);
         auto run_in = [&](auto real) {
-          HostSteps<decltype(real)> steps(context, operands, choice, lowering.fold, layout, buffers.workspace);
+          HostSteps<decltype(real)> steps(context, operands, choice, lowering.fold, layout, buffers.workspace,
+                                          allowance);
           run_chunks(choice.tiling.extent, choice.chunk, steps);
         };
         problem.type() == DataType::kDouble ? run_in(double{}) : run_in(float{});
+        if (allowance.is_spent()) plain.run(buffers, context);
       };
       plans.push_back(
           {cpu::set_name(set), choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace), run});

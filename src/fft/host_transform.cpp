@@ -206,11 +206,12 @@ void HostTransform<Real>::measure(const Real* block, Real* energies, Real* peaks
   });
 }
 
-// Where many of a line's results are not trusted, their plain sums are made together.
+// Where many of a line's results are not trusted, their plain sums are made together. Gives the nanoseconds
+// that the plain sums count for.
 template <class Real>
 template <class T>
-void HostTransform<Real>::store_line(const ViewedData& to, const Destination<Real>& destination, const Line& line,
-                                     const Real* results, Real level) const {
+int64_t HostTransform<Real>::store_line(const ViewedData& to, const Destination<Real>& destination, const Line& line,
+                                        const Real* results, Real level) const {
   constexpr int kFewSuspects = 3;
   const Epilogue<Real>& epilogue = destination.epilogue;
   auto* data = static_cast<T*>(to.data);
@@ -219,10 +220,12 @@ void HostTransform<Real>::store_line(const ViewedData& to, const Destination<Rea
   for (int index = 0; index < line.count; ++index) suspects += int(!is_trusted(results[index], level));
   if (suspects > kFewSuspects) {
     double sums[kRunPoints];
-    add_run(set_, destination.plain, line.offset, to.view.axes[2].map.step, line.count, sums);
+    // A weight that is not finite makes the level so too.
+    const int64_t nanoseconds = add_run(
+        set_, destination.plain, {line.offset, to.view.axes[2].map.step, line.count, std::isfinite(level)}, sums);
     for (int64_t index = 0, offset = line.offset; index < line.count; ++index, offset += stride)
       data[offset] = epilogue.template finish<T>(Real(sums[index]), offset, line.channel);
-    return;
+    return nanoseconds;
   }
   if (epilogue.only_scales()) {
     const Real scale = epilogue.alpha * destination.inverse_gain;
@@ -232,11 +235,19 @@ void HostTransform<Real>::store_line(const ViewedData& to, const Destination<Rea
       if (is_trusted(results[index], level))
         data[offset] = epilogue.template finish<T>(results[index] * destination.inverse_gain, offset, line.channel);
   }
+  int64_t terms = 0;  // each takes about a nanosecond
   for (int64_t index = 0, offset = line.offset; suspects > 0; ++index, offset += stride) {
     if (is_trusted(results[index], level)) continue;
-    data[offset] = epilogue.template finish<T>(destination.settle(offset, results[index], level), offset, line.channel);
+    Real sum = results[index] * destination.inverse_gain;
+    if (!destination.is_loud(offset, level)) {
+      sum = destination.settle_by_sum(offset, results[index], level);
+      const Terms all = destination.plain.terms_at(offset);
+      terms += all.counts[0] * all.counts[1] * all.counts[2] * all.counts[3];
+    }
+    data[offset] = epilogue.template finish<T>(sum, offset, line.channel);
     --suspects;
   }
+  return terms;
 }
 
 template <class Real>
@@ -270,7 +281,7 @@ void HostTransform<Real>::forward(const ViewedData& from, const Plane* planes, R
 
 template <class Real>
 void HostTransform<Real>::inverse(Real* block, const Plane* planes, const ViewedData& to,
-                                  const Destination<Real>& destination) const {
+                                  const Destination<Real>& destination, Allowance& allowance) const {
   run_stages<kInverse>(0, block, tiling_.points());
   Real energies[kMostLanes], peaks[kMostLanes], levels[kMostLanes];
   measure(block, energies, peaks);
@@ -280,10 +291,10 @@ void HostTransform<Real>::inverse(Real* block, const Plane* planes, const Viewed
   alignas(kLineAlignment) Real lines[2 * kMostLanes * kRunPoints];
   with_summed_type<Real>(to.view.type, [&](auto element) {
     for_each_run([&](const Run& run) {
-      if (run.at[fold_] >= to.view.axes[fold_].count) return;
+      if (run.at[fold_] >= to.view.axes[fold_].count || allowance.is_spent()) return;
       exchange<kInverse>(run, lines, block);
       for_each_line(run, to.view, planes, [&](const Line& line) {
-        store_line<decltype(element)>(to, destination, line, lines + line.place, levels[line.lane]);
+        allowance.spend(store_line<decltype(element)>(to, destination, line, lines + line.place, levels[line.lane]));
       });
     });
   });

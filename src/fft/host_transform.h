@@ -4,6 +4,8 @@
 // place, and its frequencies end up in an order of their own, which the inverse takes back. One more point follows,
 // with the planes' energies.
 #pragma once
+#include <atomic>
+
 #include "cpu/vector.h"
 #include "fft/butterfly.h"
 #include "fft/view.h"
@@ -12,8 +14,22 @@ namespace convprim::fft {
 
 constexpr int kMostLanes = 16;
 
-// Lengths have no prime factor above 5.
+// The time that a call may spend on suspect outputs. It is counted and not measured, so whether it runs out depends on
+// the data alone.
+class Allowance {
+ public:
+  explicit Allowance(double microseconds) : limit_(1000 * microseconds) {}
+  void spend(int64_t nanoseconds) {
+    if (nanoseconds > 0) spent_.fetch_add(nanoseconds, std::memory_order_relaxed);
+  }
+  bool is_spent() const { return double(spent_.load(std::memory_order_relaxed)) > limit_; }
 
+ private:
+  double limit_;
+  std::atomic<int64_t> spent_ = 0;
+};
+
+// Lengths have no prime factor above 5.
 template <class Real>
 class HostTransform {
  public:
@@ -22,7 +38,9 @@ class HostTransform {
   int lanes() const { return lanes_; }
   // There is a plane for each lane. Blocks are aligned to their complex vectors.
   void forward(const ViewedData& from, const Plane* planes, Real* block) const;
-  void inverse(Real* block, const Plane* planes, const ViewedData& to, const Destination<Real>& destination) const;
+  // Leaves the planes unfinished once the allowance is spent.
+  void inverse(Real* block, const Plane* planes, const ViewedData& to, const Destination<Real>& destination,
+               Allowance& allowance) const;
 
   // Works on segments of radix * steps * inner points. A butterfly takes points that lie steps * inner apart.
   struct Stage {
@@ -55,8 +73,8 @@ class HostTransform {
   void run_stages(size_t first, Real* segment, int64_t points) const;
   void measure(const Real* block, Real* energies, Real* peaks) const;
   template <class T>
-  void store_line(const ViewedData& to, const Destination<Real>& destination, const Line& line, const Real* results,
-                  Real level) const;
+  int64_t store_line(const ViewedData& to, const Destination<Real>& destination, const Line& line, const Real* results,
+                     Real level) const;
 
   Tiling tiling_;
   int fold_, lanes_;

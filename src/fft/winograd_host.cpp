@@ -8,6 +8,7 @@
 //   kernel    [point][panel][channel][filter]      products  [point][tile][filter]
 //
 // Rounding errors spread over a tile, so results are trusted as noise.h describes. The energies are two more points.
+// A tile with a result that cannot be trusted is computed again by the plain sum, as a matrix product.
 #include <cstring>
 
 #include "core/solver.h"
@@ -218,21 +219,45 @@ class Worker {
     cpu::multiply(shape_.set, DataType::kFloat, product, queue_);
   }
 
-  void transform_products() const {
+  void transform_products() {
     cpu::with_vectors(shape_.set, [&](auto set) {
       using V = cpu::Vector<float, decltype(set)>;
       for_each_tile([&](int64_t tile, int64_t image, int64_t row, int64_t column) {
         for (int64_t filter = 0; filter < outputs_.sizes[cpu::kChannelDim]; filter += cpu::kLanes<V>)
-          finish_tile<V>(tile, image, row, column, filter);
+          if (!finish_tile<V>(tile, image, row, column, filter)) return sum_plainly(image, row, column);
       });
     });
   }
 
+  float* sums_at(int64_t image, int64_t row, int64_t column) const {
+    const auto& strides = outputs_.view.strides;
+    return scratch_ + memory_.sums_at + image * strides[0] + row * strides[2] + column * strides[3];
+  }
+
+  void sum_plainly(int64_t image, int64_t top, int64_t left) {
+    cpu::Product product;
+    product.a = reinterpret_cast<const char*>(inputs_at(image, top, left));
+    product.b = reinterpret_cast<const char*>(first_tap(0));
+    product.c = reinterpret_cast<char*>(sums_at(image, top, left));
+    product.rows.push({std::min<int64_t>(kOutputs, outputs_.sizes[2] - top), memory_.row, 0, outputs_.view.strides[2]});
+    product.rows.push({std::min<int64_t>(kOutputs, outputs_.sizes[3] - left), memory_.pixel, 0, shape_.filters});
+    product.depth.push({kTaps, memory_.row, kTaps * tap_step(), 0});
+    product.depth.push({kTaps, memory_.pixel, tap_step(), 0});
+    product.depth.push({shape_.ins, 1, kFilterTaps * shape_.filters, 0});
+    product.lanes = round_up<int64_t>(outputs_.sizes[cpu::kChannelDim], shape_.lanes);
+    product.panel_vectors = cpu::tile_vectors(shape_.set);
+    product.panel_stride = shape_.panel;
+    product.overwrites = true;
+    queue_.clear();
+    cpu::multiply(shape_.set, DataType::kFloat, product, queue_);
+  }
+
+  // Writes one vector of filters of a tile, and gives whether all those results stand.
   template <class V>
-  VECTOR_INLINE void finish_tile(int64_t tile, int64_t image, int64_t top, int64_t left, int64_t filter) const {
+  VECTOR_INLINE bool finish_tile(int64_t tile, int64_t image, int64_t top, int64_t left, int64_t filter) const {
     const int64_t apart = memory_.product_point, down = outputs_.view.strides[2], across = shape_.filters;
     const float* from = scratch_ + memory_.products_at + tile * across + filter;
-    float* to = scratch_ + memory_.sums_at + image * outputs_.view.strides[0] + top * down + left * across + filter;
+    float* to = sums_at(image, top, left) + filter;
     V peak = {};
     auto read = [&](int row, int column, V& value) {
       value = load<V>(from + (row * kPoints + column) * apart);
@@ -251,60 +276,45 @@ class Worker {
     const int64_t rows = std::min<int64_t>(kOutputs, outputs_.sizes[2] - top);
     const int64_t columns = std::min<int64_t>(kOutputs, outputs_.sizes[3] - left);
     for (int64_t row = 0; row < rows; ++row)
-      settle(inputs_at(image, top + row, left), loud_channels(tile), filter, level, columns, to + row * down);
+      if (!row_stands(inputs_at(image, top + row, left), loud_channels(tile), filter, level, columns, to + row * down))
+        return false;
+    return true;
   }
 
-  // Adds one channel's terms, or their magnitudes, to a row of a tile whose first window starts at `inputs`.
-  template <bool kMagnitudes, class V>
-  VECTOR_INLINE void add_terms(const float* inputs, int64_t channel, int64_t filter, V (&sums)[kOutputs]) const {
-    auto taken = [](V& value) { value = kMagnitudes ? magnitude(value) : value; };
-    V terms[kOutputs] = {};
+  // Adds the magnitudes of one channel's terms to a row of a tile whose first window starts at `inputs`.
+  template <class V>
+  VECTOR_INLINE void add_magnitudes(const float* inputs, int64_t channel, int64_t filter, V (&sizes)[kOutputs]) const {
 #pragma GCC unroll 3
     for (int row = 0; row < kTaps; ++row) {
       V weights[kTaps];
 #pragma GCC unroll 3
       for (int tap = 0; tap < kTaps; ++tap)
-        taken(weights[tap] = load<V>(first_tap(channel) + (row * kTaps + tap) * tap_step() + filter));
+        weights[tap] = magnitude(load<V>(first_tap(channel) + (row * kTaps + tap) * tap_step() + filter));
 #pragma GCC unroll 6
       for (int column = 0; column < kPoints; ++column) {
-        V input = inputs[row * memory_.row + column * memory_.pixel + channel] - V{};
-        taken(input);
+        const float input = std::abs(inputs[row * memory_.row + column * memory_.pixel + channel]);
 #pragma GCC unroll 3
         for (int tap = 0; tap < kTaps; ++tap)
-          if (tap <= column && column - tap < kOutputs) terms[column - tap] += input * weights[tap];
+          if (tap <= column && column - tap < kOutputs) sizes[column - tap] += input * weights[tap];
       }
     }
-#pragma GCC unroll 4
-    for (int column = 0; column < kOutputs; ++column) sums[column] += terms[column];
   }
 
-  // A result stands if it is above the level, or its terms are, as those of a few loud channels mostly show. The other
-  // results of the row become plain sums.
+  // A result stands if it is above the level, or its terms are, as those of a few loud channels mostly show.
   template <class V>
-  VECTOR_INLINE void settle(const float* inputs, const int32_t* loud, int64_t filter, const V& level, int64_t columns,
-                            float* results) const {
+  VECTOR_INLINE bool row_stands(const float* inputs, const int32_t* loud, int64_t filter, const V& level,
+                                int64_t columns, const float* results) const {
     Mask<V> suspects[kOutputs] = {};
     for (int64_t column = 0; column < columns; ++column)
       suspects[column] = ~(magnitude(load<V>(results + column * shape_.filters)) > level);
-    V sizes[kOutputs] = {}, sums[kOutputs] = {};
-    auto is_cleared_by = [&](int64_t channel) {
-      add_terms<true>(inputs, channel, filter, sizes);
+    V sizes[kOutputs] = {};
+    for (int64_t i = 0; i < loud_count(); ++i) {
+      add_magnitudes(inputs, loud[i], filter, sizes);
 #pragma GCC unroll 4
       for (int column = 0; column < kOutputs; ++column) suspects[column] &= ~(sizes[column] > level);
-      return !any_of(suspects[0] | suspects[1] | suspects[2] | suspects[3]);
-    };
-    for (int64_t i = 0; i < loud_count(); ++i)
-      if (is_cleared_by(loud[i])) return;
-    std::fill_n(sizes, kOutputs, V{});
-    for (int64_t channel = 0; channel < shape_.ins; ++channel)
-      if (is_cleared_by(channel)) return;
-    Mask<V> has_terms = {};
-    for (int column = 0; column < kOutputs; ++column) has_terms |= suspects[column] & (sizes[column] != 0);
-    for (int64_t channel = 0, end = any_of(has_terms) ? shape_.ins : 0; channel < end; ++channel)
-      add_terms<false>(inputs, channel, filter, sums);
-#pragma GCC unroll 4
-    for (int column = 0; column < kOutputs; ++column, results += shape_.filters)
-      store(results, suspects[column] ? sums[column] : load<V>(results));
+      if (!any_of(suspects[0] | suspects[1] | suspects[2] | suspects[3])) return true;
+    }
+    return false;
   }
 
   const Shape& shape_;

@@ -6,8 +6,7 @@ namespace convprim {
 namespace {
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  cpu::offer_plans(request.problem, cpu::Lanes::kFilters, "", plans);
-  cpu::offer_plane_plans(request.problem, plans);
+  cpu::offer_gemm_plans(request.problem, plans);
   return nullptr;
 }
 

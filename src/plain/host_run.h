@@ -7,8 +7,14 @@ namespace convprim {
 
 constexpr int kLongestRun = 64;
 
-// The first output lies at `offset`, and the others follow at intervals of `step` along W. In backward-data that is
-// a multiple of the stride.
-void add_run(cpu::InstructionSet set, const PlainSum& plain, int64_t offset, int64_t step, int count, double* sums);
+struct OutputRun {
+  int64_t offset;  // of the first output
+  int64_t step;    // between outputs along W. In backward-data it is a multiple of the stride.
+  int count;
+  bool has_finite_weights;  // so that stretches of zeros in the signal may be skipped
+};
+
+// Gives about how many nanoseconds that took, by a count of its steps.
+int64_t add_run(cpu::InstructionSet set, const PlainSum& plain, const OutputRun& run, double* sums);
 
 }  // namespace convprim
