@@ -22,8 +22,8 @@ bool is_asked(const Solver& solver, const Query& query, const DeviceFacts& devic
          (query.kernel.empty() || query.kernel.substr(0, query.kernel.find('/')) == solver.name);
 }
 
-// A gain of under 5% is worth neither loading cuBLAS or cuFFT, which takes long, nor a workspace that is larger than
-// the tensors. Such a plan gets the estimate of the one that does without, and loses the tie.
+// A plan that gains less than kWorthwhileGain by a library or a large workspace gets the estimate of the one that does
+// without, and loses the tie.
 class NearTies {
  public:
   // No slower plan can come first.
@@ -36,10 +36,9 @@ class NearTies {
   }
 
   void level(Candidate& candidate) const {
-    constexpr double kNear = 1.05;
     double& microseconds = candidate.plan.microseconds;
     auto level_with = [&](double other) {
-      if (microseconds < other && kNear * microseconds > other) microseconds = other;
+      if (microseconds < other && kWorthwhileGain * microseconds > other) microseconds = other;
     };
     if (candidate.plan.loads_library) level_with(own_);
     if (candidate.plan.loads_library || candidate.outgrows_tensors) level_with(frugal_);

@@ -29,6 +29,9 @@ struct Query {
   const Tensor& output() const { return pooling ? pooling->pooled : problem.output(); }
 };
 
+// A smaller gain is worth neither loading cuBLAS or cuFFT, nor a workspace that is larger than the tensors.
+constexpr double kWorthwhileGain = 1.05;
+
 // One plan of a solver, or its refusal.
 struct Candidate {
   const Solver* solver = nullptr;

@@ -35,12 +35,16 @@ Fastest race(Context& context, const std::vector<Runner>& runners) {
   constexpr size_t kMostRunners = 24;
   constexpr double kHopeless = 1.7, kNear = 1.015;
   Fastest fastest{0, INFINITY};
+  double best_score = INFINITY;
   for (size_t i = 0; i < std::min(runners.size(), kMostRunners); ++i) {
     if (i > 0 && runners[i].estimate > kHopeless * std::max(runners[0].estimate, fastest.microseconds)) break;
     try {
       const double time = measure(context, runners[i].run);
       if (is_logging()) log_time(runners[i], time);
-      if (time * (fastest.index == 0 ? kNear : 1) < fastest.microseconds) fastest = {i, time};
+      const double score = time * (i > 0 ? kNear : 1) * (runners[i].outgrows_tensors ? kWorthwhileGain : 1);
+      if (score >= best_score) continue;
+      best_score = score;
+      fastest = {i, time};
     } catch (const MissingLibrary& error) {
       log_remark(text(runners[i].kernel, " is not timed: ", error.what()));
     }
@@ -63,7 +67,8 @@ void race_convolution(Context& context, Query query, Buffers buffers) {
   std::vector<Runner> runners;
   runners.reserve(candidates.size());
   for (const Candidate& candidate : candidates)
-    runners.push_back({candidate.kernel(), candidate.plan.microseconds, [&] { candidate.plan.run(buffers, context); }});
+    runners.push_back({candidate.kernel(), candidate.plan.microseconds, [&] { candidate.plan.run(buffers, context); },
+                       candidate.outgrows_tensors});
   const Fastest fastest = race(context, runners);
   if (std::isinf(fastest.microseconds)) return;
   Candidate& winner = candidates[fastest.index];

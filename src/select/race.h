@@ -14,13 +14,15 @@ struct Runner {
   std::string kernel;
   double estimate;
   std::function<void()> run;
+  bool outgrows_tensors = false;  // its workspace is larger than they are
 };
 struct Fastest {
   size_t index;
   double microseconds;
 };
 
-// The runners come by their estimates, and only the likely ones are timed. The first keeps its place in a near tie.
+// The runners come by their estimates, and only the likely ones are timed. The first keeps its place in a near tie,
+// and a large workspace must gain as much as in a ranking.
 Fastest race(Context& context, const std::vector<Runner>& runners);
 
 // The handle's winners of races between a chain's kernels.
