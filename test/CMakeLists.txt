@@ -31,7 +31,10 @@ set_source_files_properties(harness/oracle.cpp harness/values.cpp harness/device
 include(Catch)
 set(properties SKIP_RETURN_CODE 77 ENVIRONMENT OMP_WAIT_POLICY=passive)
 catch_discover_tests(convprim_tests TEST_SPEC "~[gpu]~[.]" PROPERTIES ${properties} LABELS host)
-catch_discover_tests(convprim_tests TEST_SPEC "[gpu]~[huge]~[.]" PROPERTIES ${properties} LABELS gpu)
+catch_discover_tests(convprim_tests TEST_SPEC "[gpu]~[huge]~[turing]~[.]" PROPERTIES ${properties} LABELS gpu)
+# Any card can run these as a T4 would.
+catch_discover_tests(convprim_tests TEST_SPEC "[turing]"
+                     PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT CONVPRIM_CARD=t4 LABELS gpu)
 # These take up to 30 GB each.
 catch_discover_tests(convprim_tests TEST_SPEC "[huge]" PROPERTIES ${properties} LABELS gpu RESOURCE_LOCK gpu_memory)
 

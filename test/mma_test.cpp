@@ -1,11 +1,13 @@
 // The implicit GEMM on mma.sync, alone and in clusters.
 #include "harness/harness.h"
+#include "harness/oddities.h"
 
 namespace {
 
-void check_edges(const Device& device, const std::string& solver) {
+void check_edges(const Device& device, const std::string& solver,
+                 const Strings& formats = {"type=half", "type=bfloat16", "math=tf32", "math=default"}) {
   Coverage coverage;
-  for (const char* format : {"type=half", "type=bfloat16", "math=tf32", "math=default"}) {
+  for (const std::string& format : formats) {
     for (const char* text : {
              "n=2 c=72 k=136 size=9x10 filter=3 pad=1 layout=nhwc",  // ragged tiles, whole vectors
              "n=2 c=40 k=72 size=7x7 filter=3 pad=1 beta=0.5",       // single elements
@@ -32,4 +34,14 @@ GPU_TEST("the mma.sync kernel at its edges", "[implicit_gemm][ampere][sm80]") {
 
 GPU_TEST("the cluster kernel at its edges", "[implicit_gemm][cluster][hopper]") {
   check_edges(device, "implicit_gemm.cluster");
+}
+
+GPU_TEST("the kernel for Turing at its edges", "[implicit_gemm][turing]") {
+  check_edges(device, "implicit_gemm.turing", {"type=half"});
+}
+
+GPU_TEST("odd data stays in its windows on Turing", "[window][turing]") {
+  for (const char* layer : {"n=2 c=24 k=40 size=9x12 filter=3 pad=1 beta=1",
+                            "c=48 k=80 groups=2 size=8x12 pass=forward layout=nhwc bias activation=relu"})
+    CHECK(check_oddities(device, Case("type=half").with(layer), "implicit_gemm.turing").count() > 0);
 }

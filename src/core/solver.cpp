@@ -21,6 +21,7 @@ Refusal Solver::plan(const Request& request, std::vector<Plan>& plans) const {
   if (lacks(kDataPass, !is_filter_pass)) return "does not do backward-filter";
   if (lacks(kFilterPass, is_filter_pass)) return "does only backward-filter";
   if (lacks(kSm80, device.capability >= 80)) return "needs compute capability 8.0 or later";
+  if (lacks(kTuring, device.capability == 75)) return "is for compute capability 7.5";
   if (lacks(kHopper, device.is_hopper())) return "needs a Hopper GPU";
   if (lacks(kNoDouble, problem.type() != DataType::kDouble)) return "does not take double";
   if (lacks(kFloatData, problem.type() == DataType::kFloat)) return "needs float data";

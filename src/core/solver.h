@@ -160,6 +160,7 @@ enum Need : unsigned {
   kCublas = 1 << 9,
   kCufft = 1 << 10,
   kEightBitData = 1 << 11,  // the other solvers get such a problem widened: see select/widened.h
+  kTuring = 1 << 12,
 };
 
 struct Solver {

@@ -87,7 +87,9 @@ void on_gpu(void (*test)(Device&), const std::string& tags) {
   if (absent && from_environment("CONVPRIM_REQUIRE_GPU", 0) == 0) return count_test(true);
   Device gpu(0);
   auto has = [&](const char* tag) { return tags.find(tag) != std::string::npos; };
-  const bool skipped = (has("[sm80]") && capability_of(gpu) < 80) || (has("[hopper]") && capability_of(gpu) != 90);
+  const int capability = capability_of(gpu);
+  const bool skipped = (has("[sm80]") && capability < 80) || (has("[hopper]") && capability != 90) ||
+                       (has("[turing]") && capability != 75);
   count_test(skipped);
   if (!skipped) run_test(test, gpu);
 }

@@ -27,7 +27,7 @@
   TEST_CASE(name " (GPU)", tags "[gpu]") { ::test::on_gpu(CONVPRIM_TEST_BODY(__LINE__), tags); }
 
 // The body that follows has `device`, which converts to a handle. A GPU test that is tagged [sm80] is skipped on older
-// cards, and one that is tagged [hopper] on all other cards.
+// cards, and one that is tagged [hopper] or [turing] on all other cards.
 #define HOST_TEST(name, tags) \
   CONVPRIM_DECLARE_BODY;      \
   CONVPRIM_ON_HOST(name, tags) CONVPRIM_DECLARE_BODY

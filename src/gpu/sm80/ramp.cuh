@@ -7,13 +7,21 @@ namespace convprim {
 
 // NaN wins.
 DEVICE float larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return a > b || isnan(a) ? a : b;
+#endif
 }
 
 DEVICE float smaller(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return a < b || isnan(a) ? a : b;
+#endif
 }
 
 // In place, which a select would not be.

@@ -1,5 +1,6 @@
 // The tiles of the mma.sync kernel, and its launchers.
 #pragma once
+#include <algorithm>
 #include <iterator>
 
 #include "gpu/split_k.h"
@@ -16,24 +17,32 @@ struct Tile {
   int resident;  // blocks on a multiprocessor
 
   constexpr bool is_for_clusters() const { return warp_splits > 1; }
+  // Turing has no cp.async. Its operands pass through registers, and a ring would gain it nothing.
+  constexpr bool is_for_turing() const { return stages == 1; }
   constexpr int threads() const { return 32 * (rows / warp_rows) * (columns / warp_columns) * warp_splits; }
   // Split floats take two products and keep two sets of sums, which leaves no registers for the widest tile.
   constexpr bool serves(int products) const { return products == 1 || columns < 128; }
   // Depths are decoded a batch ahead. Small tiles have room for long batches, which spare them barriers at the start.
   constexpr int batch(int element_bytes) const { return is_for_clusters() ? threads() : step_bytes / element_bytes; }
+  // The sums take the place of the operands in the end.
+  constexpr int staged_bytes() const {
+    return warp_splits * (is_for_turing() ? rows : rows + 8) * (columns + 8) * int(sizeof(float));
+  }
+  constexpr int ring_bytes() const { return std::max(stages * (rows + columns) * step_bytes, staged_bytes()); }
   constexpr int shared_bytes(int element_bytes) const {
     const int depths = 2 * batch(element_bytes);
-    return stages * (rows + columns) * step_bytes + (rows + depths) * int(sizeof(DataTerm)) +
-           (columns + depths) * int(sizeof(uint32_t));
+    return ring_bytes() + (rows + depths) * int(sizeof(DataTerm)) + (columns + depths) * int(sizeof(uint32_t));
   }
 };
 
 // The large tiles have four warps, and blocks share a multiprocessor so that one multiplies while another copies or
-// stores. The small ones have eight, and leave room for a block of the next kernel to start in.
+// stores. The small ones have eight, and leave room for a block of the next kernel to start in. Three blocks of the
+// last fit the 64 KB of a Turing multiprocessor.
 constexpr Tile kTiles[] = {{128, 128, 64, 64, 1, 128, 3, 2}, {128, 64, 64, 32, 1, 128, 4, 2},
                            {64, 64, 32, 32, 1, 128, 3, 4},   {64, 64, 32, 32, 2, 256, 3, 2},
-                           {32, 64, 32, 32, 4, 256, 4, 2},   {32, 32, 32, 32, 8, 256, 4, 2}};
-constexpr int kTileCount = int(std::size(kTiles));
+                           {32, 64, 32, 32, 4, 256, 4, 2},   {32, 32, 32, 32, 8, 256, 4, 2},
+                           {64, 64, 32, 32, 1, 128, 1, 3}};
+constexpr int kTileCount = int(std::size(kTiles)), kTuringTile = kTileCount - 1;
 
 struct Launch {
   Problem problem;
@@ -43,6 +52,7 @@ struct Launch {
 };
 
 void launch_alone(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target);
+void launch_on_turing(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target);
 void launch_in_clusters(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target);
 
 }  // namespace convprim::mma_sync

@@ -7,6 +7,7 @@
 #include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm80/mma.cuh"
 #include "implicit_gemm/mma_sync/arguments.h"
+#include "transform/pack.cuh"
 
 namespace convprim::mma_sync {
 
@@ -59,6 +60,7 @@ struct Loader {
     static constexpr int kPerLine = kPitch / kBytes, kTogether = Config::kThreads / kPerLine,
                          kPasses = kLines / kTogether;
     static constexpr int kBatch = kPasses < 16 ? kPasses : 16;
+    using Pack = gpu::Pack<T, kBytes / kSize>;
 
     template <class Term>
     static DEVICE void start(Cursor& cursor, uint32_t tile, const Term* indices, const Term* depths) {
@@ -79,6 +81,7 @@ struct Loader {
            pass += kBatch, across += kBatch * kTermStride, to += kBatch * kTogether * kPitch) {
         Term others[kBatch];
         [[maybe_unused]] uint16_t values[kBatch];  // cp.async has no size for one 16-bit element
+        [[maybe_unused]] Pack packs[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) others[i] = term_at<Term>(across + i * kTermStride);
 #pragma unroll
@@ -87,14 +90,20 @@ struct Loader {
           const bool exists = locate(bounds, own, others[i], at);
           if constexpr (kBytes == 2) {
             values[i] = exists ? source[int(at)].bits : 0;
-          } else {
+          } else if constexpr (Config::kIsAsynchronous) {
             copy_async<kBytes>(moved(to, i * kTogether, 0), source + int(at), exists);
+          } else {
+            packs[i] = Pack::load_if(exists, source + int(at));
           }
         }
         if constexpr (kBytes == 2) {
 #pragma unroll
           for (int i = 0; i < kBatch; ++i)
             asm volatile("st.shared.b16 [%0], %1;" ::"r"(moved(to, i * kTogether, 0)), "h"(values[i]) : "memory");
+        } else if constexpr (!Config::kIsAsynchronous) {
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i)
+            packs[i].store(static_cast<T*>(__cvta_shared_to_generic(moved(to, i * kTogether, 0))));
         }
       }
     }

@@ -67,7 +67,9 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const double busy = steps_of(shape.depth) * step + ends;
   const int plain_lines =
       (access.data.bytes < 4 ? division.rows : 0) + (access.filter.bytes < 4 ? division.columns : 0);
-  const double latency = plain_lines > 0 ? kPlainCopyLatency + kPlainLineLatency * plain_lines : kStepLatency;
+  // Without cp.async a step waits for one operand after the other.
+  const double latency = plain_lines > 0 ? kPlainCopyLatency + kPlainLineLatency * plain_lines
+                                         : kStepLatency * (kernel.is_asynchronous ? 1 : 2);
   auto alone = [&](int64_t depth) {
     return steps_of(depth) * (kAloneShare * step + latency) + kAloneShare * ends + kBlockLatency +
            kStoreLatency * sums + (division.cluster > 1 ? kClusterLatency + kRankLatency * division.cluster : 0);

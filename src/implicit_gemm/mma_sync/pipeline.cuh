@@ -27,14 +27,15 @@ struct Config {
   static constexpr int kStep = kStepBytes / sizeof(T);
   static constexpr int kSlices = kStepBytes / 32 / kWarpSplits;  // of a warp in a step
   static constexpr int kStageBytes = (kRows + kColumns) * kStepBytes;
-  static constexpr int kStagedBytes = kWarpSplits * (kRows + 8) * (kColumns + 8) * sizeof(float);
+  static constexpr int kStagedBytes = kTiles[kTile].staged_bytes();
+  static constexpr bool kIsAsynchronous = !kTiles[kTile].is_for_turing();
   static constexpr int kBatch = kTiles[kTile].batch(sizeof(T));
   // Tensor cores truncate as they add, so split floats move their sums to the float units every 16 slices.
   static constexpr int kFoldSteps = 16 / kSlices;
   using Sums = float[kWarpRows / 16][kWarpColumns / 8][4];
 
   struct Shared {
-    char stages[kStages * kStageBytes];  // and in the end the sums
+    char stages[kTiles[kTile].ring_bytes()];  // and in the end the sums
     union {
       DataTerm data_rows[kRows];
       int output_rows[kRows];
@@ -42,7 +43,6 @@ struct Config {
     DataTerm data_depths[2 * kBatch];  // these tables become each column's scale and bias
     uint32_t filter_columns[kColumns], filter_depths[2 * kBatch];
   };
-  static_assert(kStagedBytes <= sizeof(Shared::stages));
   static_assert(offsetof(Shared, data_depths) + kColumns * sizeof(float2) <= sizeof(Shared));
   static_assert(sizeof(Shared) == kTiles[kTile].shared_bytes(sizeof(T)));
 
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   typename C::Sums sums = {};
   [[maybe_unused]] typename C::Sums totals = {};
   // Where there are registers for them, the terms load beside the first step, which must be waited for in any case.
-  constexpr bool kLoadsTermsEarly = C::kWarpRows * C::kWarpColumns <= 32 * 32;
+  constexpr bool kLoadsTermsEarly = C::kIsAsynchronous && C::kWarpRows * C::kWarpColumns <= 32 * 32;
   float2 own_terms{};
   auto load_terms = [&] {
     if (thread >= C::kColumns || !arguments.epilogue.depends_on_channel()) return;
@@ -135,17 +135,18 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   for (int turn = 0; turn < steps + C::kStages - 1; ++turn) {
     const int done = turn * C::kStep, slot = done % (2 * C::kBatch);
     const bool multiplies = turn >= C::kStages - 1, starts_batch = done % C::kBatch == 0;
-    wait_for_copies<C::kStages - 2>();
+    if constexpr (C::kIsAsynchronous) wait_for_copies<C::kStages - 2>();
     if (multiplies || (starts_batch && turn > 0)) __syncthreads();
     if (turn < steps) {
       filter.copy(stage, slot, arguments.tensors.filter, bounds);
       data.copy(stage, slot, arguments.tensors.data, bounds);
     }
-    commit_copies();
+    if constexpr (C::kIsAsynchronous) commit_copies();
     if (starts_batch && done + C::kBatch < depth) decode_batch(done + C::kBatch);
     stage = stage == (C::kStages - 1) * C::kStageBytes ? 0 : stage + C::kStageBytes;
     if (kLoadsTermsEarly && turn == C::kStages - 2) load_terms();
     if (!multiplies) continue;
+    if constexpr (!C::kIsAsynchronous) __syncthreads();  // the oldest step is the one just copied
     data.with_reader(stage, [&](auto a) { filter.with_reader(stage, [&](auto b) { multiply_step<C>(a, b, sums); }); });
     if (C::Format::kProducts == 2 && (turn - C::kStages + 2) % C::kFoldSteps == 0) {
       // What the addition loses stays in the sum, so the error does not grow with the number of folds.
@@ -184,6 +185,17 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   store_elements<float, C::kThreads, C::Format::kProducts == 2>(arguments, tile, addends, first, end);
 }
 
+// The Team of a block that has no other.
+struct Alone {
+  static constexpr bool kIsCluster = false;
+  static constexpr int kSharedBytes = 0;
+
+  DEVICE Alone(const Arguments&, int /*rank*/, int /*elements*/, uint32_t /*own_memory*/) {}
+  DEVICE void after_multiplying() const {}
+  template <class Config>
+  DEVICE void exchange(Addends&, int& /*first*/, int& /*end*/) const {}
+};
+
 // Calls function(Format{}) with the problem's arithmetic.
 template <class Function>
 void with_format(const Problem& problem, Function&& function) {
@@ -212,7 +224,7 @@ void launch_tile(Context& context, const Launch& how, const Buffers& buffers, co
 template <class Team>
 void launch_product(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target) {
   with_format(how.problem, [&](auto format) {
-    with_index<kTileCount>(how.tile, [&](auto tile) {
+    with_index<kTuringTile>(how.tile, [&](auto tile) {
       launch_tile<Team, std::decay_t<decltype(format)>, decltype(tile)::value>(context, how, buffers, target);
     });
   });

@@ -1,4 +1,5 @@
-// The two solvers on the mma.sync kernel: large tiles for any card from sm_80 on, and small ones in Hopper's clusters.
+// The solvers on the mma.sync kernel: large tiles for any card from sm_80 on, small ones in Hopper's clusters, and one
+// for half on Turing.
 #include "core/error.h"
 #include "implicit_gemm/mma_sync/kernels.h"
 #include "implicit_gemm/mma_sync/model.h"
@@ -28,13 +29,15 @@ Plan plan_alone(const Request& request, const Shape& shape, int index) {
       int(splits_that_fill(request, shape.tiles(division), int64_t(resident) * request.device.multiprocessors,
                            shape.depth, kLeastSplitSteps * tile.step_bytes / bytes));
 
-  Plan plan{text(tile.rows, "x", tile.columns),
-            microseconds(request, shape, division, {tile.step_bytes, resident, products_of(problem)})};
+  Plan plan{
+      text(tile.rows, "x", tile.columns),
+      microseconds(request, shape, division, {tile.step_bytes, resident, products_of(problem), !tile.is_for_turing()})};
   const SplitK split(problem.output(), problem.output().nearest_layout(), division.splits);
   split.charge(plan, request.device);
   plan.run = [split, how = Launch{problem, index, division, shape.launches}](const Buffers& buffers, Context& context) {
+    const auto launch = how.tile == kTuringTile ? launch_on_turing : launch_alone;
     split.run(context, target_of(how.problem, buffers), buffers.workspace,
-              [&](const SumTarget& target) { launch_alone(context, how, buffers, target); });
+              [&](const SumTarget& target) { launch(context, how, buffers, target); });
   };
   return plan;
 }
@@ -42,9 +45,17 @@ Plan plan_alone(const Request& request, const Shape& shape, int index) {
 Refusal plan_large_tiles(const Request& request, std::vector<Plan>& plans) {
   Shape shape;
   if (const Refusal refusal = examine(request, shape)) return refusal;
-  for (int index = 0; index < kTileCount; ++index)
+  for (int index = 0; index < kTuringTile; ++index)
     if (!kTiles[index].is_for_clusters() && kTiles[index].serves(products_of(request.problem)))
       plans.push_back(plan_alone(request, shape, index));
+  return nullptr;
+}
+
+Refusal plan_turing(const Request& request, std::vector<Plan>& plans) {
+  if (request.problem.type() != DataType::kHalf) return "needs half data";
+  Shape shape;
+  if (const Refusal refusal = examine(request, shape)) return refusal;
+  plans.push_back(plan_alone(request, shape, kTuringTile));
   return nullptr;
 }
 
@@ -84,6 +95,8 @@ Refusal plan_small_tiles(const Request& given, std::vector<Plan>& plans) {
 constexpr unsigned kNeeds = kNoDouble | kNoStrictMath | kShortOffsets;
 const Registration kLarge({"implicit_gemm.ampere", Algorithm::kImplicitGemm, Processor::kGpu, plan_large_tiles,
                            kSm80 | kNeeds});
+const Registration kOld({"implicit_gemm.turing", Algorithm::kImplicitGemm, Processor::kGpu, plan_turing,
+                         kTuring | kNeeds});
 const Registration kSmall({"implicit_gemm.cluster", Algorithm::kImplicitGemm, Processor::kGpu, plan_small_tiles,
                            kHopper | kNeeds});
 
