@@ -18,11 +18,11 @@ Refusal Solver::plan(const Request& request, std::vector<Plan>& plans) const {
   const DeviceFacts& device = request.device;
   const bool is_filter_pass = problem.pass == Pass::kBackwardFilter;
   auto lacks = [&](Need need, bool is_met) { return (needs & need) != 0 && !is_met; };
-  if (lacks(kDataPass, !is_filter_pass)) return "does not do backward-filter";
-  if (lacks(kFilterPass, is_filter_pass)) return "does only backward-filter";
   if (lacks(kSm80, device.capability >= 80)) return "needs compute capability 8.0 or later";
   if (lacks(kTuring, device.capability == 75)) return "is for compute capability 7.5";
   if (lacks(kHopper, device.is_hopper())) return "needs a Hopper GPU";
+  if (lacks(kDataPass, !is_filter_pass)) return "does not do backward-filter";
+  if (lacks(kFilterPass, is_filter_pass)) return "does only backward-filter";
   if (lacks(kNoDouble, problem.type() != DataType::kDouble)) return "does not take double";
   if (lacks(kFloatData, problem.type() == DataType::kFloat)) return "needs float data";
   if (lacks(kSixteenBitData, element_bytes(problem.type()) == 2)) return "needs half or bfloat16 data";
