@@ -42,8 +42,10 @@ class GeometricMean {
 
 Report::Report(const Options& options, bool prints_lines)
     : csv_(options.csv, options.layers), all_kernels_(options.all_kernels), prints_lines_(prints_lines) {
-  csv_.write({"family", "name", "config", "pass", "kernel", "chosen", "us", "estimate_us", "peer_us", "speedup",
-              "floor_us", "workspace_bytes", "error", "peer_kernel", "recorded_peer_us", "status"});
+  csv_.write({"family", "name",        "config",           "pass",      "kernel",   "chosen",
+              "us",     "estimate_us", "peer_us",          "speedup",   "floor_us", "workspace_bytes",
+              "error",  "peer_kernel", "recorded_peer_us", "status",    "input",    "filter",
+              "output", "stride",      "pad_before",       "pad_after", "dilation", "groups"});
 }
 
 void Report::print_heading() {
@@ -55,10 +57,31 @@ void Report::add(const Line& line) {
   const Measurement& own = line.measurement;
   if (prints_lines_) print(line);
   auto cell = [](double value) { return format_number("%.3f", value, ""); };
-  csv_.write({line.family, line.name, line.configuration, line.pass, own.kernel, line.chosen ? "1" : "0",
-              cell(own.microseconds), cell(own.estimate), cell(line.peer.microseconds), cell(line.speedup()),
-              cell(line.floor), std::to_string(own.workspace), format_number("%.2e", own.error, ""), line.peer.kernel,
-              cell(line.peer.recorded), own.failure.empty() ? "ok" : own.failure});
+  const Layer layer = line.layer.value_or(Layer{});
+  csv_.write({line.family,
+              line.name,
+              line.configuration,
+              line.pass,
+              own.kernel,
+              line.chosen ? "1" : "0",
+              cell(own.microseconds),
+              cell(own.estimate),
+              cell(line.peer.microseconds),
+              cell(line.speedup()),
+              cell(line.floor),
+              std::to_string(own.workspace),
+              format_number("%.2e", own.error, ""),
+              line.peer.kernel,
+              cell(line.peer.recorded),
+              own.failure.empty() ? "ok" : own.failure,
+              join_sizes(layer.x),
+              join_sizes(layer.w),
+              join_sizes(layer.y),
+              join_sizes(layer.stride),
+              join_sizes(layer.pad_before),
+              join_sizes(layer.pad_after),
+              join_sizes(layer.dilation),
+              line.layer ? std::to_string(layer.groups) : ""});
 
   if (line.chosen) row_counts_ = own.failure.empty();
   if (!own.failure.empty()) {

@@ -9,7 +9,8 @@ struct Line {
   Measurement measurement;
   PeerTime peer;
   double floor = NAN;
-  bool chosen = true;  // the candidate with the lowest estimate
+  bool chosen = true;          // the candidate with the lowest estimate
+  std::optional<Layer> layer;  // of a plain convolution
 
   double speedup() const { return peer.microseconds / measurement.microseconds; }
 };

@@ -19,6 +19,7 @@ PeerTime time_baseline(const Row& row, Device& device, Options options) {
 // Returns false if the options leave the row no candidate.
 bool run_row(const Row& row, Device& device, const Comparison& comparison, const Options& options, Report& report) {
   Line line{row.family, row.name, row.configuration.name(), row.pass};
+  if (row.convolution) line.layer = row.convolution->layer;
   if (device.is_h100()) line.floor = row.h100_floor();
   Configuration output = row.configuration;
   output.type = row.output_type;

@@ -31,6 +31,12 @@ file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\nconvprim = con
 if(CONVPRIM_TESTS)
   add_test(NAME python COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test)
   set_tests_properties(python PROPERTIES ENVIRONMENT "PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR};OMP_WAIT_POLICY=passive")
+  if(TARGET convprim_bench AND CMAKE_GENERATOR STREQUAL "Ninja")
+    add_test(NAME refit_model
+      COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider ${PROJECT_SOURCE_DIR}/bench/test)
+    set_tests_properties(refit_model PROPERTIES
+      SKIP_REGULAR_EXPRESSION "1 skipped" ENVIRONMENT CONVPRIM_BUILD=${PROJECT_BINARY_DIR})
+  endif()
   if(TARGET convprim_cudnn)
     add_test(NAME cudnn_preload_pytorch
       COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider ${PROJECT_SOURCE_DIR}/compat/test)
