@@ -1,5 +1,7 @@
 #include "runtime/cards.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace convprim {
@@ -25,6 +27,7 @@ DeviceFacts facts_of(const gpu::Card& card) {
   facts.name = card.name;
   facts.capability = capability;
   facts.multiprocessors = card.multiprocessors;
+  facts.most_cluster = std::min(facts.most_cluster, card.multiprocessors);
   facts.shared_bytes = card.shared_bytes;
   facts.l2_bytes = card.l2_bytes;
   facts.cycles_per_us = card.clock_khz > 0 ? card.clock_khz * 1e-3 : kUsualCyclesPerMicrosecond;

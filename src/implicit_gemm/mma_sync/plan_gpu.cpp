@@ -64,7 +64,7 @@ void offer_clusters(Request& request, const Shape& shape, int index, std::vector
   // A split is worth planning only while the card has room for more blocks and each keeps some depth.
   constexpr int kMostBlocks = 400, kLeastBlocks = 48, kLeastDepth = 32, kShallow = 256;
   const Tile& tile = kTiles[index];
-  const int most_cluster = std::min({kMostCluster, request.device.most_cluster, request.device.multiprocessors});
+  const int most_cluster = std::min(kMostCluster, request.device.most_cluster);
   for (int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
     if (cluster > most_cluster) break;
     const Division division{tile.rows, tile.columns, cluster};
@@ -95,8 +95,8 @@ Refusal plan_small_tiles(const Request& given, std::vector<Plan>& plans) {
 constexpr unsigned kNeeds = kNoDouble | kNoStrictMath | kShortOffsets;
 const Registration kLarge({"implicit_gemm.ampere", Algorithm::kImplicitGemm, Processor::kGpu, plan_large_tiles,
                            kSm80 | kNeeds});
-const Registration kOld({"implicit_gemm.turing", Algorithm::kImplicitGemm, Processor::kGpu, plan_turing,
-                         kTuring | kNeeds});
+const Registration kOnTuring({"implicit_gemm.turing", Algorithm::kImplicitGemm, Processor::kGpu, plan_turing,
+                              kTuring | kNeeds});
 const Registration kSmall({"implicit_gemm.cluster", Algorithm::kImplicitGemm, Processor::kGpu, plan_small_tiles,
                            kHopper | kNeeds});
 

@@ -94,25 +94,21 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const auto into_results = std::make_shared<const Convolution>(describe_pairs(request, operands, problem.output()));
   const auto into_sums = std::make_shared<const Convolution>(describe_pairs(request, operands, operands.sums()));
   const size_t first = plans.size();
-  for (const TileShape shape : shapes_of(*into_sums))
-    for (const Shared shared : kSharings)
-      for (int index = 0; index < int(std::size(kDataTiles)); ++index) {
-        const TileSize size = kDataTiles[index];
-        if (!takes_any_type(size) || (into_sums->carries && !can_carry(size))) continue;
-        if (size.filters > kBlock && into_sums->group_filters <= kBlock) continue;
-        const bool stores_results = into_results->stores_bytes() ? suits_byte_store(*into_results, shape, size)
-                                                                 : suits_16_bit_store(*into_results);
-        const auto& convolution = stores_results ? into_results : into_sums;
-        Tiling tiling{index, shape, 0, shared};
-        tiling.input.tensor = convolution->input;
-        if (!make_tiling(tiling, *convolution, request.device)) continue;
-        const double microseconds = estimate(tiling, *convolution, request.device);
-        if (microseconds > request.microseconds_to_beat) continue;
-        plans.push_back(operands.plan(request, name_of(tiling), microseconds, stores_results,
-                                      [tiling, convolution](const quantized::Call& call, Context& context) {
-                                        run(tiling, *convolution, call, context);
-                                      }));
-      }
+  for (Tiling& tiling : tilings_of_any_type(*into_sums)) {
+    const TileSize size = kDataTiles[tiling.size];
+    if (into_sums->carries && !can_carry(size)) continue;
+    const bool stores_results = into_results->stores_bytes() ? suits_byte_store(*into_results, tiling.shape, size)
+                                                             : suits_16_bit_store(*into_results);
+    const auto& convolution = stores_results ? into_results : into_sums;
+    tiling.input.tensor = convolution->input;
+    if (!make_tiling(tiling, *convolution, request.device)) continue;
+    const double microseconds = estimate(tiling, *convolution, request.device);
+    if (microseconds > request.microseconds_to_beat) continue;
+    plans.push_back(operands.plan(request, name_of(tiling), microseconds, stores_results,
+                                  [tiling, convolution](const quantized::Call& call, Context& context) {
+                                    run(tiling, *convolution, call, context);
+                                  }));
+  }
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 

@@ -109,24 +109,17 @@ Refusal plan_tiles(const Request& request, std::vector<Plan>& plans) {
   auto derive = [floats](const Buffers& buffers, char* to, Context& context) {
     floats->filter.make(context, buffers.w, to);
   };
-  for (const TileShape shape : shapes_of(convolution))
-    for (const Shared shared : kSharings)
-      for (int index = 0; index < int(std::size(kDataTiles)); ++index) {
-        const TileSize size = kDataTiles[index];
-        if (!takes_any_type(size) || (size.filters > kBlock && convolution.group_filters <= kBlock)) continue;
-        Tiling tiling{index, shape, 0, shared};
-        tiling.input.tensor = floats->input;
-        if (!make_tiling(tiling, convolution, request.device)) continue;
-        const double microseconds =
-            (derived.is_prepared() ? 0 : floats->costs.microseconds) + estimate(tiling, convolution, request.device);
-        if (microseconds > request.microseconds_to_beat) continue;
-        plans.push_back({name_of(tiling), microseconds, workspace.bytes(), workspace.bytes()});
-        derived.attach(plans.back(), derive,
-                       [tiling, floats](const Buffers& buffers, const char* copy, Context& context) {
-                         run(tiling, *floats, buffers,
-                             floats->filter.is_made ? copy : static_cast<const char*>(buffers.w), context);
-                       });
-      }
+  for (Tiling& tiling : tilings_of_any_type(convolution)) {
+    tiling.input.tensor = floats->input;
+    if (!make_tiling(tiling, convolution, request.device)) continue;
+    const double microseconds =
+        (derived.is_prepared() ? 0 : floats->costs.microseconds) + estimate(tiling, convolution, request.device);
+    if (microseconds > request.microseconds_to_beat) continue;
+    plans.push_back({name_of(tiling), microseconds, workspace.bytes(), workspace.bytes()});
+    derived.attach(plans.back(), derive, [tiling, floats](const Buffers& buffers, const char* copy, Context& context) {
+      run(tiling, *floats, buffers, floats->filter.is_made ? copy : static_cast<const char*>(buffers.w), context);
+    });
+  }
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 

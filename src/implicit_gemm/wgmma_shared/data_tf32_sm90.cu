@@ -27,7 +27,7 @@ class FloatFragment {
     for (int i = int(threadIdx.x % 128); i < 2 * kCount * kLines; i += 128) {
       const int offset = staging.columns[i / kLines], first = staging.first_row + i % kLines * kLineFloats;
       if (offset != kNoOffset && first < staging.end_row)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const float*>(epilogue.residual) + offset + first));
+        prefetch_to_l2(static_cast<const float*>(epilogue.residual) + offset + first);
     }
   }
 

@@ -62,6 +62,8 @@ Refusal refuse_strides(const Problem& problem);
 Convolution describe(const Request& request);
 // Those whose patches TMA loads, but for bands.
 std::vector<TileShape> shapes_of(const Convolution& convolution);
+// The shapes, sizes and sharings of the kernels for 8-bit and float data, as tilings for make_tiling to complete.
+std::vector<Tiling> tilings_of_any_type(const Convolution& convolution);
 // The least width of a band that holds a row and its halo.
 int64_t band_width(const Convolution& convolution);
 // Completes a tiling that has its size, its shape, what it shares and its operands. False if it does not fit.

@@ -86,7 +86,7 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
 
 // Both blocks of a pair must have a tile. Where they share filters, the last may lie past the batch.
 bool fill_pairs(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  if (device.most_cluster < 2 || device.multiprocessors < 2) return false;
+  if (device.most_cluster < 2) return false;
   // A patch with a halo is small beside the filters that it meets.
   if (tiling.shared == Shared::kPatches)
     return tiling.shape == TileShape::kRun && tiling.plane_vector == 0 && tiling.filter_tiles % 2 == 0;
@@ -153,6 +153,18 @@ std::vector<TileShape> shapes_of(const Convolution& convolution) {
   if (convolution.sizes[1] > 1) shapes.push_back(TileShape::kStrip);
   if (convolution.sizes[1] == 1 || convolution.sizes[2] >= kBlock) shapes.push_back(TileShape::kRow);
   return shapes;
+}
+
+std::vector<Tiling> tilings_of_any_type(const Convolution& convolution) {
+  std::vector<Tiling> tilings;
+  for (const TileShape shape : shapes_of(convolution))
+    for (const Shared shared : kSharings)
+      for (int index = 0; index < int(std::size(kDataTiles)); ++index) {
+        const TileSize size = kDataTiles[index];
+        if (takes_any_type(size) && (size.filters <= kBlock || convolution.group_filters > kBlock))
+          tilings.push_back({index, shape, 0, shared});
+      }
+  return tilings;
 }
 
 std::string name_of(const Tiling& tiling) {

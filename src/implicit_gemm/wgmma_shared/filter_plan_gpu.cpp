@@ -54,7 +54,7 @@ bool make_tiling(FilterTiling& tiling, const Gradient& gradient, const DeviceFac
 }
 
 bool can_pair(const FilterTiling& tiling, const DeviceFacts& device) {
-  if (device.most_cluster < 2 || device.multiprocessors < 2) return false;
+  if (device.most_cluster < 2) return false;
   if (tiling.pairing == Pairing::kSharesX) return tiling.x_vector == 0 && tiling.filter_tiles % 2 == 0;
   if (tiling.pairing == Pairing::kSharesDy) return tiling.dy_vector == 0 && tiling.unit_tiles % 2 == 0;
   return 2 * tiling.tiles <= device.multiprocessors && tiling.steps.count > 1 &&

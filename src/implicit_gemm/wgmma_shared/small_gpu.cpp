@@ -98,7 +98,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const size_t first = plans.size();
   for (int size = 0; size < int(std::size(kSmallFilters)); ++size)
     for (const int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
-      if (cluster > std::min<int64_t>({steps, device.most_cluster, device.multiprocessors})) break;
+      if (cluster > std::min<int64_t>(steps, device.most_cluster)) break;
       const Division division{size, cluster};
       const SmallParameters parameters = make_parameters(*convolution, division);
       const int filters = kSmallFilters[size];
