@@ -483,7 +483,8 @@ convprimStatus_t convprimGetNormDescriptor(convprimNormDescriptor_t norm, convpr
 /* Changes how `mean` and `variance` are stored, until the descriptor is set again: as the data's 16-bit type if
  * `narrow`, and with 1 / sqrt(variance + epsilon) for the variance if `inverted`. A fusion takes neither. */
 convprimStatus_t convprimSetNormStatisticsForm(convprimNormDescriptor_t norm, int narrow, int inverted);
-/* What any call below needs for this x. */
+/* What any call below needs for this x. The forward pass of a layer or RMS norm needs none if it writes its statistics.
+ */
 convprimStatus_t convprimGetNormWorkspaceSize(convprimHandle_t handle, convprimNormDescriptor_t norm,
                                               convprimTensorDescriptor_t xDesc, size_t *bytes);
 

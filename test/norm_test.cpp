@@ -132,8 +132,10 @@ DEVICE_TEST("norms repeat their bits, with or without statistics in any form", "
     const auto norm = c.describe();
     const Buffer workspace = norm_workspace(device, norm, x);
     auto forward = [&](void* mean, void* variance) {
+      const bool needs_none = c.mode >= CONVPRIM_NORM_LAYER && variance != nullptr;
       ok(convprimNormForward(device, norm, x.descriptor(), x.data(), nullptr, nullptr, nullptr, nullptr,
-                             workspace.data(), workspace.bytes(), mean, variance, y.descriptor(), y.data()));
+                             needs_none ? nullptr : workspace.data(), needs_none ? 0 : workspace.bytes(), mean,
+                             variance, y.descriptor(), y.data()));
       return y.read().data;
     };
     INFO("mode " << c.mode << " " << text_of(x));

@@ -32,6 +32,13 @@ DEVICE_TEST("odd data stays in its windows in large tiles of FFT", "[window][fft
   CHECK(check_oddities(device, "pass=data n=2 c=16 k=16 size=24x24 filter=9", "fft.").count() > 0);
 }
 
+// These sums are too long for a thread, so the direct kernels get them, and must add each residual once.
+GPU_TEST("odd data stays in its windows where FFT leaves outputs to the direct kernels", "[window][fft]") {
+  for (const char* layer : {"n=2 c=70 k=6 size=14x16 filter=9 pad=4 stride=1x2 flip beta=1",
+                            "pass=filter n=5 c=3 k=5 size=30x34 filter=3x5 flip layout=nhwc beta=-0.5"})
+    CHECK(check_oddities(device, layer, "fft.").count() > 0);
+}
+
 // With a residual in place the host cannot start again on another kernel, and so makes every plain sum itself.
 HOST_TEST("odd data stays in its windows where FFT adds to its output", "[window][fft]") {
   for (const char* layer : {"size=900 filter=150 pad=70", "c=2 k=3 size=700 filter=70 stride=3 dilation=2 pad=9 flip",

@@ -27,6 +27,7 @@ from compile_cases import (
     vocoder,
 )
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import convprim.torch
@@ -392,6 +393,19 @@ def test_chains_overwrite_only_residuals_that_end_with_inductor(device, returns_
     model, x = prepare(lambda: Net(run, layers=bottlenecks()), device)
     with torch.no_grad():
         compare(model.eval(), x, -x, x[:2], backend=backend)
+
+
+@each_device
+@pytest.mark.parametrize("returns_residual", [False, True])
+def test_a_row_of_chains_adds_to_one_residual_with_inductor(device, returns_residual):
+    def run(m, x):
+        h = m.first(x)
+        return m.third(m.second(h)), h if returns_residual else x
+
+    model, x = prepare(lambda: Net(run, first=convnext(), second=convnext()[1], third=convnext()[1]), device)
+    with torch.no_grad():
+        _, code = run_and_get_code(compare, model.eval(), x, -x, backend=backend)
+    assert code[0].count("convprim.fused_chain_into.default(") == 3 - returns_residual
 
 
 @each_device

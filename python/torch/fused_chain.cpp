@@ -6,7 +6,7 @@ namespace {
 
 // The lists have each layer's numbers in turn. `terms` has the scales and the biases, and `places` says where each
 // layer's two lie in it, or has -1. It returns the last output, and then the first if that is wanted. They
-// are written to `last` and `first` where those are defined, and `first` may be the first residual.
+// are written to `last` and `first` where those are defined, and each may be its own residual.
 Tensors chain(const Tensor& first, const Tensor& last, const Tensor& input, const Tensor& w, const Tensor& second_w,
               const Optional& third_w, const Ints& sizes, bool channels_last, const Ints& geometries,
               const Tensors& terms, const Ints& places, const Ints& activations, const std::vector<double>& parameters,
@@ -60,10 +60,14 @@ Tensors chain(const Tensor& first, const Tensor& last, const Tensor& input, cons
     };
   };
   auto find = [&](const Workspace& workspace) {
-    const Tensor spare = first ? first.new_empty(first.sizes(), channels_last) : Tensor();
-    void* const own = std::exchange(layers[0].y, spare ? spare.mutable_data() : layers[0].y);
+    // The trials must not add to a residual.
+    const Tensor spares[] = {first ? first.new_empty(first.sizes(), channels_last) : Tensor(),
+                             last && z ? last.new_empty(last.sizes(), channels_last) : Tensor()};
+    const std::vector<convprimChainLayer_t> own = layers;
+    if (spares[0]) layers.front().y = spares[0].mutable_data();
+    if (spares[1]) layers.back().y = spares[1].mutable_data();
     const convprimStatus_t status = calling(convprimFindChainKernel)(workspace);
-    layers[0].y = own;
+    layers = own;
     return status;
   };
   choose_and_run(input, query, find, calling(convprimChainedConvolution));
@@ -75,11 +79,13 @@ struct ChainForms;
 template <class... Arguments>
 struct ChainForms<Tensors(const Tensor&, const Tensor&, Arguments...)> {
   static Tensors allocating(Arguments... given) { return chain({}, {}, given...); }
-  static void into(const Tensor& first, const Tensor& last, Arguments... given) { chain(first, last, given...); }
+  static void into(const Optional& first, const Tensor& last, Arguments... given) {
+    chain(first.value_or(Tensor()), last, given...);
+  }
 
   static std::array<Operator, 2> define_both(const std::string& arguments) {
     return {define<allocating>(("fused_chain(" + arguments + ") -> Tensor[]").c_str()),
-            define<into>(("fused_chain_into(Tensor(a!) first, Tensor(b!) last, " + arguments + ") -> ()").c_str())};
+            define<into>(("fused_chain_into(Tensor(a!)? first, Tensor(b!) last, " + arguments + ") -> ()").c_str())};
   }
 };
 

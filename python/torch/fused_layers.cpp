@@ -26,7 +26,7 @@ Tensors norm(const Tensor& out, const Tensor& x, bool channels_last, int64_t nor
                             y.descriptor(), y.mutable_data()));
     return {y};
   }
-  const Workspace workspace = norm_workspace(handle, norm, x);
+  const Workspace workspace = norm_mode >= CONVPRIM_NORM_LAYER ? Workspace(x, 0) : norm_workspace(handle, norm, x);
   Tensors results{y, new_statistics(x, norm_mode, groups), new_statistics(x, norm_mode, groups)};
   check(convprimNormForward(handle, norm, x.descriptor(), x.data(), arrays[0].data(), arrays[1].data(),
                             MaybeDescriptor(z), data_of(z), workspace.data(), workspace.bytes(),

@@ -63,7 +63,7 @@ class Norm {
     Tensor y = new_like_x();
     Tensor mean = Tensor::empty(statistics_sizes, form_.statistics, x_.device());
     Tensor inverse = mean.new_empty(statistics_sizes);
-    const Workspace workspace = new_workspace();
+    const Workspace workspace = form_.mode == CONVPRIM_NORM_LAYER ? Workspace(x_, 0) : new_workspace();
     check(running_mean && running_variance
               ? convprimBatchNormTraining(handle_, norm_, layout_, x_.data(), data_of(weight_), data_of(bias_), nullptr,
                                           nullptr, workspace.data(), workspace.bytes(), mean.mutable_data(),

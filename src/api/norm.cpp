@@ -252,8 +252,9 @@ convprimStatus_t convprimNormForward(convprimHandle_t handle, convprimNormDescri
     const Input residual = call.input("z", "zDesc", zDesc, z, kOptional);
     if (mean != nullptr || variance != nullptr) call.written_statistics(mean, variance);
     const Output output = call.output("y", "yDesc", yDesc, y);
+    const bool needs_workspace = !call.norm.is_per_pixel() || variance == nullptr;
     norm_forward(call.context, call.norm, {weight, bias, mean, variance}, call.x, residual,
-                 call.workspace(workspace, bytes), output);
+                 needs_workspace ? call.workspace(workspace, bytes) : nullptr, output);
   });
 }
 

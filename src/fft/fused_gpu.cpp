@@ -1,5 +1,6 @@
 // The GPU solver for depthwise and few-channel filters. Only the filter's spectrum goes through the workspace: a block
 // transforms its tiles, multiplies them and transforms them back without their leaving shared memory.
+#include "direct/general/repair.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
 #include "gpu/derived_filter.h"
@@ -44,8 +45,10 @@ Choice choose(const Request& request, const Tiling& tiling, const TileShape& sha
   return choice;
 }
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  const Problem& problem = request.problem;
+Refusal plan(const Request& whole, std::vector<Plan>& plans) {
+  const Problem& problem = whole.problem;
+  const direct::Repair repair(problem);
+  const Request request = repair.rest_of(whole);
   const Lowering lowering(problem);
   if (std::max(lowering.channels, lowering.filters) > kMostFusedChannels)
     return "needs groups of at most 4 filters and 4 channels, counting each phase of a stride";
@@ -64,29 +67,41 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   keep_best(choices, request.workspace_limit);
   for (const Choice& choice : choices) {
     const TileShape shape = shape_of(choice.tiling, width_of(choice.chunk)), filter_shape = shape_of(choice.tiling, 1);
-    auto for_each_chunk = [problem, lowering, choice, shape, filter_shape](bool transforms, bool multiplies) {
-      return [=](const Buffers& buffers, char* spectra, Context& context) {
-        const Operands operands(problem, lowering, choice.tiling, buffers);
-        Extent size = choice.chunk;
-        for (int64_t first = 0; first < lowering.groups; first += size.groups) {
-          size.groups = std::min(size.groups, lowering.groups - first);
-          const Spectrum kernel(spectra, {int(first), 0, 0, int(size.groups), int(size.n), int(size.k)},
-                                choice.tiling.points(), false);
-          if (transforms) run_tile_program(context, forward_program(filter_shape, operands.kernel, kernel));
-          if (multiplies) run_tile_program(context, fused_program(shape, operands, int(first), size, kernel));
+    // With no marks it only transforms the filter.
+    auto run_chunks = [problem, lowering, choice, shape, filter_shape](const Buffers& buffers, const Marks& marks,
+                                                                       char* spectra, bool transforms,
+                                                                       Context& context) {
+      const Operands operands(problem, lowering, choice.tiling, buffers, marks);
+      const bool multiplies = marks.words != nullptr;
+      Extent size = choice.chunk;
+      for (int64_t first = 0; first < lowering.groups; first += size.groups) {
+        size.groups = std::min(size.groups, lowering.groups - first);
+        const Spectrum kernel(spectra, {int(first), 0, 0, int(size.groups), int(size.n), int(size.k)},
+                              choice.tiling.points(), false);
+        if (transforms) {
+          TileProgram program = forward_program(filter_shape, operands.kernel, kernel);
+          program.is_independent = multiplies && first == 0;
+          run_tile_program(context, program);
         }
-      };
+        if (multiplies) run_tile_program(context, fused_program(shape, operands, int(first), size, kernel));
+      }
+    };
+    auto run = [repair, run_chunks](const Buffers& buffers, char* prepared, Context& context) {
+      repair.run(context, buffers, [&](const Buffers& rest, const Marks& marks) {
+        run_chunks(rest, marks, prepared != nullptr ? prepared : rest.workspace, prepared == nullptr, context);
+      });
     };
     if (is_prepared(request, choice)) {
+      auto prepare = [run_chunks](const Buffers& buffers, char* to, Context& context) {
+        run_chunks(buffers, {}, to, true, context);
+      };
       plans.push_back({"", choice.microseconds});
-      DerivedFilter(problem.w, size_t(choice.workspace))
-          .attach(plans.back(), for_each_chunk(true, false), for_each_chunk(false, true));
-      continue;
+      DerivedFilter(problem.w, size_t(choice.workspace)).attach(plans.back(), prepare, run);
+    } else {
+      plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace),
+                       [run](const Buffers& buffers, Context& context) { run(buffers, nullptr, context); }});
     }
-    plans.push_back({"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace),
-                     [run = for_each_chunk(true, true)](const Buffers& buffers, Context& context) {
-                       run(buffers, buffers.workspace, context);
-                     }});
+    repair.charge(plans.back());
   }
   return choices.empty() ? kTooLargeForShared : nullptr;
 }

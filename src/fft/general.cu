@@ -3,6 +3,7 @@
 #include "fft/butterfly.h"
 #include "fft/kernels.h"
 #include "fft/noise.h"
+#include "fft/settle.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::fft {
@@ -107,6 +108,7 @@ __global__ void __launch_bounds__(kMeasuringThreads)
 template <class T, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads)
     unfold_kernel(const __grid_constant__ Tiles tiles, const __grid_constant__ Destination<Real> destination) {
+  int suspects = 0;
   for_each_point<Real>(tiles, [&](const Complex<Real>& point, const Element& re, const Element& im,
                                   const Complex<Real>& twist, int64_t channel, int index) {
     if (!re.inside && !im.inside) return;
@@ -116,11 +118,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       const auto [offset, inside] = half == 0 ? re : im;
-      const Real sum = half == 0 ? sums.re : sums.im;
+      Real sum = half == 0 ? sums.re : sums.im;
       if (!inside) continue;
-      const Real settled =
-          is_trusted(sum, level) ? sum * destination.inverse_gain : destination.settle(offset, sum, level);
-      data[offset] = destination.epilogue.template finish<T>(settled, offset, channel);
+      if (is_trusted(sum, level) || destination.is_loud(offset, level)) {
+        sum *= destination.inverse_gain;
+      } else if (!settle(destination, offset, level, suspects++ == 0 ? kLongLook : kShortLook, sum)) {
+        continue;
+      }
+      data[offset] = destination.epilogue.template finish<T>(sum, offset, channel);
     }
   });
 }

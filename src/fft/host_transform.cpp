@@ -240,8 +240,8 @@ int64_t HostTransform<Real>::store_line(const ViewedData& to, const Destination<
     if (is_trusted(results[index], level)) continue;
     Real sum = results[index] * destination.inverse_gain;
     if (!destination.is_loud(offset, level)) {
-      sum = destination.settle_by_sum(offset, results[index], level);
       const Terms all = destination.plain.terms_at(offset);
+      if (const PlainResult plain = destination.add(all, level); plain.is_whole) sum = Real(plain.value);
       terms += all.counts[0] * all.counts[1] * all.counts[2] * all.counts[3];
     }
     data[offset] = epilogue.template finish<T>(sum, offset, line.channel);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "direct/general/repair.h"
 #include "fft/butterfly.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
@@ -92,6 +93,7 @@ class GpuSteps {
   }
   void prepare_kernel() {
     const Extent& whole = tiling_.extent;
+    can_overlap_ = false;
     forward(operands_.kernel, spectrum(kernel_, {0, 0, 0, int(whole.groups), int(whole.n), int(whole.k)}));
   }
 
@@ -103,7 +105,7 @@ class GpuSteps {
   }
 
   void multiply(const Extent& size, bool accumulate) {
-    has_just_transformed_ = false;
+    can_overlap_ = false;
     auto matrices = [&](char* data, int64_t rows, int64_t columns) {
       return spectrum(data, {0, 0, 0, int(size.groups), int(rows), int(columns)});
     };
@@ -141,7 +143,7 @@ class GpuSteps {
   void forward(const ViewedData& from, const Spectrum& to) {
     if (!method_.uses_cufft) {
       TileProgram program = forward_program(method_.shape, from, to);
-      program.is_independent = std::exchange(has_just_transformed_, true);
+      program.is_independent = std::exchange(can_overlap_, true);
       return run_tile_program(context_, program);
     }
     fold_tiles(context_, tiling_, fold_, from, to);
@@ -164,7 +166,8 @@ class GpuSteps {
   int fold_;
   const Method& method_;
   float noise_;
-  bool is_prepared_, has_just_transformed_ = false;
+  bool is_prepared_;
+  bool can_overlap_ = true;  // the last kernel was a forward transform, or cleared the marks
   char *signal_, *kernel_, *result_, *work_area_;
 };
 
@@ -230,9 +233,11 @@ double estimate(const Request& request, const Lowering& lowering, const Method& 
          counts.products * product_microseconds(method, device, chunk);
 }
 
-Refusal offer(const Request& request, const Lowering& lowering, const std::vector<Tiling>& candidates, bool uses_cufft,
+Refusal offer(const Request& whole, const Lowering& lowering, const std::vector<Tiling>& candidates, bool uses_cufft,
               std::vector<Plan>& plans) {
-  const Problem& problem = request.problem;
+  const Problem& problem = whole.problem;
+  const direct::Repair repair(problem);
+  const Request request = repair.rest_of(whole);
   std::vector<Choice> choices;
   for (const Tiling& tiling : candidates) {
     const Method method(request, lowering, tiling, uses_cufft);
@@ -247,18 +252,21 @@ Refusal offer(const Request& request, const Lowering& lowering, const std::vecto
   keep_best(choices, request.workspace_limit);
   for (const Choice& choice : choices) {
     const Method method(request, lowering, choice.tiling, uses_cufft);
-    auto run = [problem, lowering, choice, method, cufft_user = std::make_shared<char>()](
+    auto run = [problem, lowering, choice, method, repair, cufft_user = std::make_shared<char>()](
                    const Buffers& buffers, char* prepared, Context& context) {
       if (method.uses_cufft) load_cufft(context, cufft_user);
       if (method.multiplier == Multiplier::kCublas) load_cublas(context);
-      const Operands operands(problem, lowering, choice.tiling, buffers);
-      GpuSteps steps(context, operands, choice, lowering.fold, method, buffers.workspace, prepared);
-      run_chunks(choice.tiling.extent, choice.chunk, steps);
+      repair.run(context, buffers, [&](const Buffers& rest, const Marks& marks) {
+        const Operands operands(problem, lowering, choice.tiling, rest, marks);
+        GpuSteps steps(context, operands, choice, lowering.fold, method, rest.workspace, prepared);
+        run_chunks(choice.tiling.extent, choice.chunk, steps);
+      });
     };
     Plan& plan =
         plans.emplace_back(Plan{"", choice.microseconds, size_t(choice.workspace), size_t(choice.least_workspace),
                                 [run](const Buffers& buffers, Context& context) { run(buffers, nullptr, context); },
                                 uses_cufft || method.multiplier == Multiplier::kCublas});
+    repair.charge(plan);
     if (!is_prepared(request, method, choice)) continue;
     const auto bytes = size_t(method.parts(choice.chunk)[1]);
     plan.least_workspace = plan.workspace -= bytes;

@@ -67,6 +67,7 @@ struct Suspect {
   int64_t offset;
   float result, level;
   int channel;
+  int look;  // see settle.cuh
 };
 
 constexpr int kSoundWords = 8;  // see tile_silence.cuh
@@ -129,7 +130,7 @@ struct TileProgram {
   Port in, out;
   Spectrum kernel;  // if both ports are tensors, what the planes are multiplied by in between
   Destination<float> destination;
-  // It needs nothing of the tile program just before it, which has waited for all earlier kernels. The two then
+  // It needs nothing of the kernel just before it, which has waited for all earlier kernels. The two then
   // overlap.
   bool is_independent = false;
 };

@@ -7,6 +7,7 @@
 // next batch.
 #pragma once
 #include "fft/noise.h"
+#include "fft/settle.cuh"
 #include "fft/tile_silence.cuh"
 #include "gpu/sm80/async_copy.cuh"
 
@@ -130,8 +131,23 @@ DEVICE void store_settled(const TileProgram& program, const Suspect& suspect, fl
 }
 
 __device__ __attribute__((noinline)) inline void settle(const TileProgram& program, Suspect suspect) {
-  store_settled(program, suspect, program.destination.settle_by_sum(suspect.offset, suspect.result, suspect.level));
+  if (settle(program.destination, suspect.offset, suspect.level, suspect.look, suspect.result))
+    store_settled(program, suspect, suspect.result);
 }
+
+// Every suspect of the queue's kind takes this way, so that its sum does not depend on whether it found room there.
+DEVICE void sample_or_settle(const TileProgram& program, const Suspect suspect) {
+  const Destination<float>& destination = program.destination;
+  const bool stands = destination.is_loud(suspect.offset, suspect.level);
+  stands ? store_settled(program, suspect, suspect.result * destination.inverse_gain) : settle(program, suspect);
+}
+
+// In a call, each of the program's fields is a load from memory, so this is for the rare case.
+__device__ __attribute__((noinline)) inline void settle_alone(const TileProgram& program, Suspect suspect) {
+  sample_or_settle(program, suspect);
+}
+
+DEVICE int look_for(uint64_t suspects) { return __popcll(suspects) < kLeastCrowd ? kLongLook : kShortLook; }
 
 DEVICE int first_butterfly(uint32_t rounds) { return (__ffs(int(rounds)) - 1) * int(blockDim.x) + int(threadIdx.x); }
 
@@ -155,9 +171,9 @@ class Suspects {
     }
     return (low | uint64_t(high) << radix_) & outer_.present;
   }
-  DEVICE Suspect first_of(uint64_t elements) const {
+  DEVICE Suspect first_of(uint64_t elements, int look = 0) const {
     const int i = __ffsll(int64_t(elements)) - 1;
-    return {outer_.offset + i * outer_.stride, outer_.stored(i, radix_), level_, outer_.channel};
+    return {outer_.offset + i * outer_.stride, outer_.stored(i, radix_), level_, outer_.channel, look};
   }
 
  private:
@@ -170,25 +186,25 @@ class Suspects {
 // the level is not finite the filter may not be, and then silence proves nothing.
 DEVICE uint32_t queue_suspects(const TileProgram& program, const Place* places, Point* planes, const Ledger& ledger,
                                uint32_t rounds) {
-  constexpr int kLeastFlood = 4;
   constexpr float kNoiseShare = 0x1p-8F;  // ordinary data has suspects in plenty, but hardly any so small
   uint32_t flooded = 0;
 #pragma unroll 1
   for (; rounds != 0; rounds &= rounds - 1) {
     const Suspects suspects(program, places, planes, ledger, rounds);
     uint64_t elements = suspects.elements();
-    if (__popcll(elements) >= kLeastFlood && isfinite(ledger.levels[suspects.plane()]) &&
-        __popcll(suspects.elements(kNoiseShare)) >= kLeastFlood) {
+    if (__popcll(elements) >= kLeastCrowd && isfinite(ledger.levels[suspects.plane()]) &&
+        __popcll(suspects.elements(kNoiseShare)) >= kLeastCrowd) {
       flooded |= rounds & -rounds;
       continue;
     }
+    const int look = look_for(elements);
 #pragma unroll 1
     for (; elements != 0; elements &= elements - 1) {
       const int entry = atomicAdd(ledger.queued, 1);
       if (entry < program.shape.queue_entries) {
-        ledger.queue[entry] = suspects.first_of(elements);
+        ledger.queue[entry] = suspects.first_of(elements, look);
       } else {
-        settle(program, suspects.first_of(elements));
+        settle_alone(program, suspects.first_of(elements, look));
       }
     }
   }
@@ -215,11 +231,19 @@ __device__ __attribute__((noinline)) inline void settle_floods(const TileProgram
 #pragma unroll 1
     for (; own != 0; own &= own - 1) {
       const Suspects suspects(program, places, planes, ledger, own);
+      uint64_t heard = 0;
 #pragma unroll 1
       for (uint64_t elements = suspects.elements(); elements != 0; elements &= elements - 1) {
         const Suspect suspect = suspects.first_of(elements);
-        sounds.is_silent(suspect.offset) ? store_settled(program, suspect, 0) : settle(program, suspect);
+        if (sounds.is_silent(suspect.offset)) {
+          store_settled(program, suspect, 0);
+        } else {
+          heard |= elements & -elements;
+        }
       }
+#pragma unroll 1
+      for (const int look = look_for(heard); heard != 0; heard &= heard - 1)
+        settle(program, suspects.first_of(heard, look));
     }
   }
   __syncthreads();
@@ -229,13 +253,7 @@ __device__ __attribute__((noinline)) inline void settle_floods(const TileProgram
 DEVICE void settle_queue(const TileProgram& program, const Ledger& ledger, bool is_last) {
   const int queued = min(*ledger.queued, program.shape.queue_entries);
   if (!is_last && 2 * queued < program.shape.queue_entries) return;
-  if (int(threadIdx.x) < queued) {
-    // In a call, each of the program's fields would be a load from memory.
-    const Suspect suspect = ledger.queue[threadIdx.x];
-    const Destination<float>& destination = program.destination;
-    const bool stands = destination.is_loud(suspect.offset, suspect.level);
-    stands ? store_settled(program, suspect, suspect.result * destination.inverse_gain) : settle(program, suspect);
-  }
+  if (int(threadIdx.x) < queued) sample_or_settle(program, ledger.queue[threadIdx.x]);
   __syncthreads();
   if (threadIdx.x == 0) *ledger.queued = 0;
 }

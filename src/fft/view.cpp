@@ -79,8 +79,9 @@ View filter_view(const Problem& problem, const Lowering& lowering, const Tiling&
 
 }  // namespace
 
-Operands::Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers)
-    : destination_{buffers.epilogue, PlainSum(problem).on(buffers), 1.0 / tiling.points()} {
+Operands::Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers,
+                   const Marks& marks)
+    : destination_{buffers.epilogue, PlainSum(problem).on(buffers), 1.0 / tiling.points(), marks} {
   const bool backward_data = problem.pass == Pass::kBackwardData;
   const ViewedData x{image_view(problem.x, Role::kChannel, !backward_data, lowering, tiling), buffers.x};
   ViewedData y{image_view(problem.y, Role::kFilter, backward_data, lowering, tiling), buffers.y};

@@ -3,6 +3,7 @@
 #pragma once
 #include "core/solver.h"
 #include "fft/tiling.h"
+#include "plain/marks.h"
 #include "plain/sum.h"
 
 namespace convprim::fft {
@@ -83,6 +84,7 @@ struct Destination {
   Epilogue<Real> epilogue;
   PlainSum plain;
   Real inverse_gain = 1;  // undoes the gain of the transforms
+  Marks marks;            // on a GPU: the outputs that are left to the direct kernels
 
   // Whether the output at `offset` has terms so large that its result stands, though it is below its plane's `level`.
   // That is the usual case, and is quickly seen.
@@ -94,35 +96,29 @@ struct Destination {
     }
   }
 
-  // The sum of an output whose result is not trusted at that level: see noise.h.
-  HOST_DEVICE Real settle(int64_t offset, Real result, Real level) const {
-    return is_loud(offset, level) ? result * inverse_gain : settle_by_sum(offset, result, level);
-  }
-
-  HOST_DEVICE Real settle_by_sum(int64_t offset, Real result, Real level) const {
-    const Terms terms = plain.terms_at(offset);
+  // Adds some of an output's terms, until they prove as large as `level`.
+  HOST_DEVICE PlainResult add(const Terms& terms, Real level) const {
     const Real noise = level * inverse_gain;
-    PlainResult sum;
     if constexpr (std::is_same_v<Real, double>) {
-      sum = plain.add<double>(terms, noise);
+      return plain.add<double>(terms, noise);
     } else {
-      sum = plain.type == DataType::kFloat  ? plain.add<float>(terms, noise)
-            : plain.type == DataType::kHalf ? plain.add<Half>(terms, noise)
-                                            : plain.add<Bfloat16>(terms, noise);
+      return plain.type == DataType::kFloat  ? plain.add<float>(terms, noise)
+             : plain.type == DataType::kHalf ? plain.add<Half>(terms, noise)
+                                             : plain.add<Bfloat16>(terms, noise);
     }
-    return sum.is_whole ? Real(sum.value) : result * inverse_gain;
   }
 };
 
 // Rows and columns are m and k of the signal, n and k of the kernel, and m and n of the result.
 struct Operands {
-  Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers);
+  Operands(const Problem& problem, const Lowering& lowering, const Tiling& tiling, const Buffers& buffers,
+           const Marks& marks = {});
 
   ViewedData signal, kernel, result;
 
   template <class Real>
   Destination<Real> destination() const {
-    return {destination_.epilogue.as<Real>(), destination_.plain, Real(destination_.inverse_gain)};
+    return {destination_.epilogue.as<Real>(), destination_.plain, Real(destination_.inverse_gain), destination_.marks};
   }
 
  private:

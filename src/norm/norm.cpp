@@ -142,7 +142,7 @@ void norm_forward(Context& context, const Norm& norm, const NormParameters& para
   }
   NormPass first = pass_over(pass.norm, {}, x);
   first.statistics = statistics_of(first, mean, variance, running);
-  passes_of(context).find_statistics(context, first, workspace + room.partials);
+  passes_of(context).find_statistics(context, first, norm.is_per_pixel() ? nullptr : workspace + room.partials);
   make_second(pass);
   passes_of(context).apply(context, pass);
 }

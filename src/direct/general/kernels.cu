@@ -7,12 +7,12 @@
 
 #include "direct/general/kernels.h"
 #include "gpu/carry.cuh"
-#include "runtime/launch.h"
+#include "gpu/overlap.cuh"
 
 namespace convprim::direct {
 namespace {
 
-constexpr int kDataThreads = 128;
+constexpr int kDataThreads = 128, kDataResident = 3, kClearingThreads = 256;
 constexpr int64_t kMostBlocks = 1 << 20;  // blocks loop over the work beyond these
 constexpr int kRun = 64;                  // terms that are added up before the total takes them over
 
@@ -64,23 +64,33 @@ __device__ __attribute__((noinline)) PhaseAxis phase_axis(const Axis& axis, bool
 struct Pixels {
   int64_t start[kSide][kSpatialRank], in_offset[kSide], out_offset[kSide];
   bool exists[kSide];
+  uint32_t wanted = 0;  // a bit for each sum, by channel and then by pixel
 };
 
-DEVICE Pixels find_pixels(const DataArguments& arguments, const PhaseAxis (&axes)[kSpatialRank], int64_t first) {
+DEVICE Pixels find_pixels(const DataArguments& arguments, const PhaseAxis (&axes)[kSpatialRank], int64_t first,
+                          int64_t first_channel, int channels) {
+  const Marks& marks = arguments.marks;
   Pixels pixels;
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
-    int64_t index = first + i * kWarp, in = 0, out = 0;
+    int64_t index = first + i * kWarp, in = 0, out = 0, number = 0;
 #pragma unroll
     for (int a = kSpatialRank - 1; a >= 0; --a) {
       const int64_t o = peel(index, axes[a].phase.axis.output);
       pixels.start[i][a] = axes[a].phase.axis.position(o, 0);
       in += pixels.start[i][a] * arguments.in.strides[kD + a];
       out += (axes[a].residue + o * axes[a].step) * arguments.out.strides[kD + a];
+      number += (axes[a].residue + o * axes[a].step) * marks.numbering.strides[kD + a];
     }
     pixels.exists[i] = index < arguments.problem.batch();
     pixels.in_offset[i] = in + index * arguments.in.strides[kN];
     pixels.out_offset[i] = out + index * arguments.out.strides[kN];
+#pragma unroll 1
+    for (int j = 0; j < channels && pixels.exists[i]; ++j) {
+      const bool is_wanted =
+          marks.words == nullptr || marks.has(number + marks.numbering.offset(index, first_channel + j, 0, 0, 0));
+      pixels.wanted |= uint32_t(is_wanted) << (j * kSide + i);
+    }
   }
   return pixels;
 }
@@ -129,10 +139,12 @@ DEVICE void add_taps(const DataArguments& arguments, const PhaseAxis (&axes)[kSp
 }
 
 template <class T>
-__global__ void __launch_bounds__(kDataThreads, 3)
+__global__ void __launch_bounds__(kDataThreads, kDataResident)
     general_data_kernel(const __grid_constant__ DataArguments arguments, const T* in, const T* w, T* out,
                         const Epilogue<Accumulator<T>> epilogue) {
   constexpr int kWarps = kDataThreads / kWarp;
+  follow_previous_kernel();
+  if (arguments.marks.words != nullptr && !arguments.marks.any()) return;
   for (int64_t item = blockIdx.x * kWarps + threadIdx.x / kWarp; item < arguments.items; item += gridDim.x * kWarps) {
     int64_t rest = item;
     const int64_t first = peel(rest, arguments.channel_tiles) * kSide, group = peel(rest, arguments.problem.groups);
@@ -141,7 +153,9 @@ __global__ void __launch_bounds__(kDataThreads, 3)
 #pragma unroll
     for (int a = 0; a < kSpatialRank; ++a)
       axes[a] = phase_axis(arguments.problem.axes[a], arguments.is_backward(), peel(rest, arguments.phases[a]));
-    const Pixels pixels = find_pixels(arguments, axes, rest * kWarp * kSide + threadIdx.x % kWarp);
+    const Pixels pixels = find_pixels(arguments, axes, rest * kWarp * kSide + threadIdx.x % kWarp,
+                                      group * arguments.out_channels + first, channels);
+    if (!__any_sync(~0U, pixels.wanted != 0)) continue;
 
     Square<Accumulator<T>> square;
     const int64_t w_offset = group * (arguments.is_backward() ? arguments.in_channels : arguments.out_channels) *
@@ -156,13 +170,14 @@ __global__ void __launch_bounds__(kDataThreads, 3)
 #pragma unroll
     for (int i = 0; i < kSide * kSide; ++i) sums[i] = square.total[i];
 #pragma unroll
-    for (int i = 0; i < kSide; ++i) offsets[i] = pixels.exists[i] ? pixels.out_offset[i] : -1;
+    for (int i = 0; i < kSide; ++i) offsets[i] = pixels.out_offset[i];
 #pragma unroll 1
     for (int at = 0; at < kSide * channels; ++at) {
       const int i = at % kSide, j = at / kSide;
       const int64_t channel = group * arguments.out_channels + first + j,
                     offset = offsets[i] + channel * arguments.out.strides[kC];
-      if (offsets[i] >= 0) out[offset] = epilogue.template finish<T>(sums[i * kSide + j], offset, channel);
+      if ((pixels.wanted >> at & 1) != 0)
+        out[offset] = epilogue.template finish<T>(sums[i * kSide + j], offset, channel);
     }
   }
 }
@@ -229,6 +244,9 @@ __global__ void __launch_bounds__(kMostFilterThreads)
                           const Epilogue<Accumulator<T>> epilogue) {
   using Real = Accumulator<T>;
   const Problem& problem = arguments.problem;
+  const Marks& marks = arguments.marks;
+  follow_previous_kernel();
+  if (marks.words != nullptr && !marks.any()) return;
   for (int64_t item = blockIdx.x; item < arguments.items(); item += gridDim.x) {
     int64_t rest = item, tap[kSpatialRank];
 #pragma unroll
@@ -238,6 +256,16 @@ __global__ void __launch_bounds__(kMostFilterThreads)
     const int64_t group = peel(rest, problem.groups), split = rest, k = group * problem.group_filters() + k_in_group;
     const int channels = int(min(problem.group_channels() - c, int64_t(kSide)));
     const int filters = int(min(problem.group_filters() - k_in_group, int64_t(kSide)));
+    const int i = int(threadIdx.x) / kSide, j = int(threadIdx.x) % kSide;
+    bool is_wanted = i < filters && j < channels;
+    if (marks.words != nullptr) {
+      auto from_lowest = [&](int a) {
+        return problem.w.strides[kD + a] < 0 ? problem.axes[a].taps - 1 - tap[a] : tap[a];
+      };
+      is_wanted =
+          is_wanted && marks.has(marks.numbering.offset(k + i, c + j, from_lowest(0), from_lowest(1), from_lowest(2)));
+      if (__syncthreads_or(int(is_wanted)) == 0) continue;
+    }
 
     Square<Real> square;
     add_pixels(arguments, split * blockDim.x + threadIdx.x, tap,
@@ -246,8 +274,7 @@ __global__ void __launch_bounds__(kMostFilterThreads)
     square.settle();
     const auto sum = Real(add_squares(square));
 
-    const int i = int(threadIdx.x) / kSide, j = int(threadIdx.x) % kSide;
-    if (i >= filters || j >= channels) continue;
+    if (!is_wanted) continue;
     const int64_t offset =
         split * arguments.target.elements() + arguments.target.offset(k + i, c + j, tap[0], tap[1], tap[2]);
     if (arguments.target.type == kDataType<Real>) {
@@ -258,10 +285,32 @@ __global__ void __launch_bounds__(kMostFilterThreads)
   }
 }
 
+__global__ void __launch_bounds__(kClearingThreads) clear_kernel(uint4* words, int64_t count) {
+  follow_previous_kernel();
+  for (int64_t index = blockIdx.x * kClearingThreads + threadIdx.x; index < count;
+       index += gridDim.x * kClearingThreads)
+    words[index] = {};
+}
+
+// Most calls have no marks, and all blocks then end at once, so there must not be more than fit on the card.
+dim3 blocks_for(const Context& context, int64_t wanted, const Marks& marks, int resident) {
+  return unsigned(
+      std::min(wanted, marks.words != nullptr ? int64_t(resident) * context.facts.multiprocessors : kMostBlocks));
+}
+
 }  // namespace
 
+void clear_marks(Context& context, const Marks& marks) {
+  const auto count = int64_t(Marks::bytes(marks.numbering) / sizeof(uint4));
+  launch(context, clear_kernel,
+         overlapping(blocks_for(context, ceil_div(count, kClearingThreads), marks, 1), kClearingThreads),
+         reinterpret_cast<uint4*>(marks.words), count);
+}
+
 void launch_data(Context& context, const DataArguments& arguments, const Buffers& buffers) {
-  const Grid grid{unsigned(std::min(ceil_div(arguments.items, kDataThreads / kWarp), kMostBlocks)), kDataThreads};
+  const Grid grid =
+      overlapping(blocks_for(context, ceil_div(arguments.items, kDataThreads / kWarp), arguments.marks, kDataResident),
+                  kDataThreads);
   with_type(arguments.problem.type(), [&](auto zero) {
     using T = decltype(zero);
     launch(context, general_data_kernel<T>, grid, arguments,
@@ -272,7 +321,8 @@ void launch_data(Context& context, const DataArguments& arguments, const Buffers
 
 void launch_filter(Context& context, const FilterArguments& arguments, const Buffers& buffers,
                    const SumTarget& target) {
-  const Grid grid{unsigned(std::min(arguments.items(), kMostBlocks)), arguments.threads};
+  const int resident = 2 * kMostFilterThreads / arguments.threads;
+  const Grid grid = overlapping(blocks_for(context, arguments.items(), arguments.marks, resident), arguments.threads);
   with_type(arguments.problem.type(), [&](auto zero) {
     using T = decltype(zero);
     launch(context, general_filter_kernel<T>, grid, arguments, static_cast<const T*>(buffers.x),

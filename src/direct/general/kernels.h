@@ -2,6 +2,7 @@
 #pragma once
 #include "core/phases.h"
 #include "gpu/split_k.h"
+#include "plain/marks.h"
 
 namespace convprim::direct {
 
@@ -17,6 +18,7 @@ struct DataArguments {
   int64_t w_in_stride, w_out_stride;
   int64_t phases[kSpatialRank];
   int64_t channel_tiles, items;
+  Marks marks;  // if it has words, only these outputs are computed
 
   explicit DataArguments(const Problem& from) : problem(from), in(from.x), out(from.y) {
     in_channels = problem.group_channels();
@@ -47,6 +49,7 @@ struct FilterArguments {
   int64_t channel_tiles, filter_tiles, splits = 1;
   int threads = kWarp;
   int64_t step[kSpatialRank + 1] = {};  // between a thread's pixels, as the digits of (N, D, H, W)
+  Marks marks;                          // as in DataArguments, with one split
 
   explicit FilterArguments(const Problem& from)
       : problem(from),
@@ -58,5 +61,6 @@ struct FilterArguments {
 
 void launch_data(Context& context, const DataArguments& arguments, const Buffers& buffers);
 void launch_filter(Context& context, const FilterArguments& arguments, const Buffers& buffers, const SumTarget& target);
+void clear_marks(Context& context, const Marks& marks);
 
 }  // namespace convprim::direct

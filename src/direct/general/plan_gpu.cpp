@@ -1,7 +1,7 @@
 // direct.general takes any problem on any card.
 #include <algorithm>
 
-#include "direct/general/kernels.h"
+#include "direct/general/repair.h"
 
 namespace convprim::direct {
 namespace {
@@ -32,23 +32,31 @@ Plan plan_data(const Request& request) {
   return plan;
 }
 
-Plan plan_filter(const Request& request) {
-  constexpr int64_t kLeastChain = 16;  // pixels for each thread, to pay for adding the threads' sums
+constexpr int64_t kLeastChain = 16;  // pixels for each thread, to pay for adding the threads' sums
+
+// Shares each sum's pixels among enough threads to fill the card.
+FilterArguments filter_arguments(const Problem& problem, const DeviceFacts& device, int64_t most_splits) {
   constexpr int64_t kThreadsPerMultiprocessor = 2048;
-  const Problem& problem = request.problem;
   FilterArguments arguments(problem);
   const int64_t pixels = problem.batch() * problem.y.pixels();
-  const int64_t sharers = std::clamp(request.device.multiprocessors * kThreadsPerMultiprocessor / arguments.items(),
-                                     int64_t(1), ceil_div(pixels, kLeastChain));
+  const int64_t sharers = std::clamp(device.multiprocessors * kThreadsPerMultiprocessor / arguments.items(), int64_t(1),
+                                     ceil_div(pixels, kLeastChain));
   arguments.threads = int(std::min<int64_t>(round_up(sharers, kWarp), kMostFilterThreads));
-  arguments.splits = std::clamp<int64_t>(sharers / arguments.threads, 1, splits_that_fit(request));
+  arguments.splits = std::clamp<int64_t>(sharers / arguments.threads, 1, most_splits);
   int64_t step = arguments.threads * arguments.splits;
-  const double chain = double(ceil_div(pixels, step)) + kLeastChain;
   for (int a = kSpatialRank - 1; a >= 0; --a) {
     arguments.step[a + 1] = step % problem.axes[a].output;
     step /= problem.axes[a].output;
   }
   arguments.step[0] = step;
+  return arguments;
+}
+
+Plan plan_filter(const Request& request) {
+  const Problem& problem = request.problem;
+  FilterArguments arguments = filter_arguments(problem, request.device, splits_that_fit(request));
+  const double chain =
+      double(ceil_div(problem.batch() * problem.y.pixels(), arguments.threads * arguments.splits)) + kLeastChain;
 
   Plan plan;
   const double instructions = problem.x.nearest_layout() == Layout::kChannelsLast ? 800 : 250;
@@ -74,4 +82,16 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 const Registration kRegistration({"direct.general", Algorithm::kDirect, Processor::kGpu, plan});
 
 }  // namespace
+
+void Repair::compute_marked(Context& context, const Buffers& buffers, const Marks& marks) const {
+  if (problem_.pass == Pass::kBackwardFilter) {
+    FilterArguments arguments = filter_arguments(problem_, context.facts, 1);
+    arguments.marks = marks;
+    return launch_filter(context, arguments, buffers, {buffers.w, buffers.epilogue, {}});
+  }
+  DataArguments arguments(problem_);
+  arguments.marks = marks;
+  launch_data(context, arguments, buffers);
+}
+
 }  // namespace convprim::direct

@@ -28,6 +28,12 @@ DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 #undef CONVPRIM_MMA
 }
 
+// Calls function(T{}) with a type that mma takes.
+template <class Function>
+void with_operand(DataType type, const Function& function) {
+  type == DataType::kFloat ? function(float{}) : type == DataType::kHalf ? function(Half{}) : function(Bfloat16{});
+}
+
 // Loads 2 or 4 matrices of 8 rows by 16 bytes from shared memory. Lane 8 m + r gives the address of row r of matrix m,
 // and to[m] gets word lane % 4 of row lane / 4. Transposed, the rows are the matrix's columns, of 16-bit values.
 template <bool kTransposed = false, int kCount>

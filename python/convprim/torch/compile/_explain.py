@@ -123,7 +123,7 @@ class _Recorder(fx.Interpreter):
     def _record_call(self, node: Node) -> None:
         args, _ = self.fetch_args_kwargs_from_env(node)
         target: Any = node.target
-        like = tree_leaves(args)[0]
+        like = next(leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
         is_chain = _name(node) == "chain"
         has_kernel = is_chain or "geometry" in arguments(node)
         kernel = bytes(ops.fused_kernel_name(like)).decode() if has_kernel else ""

@@ -92,12 +92,13 @@ def same_region(a: Node, b: Node) -> bool:
     return all(a.meta.get(key) == b.meta.get(key) for key in _REGION)
 
 
+def _writes(user: Node, node: Node) -> bool:
+    formals = user.target._schema.arguments if isinstance(user.target, torch._ops.OpOverload) else []
+    return any(given is node and formal.is_write for given, formal in zip(user.args, formals, strict=False))
+
+
 def is_mutated(node: Node) -> bool:
-    return any(
-        (isinstance(user.target, torch._ops.OpOverload) and user.target._schema.is_mutable and user.args[0] is node)
-        or (is_view(user) and is_mutated(user))
-        for user in node.users
-    )
+    return any(_writes(user, node) or (is_view(user) and is_mutated(user)) for user in node.users)
 
 
 def can_be_read_later(node: Node) -> bool:

@@ -4,11 +4,12 @@ This mutates a tensor, so it runs after the graph has been split into its passes
 """
 
 import operator
-from typing import Any
+from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
 from ._graph import (
+    REARRANGEMENTS,
     arguments,
     aten,
     call,
@@ -78,12 +79,14 @@ def _concatenate_in_place(node: Node) -> None:
     node.graph.erase_node(node)
 
 
-def _is_private(operand: Any, like: Node) -> bool:
-    """Whether only native operators write and read this, and it has the form of that result."""
-    if not is_call(operand, operator.getitem) or not is_call(first(operand), *CALLS.values()):
-        return False
-    is_alike = value(operand).dtype == value(like).dtype and same_shape(value(operand).stride(), value(like).stride())
-    return is_alike and all(is_call(user, *CALLS.values(), CHAIN_INTO) for user in operand.users)
+def _has_form(operand: Node, like: Node) -> bool:
+    return value(operand).dtype == value(like).dtype and same_shape(value(operand).stride(), value(like).stride())
+
+
+def _is_private(operand: Node, readers: Iterable[Node]) -> bool:
+    """Whether only native operators write and read this."""
+    is_result = is_call(operand, operator.getitem) and is_call(first(operand), *CALLS.values())
+    return is_result and all(is_call(reader, *CALLS.values(), CHAIN_INTO) for reader in readers)
 
 
 def _is_ready(operand: Node, place: Node) -> bool:
@@ -115,7 +118,9 @@ def _overwrite_input(node: Node) -> None:
         return
     (y,) = node.users
     later = sorted(user for user in x.users if user > node)
-    if not _is_private(x, y) or not all(_can_go_before(reader, node, x) for reader in later):
+    if not (_is_private(x, x.users) and _has_form(x, y)) or not all(
+        _can_go_before(reader, node, x) for reader in later
+    ):
         return
     for reader in later:
         _move_before(reader, node)
@@ -124,24 +129,46 @@ def _overwrite_input(node: Node) -> None:
     prune(y)
 
 
-def _overwrite_residual(node: Node) -> None:
-    """A chain holds two layers' tensors at once, so its first output takes the place of a residual that ends there."""
-    z, results = arguments(node)["first_z"], {user.args[1]: user for user in node.users}
-    if len(results) < 2 or not _is_private(z, results[1]) or node.args.count(z) > 1 or max(z.users) is not node:
+def _readers(node: Node) -> list[Node]:
+    """What reads this, or a rearrangement of it."""
+    return [reader for user in node.users for reader in (_readers(user) if is_call(user, *REARRANGEMENTS) else [user])]
+
+
+def _ends_in(residual: Node | None, node: Node, like: Node) -> bool:
+    """Whether this call's result can take the residual's place, which only earlier native operators have read."""
+    if residual is None or not _has_form(residual, like):
+        return False
+    owner = residual
+    while is_call(owner, *REARRANGEMENTS):
+        owner = first(owner)
+    readers = _readers(owner)
+    is_read_once = readers.count(node) == 1 and node.args.count(residual) == 1
+    return _is_private(owner, readers) and is_read_once and max(readers) is node
+
+
+def _overwrite_residuals(node: Node) -> None:
+    """A chain holds several layers' tensors at once, so each output takes the place of a residual that ends there."""
+    results = {user.args[1]: user for user in node.users}
+    if len(results) < len(node.meta["val"]):
         return
-    like = value(results[0])
-    shape = [sizes(node.graph, numbers) for numbers in (like.shape, like.stride())]
-    last = call(node, aten.empty_strided.default, *shape, dtype=like.dtype, device=like.device)
-    call(node, CHAIN_INTO, z, last, *node.args).meta["took"] = node.meta.get("took", [])
-    for old, new in ((results[0], last), (results[1], z)):
-        old.replace_all_uses_with(new)
-        prune(old)
+    residuals = (arguments(node)["z"], arguments(node)["first_z"])
+    places = {i: residuals[i] for i, result in results.items() if _ends_in(residuals[i], node, result)}
+    if not places or (1 in results and 1 not in places):
+        return
+    if 0 not in places:
+        like = value(results[0])
+        shape = [sizes(node.graph, numbers) for numbers in (like.shape, like.stride())]
+        places[0] = call(node, aten.empty_strided.default, *shape, dtype=like.dtype, device=like.device)
+    call(node, CHAIN_INTO, places.get(1), places[0], *node.args).meta["took"] = node.meta.get("took", [])
+    for i, result in results.items():
+        result.replace_all_uses_with(places[i])
+        prune(result)
 
 
 def write_in_place(graph: Graph) -> None:
     for node in live(graph, CALLS[chain], aten.cat.default):
         with tracing(graph):
-            (_concatenate_in_place if node.target is aten.cat.default else _overwrite_residual)(node)
+            (_concatenate_in_place if node.target is aten.cat.default else _overwrite_residuals)(node)
     for node in live(graph, CALLS[norm]):
         with tracing(graph):
             _overwrite_input(node)

@@ -1,0 +1,13 @@
+#pragma once
+#include "implicit_gemm/wgmma_stem/kernels.h"
+
+namespace convprim::wgmma_stem {
+
+// Of the kernel that packs the filter.
+constexpr double kPackMicroseconds = 2.5;
+
+double microseconds(const Request& request, const DataArguments& arguments);
+// Where a multiprocessor holds `resident` blocks. Adding the partial sums is not included.
+double microseconds(const Request& request, const FilterArguments& arguments, int resident);
+
+}  // namespace convprim::wgmma_stem
