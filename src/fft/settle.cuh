@@ -7,9 +7,10 @@
 
 namespace convprim::fft {
 
-// How many terms a suspect may cost. Ordinary data has lone suspects, and where it is sparse they need a long look.
-// A crowd of them is most likely beyond proof.
-constexpr int kLongLook = 4096, kShortLook = 64, kLeastCrowd = 4;
+// How many terms a suspect may cost. Ordinary data has lone suspects, and where it is sparse they need a long look. A
+// crowd of them is most likely beyond proof. At the edge of silence a window's few terms may lie anywhere in it.
+constexpr int kShortLook = 64, kLongLook = 1024, kEdgeLook = 1 << 16;
+constexpr int kLeastCrowd = 4;
 
 // Keeps the middle of each index, where windows are least often empty. It returns whether any term is gone.
 DEVICE bool cut_terms(const PlainSum& plain, Terms& terms, int most) {
@@ -32,7 +33,7 @@ template <class Real>
 DEVICE bool settle(const Destination<Real>& destination, int64_t offset, Real level, int look, Real& result) {
   int64_t at[kRank];
   destination.plain.locate(offset, at);
-  if (isfinite(level)) {
+  if (look > 0 && isfinite(level)) {
     Terms terms = destination.plain.terms_of(at);
     const bool is_cut = cut_terms(destination.plain, terms, look);
     const PlainResult sum = destination.add(terms, level);

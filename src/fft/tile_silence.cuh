@@ -63,6 +63,18 @@ class Sounds {
     __syncthreads();
   }
 
+  DEVICE bool has_silence() const {
+    bool has_gap = false;
+#pragma unroll 1
+    for (int i = 0; i < kSumIndices; ++i) {
+      int heard = 0;
+#pragma unroll 1
+      for (int word = 0; word < kSoundWords; ++word) heard += __popc(cells_[i * kSoundWords + word]);
+      has_gap = has_gap || heard <= cell_of(i, region_.counts[i] - 1);
+    }
+    return has_gap;
+  }
+
   DEVICE bool is_silent(int64_t offset) const {
     int64_t at[kRank];
     plain_.locate(offset, at);

@@ -130,16 +130,20 @@ DEVICE void store_settled(const TileProgram& program, const Suspect& suspect, fl
   });
 }
 
-__device__ __attribute__((noinline)) inline void settle(const TileProgram& program, Suspect suspect) {
-  if (settle(program.destination, suspect.offset, suspect.level, suspect.look, suspect.result))
-    store_settled(program, suspect, suspect.result);
+__device__ __attribute__((noinline)) inline bool settle(const TileProgram& program, Suspect suspect) {
+  const bool is_settled = settle(program.destination, suspect.offset, suspect.level, suspect.look, suspect.result);
+  if (is_settled) store_settled(program, suspect, suspect.result);
+  return is_settled;
 }
 
 // Every suspect of the queue's kind takes this way, so that its sum does not depend on whether it found room there.
 DEVICE void sample_or_settle(const TileProgram& program, const Suspect suspect) {
   const Destination<float>& destination = program.destination;
-  const bool stands = destination.is_loud(suspect.offset, suspect.level);
-  stands ? store_settled(program, suspect, suspect.result * destination.inverse_gain) : settle(program, suspect);
+  if (destination.is_loud(suspect.offset, suspect.level)) {
+    store_settled(program, suspect, suspect.result * destination.inverse_gain);
+  } else {
+    settle(program, suspect);
+  }
 }
 
 // In a call, each of the program's fields is a load from memory, so this is for the rare case.
@@ -147,7 +151,7 @@ __device__ __attribute__((noinline)) inline void settle_alone(const TileProgram&
   sample_or_settle(program, suspect);
 }
 
-DEVICE int look_for(uint64_t suspects) { return __popcll(suspects) < kLeastCrowd ? kLongLook : kShortLook; }
+DEVICE int look_for(uint64_t suspects, int lone) { return __popcll(suspects) < kLeastCrowd ? lone : kShortLook; }
 
 DEVICE int first_butterfly(uint32_t rounds) { return (__ffs(int(rounds)) - 1) * int(blockDim.x) + int(threadIdx.x); }
 
@@ -197,7 +201,7 @@ DEVICE uint32_t queue_suspects(const TileProgram& program, const Place* places, 
       flooded |= rounds & -rounds;
       continue;
     }
-    const int look = look_for(elements);
+    const int look = look_for(elements, kLongLook);
 #pragma unroll 1
     for (; elements != 0; elements &= elements - 1) {
       const int entry = atomicAdd(ledger.queued, 1);
@@ -226,6 +230,7 @@ __device__ __attribute__((noinline)) inline void settle_floods(const TileProgram
     if (__syncthreads_or(int(rounds_where([&](int own) { return own == plane; }) != 0)) == 0) continue;
     const Region region = region_under(program, places[plane]);
     const Sounds sounds(program.destination.plain, region, ledger.sounds);
+    const bool has_silence = sounds.has_silence();
     uint32_t own = rounds_where([&](int other) { return region_under(program, places[other]) == region; });
     flooded &= ~own;
 #pragma unroll 1
@@ -235,15 +240,15 @@ __device__ __attribute__((noinline)) inline void settle_floods(const TileProgram
 #pragma unroll 1
       for (uint64_t elements = suspects.elements(); elements != 0; elements &= elements - 1) {
         const Suspect suspect = suspects.first_of(elements);
-        if (sounds.is_silent(suspect.offset)) {
+        if (has_silence && sounds.is_silent(suspect.offset)) {
           store_settled(program, suspect, 0);
         } else {
           heard |= elements & -elements;
         }
       }
 #pragma unroll 1
-      for (const int look = look_for(heard); heard != 0; heard &= heard - 1)
-        settle(program, suspects.first_of(heard, look));
+      for (int look = look_for(heard, has_silence ? kEdgeLook : kShortLook); heard != 0; heard &= heard - 1)
+        if (!settle(program, suspects.first_of(heard, look))) look = 0;  // the direct kernel comes this way in any case
     }
   }
   __syncthreads();
