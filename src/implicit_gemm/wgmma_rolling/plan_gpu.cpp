@@ -1,13 +1,13 @@
-// implicit_gemm.rolling: forward and backward-data of layers with few outputs to a group.
+// implicit_gemm.hopper_rolling: forward and backward-data of layers with few outputs to a group.
 #include <algorithm>
 #include <utility>
 
 #include "core/error.h"
 #include "gpu/derived_filter.h"
 #include "gpu/residency.h"
-#include "implicit_gemm/rolling/model.h"
+#include "implicit_gemm/wgmma_rolling/model.h"
 
-namespace convprim::rolling {
+namespace convprim::wgmma_rolling {
 namespace {
 
 constexpr int kMostSlices = 4;  // of a bundle, each of which reads the whole input
@@ -95,10 +95,12 @@ bool cut_channels(Arguments& arguments, const Request& request, int bundle_group
   const bool has_packs = has_runs(problem.output(), arguments.bundle_outputs(), kPack);
   arguments.slice_outputs = round_up(ceil_div(arguments.bundle_outputs(), slices), has_packs ? kPack : 1);
   arguments.finished = arguments.rows.stride * arguments.columns.stride * arguments.slice_outputs;
-  arguments.ring = arguments.rows.jumps * arguments.finished;
-  if (arguments.ring > kMostColumns || ceil_div(arguments.bundle_outputs(), arguments.slice_outputs) < slices)
+  arguments.reached = arguments.rows.jumps * arguments.finished;
+  if (arguments.reached > kMostColumns || ceil_div(arguments.bundle_outputs(), arguments.slice_outputs) < slices)
     return false;
-  arguments.tiles = *std::lower_bound(std::begin(kTileCounts), std::end(kTileCounts), ceil_div(arguments.ring, 8));
+  arguments.width = *std::lower_bound(std::begin(kColumnCounts), std::end(kColumnCounts), arguments.reached);
+  arguments.moves_thirds =
+      arguments.width % 24 == 0 && arguments.reached == arguments.width && arguments.rows.jumps == 3;
   arguments.bundle_slices = Divisor(slices);
   arguments.slices = Divisor(problem.groups / bundle_groups * slices);
   arguments.steps = ceil_div(arguments.bundle_inputs() * bytes, kStepBytes);
@@ -113,11 +115,11 @@ bool cut_channels(Arguments& arguments, const Request& request, int bundle_group
 }
 
 // Gives each block as many rows as any other, in as many waves as is best. Returns infinity if a block does not fit.
-double cut_rows(Arguments& arguments, const Request& request, int warps) {
+double cut_rows(Arguments& arguments, const Request& request, int groups) {
   constexpr int kMostWaves = 3;
-  arguments.threads = warps * kWarpPixels;
+  arguments.threads = groups * kGroupThreads;
   const int resident =
-      std::min(most_warps(arguments.tiles) / warps, room_for_blocks(request.device, arguments.shared_bytes()));
+      std::min(most_groups(arguments.width) / groups, room_for_blocks(request.device, arguments.shared_bytes()));
   const int64_t line = int64_t(arguments.plane_count) * arguments.period.value;
   const int64_t rows = ceil_div(line, arguments.strip_pixels()) * arguments.rows.positions;
   if (resident == 0 || std::max(line, rows) > INT32_MAX / 2) return INFINITY;
@@ -135,10 +137,10 @@ double cut_rows(Arguments& arguments, const Request& request, int warps) {
 
 void offer(const Request& request, Arguments arguments, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
-  for (const int warps : {4, std::min(most_warps(arguments.tiles), arguments.tiles <= 3 ? 8 : 12)}) {
+  for (int groups = 1; groups <= std::min(most_groups(arguments.width), 3); ++groups) {
     WorkspaceLayout layout;
     const DerivedFilter filter(request, size_t(arguments.slices.value) * arguments.filter_bytes(), layout);
-    const double time = cut_rows(arguments, request, warps) + (filter.is_prepared() ? 0 : kPackMicroseconds);
+    const double time = cut_rows(arguments, request, groups) + (filter.is_prepared() ? 0 : kPackMicroseconds);
     if (std::isinf(time) || time > request.microseconds_to_beat) continue;
     plans.push_back({text(arguments.threads, "x", arguments.bundle_inputs(), "x", arguments.slice_outputs), time,
                      layout.bytes(), layout.bytes()});
@@ -151,7 +153,7 @@ void offer(const Request& request, Arguments arguments, std::vector<Plan>& plans
       call.filter = packed;
       call.output = buffers.output(plain.pass);
       call.epilogue = buffers.epilogue.as<float>();
-      call.only_scales = call.epilogue.only_scales();
+      call.stores_sums = call.epilogue.only_scales() && call.epilogue.alpha == 1;
       call.plain = plain.on(buffers);
       launch_rolling(context, plain.type, call);
     };
@@ -177,8 +179,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return plans.size() > earlier ? nullptr : std::isinf(request.microseconds_to_beat) ? kTooWide : kOutrun;
 }
 
-const Registration kSolver({"implicit_gemm.rolling", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                            kDataPass | kSm80 | kNoDouble | kNoStrictMath | kShortOffsets});
+const Registration kSolver({"implicit_gemm.hopper_rolling", Algorithm::kImplicitGemm, Processor::kGpu, plan,
+                            kDataPass | kHopper | kNoDouble | kNoStrictMath | kShortOffsets});
 
 }  // namespace
-}  // namespace convprim::rolling
+}  // namespace convprim::wgmma_rolling

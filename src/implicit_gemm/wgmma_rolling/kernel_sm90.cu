@@ -1,27 +1,27 @@
-// Layers with few output channels to a group, on mma.sync: backward-data at any stride, and forward at unit stride.
+// Layers with few output channels to a group, on wgmma: backward-data at any stride, and forward at unit stride.
 //
 // Few outputs leave a product with few columns, and then each input is read from shared memory once for every tap. Here
 // the filter's rows count as columns too. A block walks down a strip of the input, and multiplies each row once by all
 // of them, so the sums of several output rows are in its registers at a time:
 //
-//   input row i      columns of the ring:  | output row i + 2 | output row i | output row i + 1 |
-//   32 pixels of     meet filter row:      |        2         |      0       |        1         |
-//   each warp                                                   ^ start: finished, stored, and then output row i + 3
+//   input row i adds to the columns of   | output row i | output row i + 1 | output row i + 2 |
+//                                           finished      <--- move down ---     from zero
 //
-// The sums stay where they are, and the filter turns: ldmatrix takes an address for each column. A stride's phases are
-// further columns. Taps along the row and in depth are part of the reduction.
+// A stride's phases are further columns. Taps along the row and in depth are part of the reduction: an unswizzled
+// operand may start at any pixel. A warp has 32 neighbouring pixels, as alternate groups of eight in two products.
 #include <algorithm>
 
-#include "gpu/overlap.cuh"
 #include "gpu/sm80/async_copy.cuh"
-#include "implicit_gemm/rolling/store.cuh"
+#include "gpu/sm90/barriers.cuh"
+#include "gpu/sm90/wgmma.cuh"
+#include "implicit_gemm/wgmma_rolling/store.cuh"
 
-namespace convprim::rolling {
+namespace convprim::wgmma_rolling {
 namespace {
 
 constexpr int kPackThreads = 128;
 
-extern __shared__ __align__(16) uint8_t shared[];
+extern __shared__ __align__(128) uint8_t shared[];
 
 DEVICE int peel(int& number, int radix) {
   const int digit = number % radix;
@@ -60,75 +60,45 @@ __global__ void __launch_bounds__(kPackThreads)
   if (index < elements) to[index] = value;
 }
 
-// The sums of a warp, and where this lane's columns of the filter lie.
-template <class T, int kTiles>
-struct Ring {
-  static constexpr int kPairs = ceil_div(kTiles, 2);
+// Starts the products of a stage. `pixels` is where the warpgroup's lie, and `filter` moves on to the next stage's
+// part.
+template <class T, int kSums>
+DEVICE void multiply(float (&sums)[2][kSums], const Arguments& arguments, uint32_t pixels, int steps,
+                     uint64_t& filter) {
+  constexpr int kGroupPixels = 8;
+  uint64_t first = shared_operand<0>(pixels, 2 * kGroupPixels * kVectorBytes, arguments.piece_pitch());
 
-  float sums[2][kTiles][4] = {};
-  uint32_t columns[kPairs];
-
-  // Column `start` is to meet the filter's first row. Columns past the ring meet anything.
-  DEVICE void turn(const Arguments& arguments, int start) {
-    const int lane = int(threadIdx.x % 32);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, first += 2 * arguments.piece_pitch() / kVectorBytes) {
+#pragma unroll 1
+    for (int shift = 0; shift <= arguments.halo; shift += arguments.columns.dilation, filter += 2 * arguments.reached) {
+      wgmma_fence();
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      const int own = min(16 * pair + lane / 16 * 8 + lane % 8, arguments.ring - 1) - start;
-      columns[pair] = shared_address(shared) + (own + (int(own < 0) + lane / 8 % 2) * arguments.ring) * kVectorBytes;
+      for (int half = 0; half < 2; ++half) wgmma<T>(sums[half], first + shift + half * kGroupPixels, filter, true);
+      wgmma_commit();
     }
   }
+}
 
-  // `pixels` is this lane's address for ldmatrix in a stage. `filter` moves on to the next stage's part.
-  DEVICE void multiply(const Arguments& arguments, uint32_t pixels, int steps, uint32_t& filter) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, pixels += 2 * arguments.piece_pitch()) {
-#pragma unroll 1
-      for (int shift = 0; shift <= arguments.halo;
-           shift += arguments.columns.dilation, filter += arguments.ring * kStepBytes) {
-        uint32_t a[2][4];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) load_matrices(a[half], pixels + (shift + 16 * half) * kVectorBytes);
-#pragma unroll
-        for (int pair = 0; pair < kTiles / 2; ++pair) add<2>(a, pair, filter);
-        if constexpr (kTiles % 2 != 0) add<1>(a, kTiles / 2, filter);
-      }
-    }
-  }
-
- private:
-  template <int kCount>
-  DEVICE void add(const uint32_t (&a)[2][4], int pair, uint32_t filter) {
-    uint32_t b[2 * kCount];
-    load_matrices(b, columns[pair] + filter);
-#pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i)
-      mma<T>(sums[i % 2][2 * pair + i / 2], a[i % 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
-  }
-};
-
-template <class T, int kTiles>
-__global__ void __launch_bounds__(32 * most_warps(kTiles), 1)
+template <class T, int kColumns, bool kVectors>
+__global__ void __launch_bounds__(most_groups(kColumns) * kGroupThreads, 1)
     rolling_kernel(const __grid_constant__ Arguments arguments) {
   const ScatterAxis& rows = arguments.rows;
   int share = int(blockIdx.x);
-  const int slice = arguments.slices.peel(share), lane = int(threadIdx.x % 32);
+  const int slice = arguments.slices.peel(share);
   int bundle = slice;
   const int skipped = arguments.bundle_slices.peel(bundle) * arguments.slice_outputs;
   const int first_output = bundle * arguments.bundle_outputs() + skipped;
   const int outputs = min(arguments.slice_outputs, arguments.bundle_outputs() - skipped);
-  const uint32_t pixels =
-      shared_address(shared) + (threadIdx.x - lane + lane % 16) * kVectorBytes + lane / 16 * arguments.piece_pitch();
+  const uint32_t pixels = shared_address(shared) + warp_index() / 4 * kGroupThreads * kVectorBytes;
   follow_previous_kernel();
 
-  const char* const filter = static_cast<const char*>(arguments.filter) + int64_t(slice) * arguments.filter_bytes();
+  const char* const packed = static_cast<const char*>(arguments.filter) + int64_t(slice) * arguments.filter_bytes();
   for (int at = int(threadIdx.x) * kVectorBytes; at < arguments.filter_bytes(); at += arguments.threads * kVectorBytes)
-    copy_async<kVectorBytes>(shared_address(shared) + at, filter + at);
+    copy_async<kVectorBytes>(shared_address(shared) + at, packed + at);
   commit_copies();
-  // The last warp reads past the pixels that are loaded, and what it finds there must not look spoiled.
-  for (int at = arguments.filter_bytes() + int(threadIdx.x) * kVectorBytes; at < arguments.terms_start();
-       at += arguments.threads * kVectorBytes)
-    *reinterpret_cast<uint4*>(shared + at) = {};
   Store<T>::fill_terms(arguments, shared, first_output, outputs);
+  Store<T>::clear_staging(arguments, shared);
 
   int stage = 0;
   const int end = min(arguments.total_rows, (share + 1) * arguments.block_rows);
@@ -136,38 +106,43 @@ __global__ void __launch_bounds__(32 * most_warps(kTiles), 1)
   for (int next = share * arguments.block_rows; next < end;) {
     int strip = next;
     const int done = arguments.strip_rows.peel(strip), count = min(rows.positions - done, end - next);
-    const int first = rows.first + done, last = first + count, last_input = min(last, rows.input);
+    const int first = rows.first + done, last = first + count;
     next += count;
     int row = min(first, max(first - (rows.jumps - 1), 0));
-    Loader<T> loader(arguments, strip, bundle, max(row, 0));
-    loader.fetch(last_input);
+    Loader<T, kVectors> loader(arguments, strip, bundle, max(row, 0), min(last, rows.input));
+    loader.fetch();
     const Store<T> store(arguments, shared, strip, first_output, outputs);
     wait_for_copies<0>();
     __syncthreads();
-    Ring<T, kTiles> ring;
+    float sums[2][kColumns / 2] = {};
 #pragma unroll 1
-    for (int start = 0; row < last; ++row) {
-      ring.turn(arguments, start);
-      uint32_t part = 0;
+    for (; row < last; ++row) {
+      // Columns past those that are reached meet whatever follows their rows of the filter.
+      uint64_t filter = shared_operand<0>(shared_address(shared), 8 * kVectorBytes, arguments.reached * kVectorBytes);
 #pragma unroll 1
       for (int tap = 0; tap < arguments.depth.taps && unsigned(row) < unsigned(rows.input); ++tap) {
 #pragma unroll 1
         for (int step = 0; step < arguments.steps; step += kChunkBytes / kStepBytes, stage ^= 1) {
           const int offset = arguments.filter_bytes() + stage * arguments.stage_bytes();
           loader.deposit(shared + offset);
+          async_proxy_fence();
           loader.advance();
-          loader.fetch(last_input);
+          loader.fetch();
+          wgmma_wait<0>();  // so the other stage is free after the barrier
           __syncthreads();
-          ring.multiply(arguments, pixels + offset, min(arguments.steps - step, kChunkBytes / kStepBytes), part);
+          multiply<T>(sums, arguments, pixels + offset, min(arguments.steps - step, kChunkBytes / kStepBytes), filter);
         }
       }
-      if (__builtin_expect(!store.take(ring.sums, start) && row >= first, 0)) {
+      wgmma_wait<0>();
+      pin_sums(sums);
+      store.stage(sums);
+      if (__builtin_expect(row >= first && !store.write(row), 0)) {
         store.mend(row);
-        loader.fetch(last_input);  // again, so that mending has the registers
+        // Loading the stage again lets the mending have its registers.
+        loader.clear();
+        loader.fetch();
       }
-      if (row >= first) store.write(row);
-      start += arguments.finished;
-      if (start == arguments.ring) start = 0;
+      store.move_down(sums);
     }
   }
 }
@@ -185,12 +160,15 @@ void pack_filter(Context& context, DataType type, const Arguments& arguments, co
 
 void launch_rolling(Context& context, DataType type, const Arguments& arguments) {
   const Grid grid = overlapping(arguments.slices.value * arguments.shares, arguments.threads, arguments.shared_bytes());
-  const auto variant = std::find(std::begin(kTileCounts), std::end(kTileCounts), arguments.tiles) - kTileCounts;
+  const auto variant = std::find(std::begin(kColumnCounts), std::end(kColumnCounts), arguments.width) - kColumnCounts;
   with_operand(type, [&](auto zero) {
-    with_index<std::size(kTileCounts)>(int(variant), [&](auto index) {
-      launch(context, rolling_kernel<decltype(zero), kTileCounts[index]>, grid, arguments);
+    with_index<std::size(kColumnCounts)>(int(variant), [&](auto index) {
+      using T = decltype(zero);
+      constexpr int kColumns = kColumnCounts[index];
+      launch(context, arguments.loads_vectors ? rolling_kernel<T, kColumns, true> : rolling_kernel<T, kColumns, false>,
+             grid, arguments);
     });
   });
 }
 
-}  // namespace convprim::rolling
+}  // namespace convprim::wgmma_rolling

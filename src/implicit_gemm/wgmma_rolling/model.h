@@ -1,7 +1,7 @@
 #pragma once
-#include "implicit_gemm/rolling/kernel.h"
+#include "implicit_gemm/wgmma_rolling/kernel.h"
 
-namespace convprim::rolling {
+namespace convprim::wgmma_rolling {
 
 // Of the kernel that packs the filter.
 constexpr double kPackMicroseconds = 2.5;
@@ -9,4 +9,4 @@ constexpr double kPackMicroseconds = 2.5;
 // Of the main kernel, where a multiprocessor holds `resident` of its blocks.
 double microseconds(const Request& request, const Arguments& arguments, int resident);
 
-}  // namespace convprim::rolling
+}  // namespace convprim::wgmma_rolling

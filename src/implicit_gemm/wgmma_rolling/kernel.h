@@ -1,22 +1,22 @@
-// What the kernel of implicit_gemm.rolling is given. It sees both of its passes as a transposed convolution.
+// What the kernel of implicit_gemm.hopper_rolling is given. It sees both of its passes as a transposed convolution.
 #pragma once
 #include <vector_types.h>
 
 #include "core/solver.h"
 #include "plain/sum.h"
 
-namespace convprim::rolling {
+namespace convprim::wgmma_rolling {
 
 constexpr int kWarpPixels = 32;
-constexpr int kStepBytes = 32, kChunkBytes = 64;  // of a pixel's channels: those of one mma, and of one stage
+constexpr int kStepBytes = 32, kChunkBytes = 64;  // of a pixel's channels: those of one wgmma, and of one stage
 constexpr int kPack = 4;                          // channels that a thread stores together
 constexpr int kStagingPitch = kWarpPixels + 4;    // in floats
 constexpr int kMostDepthTaps = 8;
 
-// The compiled widths of the ring, in tiles of 8 columns, and the warps for which a multiprocessor then has registers.
-constexpr int kTileCounts[] = {2, 3, 5, 6, 9, 12};
-constexpr int kMostColumns = 96;
-constexpr int most_warps(int tiles) { return tiles <= 3 ? 16 : tiles <= 6 ? 12 : 8; }
+// The compiled numbers of columns, and the warpgroups for which a multiprocessor then has registers.
+constexpr int kColumnCounts[] = {16, 32, 48, 80, 96};
+constexpr int kMostColumns = 96, kGroupThreads = 128;
+constexpr int most_groups(int columns) { return columns <= 32 ? 4 : columns <= 48 ? 3 : 2; }
 
 // Input i and tap t reach the output i * stride + t * dilation - pad. The `stride` outputs from q * stride - pad on are
 // the phases of position q, which reads the inputs q - j * dilation for each j below `jumps`.
@@ -33,9 +33,9 @@ struct Arguments {
   int w_origin, w_group, w_input, w_output;
   int group_inputs, group_outputs, bundle_groups, slice_outputs;
   Divisor slices, bundle_slices;
-  int steps;           // of mma over a bundle's inputs
-  int finished, ring;  // the columns of one position along the rows, and of all that an input row reaches
-  int tiles, threads;
+  int steps;              // of wgmma over a bundle's inputs
+  int finished, reached;  // the columns of one position along the rows, and of all that an input row reaches
+  int width, threads;     // wgmma's columns, and the block's pixels
 
   // The planes of all images lie side by side in one line, `period` positions apart, and share their padding.
   Divisor period, planes;
@@ -46,8 +46,8 @@ struct Arguments {
 
   // Channel i of a pack has the column pack * pack_step + i * channel_step of its phase.
   int packs, pack_step, channel_step;
-  Divisor lane_packs, phases;  // what neighbouring lanes differ in as they store
-  bool loads_vectors, stores_vectors, only_scales;
+  Divisor lane_packs, phases;                       // what neighbouring lanes differ in as they store
+  bool loads_vectors, stores_vectors, stores_sums;  // the last if the epilogue changes nothing
 
   const void *input, *filter;
   void* output;
@@ -58,21 +58,25 @@ struct Arguments {
   HOST_DEVICE int bundle_outputs() const { return bundle_groups * group_outputs; }
   HOST_DEVICE int strip_pixels() const { return threads - halo; }
 
-  // Shared memory holds the slice's filter, two stages, the scales and biases, and each warp's finished sums.
+  // Shared memory holds the slice's filter, two stages, the scales and biases, and each warp's staging.
   // The filter is [depth tap][step][jump along the row][half of the step][column][16 bytes].
-  HOST_DEVICE int filter_bytes() const { return depth.taps * steps * columns.jumps * ring * kStepBytes; }
+  HOST_DEVICE int filter_bytes() const { return depth.taps * steps * columns.jumps * reached * kStepBytes; }
   // A stage is [16 bytes of the chunk][pixel], and this pitch keeps all its accesses free of bank conflicts.
   HOST_DEVICE int piece_pitch() const { return round_up(threads + halo, 8) * kVectorBytes + 32; }
   HOST_DEVICE int stage_bytes() const { return kChunkBytes / kVectorBytes * piece_pitch(); }
   HOST_DEVICE int terms_start() const { return filter_bytes() + 2 * stage_bytes(); }
   HOST_DEVICE int staging_start() const { return terms_start() + packs * kPack * int(sizeof(float2)); }
-  int shared_bytes() const {
-    return staging_start() + threads / kWarpPixels * finished * kStagingPitch * int(sizeof(float));
+  // With three rows of taps that fill wgmma's columns, sums move down in registers, and only finished ones are staged.
+  bool moves_thirds;
+  HOST_DEVICE int staging_floats() const {
+    return (moves_thirds ? finished : round_up(reached, 8) + finished) * kStagingPitch;
   }
+
+  int shared_bytes() const { return staging_start() + threads / kWarpPixels * staging_floats() * int(sizeof(float)); }
 };
 
 // Writes each slice's filter as shared memory will hold it.
 void pack_filter(Context& context, DataType type, const Arguments& arguments, const void* w, void* to);
 void launch_rolling(Context& context, DataType type, const Arguments& arguments);
 
-}  // namespace convprim::rolling
+}  // namespace convprim::wgmma_rolling

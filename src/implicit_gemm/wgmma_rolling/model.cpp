@@ -1,21 +1,21 @@
-#include "implicit_gemm/rolling/model.h"
+#include "implicit_gemm/wgmma_rolling/model.h"
 
 #include <algorithm>
 
 #include "gpu/cost.h"
 
-namespace convprim::rolling {
+namespace convprim::wgmma_rolling {
 
 double microseconds(const Request& request, const Arguments& arguments, int resident) {
   // Cycles of a multiprocessor for what one warp does: at its tensor cores, and at its shared memory and L1.
-  constexpr double kMmaCycles = 1.6, kMatrixCycles = 1.0, kVectorStageCycles = 40, kElementCycles = 2.0,
-                   kSectorCycles = 12;
+  constexpr double kStepCycles = 10, kColumnCycles = 0.2, kMoveCycles = 2, kVectorStageCycles = 40,
+                   kElementCycles = 2.0, kSectorCycles = 12;
   constexpr double kPackCycles = 12, kElementStoreCycles = 2.0, kSectorStoreCycles = 8, kRowCycles = 25;
   constexpr double kResidualCycles = 12, kSmoothCycles = 25;
   // Cycles that a warp waits, however idle the multiprocessor is.
-  constexpr double kStageLatency = 600, kStepLatency = 40, kPackLatency = 120, kStripLatency = 1500;
+  constexpr double kStageLatency = 600, kStepLatency = 20, kPackLatency = 120, kStripLatency = 1500;
   constexpr double kStartMicroseconds = 2.5, kFilterBytesPerCycle = 30, kMemoryShare = 1.05, kRereadShare = 0.3;
-  constexpr double kUnitOverlap = 0.3, kLatencyOverlap = 0.3, kMemoryOverlap = 0.2;
+  constexpr double kUnitOverlap = 0.6, kLatencyOverlap = 0.3, kMemoryOverlap = 0.2;
 
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
@@ -33,9 +33,9 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
       (arguments.stores_vectors
            ? 0
            : arguments.finished * (arguments.columns.out_stride > 1 ? kSectorStoreCycles : kElementStoreCycles));
-  const double tensor = steps * 2 * arguments.tiles * kMmaCycles * tensor_slowness(device);
-  const double busy =
-      overlapped(tensor, steps * (8 + 2 * arguments.tiles) * kMatrixCycles + loads + stores + kRowCycles, kUnitOverlap);
+  const double tensor = steps * (kStepCycles + arguments.width * kColumnCycles);
+  const double busy = overlapped(
+      tensor, kMoveCycles * arguments.staging_floats() / kStagingPitch + loads + stores + kRowCycles, kUnitOverlap);
   const double waiting = stages * kStageLatency + steps * kStepLatency + packs * kPackLatency;
 
   const double strips = 1 + double(arguments.block_rows - 1) / arguments.rows.positions;
@@ -51,4 +51,4 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
   return kStartMicroseconds + roofline(device, cycles, bytes, kMemoryOverlap);
 }
 
-}  // namespace convprim::rolling
+}  // namespace convprim::wgmma_rolling
