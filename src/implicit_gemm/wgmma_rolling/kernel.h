@@ -11,7 +11,7 @@ constexpr int kWarpPixels = 32;
 constexpr int kStepBytes = 32, kChunkBytes = 64;  // of a pixel's channels: those of one wgmma, and of one stage
 constexpr int kPack = 4;                          // channels that a thread stores together
 constexpr int kStagingPitch = kWarpPixels + 4;    // in floats
-constexpr int kMostDepthTaps = 8;
+constexpr int kMostDepthTaps = 8, kSwizzleAlignment = 512;
 
 // The compiled numbers of columns, and the warpgroups for which a multiprocessor then has registers.
 constexpr int kColumnCounts[] = {16, 32, 48, 80, 96};
@@ -44,9 +44,7 @@ struct Arguments {
   Divisor strip_rows;
   int total_rows, block_rows, shares;
 
-  // Channel i of a pack has the column pack * pack_step + i * channel_step of its phase.
-  int packs, pack_step, channel_step;
-  Divisor lane_packs, phases;                       // what neighbouring lanes differ in as they store
+  Divisor phases;                                   // along the row
   bool loads_vectors, stores_vectors, stores_sums;  // the last if the epilogue changes nothing
 
   const void *input, *filter;
@@ -58,21 +56,25 @@ struct Arguments {
   HOST_DEVICE int bundle_outputs() const { return bundle_groups * group_outputs; }
   HOST_DEVICE int strip_pixels() const { return threads - halo; }
 
-  // Shared memory holds the slice's filter, two stages, the scales and biases, and each warp's staging.
+  HOST_DEVICE int packs() const { return ceil_div(slice_outputs, kPack); }
+
+  // Shared memory holds two stages, the slice's filter, the scales and biases, and each warp's staging.
+  // A stage has a line for each pixel, with wgmma's swizzle of 64 bytes.
+  HOST_DEVICE int stage_bytes() const { return round_up((threads + halo) * kChunkBytes, kSwizzleAlignment); }
   // The filter is [depth tap][step][jump along the row][half of the step][column][16 bytes].
-  HOST_DEVICE int filter_bytes() const { return depth.taps * steps * columns.jumps * reached * kStepBytes; }
-  // A stage is [16 bytes of the chunk][pixel], and this pitch keeps all its accesses free of bank conflicts.
-  HOST_DEVICE int piece_pitch() const { return round_up(threads + halo, 8) * kVectorBytes + 32; }
-  HOST_DEVICE int stage_bytes() const { return kChunkBytes / kVectorBytes * piece_pitch(); }
-  HOST_DEVICE int terms_start() const { return filter_bytes() + 2 * stage_bytes(); }
-  HOST_DEVICE int staging_start() const { return terms_start() + packs * kPack * int(sizeof(float2)); }
+  int filter_columns;
+  HOST_DEVICE int filter_bytes() const { return depth.taps * steps * columns.jumps * filter_columns * kStepBytes; }
+  HOST_DEVICE int terms_start() const { return 2 * stage_bytes() + filter_bytes(); }
+  HOST_DEVICE int staging_start() const { return terms_start() + packs() * kPack * int(sizeof(float2)); }
   // With three rows of taps that fill wgmma's columns, sums move down in registers, and only finished ones are staged.
   bool moves_thirds;
   HOST_DEVICE int staging_floats() const {
     return (moves_thirds ? finished : round_up(reached, 8) + finished) * kStagingPitch;
   }
 
-  int shared_bytes() const { return staging_start() + threads / kWarpPixels * staging_floats() * int(sizeof(float)); }
+  int shared_bytes() const {
+    return kSwizzleAlignment + staging_start() + threads / kWarpPixels * staging_floats() * int(sizeof(float));
+  }
 };
 
 // Writes each slice's filter as shared memory will hold it.

@@ -7,8 +7,9 @@
 //   input row i adds to the columns of   | output row i | output row i + 1 | output row i + 2 |
 //                                           finished      <--- move down ---     from zero
 //
-// A stride's phases are further columns. Taps along the row and in depth are part of the reduction: an unswizzled
-// operand may start at any pixel. A warp has 32 neighbouring pixels, as alternate groups of eight in two products.
+// A stride's phases are further columns. Taps along the row and in depth are part of the reduction: an operand in
+// shared memory may start at any pixel. A warp has 32 neighbouring pixels, as alternate groups of eight in two
+// products.
 #include <algorithm>
 
 #include "gpu/sm80/async_copy.cuh"
@@ -20,8 +21,6 @@ namespace convprim::wgmma_rolling {
 namespace {
 
 constexpr int kPackThreads = 128;
-
-extern __shared__ __align__(128) uint8_t shared[];
 
 DEVICE int peel(int& number, int radix) {
   const int digit = number % radix;
@@ -37,14 +36,13 @@ __global__ void __launch_bounds__(kPackThreads)
   const ScatterAxis &depth = arguments.depth, &rows = arguments.rows, &columns = arguments.columns;
   const int index = int(blockIdx.x * kPackThreads + threadIdx.x);
   int rest = index;
-  const int element = peel(rest, kPieceElements), column = peel(rest, arguments.slice_outputs);
-  const int phase = peel(rest, columns.stride), row = peel(rest, rows.stride * rows.jumps), half = peel(rest, 2);
+  const int element = peel(rest, kPieceElements);
+  int row = peel(rest, arguments.filter_columns);
+  const int column = peel(row, arguments.slice_outputs), phase = peel(row, columns.stride), half = peel(rest, 2);
   const int tap = phase + (columns.jumps - 1 - peel(rest, columns.jumps)) * columns.stride;
   const int input = (2 * peel(rest, arguments.steps) + half) * kPieceElements + element;
   const int plane = peel(rest, depth.taps), slice = arguments.bundle_slices.peel(rest);
-  const int output =
-      slice * arguments.slice_outputs +
-      (arguments.channel_step == 1 ? column : column % arguments.packs * kPack + column / arguments.packs);
+  const int output = slice * arguments.slice_outputs + column;
   const int group = input / arguments.group_inputs;
   const bool exists = index < elements && row < rows.taps && tap < columns.taps && group < arguments.bundle_groups &&
                       group == output / arguments.group_outputs;
@@ -65,16 +63,18 @@ __global__ void __launch_bounds__(kPackThreads)
 template <class T, int kSums>
 DEVICE void multiply(float (&sums)[2][kSums], const Arguments& arguments, uint32_t pixels, int steps,
                      uint64_t& filter) {
-  constexpr int kGroupPixels = 8;
-  uint64_t first = shared_operand<0>(pixels, 2 * kGroupPixels * kVectorBytes, arguments.piece_pitch());
+  constexpr int kGroupPixels = 8, kPixelUnits = kChunkBytes / kVectorBytes;
+  uint64_t first = shared_operand<kChunkBytes>(pixels, 2 * kGroupPixels * kChunkBytes);
 
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, first += 2 * arguments.piece_pitch() / kVectorBytes) {
+  for (int step = 0; step < steps; ++step, first += 2) {
 #pragma unroll 1
-    for (int shift = 0; shift <= arguments.halo; shift += arguments.columns.dilation, filter += 2 * arguments.reached) {
+    for (int shift = 0; shift <= arguments.halo;
+         shift += arguments.columns.dilation, filter += 2 * arguments.filter_columns) {
       wgmma_fence();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) wgmma<T>(sums[half], first + shift + half * kGroupPixels, filter, true);
+      for (int half = 0; half < 2; ++half)
+        wgmma<T>(sums[half], first + unsigned(shift + half * kGroupPixels) * kPixelUnits, filter, true);
       wgmma_commit();
     }
   }
@@ -90,12 +90,16 @@ __global__ void __launch_bounds__(most_groups(kColumns) * kGroupThreads, 1)
   const int skipped = arguments.bundle_slices.peel(bundle) * arguments.slice_outputs;
   const int first_output = bundle * arguments.bundle_outputs() + skipped;
   const int outputs = min(arguments.slice_outputs, arguments.bundle_outputs() - skipped);
-  const uint32_t pixels = shared_address(shared) + warp_index() / 4 * kGroupThreads * kVectorBytes;
+  extern __shared__ __align__(16) uint8_t memory[];
+  const uint32_t base = round_up(shared_address(memory), kSwizzleAlignment),
+                 filter_start = base + 2 * arguments.stage_bytes();
+  uint8_t* const shared = memory + (base - shared_address(memory));
+  const uint32_t pixels = base + warp_index() / 4 * kGroupThreads * kChunkBytes;
   follow_previous_kernel();
 
   const char* const packed = static_cast<const char*>(arguments.filter) + int64_t(slice) * arguments.filter_bytes();
   for (int at = int(threadIdx.x) * kVectorBytes; at < arguments.filter_bytes(); at += arguments.threads * kVectorBytes)
-    copy_async<kVectorBytes>(shared_address(shared) + at, packed + at);
+    copy_async<kVectorBytes>(filter_start + at, packed + at);
   commit_copies();
   Store<T>::fill_terms(arguments, shared, first_output, outputs);
   Store<T>::clear_staging(arguments, shared);
@@ -118,12 +122,12 @@ __global__ void __launch_bounds__(most_groups(kColumns) * kGroupThreads, 1)
 #pragma unroll 1
     for (; row < last; ++row) {
       // Columns past those that are reached meet whatever follows their rows of the filter.
-      uint64_t filter = shared_operand<0>(shared_address(shared), 8 * kVectorBytes, arguments.reached * kVectorBytes);
+      uint64_t filter = shared_operand<0>(filter_start, 8 * kVectorBytes, arguments.filter_columns * kVectorBytes);
 #pragma unroll 1
       for (int tap = 0; tap < arguments.depth.taps && unsigned(row) < unsigned(rows.input); ++tap) {
 #pragma unroll 1
         for (int step = 0; step < arguments.steps; step += kChunkBytes / kStepBytes, stage ^= 1) {
-          const int offset = arguments.filter_bytes() + stage * arguments.stage_bytes();
+          const int offset = stage * arguments.stage_bytes();
           loader.deposit(shared + offset);
           async_proxy_fence();
           loader.advance();

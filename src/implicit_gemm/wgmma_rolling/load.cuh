@@ -90,8 +90,8 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       const uint4 piece = operand(i);
-      const int place = kVectors ? own_piece() : i;
-      *reinterpret_cast<uint4*>(stage + place * arguments_.piece_pitch() + own_pixel(i) * kVectorBytes) =
+      const int place = (kVectors ? own_piece() : i) ^ own_pixel(0) / 2 % kPieces;
+      *reinterpret_cast<uint4*>(stage + own_pixel(i) * kChunkBytes + place * kVectorBytes) =
           sizeof(T) == 2 ? piece : uint4{rounded(piece.x), rounded(piece.y), rounded(piece.z), rounded(piece.w)};
     }
   }

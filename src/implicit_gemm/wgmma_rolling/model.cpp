@@ -21,7 +21,7 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
   const DeviceFacts& device = request.device;
   const double stages = double(arguments.depth.taps) * ceil_div(arguments.steps, kChunkBytes / kStepBytes);
   const double steps = double(arguments.depth.taps) * arguments.steps * arguments.columns.jumps;
-  const double packs = double(arguments.rows.stride) * arguments.columns.stride * arguments.packs;
+  const double packs = double(arguments.rows.stride) * arguments.columns.stride * arguments.packs();
   const double elements = double(arguments.depth.taps) * arguments.bundle_inputs();
   const double loads = arguments.loads_vectors
                            ? stages * kVectorStageCycles

@@ -91,9 +91,8 @@ bool cut_channels(Arguments& arguments, const Request& request, int bundle_group
   const Problem& problem = request.problem;
   const int bytes = element_bytes(problem.type());
   arguments.bundle_groups = bundle_groups;
-  // The order of the columns must not depend on the pointers, since a prepared filter has it.
-  const bool has_packs = has_runs(problem.output(), arguments.bundle_outputs(), kPack);
-  arguments.slice_outputs = round_up(ceil_div(arguments.bundle_outputs(), slices), has_packs ? kPack : 1);
+
+  arguments.slice_outputs = ceil_div(arguments.bundle_outputs(), slices);
   arguments.finished = arguments.rows.stride * arguments.columns.stride * arguments.slice_outputs;
   arguments.reached = arguments.rows.jumps * arguments.finished;
   if (arguments.reached > kMostColumns || ceil_div(arguments.bundle_outputs(), arguments.slice_outputs) < slices)
@@ -104,11 +103,11 @@ bool cut_channels(Arguments& arguments, const Request& request, int bundle_group
   arguments.bundle_slices = Divisor(slices);
   arguments.slices = Divisor(problem.groups / bundle_groups * slices);
   arguments.steps = ceil_div(arguments.bundle_inputs() * bytes, kStepBytes);
-  arguments.packs = ceil_div(arguments.slice_outputs, kPack);
-  arguments.pack_step = has_packs ? 1 : kPack;
-  arguments.channel_step = has_packs ? arguments.packs : 1;
-  arguments.lane_packs = Divisor(has_packs ? arguments.packs : 1);
-  arguments.stores_vectors = has_packs && request.alignment.output(problem.pass) >= kPack * bytes;
+  // wgmma reads groups of 8 columns faster where they are aligned, but a large filter has no room for that.
+  arguments.filter_columns = round_up(arguments.reached, 8);
+  if (2 * arguments.filter_bytes() > request.device.shared_bytes) arguments.filter_columns = arguments.reached;
+  arguments.stores_vectors = has_runs(problem.output(), arguments.bundle_outputs() | arguments.slice_outputs, kPack) &&
+                             request.alignment.output(problem.pass) >= kPack * bytes;
   arguments.loads_vectors = has_runs(problem.input(), arguments.bundle_inputs(), kVectorBytes / bytes) &&
                             request.alignment.input(problem.pass) == kVectorBytes;
   return int64_t(arguments.slices.value) * arguments.filter_bytes() <= kMostPackedBytes;

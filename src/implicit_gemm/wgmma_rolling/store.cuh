@@ -58,7 +58,7 @@ class Store {
 
   DEVICE static void fill_terms(const Arguments& arguments, uint8_t* shared, int first_output, int outputs) {
     const int index = int(threadIdx.x), channel = first_output + min(index, outputs - 1);
-    if (index >= arguments.packs * kPack) return;
+    if (index >= arguments.packs() * kPack) return;
     reinterpret_cast<float2*>(shared + arguments.terms_start())[index] = {arguments.epilogue.scale_of<T>(channel),
                                                                           arguments.epilogue.bias_of<T>(channel)};
   }
@@ -108,7 +108,7 @@ class Store {
     bool is_whole = true;
     for_each_pack(position, [&](const float* from, int pack, int offset) {
       float sums[kPack];
-      read(from, pack, sums) ? write_pack(sums, pack, offset) : void(is_whole = false);
+      read(from, sums) ? write_pack(sums, pack, offset) : void(is_whole = false);
     });
     return __all_sync(~0U, is_whole);
   }
@@ -118,11 +118,11 @@ class Store {
   DEVICE void mend(int position) const {
     for_each_pack(position, [&](const float* from, int pack, int offset) {
       float sums[kPack];
-      if (read(from, pack, sums)) return;
+      if (read(from, sums)) return;
 #pragma unroll 1
       for (int i = 0; i < min(outputs_ - pack * kPack, kPack); ++i) {
         const int at = offset + i * arguments_.out_channel;
-        const float sum = mended<T>(arguments_.plain, at, from[i * arguments_.channel_step * kStagingPitch]);
+        const float sum = mended<T>(arguments_.plain, at, from[i * kStagingPitch]);
         static_cast<T*>(arguments_.output)[at] =
             arguments_.epilogue.finish<T>(sum, at, first_output_ + pack * kPack + i);
       }
@@ -148,31 +148,29 @@ class Store {
     const ScatterAxis &rows = arguments.rows, &columns = arguments.columns;
     const int first_row = position * rows.stride - rows.pad, begin = max(-first_row, 0),
               end = min(rows.stride, rows.output - first_row);
-    const int lanes = arguments.lane_packs.value, phase_floats = arguments.slice_outputs * kStagingPitch;
+    const int phase_floats = arguments.slice_outputs * kStagingPitch;
 #pragma unroll 1
-    for (int turn = 0; turn < columns.stride * lanes; ++turn) {
+    for (int turn = 0; turn < columns.stride; ++turn) {
       int pixel = turn * 32 + int(threadIdx.x % 32);
-      const int first_pack = arguments.lane_packs.peel(pixel), phase = arguments.phases.peel(pixel);
+      const int phase = arguments.phases.peel(pixel);
       const unsigned column = __shfl_sync(~0U, column_, pixel) + phase;
       unsigned offset =
           __shfl_sync(~0U, offset_, pixel) + column * columns.out_stride + (first_row + begin) * rows.out_stride;
       const float* sums = staging_ + (begin * columns.stride + phase) * phase_floats + pixel;
-      const int outputs = column < unsigned(columns.output) ? outputs_ : 0;
+
 #pragma unroll 1
       for (int row = begin; row < end; ++row, offset += rows.out_stride, sums += columns.stride * phase_floats) {
 #pragma unroll 1
-        for (int pack = first_pack; pack * kPack < outputs; pack += lanes)
-          visit(sums + pack * arguments.pack_step * kStagingPitch, pack,
-                int(offset + pack * kPack * arguments.out_channel));
+        for (int pack = 0; pack * kPack < outputs_ && column < unsigned(columns.output); ++pack)
+          visit(sums + pack * kPack * kStagingPitch, pack, int(offset + pack * kPack * arguments.out_channel));
       }
     }
   }
 
-  // Returns whether they are finite.
-  DEVICE bool read(const float* from, int pack, float (&sums)[kPack]) const {
+  // Returns whether they are finite. A pack that is not full has other columns for its last.
+  DEVICE static bool read(const float* from, float (&sums)[kPack]) {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      sums[i] = i == 0 || i < outputs_ - pack * kPack ? from[i * arguments_.channel_step * kStagingPitch] : 0;
+    for (int i = 0; i < kPack; ++i) sums[i] = from[i * kStagingPitch];
     return isfinite(sums[0] + sums[1] + (sums[2] + sums[3]));
   }
 

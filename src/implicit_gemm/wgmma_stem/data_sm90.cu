@@ -99,7 +99,8 @@ __global__ void __launch_bounds__(kDataGroups* kGroupThreads, 1)
   const int slice = arguments.slices.peel(share), first_filter = slice * kFilters;
   auto* const table = reinterpret_cast<uint4*>(shared + arguments.filter_bytes());
   auto* const terms = reinterpret_cast<float2*>(shared + arguments.terms_start());
-  uint8_t* const patch = shared + arguments.group_start(group);
+  uint8_t* const own = shared + arguments.group_start(group);
+  const uint8_t* const patch = own + geometry.patch_lead();
   fill_words<T>(arguments, table);
   follow_previous_kernel();
 
@@ -108,21 +109,21 @@ __global__ void __launch_bounds__(kDataGroups* kGroupThreads, 1)
     copy_async<kVectorBytes>(shared_address(shared) + at, filter + at);
   commit_copies();
   if (threadIdx.x < kFilters) {
-    const int own = min(first_filter + filter_of_column<T>(thread), geometry.filters - 1);
-    terms[thread] = {epilogue.scale_of<T>(own), epilogue.bias_of<T>(own)};
+    const int channel = min(first_filter + filter_of_column<T>(thread), geometry.filters - 1);
+    terms[thread] = {epilogue.scale_of<T>(channel), epilogue.bias_of<T>(channel)};
   }
   wait_for_copies<0>();
   async_proxy_fence();
   __syncthreads();
 
   const int own_filter = first_filter + filter_of_column<T>(lane % 4 * 2);
-  const Staging<T> staging(arguments, patch + geometry.patch_bytes(), 1 + group);
+  const Staging<T> staging(arguments, own + geometry.patch_bytes(), 1 + group);
 #pragma unroll 1
   for (int tile = group * arguments.shares + share; tile < geometry.tiles;
        tile += arguments.shares * arguments.groups) {
     const Corner corner(geometry, tile);
     sync_threads(1 + group);
-    load_patch<T, 8>(geometry, arguments.narrow, corner, patch, thread, kGroupThreads);
+    load_patch<T, 8>(geometry, arguments.narrow, corner, shared_address(patch), thread, kGroupThreads);
     sync_threads(1 + group);
     const int pixels = (min(geometry.tile_rows, geometry.rows.wide - corner.top) - 1) * geometry.tile_columns.value +
                        min(geometry.tile_columns.value, geometry.columns.wide - corner.left);

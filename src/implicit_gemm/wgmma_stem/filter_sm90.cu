@@ -8,26 +8,33 @@
 #include "gpu/sm90/barriers.cuh"
 #include "gpu/sm90/wgmma.cuh"
 #include "implicit_gemm/wgmma_stem/patch.cuh"
+#include "transform/pack.cuh"
 
 namespace convprim::wgmma_stem {
 namespace {
 
-constexpr int kStageCells = kLineBytes / kVectorBytes;
 constexpr int kBlockBytes = 64 * kLineBytes;  // of 64 filters, where lines are pixels
 
 extern __shared__ __align__(16) uint8_t shared[];
 
 DEVICE uint32_t swizzled(int line, int byte) { return line * kLineBytes + (byte ^ line % 8 * kVectorBytes); }
 
-// Copies the block's stages in turn. What lies outside the tensor arrives as zeros.
+// Copies the block's stages in turn. What lies outside the tensor arrives as zeros. The warpgroups take turns too.
 template <class T, int kFilters, bool kPlanes>
 class Copier {
  public:
-  DEVICE Copier(const FilterArguments& arguments, int tile, int first_filter)
-      : arguments_(arguments), first_filter_(first_filter), tile_(tile) {}
+  DEVICE Copier(const FilterArguments& arguments, int tile, int first_filter, int group)
+      : arguments_(arguments),
+        corner_(arguments.geometry, tile),
+        first_filter_(first_filter),
+        tile_(tile),
+        turn_(group) {}
 
   DEVICE void copy_next(uint32_t slot) {
-    if (tile_ < arguments_.geometry.tiles) {
+    const bool copies = turn_ == 0 && tile_ < arguments_.geometry.tiles;
+    copied_ = copied_ >> 1 | uint32_t(copies) << (kStages - 2);
+    turn_ = (turn_ == 0 ? arguments_.groups : turn_) - 1;
+    if (copies) {
       if constexpr (!kPlanes) {
         copy_pixels(slot);
       } else if (arguments_.copy_bytes == kVectorBytes) {
@@ -40,109 +47,112 @@ class Copier {
     if (++stage_ < arguments_.tile_stages) return;
     stage_ = 0;
     tile_ += arguments_.shares;
+    corner_ = Corner(arguments_.geometry, tile_);
   }
 
-  // Rounds to TF32 what this thread has copied.
+  // Rounds to TF32 what this thread has copied of the oldest stage.
   DEVICE void round(uint8_t* slot) const {
-    if (arguments_.copy_bytes == kVectorBytes) {
-      for_each_line<kVectorBytes>([&](int line, int byte) {
-        float4& own = *reinterpret_cast<float4*>(slot + swizzled(line, byte));
-        own = {nudge_for_tf32(own.x), nudge_for_tf32(own.y), nudge_for_tf32(own.z), nudge_for_tf32(own.w)};
-      });
-    } else {
-      for_each_line<4>([&](int line, int byte) {
-        float& own = *reinterpret_cast<float*>(slot + swizzled(line, byte));
-        own = nudge_for_tf32(own);
-      });
-    }
+    if ((copied_ & 1) == 0) return;
+    arguments_.copy_bytes == kVectorBytes ? round_lines<kVectorBytes>(slot) : round_lines<4>(slot);
   }
 
  private:
   static constexpr int kPixels = kLineBytes / sizeof(T);
 
+  // A thread has the same bytes of every kStep-th line.
   template <int kBytes>
-  DEVICE static int own_byte() {
-    return int(threadIdx.x) * kBytes % kLineBytes;
-  }
+  struct Share {
+    static constexpr int kLanes = kLineBytes / kBytes, kStep = kGroupThreads / kLanes;
+    static constexpr int kCount = (kPlanes ? kFilters : kPixels) / kStep;
+    int line = int(threadIdx.x % kGroupThreads / kLanes), byte = int(threadIdx.x % kLanes * kBytes);
 
-  template <int kBytes, class Visit>
-  DEVICE static void for_each_line(const Visit& visit) {
-    constexpr int kLanes = kLineBytes / kBytes;
-#pragma unroll 4
-    for (int line = int(threadIdx.x) / kLanes; line < (kPlanes ? kFilters : kPixels); line += int(blockDim.x) / kLanes)
-      visit(line, own_byte<kBytes>());
+    DEVICE uint32_t place(int i) const { return swizzled(line + i * kStep % 8, byte) + i * kStep / 8 * 8 * kLineBytes; }
+  };
+
+  template <int kBytes>
+  DEVICE static void round_lines(uint8_t* slot) {
+    using Pack = gpu::Pack<float, kBytes / 4>;
+    const Share<kBytes> share;
+#pragma unroll
+    for (int i = 0; i < Share<kBytes>::kCount; ++i) {
+      auto* const own = reinterpret_cast<float*>(slot + share.place(i));
+      Pack pack = Pack::load(own);
+#pragma unroll
+      for (float& value : pack.lanes) value = nudge_for_tf32(value);
+      pack.store(own);
+    }
   }
 
   template <int kBytes>
   DEVICE void copy_planes(uint32_t slot) const {
     const Geometry& geometry = arguments_.geometry;
-    const Corner corner(geometry, tile_);
-    const Pixel pixel(geometry, corner, stage_ * kPixels + own_byte<kBytes>() / int(sizeof(T)));
+    const Share<kBytes> share;
+    const Pixel pixel(geometry, corner_, stage_ * kPixels + share.byte / int(sizeof(T)));
+    const int filter = first_filter_ + share.line, lines = pixel.exists ? geometry.filters - filter : 0;
     const T* const from =
-        static_cast<const T*>(arguments_.wide) +
-        (corner.wide_offset(geometry) + pixel.offset(geometry) + first_filter_ * geometry.wide_channel);
-    const int lines = pixel.exists ? geometry.filters - first_filter_ : 0;
-    for_each_line<kBytes>([&](int line, int byte) {
-      copy_async<kBytes>(slot + swizzled(line, byte), strided(from, line, geometry.wide_channel), line < lines);
-    });
+        strided(static_cast<const T*>(arguments_.wide), 1,
+                corner_.wide_offset(geometry) + pixel.offset(geometry) + filter * geometry.wide_channel);
+#pragma unroll
+    for (int i = 0; i < share.kCount; ++i)
+      copy_async<kBytes>(slot + share.place(i), strided(from, i * share.kStep, geometry.wide_channel),
+                         i * share.kStep < lines);
   }
 
   DEVICE void copy_pixels(uint32_t slot) const {
     const Geometry& geometry = arguments_.geometry;
-    const Corner corner(geometry, tile_);
-    const int filter = own_byte<kVectorBytes>() / int(sizeof(T)), left = geometry.filters - first_filter_ - filter;
+    const Share<kVectorBytes> share;
+    const int filter = share.byte / int(sizeof(T)), left = geometry.filters - first_filter_ - filter;
     const T* const from =
-        static_cast<const T*>(arguments_.wide) + (corner.wide_offset(geometry) + first_filter_ + filter);
-    for_each_line<kVectorBytes>([&](int line, int byte) {
-      const Pixel pixel(geometry, corner, stage_ * kPixels + line);
+        strided(static_cast<const T*>(arguments_.wide), 1, corner_.wide_offset(geometry) + first_filter_ + filter);
+#pragma unroll
+    for (int i = 0; i < share.kCount; ++i) {
+      const Pixel pixel(geometry, corner_, stage_ * kPixels + share.line + i * share.kStep);
 #pragma unroll
       for (int first = 0; first < kFilters; first += 64) {
         if (first + filter < kFilters)
-          copy_async<kVectorBytes>(slot + first / 64 * kBlockBytes + swizzled(line, byte),
-                                   from + pixel.offset(geometry) + first, pixel.exists && first < left);
+          copy_async<kVectorBytes>(slot + first / 64 * kBlockBytes + share.place(i),
+                                   strided(from, 1, pixel.offset(geometry)) + first, pixel.exists && first < left);
       }
-    });
+    }
   }
 
   const FilterArguments& arguments_;
+  Corner corner_;
   int first_filter_, tile_, stage_ = 0;
+  int turn_;             // the stages until this warpgroup's next
+  uint32_t copied_ = 0;  // a bit for each stage in flight, from the oldest
 };
 
-// Walks the cells of a tile. Past the last it starts again, where the wide tensor has only zeros for it.
+// Past the tile's last cell they start again, where the wide tensor has only zeros for them.
 template <class T>
-class Cells {
- public:
-  DEVICE explicit Cells(const Geometry& geometry) : geometry_(geometry) {}
-
-  // The place of the cell's first window in the patch.
-  DEVICE int next() {
-    const int bytes = row_ * geometry_.row_bytes() + column_ * geometry_.column_bytes();
-    column_ += kVectorBytes / sizeof(T);
-    if (column_ == geometry_.tile_columns.value) {
-      column_ = 0;
-      row_ = row_ + 1 < geometry_.tile_rows ? row_ + 1 : 0;
-    }
-    return bytes;
+DEVICE void fill_cells(const FilterArguments& arguments, int* cells) {
+  const Geometry& geometry = arguments.geometry;
+#pragma unroll 1
+  for (int cell = int(threadIdx.x); cell < arguments.tile_stages * kStageCells; cell += int(blockDim.x)) {
+    int row = cell * gpu::kPackLanes<T>;
+    const int column = geometry.tile_columns.peel(row);
+    cells[cell] = row % geometry.tile_rows * geometry.row_bytes() + column * geometry.column_bytes();
   }
+}
 
- private:
-  const Geometry& geometry_;
-  int row_ = 0, column_ = 0;
+struct alignas(kVectorBytes) CellPlaces {
+  int lanes[kStageCells];
 };
 
 // `elements` has the addresses of this thread's elements in the first cell.
 template <class T, bool kPlanes, int kParts, int kSums>
-DEVICE void multiply(float (&sums)[kParts][kSums], const uint8_t* const (&elements)[kParts][2], Cells<T>& cells,
+DEVICE void multiply(float (&sums)[kParts][kSums], const uint8_t* const (&elements)[kParts][2], const int* cells,
                      uint32_t slot) {
   constexpr int kSteps = kParts == 1 ? 4 : 2;  // for which the registers hold operands
   constexpr int kStepBytes = kPlanes ? 2 * kVectorBytes : 16 * kLineBytes;
+  const auto places = *reinterpret_cast<const CellPlaces*>(cells);
   const uint64_t wide = shared_operand(slot, 8 * kLineBytes, kPlanes ? 0 : kBlockBytes);
 #pragma unroll
   for (int first = 0; first < kStageCells / 2; first += kSteps) {
     uint32_t a[kSteps][kParts][4];
 #pragma unroll
     for (int cell = 0; cell < 2 * kSteps; ++cell) {
-      const int bytes = cells.next();
+      const int bytes = places.lanes[2 * first + cell];
 #pragma unroll
       for (int i = 0; i < 2 * kParts; ++i)
         a[cell / 2][i / 2][cell % 2 * 2 + i % 2] = *reinterpret_cast<const uint32_t*>(elements[i / 2][i % 2] + bytes);
@@ -185,7 +195,8 @@ __global__ void __launch_bounds__(GradientTile{kParts, kFilters}.most_groups() *
   const Geometry& geometry = arguments.geometry;
   const uint32_t ring = round_up(shared_address(shared), kSwizzleAlignment);
   uint8_t* const slots = shared + (ring - shared_address(shared));
-  uint8_t* const patch = slots + kStages * arguments.stage_bytes;
+  auto* const cells = reinterpret_cast<int*>(slots + kStages * arguments.stage_bytes);
+  const uint8_t* const patch = slots + arguments.patch_start() + geometry.patch_lead();
   const int warp = warp_index(), lane = int(threadIdx.x % 32);
   int share = int(blockIdx.x);
   const int first_part = (arguments.window_slices.peel(share) * arguments.groups + warp / 4) * kParts;
@@ -198,9 +209,10 @@ __global__ void __launch_bounds__(GradientTile{kParts, kFilters}.most_groups() *
     elements[i / 2][i % 2] = patch + geometry.bytes_to(element / run, element % run) +
                              lane % 4 * (4 / int(sizeof(T))) * geometry.column_bytes();
   }
+  fill_cells<T>(arguments, cells);
   follow_previous_kernel();
 
-  Copier<T, kFilters, kPlanes> copier(arguments, share, first_filter);
+  Copier<T, kFilters, kPlanes> copier(arguments, share, first_filter, warp / 4);
 #pragma unroll 1
   for (int slot = 0; slot < kStages - 1; ++slot) copier.copy_next(ring + slot * arguments.stage_bytes);
   float sums[kParts][kFilters / 2] = {};
@@ -208,8 +220,9 @@ __global__ void __launch_bounds__(GradientTile{kParts, kFilters}.most_groups() *
 #pragma unroll 1
   for (int tile = share; tile < geometry.tiles; tile += arguments.shares) {
     __syncthreads();
-    load_patch<T, 4>(geometry, arguments.narrow, Corner(geometry, tile), patch, int(threadIdx.x), int(blockDim.x));
-    Cells<T> cells(geometry);
+    load_patch<T, 4>(geometry, arguments.narrow, Corner(geometry, tile), shared_address(patch), int(threadIdx.x),
+                     int(blockDim.x));
+
 #pragma unroll 1
     for (int stage = 0; stage < arguments.tile_stages; ++stage, slot = (slot + 1) % kStages) {
       wait_for_copies<kStages - 2>();
@@ -217,7 +230,7 @@ __global__ void __launch_bounds__(GradientTile{kParts, kFilters}.most_groups() *
       async_proxy_fence();
       __syncthreads();
       copier.copy_next(ring + (slot + kStages - 1) % kStages * arguments.stage_bytes);
-      multiply<T, kPlanes>(sums, elements, cells, ring + slot * arguments.stage_bytes);
+      multiply<T, kPlanes>(sums, elements, cells + stage * kStageCells, ring + slot * arguments.stage_bytes);
     }
   }
   write_sums(arguments, sums, share, first_element, first_filter);

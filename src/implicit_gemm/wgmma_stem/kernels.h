@@ -37,7 +37,10 @@ struct Geometry {
 
   HOST_DEVICE int window_run() const { return columns.taps * channels.value; }
   HOST_DEVICE int window_rows() const { return depth.taps * rows.taps; }
-  HOST_DEVICE int patch_bytes() const { return round_up(depth.taps * patch_rows * patch_pitch, kVectorBytes); }
+  HOST_DEVICE int patch_lead() const { return 4 * partner; }  // bytes before its first row
+  HOST_DEVICE int patch_bytes() const {
+    return round_up(patch_lead() + depth.taps * patch_rows * patch_pitch, kVectorBytes);
+  }
   // From one pixel's window to the next one's.
   HOST_DEVICE int row_bytes() const { return rows.stride * patch_pitch; }
   HOST_DEVICE int column_bytes() const { return columns.stride * channels.value * element_step; }
@@ -91,6 +94,7 @@ struct GradientTile {
 };
 constexpr GradientTile kGradientTiles[] = {{1, 32}, {1, 64}, {1, 128}, {3, 64}, {2, 96}};
 constexpr int kStages = 4, kLineBytes = 128, kSwizzleAlignment = 1024;
+constexpr int kStageCells = kLineBytes / kVectorBytes;
 
 struct FilterArguments {
   Geometry geometry;
@@ -104,7 +108,9 @@ struct FilterArguments {
   const void *narrow, *wide;
   float* sums;  // [share][filter][element of the window]
 
-  int shared_bytes() const { return kSwizzleAlignment + kStages * stage_bytes + geometry.patch_bytes(); }
+  // Shared memory holds the stages, a table of where each cell's windows lie in the patch, and the patch.
+  HOST_DEVICE int patch_start() const { return kStages * stage_bytes + tile_stages * kStageCells * int(sizeof(int)); }
+  int shared_bytes() const { return kSwizzleAlignment + patch_start() + geometry.patch_bytes(); }
 };
 
 void launch_filter(Context& context, DataType type, const FilterArguments& arguments);

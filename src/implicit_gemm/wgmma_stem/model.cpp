@@ -18,7 +18,8 @@ struct Time {
 // A thread has loads from `rows` rows in flight.
 Time patch_time(const Geometry& geometry, int threads, int rows) {
   constexpr double kElementCycles = 0.08, kPartnerCycles = 0.03, kTripLatency = 900;
-  const double elements = double(geometry.depth.taps) * geometry.patch_rows * geometry.patch_run;
+  const double elements =
+      double(geometry.depth.taps) * round_up(geometry.patch_rows, rows) * round_up(geometry.patch_run, 4 * threads);
   const double trips =
       double(geometry.depth.taps) * ceil_div(geometry.patch_rows, rows) * ceil_div(geometry.patch_run, 4 * threads);
   return {elements * (kElementCycles + (geometry.partner > 0 ? kPartnerCycles : 0)), trips * kTripLatency};
