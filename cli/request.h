@@ -9,7 +9,7 @@ namespace cli {
 using Json = nlohmann::ordered_json;
 using Ranking = std::vector<convprimAlgorithmResult_t>;
 
-inline constexpr std::array kCards = {"h100", "a100", "rtx4090", "t4", "b200", "rtx5090"};
+inline constexpr std::array kCards = {"h100", "h200", "a100", "rtx4090", "t4", "b200", "rtx5090"};
 std::string card_list();  // with commas between them
 
 struct Request : Tasks {

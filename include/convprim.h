@@ -262,8 +262,8 @@ convprimStatus_t convprimLogRemark(const char *remark);
 
 /* device: a CUDA ordinal, CONVPRIM_DEVICE_HOST or CONVPRIM_DEVICE_AUTO. */
 convprimStatus_t convprimCreate(convprimHandle_t *handle, int device);
-/* A handle that answers queries with no GPU present, and runs nothing. The card is "h100", "a100", "rtx4090", "t4",
- * "b200" or "rtx5090". */
+/* A handle that answers queries with no GPU present, and runs nothing. The card is "h100", "h200", "a100", "rtx4090",
+ * "t4", "b200" or "rtx5090". */
 convprimStatus_t convprimCreateForCard(convprimHandle_t *handle, const char *card);
 convprimStatus_t convprimDestroy(convprimHandle_t handle);
 convprimStatus_t convprimGetDevice(convprimHandle_t handle, int *device);

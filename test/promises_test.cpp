@@ -101,7 +101,7 @@ DEVICE_TEST("a named algorithm is never replaced", "[promises]") {
 TEST_CASE("every backend takes every problem on every card", "[promises]") {
   std::vector<Owned<convprimHandle_t>> handles{Device(CONVPRIM_DEVICE_HOST)};
 #ifdef CONVPRIM_WITH_CUDA
-  for (const char* card : {"h100", "a100", "rtx4090", "t4", "b200", "rtx5090"})
+  for (const char* card : {"h100", "h200", "a100", "rtx4090", "t4", "b200", "rtx5090"})
     handles.emplace_back(convprimCreateForCard, convprimDestroy, card);
 #endif
   Random random(from_environment("CONVPRIM_TEST_SEED", 1));

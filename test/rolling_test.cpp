@@ -1,4 +1,4 @@
-// The kernel for layers with few outputs to a group, at the edges of its columns, its strips and its stages.
+// The kernel for layers with few outputs to a group, at the edges of its columns, its sections and its stages.
 #include "harness/harness.h"
 #include "harness/oddities.h"
 
@@ -36,7 +36,7 @@ GPU_TEST("the rolling kernel with any padding, stride and rank", "[implicit_gemm
        "c=3 k=16 size=4x12x14 filter=3x7x7 stride=1x2x2 pad=1x3x3 pass=data", "n=70 c=4 k=4 size=1x1 filter=3 pad=1"});
 }
 
-GPU_TEST("the rolling kernel in bundles, in slices and over several strips", "[implicit_gemm][rolling][hopper]") {
+GPU_TEST("the rolling kernel in bundles, in slices and over several sections", "[implicit_gemm][rolling][hopper]") {
   check_forms(device, {"n=2 c=96 k=48 groups=12 size=6x9 filter=3 pad=1", "c=40 k=40 groups=40 size=300 filter=4 pad=3",
                        "c=10 k=58 size=5x8 filter=3 pad=1 pass=forward", "n=900 c=2 k=2 size=7x30 filter=3 pad=1"});
 }

@@ -66,7 +66,7 @@ TEST_CASE("a handle takes the program's own context on its GPU, and no handle re
 }
 
 TEST_CASE("a card that reports no clocks gets rates near its true ones", "[runtime][host]") {
-  for (const char* name : {"h100", "a100", "rtx4090", "t4", "b200", "rtx5090"}) {
+  for (const char* name : {"h100", "h200", "a100", "rtx4090", "t4", "b200", "rtx5090"}) {
     convprim::gpu::Card card = convprim::card_named(name);
     const convprim::DeviceFacts known = convprim::facts_of(card);
     card.clock_khz = card.memory_clock_khz = card.memory_bus_bits = 0;

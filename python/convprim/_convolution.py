@@ -222,7 +222,7 @@ def rank_algorithms(
 ) -> list[AlgorithmResult]:
     """The algorithms, the fastest first by the cost model and the refused last. Nothing is run.
 
-    `device` is "auto", "host", a GPU's number, or a card that need not be present: "h100", "a100", "rtx4090", "t4",
+    `device` is "auto", "host", a GPU's number, or a card that need not be present: "h100", "h200", "a100", "rtx4090", "t4",
     "b200" or "rtx5090".
     """
     if isinstance(device, str):

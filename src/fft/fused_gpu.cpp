@@ -1,9 +1,9 @@
 // The GPU solver for depthwise and few-channel filters. Only the filter's spectrum goes through the workspace: a block
 // transforms its tiles, multiplies them and transforms them back without their leaving shared memory.
-#include "direct/general/repair.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
 #include "gpu/derived_filter.h"
+#include "plain/repair.h"
 
 namespace convprim::fft {
 namespace {
@@ -47,7 +47,7 @@ Choice choose(const Request& request, const Tiling& tiling, const TileShape& sha
 
 Refusal plan(const Request& whole, std::vector<Plan>& plans) {
   const Problem& problem = whole.problem;
-  const direct::Repair repair(problem);
+  const Repair repair(problem);
   const Request request = repair.rest_of(whole);
   const Lowering lowering(problem);
   if (std::max(lowering.channels, lowering.filters) > kMostFusedChannels)

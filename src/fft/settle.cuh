@@ -1,7 +1,7 @@
 // What a GPU thread does about a result that is below its plane's level. noise.h has the reasons.
 //
 // One thread adds terms far more slowly than the direct kernels do, so it looks at only some of them. If those neither
-// prove the result nor are the whole sum, it marks the output for direct::Repair.
+// prove the result nor are the whole sum, it marks the output for them (plain/repair.h).
 #pragma once
 #include "fft/view.h"
 

@@ -4,12 +4,12 @@
 #include <cmath>
 #include <utility>
 
-#include "direct/general/repair.h"
 #include "fft/butterfly.h"
 #include "fft/chunks.h"
 #include "fft/kernels.h"
 #include "fft/noise.h"
 #include "gpu/derived_filter.h"
+#include "plain/repair.h"
 #include "runtime/cublas.h"
 #include "runtime/cufft.h"
 
@@ -208,6 +208,7 @@ double estimate(const Request& request, const Lowering& lowering, const Method& 
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
   constexpr double kScatteredBytes = 23.3, kCufftShare = 1.69;
+  constexpr double kCheckedShare = 1.2;  // for measuring tiles and settling suspects
   const ChunkCounts counts(choice.tiling.extent, choice.chunk);
   const Extent& chunk = counts.mean;
   auto transforms = [&](double calls, double repeats, const Tensor& tensor, int64_t rows, int64_t columns) {
@@ -219,7 +220,8 @@ double estimate(const Request& request, const Lowering& lowering, const Method& 
     const double own =
         double(tensor.elements()) * (scattered ? kScatteredBytes : element_bytes(tensor.type)) * repeats / calls;
     if (!method.uses_cufft)
-      return calls * tile_microseconds(method.shape, device, planes, method.shape.stages, own + spectrum);
+      return calls * kCheckedShare *
+             tile_microseconds(method.shape, device, planes, method.shape.stages, own + spectrum);
     const int passes = lowering.rank();
     return calls * ((2 + passes) * kLaunchMicroseconds +
                     kCufftShare * (own + (1 + 2 * passes) * spectrum) / device.bytes_per_us);
@@ -236,7 +238,7 @@ double estimate(const Request& request, const Lowering& lowering, const Method& 
 Refusal offer(const Request& whole, const Lowering& lowering, const std::vector<Tiling>& candidates, bool uses_cufft,
               std::vector<Plan>& plans) {
   const Problem& problem = whole.problem;
-  const direct::Repair repair(problem);
+  const Repair repair(problem);
   const Request request = repair.rest_of(whole);
   std::vector<Choice> choices;
   for (const Tiling& tiling : candidates) {

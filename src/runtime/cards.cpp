@@ -44,13 +44,14 @@ DeviceFacts facts_of(const gpu::Card& card) {
 
 gpu::Card card_named(std::string_view name) {
   if (name == "h100") return {"NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, 50 << 20, 1980000, 2619000, 5120};
+  if (name == "h200") return {"NVIDIA H200", 90, 132, 227 << 10, 60 << 20, 1980000, 3201000, 6016};
   if (name == "a100") return {"NVIDIA A100-SXM4-80GB", 80, 108, 163 << 10, 40 << 20, 1410000, 1593000, 5120};
   if (name == "rtx4090") return {"NVIDIA GeForce RTX 4090", 89, 128, 99 << 10, 72 << 20, 2520000, 10501000, 384};
   if (name == "t4") return {"Tesla T4", 75, 40, 64 << 10, 4 << 20, 1590000, 5001000, 256};
   if (name == "b200") return {"NVIDIA B200", 100, 148, 227 << 10, 253 << 19, 1965000, 3996000, 7680};
   if (name == "rtx5090") return {"NVIDIA GeForce RTX 5090", 120, 170, 99 << 10, 96 << 20, 2407000, 14001000, 512};
   fail(CONVPRIM_STATUS_BAD_PARAM, "card is \"", name,
-       "\", but the known cards are h100, a100, rtx4090, t4, b200 and rtx5090");
+       "\", but the known cards are h100, h200, a100, rtx4090, t4, b200 and rtx5090");
 }
 
 }  // namespace convprim

@@ -12,7 +12,7 @@
 namespace convprim::direct {
 namespace {
 
-constexpr int kDataThreads = 128, kDataResident = 3, kClearingThreads = 256;
+constexpr int kDataThreads = 128, kDataResident = 3;
 constexpr int64_t kMostBlocks = 1 << 20;  // blocks loop over the work beyond these
 constexpr int kRun = 64;                  // terms that are added up before the total takes them over
 
@@ -285,13 +285,6 @@ __global__ void __launch_bounds__(kMostFilterThreads)
   }
 }
 
-__global__ void __launch_bounds__(kClearingThreads) clear_kernel(uint4* words, int64_t count) {
-  follow_previous_kernel();
-  for (int64_t index = blockIdx.x * kClearingThreads + threadIdx.x; index < count;
-       index += gridDim.x * kClearingThreads)
-    words[index] = {};
-}
-
 // Most calls have no marks, and all blocks then end at once, so there must not be more than fit on the card.
 dim3 blocks_for(const Context& context, int64_t wanted, const Marks& marks, int resident) {
   return unsigned(
@@ -299,13 +292,6 @@ dim3 blocks_for(const Context& context, int64_t wanted, const Marks& marks, int 
 }
 
 }  // namespace
-
-void clear_marks(Context& context, const Marks& marks) {
-  const auto count = int64_t(Marks::bytes(marks.numbering) / sizeof(uint4));
-  launch(context, clear_kernel,
-         overlapping(blocks_for(context, ceil_div(count, kClearingThreads), marks, 1), kClearingThreads),
-         reinterpret_cast<uint4*>(marks.words), count);
-}
 
 void launch_data(Context& context, const DataArguments& arguments, const Buffers& buffers) {
   const Grid grid =

@@ -61,6 +61,5 @@ struct FilterArguments {
 
 void launch_data(Context& context, const DataArguments& arguments, const Buffers& buffers);
 void launch_filter(Context& context, const FilterArguments& arguments, const Buffers& buffers, const SumTarget& target);
-void clear_marks(Context& context, const Marks& marks);
 
 }  // namespace convprim::direct

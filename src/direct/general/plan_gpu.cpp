@@ -1,7 +1,8 @@
 // direct.general takes any problem on any card.
 #include <algorithm>
 
-#include "direct/general/repair.h"
+#include "direct/general/kernels.h"
+#include "plain/repair.h"
 
 namespace convprim::direct {
 namespace {
@@ -83,15 +84,19 @@ const Registration kRegistration({"direct.general", Algorithm::kDirect, Processo
 
 }  // namespace
 
-void Repair::compute_marked(Context& context, const Buffers& buffers, const Marks& marks) const {
-  if (problem_.pass == Pass::kBackwardFilter) {
-    FilterArguments arguments = filter_arguments(problem_, context.facts, 1);
+}  // namespace convprim::direct
+
+namespace convprim {
+
+void compute_marked(Context& context, const Problem& problem, const Buffers& buffers, const Marks& marks) {
+  if (problem.pass == Pass::kBackwardFilter) {
+    direct::FilterArguments arguments = direct::filter_arguments(problem, context.facts, 1);
     arguments.marks = marks;
-    return launch_filter(context, arguments, buffers, {buffers.w, buffers.epilogue, {}});
+    return direct::launch_filter(context, arguments, buffers, {buffers.w, buffers.epilogue, {}});
   }
-  DataArguments arguments(problem_);
+  direct::DataArguments arguments(problem);
   arguments.marks = marks;
-  launch_data(context, arguments, buffers);
+  direct::launch_data(context, arguments, buffers);
 }
 
-}  // namespace convprim::direct
+}  // namespace convprim

@@ -8,7 +8,7 @@
 namespace convprim::wgmma_rolling {
 
 constexpr int kWarpPixels = 32;
-constexpr int kStepBytes = 32, kChunkBytes = 64;  // of a pixel's channels: those of one wgmma, and of one stage
+constexpr int kStepBytes = 32, kPixelBytes = 64;  // of a pixel's channels: those of one wgmma, and of one stage
 constexpr int kPack = 4;                          // channels that a thread stores together
 constexpr int kStagingPitch = kWarpPixels + 4;    // in floats
 constexpr int kMostDepthTaps = 8, kSwizzleAlignment = 512;
@@ -40,8 +40,8 @@ struct Arguments {
   // The planes of all images lie side by side in one line, `period` positions apart, and share their padding.
   Divisor period, planes;
   int plane_count, halo;
-  // A strip is as much of that line as a block computes. A block takes consecutive rows, of one strip or more.
-  Divisor strip_rows;
+  // A section is as much of that line as a block computes. A block takes consecutive rows, of one section or more.
+  Divisor section_rows;
   int total_rows, block_rows, shares;
 
   Divisor phases;                                   // along the row
@@ -54,13 +54,13 @@ struct Arguments {
 
   HOST_DEVICE int bundle_inputs() const { return bundle_groups * group_inputs; }
   HOST_DEVICE int bundle_outputs() const { return bundle_groups * group_outputs; }
-  HOST_DEVICE int strip_pixels() const { return threads - halo; }
+  HOST_DEVICE int section_pixels() const { return threads - halo; }
 
   HOST_DEVICE int packs() const { return ceil_div(slice_outputs, kPack); }
 
   // Shared memory holds two stages, the slice's filter, the scales and biases, and each warp's staging.
   // A stage has a line for each pixel, with wgmma's swizzle of 64 bytes.
-  HOST_DEVICE int stage_bytes() const { return round_up((threads + halo) * kChunkBytes, kSwizzleAlignment); }
+  HOST_DEVICE int stage_bytes() const { return round_up((threads + halo) * kPixelBytes, kSwizzleAlignment); }
   // The filter is [depth tap][step][jump along the row][half of the step][column][16 bytes].
   int filter_columns;
   HOST_DEVICE int filter_bytes() const { return depth.taps * steps * columns.jumps * filter_columns * kStepBytes; }

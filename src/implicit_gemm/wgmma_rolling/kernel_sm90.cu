@@ -1,8 +1,8 @@
 // Layers with few output channels to a group, on wgmma: backward-data at any stride, and forward at unit stride.
 //
 // Few outputs leave a product with few columns, and then each input is read from shared memory once for every tap. Here
-// the filter's rows count as columns too. A block walks down a strip of the input, and multiplies each row once by all
-// of them, so the sums of several output rows are in its registers at a time:
+// the filter's rows count as columns too. A block walks down a section of the input, and multiplies each row once by
+// all of them, so the sums of several output rows are in its registers at a time:
 //
 //   input row i adds to the columns of   | output row i | output row i + 1 | output row i + 2 |
 //                                           finished      <--- move down ---     from zero
@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kPackThreads)
 template <class T, int kSums>
 DEVICE void multiply(float (&sums)[2][kSums], const Arguments& arguments, uint32_t pixels, int steps,
                      uint64_t& filter) {
-  constexpr int kGroupPixels = 8, kPixelUnits = kChunkBytes / kVectorBytes;
-  uint64_t first = shared_operand<kChunkBytes>(pixels, 2 * kGroupPixels * kChunkBytes);
+  constexpr int kGroupPixels = 8, kPixelUnits = kPixelBytes / kVectorBytes;
+  uint64_t first = shared_operand<kPixelBytes>(pixels, 2 * kGroupPixels * kPixelBytes);
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, first += 2) {
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(most_groups(kColumns) * kGroupThreads, 1)
   const uint32_t base = round_up(shared_address(memory), kSwizzleAlignment),
                  filter_start = base + 2 * arguments.stage_bytes();
   uint8_t* const shared = memory + (base - shared_address(memory));
-  const uint32_t pixels = base + warp_index() / 4 * kGroupThreads * kChunkBytes;
+  const uint32_t pixels = base + warp_index() / 4 * kGroupThreads * kPixelBytes;
   follow_previous_kernel();
 
   const char* const packed = static_cast<const char*>(arguments.filter) + int64_t(slice) * arguments.filter_bytes();
@@ -108,14 +108,14 @@ __global__ void __launch_bounds__(most_groups(kColumns) * kGroupThreads, 1)
   const int end = min(arguments.total_rows, (share + 1) * arguments.block_rows);
 #pragma unroll 1
   for (int next = share * arguments.block_rows; next < end;) {
-    int strip = next;
-    const int done = arguments.strip_rows.peel(strip), count = min(rows.positions - done, end - next);
+    int section = next;
+    const int done = arguments.section_rows.peel(section), count = min(rows.positions - done, end - next);
     const int first = rows.first + done, last = first + count;
     next += count;
     int row = min(first, max(first - (rows.jumps - 1), 0));
-    Loader<T, kVectors> loader(arguments, strip, bundle, max(row, 0), min(last, rows.input));
+    Loader<T, kVectors> loader(arguments, section, bundle, max(row, 0), min(last, rows.input));
     loader.fetch();
-    const Store<T> store(arguments, shared, strip, first_output, outputs);
+    const Store<T> store(arguments, shared, section, first_output, outputs);
     wait_for_copies<0>();
     __syncthreads();
     float sums[2][kColumns / 2] = {};
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(most_groups(kColumns) * kGroupThreads, 1)
 #pragma unroll 1
       for (int tap = 0; tap < arguments.depth.taps && unsigned(row) < unsigned(rows.input); ++tap) {
 #pragma unroll 1
-        for (int step = 0; step < arguments.steps; step += kChunkBytes / kStepBytes, stage ^= 1) {
+        for (int step = 0; step < arguments.steps; step += kPixelBytes / kStepBytes, stage ^= 1) {
           const int offset = stage * arguments.stage_bytes();
           loader.deposit(shared + offset);
           async_proxy_fence();
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(most_groups(kColumns) * kGroupThreads, 1)
           loader.fetch();
           wgmma_wait<0>();  // so the other stage is free after the barrier
           __syncthreads();
-          multiply<T>(sums, arguments, pixels + offset, min(arguments.steps - step, kChunkBytes / kStepBytes), filter);
+          multiply<T>(sums, arguments, pixels + offset, min(arguments.steps - step, kPixelBytes / kStepBytes), filter);
         }
       }
       wgmma_wait<0>();

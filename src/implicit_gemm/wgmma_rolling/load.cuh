@@ -1,4 +1,4 @@
-// How a block of implicit_gemm.hopper_rolling brings in one stage: a chunk of the channels of one input row.
+// How a block of implicit_gemm.hopper_rolling brings in one stage: 64 bytes of the channels of one input row.
 //
 // Values wait in registers while the stage before is multiplied. That takes any strides, and rounds floats on the way.
 #pragma once
@@ -13,7 +13,8 @@ struct LinePlace {
   int image, depth, position;
   bool exists;
 
-  DEVICE LinePlace(const Arguments& arguments, int strip, int pixel) : image(strip * arguments.strip_pixels() + pixel) {
+  DEVICE LinePlace(const Arguments& arguments, int section, int pixel)
+      : image(section * arguments.section_pixels() + pixel) {
     position = arguments.period.peel(image);
     exists = image < arguments.plane_count;
     depth = arguments.planes.peel(image);
@@ -27,13 +28,13 @@ template <class T, bool kVectors>
 class Loader {
  public:
   // The rows from `first_row` on, and before `end`.
-  DEVICE Loader(const Arguments& arguments, int strip, int bundle, int first_row, int end)
+  DEVICE Loader(const Arguments& arguments, int section, int bundle, int first_row, int end)
       : arguments_(arguments), row_(first_row), end_(end) {
     const ScatterAxis &depth = arguments.depth, &columns = arguments.columns;
     const int channel = bundle * arguments.bundle_inputs() + (kVectors ? own_piece() * kPieceElements : 0);
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
-      const LinePlace place(arguments, strip, own_pixel(i));
+      const LinePlace place(arguments, section, own_pixel(i));
       const unsigned column = columns.first - arguments.halo + place.position, plane = place.depth + depth.pad;
       offsets_[i] = unsigned(place.image) * arguments.in_image + plane * depth.in_stride + column * columns.in_stride +
                     channel * arguments.in_channel;
@@ -91,15 +92,15 @@ class Loader {
     for (int i = 0; i < kPieces; ++i) {
       const uint4 piece = operand(i);
       const int place = (kVectors ? own_piece() : i) ^ own_pixel(0) / 2 % kPieces;
-      *reinterpret_cast<uint4*>(stage + own_pixel(i) * kChunkBytes + place * kVectorBytes) =
+      *reinterpret_cast<uint4*>(stage + own_pixel(i) * kPixelBytes + place * kVectorBytes) =
           sizeof(T) == 2 ? piece : uint4{rounded(piece.x), rounded(piece.y), rounded(piece.z), rounded(piece.w)};
     }
   }
 
  private:
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
-  static constexpr int kElements = kChunkBytes / sizeof(T), kPieceElements = kVectorBytes / sizeof(T);
-  static constexpr int kPieces = kChunkBytes / kVectorBytes, kPixels = kVectors ? kPieces : 1;
+  static constexpr int kElements = kPixelBytes / sizeof(T), kPieceElements = kVectorBytes / sizeof(T);
+  static constexpr int kPieces = kPixelBytes / kVectorBytes, kPixels = kVectors ? kPieces : 1;
 
   DEVICE static int own_piece() { return int(threadIdx.x % kPieces); }
   DEVICE static int own_pixel(int i) {

@@ -76,7 +76,7 @@ Arguments arguments_for(const Problem& problem) {
       Divisor(std::max({columns.positions, std::min(columns.input + lead, read), read - std::max(lead, 0)}));
   arguments.planes = Divisor(arguments.depth.output);
   arguments.plane_count = int(problem.batch()) * arguments.depth.output;
-  arguments.strip_rows = Divisor(arguments.rows.positions);
+  arguments.section_rows = Divisor(arguments.rows.positions);
   arguments.phases = Divisor(columns.stride);
   return arguments;
 }
@@ -120,7 +120,7 @@ double cut_rows(Arguments& arguments, const Request& request, int groups) {
   const int resident =
       std::min(most_groups(arguments.width) / groups, room_for_blocks(request.device, arguments.shared_bytes()));
   const int64_t line = int64_t(arguments.plane_count) * arguments.period.value;
-  const int64_t rows = ceil_div(line, arguments.strip_pixels()) * arguments.rows.positions;
+  const int64_t rows = ceil_div(line, arguments.section_pixels()) * arguments.rows.positions;
   if (resident == 0 || std::max(line, rows) > INT32_MAX / 2) return INFINITY;
   arguments.total_rows = int(rows);
   auto share_out = [&](int waves) {
@@ -168,7 +168,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const size_t earlier = plans.size();
   // Bundles fill a stage, or half of one.
   int last = 0;
-  for (const int bytes : {kChunkBytes, kStepBytes}) {
+  for (const int bytes : {kPixelBytes, kStepBytes}) {
     int groups = std::max(bytes / element_bytes(problem.type()) / arguments.group_inputs, 1);
     while (groups > 1 && (problem.groups % groups != 0 || !cut_channels(arguments, request, groups, 1))) --groups;
     if (std::exchange(last, groups) == groups) continue;

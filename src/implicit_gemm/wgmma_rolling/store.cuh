@@ -40,7 +40,7 @@ template <class T>
 class Store {
  public:
   // The slice has `outputs` channels from `first_output` on.
-  DEVICE Store(const Arguments& arguments, uint8_t* shared, int strip, int first_output, int outputs)
+  DEVICE Store(const Arguments& arguments, uint8_t* shared, int section, int first_output, int outputs)
       : arguments_(arguments),
         terms_(reinterpret_cast<const float2*>(shared + arguments.terms_start())),
         staging_(reinterpret_cast<float*>(shared + arguments.staging_start()) +
@@ -48,9 +48,9 @@ class Store {
         first_output_(first_output),
         outputs_(outputs) {
     const ScatterAxis& columns = arguments.columns;
-    const LinePlace place(arguments, strip, int(threadIdx.x));
+    const LinePlace place(arguments, section, int(threadIdx.x));
     const bool exists =
-        place.exists && place.position < columns.positions && int(threadIdx.x) < arguments.strip_pixels();
+        place.exists && place.position < columns.positions && int(threadIdx.x) < arguments.section_pixels();
     column_ = exists ? (columns.first + place.position) * columns.stride - columns.pad : columns.output;
     offset_ = unsigned(place.image) * arguments.out_image + place.depth * arguments.depth.out_stride +
               first_output * arguments.out_channel;

@@ -1,9 +1,13 @@
-// Has the general direct kernels compute the outputs that another solver marks. That takes no longer than
-// direct.general would for the whole call, and with no marks it costs two launches that do next to nothing.
+// Has the kernels of direct.general compute the outputs that another solver marks. That takes at most as long as they
+// would for the whole call, and with no marks it costs two launches that do next to nothing.
 #pragma once
-#include "direct/general/kernels.h"
+#include "plain/marks.h"
 
-namespace convprim::direct {
+namespace convprim {
+
+void clear_marks(Context& context, const Marks& marks);
+// direct/general defines this.
+void compute_marked(Context& context, const Problem& problem, const Buffers& buffers, const Marks& marks);
 
 class Repair {
  public:
@@ -26,16 +30,14 @@ class Repair {
     buffers.workspace += bytes_;
     clear_marks(context, marks);
     solve(buffers, marks);
-    compute_marked(context, buffers, marks);
+    compute_marked(context, problem_, buffers, marks);
   }
 
  private:
-  static constexpr double kMicroseconds = kLaunchMicroseconds;
-
-  void compute_marked(Context& context, const Buffers& buffers, const Marks& marks) const;
+  static constexpr double kMicroseconds = 2 * kLaunchMicroseconds;
 
   Problem problem_;
   size_t bytes_;
 };
 
-}  // namespace convprim::direct
+}  // namespace convprim
