@@ -36,6 +36,9 @@ struct Arguments {
   int steps;              // of wgmma over a bundle's inputs
   int finished, reached;  // the columns of one position along the rows, and of all that an input row reaches
   int width, threads;     // wgmma's columns, and the block's pixels
+  int filter_columns;     // those that are reached, and perhaps padding
+  // With three rows of taps that fill wgmma's columns, sums move down in registers, and only finished ones are staged.
+  bool moves_thirds;
 
   // The planes of all images lie side by side in one line, `period` positions apart, and share their padding.
   Divisor period, planes;
@@ -55,19 +58,15 @@ struct Arguments {
   HOST_DEVICE int bundle_inputs() const { return bundle_groups * group_inputs; }
   HOST_DEVICE int bundle_outputs() const { return bundle_groups * group_outputs; }
   HOST_DEVICE int section_pixels() const { return threads - halo; }
-
   HOST_DEVICE int packs() const { return ceil_div(slice_outputs, kPack); }
 
   // Shared memory holds two stages, the slice's filter, the scales and biases, and each warp's staging.
   // A stage has a line for each pixel, with wgmma's swizzle of 64 bytes.
   HOST_DEVICE int stage_bytes() const { return round_up((threads + halo) * kPixelBytes, kSwizzleAlignment); }
   // The filter is [depth tap][step][jump along the row][half of the step][column][16 bytes].
-  int filter_columns;
   HOST_DEVICE int filter_bytes() const { return depth.taps * steps * columns.jumps * filter_columns * kStepBytes; }
   HOST_DEVICE int terms_start() const { return 2 * stage_bytes() + filter_bytes(); }
   HOST_DEVICE int staging_start() const { return terms_start() + packs() * kPack * int(sizeof(float2)); }
-  // With three rows of taps that fill wgmma's columns, sums move down in registers, and only finished ones are staged.
-  bool moves_thirds;
   HOST_DEVICE int staging_floats() const {
     return (moves_thirds ? finished : round_up(reached, 8) + finished) * kStagingPitch;
   }
