@@ -118,6 +118,19 @@ GPU_TEST("the 8-bit depthwise kernel at its edges", "[quantized][sm80]") {
     }
 }
 
+GPU_TEST("the 8-bit depthwise kernel for square filters at its edges", "[quantized][sm80]") {
+  for (const std::string shape : {"pass=forward n=3 c=36 k=36 groups=36 size=13x9 filter=3 pad=1",
+                                  "pass=forward n=2 c=8 k=8 groups=8 size=70x23 filter=3 stride=2 pad=0x2 after=1",
+                                  "pass=forward c=132 k=132 groups=132 size=6x14 filter=5 pad=2x4 flip",
+                                  "pass=forward n=40 c=4 k=4 groups=4 size=15x16 filter=5 stride=2 pad=2",
+                                  "pass=data n=2 c=12 k=12 groups=12 size=9x11 filter=7 pad=3x1"})
+    for (const int index : {0, 1, 2, 3, 4, 8}) {
+      const auto& [case_words, words] = kCalls[index];
+      if (index < 8 || (capability_of(device) >= 89 && shape.find("filter=3") != std::string::npos))
+        check_quantized(device, "layout=nhwc " + shape + " " + case_words, words, "direct.square_8bit");
+    }
+}
+
 DEVICE_TEST("a long sum of fp8 products does not drift", "[quantized]") {
   const Case c = "c=4096 k=64 size=10x10 filter=3 layout=nhwc";
   Random random(1);

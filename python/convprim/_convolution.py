@@ -222,8 +222,8 @@ def rank_algorithms(
 ) -> list[AlgorithmResult]:
     """The algorithms, the fastest first by the cost model and the refused last. Nothing is run.
 
-    `device` is "auto", "host", a GPU's number, or a card that need not be present: "h100", "h200", "a100", "rtx4090", "t4",
-    "b200" or "rtx5090".
+    `device` is "auto", "host", a GPU's number, or a card that need not be present: "h100", "h200", "a100", "rtx4090",
+    "t4", "b200" or "rtx5090".
     """
     if isinstance(device, str):
         ordinal, card = HOST if device == "host" else AUTO_DEVICE, None if device in ("auto", "host") else device
