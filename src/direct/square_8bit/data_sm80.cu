@@ -87,14 +87,25 @@ class Float8Taps {
   float row_[kInputs][kChannels];
 };
 
+// A warp copies its threads' filters through shared memory, since each thread's bytes lie far from the next one's.
+//
 // Unsigned bytes are multiplied as signed ones that are 128 less, so the zero point is that much less too.
 template <int kTaps, class Taps>
 DEVICE void load_filters(const Arguments& arguments, int first_channel, Taps& taps, quantized::ChannelTerms* table) {
+  constexpr int kWords = kTaps * kTaps;  // of a thread
+  __shared__ uint32_t filters[kThreads * kWords];
+  const int lane = int(threadIdx.x % 32);
+#pragma unroll
+  for (int index = 0; index < 32 * kWords; index += 32) {
+    const int word = __shfl_sync(~0U, first_channel / kChannels, (index + lane) / kWords);
+    filters[(threadIdx.x - lane) * kWords + index + lane] = arguments.filter[word * kWords + (index + lane) % kWords];
+  }
+  __syncwarp();
   const int zero = arguments.input_zero - (arguments.target.input_type == DataType::kUint8 ? 128 : 0);
 #pragma unroll
   for (int channel = 0; channel < kChannels; ++channel) {
     const uint8_t* const filter =
-        arguments.filter + (arguments.first_tap + (first_channel + channel) * arguments.filter_stride);
+        reinterpret_cast<const uint8_t*>(filters + threadIdx.x * kWords) + channel * kWords + arguments.first_tap;
     int sum = 0;
 #pragma unroll
     for (int tap = 0; tap < kTaps * kTaps; ++tap) {

@@ -23,12 +23,14 @@ struct RowAxis {
 // Backward-data is the forward pass with the taps in reverse.
 struct Arguments {
   RowAxis rows, columns;
-  int input_image, output_image, filter_stride, first_tap;
+  int input_image, output_image;
+  int first_tap;  // among a channel's bytes
   int square, input_zero;
   Divisor words, across, down;  // the digits of a thread's number, before its image
   int threads, thread_rows;
 
-  const uint8_t *input, *filter;
+  const uint8_t* input;
+  const uint32_t* filter;  // packed, from its lowest address
   quantized::Target target;
 };
 

@@ -38,8 +38,7 @@ Arguments arguments_for(const Problem& problem, int square) {
           axis(kW),
           int(in.strides[kN]),
           int(out.strides[kN]),
-          int(problem.w.strides[kN]),
-          forward ? 0 : int(problem.w.offset(0, 0, 0, last_tap, last_tap)),
+          int(first_tap_offset(problem.w) + (forward ? 0 : problem.w.offset(0, 0, 0, last_tap, last_tap))),
           square,
           problem.input_zero,
           Divisor(problem.groups / kChannels),
@@ -69,6 +68,9 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (element_bytes(problem.output().type) != 1 || !quantized::has_vectors(problem.x, request.alignment.x, kChannels) ||
       !quantized::has_vectors(problem.y, request.alignment.y, kChannels))
     return "needs aligned channels-last 8-bit tensors in multiples of 4 channels";
+  if (problem.w.span() != problem.w.elements() || problem.w.strides[kN] != problem.taps() ||
+      request.alignment.w < kChannels)
+    return "needs an aligned, packed filter";
   if (const Refusal refusal = quantized::refuse_operands(problem)) return refusal;
 
   Arguments arguments = arguments_for(problem, square), best = arguments;
@@ -83,7 +85,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   plans.push_back({"", time, 0, 0, [best, problem](const Buffers& buffers, Context& context) {
                      Arguments call = best;
                      call.input = static_cast<const uint8_t*>(buffers.input(problem.pass));
-                     call.filter = static_cast<const uint8_t*>(buffers.w);
+                     call.filter = reinterpret_cast<const uint32_t*>(static_cast<const char*>(buffers.w) -
+                                                                     first_tap_offset(problem.w));
                      call.target = quantized::Target(problem, buffers);
                      launch_data(context, call);
                    }});
