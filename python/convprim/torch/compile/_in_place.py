@@ -5,6 +5,7 @@ This mutates a tensor, so it runs after the graph has been split into its passes
 
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -148,7 +149,7 @@ def _ends_in(residual: Node | None, node: Node, like: Node) -> bool:
 
 def _overwrite_residuals(node: Node) -> None:
     """A chain holds several layers' tensors at once, so each output takes the place of a residual that ends there."""
-    results = {user.args[1]: user for user in node.users}
+    results: dict[Any, Node] = {user.args[1]: user for user in node.users}
     if len(results) < len(node.meta["val"]):
         return
     residuals = (arguments(node)["z"], arguments(node)["first_z"])
