@@ -130,9 +130,16 @@ def _overwrite_input(node: Node) -> None:
     prune(y)
 
 
+def _is_rearrangement(node: Node) -> bool:
+    """Inductor has turned each view into a reshape, which copies nothing if its operand is contiguous."""
+    if is_call(node, aten.reshape.default):
+        return has_order(value(first(node)), list(range(value(first(node)).dim())))
+    return is_call(node, *REARRANGEMENTS)
+
+
 def _readers(node: Node) -> list[Node]:
     """What reads this, or a rearrangement of it."""
-    return [reader for user in node.users for reader in (_readers(user) if is_call(user, *REARRANGEMENTS) else [user])]
+    return [reader for user in node.users for reader in (_readers(user) if _is_rearrangement(user) else [user])]
 
 
 def _ends_in(residual: Node | None, node: Node, like: Node) -> bool:
@@ -140,7 +147,7 @@ def _ends_in(residual: Node | None, node: Node, like: Node) -> bool:
     if residual is None or not _has_form(residual, like):
         return False
     owner = residual
-    while is_call(owner, *REARRANGEMENTS):
+    while _is_rearrangement(owner):
         owner = first(owner)
     readers = _readers(owner)
     is_read_once = readers.count(node) == 1 and node.args.count(residual) == 1
