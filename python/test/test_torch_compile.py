@@ -402,9 +402,14 @@ def test_a_row_of_chains_adds_to_one_residual_with_inductor(device, returns_resi
         h = m.first(x)
         return m.third(m.second(h)), h if returns_residual else x
 
-    model, x = prepare(lambda: Net(run, first=convnext(), second=convnext()[1], third=convnext()[1]), device)
+    def make():
+        return Net(run, first=convnext(), second=convnext()[1], third=convnext()[1])
+
+    model, x = prepare(make, device, torch.bfloat16)  # a GPU has chains for 16-bit data alone
+    exact = copy.deepcopy(model).double().eval()
     with torch.no_grad():
-        _, code = run_and_get_code(compare, model.eval(), x, -x, backend=backend)
+        ours, code = run_and_get_code(torch.compile(model.eval(), backend=backend), x)
+        assert error(ours, exact(x.double())) <= 1.5 * error(model(x), exact(x.double()))
     assert code[0].count("convprim.fused_chain_into.default(") == 3 - returns_residual
 
 
