@@ -40,7 +40,11 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
   const double rereads = arguments.bundle_slices.value * arguments.depth.taps * rows / arguments.block_rows - 1;
   const double bytes = problem.bytes() + kRereadShare * rereads * double(problem.input().bytes()) +
                        (epilogue.has_residual ? double(problem.output().bytes()) : 0);
-  return roofline(request.device, cycles, bytes, kMemoryOverlap);
+  // Memory serves blocks less well where each touches only a small part of a tensor's rows, or of its channels.
+  constexpr double kWholeShare = 0.86, kEdgePixels = 8, kSlicedShare = 1.38;
+  const double locality =
+      (kWholeShare + kEdgePixels / arguments.threads) * (arguments.slices.value > 1 ? kSlicedShare : 1);
+  return locality * roofline(request.device, cycles, bytes, kMemoryOverlap);
 }
 
 }  // namespace convprim::wgmma_rolling

@@ -59,10 +59,14 @@ double microseconds(const Request& request, const DataArguments& arguments) {
   const double partial = run == 0 || arguments.store_bytes == kVectorBytes ? 0
                          : geometry.wide_channel % 2 == 0                  ? kUnalignedShare
                                                                            : kOddShare;
-  return kStartMicroseconds +
-         roofline(request.device, waves_of(request.device, int64_t(arguments.slices.value) * arguments.shares) * cycles,
-                  problem.bytes() + (int(epilogue.has_residual) + partial) * double(problem.output().bytes()),
-                  kMemoryOverlap);
+  // Slices write their parts of the output at different times.
+  constexpr double kSlicedShare = 1.15;
+  return (arguments.slices.value > 1 ? kSlicedShare : 1) *
+         (kStartMicroseconds +
+          roofline(request.device,
+                   waves_of(request.device, int64_t(arguments.slices.value) * arguments.shares) * cycles,
+                   problem.bytes() + (int(epilogue.has_residual) + partial) * double(problem.output().bytes()),
+                   kMemoryOverlap));
 }
 
 double microseconds(const Request& request, const FilterArguments& arguments, int resident) {
