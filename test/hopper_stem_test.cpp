@@ -1,42 +1,34 @@
 // The wgmma kernels for layers with a few channels on one side, at the edges of their tiles, stores and stages.
+#include "harness/forms.h"
 #include "harness/harness.h"
 #include "harness/oddities.h"
 
 namespace {
 
 const char* const kStem = "implicit_gemm.hopper_stem";
-const char* const kForms[] = {"type=bfloat16 layout=nhwc", "type=half", "math=tf32"};
-
-void check_forms(const Device& device, std::initializer_list<const char*> layers) {
-  for (const char* layer : layers) {
-    for (const char* form : kForms) {
-      INFO(form << " " << layer);
-      CHECK(check(device, Case(form).with(layer), kStem).count() > 0);
-    }
-  }
-}
+const SolverForms kForms = {kStem, {"type=bfloat16 layout=nhwc", "type=half", "math=tf32"}};
 
 }  // namespace
 
 GPU_TEST("the wgmma kernels for first layers take every size of window and of slice", "[implicit_gemm][stem][hopper]") {
-  check_forms(device,
-              {"n=2 c=3 k=32 size=18x32 filter=3 stride=2 pad=1", "n=2 c=3 k=64 size=37x48 filter=7 stride=2 pad=3",
+  kForms.check_layers(
+      device, {"n=2 c=3 k=32 size=18x32 filter=3 stride=2 pad=1", "n=2 c=3 k=64 size=37x48 filter=7 stride=2 pad=3",
                "c=3 k=96 size=16x24 filter=11", "c=3 k=88 size=27x31 filter=11 stride=4",
                "n=2 c=1 k=264 size=1405 filter=10 stride=5", "c=16 k=40 size=9x12 filter=7x9 pad=3x4 flip",
                "c=3 k=64 size=4x12x16 filter=3x7x7 stride=2 pad=1x3x3"});
 }
 
 GPU_TEST("the wgmma kernels for first layers serve last layers in reverse", "[implicit_gemm][stem][hopper]") {
-  check_forms(device,
-              {"n=2 c=128 k=3 size=9x16 filter=3 pad=1", "c=24 k=2 size=3x5x6 filter=2x3x4 pad=2x0x5 flip beta=1"});
+  kForms.check_layers(
+      device, {"n=2 c=128 k=3 size=9x16 filter=3 pad=1", "c=24 k=2 size=3x5x6 filter=2x3x4 pad=2x0x5 flip beta=1"});
 }
 
 GPU_TEST("the wgmma kernels for first layers with every kind of store", "[implicit_gemm][stem][hopper]") {
-  check_forms(device, {"n=2 c=3 k=6 size=11x13 filter=3 pass=forward", "n=2 c=2 k=16 size=16x6 pass=forward",
-                       "c=3 k=16 size=7x300 filter=3 pad=1", "n=700 c=2 k=8 size=4x6 filter=2 pad=1 after=0",
-                       "c=3 k=40 size=9x10 filter=3 pad=1 pass=forward x=odd y=odd",
-                       "c=3 k=40 size=9x10 filter=3 pad=1 bias activation=relu beta=0.5",
-                       "c=4 k=24 size=9x16 filter=3 pad=1 float_bias activation=silu alpha=2 beta=1 z=nhwc"});
+  kForms.check_layers(device, {"n=2 c=3 k=6 size=11x13 filter=3 pass=forward", "n=2 c=2 k=16 size=16x6 pass=forward",
+                               "c=3 k=16 size=7x300 filter=3 pad=1", "n=700 c=2 k=8 size=4x6 filter=2 pad=1 after=0",
+                               "c=3 k=40 size=9x10 filter=3 pad=1 pass=forward x=odd y=odd",
+                               "c=3 k=40 size=9x10 filter=3 pad=1 bias activation=relu beta=0.5",
+                               "c=4 k=24 size=9x16 filter=3 pad=1 float_bias activation=silu alpha=2 beta=1 z=nhwc"});
   CHECK(check(device, "math=tf32 layout=nhwc c=3 k=44 size=9x10 filter=3 bias", kStem).count() > 0);
   CHECK(check(device, "type=half c=3 k=16 size=20x24 filter=5 pass=filter float_dw beta=1", kStem).count() > 0);
 }

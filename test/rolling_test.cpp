@@ -1,33 +1,25 @@
 // The kernel for layers with few outputs to a group, at the edges of its columns, its sections and its stages.
+#include "harness/forms.h"
 #include "harness/harness.h"
 #include "harness/oddities.h"
 
 namespace {
 
 const char* const kRolling = "implicit_gemm.hopper_rolling";
-const char* const kForms[] = {"type=bfloat16 layout=nhwc", "type=half", "math=tf32", "math=tf32 layout=nhwc"};
-
-void check_forms(const Device& device, std::initializer_list<const char*> layers) {
-  for (const char* layer : layers) {
-    for (const char* form : kForms) {
-      INFO(form << " " << layer);
-      CHECK(check(device, Case(form).with(layer), kRolling).count() > 0);
-    }
-  }
-}
+const SolverForms kForms = {kRolling, {"type=bfloat16 layout=nhwc", "type=half", "math=tf32", "math=tf32 layout=nhwc"}};
 
 }  // namespace
 
 GPU_TEST("the rolling kernel takes every number of columns", "[implicit_gemm][rolling][hopper]") {
-  check_forms(device,
-              {"n=2 c=40 k=3 size=9x37 filter=3 pad=1 pass=forward",
+  kForms.check_layers(
+      device, {"n=2 c=40 k=3 size=9x37 filter=3 pad=1 pass=forward",
                "n=3 c=3 k=16 size=18x22 filter=3 stride=2 pad=1 pass=data", "c=3 k=24 size=25x30 filter=11 pass=data",
                "n=2 c=3 k=64 size=21x40 filter=7 stride=2 pad=3 pass=data",
                "n=2 c=48 k=48 groups=2 size=7x14 filter=3 pad=1", "c=32 k=32 size=11x150 filter=3 pad=1"});
 }
 
 GPU_TEST("the rolling kernel with any padding, stride and rank", "[implicit_gemm][rolling][hopper]") {
-  check_forms(
+  kForms.check_layers(
       device,
       {"n=3 c=5 k=6 size=6x7 filter=3x4 pad=5x6 after=0x7 flip",
        "n=2 c=2 k=8 size=23x26 filter=2x3 stride=3x5 pad=4x7 pass=data",
@@ -37,15 +29,16 @@ GPU_TEST("the rolling kernel with any padding, stride and rank", "[implicit_gemm
 }
 
 GPU_TEST("the rolling kernel in bundles, in slices and over several sections", "[implicit_gemm][rolling][hopper]") {
-  check_forms(device, {"n=2 c=96 k=48 groups=12 size=6x9 filter=3 pad=1", "c=40 k=40 groups=40 size=300 filter=4 pad=3",
+  kForms.check_layers(device,
+                      {"n=2 c=96 k=48 groups=12 size=6x9 filter=3 pad=1", "c=40 k=40 groups=40 size=300 filter=4 pad=3",
                        "c=10 k=58 size=5x8 filter=3 pad=1 pass=forward", "n=900 c=2 k=2 size=7x30 filter=3 pad=1"});
 }
 
 GPU_TEST("the rolling kernel applies the whole epilogue", "[implicit_gemm][rolling][hopper]") {
-  check_forms(device, {"n=2 c=16 k=24 size=6x9 filter=3 pad=1 bias activation=relu beta=0.5",
-                       "c=16 k=7 size=6x9 filter=3 float_bias activation=gelu alpha=2 beta=1 z=odd",
-                       "c=16 k=8 size=6x9 filter=3 activation=tanh x=nhwc,shift1 y=nhwc,shift1",
-                       "c=3 k=16 size=12x14 filter=4 stride=2 pad=1 pass=data alpha=-2 beta=1"});
+  kForms.check_layers(device, {"n=2 c=16 k=24 size=6x9 filter=3 pad=1 bias activation=relu beta=0.5",
+                               "c=16 k=7 size=6x9 filter=3 float_bias activation=gelu alpha=2 beta=1 z=odd",
+                               "c=16 k=8 size=6x9 filter=3 activation=tanh x=nhwc,shift1 y=nhwc,shift1",
+                               "c=3 k=16 size=12x14 filter=4 stride=2 pad=1 pass=data alpha=-2 beta=1"});
 }
 
 GPU_TEST("odd data stays in its windows in the rolling kernel", "[window][rolling][hopper]") {
