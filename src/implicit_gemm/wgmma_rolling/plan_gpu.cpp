@@ -103,7 +103,7 @@ bool cut_channels(Arguments& arguments, const Request& request, int bundle_group
   arguments.bundle_slices = Divisor(slices);
   arguments.slices = Divisor(problem.groups / bundle_groups * slices);
   arguments.steps = ceil_div(arguments.bundle_inputs() * bytes, kStepBytes);
-  // wgmma reads groups of 8 columns faster where they are aligned, but a large filter has no room for that.
+  // Whole groups of 8 columns, as wgmma reads them, unless a large filter has no room for that.
   arguments.filter_columns = round_up(arguments.reached, 8);
   if (2 * arguments.filter_bytes() > request.device.shared_bytes) arguments.filter_columns = arguments.reached;
   arguments.stores_vectors = has_runs(problem.output(), arguments.bundle_outputs() | arguments.slice_outputs, kPack) &&
