@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "norm/planes.h"
+
 namespace convprim {
 namespace {
 
@@ -140,20 +142,15 @@ Sweep plan_sweep(const DeviceFacts& device, const SweepKernel& kernel, const Nor
   return complete(sweep, device, kernel);
 }
 
-bool suits_planes(const Norm& norm, const Tensor& x) {
-  constexpr int64_t kMostChannels = 3072, kMostPixels = int64_t(1) << 30;
-  return norm.is_per_pixel() && x.type != DataType::kDouble && x.dims[kC] <= kMostChannels &&
-         x.dims[kN] * x.pixels() <= kMostPixels && x.pixel_stride() == 1;
-}
-
 size_t sweep_partials_bytes(const DeviceFacts& device, const Norm& norm, const Tensor& x) {
   // The other tensors can rule out packs, the joining of images, or, by gaps between its planes, images as positions.
   Tensor spaced = x;
   spaced.strides[kC] *= 2;
   const Tensor* const alone[kSweptTensors] = {&x};
   const Tensor* const with_gaps[kSweptTensors] = {&x, &spaced};
-  const int64_t plane_blocks = std::min<int64_t>(kPlanesResident * device.multiprocessors, x.dims[kN] * x.pixels());
-  size_t most = suits_planes(norm, x) ? size_t(plane_blocks * x.dims[kC]) * 4 * sizeof(float) : 0;
+  const int64_t plane_blocks =
+      PlaneTiles::suit(norm, x) ? PlaneTiles(x).blocks(device, PlaneTiles::kBackwardResident) : 0;
+  size_t most = size_t(plane_blocks * x.dims[kC]) * 4 * sizeof(float);
   auto allow_for = [&](const Sweep& viewed, const SweepKernel& kernel) {
     const Sweep sweep = complete(viewed, device, kernel);
     const size_t pairs = sweep.pairs_bytes(x.type), counts = size_t(sweep.images * sweep.parts) * sizeof(double);

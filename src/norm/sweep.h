@@ -67,11 +67,6 @@ struct Sweep {
 Sweep plan_sweep(const DeviceFacts& device, const SweepKernel& kernel, const Norm& norm,
                  const Tensor* const (&tensors)[kSweptTensors], bool is_aligned);
 
-// Whether the kernels of planes.cu take a norm of this shape, if its tensors' planes are contiguous. The backward one
-// has this many blocks on a multiprocessor, and three sums for each channel in shared memory.
-constexpr int kPlanesResident = 3;
-bool suits_planes(const Norm& norm, const Tensor& x);
-
 // The most that any sweep over x needs for its partial results.
 size_t sweep_partials_bytes(const DeviceFacts& device, const Norm& norm, const Tensor& x);
 

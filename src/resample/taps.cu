@@ -1,77 +1,101 @@
 // The sums of taps of resample.h on the GPU. Within a group, the filter that is written is the transpose of the one
-// that is read. So a block sums a square of one tap with its lanes along the channels of the source, and writes it from
-// shared memory with its lanes along those of the target.
+// that is read. A thread sums a square of one tap in its registers: it reads along the channels of the source, and
+// writes along those of the target.
+
 #include "gpu/overlap.cuh"
 #include "resample/resample.h"
+#include "transform/pack.cuh"
 
 namespace convprim::gpu {
 namespace {
 
-constexpr int kSide = 32, kWarps = 4, kEach = kSide / kWarps;
+constexpr int kThreads = 128;
 
-// The digits of a block's index, from the lowest. The group is the rest.
+// The digits of a thread's index, from the lowest. The group is the rest. A few neighbouring threads go across the
+// target's channels, so that they write whole sectors.
 struct Squares {
-  Divisor taps[kSpatialRank], across, down;
+  Divisor near, down, far, taps[kSpatialRank];
+  int count;
 };
 
-template <class From, class To>
-__global__ void __launch_bounds__(kSide* kWarps)
+template <int kSide, class From, class To>
+__global__ void __launch_bounds__(kThreads)
     sum_taps_kernel(const __grid_constant__ TapSum pass, const __grid_constant__ Squares squares, const From* source,
                     To* target) {
   using Real = Accumulator<To>;
-  __shared__ Real square[kSide][kSide + 1];
+  constexpr int kReadLanes = kSide < kPackLanes<From> ? kSide : kPackLanes<From>;
   const Tensor &from = pass.from(), &to = pass.to();
-  const int lane = int(threadIdx.x % kSide), first = int(threadIdx.x / kSide) * kEach;
-  int group = int(blockIdx.x), tap[kSpatialRank];
+  int group = int(blockIdx.x * kThreads + threadIdx.x), tap[kSpatialRank];
+  follow_previous_kernel();
+  if (group >= squares.count) return;
+  // Of the target, within its group.
+  int column = squares.near.peel(group) * kSide;
+  const int row = squares.down.peel(group) * kSide;
+  column += squares.far.peel(group) * squares.near.value * kSide;
 #pragma unroll
   for (int axis = kSpatialRank - 1; axis >= 0; --axis) tap[axis] = squares.taps[axis].peel(group);
-  // Of the target, within its group.
-  const int64_t column = int64_t(squares.across.peel(group)) * kSide, row = int64_t(squares.down.peel(group)) * kSide;
-  const int columns = int(min(to.dims[kC] - column, int64_t(kSide))),
-            rows = int(min(from.dims[kC] - row, int64_t(kSide)));
-  source += from.offset(group * to.dims[kC] + column + first, row + lane, 0, 0, 0);
-  follow_previous_kernel();
 
-  Real sums[kEach] = {};
-  if (lane < rows) {
-    pass.for_each_term(tap, [&, step = from.strides[kN]](int64_t term) {
-      From values[kEach] = {};
+  Real sums[kSide][kSide] = {};
+  source += from.offset(group * to.dims[kC] + column, row, 0, 0, 0);
+  pass.for_each_term(tap, [&](int64_t term) {
 #pragma unroll
-      for (int i = 0; i < kEach; ++i)
-        if (first + i < columns) values[i] = source[term + i * step];
+    for (int i = 0; i < kSide * kSide; i += kReadLanes) {
+      const From* const at = source + term + i / kSide * from.strides[kN] + i % kSide;
+      if constexpr (kSide == 1) {
+        sums[0][0] += Real(*at);
+      } else {
+        const auto pack = Pack<From, kReadLanes>::load(at);
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) sums[i] += Real(values[i]);
-    });
-  }
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) square[first + i][lane] = sums[i];
-  __syncthreads();
+        for (int lane = 0; lane < kReadLanes; ++lane) sums[i % kSide + lane][i / kSide] += pack[lane];
+      }
+    }
+  });
   const auto alpha = Real(pass.epilogue.alpha), beta = Real(pass.epilogue.beta);
-  int64_t offset = to.offset(group * from.dims[kC] + row + first, column + lane, tap[0], tap[1], tap[2]);
+  const bool adds = pass.epilogue.residual != nullptr;
+  target += to.offset(group * from.dims[kC] + row, column, tap[0], tap[1], tap[2]);
 #pragma unroll
-  for (int i = first; i < first + kEach; ++i, offset += to.strides[kN])
-    if (i < rows && lane < columns)
-      target[offset] =
-          To(alpha * square[lane][i] + (pass.epilogue.residual != nullptr ? beta * Real(target[offset]) : 0));
+  for (int i = 0; i < kSide; ++i, target += to.strides[kN]) {
+    if constexpr (kSide == 1) {
+      *target = To(alpha * sums[0][0] + (adds ? beta * Real(*target) : 0));
+    } else {
+      const auto old = Pack<To>::load_if(adds, target);
+#pragma unroll
+      for (int lane = 0; lane < kSide; ++lane) sums[i][lane] = alpha * sums[i][lane] + beta * old[lane];
+      Pack<To>::rounded(sums[i]).store(target);
+    }
+  }
+}
+
+bool has_vectors(const Tensor& tensor, const void* data, int lanes) {
+  const int64_t* strides = tensor.strides;
+  return strides[kC] == 1 && is_aligned(data, kPackBytes) &&
+         (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % lanes == 0;
+}
+
+template <class From, class To>
+void launch_sums(Context& context, const TapSum& pass, const void* source, void* target) {
+  constexpr int kLanes = sizeof(To) < sizeof(double) ? kPackLanes<To> : 1, kNearThreads = 4;
+  const Tensor &from = pass.from(), &to = pass.to();
+  const int side = has_vectors(from, source, kLanes) && has_vectors(to, target, kLanes) ? kLanes : 1;
+  const int64_t across = to.dims[kC] / side, down = from.dims[kC] / side;
+  const int64_t near = across % kNearThreads == 0 ? kNearThreads : 1;
+  const Squares squares{Divisor(near),
+                        Divisor(down),
+                        Divisor(across / near),
+                        {Divisor(to.dims[kD]), Divisor(to.dims[kH]), Divisor(to.dims[kW])},
+                        int(to.elements() / side / side)};
+  launch(context, side > 1 ? sum_taps_kernel<kLanes, From, To> : sum_taps_kernel<1, From, To>,
+         overlapping(unsigned(ceil_div(int64_t(squares.count), kThreads)), kThreads), pass, squares,
+         static_cast<const From*>(source), static_cast<To*>(target));
 }
 
 }  // namespace
 
 void sum_taps(Context& context, const TapSum& pass) {
-  const Tensor &from = pass.from(), &to = pass.to();
-  const Squares squares{{Divisor(to.dims[kD]), Divisor(to.dims[kH]), Divisor(to.dims[kW])},
-                        Divisor(ceil_div(to.dims[kC], kSide)),
-                        Divisor(ceil_div(from.dims[kC], kSide))};
-  const int64_t blocks = to.pixels() * squares.across.value * squares.down.value * pass.groups;
-  const Grid grid = overlapping(unsigned(blocks), kSide * kWarps);
   with_type(pass.filter.type, [&](auto zero) {
     using T = decltype(zero);
-    using Real = Accumulator<T>;
-    auto* const filter = static_cast<T*>(pass.filter_data);
-    if (pass.is_adjoint)
-      return launch(context, sum_taps_kernel<Real, T>, grid, pass, squares, static_cast<const Real*>(pass.merged_data),
-                    filter);
-    launch(context, sum_taps_kernel<T, T>, grid, pass, squares, filter, static_cast<T*>(pass.merged_data));
+    if (pass.is_adjoint) return launch_sums<Accumulator<T>, T>(context, pass, pass.merged_data, pass.filter_data);
+    launch_sums<T, T>(context, pass, pass.filter_data, pass.merged_data);
   });
 }
 

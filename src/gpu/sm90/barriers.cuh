@@ -44,6 +44,10 @@ enum class Receivers { kOwn, kBoth, kNone };
 DEVICE void barrier_expect_bytes(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
+// Makes the phase wait for this thread's earlier cp.async copies too.
+DEVICE void barrier_expect_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 // Arrives once this thread's earlier cp.async copies have landed.
 DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

@@ -60,9 +60,9 @@ struct Ring {
     }
   }
   DEVICE void skip(int count) {
-    slot += count;
-    phase ^= slot / slots & 1;
-    slot %= slots;
+    // A division would take longer than the few laps of a short reduction, and a long one has time to spare.
+#pragma unroll 1
+    for (slot += count; slot >= slots; slot -= slots) phase ^= 1;
   }
 };
 

@@ -56,6 +56,13 @@ DEVICE void tma_load_once(uint32_t shared, const CUtensorMap& map, uint32_t barr
       : "memory");
 }
 
+// Brings a box into L2.
+DEVICE void tma_prefetch(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
 // `at` is the channel and the first position of the traversal. The tap's offsets, along W, H and D, move the reads.
 template <int kRank>
 DEVICE void tma_load_im2col(uint32_t shared, const CUtensorMap& map, uint32_t barrier, const int (&at)[kRank],

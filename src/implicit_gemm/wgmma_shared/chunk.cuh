@@ -1,6 +1,5 @@
 // A chunk is 32 pixels by 64 channels of a channels-last tensor. In shared memory it is 32 swizzled lines, one to a
-// pixel. A thread sees it in two ways: as 16 values of a wgmma fragment, which lie in two channels, and as 16-byte
-// pieces of two lines, which it moves to and from the tensor.
+// pixel. A consumer's thread has 16 of its values, which lie in two channels.
 #pragma once
 #include "gpu/sm90/pipeline.cuh"
 #include "implicit_gemm/wgmma_shared/data_kernel.h"
@@ -58,6 +57,20 @@ struct Rounded {
     for (int i = 0; i < kChunkValues; i += 2) words[i / 8][i / 2 % 4] = pack_pair<T>(values.at[i], values.at[i + 1]);
   }
 
+  // A ReLU, or nothing, without a branch. It keeps NaN.
+  DEVICE void rectify_if(bool rectifies) {
+    constexpr uint32_t kLowest = std::is_same_v<T, Half> ? 0xfc00fc00 : 0xff80ff80;  // minus infinity, twice
+    const uint32_t floor = rectifies ? 0 : kLowest;
+#pragma unroll
+    for (int i = 0; i < kChunkValues / 2; ++i) {
+      if constexpr (std::is_same_v<T, Half>) {
+        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(words[i / 4][i % 4]) : "r"(floor));
+      } else {
+        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(words[i / 4][i % 4]) : "r"(floor));
+      }
+    }
+  }
+
   DEVICE Values widened() const {
     Values values;
 #pragma unroll
@@ -74,77 +87,26 @@ struct Rounded {
   }
 };
 
-// Registers have no run-time index, so a tree of branches leads to the code for each chunk of the sums. That does the
-// first of the arithmetic, and is volatile, which keeps the compiler from turning the branches into selects.
-template <int kFirst, int kEnd, int kBlocks, int kCount>
+// Registers have no run-time index, so a tree of branches on the bits of `chunk` leads to the code for each chunk of
+// the sums. That does the first of the arithmetic, and is volatile, which keeps the compiler from turning the branches
+// into selects.
+template <int kFirst = 0, int kBit = 8, int kBlocks, int kCount>
 DEVICE void scale_chunk(Values& values, const float (&d)[kBlocks][kCount], int chunk, const float (&scales)[2],
                         const float (&biases)[2]) {
-  constexpr int kAcross = kCount / kChunkValues, kMiddle = (kFirst + kEnd) / 2;
-  if constexpr (kEnd - kFirst == 1) {
+  constexpr int kAcross = kCount / kChunkValues;
+  if constexpr (kBit == 0) {
 #pragma unroll
     for (int i = 0; i < kChunkValues; ++i)
       asm volatile("fma.rn.f32 %0, %1, %2, %3;"
                    : "=f"(values.at[i])
                    : "f"(d[kFirst / kAcross][kFirst % kAcross * kChunkValues + i]), "f"(scales[half_of(i)]),
                      "f"(biases[half_of(i)]));
-  } else if (chunk < kMiddle) {
-    scale_chunk<kFirst, kMiddle>(values, d, chunk, scales, biases);
   } else {
-    scale_chunk<kMiddle, kEnd>(values, d, chunk, scales, biases);
+    if constexpr (kFirst + kBit < kBlocks * kAcross) {
+      if ((chunk & kBit) != 0) return scale_chunk<kFirst + kBit, kBit / 2>(values, d, chunk, scales, biases);
+    }
+    scale_chunk<kFirst, kBit / 2>(values, d, chunk, scales, biases);
   }
 }
-
-// Where a thread's parts of the first chunk lie, in shared memory and in the tile.
-struct Places {
-  uint32_t fragment, piece, column;  // addresses
-  int channel;
-
-  DEVICE explicit Places(const ChannelStaging& staging) {
-    const uint32_t line = threadIdx.x % 128 / 8, memory = shared_address(staging.memory);
-    fragment = settled(memory + fragment_offset(true, 0));
-    piece = settled(memory + line * kRowBytes + (threadIdx.x ^ line) % 8 * kVectorBytes);
-    column = settled(shared_address(staging.columns + line));
-    channel = int(settled(staging.first_row + threadIdx.x % 8 * 8));
-  }
-};
-
-// A thread's two pieces of a chunk.
-class Pieces {
- public:
-  DEVICE Pieces(const Places& places, int end_row, int block, int across) {
-    const int channel = places.channel + block * kBlock;
-    const auto* const columns = static_cast<const int*>(__cvta_shared_to_generic(places.column));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int start = columns[across * kStoreColumns + 16 * i];
-      exists_[i] = start != kNoOffset && channel < end_row;
-      offsets_[i] = exists_[i] ? start + channel : 0;
-    }
-  }
-
-  // What does not exist arrives as zeros.
-  DEVICE void load(uint32_t address, const uint16_t* tensor) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) copy_async<kVectorBytes>(address + i * kApart, tensor + offsets_[i], exists_[i]);
-  }
-  DEVICE void prefetch(const uint16_t* tensor) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      if (exists_[i]) prefetch_to_l2(tensor + offsets_[i]);
-  }
-  DEVICE void store(uint32_t address, void* tensor) const {
-    uint4 pieces[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) pieces[i] = *static_cast<const uint4*>(__cvta_shared_to_generic(address + i * kApart));
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      if (exists_[i]) *reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor) + offsets_[i]) = pieces[i];
-  }
-
- private:
-  static constexpr int kApart = 16 * kRowBytes;
-  int offsets_[2];
-  bool exists_[2];
-};
 
 }  // namespace convprim::wgmma_shared

@@ -47,7 +47,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const quantized::
     };
     parameters.stores_by_tma = true;
     parameters.output_map = map(target.data);
-    if (target.residual != nullptr) parameters.residual_map = map(target.residual);
+    if (target.residual != nullptr) parameters.operand_maps[0] = map(target.residual);
   } else if (element_bytes(target.type) == 2) {
     parameters.destination.data = target.data;
     parameters.destination.epilogue = {
@@ -55,9 +55,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const quantized::
         target.residual,    target.bias,
         target.bias_stride, true,
         target.activation,  target.scale != nullptr ? target.scale : target.filter_scales};
-    parameters.stores_by_tma = can_store_by_tma(convolution, tiling.shape);
-    if (parameters.stores_by_tma)
-      parameters.output_map = output_map(tiling, convolution.output, target.data, kBlock, kStoreColumns);
+    prepare_chunks(parameters, tiling, convolution, context.facts);
   }
   launch_8bit_kernel(context, tiling.size, tiling.blocks, parameters, convolution.carries);
 }

@@ -4,7 +4,7 @@
 // the residual there during the main loop, the results take its place, and TMA stores them.
 //
 // ldmatrix and stmatrix transpose pairs of bytes. So the filter comes through paired_filter_map.
-#include "implicit_gemm/wgmma_shared/channel_store.cuh"
+#include "implicit_gemm/wgmma_shared/chunk_store.cuh"
 #include "quantized/fragment.cuh"
 
 namespace convprim::wgmma_shared {
@@ -56,12 +56,10 @@ DEVICE void sum_8bit_tile(float (&d)[kBlocks][kCount], const DataParameters& par
   const quantized::Target& target = parameters.target;
   const int correction = target.corrections != nullptr ? target.corrections[lanes_channel(parameters, work)] : 0;
   if constexpr (kSums == Sums::kFloat8) {
-    if (take_turn(d, parameters, reduction, pipeline))
-      multiply<Float8, false, false>(d, parameters, reduction, pipeline);
+    if (start_sums(d, reduction)) multiply<Float8, false>(d, parameters, reduction, pipeline);
   } else if constexpr (kSums == Sums::kCarried) {
     FloatCarry<kBlocks, kCount> carry;
-    if (take_turn(d, parameters, reduction, pipeline))
-      multiply<Float8, false, false>(d, parameters, reduction, pipeline, true, carry);
+    if (start_sums(d, reduction)) multiply<Float8, false>(d, parameters, reduction, pipeline, {}, carry);
 #pragma unroll
     for (int i = 0; i < kBlocks * kCount; ++i) {
       float& sum = d[i / kCount][i % kCount];
@@ -70,11 +68,11 @@ DEVICE void sum_8bit_tile(float (&d)[kBlocks][kCount], const DataParameters& par
   } else {
     const int converts = int(target.type != DataType::kInt32);
     int sums[kBlocks][kCount];
-    if (take_turn(sums, parameters, reduction, pipeline)) {
+    if (start_sums(sums, reduction)) {
       if (target.input_type == DataType::kInt8) {
-        multiply<int8_t, false, false>(sums, parameters, reduction, pipeline);
+        multiply<int8_t, false>(sums, parameters, reduction, pipeline);
       } else {
-        multiply<uint8_t, false, false>(sums, parameters, reduction, pipeline);
+        multiply<uint8_t, false>(sums, parameters, reduction, pipeline);
       }
     }
     if (target.corrections != nullptr) {
@@ -170,8 +168,8 @@ class ByteStore {
   DEVICE void store_tile(float (&d)[kBlocks][kCount], const Work& work, Sum sum) {
     const quantized::Target& target = parameters_.target;
     const int group = pipeline_.group;
-    uint8_t* const memory = shared_ + kHeadBytes + group * parameters_.staging_bytes;
-    const uint32_t arrival = pipeline_.turns.end() + 8 * group;
+    uint8_t* const memory = staging_memory(parameters_, shared_, group);
+    const uint32_t arrival = shared_address(head_of(shared_).arrivals + group);
     const bool leader = threadIdx.x % 128 == 0;
     const PixelTiles& tiles = parameters_.schedule.tiles;
     auto with_box = [&](auto copy) {
@@ -184,9 +182,9 @@ class ByteStore {
     if (leader && target.residual != nullptr) {
       wait_for_stores_to_read();
       barrier_expect_bytes(arrival, kBlocks * kBlock * 2 * kCount);
-      with_box([&](const int(&at)[5]) { tma_load(shared_address(memory), parameters_.residual_map, arrival, at); });
+      with_box([&](const int(&at)[5]) { tma_load(shared_address(memory), parameters_.operand_maps[0], arrival, at); });
     }
-    int* const columns = column_table(shared_, group);
+    int* const columns = head_of(shared_).columns[group];
     if (target.largest != nullptr) fill_column_table(columns, parameters_, work, group);
     ByteFragment<kBlocks, kCount> fragment{d, target.terms(lanes_channel(parameters_, work)), memory, 1 + group};
     sum();
@@ -221,42 +219,46 @@ class ByteStore {
 };
 
 template <Sums kSums>
-struct EightBitStore {
+struct EightBitStore : StoreDefaults {
   static constexpr int kElementBytes = 1;
   static constexpr bool serves(TileSize size) {
     return takes_any_type(size) && (kSums != Sums::kCarried || can_carry(size));
   }
 
   template <int kPixels, int kBlocks>
+  static DEVICE void help(const DataParameters& parameters, uint8_t* shared, int group) {
+    if (element_bytes(parameters.target.type) == 2) move_chunks<kPixels, kBlocks>(parameters, shared, group);
+  }
+
+  template <int kPixels, int kBlocks>
   static DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
     // Each store has its own loop, so that the registers of one are free in the others.
-    auto for_own_tiles = [&](auto store) CONVPRIM_INLINE {
-      for_each_tile(parameters.schedule, [&](int item, int phase) CONVPRIM_INLINE {
+    auto store_tiles = [&](auto store) CONVPRIM_INLINE {
+      for_own_tiles(parameters, pipeline, [&](int item, int phase, const Reduction& reduction) CONVPRIM_INLINE {
         const Work work = parameters.schedule.work(item, phase);
-        const Reduction reduction(parameters, work);
-        if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
         float d[kBlocks][kPixels / 2];
-        store(d, work, [&]() CONVPRIM_INLINE { sum_8bit_tile<kSums>(d, parameters, work, reduction, pipeline); });
+        store(d, work, phase,
+              [&]() CONVPRIM_INLINE { sum_8bit_tile<kSums>(d, parameters, work, reduction, pipeline); });
       });
     };
-    const int bytes = element_bytes(parameters.target.type);
-    if (bytes == 1) {
+    const quantized::Target& target = parameters.target;
+    if (element_bytes(target.type) == 1) {
       ByteStore store(parameters, shared, pipeline);
-      for_own_tiles([&](auto& d, const Work& work, auto sum) CONVPRIM_INLINE { store.store_tile(d, work, sum); });
-    } else if (bytes == 2) {
-      int buffer = 0;
-      for_own_tiles([&](auto& d, const Work& work, auto sum) CONVPRIM_INLINE {
-        store_channels(d, parameters, shared, work, pipeline.group, buffer, sum,
-                       parameters.target.scale != nullptr ? parameters.target.filter_scales : nullptr);
+      store_tiles([&](auto& d, const Work& work, int, auto sum) CONVPRIM_INLINE { store.store_tile(d, work, sum); });
+      if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them
+    } else if (element_bytes(target.type) == 2) {
+      ChunkStore<kPixels, kBlocks, false> store(parameters, shared, pipeline.group);
+      store_tiles([&](auto& d, const Work& work, int phase, auto sum) CONVPRIM_INLINE {
+        store.store_tile(d, work, phase, sum, target.scale != nullptr ? target.filter_scales : nullptr);
       });
     } else {
-      for_own_tiles([&](auto& d, const Work& work, auto sum) CONVPRIM_INLINE {
-        fill_column_table(column_table(shared, pipeline.group), parameters, work, pipeline.group);
+      int* const columns = head_of(shared).columns[pipeline.group];
+      store_tiles([&](auto& d, const Work& work, int, auto sum) CONVPRIM_INLINE {
+        fill_column_table(columns, parameters, work, pipeline.group);
         sum();
-        store_sums(d, parameters, work, column_table(shared, pipeline.group));
+        store_sums(d, parameters, work, columns);
       });
     }
-    if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them
   }
 };
 

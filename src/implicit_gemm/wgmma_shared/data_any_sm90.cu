@@ -29,50 +29,46 @@ DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_
   for_each_tile(schedule, [&](int item, int phase) CONVPRIM_INLINE {
     if (phase % 2 != 0) return;
     const Work work = schedule.work(item, phase);
-    const Reduction first(parameters, work), second(parameters, schedule.work(item, phase + 1));
-    const int patches = first.patches + second.patches;
-    if (!pipeline.owns(patches, first.patches * first.steps + second.patches * second.steps)) return;
+    const Reduction first = parameters.reduction_of(work),
+                    second = parameters.reduction_of(schedule.work(item, phase + 1));
+    if (!pipeline.owns(parameters.has_halo ? first.blocks + second.blocks : 0, first.steps() + second.steps())) return;
     fill_column_table(columns, parameters, work, pipeline.group);
-    if (patches > 0) pipeline.turns.take(pipeline.group);
 
     uint32_t even[kBlocks][kPixels / 4], odd[kBlocks][kPixels / 4];
-    auto sum = [&](auto& words, const Reduction& reduction, bool last) {
+    auto sum = [&](auto& words, const Reduction& reduction, Turn turn) {
       float d[kBlocks][kPixels / 2];
-      if (reduction.patches == 0) {
+      if (reduction.blocks == 0) {
         clear(d);
       } else if (parameters.destination.type == DataType::kHalf) {
-        multiply<Half, true, false>(d, parameters, reduction, pipeline, last);
+        multiply<Half, true>(d, parameters, reduction, pipeline, turn);
       } else {
-        multiply<Bfloat16, true, false>(d, parameters, reduction, pipeline, last);
+        multiply<Bfloat16, true>(d, parameters, reduction, pipeline, turn);
       }
       round_sums(words, d, parameters.destination.type, parameters.destination.epilogue.alpha);
     };
-    sum(even, first, second.patches == 0);
-    sum(odd, second, true);
+    sum(even, first, {true, second.blocks == 0});
+    sum(odd, second, {first.blocks == 0, true});
     const int group_start = work.group * parameters.group_filters;
     store_pairs(even, odd, parameters.destination, staging, columns, group_start + work.first_filter,
                 group_start + parameters.group_filters);
   });
 }
 
-struct AnyStore : SixteenBitStore {
-  static constexpr bool serves(TileSize /*size*/) { return true; }
+struct AnyStore : StoreDefaults {
+  static constexpr bool kMayReadPlanes = true;
 
   template <int kPixels, int kBlocks>
   static DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
-    const Schedule& schedule = parameters.schedule;
     const int group = pipeline.group;
-    int* const columns = column_table(shared, group);
+    int* const columns = head_of(shared).columns[group];
     if constexpr (can_pair(kPixels, kBlocks * kBlock)) {
       if (parameters.stores_pairs)
-        return consume_pairs<kPixels, kBlocks>(parameters, columns,
-                                               shared + kHeadBytes + group * parameters.staging_bytes, pipeline);
+        return consume_pairs<kPixels, kBlocks>(parameters, columns, staging_memory(parameters, shared, group),
+                                               pipeline);
     }
-    for_each_tile(schedule, [&](int item, int phase) CONVPRIM_INLINE {
-      const Work work = schedule.work(item, phase);
-      const Reduction reduction(parameters, work);
-      if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
-      const auto staging = staging_of<AnyStaging>(parameters, shared, work, group);
+    for_own_tiles(parameters, pipeline, [&](int item, int phase, const Reduction& reduction) CONVPRIM_INLINE {
+      const Work work = parameters.schedule.work(item, phase);
+      const AnyStaging staging = staging_of(parameters, shared, work, group);
       const RowTerms<kBlocks> terms(staging);
       const bool adds = parameters.destination.epilogue.residual != nullptr;
       if (adds || !parameters.pools) fill_column_table(columns, parameters, work, group);

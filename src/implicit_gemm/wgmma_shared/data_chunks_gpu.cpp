@@ -4,11 +4,10 @@
 namespace convprim::wgmma_shared {
 namespace {
 
-Tail make_tail(const Convolution& convolution, const Buffers& buffers, int staging_bytes) {
+Tail make_tail(const Convolution& convolution, const Epilogue<float>& epilogue, const FusionData* given) {
   static const Fusion kNoFusion;
   const Fusion& fusion = convolution.fusion ? *convolution.fusion : kNoFusion;
-  const FusionData data = convolution.fusion ? *buffers.fusion : FusionData();
-  const Epilogue<double>& epilogue = buffers.epilogue;
+  const FusionData data = convolution.fusion ? *given : FusionData();
   const bool adds = epilogue.residual != nullptr;
   Tail tail{};
   auto read = [&](const void* tensor) {
@@ -22,14 +21,16 @@ Tail make_tail(const Convolution& convolution, const Buffers& buffers, int stagi
   if (fusion.preactivation) tail.preactivation = static_cast<uint16_t*>(data.preactivation);
   tail.slot_bytes = convolution.slot_bytes(adds);
   tail.preactivation_at = tail.slot_bytes - kChunkBytes;
-  tail.slots = kMostTailSlots * tail.slot_bytes <= staging_bytes ? kMostTailSlots : kLeastTailSlots;
   tail.adds_early = adds && !fusion.residual_is_late;
   tail.adds_late = adds && fusion.residual_is_late;
   tail.differentiates = (fusion.parts() & kGradient) != 0;
   tail.has_saved = fusion.saved.has_value();
-  tail.has_ragged_phases = convolution.has_ragged_phases;
-  const Activation<double>& activation = convolution.fusion ? fusion.stored_activation() : epilogue.activation;
-  tail.activation = {activation.mode, float(activation.parameter)};
+  const Activation<double>& stored = fusion.stored_activation();
+  tail.activation = convolution.fusion ? Activation<float>{stored.mode, float(stored.parameter)} : epilogue.activation;
+  tail.rectifies = tail.activation.mode == ActivationMode::kRelu && !tail.adds_late && !tail.differentiates;
+  if (tail.rectifies) tail.activation = {};
+  tail.has_rare_parts =
+      tail.activation.mode != ActivationMode::kIdentity || tail.adds_late || tail.preactivation != nullptr;
   if (fusion.norm) tail.norm = NormInputs(*fusion.norm, data.norm, convolution.output.dims[kC]);
   return tail;
 }
@@ -46,7 +47,9 @@ Refusal check_fusion(const Convolution& convolution) {
 }
 
 bool suits_fusion(const Tiling& tiling, const Convolution& convolution) {
-  if (tiling.plane_vector > 0 || !stores_chunks(kDataTiles[tiling.size])) return false;
+  const TileSize size = kDataTiles[tiling.size];
+  if (tiling.plane_vector > 0 || tiling.input.streamed()) return false;
+  if ((convolution.fusion->parts() & kGradient) != 0 && !can_differentiate(size.pixels, size.filters)) return false;
   const std::optional<Norm>& norm = convolution.fusion->norm;
   if (!norm) return true;
   const int64_t* sizes = convolution.sizes;
@@ -55,20 +58,30 @@ bool suits_fusion(const Tiling& tiling, const Convolution& convolution) {
   return !(norm->is_per_image() && spans_images) && part_count(tiling, convolution) <= INT32_MAX;
 }
 
-bool prefers_chunks(const Tiling& tiling, const Convolution& convolution, const EpilogueKind& epilogue) {
-  if (convolution.fusion) return true;
-  if (tiling.plane_vector > 0 || !stores_chunks(kDataTiles[tiling.size]) || !epilogue.activation().is_common() ||
-      !has_channel_lines(convolution))
-    return false;
-  // Unrolled code is the faster once it is in the cache, which takes a consumer's first tile.
-  constexpr int kMostWaves = 4;
-  const bool runs_briefly = tiling.items <= int64_t(kMostWaves) * tiling.blocks;
-  return epilogue.is_smooth() || (runs_briefly && (epilogue.is_ramp() || epilogue.has_residual));
+// The warps that would move chunks also load a channels-first input.
+bool stores_chunks(const Tiling& tiling, const Convolution& convolution, const Activation<float>& activation) {
+  return convolution.fusion || (tiling.plane_vector == 0 && !tiling.input.streamed() && activation.is_common() &&
+                                has_channel_lines(convolution));
+}
+
+void prepare_chunks(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                    const DeviceFacts& device, const FusionData* data) {
+  const int kWantedSlots = getenv("X_SLOTS") ? atoi(getenv("X_SLOTS")) : 4;
+  Tail& tail = parameters.tail = make_tail(convolution, parameters.destination.epilogue, data);
+  grow_staging(parameters, tiling, convolution, device, kWantedSlots * tail.slot_bytes,
+               kMostChunkSlots * tail.slot_bytes, tail.slot_bytes);
+  tail.slots = std::min(parameters.staging_bytes / tail.slot_bytes, kMostChunkSlots);
+  parameters.stores_by_tma = can_store_by_tma(convolution, tiling.shape);
+  if (!parameters.stores_by_tma) return;
+  auto map = [&](const void* tensor) { return output_map(tiling, convolution.output, tensor, kBlock, kStoreColumns); };
+  parameters.output_map = map(parameters.destination.data);
+  if (tail.preactivation != nullptr) parameters.preactivation_map = map(tail.preactivation);
+  for (int i = 0; i < tail.operand_count; ++i) parameters.operand_maps[i] = map(tail.operands[i]);
 }
 
 void launch_in_chunks(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,
                       DataParameters& parameters) {
-  parameters.tail = make_tail(convolution, buffers, parameters.staging_bytes);
+  prepare_chunks(parameters, tiling, convolution, context.facts, buffers.fusion);
   if (!convolution.fusion || !convolution.fusion->norm)
     return launch_chunks_kernel(context, tiling.size, tiling.blocks, parameters);
   const int64_t parts = part_count(tiling, convolution);

@@ -23,6 +23,10 @@ constexpr int kStoreColumns = 32;  // the pixels of a chunk, in which a channels
 constexpr int kChunkBytes = kStoreColumns * kRowBytes;
 constexpr int kMaxPhases = 8;  // along one axis
 constexpr int kDataStreamWarps = 2;
+constexpr int kMostPlanePixels = 3 * kBlock;  // three warps load a box each
+// The most slots in the ring of patches with a halo, in the ring of steps, and in a consumer's ring of chunks.
+constexpr int kMostPatchSlots = 4, kMostStepSlots = 30, kMostChunkSlots = 8;
+constexpr int kDataHeadBytes = kBarrierBytes + 2 * kTableBytes;
 
 // Whether a consumer has the registers to hold one phase of a tile, rounded, while it sums the next.
 HOST_DEVICE constexpr bool can_pair(int pixels, int filters) { return pixels * filters <= 128 * 64; }
@@ -95,27 +99,34 @@ struct Schedule {
   }
 };
 
-constexpr int kMostOperands = 3;
-constexpr int kLeastTailSlots = 2, kMostTailSlots = 4;  // a ring of chunks has one of these lengths
+// A tile's sum goes through blocks of 64 channels, plane by plane along D. Each block has one step for each tap.
+struct Reduction {
+  int blocks, taps, row_taps;
+  int first_offset;  // bytes from the start of a patch with a halo to its first tap
 
-// What data_chunks_sm90.cu does with the sums after their scale and bias. Its tensors have the output's strides.
+  HOST_DEVICE int steps() const { return blocks * taps; }
+};
+
+constexpr int kMostOperands = 3;
+constexpr int kLeastChunkSlots = 2;
+
+// What chunk_store.cuh does with the sums after their scale and bias. Its tensors have the output's strides.
 struct Tail {
-  const uint16_t*
-      operands[kMostOperands];  // those that there are of the residual, the saved input and the norm's input
+  // Those that there are of the residual, the saved input and the norm's input.
+  const uint16_t* operands[kMostOperands];
   int operand_count;
   uint16_t* preactivation;
   int slots, slot_bytes;
   int saved_at, norm_input_at, preactivation_at;  // in a slot; with no saved input, the first two are the same
   bool adds_early, adds_late, differentiates, has_saved;
-  bool has_ragged_phases;
+  bool rectifies;       // the activation is a ReLU that the last rounding applies
+  bool has_rare_parts;  // another activation, a preactivation or a late residual
   Activation<float> activation;
   NormInputs norm;
 };
 
-// Larger tiles leave the loop over their chunks no registers.
-constexpr bool stores_chunks(TileSize size) {
-  return size.filters <= 2 * kBlock && size.pixels * size.filters <= 160 * 128;
-}
+// Larger tiles leave a gradient's arithmetic no registers.
+HOST_DEVICE constexpr bool can_differentiate(int pixels, int filters) { return pixels * filters <= 160 * 128; }
 
 // Tensor cores keep about 14 bits of a sum of fp8 products. Where all terms have one sign, each step of a chain
 // loses about 0.2% of it.
@@ -128,9 +139,10 @@ constexpr bool takes_any_type(TileSize size) {
 }
 
 struct DataParameters {
-  CUtensorMap input_map, filter_map, output_map, residual_map;
+  CUtensorMap input_map, filter_map, output_map, preactivation_map, operand_maps[kMostOperands];
   Streams streams;
   Schedule schedule;
+  Reduction reduction;  // of every tile, where there is one phase and no tap is trimmed
   Planes planes;
   Destination destination, maxima;
   SmallTensor output, pooled;
@@ -140,7 +152,8 @@ struct DataParameters {
   bool stores_by_tma;  // else through the destination
   bool stores_pairs;   // see pair_store.cuh
   bool pairs_filters;  // see paired_filter_map
-  bool resident;       // the ring holds this block's whole filter tile: it is loaded once, and never released
+  bool resident;       // the block's whole filter tile is loaded once, and stays
+  bool has_halo;       // one patch serves all the taps of a block of channels
   int im2col_rank;     // for runs that TMA loads
   int patch_pitch;     // bytes from one row of a strip's patch to the next
   int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
@@ -151,9 +164,15 @@ struct DataParameters {
   Lookahead lookahead;
   PlainSum plain;  // empty unless a tile reads the channels of other groups
 
+  HOST_DEVICE Reduction reduction_of(const Work& work) const {
+    const Taps &rows = work.taps[1], &columns = work.taps[2];
+    const int taps = rows.count * columns.count;
+    return {taps > 0 ? work.taps[0].count * ceil_div(group_channels, kBlock) : 0, taps, columns.count,
+            rows.first_offset * patch_pitch + columns.first_offset * kRowBytes};
+  }
   // What precedes the rings in shared memory.
   HOST_DEVICE int fixed_bytes() const {
-    return kHeadBytes + 2 * staging_bytes + (streams.boxes > 0 ? kDataStreamWarps * kBoxBytes : 0);
+    return kDataHeadBytes + 2 * staging_bytes + (streams.boxes > 0 ? kDataStreamWarps * kBoxBytes : 0);
   }
   int shared_bytes() const {
     return fixed_bytes() + patch_slots * patch_slot_bytes + filter_slots * schedule.tile_filters * kRowBytes;
@@ -162,7 +181,6 @@ struct DataParameters {
 
 // `size` is an index into kDataTiles.
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
-void launch_channels_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_chunks_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_tf32_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 // With `carries`, the sums of fp8 products move into floats at intervals.

@@ -10,13 +10,17 @@ struct Additions {
   double box = 0, tile = 0, start = 0;  // for 64 by 64 sums, for each tile, and once
 };
 
-Additions loop_cycles(const Convolution& convolution) {
-  constexpr double kBase = 750, kOperand = 371, kSmooth = 967, kRamp = 431, kNorm = 566, kPreactivation = 300;
-  constexpr double kTile = 721;
+Additions loop_cycles(const Tiling& tiling, const Convolution& convolution) {
+  constexpr double kPlain = 300, kBase = 550, kPieces = 600, kOperand = 200, kSmooth = 600, kRamp = 200, kNorm = 300,
+                   kPreactivation = 100;
+  constexpr double kTile = 200;
   const std::optional<Fusion>& fusion = convolution.fusion;
   EpilogueKind epilogue = convolution.epilogue;
   if (fusion) epilogue.mode = fusion->stored_activation().mode;
-  double box = kBase + kOperand * convolution.operand_count(epilogue.has_residual);
+  const int operands = convolution.operand_count(epilogue.has_residual);
+  const bool is_plain = !fusion && operands == 0 && !epilogue.is_smooth() && !epilogue.is_ramp();
+  double box = (is_plain ? kPlain : kBase) + kOperand * operands;
+  if (!can_store_by_tma(convolution, tiling.shape)) box += kPieces;
   if (epilogue.is_smooth()) box += kSmooth;
   if (epilogue.is_ramp()) box += kRamp;
   if (fusion && fusion->norm) box += kNorm;
@@ -51,7 +55,7 @@ double store_cycles(const Tiling& tiling, const Convolution& convolution, const 
   constexpr double kByTma = 112, kPairs = 1800, kChannelVectors = 657, kChannels = 2280, kFloatPairs = 731;
   constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
   if (convolution.is_float) return kFloatPairs;
-  if (can_store_by_tma(convolution, tiling.shape)) return kByTma;
+  if (convolution.is_8_bit && can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
                         : convolution.strided                ? kStrided
@@ -120,10 +124,10 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
 
   const Destination destination = destination_of(convolution, tiling.shape, convolution.pools);
   const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
-  const bool in_chunks =
-      !convolution.is_8_bit && !convolution.is_float && prefers_chunks(tiling, convolution, convolution.epilogue);
+  const bool in_chunks = !convolution.is_8_bit && !convolution.is_float &&
+                         stores_chunks(tiling, convolution, convolution.epilogue.activation());
   const Additions more = convolution.is_8_bit ? eight_bit_cycles(convolution)
-                         : in_chunks          ? loop_cycles(convolution)
+                         : in_chunks          ? loop_cycles(tiling, convolution)
                                               : unrolled_cycles(convolution.epilogue);
   // The loop over chunks leaves out a block of filters that does not exist.
   const double blocks = in_chunks ? double(ceil_div(convolution.group_filters, kBlock)) / double(tiling.filter_tiles)

@@ -27,33 +27,23 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   parameters.filter_map =
       filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), size.filters,
                  convolution.backward);
-  const EpilogueKind kind{epilogue.depends_on_channel(), epilogue.residual != nullptr, epilogue.activation.mode};
-  const bool in_chunks = prefers_chunks(tiling, convolution, kind);
-  parameters.stores_by_tma = !in_chunks && can_store_by_tma(convolution, tiling.shape);
-  parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
   parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
   // A stream comes in order, and the pass that follows a norm's sums goes in reverse.
   const bool has_order = tiling.input.streamed() || (convolution.fusion && convolution.fusion->norm);
   parameters.schedule.reversed = !has_order && Front::reverses(context, given, output);
-  if (parameters.stores_by_tma)
-    parameters.output_map = output_map(tiling, convolution.output, output, kBlock, kStoreColumns);
-  if (in_chunks && convolution.operand_count(kind.has_residual) > 0) {
-    const int slot_bytes = convolution.slot_bytes(kind.has_residual);
-    grow_staging(parameters, tiling, convolution, context.facts, kMostTailSlots * slot_bytes,
-                 kLeastTailSlots * slot_bytes);
-  } else if (kind.has_residual && is_short(convolution)) {
-    grow_staging(parameters, tiling, convolution, context.facts,
-                 ceil_div(size.pixels, kBlock) * size.filters * kRowBytes, kBoxBytes);
-  }
   stage(context, tiling.filter, buffers.w, tiling.input, given, buffers.workspace);
-  if (in_chunks) return launch_in_chunks(context, tiling, convolution, buffers, parameters);
-  (has_channel_lines(convolution) && !kind.is_smooth() ? launch_channels_kernel : launch_data_kernel)(
-      context, tiling.size, tiling.blocks, parameters);
+  if (stores_chunks(tiling, convolution, parameters.destination.epilogue.activation))
+    return launch_in_chunks(context, tiling, convolution, buffers, parameters);
+  parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
+  if (epilogue.residual != nullptr) {
+    const int tile_bytes = ceil_div(size.pixels, kBlock) * size.filters * kRowBytes;
+    grow_staging(parameters, tiling, convolution, context.facts, tile_bytes, tile_bytes, kBoxBytes);
+  }
+  launch_data_kernel(context, tiling.size, tiling.blocks, parameters);
 }
 
 void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShape shape, int plane_vector, bool streams,
                  Shared shared, const Request& request, std::vector<Plan>& plans) {
-  constexpr int kMaxPlanePixels = 192;  // three warps load a box each
   const Tensor& w = convolution->filter;
   WorkspaceLayout workspace;
   Tiling tiling{0, shape, plane_vector, shared};
@@ -65,7 +55,7 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
     const TileSize size = kDataTiles[tiling.size];
     if (size.filters > kBlock && convolution->group_filters <= kBlock) continue;
     if (!is_worth_offering(size.filters, convolution->group_filters)) continue;
-    if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMaxPlanePixels)) continue;
+    if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMostPlanePixels)) continue;
     if (!make_tiling(tiling, *convolution, request.device)) continue;
     if (convolution->fusion && !suits_fusion(tiling, *convolution)) continue;
     WorkspaceLayout all = workspace;

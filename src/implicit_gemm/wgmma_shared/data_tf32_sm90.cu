@@ -94,22 +94,19 @@ class FloatFragment {
   float scale_, bias_;
 };
 
-struct FloatStore {
+struct FloatStore : StoreDefaults {
   static constexpr int kElementBytes = 4;
   static constexpr bool serves(TileSize size) { return takes_any_type(size); }
 
   template <int kPixels, int kBlocks>
   static DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
-    for_each_tile(parameters.schedule, [&](int item, int phase) CONVPRIM_INLINE {
+    for_own_tiles(parameters, pipeline, [&](int item, int phase, const Reduction& reduction) CONVPRIM_INLINE {
       const Work work = parameters.schedule.work(item, phase);
-      const Reduction reduction(parameters, work);
-      if (!pipeline.owns(reduction.patches, reduction.patches * reduction.steps)) return;
-      const auto staging = staging_of<Staging<Lines::kAny>>(parameters, shared, work, pipeline.group);
-      fill_column_table(column_table(shared, pipeline.group), parameters, work, pipeline.group);
+      const AnyStaging staging = staging_of(parameters, shared, work, pipeline.group);
+      fill_column_table(head_of(shared).columns[pipeline.group], parameters, work, pipeline.group);
       float d[kBlocks][kPixels / 2];
       FloatFragment<kBlocks, kPixels / 2> fragment(d, staging);
-      if (take_turn(d, parameters, reduction, pipeline))
-        multiply<float, false, false>(d, parameters, reduction, pipeline);
+      if (start_sums(d, reduction)) multiply<float, false>(d, parameters, reduction, pipeline);
       apply_epilogue(parameters.destination.epilogue, fragment);
       fragment.store();
     });

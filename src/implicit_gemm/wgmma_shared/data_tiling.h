@@ -54,6 +54,8 @@ struct Tiling {
   bool resident, trims;
   StagedTensor input, filter;
   size_t partials_at;  // in the workspace
+
+  bool has_halo() const { return shape != TileShape::kRun && plane_vector == 0; }
 };
 
 constexpr Shared kSharings[] = {Shared::kNothing, Shared::kPatches, Shared::kFilters};
@@ -73,10 +75,11 @@ std::string name_of(const Tiling& tiling);
 // All but what depends on the pointers.
 DataParameters make_parameters(const Tiling& tiling, const Convolution& convolution);
 bool is_short(const Convolution& convolution);
-// Behind a short reduction, the latency of what the store reads hides only if much of it loads at once. The ring of
-// patches gives up what it can for that. Staging memory is of use in steps of `grain`.
+// Gives the consumers' staging memory what is spare, up to `most`, in steps of `grain`. Behind a short reduction the
+// latency of the store's transfers hides only if several are in flight, so there the ring of patches gives up what it
+// can for `wanted`.
 void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
-                  const DeviceFacts& device, int wanted, int grain);
+                  const DeviceFacts& device, int wanted, int most, int grain);
 CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data);
 CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters,
                        bool is_transposed);
@@ -134,7 +137,10 @@ inline int64_t part_count(const Tiling& tiling, const Convolution& convolution) 
 // data_chunks_gpu.cpp has these, for the store that goes through a tile in chunks. Only that one takes a fusion.
 Refusal check_fusion(const Convolution& convolution);
 bool suits_fusion(const Tiling& tiling, const Convolution& convolution);
-bool prefers_chunks(const Tiling& tiling, const Convolution& convolution, const EpilogueKind& epilogue);
+bool stores_chunks(const Tiling& tiling, const Convolution& convolution, const Activation<float>& activation);
+// Completes parameters that have their destination. Only a fusion needs `data`.
+void prepare_chunks(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                    const DeviceFacts& device, const FusionData* data = nullptr);
 // Launches the kernel, and then what combines a norm's partial results.
 void launch_in_chunks(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,
                       DataParameters& parameters);

@@ -6,7 +6,6 @@
 namespace convprim::wgmma_shared {
 namespace {
 
-constexpr int kMaxSlots = 30;   // of a ring, so that the barriers of both fit
 constexpr int kLeastSlots = 3;  // of a ring whose slots last one step: two are in use, and one is loading
 
 void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t tap_stride) {
@@ -51,12 +50,12 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
       convolution.is_float ? kBoxBytes
       : convolution.stores_bytes()
           ? size.pixels * size.filters
-          : kLeastTailSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
+          : kLeastChunkSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = size.filters * kRowBytes;
-  const int room = usable_shared_bytes(device, tiling.plane_vector) - kHeadBytes - 2 * least_staging -
+  const int room = usable_shared_bytes(device, tiling.plane_vector) - kDataHeadBytes - 2 * least_staging -
                    (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0);
-  const bool halo = tiling.shape != TileShape::kRun;
+  const bool halo = tiling.has_halo();
   const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
 
   // A block keeps its filter if it meets the same one in each wave. That is worth a few idle multiprocessors.
@@ -64,7 +63,7 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   const int64_t keepers = tiling.blocks - tiling.blocks % (tiling.filter_tiles * convolution.groups);
   auto waves = [&](int64_t blocks) { return double(ceil_div(tiling.items, blocks)); };
   tiling.resident = tiling.shared != Shared::kFilters && convolution.phases == 1 && tiling.items > tiling.blocks &&
-                    steps <= kMaxSlots && keepers > 0 && waves(keepers) <= kMostWaves * waves(tiling.blocks) &&
+                    steps <= kMostStepSlots && keepers > 0 && waves(keepers) <= kMostWaves * waves(tiling.blocks) &&
                     steps * filter_bytes + (halo ? 2 : kLeastSlots + 1) * patch_bytes <= room;
   if (tiling.resident) {
     tiling.blocks = int(keepers);
@@ -73,14 +72,13 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   } else if (halo) {
     // A patch that serves few taps is soon used up, so the next must be loaded further ahead.
     const int64_t taps = ceil_div(convolution.taps, convolution.filter.dims[kD] * convolution.phases);
-    tiling.patch_slots = int(std::clamp<int64_t>(room / (patch_bytes + taps * filter_bytes), 2, 4));
+    tiling.patch_slots = int(std::clamp<int64_t>(room / (patch_bytes + taps * filter_bytes), 2, kMostPatchSlots));
     tiling.filter_slots = std::min(12, (room - tiling.patch_slots * patch_bytes) / filter_bytes);
     if (tiling.filter_slots < kLeastSlots) return false;
   } else {
     tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
   }
-  const int spare = room - tiling.patch_slots * patch_bytes - tiling.filter_slots * filter_bytes;
-  tiling.staging_bytes = spare >= 2 * least_staging && !convolution.stores_bytes() ? 2 * least_staging : least_staging;
+  tiling.staging_bytes = least_staging;
   return true;
 }
 
@@ -181,8 +179,8 @@ bool is_short(const Convolution& convolution) {
 }
 
 void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
-                  const DeviceFacts& device, int wanted, int grain) {
-  const bool halo = tiling.shape != TileShape::kRun;
+                  const DeviceFacts& device, int wanted, int most, int grain) {
+  const bool halo = tiling.has_halo();
   auto affordable = [&] {
     const int spare = usable_shared_bytes(device, tiling.plane_vector) - parameters.shared_bytes();
     return (parameters.staging_bytes + spare / 2) / grain * grain;
@@ -191,7 +189,7 @@ void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convol
     --parameters.patch_slots;
     if (!halo && !tiling.resident) --parameters.filter_slots;
   }
-  parameters.staging_bytes = std::max(parameters.staging_bytes, std::min(affordable(), wanted));
+  parameters.staging_bytes = std::max(parameters.staging_bytes, std::min(affordable(), most));
 }
 
 int64_t band_width(const Convolution& convolution) {
@@ -255,6 +253,8 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.patch_slots = tiling.patch_slots;
   parameters.filter_slots = tiling.filter_slots;
   parameters.staging_bytes = tiling.staging_bytes;
+  parameters.has_halo = tiling.has_halo();
+  parameters.reduction = parameters.reduction_of(schedule.work(0, 0));
   return parameters;
 }
 

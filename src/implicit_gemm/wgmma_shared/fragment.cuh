@@ -7,13 +7,6 @@
 
 namespace convprim::wgmma_shared {
 
-// The staging memory, once TMA has read the last tile from it.
-template <Lines kLines>
-DEVICE void claim_memory(const Staging<kLines>& staging) {
-  if (threadIdx.x % 128 == 0) wait_for_stores_to_read();
-  sync_threads(staging.barrier);
-}
-
 // A tile's residual comes in batches of as many chunks as the staging memory holds.
 template <int kBlocks, int kColumns>
 struct ResidualBatches {
@@ -33,7 +26,7 @@ struct ResidualBatches {
   // Starts on the first batch, and brings the others into L2. This comes before finish(), and may come long before.
   template <Lines kLines>
   static DEVICE void start(const Staging<kLines>& staging) {
-    claim_memory(staging);
+    sync_threads(staging.barrier);  // every warp has finished with the staging memory
     load(staging, 0);
 #pragma unroll 1
     for (int chunk = staging.bytes / kBoxBytes; chunk < kCount; ++chunk) {
@@ -76,9 +69,9 @@ class RowTerms {
     }
   }
 
-  DEVICE float scale(int i) const { return __shfl_sync(~0U, scales_[kWords > 1 ? i / 4 : 0], i % 4, 4); }
+  DEVICE float scale(int i) const { return __shfl_sync(~0U, i < 4 ? scales_[0] : scales_[kWords - 1], i % 4, 4); }
   DEVICE float bias(int i, const Destination& destination) const {
-    const uint32_t word = __shfl_sync(~0U, biases_[kWords > 1 ? i / 4 : 0], i % 4, 4);
+    const uint32_t word = __shfl_sync(~0U, i < 4 ? biases_[0] : biases_[kWords - 1], i % 4, 4);
     return destination.epilogue.bias_is_float ? __uint_as_float(word) : widen_pair(destination.type, word).x;
   }
 

@@ -1,12 +1,12 @@
 // What a norm needs of each row of a tile: its statistics, or the two sums of its gradient. A row lies in the four
-// lanes of a quad. A quad has up to four rows, and lane i loads the terms of row i and writes its results.
+// lanes of a quad. Lane i loads the terms of the quad's row i, where it has four rows at most.
 #pragma once
 #include "implicit_gemm/wgmma_shared/chunk.cuh"
 
 namespace convprim::wgmma_shared {
 
-DEVICE int lanes_channel(const ChannelStaging& staging) {
-  return staging.first_row + int(threadIdx.x % 4 / 2) * kBlock + int(threadIdx.x % 2) * 8 + own_row();
+DEVICE int lanes_channel(const AnyStaging& staging, int block) {
+  return staging.first_row + block * kBlock + int(threadIdx.x % 2) * 8 + own_row();
 }
 
 // The sums of a and of a * b in a thread's two rows of one block.
@@ -23,7 +23,7 @@ struct RowSums {
 
   // Writes finish(the row's two sums), from the lanes that hold this block's rows.
   template <class Finish>
-  DEVICE void write(const ChannelStaging& staging, int block, const Partials& partials, int part, Finish finish) const {
+  DEVICE void write(const AnyStaging& staging, int block, const Partials& partials, int part, Finish finish) const {
     // The first exchange leaves each lane with one row.
     const bool odd = threadIdx.x % 2 != 0;
     auto total = [&](const float(&sums)[2]) {
@@ -31,8 +31,8 @@ struct RowSums {
       return sum + __shfl_xor_sync(~0U, sum, 2);
     };
     const float2 pair = finish(total(first), total(second));
-    const int channel = lanes_channel(staging);
-    if (int(threadIdx.x % 4 / 2) == block && channel < staging.end_row)
+    const int channel = lanes_channel(staging, block);
+    if (int(threadIdx.x % 4 / 2) == block % 2 && channel < staging.end_row)
       partials.pairs[int64_t(part) * partials.channels + channel] = pair;
   }
 };
@@ -53,7 +53,7 @@ struct RowStatistics {
     sums.add(values, values);
   }
 
-  DEVICE void write(const ChannelStaging& staging, int block, const Partials& partials, int part, float count) const {
+  DEVICE void write(const AnyStaging& staging, int block, const Partials& partials, int part, float count) const {
     sums.write(staging, block, partials, part, [&](float sum, float squares) {
       const float step = __fdividef(sum, count), spread = squares - sum * step;
       return float2{(threadIdx.x % 2 != 0 ? origins[1] : origins[0]) + step, spread < 0 ? 0 : spread};
@@ -79,8 +79,8 @@ class NormTerms {
   };
 
   NormTerms() = default;
-  DEVICE NormTerms(const Tail& tail, const ChannelStaging& staging, int image) {
-    const int channel = min(lanes_channel(staging), staging.end_row - 1);
+  DEVICE NormTerms(const Tail& tail, const AnyStaging& staging, int image) {
+    const int channel = min(lanes_channel(staging, int(threadIdx.x % 4 / 2)), staging.end_row - 1);
     const int set = tail.norm.set_of(image, channel);
     mean_ = static_cast<const float*>(tail.norm.arrays.mean)[set];
     variance_ = static_cast<const float*>(tail.norm.arrays.variance)[set];

@@ -46,8 +46,8 @@ enum class Move { kStore, kLoadResidual, kPrefetchResidual };
 
 // What a kernel knows of its output when it is compiled.
 enum class Lines {
-  kOfFilter,    // they run along the columns, and there is no scale, bias or activation
-  kOfChannels,  // they run along the rows in whole vectors, and the activation is piecewise linear
+  kOfFilter,  // they run along the columns, and there is no scale, bias or activation
+
   kAny,
 };
 
@@ -62,7 +62,7 @@ struct Staging {
   int first_row, end_row;  // rows exist below the end
   int barrier;
 
-  DEVICE bool transposes() const { return kLines == Lines::kOfChannels || (kFuses && destination.along_rows); }
+  DEVICE bool transposes() const { return kFuses && destination.along_rows; }
 
   // Between the use of a chunk as fragments and as lines.
   DEVICE void meet(bool transposed) const {
@@ -73,7 +73,7 @@ struct Staging {
   // Calls body(transposed, vector) with constants.
   template <class Body>
   DEVICE void with_lines(Body body) const {
-    const int vector = kLines == Lines::kOfChannels ? 8 : destination.vector;
+    const int vector = destination.vector;
     if (transposes()) {
       if (vector == 8) return body(std::true_type(), std::integral_constant<int, 8>());
       return body(std::true_type(), std::integral_constant<int, 1>());
@@ -150,7 +150,6 @@ struct Staging {
   }
 };
 
-using ChannelStaging = Staging<Lines::kOfChannels>;
 using AnyStaging = Staging<Lines::kAny>;
 
 }  // namespace convprim::wgmma_shared

@@ -1,0 +1,239 @@
+// A consumer of data_pipeline.cuh: its main loops, and its view of the output.
+#pragma once
+#include "gpu/sm90/wgmma.cuh"
+#include "implicit_gemm/wgmma_shared/data_tiles.cuh"
+#include "implicit_gemm/wgmma_shared/fragment.cuh"
+#include "plain/mend.cuh"
+
+namespace convprim::wgmma_shared {
+
+struct Pipeline {
+  Ring patch_ring, step_ring;
+  Turns turns;
+  uint32_t patches, filters;
+  int group;
+  Owner owner;
+
+  // Whether the next tile is this consumer's; if not, moves past it.
+  DEVICE bool owns(int blocks, int steps) {
+    if (owner.of_next_tile(steps) == group) return true;
+    patch_ring.skip(blocks);
+    step_ring.skip(steps);
+    return false;
+  }
+};
+
+// Calls body(item, phase, reduction) for this consumer's tiles.
+template <class Body>
+DEVICE void for_own_tiles(const DataParameters& parameters, Pipeline& pipeline, Body body) {
+  for_each_tile(parameters.schedule, [&](int item, int phase) CONVPRIM_INLINE {
+    const Reduction reduction = reduction_of(parameters, item, phase);
+    if (pipeline.owns(parameters.has_halo ? reduction.blocks : 0, reduction.steps())) body(item, phase, reduction);
+  });
+}
+
+template <class Sum, int kBlocks, int kCount>
+DEVICE void clear(Sum (&d)[kBlocks][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kBlocks * kCount; ++i) d[i % kBlocks][i / kBlocks] = 0;
+}
+
+// Returns whether a tile has anything to multiply. The first product ignores the sums, but registers that were never
+// written would stay in use all through the kernel.
+template <class Sums>
+DEVICE bool start_sums(Sums& d, const Reduction& reduction) {
+  clear(d);
+  pin_sums(d);
+  return reduction.blocks > 0;
+}
+
+// A Carry may move the sums elsewhere between two steps, and then has them start again.
+struct NoCarry {
+  template <class Sums>
+  DEVICE void after_step(Sums& /*d*/) {}
+  DEVICE bool has_moved_them() const { return false; }
+};
+
+// Starts the products of one step, and waits for those of the step before. Unless the step `is_whole`, the second half
+// of its channels is zeros.
+template <class T, bool kBackward, bool kPlanes, class Sum, int kBlocks, int kCount>
+DEVICE void multiply_step(Sum (&d)[kBlocks][kCount], uint32_t filter, uint64_t patch, bool is_whole, bool accumulates) {
+  // In units of 16 bytes, from one slice of 16 channels to the next.
+  constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;
+  const uint64_t a = shared_operand(filter);
+  auto multiply_slices = [&](auto slices) {
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < slices; ++k)
+#pragma unroll
+      for (int m = 0; m < kBlocks; ++m)
+        wgmma<T, kBackward, kPlanes>(d[m], a + (m * kBoxBytes / 16 + k * kFilterSlice), patch + k * kPatchSlice,
+                                     k > 0 || accumulates);
+    wgmma_commit();
+  };
+  if (kPlanes || is_whole) {
+    multiply_slices(std::integral_constant<int, 4>());
+  } else {
+    multiply_slices(std::integral_constant<int, 2>());
+  }
+  wgmma_wait<1>();
+}
+
+// A consumer may sum two phases in one turn at the tensor cores.
+struct Turn {
+  bool begins = true, ends = true;
+};
+
+template <class Sums>
+DEVICE void end_turn(Sums& d, const Pipeline& pipeline, Turn turn) {
+  if (turn.ends) pipeline.turns.pass(pipeline.group);
+  wgmma_wait<0>();
+  pin_sums(d);
+}
+
+// The main loop where each step has a patch of its own, in the step's slot.
+template <class T, bool kBackward, bool kPlanes, class Sum, int kBlocks, int kCount, class Carry>
+DEVICE void multiply_runs(Sum (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
+                          Pipeline& pipeline, Turn turn, Carry& carry) {
+  Ring& ring = pipeline.step_ring;
+  const int plane_steps = reduction.taps * ceil_div(parameters.group_channels, kBlock);
+  const int whole_steps = reduction.taps * ((parameters.group_channels + kBlock / 2 - 1) / kBlock);
+  int previous = 0, in_plane = 0;
+  if (turn.begins) pipeline.turns.take(pipeline.group);
+#pragma unroll 1
+  for (int step = 0; step < reduction.steps(); ++step, previous = ring.slot, ring.next()) {
+    const uint32_t filter = pipeline.filters + (parameters.resident ? step : ring.slot) * kBlocks * kBoxBytes;
+    const uint32_t patch = pipeline.patches + ring.slot * 2 * kCount * kRowBytes;
+    ring.wait_full();
+    if constexpr (kPlanes) async_proxy_fence();
+    multiply_step<T, kBackward, kPlanes>(d, filter, shared_operand(patch, 8 * kRowBytes, kPlanes ? kBoxBytes : 0),
+                                         in_plane<whole_steps, step> 0 && !carry.has_moved_them());
+    if (step > 0) ring.release(previous);
+    if (++in_plane == plane_steps) in_plane = 0;
+    carry.after_step(d);
+  }
+  end_turn(d, pipeline, turn);
+  ring.release(previous);
+}
+
+// The main loop where the taps of a block of channels are shifted views of one patch.
+template <class T, bool kBackward, class Sum, int kBlocks, int kCount, class Carry>
+DEVICE void multiply_halos(Sum (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
+                           Pipeline& pipeline, Turn turn, Carry& carry) {
+  Ring &patch_ring = pipeline.patch_ring, &step_ring = pipeline.step_ring;
+  const TapAxis* tap_axes = parameters.schedule.tap_axes;
+  const int group_bytes = parameters.schedule.tiles.shape == TileShape::kStrip ? parameters.patch_pitch : 8 * kRowBytes;
+  int previous_patch = -1, previous_step = -1;
+  int channels = parameters.group_channels;      // left in this plane
+  if (parameters.resident) step_ring.phase = 0;  // its slots fill once, and are never released
+  if (turn.begins) pipeline.turns.take(pipeline.group);
+#pragma unroll 1
+  for (int block = 0; block < reduction.blocks; ++block, previous_patch = patch_ring.slot, patch_ring.next()) {
+    uint32_t row = pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset;
+    int column = 0;
+    const bool is_whole = channels > kBlock / 2;
+    channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
+    patch_ring.wait_full();
+#pragma unroll 1
+    for (int tap = 0; tap < reduction.taps; ++tap, previous_step = step_ring.slot, step_ring.next()) {
+      step_ring.wait_full();
+      multiply_step<T, kBackward, false>(d, pipeline.filters + step_ring.slot * kBlocks * kBoxBytes,
+                                         shared_operand(row + column * tap_axes[2].dilation * kRowBytes, group_bytes),
+                                         is_whole, previous_step >= 0 && !carry.has_moved_them());
+      if (previous_step >= 0 && !parameters.resident) step_ring.release(previous_step);
+      if (tap == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
+      if (++column == reduction.row_taps) {
+        column = 0;
+        row += tap_axes[1].dilation * parameters.patch_pitch;
+      }
+      carry.after_step(d);
+    }
+  }
+  end_turn(d, pipeline, turn);
+  if (!parameters.resident) step_ring.release(previous_step);
+  patch_ring.release(previous_patch);
+}
+
+template <class T, bool kBackward, class Sums, class Carry = NoCarry>
+DEVICE void multiply(Sums& d, const DataParameters& parameters, const Reduction& reduction, Pipeline& pipeline,
+                     Turn turn = {}, Carry&& carry = {}) {
+  if (parameters.has_halo) return multiply_halos<T, kBackward>(d, parameters, reduction, pipeline, turn, carry);
+  multiply_runs<T, kBackward, false>(d, parameters, reduction, pipeline, turn, carry);
+}
+
+template <class T, bool kMayReadPlanes, class Sums>
+DEVICE void multiply_as(Sums& d, const DataParameters& parameters, const Reduction& reduction, Pipeline& pipeline) {
+  constexpr int kPixels = 2 * std::extent_v<Sums, 1>;
+  if constexpr (kMayReadPlanes && kPixels % kBlock == 0 && kPixels <= kMostPlanePixels) {
+    if (NoCarry carry; parameters.planes.vector > 0) {
+      if (parameters.backward) return multiply_runs<T, true, true>(d, parameters, reduction, pipeline, {}, carry);
+      return multiply_runs<T, false, true>(d, parameters, reduction, pipeline, {}, carry);
+    }
+  }
+  if (parameters.backward) return multiply<T, true>(d, parameters, reduction, pipeline);
+  multiply<T, false>(d, parameters, reduction, pipeline);
+}
+
+// Column i lies at locate(i) in the tensor, if it is one of the first `count` and that pixel exists.
+template <class Locate>
+DEVICE void fill_column_table(int* columns, int count, const SmallTensor& tensor, int group, Locate locate) {
+  sync_threads(1 + group);  // every warp has finished with the last table
+#pragma unroll 1
+  for (int column = int(threadIdx.x % 128); column < round_up(count, kBlock); column += 128) {
+    const Pixel pixel = locate(column);
+    columns[column] = column < count && tensor.contains(pixel) ? tensor.offset(pixel) : kNoOffset;
+  }
+  sync_threads(1 + group);
+}
+
+DEVICE void fill_column_table(int* columns, const DataParameters& parameters, const Work& work, int group) {
+  fill_column_table(columns, parameters.schedule.tiles.pixels, parameters.output, group,
+                    [&](int column) { return output_pixel(parameters.schedule, work, column); });
+}
+
+// The consumer's view of its tile's place in the output.
+DEVICE AnyStaging staging_of(const DataParameters& parameters, uint8_t* shared, const Work& work, int group) {
+  const int group_start = work.group * parameters.group_filters;
+  return {parameters.destination,
+          staging_memory(parameters, shared, group),
+          parameters.staging_bytes,
+          head_of(shared).columns[group],
+          group_start + work.first_filter,
+          group_start + parameters.group_filters,
+          1 + group};
+}
+
+// A tile may multiply the channels of other groups by zeros. An input then spoils its whole column.
+template <int kBlocks, int kCount>
+DEVICE void mend_tile(float (&d)[kBlocks][kCount], const DataParameters& parameters, int item, int phase) {
+  if (!parameters.plain) return;
+  mend_sums<Half, Bfloat16>(
+      parameters.plain, d, [](int i) { return i < kCount && i % 4 < 2; },
+      [&](int i, int64_t(&at)[kRank]) {
+        const Work work = parameters.schedule.work(item, phase);
+        const int filter = work.first_filter + i / kCount * kBlock + own_row() + i / 2 % 2 * 8;
+        const Pixel pixel =
+            output_pixel(parameters.schedule, work, i % kCount / 4 * 8 + int(threadIdx.x % 4) * 2 + i % 2);
+        at[kN] = pixel.n;
+        at[kC] = work.group * parameters.group_filters + filter;
+#pragma unroll
+        for (int a = 0; a < kSpatialRank; ++a) at[kD + a] = pixel.at[a];
+        return filter < parameters.group_filters && parameters.plain.contains(at);
+      });
+}
+
+// Waits for this consumer's turn, and sums the tile of `item` in `phase`.
+template <bool kMayReadPlanes, int kBlocks, int kCount>
+DEVICE void sum_tile(float (&d)[kBlocks][kCount], const DataParameters& parameters, int item, int phase,
+                     const Reduction& reduction, Pipeline& pipeline) {
+  if (reduction.blocks == 0) {
+    clear(d);
+  } else if (parameters.destination.type == DataType::kHalf) {
+    multiply_as<Half, kMayReadPlanes>(d, parameters, reduction, pipeline);
+  } else {
+    multiply_as<Bfloat16, kMayReadPlanes>(d, parameters, reduction, pipeline);
+  }
+  mend_tile(d, parameters, item, phase);
+}
+
+}  // namespace convprim::wgmma_shared
