@@ -19,14 +19,14 @@ PeerTime time_baseline(const Row& row, Device& device, Options options) {
 // Returns false if the options leave the row no candidate.
 bool run_row(const Row& row, Device& device, const Comparison& comparison, const Options& options, Report& report) {
   Line line{row.family, row.name, row.configuration.name(), row.pass};
-  if (row.convolution) line.layer = row.convolution->layer;
+  if (const Row& plain = row.baseline ? *row.baseline : row; plain.convolution) line.layer = plain.convolution->layer;
   if (device.is_h100()) line.floor = row.h100_floor();
   Configuration output = row.configuration;
   output.type = row.output_type;
   try {
     const std::vector<Candidate> candidates = row.candidates(device, options);
     if (candidates.empty()) return false;
-    if (row.baseline) line.peer = time_baseline(*row.baseline, device, options);
+    if (row.baseline && options.peer != "none") line.peer = time_baseline(*row.baseline, device, options);
     Workload workload(device, row);
     if (row.convolution || (row.quantized && comparison.is_live())) line.peer = comparison.time(row, workload);
     double best = INFINITY;

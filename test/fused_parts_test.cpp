@@ -138,3 +138,35 @@ GPU_TEST("the wgmma kernel takes on statistics and the tail's parts", "[fusion][
   check_fused(device, "type=half layout=nhwc n=2 c=32 k=72 size=12x12 filter=3 pad=1 pass=forward",
               "upsample=2x2 bias statistics=group", "implicit_gemm.hopper/phases_fused_");
 }
+
+GPU_TEST("the wgmma kernel repeats the edges of its patches", "[fusion][hopper]") {
+  for (const std::string mode : {"reflect", "replicate", "symmetric"})
+    for (const std::string layer : {
+             "type=half layout=nhwc n=3 c=72 k=136 size=41x25 filter=3 pad=1",  // a last strip of one column
+             "type=bfloat16 layout=nhwc c=16 k=16 size=12x30 filter=3x7 pad=0x3 after=1x2",
+             "type=half layout=nhwc n=2 c=64 k=32 groups=2 size=700 filter=11 dilation=5 pad=25",
+             "type=half layout=nhwc c=8 k=8 size=3x9x10 filter=3 pad=1",
+             "type=half n=2 c=24 k=24 size=10x14 filter=5 pad=2",
+         })
+      check_fused(device, layer + " pass=forward", "padding=" + mode, "implicit_gemm.hopper/padded_");
+  check_fused(device, "type=half layout=nhwc n=9 c=8 k=16 size=100x90 filter=3 pad=1 pass=forward",
+              "padding=reflect bias statistics=instance", "implicit_gemm.hopper/padded_fused_");
+}
+
+GPU_TEST("the wgmma kernel transforms the input of a 1x1 layer", "[fusion][hopper]") {
+  const std::pair<const char*, const char*> parts[] = {
+      {"", "input_scale input_shift float_terms input_activation=relu"},
+      {"activation=relu z=nhwc beta=1", "input_shift input_activation=leaky bias statistics=batch"},
+      {"activation=gelu", "input_scale preactivation"}};
+  for (const std::string layer :
+       {"type=half n=3 c=200 k=136 size=13x9", "type=bfloat16 n=2 c=24 k=256 size=15x14 stride=2",
+        "type=half n=4 c=72 k=16 size=150x140"})
+    for (const auto& [words, part] : parts)
+      check_fused(device, layer + " layout=nhwc filter=1 pass=forward " + words, part, "implicit_gemm.hopper/input_");
+}
+
+GPU_TEST("merged groups take on statistics and gradients", "[fusion][hopper]") {
+  const std::string layer = "type=half layout=nhwc n=3 c=128 k=128 groups=16 size=13x9 filter=3 pad=1 ";
+  check_fused(device, layer + "pass=forward", "statistics=batch", "implicit_gemm.merged/fused");
+  check_fused(device, layer + "pass=data activation=relu", "norm_gradient=batch", "implicit_gemm.merged/fused");
+}

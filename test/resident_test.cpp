@@ -1,4 +1,4 @@
-// The kernels that take on every part of a fused call: implicit_gemm.resident and direct.tiled_3x3.
+// The kernels that take on every part of a fused call: implicit_gemm.resident and direct.tiled.
 #include "fused_parts.h"
 
 namespace {
@@ -20,9 +20,10 @@ constexpr Parts kParts[] = {
     {"pass=filter alpha=0.5 beta=1", "input_scale input_shift input_activation=relu bias_gradient"},
     {"pass=filter float_dw", "input_shift=image bias_gradient float_terms"}};
 
-void check_parts(const Device& device, const Strings& shapes, const std::string& solver) {
+void check_parts(const Device& device, const Strings& shapes, const std::string& solver, bool has_filter_pass = true) {
   for (const std::string& shape : shapes)
     for (const auto& [words, parts] : kParts) {
+      if (!has_filter_pass && Case(words).pass == kBackwardFilter) continue;
       const bool has_input = std::string(parts).find("input_") != std::string::npos;
       check_fused(device, shape + " layout=nhwc " + words, parts, solver + (has_input ? "/input_" : "/fused_"));
     }
@@ -60,7 +61,32 @@ GPU_TEST("the tiled depthwise kernels at their edges", "[direct][tiled][sm80]") 
              "type=half n=40 c=32 k=32 groups=32 size=90x90 pad=1",  // more tiles than the ring has stages
              "type=half c=16 k=16 groups=16 size=15x15 pad=1 pass=forward bias activation=tanh z=nhwc beta=1",
          })
-      check(device, Case(std::string("filter=3 layout=nhwc ") + text).with(stride), "direct.tiled_3x3");
+      check(device, Case(std::string("filter=3 layout=nhwc ") + text).with(stride), "direct.tiled");
+}
+
+GPU_TEST("the tiled depthwise kernels with larger filters", "[direct][tiled][sm80]") {
+  for (const char* words :
+       {"filter=5 pass=forward", "filter=5 pass=data", "filter=7 pass=forward", "filter=7 pass=data"})
+    for (const char* text : {
+             "type=half n=2 c=40 k=40 groups=40 size=33x17 pad=2",
+             "type=bfloat16 n=3 c=8 k=8 groups=8 size=14x14 pad=3 flip beta=0.5",
+             "type=half c=64 k=64 groups=64 size=9x30 pad=0x9 after=8x0 w=odd",
+             "type=half n=28 c=8 k=8 groups=8 size=90x90 pad=3",  // more tiles than the ring has stages
+         })
+      check(device, Case(std::string("layout=nhwc ") + text).with(words), "direct.tiled");
+  check_parts(device, {"type=half n=3 c=40 k=40 groups=40 size=17x30 filter=5 pad=2"}, "direct.tiled", false);
+  check_parts(device, {"type=half n=2 c=24 k=24 groups=24 size=14x31 filter=7 pad=3"}, "direct.tiled", false);
+}
+
+GPU_TEST("the tiled depthwise kernels pad in every mode", "[fusion][tiled][sm80]") {
+  for (const std::string mode : {"reflect", "replicate", "circular", "symmetric"})
+    for (const std::string layer :
+         {"size=45x47 filter=3 pad=1 pass=forward", "size=15x6 filter=7 pad=3x5 after=4x0 pass=forward",
+          "size=16x29 filter=3 pad=2 pass=filter"}) {
+      const std::string text = "type=half layout=nhwc n=2 c=24 k=24 groups=24 " + layer;
+      check_fused(device, text, "padding=" + mode, "direct.tiled/padded_");
+      check_fused(device, text, "input_shift input_activation=relu padding=" + mode, "direct.tiled/padded_input_");
+    }
 }
 
 GPU_TEST("the tiled depthwise kernels take on every part", "[fusion][tiled][sm80]") {
@@ -68,7 +94,7 @@ GPU_TEST("the tiled depthwise kernels take on every part", "[fusion][tiled][sm80
                     "type=bfloat16 n=9 c=8 k=8 groups=8 size=130x120 filter=3 pad=1"};
   if (capability_of(device) != 89)
     shapes.emplace_back("type=half n=2 c=24 k=24 groups=24 size=31x36 filter=3 pad=1 stride=2");
-  check_parts(device, shapes, "direct.tiled_3x3");
+  check_parts(device, shapes, "direct.tiled");
 }
 
 DEVICE_TEST("backward-filter gives the bias's gradient on every kernel", "[fusion]") {

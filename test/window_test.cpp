@@ -109,7 +109,7 @@ GPU_TEST("odd data stays in its windows where tiles overhang a row or an image",
   for (const char* layer : {"n=3 c=24 k=40 size=7x5 beta=1", "n=2 c=8 k=24 size=45 filter=3 dilation=2 pad=1"})
     CHECK(check_oddities(device, Case("type=half layout=nhwc").with(layer), "implicit_gemm.resident").count() > 0);
   const Case strided = "type=bfloat16 layout=nhwc n=2 c=24 k=24 groups=24 size=17x32 filter=3 pad=1 stride=2";
-  CHECK(check_oddities(device, strided, "direct.tiled_3x3").count() > 0);
+  CHECK(check_oddities(device, strided, "direct.tiled").count() > 0);
 }
 
 DEVICE_TEST("odd data in an average of halves, in a GELU, and in a long sum of doubles", "[window]") {

@@ -33,8 +33,13 @@ inline cudnnConvolutionMode_t mode(const Layer& layer) {
   return layer.flipped ? CUDNN_CONVOLUTION : CUDNN_CROSS_CORRELATION;
 }
 
+// The module cudnn_sm80 leaves out the kernels that need a Hopper card, and so stands in for cuDNN on an older one.
+constexpr bool kOnlySm80 = CONVPRIM_BENCH_ONLY_SM80;
+using Admits = std::function<bool(const Candidate&)>;
+
 // Both take a problem of two or three spatial axes, and list the likeliest first.
 std::vector<Candidate> descriptor_api_candidates(cudnnHandle_t handle, const ConvolutionProblem& problem);
-std::vector<Candidate> graph_api_candidates(cudnnHandle_t handle, const ConvolutionProblem& problem, double seconds);
+std::vector<Candidate> graph_api_candidates(cudnnHandle_t handle, const ConvolutionProblem& problem, double seconds,
+                                            const Admits& admits);
 
 }  // namespace bench::cudnn

@@ -158,7 +158,8 @@ void execute(cudnnHandle_t handle, const Node& plan, const Buffers& buffers) {
 
 }  // namespace
 
-std::vector<Candidate> graph_api_candidates(cudnnHandle_t handle, const ConvolutionProblem& problem, double seconds) {
+std::vector<Candidate> graph_api_candidates(cudnnHandle_t handle, const ConvolutionProblem& problem, double seconds,
+                                            const Admits& admits) {
   const Node graph = operation_graph(handle, problem);
   std::vector<Candidate> list;
   // Some engines are compiled when their plan is built.
@@ -177,6 +178,7 @@ std::vector<Candidate> graph_api_candidates(cudnnHandle_t handle, const Convolut
       if (size_t(bytes) > kMostWorkspace) continue;
       list.push_back({"engine_" + std::to_string(*engine), NAN, size_t(bytes),
                       [handle, plan, graph](const Buffers& buffers) { execute(handle, plan, buffers); }});
+      if (!admits(list.back())) list.pop_back();
     }
   return list;
 }

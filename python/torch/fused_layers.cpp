@@ -1,4 +1,4 @@
-// The norms and the max pooling between fused convolutions, as operators.
+// The norms and the pooling between fused convolutions, as operators.
 #include "fused.h"
 
 namespace convprim::pytorch::fused {
@@ -95,6 +95,14 @@ Tensors max_pool_gradient(const Tensor& dy, const Tensor& taps, const Ints& size
   return {dx};
 }
 
+// The mean over all spatial axes. `size` keeps them.
+Tensors pixel_mean(const Tensor& x, const Ints& size, bool channels_last) {
+  const Tensor y = x.new_empty(size, channels_last);
+  check(convprimGlobalAveragePoolingForward(handle_for(x), 1, x.descriptor(), x.data(), 0, y.descriptor(),
+                                            y.mutable_data()));
+  return {y};
+}
+
 const auto kNorms = Forms<norm>::define_both(
     "fused_norm",
     "Tensor x, bool channels_last, int norm_mode, int groups, float epsilon, Tensor? weight, Tensor? bias, "
@@ -107,6 +115,8 @@ const Operator kMaxPool = define<max_pool>(
     "fused_max_pool(Tensor x, SymInt[] size, bool channels_last, int[] pooling, bool wants_taps) -> Tensor[]");
 const Operator kMaxPoolGradient = define<max_pool_gradient>(
     "fused_max_pool_gradient(Tensor dy, Tensor taps, SymInt[] size, bool channels_last, int[] pooling) -> Tensor[]");
+const Operator kPixelMean =
+    define<pixel_mean>("fused_pixel_mean(Tensor x, SymInt[] size, bool channels_last) -> Tensor[]");
 
 }  // namespace
 }  // namespace convprim::pytorch::fused

@@ -6,6 +6,17 @@ namespace convprim {
 
 enum class PaddingMode : int64_t { kZeros, kReflect, kReplicate, kCircular, kSymmetric };
 
+// The position in [0, length) that position i repeats, in any mode but zeros.
+template <class Index>
+HOST_DEVICE Index repeated_position(PaddingMode mode, Index i, Index length) {
+  const Index skip = mode == PaddingMode::kReflect ? 1 : 0;
+  if (i < 0) return mode == PaddingMode::kReplicate ? 0 : mode == PaddingMode::kCircular ? i + length : skip - 1 - i;
+  if (i < length) return i;
+  return mode == PaddingMode::kReplicate  ? length - 1
+         : mode == PaddingMode::kCircular ? i - length
+                                          : length - 1 - skip - (i - length);
+}
+
 // Zeros are the convolution's own padding, and no part of this. Padding reaches across the data at most once, unless
 // it replicates.
 struct AxisMap {
@@ -22,17 +33,10 @@ struct AxisMap {
   HOST_DEVICE int64_t mapped_size(int64_t size) const { return pad_before + size * factor + pad_after; }
 
   // The element, of `size`, that this position repeats.
-  HOST_DEVICE int64_t source(int64_t position, int64_t size) const {
-    const int64_t length = size * factor, skip = mode == PaddingMode::kReflect ? 1 : 0;
-    int64_t i = position - pad_before;
-    if (i < 0) {
-      i = mode == PaddingMode::kReplicate ? 0 : mode == PaddingMode::kCircular ? i + length : skip - 1 - i;
-    } else if (i >= length) {
-      i = mode == PaddingMode::kReplicate  ? length - 1
-          : mode == PaddingMode::kCircular ? i - length
-                                           : 2 * length - 1 - skip - i;
-    }
-    return factor == 1 ? i : factor == 2 ? i >> 1 : i / factor;
+  template <class Index>
+  HOST_DEVICE Index source(Index position, Index size) const {
+    const Index i = repeated_position(mode, position - Index(pad_before), size * Index(factor));
+    return factor == 1 ? i : factor == 2 ? i >> 1 : i / Index(factor);
   }
 
   // The positions in one region that repeat an element. The range may be empty or inverted.
@@ -55,6 +59,7 @@ struct Resampling {
   AxisMap axes[3];  // D, H, W
 
   bool is_identity() const { return axes[0].is_identity() && axes[1].is_identity() && axes[2].is_identity(); }
+  bool upsamples() const { return axes[0].factor > 1 || axes[1].factor > 1 || axes[2].factor > 1; }
 };
 
 }  // namespace convprim

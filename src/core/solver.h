@@ -9,6 +9,7 @@
 #include "core/epilogue.h"
 #include "core/problem.h"
 #include "core/quantization.h"
+#include "core/resampling.h"
 
 namespace convprim {
 
@@ -77,8 +78,10 @@ struct Request {
   double microseconds_to_beat = INFINITY;
   const Fusion* fusion = nullptr;  // given only to solvers that fuse all its parts after the epilogue
   EpilogueKind epilogue;
-  const Fusion* input =
-      nullptr;  // given only where the kernel is to apply its scale, shift and activation of the input
+  // Given only where the kernel is to apply its scale, shift and activation of the input.
+  const Fusion* input = nullptr;
+  // What the problem's padding holds. Only solvers that fuse kPadding get another mode, and never in backward-data.
+  PaddingMode padding = PaddingMode::kZeros;
 
   // The request for a problem that runs beside steps which take this much of the workspace and of the time.
   Request inner(const Problem& other, size_t bytes = 0, double microseconds = 0) const {
@@ -91,7 +94,8 @@ struct Request {
             microseconds_to_beat - microseconds,
             fusion,
             epilogue,
-            input};
+            input,
+            padding};
   }
 };
 
@@ -142,6 +146,7 @@ enum Part : unsigned {
   kGradient = 16,
   kLateResidual = 32,
   kBiasGradient = 64,
+  kPadding = 128,  // Request::padding
   kDataParts = kStatistics | kPreactivation | kGradient | kLateResidual,
 };
 

@@ -1,6 +1,6 @@
 // Layer and RMS norm with the channels first, in one kernel each way. A block stays on its multiprocessor and takes
 // tiles of neighbouring pixels with all their channels, which it holds in registers as planes.h describes. While it
-// works on one tile, the next comes into L2.
+// works on one tile, the next comes into L2 if it has 16 bits.
 #include "norm/gpu.h"
 #include "norm/planes.h"
 #include "norm/sweep.cuh"
@@ -124,10 +124,10 @@ class Quad {
     for (int held = 0; held < kHeld; ++held) all[held] = read(input, held);
   }
   DEVICE void prefetch(const Input& input) const {
-    if (input.data == nullptr || !has(0)) return;
+    const bool pays = sizeof(T) == 2 && input.data != nullptr && has(0);  // floats have enough bytes in flight
 #pragma unroll
     for (int held = 0; held < kHeld; ++held)
-      if (seat_.has_channel(held))
+      if (pays && seat_.has_channel(held))
         asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(input.data) + offset(input.tensor, held)));
   }
   DEVICE void write(const Output& output, int held, const Values& values) const {
@@ -321,8 +321,8 @@ Fit fit_of(const NormPass& pass, const Output& dz) {
   return are_aligned ? Fit::kAligned : Fit::kUnaligned;
 }
 
-Arguments arguments_of(const NormPass& pass, const Output& dz) {
-  const PlaneTiles tiles(pass.x.tensor);
+Arguments arguments_of(const NormPass& pass, const Output& dz, int resident) {
+  const PlaneTiles tiles(pass.x.tensor, resident);
   return {pass, dz, tiles, __builtin_ctz(tiles.width)};
 }
 
@@ -341,21 +341,20 @@ void launch_for_type(Context& context, const Arguments& arguments, int blocks, c
 bool GpuNormPasses::forward_on_planes(Context& context, const NormPass& pass) {
   const Fit fit = fit_of(pass, {});
   if (fit == Fit::kNone) return false;
-  const Arguments arguments = arguments_of(pass, {});
-  launch_for_type(context, arguments, arguments.tiles.blocks(context.facts, PlaneTiles::kForwardResident),
-                  [&](auto zero) {
-                    using T = decltype(zero);
-                    return fit == Fit::kAligned ? planes_forward_kernel<T, true> : planes_forward_kernel<T, false>;
-                  });
+  const Arguments arguments = arguments_of(pass, {}, PlaneTiles::kForwardResident);
+  launch_for_type(context, arguments, arguments.tiles.blocks(context.facts), [&](auto zero) {
+    using T = decltype(zero);
+    return fit == Fit::kAligned ? planes_forward_kernel<T, true> : planes_forward_kernel<T, false>;
+  });
   return true;
 }
 
 bool GpuNormPasses::backward_on_planes(Context& context, const NormPass& pass, const Output& dz, char* partials) {
   const Fit fit = fit_of(pass, dz);
   if (fit == Fit::kNone) return false;
-  Arguments arguments = arguments_of(pass, dz);
+  Arguments arguments = arguments_of(pass, dz, PlaneTiles::kBackwardResident);
   const int64_t channels = pass.channels();
-  const int blocks = arguments.tiles.blocks(context.facts, PlaneTiles::kBackwardResident);
+  const int blocks = arguments.tiles.blocks(context.facts);
   const NormGradients& gradients = pass.gradients;
   auto* const pairs = reinterpret_cast<Pair<float>*>(partials);
   if (gradients.weight != nullptr || gradients.bias != nullptr) arguments.parameter_sums = pairs;

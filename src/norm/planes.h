@@ -14,7 +14,7 @@ struct PlaneTiles {
   // The blocks of that size for which a multiprocessor has registers.
   static constexpr int kForwardResident = 2, kBackwardResident = 1;
 
-  int width = 32, rows, quads, count;
+  int width = 32, rows, quads, count, resident_blocks;
   Divisor per_image;  // quads
 
   // Whether the kernels take a norm of this shape, if its tensors' planes are contiguous.
@@ -24,19 +24,20 @@ struct PlaneTiles {
            x.dims[kN] * x.pixels() <= kMostPixels && x.pixel_stride() == 1 && x.elements() > 0;
   }
 
-  // Smaller blocks overlap each other better, but a row should fill two sectors.
-  explicit PlaneTiles(const Tensor& x) : per_image(ceil_div(x.pixels(), kQuad)) {
-    const int least_rows = int(ceil_div(x.dims[kC], kHeldChannels)), good_width = 16 / element_bytes(x.type);
-    while (width * least_rows > (width > good_width ? kMostThreads / 2 : kMostThreads)) width /= 2;
+  // Rows are as wide as still leaves a multiprocessor two blocks, one of which loads while the other computes. But a
+  // row should fill two sectors.
+  PlaneTiles(const Tensor& x, int resident) : per_image(ceil_div(x.pixels(), kQuad)) {
+    constexpr int kLeastGoodWidth = 8;
+    const int least_rows = int(ceil_div(x.dims[kC], kHeldChannels));
+    while (width * least_rows > (width > kLeastGoodWidth ? resident * kMostThreads / 2 : kMostThreads)) width /= 2;
     rows = round_up(least_rows, 32 / width);
     quads = int(x.dims[kN]) * per_image.value;
     count = ceil_div(quads, width);
+    resident_blocks = resident * kMostThreads / threads();
   }
 
   int threads() const { return width * rows; }
-  int blocks(const DeviceFacts& device, int resident) const {
-    return std::min(count, resident * kMostThreads / threads() * device.multiprocessors);
-  }
+  int blocks(const DeviceFacts& device) const { return std::min(count, resident_blocks * device.multiprocessors); }
 };
 
 }  // namespace convprim

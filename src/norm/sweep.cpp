@@ -149,7 +149,7 @@ size_t sweep_partials_bytes(const DeviceFacts& device, const Norm& norm, const T
   const Tensor* const alone[kSweptTensors] = {&x};
   const Tensor* const with_gaps[kSweptTensors] = {&x, &spaced};
   const int64_t plane_blocks =
-      PlaneTiles::suit(norm, x) ? PlaneTiles(x).blocks(device, PlaneTiles::kBackwardResident) : 0;
+      PlaneTiles::suit(norm, x) ? PlaneTiles(x, PlaneTiles::kBackwardResident).blocks(device) : 0;
   size_t most = size_t(plane_blocks * x.dims[kC]) * 4 * sizeof(float);
   auto allow_for = [&](const Sweep& viewed, const SweepKernel& kernel) {
     const Sweep sweep = complete(viewed, device, kernel);

@@ -77,23 +77,28 @@ class Walker {
   int position_, stage_ = 0;
 };
 
-// The whole block writes the scale and the shift of `count` channels.
+// The scale and the shift of one channel.
+template <class T>
+DEVICE float2 input_terms(const InputParts& input, int image, int channel) {
+  auto value = [&](const InputTerm& term, float otherwise) {
+    if (term.data == nullptr) return otherwise;
+    const int64_t at = image * term.image_stride + channel * term.channel_stride;
+    return term.is_float ? static_cast<const float*>(term.data)[at] : float(static_cast<const T*>(term.data)[at]);
+  };
+  return {value(input.scale, 1), value(input.shift, 0)};
+}
+
+// The whole block writes those of `count` channels.
 template <class T>
 DEVICE void fill_input_table(const InputParts& input, float2* table, int image, int first_channel, int count) {
   if (!input.is_present) return;
 #pragma unroll 1
-  for (int i = int(threadIdx.x); i < count; i += int(blockDim.x)) {
-    auto value = [&](const InputTerm& term, float otherwise) {
-      if (term.data == nullptr) return otherwise;
-      const int64_t at = image * term.image_stride + (first_channel + i) * term.channel_stride;
-      return term.is_float ? static_cast<const float*>(term.data)[at] : float(static_cast<const T*>(term.data)[at]);
-    };
-    table[i] = {value(input.scale, 1), value(input.shift, 0)};
-  }
+  for (int i = int(threadIdx.x); i < count; i += int(blockDim.x))
+    table[i] = input_terms<T>(input, image, first_channel + i);
 }
 
-// for_each(visit) calls visit(pointer) for this thread's octets, which all have the channels of `terms`. It leaves out
-// the padding, which stays zero.
+// for_each(transform) replaces this thread's octets, which all have the channels of `terms`, by transform(octet). It
+// leaves out the padding, which stays zero.
 template <class T, class ForEach>
 DEVICE void transform_octets(const InputParts& input, const float2* terms, ForEach for_each) {
   float4 pairs[kOctet / 2];
@@ -101,23 +106,27 @@ DEVICE void transform_octets(const InputParts& input, const float2* terms, ForEa
   for (int i = 0; i < kOctet / 2; ++i) pairs[i] = reinterpret_cast<const float4*>(terms)[i];
   const T ceiling(input.activation.parameter);
   auto transform = [&](const Activation<float>& known) {
-    for_each([&](uint8_t* memory) {
-      T* const octet = reinterpret_cast<T*>(memory);
-      const auto given = Pack<T>::load(octet);
+    for_each([&](const Pack<T>& given) {
       float values[kOctet];
 #pragma unroll
       for (int i = 0; i < kOctet; i += 2) {
         values[i] = given[i] * pairs[i / 2].x + pairs[i / 2].y;
         values[i + 1] = given[i + 1] * pairs[i / 2].z + pairs[i / 2].w;
       }
-      if (known.mode == ActivationMode::kRelu) return Pack<T>::rectified(values).store(octet);
-      if (known.mode == ActivationMode::kClippedRelu) return Pack<T>::rectified(values).capped(ceiling).store(octet);
+      if (known.mode == ActivationMode::kRelu) return Pack<T>::rectified(values);
+      if (known.mode == ActivationMode::kClippedRelu) return Pack<T>::rectified(values).capped(ceiling);
       if (!activate_if_common(known, values)) activate_linearly(known, values);
-      Pack<T>::rounded(values).store(octet);
+      return Pack<T>::rounded(values);
     });
   };
   if (input.activation.mode == ActivationMode::kIdentity) return transform({});
   with_common_mode(input.activation, transform);
+}
+
+template <class T, class Transform>
+DEVICE void transform_in_place(uint8_t* memory, const Transform& transform) {
+  T* const octet = reinterpret_cast<T*>(memory);
+  transform(Pack<T>::load(octet)).store(octet);
 }
 
 }  // namespace convprim::parts

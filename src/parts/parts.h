@@ -42,6 +42,8 @@ struct InputParts {
   Activation<float> activation;
 };
 
+InputParts input_parts(const Fusion& fusion, const FusionData& data);
+
 // The tensors have the output's strides.
 struct StoreParts {
   Epilogue<float> epilogue;  // with a gradient, its activation is the one whose derivative is taken

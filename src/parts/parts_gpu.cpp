@@ -76,13 +76,16 @@ void Parts::charge(Plan& plan, const DeviceFacts& device, int64_t parts) const {
   plan.least_workspace = plan.workspace = Partials::bytes(parts, tensor_.dims[kC]);
 }
 
-InputParts Parts::input(const Buffers& buffers) const {
-  if (!input_) return {};
-  const Activation<double>& activation = input_->input_activation;
+InputParts input_parts(const Fusion& fusion, const FusionData& data) {
+  const Activation<double>& activation = fusion.input_activation;
   return {true,
-          term_of(input_->input_scale, buffers.fusion->input_scale),
-          term_of(input_->input_shift, buffers.fusion->input_shift),
+          term_of(fusion.input_scale, data.input_scale),
+          term_of(fusion.input_shift, data.input_shift),
           {activation.mode, float(activation.parameter)}};
+}
+
+InputParts Parts::input(const Buffers& buffers) const {
+  return input_ ? input_parts(*input_, *buffers.fusion) : InputParts{};
 }
 
 StoreParts Parts::store(const Buffers& buffers, int64_t parts) const {

@@ -42,6 +42,15 @@ __device__ __attribute__((noinline)) float sum_again_in_warp(const PlainSum& pla
   return float(sum);
 }
 
+struct Coordinates {
+  int64_t at[kRank];
+};
+
+template <class... Types>
+__device__ __attribute__((noinline)) float sum_again_of(const PlainSum& plain, Coordinates output, float spoiled) {
+  return float(sum_again<Types...>(plain, plain.terms_of(output.at), spoiled));
+}
+
 // For a warp's sums in registers, as an array of floats of any rank. Only those for which watches(index) holds are
 // tested: a value that spoils one sum of a tensor-core product spoils its whole row or column.
 // locate(index, at) gives a sum's coordinates in the output, or false if it is not stored.
@@ -61,9 +70,8 @@ DEVICE void mend_sums(const PlainSum& plain, Sums& array, const Watches& watches
   for (int i = 0; i < kCount; ++i) values[i] = sums[i];
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
-    int64_t at[kRank];
-    if (!isfinite(values[i]) && locate(i, at))
-      values[i] = float(sum_again<Types...>(plain, plain.terms_of(at), values[i]));
+    Coordinates output;
+    if (!isfinite(values[i]) && locate(i, output.at)) values[i] = sum_again_of<Types...>(plain, output, values[i]);
   }
   __syncwarp();
 #pragma unroll

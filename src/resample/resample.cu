@@ -5,6 +5,7 @@
 
 #include "gpu/overlap.cuh"
 #include "resample/elements.h"
+#include "resample/input_copy.h"
 
 namespace convprim::gpu {
 namespace {
@@ -76,13 +77,14 @@ void run(Context& context, const Pass& pass, bool vectors) {
 
 void pointwise(Context& context, const Pointwise& pass) {
   const int along = Order(pass.out.tensor).dims[0];
-  run(context, pass,
-      (along == kC || pass.resampling.axes[2].is_identity()) &&
-          has_vectors(along, {pass.in,
-                              pass.residual,
-                              pass.saved,
-                              {pass.out.tensor, pass.out.data},
-                              {pass.preactivation.tensor, pass.preactivation.data}}));
+  const bool vectors = (along == kC || pass.resampling.axes[2].is_identity()) &&
+                       has_vectors(along, {pass.in,
+                                           pass.residual,
+                                           pass.saved,
+                                           {pass.out.tensor, pass.out.data},
+                                           {pass.preactivation.tensor, pass.preactivation.data}});
+  if (vectors && along == kC && is_input_copy(pass)) return copy_input(context, pass);
+  run(context, pass, vectors);
 }
 
 void sum_copies(Context& context, const CopySum& pass) {

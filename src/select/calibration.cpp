@@ -16,7 +16,7 @@ const std::initializer_list<Correction> kCorrections = {
     {"direct.general", {1.007, 1.129, 1.013}, 0},
     {"direct.small_planes", {1.05, 0.972, 1}, 0},
     {"direct.small_window", {0.799, 0.778, 1}, 0},
-    {"direct.tiled_3x3", {0.861, 0.863, 0.695}, 0},
+    {"direct.tiled", {0.861, 0.863, 0.695}, 0},
     {"fft.cufft", {1.021, 1.04, 0.979}, 0},
     {"fft.fused", {1.164, 1.262, 1}, 0},
     {"fft.shared", {0.96, 1, 0.951}, 0},

@@ -24,8 +24,8 @@ Refusal plan_kernel(const Solver& solver, Request request, std::vector<Plan>& pl
   const double residual = reads_residual ? double(request.problem.output().bytes()) / request.device.bytes_per_us : 0;
   request.microseconds_to_beat = corrected.undo(pass, request.microseconds_to_beat - residual);
   const size_t first = plans.size();
-  const bool is_whole =
-      is_quantized || request.pooling != nullptr || request.fusion != nullptr || request.input != nullptr;
+  const bool is_whole = is_quantized || request.pooling != nullptr || request.fusion != nullptr ||
+                        request.input != nullptr || request.padding != PaddingMode::kZeros;
   const Refusal refusal = is_whole ? solver.plan(request, plans) : plan_any_size(solver, request, plans);
   for (size_t i = first; i < plans.size(); ++i)
     plans[i].microseconds = corrected(pass, plans[i].microseconds) + residual;
@@ -54,8 +54,10 @@ Refusal plan_copies(const Request& request, const Fusion& fusion, bool resamples
     copy.shift.tensor = fusion.input_shift.value_or(Tensor());
     copy.activation = fusion.input_activation;
     costs.workspace.add(input.bytes());
-    constexpr double kPassCost = 1.7;  // its instructions bound it, and not the memory
-    costs.add_pass(request.device, size_t(kPassCost * double(copy.in.tensor.bytes() + input.bytes())));
+    // Only vectors of channels move at the speed of memory.
+    const double cost =
+        input.has_unit_stride(kC) && input.dims[kC] * element_bytes(input.type) % kVectorBytes == 0 ? 1.1 : 1.7;
+    costs.add_pass(request.device, size_t(cost * double(copy.in.tensor.bytes() + input.bytes())));
   }
   const CopySum sum{{problem.x}, given.x, nullptr, fusion.resampling};
   const size_t large_at = costs.workspace.add(sums ? problem.x.bytes() : 0);
@@ -158,16 +160,41 @@ Refusal plan_summed_taps(const Solver& solver, const Request& request, Problem p
   return refusal;
 }
 
+void plan_input_in_kernel(const Solver& solver, Request request, const Fusion& fusion, std::vector<Plan>& plans) {
+  if (!fusion.transforms_input() || (solver.fuses & kInput) == 0) return;
+  request.input = &fusion;
+  plan_copies(request, fusion, false, plans, [&](const Request& inner) { return plan_kernel(solver, inner, plans); });
+}
+
+// The padding becomes the problem's own again. A transformed input is a copy in any case, which may as well be padded.
+void plan_padding_in_kernel(const Solver& solver, const Request& request, const Fusion& fusion,
+                            std::vector<Plan>& plans) {
+  Problem problem = request.problem;
+  Request padded = request.inner(problem);
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const AxisMap& map = fusion.resampling.axes[i];
+    problem.axes[i].input = problem.x.dims[kD + i];
+    problem.axes[i].pad = map.pad_before;
+    if (!map.is_identity()) padded.padding = map.mode;
+  }
+  const size_t first = plans.size();
+  if (fusion.transforms_input()) {
+    plan_input_in_kernel(solver, padded, fusion, plans);
+  } else {
+    plan_copies(padded, fusion, false, plans, [&](const Request& inner) { return plan_kernel(solver, inner, plans); });
+  }
+  for (size_t i = first; i < plans.size(); ++i) plans[i].variant.insert(0, "padded_");
+}
+
 }  // namespace
 
 Refusal plan_input_steps(const Solver& solver, const Request& request, const Fusion& fusion, std::vector<Plan>& plans) {
   const bool resamples = !fusion.resampling.is_identity();
   auto plan_inner = [&](const Request& inner) { return plan_kernel(solver, inner, plans); };
-  if (fusion.transforms_input() && !resamples && (solver.fuses & kInput) != 0) {
-    Request in_kernel = request;
-    in_kernel.input = &fusion;
-    plan_copies(in_kernel, fusion, false, plans, plan_inner);
-  }
+  if (!resamples) plan_input_in_kernel(solver, request, fusion, plans);
+  if (resamples && !fusion.resampling.upsamples() && request.problem.pass != Pass::kBackwardData &&
+      (solver.fuses & kPadding) != 0)
+    plan_padding_in_kernel(solver, request, fusion, plans);
   // There dy would take the place of x.
   const bool sums_dy = request.fusion != nullptr && fusion.bias_gradient;
   if (resamples && request.pooling == nullptr && !sums_dy) {

@@ -9,6 +9,22 @@ DEVICE uint32_t settled(uint32_t value) { return __shfl_sync(~0U, value, int(thr
 // The same, for a value that all lanes share.
 DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
 
+// These stay in the order in which they are written.
+DEVICE uint4 load_shared_vector(uint32_t address) {
+  uint4 vector;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+               : "r"(address)
+               : "memory");
+  return vector;
+}
+
+DEVICE void store_shared_vector(uint32_t address, const uint4& vector) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(vector.x), "r"(vector.y), "r"(vector.z),
+               "r"(vector.w)
+               : "memory");
+}
+
 // One thread's cursor into a ring. Each slot has a "full" and an "empty" mbarrier.
 //
 // The two blocks of a pair may share a ring's data. Each keeps its own copy, and a slot is empty when the consumers of

@@ -63,6 +63,13 @@ DEVICE void tma_prefetch(const CUtensorMap& map, const int (&at)[5]) {
                : "memory");
 }
 
+DEVICE void tma_prefetch_im2col(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global.im2col [%0, {%1, %2, %3, %4, %5}], {%6, %6, %6};" ::"l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(uint16_t(0))
+      : "memory");
+}
+
 // `at` is the channel and the first position of the traversal. The tap's offsets, along W, H and D, move the reads.
 template <int kRank>
 DEVICE void tma_load_im2col(uint32_t shared, const CUtensorMap& map, uint32_t barrier, const int (&at)[kRank],
@@ -81,6 +88,14 @@ DEVICE void tma_store(uint32_t shared, const CUtensorMap& map, const int (&at)[k
   CONVPRIM_TMA_STORE(3, "");
   CONVPRIM_TMA_STORE(4, "");
   CONVPRIM_TMA_STORE(5, "");
+}
+
+// The counterpart of tma_load_im2col with no offsets.
+template <int kRank>
+DEVICE void tma_store_im2col(uint32_t shared, const CUtensorMap& map, const int (&at)[kRank]) {
+  const uint32_t barrier = 0;
+  const uint16_t offsets[3] = {};
+  CONVPRIM_TMA_STORE(5, ".im2col_no_offs");
 }
 
 #undef CONVPRIM_TMA_STORE

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/compose.h"
+#include "core/fusion.h"
 #include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/merged/diagonal.h"
 
@@ -36,6 +37,9 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const int64_t count = groups_to_merge(problem);
   if (count < 2) return "needs groups that merge into multiples of 8 channels and filters, up to 64";
 
+  if (request.fusion != nullptr && (request.fusion->parts() & ~solver_for(problem).fuses) != 0)
+    return "fuses these parts only for 16-bit data";
+
   const bool reduces = problem.pass == Pass::kBackwardFilter;
   Problem wide = problem;
   wide.groups /= count;
@@ -57,7 +61,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (!best) return refusal;
 
   const Diagonal diagonal{problem.w, wide.w, Divisor(problem.group_filters()), Divisor(count)};
-  best->variant = request.pooling != nullptr ? "pooled" : "";
+  best->variant = request.pooling != nullptr ? "pooled" : request.fusion != nullptr ? "fused" : "";
   plans.push_back(std::move(*best));
   compose(plans, plans.size() - 1, copy,
           [diagonal, reduces](const Buffers& given, Buffers& step, const RunPlan& multiply, Context& context) {
@@ -71,7 +75,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                                  kHopper | kNoDouble | kNoStrictMath | kShortOffsets, kPooling});
+                                  kHopper | kNoDouble | kNoStrictMath | kShortOffsets, kPooling | kDataParts});
 
 }  // namespace
 }  // namespace convprim::merged

@@ -1,8 +1,12 @@
 // The solvers on the mma.sync kernel: large tiles for any card from sm_80 on, small ones in Hopper's clusters, and one
 // for half on Turing.
+#include <utility>
+
+#include "core/compose.h"
 #include "core/error.h"
 #include "implicit_gemm/mma_sync/kernels.h"
 #include "implicit_gemm/mma_sync/model.h"
+#include "transform/transform.h"
 
 namespace convprim::mma_sync {
 namespace {
@@ -42,13 +46,54 @@ Plan plan_alone(const Request& request, const Shape& shape, int index) {
   return plan;
 }
 
-Refusal plan_large_tiles(const Request& request, std::vector<Plan>& plans) {
+Refusal plan_in_place(const Request& request, std::vector<Plan>& plans) {
   Shape shape;
   if (const Refusal refusal = examine(request, shape)) return refusal;
   for (int index = 0; index < kTuringTile; ++index)
     if (!kTiles[index].is_for_clusters() && kTiles[index].serves(products_of(request.problem)))
       plans.push_back(plan_alone(request, shape, index));
   return nullptr;
+}
+
+// The kernel copies a channels-first operand element by element, unless the filter has one tap. A channels-last copy
+// of it then costs less than it saves.
+void plan_staged(const Request& request, std::vector<Plan>& plans) {
+  constexpr double kCopyShare = 1.1;  // of the time that its bytes take
+  struct Copy {
+    Tensor from, to;
+    void* Buffers::*data;
+    size_t at;
+  };
+  Problem problem = request.problem;
+  Alignment alignment = request.alignment;
+  StepCosts costs;
+  std::vector<Copy> copies;
+  auto stage = [&](Tensor& tensor, void* Buffers::*data, int& aligned) {
+    if (&tensor == &problem.output() || tensor.has_unit_stride(kC)) return;
+    const Tensor from = std::exchange(tensor, tensor.packed(Layout::kChannelsLast));
+    copies.push_back({from, tensor, data, costs.workspace.add(tensor.bytes())});
+    costs.add_pass(request.device, size_t(2 * kCopyShare * double(tensor.bytes())));
+    aligned = kVectorBytes;
+  };
+  stage(problem.x, &Buffers::x, alignment.x);
+  stage(problem.w, &Buffers::w, alignment.w);
+  stage(problem.y, &Buffers::y, alignment.y);
+  Request inner = costs.inner(request, problem);
+  inner.alignment = alignment;
+  const size_t first = plans.size();
+  if (copies.empty() || inner.microseconds_to_beat <= 0 || plan_in_place(inner, plans) != nullptr) return;
+  for (size_t i = first; i < plans.size(); ++i) plans[i].variant += "_staged";
+  compose(plans, first, costs, [copies](const Buffers& given, Buffers& step, const RunPlan& run, Context& context) {
+    for (const Copy& copy : copies)
+      convert(context, copy.from, given.*copy.data, copy.to, step.*copy.data = given.workspace + copy.at);
+    run(step, context);
+  });
+}
+
+Refusal plan_large_tiles(const Request& request, std::vector<Plan>& plans) {
+  const Refusal refusal = plan_in_place(request, plans);
+  if (refusal == nullptr && !request.problem.is_pointwise()) plan_staged(request, plans);
+  return refusal;
 }
 
 Refusal plan_turing(const Request& request, std::vector<Plan>& plans) {

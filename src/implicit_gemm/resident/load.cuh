@@ -34,9 +34,9 @@ class Octets {
   template <class T>
   DEVICE void transform(uint8_t* stage, const parts::InputParts& input, const float2* table) const {
     if (channel_ >= patch_.rows.channels) return;
-    parts::transform_octets<T>(input, table + channel_, [&](auto visit) {
+    parts::transform_octets<T>(input, table + channel_, [&](auto transform) {
       for_each([&](int memory, int /*pixel*/, bool exists) {
-        if (exists) visit(stage + memory);
+        if (exists) parts::transform_in_place<T>(stage + memory, transform);
       });
     });
   }

@@ -23,39 +23,43 @@ struct ChunkPlace {
   }
 };
 
-// One thread has TMA move the chunks, where they are boxes of the output. Its branches would set the pace of an output
-// that comes alone, so that has a loop without them.
-template <int kPixels, bool kAlone>
+// One thread has TMA move the chunks, through the maps of chunk_map. Its branches would set the pace of an output that
+// comes alone, so that has a loop without them.
+template <int kPixels, bool kAlone, bool kIm2col>
 class BoxCopies {
  public:
   // Whether one store stays in flight while the slot before it is filled again. That leaves less time for a load.
   static DEVICE bool lags(const Tail& tail) { return kAlone || tail.slots > kLeastChunkSlots; }
   static DEVICE void wait_until_read(bool lags) { lags ? wait_for_stores_to_read<1>() : wait_for_stores_to_read<0>(); }
 
-  DEVICE BoxCopies(const DataParameters& parameters, const Work& work, int* /*columns*/) : parameters_(parameters) {
+  DEVICE BoxCopies(const DataParameters& parameters, const Work& work, int* /*columns*/)
+      : parameters_(parameters),
+        phase_offset_(parameters.output.offset({0, {work.residues[0], work.residues[1], work.residues[2]}})) {
     const PixelTiles& tiles = parameters.schedule.tiles;
     origin_ = tiles.shape == TileShape::kRun ? Pixel{0, {0, 0, work.pixel_tile * tiles.pixels}}
                                              : tiles.pixel(work.pixel_tile, 0);
   }
 
   DEVICE void load(ChunkPlace<kPixels> place, uint32_t slot, uint32_t barrier) const {
-    const int count = kAlone ? 0 : parameters_.tail.operand_count;
-    barrier_expect_bytes(barrier, count * kChunkBytes);
-#pragma unroll
-    for (int i = 0; i < kMostOperands; ++i)
-      if (i < count) tma_load(slot + i * kChunkBytes, parameters_.operand_maps[i], barrier, box(place).at);
+    barrier_expect_bytes(barrier, (kAlone ? 0 : parameters_.tail.operand_count) * kChunkBytes);
+    for_each_operand(place, [&](int i, const CUtensorMap& map, const Box& box) {
+      if constexpr (kIm2col) return tma_load_im2col(slot + i * kChunkBytes, map, barrier, box.at, Receivers::kOwn, 0);
+      tma_load(slot + i * kChunkBytes, map, barrier, box.at);
+    });
   }
   DEVICE void prefetch(ChunkPlace<kPixels> place) const {
-#pragma unroll
-    for (int i = 0; i < kMostOperands; ++i)
-      if (!kAlone && i < parameters_.tail.operand_count) tma_prefetch(parameters_.operand_maps[i], box(place).at);
+    for_each_operand(place, [](int, const CUtensorMap& map, const Box& box) {
+      kIm2col ? tma_prefetch_im2col(map, box.at) : tma_prefetch(map, box.at);
+    });
   }
   DEVICE void store(ChunkPlace<kPixels> place, uint32_t slot) const {
     const Tail& tail = parameters_.tail;
+    auto store_to = [box = box_of(place)](const CUtensorMap& map, uint32_t from) {
+      kIm2col ? tma_store_im2col(from, map, box.at) : tma_store(from, map, box.at);
+    };
     async_proxy_fence();
-    tma_store(slot, parameters_.output_map, box(place).at);
-    if (!kAlone && tail.preactivation != nullptr)
-      tma_store(slot + tail.preactivation_at, parameters_.preactivation_map, box(place).at);
+    store_to(parameters_.output_map, slot);
+    if (!kAlone && tail.preactivation != nullptr) store_to(parameters_.preactivation_map, slot + tail.preactivation_at);
     commit_stores();
   }
 
@@ -64,13 +68,27 @@ class BoxCopies {
     int at[kRank];
   };
 
-  DEVICE Box box(ChunkPlace<kPixels> place) const {
-    const bool is_strip = parameters_.schedule.tiles.shape == TileShape::kStrip;
-    return {{place.channel, origin_.at[2] + (is_strip ? 0 : place.column),
-             origin_.at[1] + (is_strip ? int(unsigned(place.column) / kStripWidth) : 0), origin_.at[0], origin_.n}};
+  DEVICE Box box_of(ChunkPlace<kPixels> place) const {
+    const PixelTiles& tiles = parameters_.schedule.tiles;
+    Pixel first = origin_;
+    if constexpr (kIm2col) {
+      first = tiles.run_pixel(origin_.at[2] + place.column);
+    } else {
+      first.at[1] += tiles.shape == TileShape::kStrip ? int(unsigned(place.column) / kStripWidth) : 0;
+      first.at[2] += tiles.shape == TileShape::kStrip ? 0 : place.column;
+    }
+    return {{phase_offset_ + place.channel, first.at[2], first.at[1], first.at[0], first.n}};
+  }
+  template <class Body>
+  DEVICE void for_each_operand(ChunkPlace<kPixels> place, Body body) const {
+    const Box box = box_of(place);
+#pragma unroll
+    for (int i = 0; i < kMostOperands; ++i)
+      if (!kAlone && i < parameters_.tail.operand_count) body(i, parameters_.operand_maps[i], box);
   }
 
   const DataParameters& parameters_;
+  int phase_offset_;
   Pixel origin_;
 };
 
@@ -199,14 +217,20 @@ DEVICE void move_tiles(const DataParameters& parameters, uint8_t* shared, int gr
   });
 }
 
-template <int kPixels, int kBlocks>
+// Each loop adds to the time that a kernel takes to compile, so without kHasAllLoops there are just two.
+template <int kPixels, int kBlocks, bool kHasAllLoops>
 DEVICE void move_chunks(const DataParameters& parameters, uint8_t* shared, int group) {
   if (!parameters.stores_by_tma) return move_tiles<PieceCopies<kPixels>, kPixels, kBlocks>(parameters, shared, group);
-  if (parameters.tail.operand_count == 0 && parameters.tail.preactivation == nullptr) {
-    if (elect_one()) move_tiles<BoxCopies<kPixels, true>, kPixels, kBlocks>(parameters, shared, group);
-  } else if (elect_one()) {
-    move_tiles<BoxCopies<kPixels, false>, kPixels, kBlocks>(parameters, shared, group);
+  auto move_boxes = [&](auto alone, auto im2col) CONVPRIM_INLINE {
+    if (elect_one())
+      move_tiles<BoxCopies<kPixels, alone.value, im2col.value>, kPixels, kBlocks>(parameters, shared, group);
+  };
+  if constexpr (kHasAllLoops) {
+    if (parameters.stores_im2col) return move_boxes(std::false_type(), std::true_type());
+    if (parameters.tail.operand_count == 0 && parameters.tail.preactivation == nullptr)
+      return move_boxes(std::true_type(), std::false_type());
   }
+  move_boxes(std::false_type(), std::false_type());
 }
 
 }  // namespace convprim::wgmma_shared

@@ -1,8 +1,7 @@
 // A consumer's half of the store into an aligned 16-bit channels-last output. chunk_mover.cuh has the other half.
 //
 // One loop over the tile's chunks (chunk.cuh) holds all the arithmetic. It is unrolled only for a scale, a bias and a
-// ReLU. With more it would outgrow the instruction cache, and a warp that runs through code once waits several cycles
-// for each instruction.
+// ReLU. With more, even with statistics alone, it would outgrow the instruction cache and be slower.
 #pragma once
 #include "implicit_gemm/wgmma_shared/chunk_mover.cuh"
 #include "implicit_gemm/wgmma_shared/row_sums.cuh"
@@ -12,8 +11,10 @@ namespace convprim::wgmma_shared {
 // A branch that is taken costs as much as 20 instructions, so each of these has a loop of its own.
 enum class Form { kPlain, kForward, kGradient };
 
-// With kFuses it takes all the parts of a Tail, and else a residual and an activation that is piecewise linear.
-template <int kPixels, int kBlocks, bool kFuses>
+// What a kernel takes of a Tail: a residual and an activation that is piecewise linear, all but a gradient, or all.
+enum class TailParts { kLight, kForward, kAll };
+
+template <int kPixels, int kBlocks, TailParts kParts>
 class ChunkStore {
  public:
   using Sums = float[kBlocks][kPixels / 2];
@@ -44,15 +45,19 @@ class ChunkStore {
       if constexpr (kDifferentiates) {
         if (tail.differentiates) return store_chunks<T, Form::kGradient>(d, tile);
       }
-      if (tail.operand_count > 0 || tail.has_rare_parts || reduces()) return store_chunks<T, Form::kForward>(d, tile);
-      store_chunks<T, Form::kPlain>(d, tile);
+      if constexpr (kParts == TailParts::kAll) {
+        if (tail.operand_count == 0 && !tail.has_rare_parts && !reduces())
+          return store_chunks<T, Form::kPlain>(d, tile);
+      }
+      store_chunks<T, Form::kForward>(d, tile);
     };
     parameters_.destination.type == DataType::kHalf ? store(Half{}) : store(Bfloat16{});
   }
 
  private:
   static constexpr int kAcross = kPixels / kStoreColumns;
-  static constexpr bool kDifferentiates = kFuses && can_differentiate(kPixels, kBlocks* kBlock);
+  static constexpr bool kFuses = kParts != TailParts::kLight;
+  static constexpr bool kDifferentiates = kParts == TailParts::kAll && can_differentiate(kPixels, kBlocks* kBlock);
 
   struct Tile {
     const AnyStaging& staging;
@@ -75,7 +80,7 @@ class ChunkStore {
     const Tail& tail = parameters_.tail;
     if (kFuses && tail.preactivation != nullptr) Rounded<T>(values).store(fragment + tail.preactivation_at);
     if (!kFuses || !activate_if_common(tail.activation, values.at)) activate_linearly(tail.activation, values.at);
-    if (kFuses && tail.adds_late) add_residual<T>(values, fragment);
+    if (__builtin_expect(kFuses && tail.adds_late, 0)) add_residual<T>(values, fragment);
   }
 
   template <class T>
@@ -97,14 +102,15 @@ class ChunkStore {
     const Destination& destination = parameters_.destination;
     const Tail& tail = parameters_.tail;
     const AnyStaging& staging = tile.staging;
-    const bool sums = kForm != Form::kPlain && reduces();
+    constexpr bool kIsUnrolled = kForm == Form::kPlain;
+    const bool sums = !kIsUnrolled && reduces();
     const uint32_t first_fragment = settled(shared_address(staging.memory) + fragment_offset(true, 0));
     int count = kPixels;  // the other columns do not exist, and must be kept out of a norm's sums
     if (sums && tile.may_lack_columns) {
       ring_.wait_full();  // the mover has then filled the table, if that is its job
       count = count_columns(staging.columns, kPixels);
     }
-#pragma unroll(kForm == Form::kPlain ? kBlocks : 1)
+#pragma unroll(kIsUnrolled ? kBlocks : 1)
     for (int block = 0; block < kBlocks; ++block) {
       if (block > 0 && staging.first_row + block * kBlock >= staging.end_row) break;
       float scales[2], biases[2];
@@ -117,29 +123,29 @@ class ChunkStore {
       }
       RowStatistics statistics;
       RowSums gradient_sums;
-#pragma unroll(kForm == Form::kPlain ? kAcross : 1)
+#pragma unroll(kIsUnrolled ? kAcross : 1)
       for (int across = 0; across < kAcross; ++across, ring_.next()) {
         const uint32_t fragment = first_fragment + ring_.slot * tail.slot_bytes;
         const int* const columns = staging.columns + across * kStoreColumns;
         Values values;
         scale_chunk(values, d, block * kAcross + across, scales, biases);
         ring_.wait_full();
-        if (kForm != Form::kPlain && tail.adds_early) add_residual<T>(values, fragment);
+        if (!kIsUnrolled && tail.adds_early) add_residual<T>(values, fragment);
         if (kForm == Form::kForward && tail.has_rare_parts) apply_rare_parts<T>(values, fragment);
         if constexpr (kForm == Form::kGradient) {
           differentiate<T>(values, fragment, norms);
           if (sums) {
             Values centred = Rounded<T>(fragment + tail.norm_input_at).widened();
             centred.update([&](float x, int i) { return x - norms[half_of(i)].mean; });
-            if (count < kPixels) values.mask(columns);
+            if (__builtin_expect(count < kPixels, 0)) values.mask(columns);
             gradient_sums.add(values, centred);
           }
-          if (tail.adds_late) add_residual<T>(values, fragment);
+          if (__builtin_expect(tail.adds_late, 0)) add_residual<T>(values, fragment);
         }
         Rounded<T> result(values);
         if (kForm != Form::kGradient) result.rectify_if(tail.rectifies);
         result.store(fragment);
-        if (kForm == Form::kForward && sums) statistics.add(result.widened(), across == 0, count < kPixels, columns);
+        if (kForm != Form::kGradient && sums) statistics.add(result.widened(), across == 0, count < kPixels, columns);
         ring_.release(ring_.slot);
       }
       if (!sums) continue;

@@ -227,7 +227,7 @@ struct EightBitStore : StoreDefaults {
 
   template <int kPixels, int kBlocks>
   static DEVICE void help(const DataParameters& parameters, uint8_t* shared, int group) {
-    if (element_bytes(parameters.target.type) == 2) move_chunks<kPixels, kBlocks>(parameters, shared, group);
+    if (element_bytes(parameters.target.type) == 2) move_chunks<kPixels, kBlocks, false>(parameters, shared, group);
   }
 
   template <int kPixels, int kBlocks>
@@ -247,7 +247,7 @@ struct EightBitStore : StoreDefaults {
       store_tiles([&](auto& d, const Work& work, int, auto sum) CONVPRIM_INLINE { store.store_tile(d, work, sum); });
       if (threadIdx.x % 128 == 0) wait_for_stores_to_read();  // shared memory must outlive them
     } else if (element_bytes(target.type) == 2) {
-      ChunkStore<kPixels, kBlocks, false> store(parameters, shared, pipeline.group);
+      ChunkStore<kPixels, kBlocks, TailParts::kLight> store(parameters, shared, pipeline.group);
       store_tiles([&](auto& d, const Work& work, int phase, auto sum) CONVPRIM_INLINE {
         store.store_tile(d, work, phase, sum, target.scale != nullptr ? target.filter_scales : nullptr);
       });

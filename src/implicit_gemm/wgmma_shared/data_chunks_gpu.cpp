@@ -66,14 +66,15 @@ bool stores_chunks(const Tiling& tiling, const Convolution& convolution, const A
 
 void prepare_chunks(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
                     const DeviceFacts& device, const FusionData* data) {
-  const int kWantedSlots = getenv("X_SLOTS") ? atoi(getenv("X_SLOTS")) : 4;
+  constexpr int kWantedSlots = 4;
   Tail& tail = parameters.tail = make_tail(convolution, parameters.destination.epilogue, data);
   grow_staging(parameters, tiling, convolution, device, kWantedSlots * tail.slot_bytes,
                kMostChunkSlots * tail.slot_bytes, tail.slot_bytes);
   tail.slots = std::min(parameters.staging_bytes / tail.slot_bytes, kMostChunkSlots);
   parameters.stores_by_tma = can_store_by_tma(convolution, tiling.shape);
   if (!parameters.stores_by_tma) return;
-  auto map = [&](const void* tensor) { return output_map(tiling, convolution.output, tensor, kBlock, kStoreColumns); };
+  parameters.stores_im2col = walks_rows(convolution, tiling.shape);
+  auto map = [&](const void* tensor) { return chunk_map(tiling, convolution, tensor); };
   parameters.output_map = map(parameters.destination.data);
   if (tail.preactivation != nullptr) parameters.preactivation_map = map(tail.preactivation);
   for (int i = 0; i < tail.operand_count; ++i) parameters.operand_maps[i] = map(tail.operands[i]);
@@ -82,11 +83,11 @@ void prepare_chunks(DataParameters& parameters, const Tiling& tiling, const Conv
 void launch_in_chunks(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,
                       DataParameters& parameters) {
   prepare_chunks(parameters, tiling, convolution, context.facts, buffers.fusion);
-  if (!convolution.fusion || !convolution.fusion->norm)
-    return launch_chunks_kernel(context, tiling.size, tiling.blocks, parameters);
+  const auto launch = convolution.input_parts ? launch_input_kernel : launch_chunks_kernel;
+  if (!convolution.fusion || !convolution.fusion->norm) return launch(context, tiling.size, tiling.blocks, parameters);
   const int64_t parts = part_count(tiling, convolution);
   parameters.partials = Partials(buffers.workspace + tiling.partials_at, parts, convolution.output.dims[kC]);
-  launch_chunks_kernel(context, tiling.size, tiling.blocks, parameters);
+  launch(context, tiling.size, tiling.blocks, parameters);
   combine_partials(context, *convolution.fusion, *buffers.fusion, convolution.output.dims[kN], parts,
                    parameters.partials);
 }

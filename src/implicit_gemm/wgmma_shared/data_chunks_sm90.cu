@@ -7,12 +7,12 @@ namespace {
 struct InChunks : StoreDefaults {
   template <int kPixels, int kBlocks>
   static DEVICE void help(const DataParameters& parameters, uint8_t* shared, int group) {
-    move_chunks<kPixels, kBlocks>(parameters, shared, group);
+    move_chunks<kPixels, kBlocks, true>(parameters, shared, group);
   }
 
   template <int kPixels, int kBlocks>
   static DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
-    ChunkStore<kPixels, kBlocks, true> store(parameters, shared, pipeline.group);
+    ChunkStore<kPixels, kBlocks, TailParts::kAll> store(parameters, shared, pipeline.group);
     for_own_tiles(parameters, pipeline, [&](int item, int phase, const Reduction& reduction) CONVPRIM_INLINE {
       float d[kBlocks][kPixels / 2];
       store.store_tile(d, parameters.schedule.work(item, phase), phase,

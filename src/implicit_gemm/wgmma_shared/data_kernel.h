@@ -5,6 +5,7 @@
 #include "implicit_gemm/wgmma_shared/stream.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
 #include "norm/in_kernel.h"
+#include "parts/parts.h"
 #include "plain/sum.h"
 #include "quantized/arithmetic.h"
 #include "runtime/context.h"
@@ -128,6 +129,12 @@ struct Tail {
 // Larger tiles leave a gradient's arithmetic no registers.
 HOST_DEVICE constexpr bool can_differentiate(int pixels, int filters) { return pixels * filters <= 160 * 128; }
 
+// The tiles of data_input_sm90.cu, and its table of a scale and a shift for each channel.
+constexpr bool can_transform(TileSize size) {
+  return size.pixels * size.filters == 128 * 128 || (size.pixels == 160 && size.filters == 128);
+}
+constexpr int input_terms_bytes(int channels) { return round_up(channels, kBlock) * int(sizeof(float2)); }
+
 // Tensor cores keep about 14 bits of a sum of fp8 products. Where all terms have one sign, each step of a chain
 // loses about 0.2% of it.
 constexpr int kCarrySteps = 6;
@@ -137,6 +144,12 @@ constexpr bool can_carry(TileSize size) { return size.pixels * size.filters <= 9
 constexpr bool takes_any_type(TileSize size) {
   return size.filters <= 2 * kBlock && size.pixels != 160 && size.pixels != 224 && size.pixels * size.filters > 64 * 64;
 }
+
+// Padding that repeats the data. The patch with a halo holds what it repeats.
+struct RepeatedPadding {
+  PaddingMode mode = PaddingMode::kZeros;
+  int after[kSpatialRank];
+};
 
 struct DataParameters {
   CUtensorMap input_map, filter_map, output_map, preactivation_map, operand_maps[kMostOperands];
@@ -150,6 +163,7 @@ struct DataParameters {
   int group_channels, group_filters;
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_tma;  // else through the destination
+  bool stores_im2col;  // TMA walks a run of pixels through the rows of the output, which do not follow each other
   bool stores_pairs;   // see pair_store.cuh
   bool pairs_filters;  // see paired_filter_map
   bool resident;       // the block's whole filter tile is loaded once, and stays
@@ -158,6 +172,8 @@ struct DataParameters {
   int patch_pitch;     // bytes from one row of a strip's patch to the next
   int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
   int staging_bytes;  // of one consumer
+  RepeatedPadding padding;
+  parts::InputParts input;
   Partials partials;  // a tile is a part
   Tail tail;
   quantized::Target target;  // of the 8-bit kernels, in the place of the destination
@@ -174,14 +190,17 @@ struct DataParameters {
   HOST_DEVICE int fixed_bytes() const {
     return kDataHeadBytes + 2 * staging_bytes + (streams.boxes > 0 ? kDataStreamWarps * kBoxBytes : 0);
   }
-  int shared_bytes() const {
+  // The input's terms follow the rings.
+  HOST_DEVICE int terms_start() const {
     return fixed_bytes() + patch_slots * patch_slot_bytes + filter_slots * schedule.tile_filters * kRowBytes;
   }
+  int shared_bytes() const { return terms_start() + (input.is_present ? input_terms_bytes(group_channels) : 0); }
 };
 
 // `size` is an index into kDataTiles.
 void launch_data_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_chunks_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
+void launch_input_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 void launch_tf32_kernel(Context& context, int size, int blocks, const DataParameters& parameters);
 // With `carries`, the sums of fp8 products move into floats at intervals.
 void launch_8bit_kernel(Context& context, int size, int blocks, const DataParameters& parameters, bool carries);

@@ -11,21 +11,23 @@ struct Additions {
 };
 
 Additions loop_cycles(const Tiling& tiling, const Convolution& convolution) {
-  constexpr double kPlain = 300, kBase = 550, kPieces = 600, kOperand = 200, kSmooth = 600, kRamp = 200, kNorm = 300,
-                   kPreactivation = 100;
-  constexpr double kTile = 200;
+  constexpr double kPlain = 255, kBase = 253, kOperand = 460, kSmooth = 1290, kRamp = 720, kNorm = 628;
+  constexpr double kPreactivation = 100, kTile = 776, kNormTile = 268, kColdCode = 61.3;
+  constexpr double kPieces = 980, kIm2col = 42;  // what the mover adds without plain boxes
+  constexpr double kCrowded = 1.54;              // of an activation, where the sums leave it few registers
   const std::optional<Fusion>& fusion = convolution.fusion;
+  const TileSize size = kDataTiles[tiling.size];
   EpilogueKind epilogue = convolution.epilogue;
   if (fusion) epilogue.mode = fusion->stored_activation().mode;
   const int operands = convolution.operand_count(epilogue.has_residual);
   const bool is_plain = !fusion && operands == 0 && !epilogue.is_smooth() && !epilogue.is_ramp();
-  double box = (is_plain ? kPlain : kBase) + kOperand * operands;
-  if (!can_store_by_tma(convolution, tiling.shape)) box += kPieces;
-  if (epilogue.is_smooth()) box += kSmooth;
+  const bool reduces = fusion && fusion->norm;
+  double box = (is_plain ? kPlain : kBase) + kOperand * operands + (reduces ? kNorm : 0);
+  box += !can_store_by_tma(convolution, tiling.shape) ? kPieces : walks_rows(convolution, tiling.shape) ? kIm2col : 0;
+  if (epilogue.is_smooth()) box += kSmooth * (can_differentiate(size.pixels, size.filters) ? 1 : kCrowded);
   if (epilogue.is_ramp()) box += kRamp;
-  if (fusion && fusion->norm) box += kNorm;
   if (fusion && fusion->preactivation) box += kPreactivation;
-  return {box, kTile};
+  return {box, kTile + (reduces ? kNormTile : 0), is_plain ? 0 : kColdCode};
 }
 
 Additions unrolled_cycles(const EpilogueKind& epilogue) {
@@ -52,8 +54,8 @@ double operand_bytes(const Convolution& convolution) {
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByTma = 112, kPairs = 1800, kChannelVectors = 657, kChannels = 2280, kFloatPairs = 731;
-  constexpr double kPixelOctets = 925, kPixelQuads = 1430, kPixels = 3160, kStrided = 1750, kStripShare = 1.29;
+  constexpr double kByTma = 112, kPairs = 1690, kChannelVectors = 657, kChannels = 2660, kFloatPairs = 731;
+  constexpr double kPixelOctets = 936, kPixelQuads = 1530, kPixels = 2800, kStrided = 1120, kStripShare = 1.29;
   if (convolution.is_float) return kFloatPairs;
   if (convolution.is_8_bit && can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
@@ -69,20 +71,20 @@ double store_cycles(const Tiling& tiling, const Convolution& convolution, const 
 
 // The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
-  constexpr double kCycleScale = 1.13;  // of the model's cycles to the card's
+  constexpr double kCycleScale = 1.09;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 38.5, kOctetBytesPerCycle = 19.3, kQuadBytesPerCycle = 17.7,
-                   kFilterBytesPerCycle = 55.7;
+  constexpr double kBytesPerCycle = 49.1, kOctetBytesPerCycle = 35.5, kQuadBytesPerCycle = 21.1,
+                   kFilterBytesPerCycle = 54.1;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedFilter = 1.12, kRaggedPatch = 0.553, kUnalignedRows = 0.0361, kSplitSectors = 0.831;
-  constexpr double kStepCycles = 47.4, kPatchCycles = 145, kTileCycles = 1280, kLeastStepCycles = 341,
-                   kStoreShare = 0.203, kTailShare = 0.185, kAddedTailShare = 0.51;
+  constexpr double kRaggedFilter = 0.825, kRaggedPatch = 0.659, kUnalignedRows = 0.221, kSplitSectors = 0.387;
+  constexpr double kStepCycles = 24.5, kPatchCycles = 207, kRunStepCycles = 148, kTileCycles = 170,
+                   kLeastStepCycles = 304, kStoreShare = 0.265, kTailShare = 0.0369, kAddedTailShare = 0.854;
   // Few slots hold patches with a halo, which may not hide a load's latency.
-  constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.19;
+  constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.463;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 1.05, kWriteCost = 1.18, kStripWriteCost = 5.76, kStridedWriteCost = 8.11,
-                   kOperandCost = 2;
-  constexpr double kOverlap = 0.11, kLoadOverlap = 0.294, kStartMicroseconds = 3.97, kTrimmedShare = 0.271;
+  constexpr double kReadCost = 0.944, kWriteCost = 0.996, kStripWriteCost = 4.34, kStridedWriteCost = 5.89,
+                   kOperandCost = 0.999;
+  constexpr double kOverlap = 0.292, kLoadOverlap = 0.243, kStartMicroseconds = 4.2, kTrimmedShare = 0.304;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
@@ -102,8 +104,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                                                        : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
   const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
   // What is left of a load that a pair shares, and what it costs that each block waits for the other.
-  constexpr double kSharedPatches = 0.666, kSharedFilters = 0.926, kSharedHaloFilters = 0.656;
-  constexpr double kPairStepCycles = 9.08, kPairTileCycles = 91.2, kPairMicroseconds = 0.367, kFloatCycles = 0.964;
+  constexpr double kSharedPatches = 0.709, kSharedFilters = 1.1, kSharedHaloFilters = 0.874;
+  constexpr double kPairStepCycles = 0.343, kPairTileCycles = 3.99, kPairMicroseconds = 0.129, kFloatCycles = 0.964;
   const bool halo = tiling.shape != TileShape::kRun, is_pair = tiling.shared != Shared::kNothing;
   const bool shares_filters = tiling.shared == Shared::kFilters;
   // Where the filter is far the larger operand, its loads set the pace.
@@ -117,7 +119,12 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double load = patch_share * patches * tiling.patch_bytes / patch_rate +
                       filter_share * steps * size.filters * kRowBytes / filter_rate;
   const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
-  const double products = steps * (filled * size.pixels * size.filters / 32.0 + kStepCycles) + patches * kPatchCycles;
+  constexpr double kTransformCycles = 3.94, kSmoothTransformCycles = 9;  // for each pixel of a patch
+  const double transform = !convolution.input_parts                                          ? 0
+                           : convolution.input_parts->input_activation.is_piecewise_linear() ? kTransformCycles
+                                                                                             : kSmoothTransformCycles;
+  const double products = steps * ((filled * size.filters / 32.0 + transform) * size.pixels + kStepCycles) +
+                          patches * (halo ? kPatchCycles : kRunStepCycles);
   const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
   const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases +
                           (is_pair ? kPairStepCycles * steps + kPairTileCycles : 0);
@@ -147,14 +154,17 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                                                                                            : kWriteCost;
   const double traffic = kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) +
                          write_cost * double(written.bytes()) + kOperandCost * operand_bytes(convolution);
+  // select adds the time of a residual's bytes, which hides behind a long reduction.
+  const double residual = in_chunks && convolution.epilogue.has_residual ? double(convolution.output.bytes()) : 0;
   const bool combines = convolution.fusion && convolution.fusion->norm;
   const double combine =
       combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
   return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) + (is_pair ? kPairMicroseconds : 0) +
-         with_staging(
-             device, tiling.input, tiling.filter,
-             roofline(device, (convolution.is_float ? kFloatCycles : 1) * cycles / kCycleScale, traffic, kOverlap),
-             kDataStreamWarps);
+         with_staging(device, tiling.input, tiling.filter,
+                      roofline(device, (convolution.is_float ? kFloatCycles : 1) * cycles / kCycleScale,
+                               traffic + kOperandCost * residual, kOverlap) -
+                          residual / device.bytes_per_us,
+                      kDataStreamWarps);
 }
 
 }  // namespace convprim::wgmma_shared

@@ -3,10 +3,10 @@
 //
 // A block stays on its multiprocessor and takes every gridDim-th item. A step is one tap of 64 channels.
 //
-//   warp 0      loads patches of the input                                                 data_load.cuh
-//   warps 1, 2  move chunks of the output, or help with a channels-first input             chunk_mover.cuh
-//   warp 3      loads the filter of each step                                              data_load.cuh
-//   the rest    two consumer warpgroups, which take whole tiles in turn, with filters      data_consumer.cuh
+//   warp 0      loads patches of the input                                                 data_load.cuh,
+//   data_padding.cuh warps 1, 2  move chunks of the output, or help with a channels-first input chunk_mover.cuh warp 3
+//   loads the filter of each step                                              data_load.cuh the rest    two consumer
+//   warpgroups, which take whole tiles in turn, with filters      data_consumer.cuh
 //               as wgmma's rows and pixels as its columns
 //
 // A run of pixels gets one patch for each step, which TMA builds in im2col mode, and which shares the step's barriers.
@@ -20,6 +20,7 @@
 #pragma once
 #include "implicit_gemm/wgmma_shared/data_consumer.cuh"
 #include "implicit_gemm/wgmma_shared/data_load.cuh"
+#include "implicit_gemm/wgmma_shared/data_padding.cuh"
 #include "runtime/launch.h"
 
 namespace convprim::wgmma_shared {
@@ -70,6 +71,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   } else if (warp == 3) {
     turns.init();
     if (threadIdx.x % 32 < 2) barrier_init(shared_address(head.arrivals + threadIdx.x % 32), 1);
+    if (threadIdx.x % 32 == 2) barrier_init(shared_address(&head.landing), 1);
     for (int group = 0; group < 2; ++group) chunk_ring(parameters, head, group).init(kConsumerWarps);
     barrier_init_fence();
   }
@@ -84,6 +86,8 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
       if (elect_one()) produce_filters<kBlocks, Store::kElementBytes != 2, kWords>(parameters, filters, step_ring);
     } else if (planes) {
       if (warp < kPixels / kBlock) produce_planes(parameters, patches, step_ring, warp);
+    } else if (warp == 0 && Store::kElementBytes == 2 && parameters.padding.mode != PaddingMode::kZeros) {
+      produce_padded_patches(parameters, patches, patch_ring, shared_address(&head.landing));
     } else if (warp == 0) {
       produce_patches<kWords, Store::kMayReadPlanes>(parameters, patches, has_halo ? patch_ring : step_ring);
     } else if (Store::kMayReadPlanes && parameters.streams.boxes > 0) {

@@ -22,6 +22,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   parameters.destination.data = parameters.maxima.data = output;
   parameters.destination.epilogue = epilogue.as<float>();
   parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, epilogue);
+  if (convolution.input_parts) parameters.input = parts::input_parts(*convolution.input_parts, *buffers.fusion);
   if (convolution.plain) parameters.plain = convolution.plain->on(buffers);
   if (tiling.plane_vector == 0) parameters.input_map = input_map(tiling, convolution, input);
   parameters.filter_map =
@@ -57,6 +58,7 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
     if (!is_worth_offering(size.filters, convolution->group_filters)) continue;
     if (plane_vector > 0 && (size.pixels % kBlock != 0 || size.pixels > kMostPlanePixels)) continue;
     if (!make_tiling(tiling, *convolution, request.device)) continue;
+    if (!suits_input_parts(tiling, *convolution)) continue;
     if (convolution->fusion && !suits_fusion(tiling, *convolution)) continue;
     WorkspaceLayout all = workspace;
     if (convolution->fusion && convolution->fusion->norm)
@@ -64,7 +66,8 @@ void offer_sizes(const std::shared_ptr<const Convolution>& convolution, TileShap
     const double microseconds = estimate(tiling, *convolution, request.device);
     // A spread plan is built on the best of these, and may win where that does not.
     if (microseconds > request.microseconds_to_beat && !convolution->strided) continue;
-    plans.push_back({text(convolution->pools    ? "pooled_"
+    plans.push_back({text(convolution->input_parts ? "input_" : "",
+                          convolution->pools    ? "pooled_"
                           : convolution->fusion ? "fused_"
                                                 : "",
                           name_of(tiling), streams ? "_streamed" : ""),
@@ -89,6 +92,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
   const size_t first = plans.size();
   const auto convolution = std::make_shared<const Convolution>(describe(request));
   if (const Refusal refusal = convolution->fusion ? check_fusion(*convolution) : nullptr) return refusal;
+  if (const Refusal refusal = check_input_parts(*convolution)) return refusal;
   const Sweep* sweeps = convolution->sweeps;
   const bool pointwise = convolution->taps == 1 && std::all_of(sweeps, sweeps + kSpatialRank, [](const Sweep& sweep) {
                            return sweep.stride == 1 && sweep.lower == 0 && sweep.input == sweep.output;

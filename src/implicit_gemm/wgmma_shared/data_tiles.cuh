@@ -12,6 +12,7 @@ struct Head {
   };
   Slot patches[kMostPatchSlots], steps[kMostStepSlots], chunks[2][kMostChunkSlots];
   uint64_t turns[2];
+  uint64_t landing;      // of a patch whose padding is still to be filled
   uint64_t arrivals[2];  // of a stream's boxes, or of an 8-bit residual
 
   // For each consumer, the offset in the output of each column of its tile.

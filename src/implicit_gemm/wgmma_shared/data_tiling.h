@@ -24,12 +24,14 @@ struct Convolution {
   Im2col im2col;
   bool pools = false;
   Tensor pooled;  // the maxima of the output's 2x2 windows, if so
-  std::optional<Fusion> fusion;
+  std::optional<Fusion> fusion, input_parts;
+  RepeatedPadding padding;
   std::optional<PlainSum> plain;  // where a tile reads the channels of other groups
   EpilogueKind epilogue;
   bool is_8_bit = false, is_float = false, carries = false;
   bool has_ragged_phases = false;  // the phases differ in size
 
+  bool repeats_padding() const { return padding.mode != PaddingMode::kZeros; }
   bool stores_bytes() const { return element_bytes(output.type) == 1; }
   // Of the output's shape, which the store reads.
   int operand_count(bool has_residual) const {
@@ -90,13 +92,23 @@ CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filter
 // Its boxes have so many channels and pixels.
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels);
 
-// TMA writes whole 16-byte units, even past the last channel.
+// For the chunks of a tensor with the output's strides. It views one phase, and the others through the coordinate of
+// the channel, which runs on past the last one.
+CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, const void* data);
+
+inline bool walks_rows(const Convolution& convolution, TileShape shape) {
+  return shape == TileShape::kRun && (convolution.strided || !has_flat_batch(convolution.output));
+}
+
+// TMA writes whole 16-byte units, even past the last channel. It clips neither the channels of a group nor, in
+// chunk_map's view, those of a phase.
 inline bool can_store_by_tma(const Convolution& convolution, TileShape shape) {
-  return !convolution.strided && !convolution.pools && shape != TileShape::kBand &&
+  const bool has_im2col_store = !convolution.is_8_bit && !convolution.input_parts;
+  return (has_im2col_store || !walks_rows(convolution, shape)) && !convolution.has_ragged_phases &&
+         !convolution.pools && shape != TileShape::kBand &&
          suits_tma(convolution.output, convolution.output_alignment) &&
          convolution.group_filters % kChannelAlignment == 0 &&
-         (convolution.groups == 1 || convolution.group_filters % kBlock == 0) &&
-         (shape != TileShape::kRun || has_flat_batch(convolution.output));
+         ((convolution.groups == 1 && !convolution.strided) || convolution.group_filters % kBlock == 0);
 }
 
 inline bool can_store_pairs(const Tiling& tiling, const Convolution& convolution) {
@@ -133,6 +145,10 @@ inline bool has_channel_lines(const Convolution& convolution) {
 inline int64_t part_count(const Tiling& tiling, const Convolution& convolution) {
   return tiling.tiles.count * convolution.phases;
 }
+
+// data_input_gpu.cpp has these, for the parts before the convolution.
+Refusal check_input_parts(const Convolution& convolution);
+bool suits_input_parts(const Tiling& tiling, const Convolution& convolution);
 
 // data_chunks_gpu.cpp has these, for the store that goes through a tile in chunks. Only that one takes a fusion.
 Refusal check_fusion(const Convolution& convolution);

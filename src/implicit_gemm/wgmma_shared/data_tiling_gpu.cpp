@@ -54,7 +54,8 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = size.filters * kRowBytes;
   const int room = usable_shared_bytes(device, tiling.plane_vector) - kDataHeadBytes - 2 * least_staging -
-                   (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0);
+                   (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0) -
+                   (convolution.input_parts ? input_terms_bytes(int(convolution.group_channels)) : 0);
   const bool halo = tiling.has_halo();
   const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
 
@@ -135,6 +136,12 @@ Convolution describe(const Request& request) {
     convolution.pooled = request.pooling->pooled;
   }
   if (request.fusion != nullptr) convolution.fusion = *request.fusion;
+  if (request.input != nullptr) convolution.input_parts = *request.input;
+  convolution.padding.mode = request.padding;
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Axis& axis = request.problem.axes[i];
+    convolution.padding.after[i] = int(axis.position(axis.output - 1, axis.taps - 1) + 1 - axis.input);
+  }
   convolution.epilogue = request.epilogue;
   // The kernel multiplies whole halves of a block of channels.
   if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % (kBlock / 2) != 0))
@@ -220,7 +227,8 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
     tiling.patch_bytes = int(width * height) * kRowBytes;
   }
   if (!fit_rings(tiling, convolution, device)) return false;
-  tiling.trims = !tiling.resident && tiling.shared != Shared::kFilters && convolution.useful_taps < 1;
+  tiling.trims = !tiling.resident && tiling.shared != Shared::kFilters && convolution.useful_taps < 1 &&
+                 !convolution.repeats_padding();
   return true;
 }
 
@@ -254,6 +262,7 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.filter_slots = tiling.filter_slots;
   parameters.staging_bytes = tiling.staging_bytes;
   parameters.has_halo = tiling.has_halo();
+  parameters.padding = convolution.padding;
   parameters.reduction = parameters.reduction_of(schedule.work(0, 0));
   return parameters;
 }
@@ -284,6 +293,19 @@ CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, cons
   const int channels = prepare_for_load(view);
   return halo ? tiled_map(view, data, {channels, tiling.patch_width, tiling.patch_height, 1, 1})
               : im2col_map(view, data, convolution.im2col.traversal, channels, tiling.tiles.pixels);
+}
+
+CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, const void* data) {
+  Tensor phase = convolution.output;
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const int stride = convolution.tap_axes[i].output_stride;
+    phase.dims[kC] += (convolution.tap_axes[i].phases.value - 1) * phase.strides[kD + i];
+    phase.dims[kD + i] = convolution.sizes[i];
+    phase.strides[kD + i] *= stride;
+  }
+  if (walks_rows(convolution, tiling.shape))
+    return im2col_map(channels_last_view(phase), data, {}, kBlock, kStoreColumns);
+  return output_map(tiling, phase, data, kBlock, kStoreColumns);
 }
 
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels) {

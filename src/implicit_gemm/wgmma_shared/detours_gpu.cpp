@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/compose.h"
+#include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/wgmma_shared/data_plan.h"
 #include "implicit_gemm/wgmma_shared/spread.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
@@ -26,7 +27,10 @@ std::optional<Plan> into_workspace(const Request& request, const Problem& inner,
   product.alignment.output(inner.pass) = kVectorBytes;
   std::vector<Plan> plans;
   if (plan_product(product, plans) != nullptr) return {};
-  plans = {fastest(plans)};
+  std::optional<Plan> best;
+  for (Plan& plan : plans) keep_better(best, std::move(plan), product.workspace_limit);
+  if (!best) return {};
+  plans = {std::move(*best)};
   compose(plans, 0, costs, std::move(steps));
   return std::move(plans[0]);
 }
@@ -85,7 +89,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (const Refusal refusal = check_request(request)) return refusal;
   const size_t first = plans.size();
   const Refusal refusal = plan_product(request, plans);
-  if (request.pooling != nullptr || request.fusion != nullptr) return refusal;
+  if (request.pooling != nullptr || request.fusion != nullptr || request.input != nullptr) return refusal;
   if (refusal == nullptr && can_spread(request.problem, request.alignment.x)) {
     if (auto spread = plan_spread(request, fastest(plans, first))) plans.push_back(std::move(*spread));
   } else if (auto transposed = plan_transposed(request)) {
@@ -96,7 +100,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, kDataPass | kNeeds,
-                            kPooling | kDataParts});
+                            kPooling | kInput | kPadding | kDataParts});
 
 }  // namespace
 }  // namespace convprim::wgmma_shared

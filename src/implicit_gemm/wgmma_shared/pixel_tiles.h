@@ -48,6 +48,11 @@ struct PixelTiles {
     if (shape == TileShape::kRun) count = ceil_div(count, pixels);
   }
 
+  // Of runs, by its index among all pixels.
+  HOST_DEVICE Pixel run_pixel(int index) const {
+    const int w = along[2].peel(index), h = along[1].peel(index), d = along[0].peel(index);
+    return {index, {d, h, w}};
+  }
   // It may lie beyond the image or the batch.
   HOST_DEVICE Pixel pixel(int tile, int column) const {
     int index = shape == TileShape::kRun ? tile * pixels + column : tile;

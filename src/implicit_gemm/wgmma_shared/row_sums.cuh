@@ -44,12 +44,12 @@ struct RowStatistics {
   float origins[2] = {};
 
   DEVICE void add(Values values, bool is_first, bool masks, const int* columns) {
-    if (is_first) {
+    if (__builtin_expect(is_first, 0)) {
       origins[0] = __shfl_sync(~0U, values.at[0], 0, 4);
       origins[1] = __shfl_sync(~0U, values.at[2], 0, 4);
     }
     values.update([&](float value, int i) { return value - origins[half_of(i)]; });
-    if (masks) values.mask(columns);
+    if (__builtin_expect(masks, 0)) values.mask(columns);
     sums.add(values, values);
   }
 

@@ -95,6 +95,7 @@ def _fuse(graph: Graph) -> None:
     for node in live(graph, kinds.norm):
         _merge_loads.merge_norm(node)
     _quantize.quantize_layers(graph)
+    _lift.lift_pixel_means(graph)
     for node in live(graph, kinds.convolution):
         _merge_input.merge_pointwise_input(node)
     for node in live(graph, kinds.filter_gradient, kinds.bias_gradient):

@@ -10,7 +10,7 @@ from ._graph import NARROW_TYPES, hint, value
 from ._operators import ZEROS, parts_of
 
 _OCTET = 8  # one vector of 16-bit elements
-# These bound the layers for which the library chooses direct.tiled_3x3 and implicit_gemm.resident.
+# These bound the layers for which the library chooses direct.tiled and implicit_gemm.resident.
 _LEAST_TILED_SIDE = 12
 _MOST_RESIDENT_WEIGHTS = 1 << 15
 _MOST_LINE_WEIGHTS = 1 << 14

@@ -266,6 +266,18 @@ def _lift_weight_gradient(node: Node) -> None:
         replace_rounded(old, reshape(old, result(lifted, name, like), value(old).shape))
 
 
+def lift_pixel_means(graph: Graph) -> None:
+    """Global average pooling of a call's result, which lies in memory. Inductor reads short channels-last sums slowly."""
+    for node in live(graph, aten.mean.dim):
+        x = first(node)
+        if producer(x, name=None) is None or refusal(graph, value(x)) or value(node).dtype != value(x).dtype:
+            continue
+        axes = list(range(2, value(x).dim()))
+        if sorted(axis % value(x).dim() for axis in arguments(node)["dim"] or ()) == axes:
+            mean = add_call(node, kinds.pixel_mean, value(x).mean(axes, keepdim=True), x=x)
+            replace(node, reshape(node, result(mean), value(node).shape))
+
+
 def lift_weight_gradients(graph: Graph) -> None:
     for node in live(graph, aten.mm.default):
         _lift_weight_gradient(node)

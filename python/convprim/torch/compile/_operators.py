@@ -146,11 +146,15 @@ def max_pool_gradient(**a: Any) -> Results:
     return {"y": empty(a["dy"], a["size"], a["channels_last"])}
 
 
+def pixel_mean(**a: Any) -> Results:
+    return {"y": empty(a["x"], a["size"], a["channels_last"])}
+
+
 CALLS: dict[Any, Any] = {
     kind: getattr(ops, f"fused_{kind.__name__}").default
     for kind in (
         *(convolution, chain, quantized_convolution, filter_gradient, bias_gradient),
-        *(norm, norm_gradient, max_pool, max_pool_gradient),
+        *(norm, norm_gradient, max_pool, max_pool_gradient, pixel_mean),
     )
 }
 

@@ -1,18 +1,18 @@
 // Backward-filter of depthwise 3x3 layers on the float units. The patches of x pass through a ring as in data_sm80.cu.
 // A thread reads its strip of dy straight from global memory, and keeps the gradients of 4 channels in its registers.
-#include "direct/tiled_3x3/load.cuh"
+#include "direct/tiled/load.cuh"
 #include "gpu/overlap.cuh"
 
-namespace convprim::tiled_3x3 {
+namespace convprim::tiled {
 namespace {
 
-constexpr int kSums = kTaps * kTaps + 1;  // of a channel: the last is that of dy
+constexpr int kTaps = 3, kSums = kTaps * kTaps + 1;  // of a channel: the last is that of dy
 
 // The window moves down the strip, so each input is widened once.
-template <class T, Scale kScale>
+template <class T, Stencil kStencil>
 DEVICE void multiply(float (&sums)[kSums][kLanes], const Pack<T, kLanes> (&dy)[kStrip], const uint8_t* patch,
                      int present) {
-  constexpr int kStride = kScale == Scale::kDown ? 2 : 1;
+  constexpr int kStride = kStencil == Stencil::kDown ? 2 : 1;
   float window[kTaps][kTaps][kLanes];  // row i of the patch is at i % kTaps
 #pragma unroll
   for (int row = 0; row < kStrip; ++row) {
@@ -23,7 +23,7 @@ DEVICE void multiply(float (&sums)[kSums][kLanes], const Pack<T, kLanes> (&dy)[k
       float(&x)[kLanes] = window[i % kTaps][s];
       if (row == 0 || r >= kTaps - kStride) {
         const auto pack =
-            Pack<T, kLanes>::load(reinterpret_cast<const T*>(patch + (i * patch_side(kScale) + s) * kPixelBytes));
+            Pack<T, kLanes>::load(reinterpret_cast<const T*>(patch + (i * patch_side(kStencil) + s) * kPixelBytes));
 #pragma unroll
         for (int lane = 0; lane < kLanes; ++lane) x[lane] = pack[lane];
       }
@@ -61,12 +61,12 @@ DEVICE void write_sums(const float (&sums)[kSums][kLanes], const Arguments& argu
   }
 }
 
-template <class T, Scale kScale>
+template <class T, Stencil kStencil>
 __global__ void __launch_bounds__(kThreads, kResident) filter_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) uint8_t shared[];
   parts::Walker walker(arguments.walk);
-  const Strip<kScale> strip;
-  Loader<T, kScale> loader{arguments, shared, walker.channel_tile * kChannels};
+  const Strip<kStencil> strip;
+  Loader<T, kStencil> loader{arguments, shared, walker.channel_tile * kChannels};
   follow_previous_kernel();
 
   walker.start(loader);
@@ -79,21 +79,21 @@ __global__ void __launch_bounds__(kThreads, kResident) filter_kernel(const __gri
     Pack<T, kLanes> dy[kStrip];
     place.load(dy, arguments.dy);
     const int stage = walker.receive(loader);
-    multiply<T, kScale>(sums, dy, shared + stage + strip.first_byte(), place.present);
+    multiply<T, kStencil>(sums, dy, shared + stage + strip.first_byte(), place.present);
   }
   write_sums(sums, arguments, walker.share, loader.first_channel, reinterpret_cast<float*>(shared));
 }
 
 template <class T>
-auto kernel_for(Scale scale) {
-  return scale == Scale::kDown ? filter_kernel<T, Scale::kDown> : filter_kernel<T, Scale::kSame>;
+auto kernel_for(Stencil stencil) {
+  return stencil == Stencil::kDown ? filter_kernel<T, Stencil::kDown> : filter_kernel<T, Stencil::kSame>;
 }
 
 }  // namespace
 
-void launch_filter(Context& context, DataType type, Scale scale, const Arguments& arguments) {
-  launch(context, type == DataType::kHalf ? kernel_for<Half>(scale) : kernel_for<Bfloat16>(scale),
-         overlapping(dim3(arguments.walk.blocks()), kThreads, arguments.shared_bytes()), arguments);
+void launch_filter(Context& context, DataType type, Stencil stencil, const Arguments& arguments) {
+  launch(context, type == DataType::kHalf ? kernel_for<Half>(stencil) : kernel_for<Bfloat16>(stencil),
+         overlapping(dim3(arguments.walk.blocks()), kThreads, arguments.shared_bytes(stencil)), arguments);
 }
 
-}  // namespace convprim::tiled_3x3
+}  // namespace convprim::tiled

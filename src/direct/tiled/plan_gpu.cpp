@@ -1,12 +1,13 @@
-// direct.tiled_3x3: depthwise 3x3 layers of 16-bit channels-last data, at strides 1 and 2.
+// direct.tiled: depthwise layers of 16-bit channels-last data. It takes 3x3 filters at strides 1 and 2, and in the data
+// passes 5x5 and 7x7 ones at a stride of 1.
 #include <algorithm>
 
 #include "core/error.h"
-#include "direct/tiled_3x3/kernels.h"
+#include "direct/tiled/kernels.h"
 #include "gpu/residency.h"
 #include "parts/model.h"
 
-namespace convprim::tiled_3x3 {
+namespace convprim::tiled {
 namespace {
 
 Image image_of(const Tensor& tensor) {
@@ -14,11 +15,11 @@ Image image_of(const Tensor& tensor) {
   return {int(tensor.dims[kH]), int(tensor.dims[kW]), int(strides[kN]), int(strides[kH]), int(strides[kW])};
 }
 
-double estimate(const Request& request, const parts::Parts& parts, const Arguments& arguments, Scale scale,
+double estimate(const Request& request, const parts::Parts& parts, const Arguments& arguments, Stencil stencil,
                 int resident) {
   // Instructions of a warp: for each copy, for each pack that it loads and widens, and for the rest of a tile.
   constexpr double kCopy = 14, kPack = 1 + kLanes, kTile = 70;
-  const int reach = scale == Scale::kUp ? 2 : kTaps, stride = scale == Scale::kDown ? 2 : 1;
+  const int reach = stencil == Stencil::kUp ? 2 : taps_of(stencil), stride = stencil == Stencil::kDown ? 2 : 1;
   const double packs = ((kStrip - 1) * stride + reach) * reach;
   const double copies = double(arguments.walk.stage_bytes) / kVectorBytes / 32;
   const double per_sum = request.problem.pass == Pass::kBackwardFilter ? 3 : parts.store_instructions();
@@ -31,9 +32,10 @@ double estimate(const Request& request, const parts::Parts& parts, const Argumen
   return parts::microseconds(request, work);
 }
 
-Plan plan_filter(const Request& request, const parts::Parts& parts, Arguments arguments, Scale scale, int resident) {
+Plan plan_filter(const Request& request, const parts::Parts& parts, Arguments arguments, Stencil stencil,
+                 int resident) {
   const parts::FilterSums sums(request, Layout::kChannelsFirst, arguments.walk);
-  Plan plan{text(parts.prefix(), "filter"), estimate(request, parts, arguments, scale, resident)};
+  Plan plan{text(parts.prefix(), "filter"), estimate(request, parts, arguments, stencil, resident)};
   sums.charge(plan, request.device);
   plan.run = [=, type = request.problem.type()](const Buffers& buffers, Context& context) {
     Arguments call = arguments;
@@ -42,27 +44,28 @@ Plan plan_filter(const Request& request, const parts::Parts& parts, Arguments ar
     call.dy = static_cast<const uint16_t*>(buffers.y);
     call.filters = sums.filters(buffers);
     call.biases = sums.biases(buffers);
-    launch_filter(context, type, scale, call);
+    launch_filter(context, type, stencil, call);
     sums.add(context, buffers);
   };
   return plan;
 }
 
-Plan plan_data(const Request& request, const parts::Parts& parts, Arguments arguments, Scale scale, int resident) {
+Plan plan_data(const Request& request, const parts::Parts& parts, Arguments arguments, Stencil stencil, int resident) {
   const Problem& problem = request.problem;
   const int64_t* strides = problem.w.strides;
-  const bool reverses_filter = problem.pass == Pass::kBackwardData && scale == Scale::kSame;
+  const bool reverses_filter = problem.pass == Pass::kBackwardData && stencil != Stencil::kUp;
+  const int last_tap = taps_of(stencil) - 1;
   const int sign = reverses_filter ? -1 : 1;
-  const int64_t first_tap = reverses_filter ? (kTaps - 1) * (strides[kH] + strides[kW]) : 0;
+  const int64_t first_tap = reverses_filter ? last_tap * (strides[kH] + strides[kW]) : 0;
   arguments.filter_strides[0] = int(strides[kN]);
   arguments.filter_strides[1] = sign * int(strides[kH]);
   arguments.filter_strides[2] = sign * int(strides[kW]);
   if (reverses_filter) {
-    arguments.top_pad = kTaps - 1 - arguments.top_pad;
-    arguments.left_pad = kTaps - 1 - arguments.left_pad;
+    arguments.top_pad = last_tap - arguments.top_pad;
+    arguments.left_pad = last_tap - arguments.left_pad;
   }
   const int64_t part_count = arguments.walk.shares() * kWarps;
-  Plan plan{text(parts.prefix(), "data"), estimate(request, parts, arguments, scale, resident)};
+  Plan plan{text(parts.prefix(), "data"), estimate(request, parts, arguments, stencil, resident)};
   parts.charge(plan, request.device, part_count);
   plan.run = [=, pass = problem.pass, type = problem.type()](const Buffers& buffers, Context& context) {
     Arguments call = arguments;
@@ -72,27 +75,40 @@ Plan plan_data(const Request& request, const parts::Parts& parts, Arguments argu
     call.store = parts.store(buffers, part_count);
     // An input that still needs its norm comes from a kernel that found the statistics, from the start on.
     call.walk.reversed = parts.reverses(context, buffers, parts.transforms_input());
-    launch_data(context, type, scale, call);
+    launch_data(context, type, stencil, call);
     parts.combine(context, buffers, call.store, part_count);
   };
   return plan;
 }
 
+std::optional<Stencil> stencil_of(const Problem& problem) {
+  const auto& [depth, rows, columns] = problem.axes;
+  if (depth.input != 1 || !depth.is_pointwise() || rows.taps != columns.taps || rows.dilation * columns.dilation != 1 ||
+      rows.stride != columns.stride)
+    return {};
+  if (rows.taps == 3 && rows.stride == 2) return problem.pass == Pass::kBackwardData ? Stencil::kUp : Stencil::kDown;
+  // A thread has no registers for the gradients of more than 3x3 taps.
+  for (const Stencil stencil : {Stencil::kSame, Stencil::kFive, Stencil::kSeven})
+    if (rows.taps == taps_of(stencil) && rows.stride == 1 &&
+        (stencil == Stencil::kSame || problem.pass != Pass::kBackwardFilter))
+      return stencil;
+  return {};
+}
+
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
-  const auto& [depth, rows, columns] = problem.axes;
   if (problem.channels() != problem.groups || problem.filters() != problem.groups)
     return "needs one filter and one channel in each group";
-  if (depth.input != 1 || !depth.is_pointwise() || rows.taps != kTaps || columns.taps != kTaps ||
-      rows.dilation * columns.dilation != 1 || rows.stride != columns.stride || rows.stride > 2)
-    return "needs a 3x3 filter with a stride of 1 or 2, and no dilation";
+  const std::optional<Stencil> found = stencil_of(problem);
+  if (!found)
+    return "needs a 3x3 filter with a stride of 1 or 2, or in the data passes a 5x5 or 7x7 one, and no dilation";
   if (!parts::has_octets(problem.x, request.alignment.x) || !parts::has_octets(problem.y, request.alignment.y))
     return "needs aligned channels-last data in multiples of 8 channels";
   const bool backward = problem.pass == Pass::kBackwardData;
-  const Scale scale = rows.stride == 1 ? Scale::kSame : backward ? Scale::kUp : Scale::kDown;
+  const Stencil stencil = *found;
   const parts::Parts parts(request);
   if (const Refusal refusal = parts.refusal()) return refusal;
-  if (scale == Scale::kDown && parts.differentiates())
+  if (stencil == Stencil::kDown && parts.differentiates())
     return "fuses no gradient into the forward pass at a stride of 2";
 
   const Tensor& tiled = backward ? problem.x : problem.y;
@@ -102,29 +118,30 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   arguments.patched = image_of(problem.input());
   arguments.tiled = image_of(tiled);
   arguments.channels = int(problem.groups);
-  arguments.top_pad = int(rows.pad);
-  arguments.left_pad = int(columns.pad);
+  arguments.top_pad = int(problem.axes[1].pad);
+  arguments.left_pad = int(problem.axes[2].pad);
+  arguments.padding = request.padding;
   auto fits = [&](int resident, int stages) {
     arguments.walk = {ceil_div(problem.groups, kChannels), parts.sets(),
                       problem.batch() * arguments.down.value * arguments.across.value,
                       int64_t(resident) * request.device.multiprocessors};
     arguments.walk.stages = stages;
-    arguments.walk.stage_bytes = patch_side(scale) * patch_side(scale) * kPixelBytes;
-    return arguments.shared_bytes() <= shared_share(request.device, resident);
+    arguments.walk.stage_bytes = patch_side(stencil) * patch_side(stencil) * kPixelBytes;
+    return arguments.shared_bytes(stencil) <= shared_share(request.device, resident);
   };
   for (int resident = kResident; resident > 0; --resident)
     for (int stages = parts::kMostStages; stages >= parts::kLeastStages; --stages) {
       if (!fits(resident, stages)) continue;
       plans.push_back((problem.pass == Pass::kBackwardFilter ? plan_filter : plan_data)(request, parts, arguments,
-                                                                                        scale, resident));
+                                                                                        stencil, resident));
       return nullptr;
     }
   return "needs more shared memory for a stride of 2";
 }
 
-const Registration kSolver({"direct.tiled_3x3", Algorithm::kDirect, Processor::kGpu, plan,
+const Registration kSolver({"direct.tiled", Algorithm::kDirect, Processor::kGpu, plan,
                             kSm80 | kSixteenBitData | kNoStrictMath | kShortOffsets,
-                            kInput | kDataParts | kBiasGradient});
+                            kInput | kPadding | kDataParts | kBiasGradient});
 
 }  // namespace
-}  // namespace convprim::tiled_3x3
+}  // namespace convprim::tiled

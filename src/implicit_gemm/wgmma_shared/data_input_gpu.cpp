@@ -1,0 +1,50 @@
+// Which of the parts before a convolution the data kernel takes on: a padding mode, and a transform of the input.
+#include <algorithm>
+
+#include "implicit_gemm/wgmma_shared/data_tiling.h"
+
+namespace convprim::wgmma_shared {
+namespace {
+
+Refusal check_padding(const Convolution& convolution) {
+  if (convolution.plain) return "fuses a padding mode only where a group has a multiple of 32 channels";
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Sweep& sweep = convolution.sweeps[i];
+    if (convolution.padding.mode == PaddingMode::kCircular ||
+        2 * std::max<int64_t>(-sweep.lower, convolution.padding.after[i]) >= sweep.reach)
+      return "fuses only padding that repeats pixels of the same window";
+  }
+  return nullptr;
+}
+
+Refusal check_transform(const Convolution& convolution) {
+  constexpr int64_t kMostChannels = 4096;
+  const Fusion& input = *convolution.input_parts;
+  for (int i = 0; i < kSpatialRank; ++i)
+    if (convolution.sweeps[i].lower != 0 || convolution.padding.after[i] > 0)
+      return "transforms only an input without padding";
+  if (convolution.backward || convolution.taps > 1 || convolution.groups > 1 ||
+      convolution.group_channels > kMostChannels)
+    return "transforms the input only in the forward pass of a 1x1 layer, with one group of up to 4,096 channels";
+  if (input.transforms_each_image() || !input.input_activation.is_common())
+    return "transforms the input only by terms for each channel, and a ReLU, SiLU, GELU or hard swish";
+  if (!has_channel_lines(convolution) || !convolution.epilogue.activation().is_common() ||
+      (convolution.fusion && (convolution.fusion->parts() & kGradient) != 0))
+    return "transforms the input only for an aligned channels-last output, with a common activation";
+  return nullptr;
+}
+
+}  // namespace
+
+Refusal check_input_parts(const Convolution& convolution) {
+  if (const Refusal refusal = convolution.repeats_padding() ? check_padding(convolution) : nullptr) return refusal;
+  return convolution.input_parts ? check_transform(convolution) : nullptr;
+}
+
+bool suits_input_parts(const Tiling& tiling, const Convolution& convolution) {
+  if (convolution.repeats_padding() && (!tiling.has_halo() || tiling.input.streamed())) return false;
+  return !convolution.input_parts || (can_transform(kDataTiles[tiling.size]) && tiling.plane_vector == 0 &&
+                                      !tiling.input.streamed() && tiling.patch_slots > 2);
+}
+
+}  // namespace convprim::wgmma_shared
