@@ -23,8 +23,8 @@ constexpr Parts kParts[] = {
 void check_parts(const Device& device, const Strings& shapes, const std::string& solver, bool has_filter_pass = true) {
   for (const std::string& shape : shapes)
     for (const auto& [words, parts] : kParts) {
-      if (!has_filter_pass && Case(words).pass == kBackwardFilter) continue;
       const bool has_input = std::string(parts).find("input_") != std::string::npos;
+      if (!has_filter_pass && Case(words).pass == kBackwardFilter) continue;
       check_fused(device, shape + " layout=nhwc " + words, parts, solver + (has_input ? "/input_" : "/fused_"));
     }
 }
@@ -65,17 +65,19 @@ GPU_TEST("the tiled depthwise kernels at their edges", "[direct][tiled][sm80]") 
 }
 
 GPU_TEST("the tiled depthwise kernels with larger filters", "[direct][tiled][sm80]") {
-  for (const char* words :
-       {"filter=5 pass=forward", "filter=5 pass=data", "filter=7 pass=forward", "filter=7 pass=data"})
+  for (const char* words : {"filter=5", "filter=7"})
     for (const char* text : {
              "type=half n=2 c=40 k=40 groups=40 size=33x17 pad=2",
-             "type=bfloat16 n=3 c=8 k=8 groups=8 size=14x14 pad=3 flip beta=0.5",
+             "type=bfloat16 n=3 c=8 k=8 groups=8 size=14x14 pad=3 flip beta=0.5 float_dw",
              "type=half c=64 k=64 groups=64 size=9x30 pad=0x9 after=8x0 w=odd",
              "type=half n=28 c=8 k=8 groups=8 size=90x90 pad=3",  // more tiles than the ring has stages
          })
       check(device, Case(std::string("layout=nhwc ") + text).with(words), "direct.tiled");
   check_parts(device, {"type=half n=3 c=40 k=40 groups=40 size=17x30 filter=5 pad=2"}, "direct.tiled", false);
   check_parts(device, {"type=half n=2 c=24 k=24 groups=24 size=14x31 filter=7 pad=3"}, "direct.tiled", false);
+  for (const std::string layer : {"type=half filter=5", "type=bfloat16 filter=7 float_dw"})
+    check_fused(device, layer + " layout=nhwc n=3 c=40 k=40 groups=40 size=17x30 pad=2 pass=filter alpha=0.5 beta=1",
+                "bias_gradient float_terms", "direct.tiled/fused_");
 }
 
 GPU_TEST("the tiled depthwise kernels pad in every mode", "[fusion][tiled][sm80]") {

@@ -112,6 +112,11 @@ GPU_TEST("odd data stays in its windows where tiles overhang a row or an image",
   CHECK(check_oddities(device, strided, "direct.tiled").count() > 0);
 }
 
+GPU_TEST("odd data stays in its windows where a filter's rows are bands", "[window][tiled][sm80]") {
+  for (const char* layer : {"type=bfloat16 size=17x32 filter=7 pad=3 beta=1", "type=half size=20x13 filter=5 flip"})
+    CHECK(check_oddities(device, Case("layout=nhwc n=2 c=24 k=24 groups=24").with(layer), "direct.tiled").count() > 0);
+}
+
 DEVICE_TEST("odd data in an average of halves, in a GELU, and in a long sum of doubles", "[window]") {
   for (const char* layer : {"type=half c=2 k=24 size=32x40 filter=2 stride=2 alpha=2 seed=977 pool=average "
                             "pool_filter=2 pool_stride=2 pass=forward",

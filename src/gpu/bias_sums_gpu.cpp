@@ -3,11 +3,17 @@
 
 namespace convprim {
 
-void add_bias_sums(Context& context, const float* partials, int splits, const Tensor& dbias, const Buffers& buffers) {
+std::optional<PartialSums> bias_sums(const float* partials, int splits, const std::optional<Tensor>& dbias,
+                                     const Buffers& buffers) {
+  if (!dbias) return {};
   void* const to = buffers.fusion->bias_gradient;
   const Epilogue<double>& given = buffers.epilogue;
-  add_partial_sums(context, dbias.packed(Layout::kChannelsLast), partials, splits, dbias, to,
-                   {given.alpha, given.beta, given.beta != 0 ? to : nullptr});
+  return {{dbias->packed(Layout::kChannelsLast),
+           partials,
+           splits,
+           *dbias,
+           to,
+           {given.alpha, given.beta, given.beta != 0 ? to : nullptr}}};
 }
 
 }  // namespace convprim

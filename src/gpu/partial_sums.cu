@@ -30,6 +30,21 @@ struct Sum {
   Divisor lanes, runs;  // threads to a slice, and to a row of the tile
   Divisor written_side;
   bool transposes, reads_vectors, writes_vectors;
+  int blocks;
+};
+
+template <class T>
+struct Job {
+  Sum sum;
+  const Accumulator<T>* from;
+  T* to;
+  Epilogue<Accumulator<T>> epilogue;
+};
+
+// The second one's blocks follow the first one's. It may have none.
+template <class T>
+struct Jobs {
+  Job<T> both[2];
 };
 
 template <class T>
@@ -53,11 +68,13 @@ DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int
 // With so few registers a multiprocessor is full of threads. What spills is for the mending, which is a call.
 template <class T, bool kMends, class Real = Accumulator<T>>
 __global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
-    add_partial_sums_kernel(const Sum sum, const Real* from, T* to, const Epilogue<Real> epilogue,
-                            const __grid_constant__ PlainSum plain) {
+    add_partial_sums_kernel(const __grid_constant__ Jobs<T> jobs, const __grid_constant__ PlainSum plain) {
   __shared__ Run<Real> sums[kThreads];
   int64_t offset = 0, channel = 0, left[2];
-  int block = int(blockIdx.x);
+  const bool is_first = int(blockIdx.x) < jobs.both[0].sum.blocks;
+  int block = int(blockIdx.x) - (is_first ? 0 : jobs.both[0].sum.blocks);
+  const auto& [sum, partials, to, epilogue] = jobs.both[is_first ? 0 : 1];
+  const Real* from = partials;
 #pragma unroll
   for (int i = 0; i < kRank; ++i) {
     const SumAxis& axis = sum.axes[i];
@@ -100,7 +117,7 @@ __global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
   }
   if constexpr (kMends) {
     const float all = total.values[0] + total.values[1] + total.values[2] + total.values[3];
-    if (__syncthreads_or(!isfinite(all))) {
+    if (__syncthreads_or(is_first && !isfinite(all))) {
       mend_tile(sum, plain, offset, rows, columns, reinterpret_cast<float*>(sums));
       __syncthreads();
       total = sums[threadIdx.x];
@@ -146,17 +163,15 @@ void merge_axes(Sum& sum, const Tensor& partial, const Tensor& output, bool keep
   sum.transposes = nearer(sum.axes[1], sum.axes[0]);
 }
 
-}  // namespace
-
-void add_partial_sums(Context& context, const Tensor& partial, const void* partials, int splits, const Tensor& output,
-                      void* to, const Epilogue<double>& epilogue, const PlainSum& plain) {
+Sum sum_of(const DeviceFacts& device, const PartialSums& sums) {
+  const auto& [partial, partials, splits, output, to, epilogue] = sums;
   Sum sum{};
   merge_axes(sum, partial, output, epilogue.depends_on_channel());
   sum.elements = output.elements();
   sum.splits = splits;
   sum.slices = 1;
   // Slice until the card is half full of threads, while each still has two splits to add.
-  const int64_t wanted_threads = int64_t(context.facts.multiprocessors) * 1024;
+  const int64_t wanted_threads = int64_t(device.multiprocessors) * 1024;
   while (sum.slices < kMostSlices && 4 * sum.slices <= splits && sum.elements / kRun * sum.slices < wanted_threads)
     sum.slices *= 2;
 
@@ -171,19 +186,32 @@ void add_partial_sums(Context& context, const Tensor& partial, const void* parti
   sum.written_side = Divisor(sum.transposes ? outer.tile : inner.tile);
   sum.reads_vectors = inner.size % kRun == 0;
   sum.writes_vectors = sum.reads_vectors && epilogue.only_scales() && inner.to_stride == 1 && uintptr_t(to) % 16 == 0;
-  unsigned blocks = 1;
+  sum.blocks = 1;
   for (SumAxis& axis : sum.axes) {
     axis.tiles = Divisor(ceil_div(axis.size, axis.tile));
-    blocks *= axis.tiles.value;
+    sum.blocks *= axis.tiles.value;
     if (&axis != &inner && axis.to_stride % kRun != 0) sum.writes_vectors = false;
   }
-  with_type(output.type, [&](auto zero) {
+  return sum;
+}
+
+}  // namespace
+
+void add_partial_sums(Context& context, const PartialSums& sums, const PlainSum& plain,
+                      const std::optional<PartialSums>& others) {
+  const bool shares = others && others->output.type == sums.output.type;
+  with_type(sums.output.type, [&](auto zero) {
     using T = decltype(zero);
     using Real = Accumulator<T>;
+    auto job_of = [&](const PartialSums& given) -> Job<T> {
+      return {sum_of(context.facts, given), static_cast<const Real*>(given.partials), static_cast<T*>(given.to),
+              given.epilogue.as<Real>()};
+    };
+    const Jobs<T> jobs{{job_of(sums), shares ? job_of(*others) : Job<T>{}}};
     launch(context, plain ? add_partial_sums_kernel<T, std::is_same_v<Real, float>> : add_partial_sums_kernel<T, false>,
-           overlapping(blocks, kThreads), sum, static_cast<const Real*>(partials), static_cast<T*>(to),
-           epilogue.as<Real>(), plain);
+           overlapping(unsigned(jobs.both[0].sum.blocks + jobs.both[1].sum.blocks), kThreads), jobs, plain);
   });
+  if (others && !shares) add_partial_sums(context, *others);
 }
 
 }  // namespace convprim

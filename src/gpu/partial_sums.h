@@ -1,5 +1,7 @@
 // The second step of a split reduction: adds the partial results, in an order that the arguments alone decide.
 #pragma once
+#include <optional>
+
 #include "core/epilogue.h"
 #include "core/tensor.h"
 #include "plain/sum.h"
@@ -7,15 +9,23 @@
 
 namespace convprim {
 
-// `partials` holds `splits` results back to back, as float (double for a double output), and is aligned to 16 bytes.
-// `partial` gives the strides of one of them: the output's dims, packed in any axis order, as by output.packed(layout).
-// The output has any strides. Its channel, for the bias, is its index along kC. Sums that are not finite are made again
-// by `plain`, unless it is empty.
-void add_partial_sums(Context& context, const Tensor& partial, const void* partials, int splits, const Tensor& output,
-                      void* to, const Epilogue<double>& epilogue, const PlainSum& plain = {});
+struct PartialSums {
+  Tensor partial;  // the strides of one result: the output's dims in any packed order, as by output.packed(layout)
+  const void* partials;  // `splits` results back to back, as float (double for a double output), aligned to 16 bytes
+  int splits;
+  Tensor output;  // with any strides. Its channel, for the bias, is its index along kC.
+  void* to;
+  Epilogue<double> epilogue;
+};
 
-// The same for the bias's gradient of a fused backward-filter, which gets the call's alpha and beta.
-void add_bias_sums(Context& context, const float* partials, int splits, const Tensor& dbias, const Buffers& buffers);
+// Sums that are not finite are made again by `plain`, unless it is empty. The `others` are not mended, and share the
+// launch if their output has the same type.
+void add_partial_sums(Context& context, const PartialSums& sums, const PlainSum& plain = {},
+                      const std::optional<PartialSums>& others = {});
+
+// Those of the bias's gradient of a fused backward-filter, if it has one. It gets the call's alpha and beta.
+std::optional<PartialSums> bias_sums(const float* partials, int splits, const std::optional<Tensor>& dbias,
+                                     const Buffers& buffers);
 
 inline size_t partial_sums_bytes(const Tensor& output, int64_t splits) {
   return size_t(output.elements()) * size_t(splits) * (output.type == DataType::kDouble ? 8 : 4);

@@ -54,7 +54,7 @@ struct SplitK {
   void run(Context& context, const SumTarget& target, void* partials, Multiply&& multiply) const {
     if (!writes_partials) return multiply(target);
     multiply(SumTarget{partials, {}, {}});
-    add_partial_sums(context, partial, partials, int(splits), output, target.data, target.epilogue, target.plain);
+    add_partial_sums(context, {partial, partials, int(splits), output, target.data, target.epilogue}, target.plain);
   }
 };
 

@@ -3,6 +3,7 @@
 // channels, so a norm's sums never leave its registers.
 #pragma once
 #include "norm/in_kernel.h"
+#include "plain/sum.h"
 
 namespace convprim::parts {
 
@@ -107,7 +108,8 @@ class FilterSums {
   void charge(Plan& plan, const DeviceFacts& device) const;
   float* filters(const Buffers& buffers) const { return reinterpret_cast<float*>(buffers.workspace); }
   float* biases(const Buffers& buffers) const;
-  void add(Context& context, const Buffers& buffers) const;
+  // `plain` makes sums again that are not finite, unless it is empty.
+  void add(Context& context, const Buffers& buffers, const PlainSum& plain = {}) const;
 
  private:
   size_t bytes(int64_t shares) const;

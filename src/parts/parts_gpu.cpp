@@ -135,7 +135,6 @@ void FilterSums::charge(Plan& plan, const DeviceFacts& device) const {
   plan.workspace = bytes(shares_);
   plan.least_workspace = bytes(least_shares_);
   plan.microseconds += double(plan.workspace) / device.bytes_per_us + partial_sums_microseconds(device, dw_, shares_);
-  if (dbias_) plan.microseconds += partial_sums_microseconds(device, *dbias_, shares_);
 }
 
 float* FilterSums::biases(const Buffers& buffers) const {
@@ -143,10 +142,10 @@ float* FilterSums::biases(const Buffers& buffers) const {
   return reinterpret_cast<float*>(buffers.workspace + round_up(partial_sums_bytes(dw_, shares_), kWorkspaceAlignment));
 }
 
-void FilterSums::add(Context& context, const Buffers& buffers) const {
+void FilterSums::add(Context& context, const Buffers& buffers, const PlainSum& plain) const {
   Front::record(context, nullptr);
-  add_partial_sums(context, partial_, filters(buffers), int(shares_), dw_, buffers.w, buffers.epilogue);
-  if (dbias_) add_bias_sums(context, biases(buffers), int(shares_), *dbias_, buffers);
+  add_partial_sums(context, {partial_, filters(buffers), int(shares_), dw_, buffers.w, buffers.epilogue}, plain,
+                   bias_sums(biases(buffers), int(shares_), dbias_, buffers));
 }
 
 }  // namespace convprim::parts

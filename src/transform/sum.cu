@@ -197,8 +197,12 @@ void reduce(Context& context, Reduction arguments, const Input& from, const Outp
   const StreamScratch scratch(context, splits * arguments.sums_in_all * sizeof(Real));
   arguments.split_sums = scratch.data();
   sum_splits();
-  add_partial_sums(context, to.tensor.packed(Layout::kChannelsLast), arguments.split_sums, splits, to.tensor, to.data,
-                   {to.alpha, to.beta, to.beta != 0 ? to.data : nullptr});
+  add_partial_sums(context, {to.tensor.packed(Layout::kChannelsLast),
+                             arguments.split_sums,
+                             splits,
+                             to.tensor,
+                             to.data,
+                             {to.alpha, to.beta, to.beta != 0 ? to.data : nullptr}});
 }
 
 }  // namespace

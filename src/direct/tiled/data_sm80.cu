@@ -1,21 +1,22 @@
-// Forward and backward-data of depthwise layers on the float units, with every part of a fused call.
+// Forward and backward-data of depthwise layers, with every part of a fused call.
 //
 // A block keeps 32 channels, and their patches pass through a ring in shared memory, where each input is transformed
 // once. A thread sums a strip of each tile in 4 channels.
-#include "direct/tiled/load.cuh"
+#include "direct/tiled/bands.cuh"
 #include "gpu/overlap.cuh"
 
 namespace convprim::tiled {
 namespace {
 
-// 3x3 filters, which stay in the registers.
+// 3x3 filters, which stay in the registers, on the float units.
 template <class T, Stencil kStencil>
 class SmallWindow {
   static constexpr int kTaps = 3;
   static constexpr int kReach = kStencil == Stencil::kUp ? 2 : kTaps, kStride = kStencil == Stencil::kDown ? 2 : 1;
 
  public:
-  DEVICE SmallWindow(const Arguments& arguments, const Strip<kStencil>& strip, int channel, uint8_t* /*shared*/) {
+  DEVICE SmallWindow(const Arguments& arguments, const Strip<kStencil>& strip, int channel, uint8_t* /*shared*/)
+      : first_byte_(strip.first_byte()) {
     // A phase of backward-data meets taps 2 and 0, or tap 1 alone.
     auto tap_of = [](int i, int phase, int pad) {
       return kStencil == Stencil::kUp ? phase + pad - 2 * (patch_start<kStencil>(0, pad) + i) : i;
@@ -36,7 +37,8 @@ class SmallWindow {
     }
   }
 
-  DEVICE void multiply(float (&sums)[kStrip][kLanes], const uint8_t* patch, int /*tile*/) const {
+  DEVICE void multiply(float (&sums)[kStrip][kLanes], const uint8_t* patch) const {
+    patch += first_byte_;
 #pragma unroll
     for (int i = 0; i < (kStrip - 1) * kStride + kReach; ++i)
 #pragma unroll
@@ -53,72 +55,17 @@ class SmallWindow {
   }
 
  private:
+  int first_byte_;
   float weights_[kReach * kReach][kLanes];
   bool has_[kReach * kReach];
 };
 
-// Larger filters lie in shared memory as [column][row][channel], and a thread goes through them column by column.
 template <class T, Stencil kStencil>
-class LargeWindow {
-  static constexpr int kTaps = taps_of(kStencil), kHalo = kTaps / 2, kRows = kStrip + kTaps - 1;
-
- public:
-  // The whole block writes the filters.
-  DEVICE LargeWindow(const Arguments& arguments, const Strip<kStencil>& strip, int channel, uint8_t* shared)
-      : arguments_(arguments), strip_(strip), weights_(reinterpret_cast<float*>(shared + arguments.filters_start())) {
-    const int own = channel - strip.pack * kLanes + int(threadIdx.x % kChannels);
-    const int* strides = arguments.filter_strides;
-    const T* const filter =
-        reinterpret_cast<const T*>(arguments.filter) + min(own, arguments.channels - 1) * strides[0];
-#pragma unroll
-    for (int first = 0; first < kTaps * kTaps; first += kWarps) {
-      const int tap = first + int(threadIdx.x / kChannels);
-      if (tap < kTaps * kTaps)
-        weights_[first * kChannels + threadIdx.x] = float(filter[tap % kTaps * strides[1] + tap / kTaps * strides[2]]);
-    }
-  }
-
-  DEVICE void multiply(float (&sums)[kStrip][kLanes], const uint8_t* patch, int tile) const {
-    // The first and the last rows are left out where they are all zeros.
-    const int top = Corner(arguments_, tile).top + strip_.half * kStrip - arguments_.top_pad;
-    const bool repeats = arguments_.padding != PaddingMode::kZeros;
-    const bool has_first = repeats || top + kHalo > 0,
-               has_last = repeats || top + kRows - kHalo < arguments_.patched.height;
-    const float* column = weights_ + strip_.pack * kLanes;
-#pragma unroll 1
-    for (int s = 0; s < kTaps; ++s, patch += kPixelBytes, column += kTaps * kChannels) {
-      Pack<float> weights[kTaps];
-#pragma unroll
-      for (int r = 0; r < kTaps; ++r) weights[r] = Pack<float>::load(column + r * kChannels);
-      auto multiply_rows = [&](int begin, int end) {
-#pragma unroll
-        for (int i = begin; i < end; ++i) {
-          const auto value =
-              Pack<T, kLanes>::load(reinterpret_cast<const T*>(patch + i * patch_side(kStencil) * kPixelBytes));
-#pragma unroll
-          for (int item = 0; item < kStrip * kLanes; ++item) {
-            const int row = item / kLanes, lane = item % kLanes, r = i - row;
-            if (r >= 0 && r < kTaps) sums[row][lane] += value[lane] * weights[r][lane];
-          }
-        }
-      };
-      if (has_first) multiply_rows(0, kHalo);
-      multiply_rows(kHalo, kRows - kHalo);
-      if (has_last) multiply_rows(kRows - kHalo, kRows);
-    }
-  }
-
- private:
-  const Arguments& arguments_;
-  const Strip<kStencil>& strip_;
-  float* weights_;
-};
-
-template <class T, Stencil kStencil>
-using Window = std::conditional_t<taps_of(kStencil) == 3, SmallWindow<T, kStencil>, LargeWindow<T, kStencil>>;
+using Window = std::conditional_t<has_bands(kStencil), Bands<T, kStencil>, SmallWindow<T, kStencil>>;
 
 template <class T, Stencil kStencil, bool kGradient>
-__global__ void __launch_bounds__(kThreads, kResident) data_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(threads_of(kStencil), kResident)
+    data_kernel(const __grid_constant__ Arguments arguments) {
   using Store = parts::Store<T, kStrip, kLanes, kGradient>;
   extern __shared__ __align__(16) uint8_t shared[];
   parts::Walker walker(arguments.walk);
@@ -139,14 +86,22 @@ __global__ void __launch_bounds__(kThreads, kResident) data_kernel(const __grid_
   for (; walker.has_tile(); walker.advance()) {
     const parts::Place place = strip.place(arguments, walker.tile(), channel);
     typename Store::Operands operands;
-    store.load(operands, place);
-    const int stage = walker.receive(loader);
+    if constexpr (!has_bands(kStencil)) store.load(operands, place);
+    const uint8_t* const patch = shared + walker.receive(loader);
+    if constexpr (has_bands(kStencil)) {
+      // The products leave no registers for the operands.
+      store.prefetch(place);
+      window.multiply_tile(patch);
+      operands = {};
+      store.load(operands, place);
+      __syncthreads();
+    }
     if (place.present <= 0) continue;
     typename Store::Sums sums = {};
-    window.multiply(sums, shared + stage + strip.first_byte(), walker.tile());
+    window.multiply(sums, patch);
     store.finish(sums, operands, place);
   }
-  store.template write_partials<kPacks>(walker.share * kWarps + int(threadIdx.x / 32), channel);
+  store.template write_partials<kPacks>(walker.share * warps_of(kStencil) + int(threadIdx.x / 32), channel);
 }
 
 template <class T, Stencil kStencil>
@@ -167,8 +122,10 @@ auto kernel_for(Stencil stencil, bool differentiates) {
 
 void launch_data(Context& context, DataType type, Stencil stencil, const Arguments& arguments) {
   const auto choose = type == DataType::kHalf ? kernel_for<Half> : kernel_for<Bfloat16>;
-  launch(context, choose(stencil, arguments.store.differentiates),
-         overlapping(dim3(arguments.walk.blocks()), kThreads, arguments.shared_bytes(stencil)), arguments);
+  launch(
+      context, choose(stencil, arguments.store.differentiates),
+      overlapping(dim3(arguments.walk.blocks()), threads_of(stencil), arguments.shared_bytes(stencil, Pass::kForward)),
+      arguments);
 }
 
 }  // namespace convprim::tiled

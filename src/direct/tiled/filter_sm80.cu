@@ -7,6 +7,7 @@ namespace convprim::tiled {
 namespace {
 
 constexpr int kTaps = 3, kSums = kTaps * kTaps + 1;  // of a channel: the last is that of dy
+constexpr int kThreads = threads_of(Stencil::kSame), kWarps = warps_of(Stencil::kSame);
 
 // The window moves down the strip, so each input is widened once.
 template <class T, Stencil kStencil>
@@ -52,12 +53,7 @@ DEVICE void write_sums(const float (&sums)[kSums][kLanes], const Arguments& argu
     float sum = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) sum += memory[warp * kChannels * kSums + i];
-    const int64_t result = int64_t(share) * arguments.channels + channel;
-    if (tap < kTaps * kTaps) {
-      arguments.filters[result * kTaps * kTaps + tap] = sum;
-    } else if (arguments.biases != nullptr) {
-      arguments.biases[result] = sum;
-    }
+    write_gradient<kTaps>(arguments, share, channel, tap, sum);
   }
 }
 
@@ -93,7 +89,8 @@ auto kernel_for(Stencil stencil) {
 
 void launch_filter(Context& context, DataType type, Stencil stencil, const Arguments& arguments) {
   launch(context, type == DataType::kHalf ? kernel_for<Half>(stencil) : kernel_for<Bfloat16>(stencil),
-         overlapping(dim3(arguments.walk.blocks()), kThreads, arguments.shared_bytes(stencil)), arguments);
+         overlapping(dim3(arguments.walk.blocks()), kThreads, arguments.shared_bytes(stencil, Pass::kBackwardFilter)),
+         arguments);
 }
 
 }  // namespace convprim::tiled

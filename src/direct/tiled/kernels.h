@@ -7,8 +7,9 @@ namespace convprim::tiled {
 // A tile is kSide by kSide pixels of the output, or of dy, in kChannels channels. A thread has kLanes channels of a
 // strip: half of a column.
 constexpr int kSide = 14, kChannels = 32, kLanes = 4, kStrip = kSide / 2, kPacks = kChannels / kLanes;
-constexpr int kThreads = 2 * kSide * kPacks, kWarps = kThreads / 32, kResident = 2;
-constexpr int kPixelBytes = kChannels * 2;
+constexpr int kOctets = kChannels / parts::kOctet, kPixelBytes = kChannels * 2, kResident = 2;
+// Of the kernels on tensor cores: the side of a product, and the different registers that one row of a filter fills.
+constexpr int kPaddedSide = 16, kBandEntries = 8;
 
 // How the tile's pixels read the patch. 3x3 taps do so at a stride of 1, of 2, or as backward-data of a stride of 2,
 // and 5x5 and 7x7 taps at a stride of 1.
@@ -19,10 +20,23 @@ HOST_DEVICE constexpr int taps_of(Stencil stencil) {
   return stencil == Stencil::kSeven ? 7 : stencil == Stencil::kFive ? 5 : 3;
 }
 
+// Whether it runs on tensor cores, as bands.cuh describes.
+HOST_DEVICE constexpr bool has_bands(Stencil stencil) { return taps_of(stencil) > 3; }
+
+// With bands, the last warp has no strips.
+HOST_DEVICE constexpr int threads_of(Stencil stencil) {
+  return 2 * (has_bands(stencil) ? kPaddedSide : kSide) * kPacks;
+}
+HOST_DEVICE constexpr int warps_of(Stencil stencil) { return threads_of(stencil) / 32; }
+
 HOST_DEVICE constexpr int patch_side(Stencil stencil) {
   return stencil == Stencil::kDown ? 2 * kSide + 1
          : stencil == Stencil::kUp ? kSide / 2 + 1
                                    : kSide + taps_of(stencil) - 1;
+}
+
+HOST_DEVICE constexpr int patch_bytes(Stencil stencil) {
+  return patch_side(stencil) * patch_side(stencil) * kPixelBytes;
 }
 
 struct Image {
@@ -30,7 +44,7 @@ struct Image {
   int n, h, w;  // strides
 };
 
-// Shared memory holds the ring, the input's terms, the store's, and filters that are too large for the registers.
+// Shared memory holds the ring, the input's terms, the store's, and with bands a tile's sums and the filters.
 struct Arguments {
   parts::TileWalk walk;
   Divisor across, down;  // the tiles of an image
@@ -52,14 +66,16 @@ struct Arguments {
 
   HOST_DEVICE int input_start() const { return walk.stages * walk.stage_bytes; }
   HOST_DEVICE int terms_start() const { return input_start() + kChannels * int(sizeof(float2)); }
-  HOST_DEVICE int filters_start() const { return terms_start() + kChannels * int(sizeof(parts::StoreTerms)); }
-  int shared_bytes(Stencil stencil) const {
-    const int taps = taps_of(stencil);
-    return filters_start() + (taps > 3 ? taps * taps * kChannels * int(sizeof(float)) : 0);
+  HOST_DEVICE int sums_start() const { return terms_start() + kChannels * int(sizeof(parts::StoreTerms)); }
+  HOST_DEVICE int bands_start() const { return sums_start() + kSide * kSide * kChannels * int(sizeof(float)); }
+  int shared_bytes(Stencil stencil, Pass pass) const {
+    if (pass == Pass::kBackwardFilter) return terms_start();
+    return has_bands(stencil) ? bands_start() + taps_of(stencil) * kChannels * kBandEntries * 4 : sums_start();
   }
 };
 
 void launch_data(Context& context, DataType type, Stencil stencil, const Arguments& arguments);
 void launch_filter(Context& context, DataType type, Stencil stencil, const Arguments& arguments);
+void launch_band_filter(Context& context, DataType type, Stencil stencil, const Arguments& arguments);
 
 }  // namespace convprim::tiled

@@ -15,10 +15,27 @@ DEVICE int patch_start(int first, int pad) {
   return kStencil == Stencil::kUp ? first / 2 + ((pad - 1) >> 1) : first * (kStencil == Stencil::kDown ? 2 : 1) - pad;
 }
 
+// With bands, the 8 octets of two neighbouring pixels are swizzled. Lanes that load together then reach different
+// banks, whether they lie 2 rows and 2 columns apart, as in the data passes, or 4 rows and 1 column, as in
+// backward-filter.
+template <int kPatchSide>
+DEVICE int patch_byte(unsigned row, unsigned column, int octet) {
+  const unsigned slot = (column % 2 * kOctets + octet) ^ column / 2 % 4 ^ (row / 4 % 4 + row / 2 % 2 * 4);
+  return int(row * kPatchSide * kPixelBytes + column / 2 * 2 * kPixelBytes + slot * kVectorBytes);
+}
+
+// threadIdx.x, read anew. The compiler would else keep every swizzled address from tile to tile, and spill them.
+DEVICE unsigned thread_index_again() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 template <class T, Stencil kStencil>
 struct Loader {
-  static constexpr int kPatchSide = patch_side(kStencil), kRowBytes = kPatchSide * kPixelBytes;
-  static constexpr int kOctets = kChannels / parts::kOctet, kPassPixels = kThreads / kOctets;
+  static constexpr int kPatchSide = patch_side(kStencil), kPixels = threads_of(kStencil) / kOctets;
+  // With bands a pass takes whole rows, so that a thread stays in its column.
+  static constexpr int kPassPixels = has_bands(kStencil) ? kPixels - kPixels % kPatchSide : kPixels;
   static constexpr int kPasses = ceil_div(kPatchSide * kPatchSide, kPassPixels);
   using Masks = std::conditional_t<kPasses * parts::kMostStages <= 32, uint32_t, uint64_t>;
 
@@ -31,28 +48,41 @@ struct Loader {
   DEVICE float2* table() const { return reinterpret_cast<float2*>(shared + arguments.input_start()); }
   DEVICE int own_channel() const { return int(threadIdx.x % kOctets) * parts::kOctet; }
 
+  // What a thread copies in a pass.
+  struct Octet {
+    unsigned row, column, byte;
+
+    DEVICE Octet(unsigned thread, int pass) {
+      const unsigned pixel = thread / kOctets + (has_bands(kStencil) ? 0 : pass * kPassPixels);
+      row = pixel / kPatchSide + (has_bands(kStencil) ? pass * kPassPixels / kPatchSide : 0);
+      column = pixel % kPatchSide;
+      byte = has_bands(kStencil) ? patch_byte<kPatchSide>(row, column, thread % kOctets)
+                                 : (thread + pass * threads_of(kStencil)) * kVectorBytes;
+    }
+  };
+
   // It notes which of this thread's octets are not the zeros of padding, for `transform`.
   DEVICE void copy(int tile, int stage) {
     const Image& image = arguments.patched;
     const Corner corner(arguments, tile);
     const int channel = first_channel + own_channel();
-    if (channel >= arguments.channels) return;
+    const unsigned thread = has_bands(kStencil) ? thread_index_again() : threadIdx.x;
+    if (channel >= arguments.channels || (kPassPixels < kPixels && thread >= kPassPixels * kOctets)) return;
     const int top = patch_start<kStencil>(corner.top, arguments.top_pad);
     const int left = patch_start<kStencil>(corner.left, arguments.left_pad);
-    const uint32_t offset = corner.image * image.n + channel,
-                   to = shared_address(shared) + stage + threadIdx.x * kVectorBytes;
+    const uint32_t offset = corner.image * image.n + channel, to = shared_address(shared) + stage;
     uint32_t present = 0;
     auto copy_pass = [&](int pass, bool repeats) {
-      const unsigned pixel = threadIdx.x / kOctets + pass * kPassPixels;
-      unsigned row = top + pixel / kPatchSide, column = left + pixel % kPatchSide;
+      const Octet octet(thread, pass);
+      unsigned row = top + octet.row, column = left + octet.column;
       if (repeats) {
         row = repeated_position(arguments.padding, int(row), image.height);
         column = repeated_position(arguments.padding, int(column), image.width);
       }
       const bool exists = row < unsigned(image.height) && column < unsigned(image.width);
-      if (pixel >= kPatchSide * kPatchSide) return;
-      copy_async<kVectorBytes>(to + pass * kThreads * kVectorBytes,
-                               arguments.input_data + (offset + row * image.h + column * image.w), exists);
+      if (pass == kPasses - 1 && octet.row >= kPatchSide) return;
+      copy_async<kVectorBytes>(to + octet.byte, arguments.input_data + (offset + row * image.h + column * image.w),
+                               exists);
       present |= uint32_t(exists) << pass;
     };
     if (arguments.padding == PaddingMode::kZeros ||
@@ -73,10 +103,10 @@ struct Loader {
     --pending_count;
     if (!arguments.input.is_present) return;
     parts::transform_octets<T>(arguments.input, table() + own_channel(), [&](auto transform) {
-      uint8_t* octet = shared + stage + threadIdx.x * kVectorBytes;
 #pragma unroll 1
-      for (uint32_t left = present; left != 0; left >>= 1, octet += kThreads * kVectorBytes)
-        if ((left & 1) != 0) parts::transform_in_place<T>(octet, transform);
+      for (int pass = 0; present >> pass != 0; ++pass)
+        if ((present >> pass & 1) != 0)
+          parts::transform_in_place<T>(shared + stage + Octet(threadIdx.x, pass).byte, transform);
     });
   }
 
@@ -89,8 +119,10 @@ struct Loader {
 // Which strip a thread has. With Stencil::kUp its rows are every other one from `half` on, and so meet the same taps.
 template <Stencil kStencil>
 struct Strip {
-  int pack = int(threadIdx.x % kPacks), column = int(threadIdx.x / kPacks % kSide),
-      half = int(threadIdx.x / kPacks / kSide);
+  int pack, column, half;
+
+  DEVICE explicit Strip(unsigned thread = threadIdx.x)
+      : pack(int(thread % kPacks)), column(int(thread / kPacks % kSide)), half(int(thread / kPacks / kSide)) {}
 
   // Of its first input, in a stage.
   DEVICE int first_byte() const {
@@ -104,10 +136,21 @@ struct Strip {
     const Image& image = arguments.tiled;
     const Corner corner(arguments, tile);
     const int row = corner.top + (kStencil == Stencil::kUp ? half : half * kStrip), x = corner.left + column;
-    const bool exists = x < image.width && channel < arguments.channels;
+    const bool exists = x < image.width && channel < arguments.channels && (!has_bands(kStencil) || half < 2);
     return {int(corner.image * image.n + row * uint32_t(image.h) + x * uint32_t(image.w) + channel),
             int(kStep * uint32_t(image.h)), exists ? (image.height - row + kStep - 1) >> (kStep - 1) : 0};
   }
 };
+
+// A block's partial result for one tap of a channel. The tap after the last is the bias.
+template <int kTaps>
+DEVICE void write_gradient(const Arguments& arguments, int share, int channel, int tap, float sum) {
+  const int64_t result = int64_t(share) * arguments.channels + channel;
+  if (tap < kTaps * kTaps) {
+    arguments.filters[result * kTaps * kTaps + tap] = sum;
+  } else if (arguments.biases != nullptr) {
+    arguments.biases[result] = sum;
+  }
+}
 
 }  // namespace convprim::tiled

@@ -1,5 +1,5 @@
-// direct.tiled: depthwise layers of 16-bit channels-last data. It takes 3x3 filters at strides 1 and 2, and in the data
-// passes 5x5 and 7x7 ones at a stride of 1.
+// direct.tiled: depthwise layers of 16-bit channels-last data. It takes 3x3 filters at strides 1 and 2, and 5x5 and 7x7
+// ones at a stride of 1.
 #include <algorithm>
 
 #include "core/error.h"
@@ -17,17 +17,25 @@ Image image_of(const Tensor& tensor) {
 
 double estimate(const Request& request, const parts::Parts& parts, const Arguments& arguments, Stencil stencil,
                 int resident) {
-  // Instructions of a warp: for each copy, for each pack that it loads and widens, and for the rest of a tile.
-  constexpr double kCopy = 14, kPack = 1 + kLanes, kTile = 70;
+  // Instructions of a warp: for each copy, for each pack that it loads and widens, for each octet that it loads and
+  // pairs, and for the rest of a tile.
+  constexpr double kCopy = 14, kPack = 1 + kLanes, kPaired = 5, kTile = 70;
+  const bool filters = request.problem.pass == Pass::kBackwardFilter;
   const int reach = stencil == Stencil::kUp ? 2 : taps_of(stencil), stride = stencil == Stencil::kDown ? 2 : 1;
-  const double packs = ((kStrip - 1) * stride + reach) * reach;
   const double copies = double(arguments.walk.stage_bytes) / kVectorBytes / 32;
-  const double per_sum = request.problem.pass == Pass::kBackwardFilter ? 3 : parts.store_instructions();
-  parts::Work work{arguments.walk, resident, kWarps};
-  work.instructions =
-      kWarps * (kTile + packs * kPack + kStrip * kLanes * (reach * reach + per_sum)) +
+  const double store = kStrip * kLanes * (filters ? 3 : parts.store_instructions());
+  parts::Work work{arguments.walk, resident, warps_of(stencil)};
+  if (has_bands(stencil)) {
+    const double octets = 4 * (reach + 1), products = parts::kOctet * reach;
+    work.instructions = work.warps * (kTile + octets * kPaired + products * (filters ? 1 : 3) + store);
+    work.shared_cycles = work.warps * 4 * (octets + (filters ? 4 : 2 * reach + 2 * kStrip));
+  } else {
+    const double packs = ((kStrip - 1) * stride + reach) * reach;
+    work.instructions = work.warps * (kTile + packs * kPack + kStrip * kLanes * reach * reach + store);
+    work.shared_cycles = work.warps * packs * 2 * stride;
+  }
+  work.instructions +=
       copies * (kCopy + (parts.transforms_input() ? kCopy + parts::kOctet * parts.input_instructions() : 0));
-  work.shared_cycles = kWarps * packs * 2 * stride;
   work.bytes = request.problem.bytes() + parts.bytes();
   return parts::microseconds(request, work);
 }
@@ -37,6 +45,7 @@ Plan plan_filter(const Request& request, const parts::Parts& parts, Arguments ar
   const parts::FilterSums sums(request, Layout::kChannelsFirst, arguments.walk);
   Plan plan{text(parts.prefix(), "filter"), estimate(request, parts, arguments, stencil, resident)};
   sums.charge(plan, request.device);
+  const PlainSum plain(request.problem);
   plan.run = [=, type = request.problem.type()](const Buffers& buffers, Context& context) {
     Arguments call = arguments;
     call.input_data = static_cast<const uint16_t*>(buffers.x);
@@ -44,8 +53,8 @@ Plan plan_filter(const Request& request, const parts::Parts& parts, Arguments ar
     call.dy = static_cast<const uint16_t*>(buffers.y);
     call.filters = sums.filters(buffers);
     call.biases = sums.biases(buffers);
-    launch_filter(context, type, stencil, call);
-    sums.add(context, buffers);
+    (has_bands(stencil) ? launch_band_filter : launch_filter)(context, type, stencil, call);
+    sums.add(context, buffers, has_bands(stencil) ? plain.on(buffers) : PlainSum{});
   };
   return plan;
 }
@@ -64,7 +73,7 @@ Plan plan_data(const Request& request, const parts::Parts& parts, Arguments argu
     arguments.top_pad = last_tap - arguments.top_pad;
     arguments.left_pad = last_tap - arguments.left_pad;
   }
-  const int64_t part_count = arguments.walk.shares() * kWarps;
+  const int64_t part_count = arguments.walk.shares() * warps_of(stencil);
   Plan plan{text(parts.prefix(), "data"), estimate(request, parts, arguments, stencil, resident)};
   parts.charge(plan, request.device, part_count);
   plan.run = [=, pass = problem.pass, type = problem.type()](const Buffers& buffers, Context& context) {
@@ -87,11 +96,8 @@ std::optional<Stencil> stencil_of(const Problem& problem) {
       rows.stride != columns.stride)
     return {};
   if (rows.taps == 3 && rows.stride == 2) return problem.pass == Pass::kBackwardData ? Stencil::kUp : Stencil::kDown;
-  // A thread has no registers for the gradients of more than 3x3 taps.
   for (const Stencil stencil : {Stencil::kSame, Stencil::kFive, Stencil::kSeven})
-    if (rows.taps == taps_of(stencil) && rows.stride == 1 &&
-        (stencil == Stencil::kSame || problem.pass != Pass::kBackwardFilter))
-      return stencil;
+    if (rows.taps == taps_of(stencil) && rows.stride == 1) return stencil;
   return {};
 }
 
@@ -100,8 +106,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (problem.channels() != problem.groups || problem.filters() != problem.groups)
     return "needs one filter and one channel in each group";
   const std::optional<Stencil> found = stencil_of(problem);
-  if (!found)
-    return "needs a 3x3 filter with a stride of 1 or 2, or in the data passes a 5x5 or 7x7 one, and no dilation";
+  if (!found) return "needs a 3x3 filter with a stride of 1 or 2, or a 5x5 or 7x7 one, and no dilation";
   if (!parts::has_octets(problem.x, request.alignment.x) || !parts::has_octets(problem.y, request.alignment.y))
     return "needs aligned channels-last data in multiples of 8 channels";
   const bool backward = problem.pass == Pass::kBackwardData;
@@ -110,6 +115,10 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (const Refusal refusal = parts.refusal()) return refusal;
   if (stencil == Stencil::kDown && parts.differentiates())
     return "fuses no gradient into the forward pass at a stride of 2";
+  const bool stages_dy = has_bands(stencil) && problem.pass == Pass::kBackwardFilter;
+  // The plain sum, which mends results that are not finite, knows of neither.
+  if (stages_dy && (parts.transforms_input() || request.padding != PaddingMode::kZeros))
+    return "fuses no input transform or padding into the gradient of a 5x5 or 7x7 filter";
 
   const Tensor& tiled = backward ? problem.x : problem.y;
   Arguments arguments{};
@@ -126,17 +135,17 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
                       problem.batch() * arguments.down.value * arguments.across.value,
                       int64_t(resident) * request.device.multiprocessors};
     arguments.walk.stages = stages;
-    arguments.walk.stage_bytes = patch_side(stencil) * patch_side(stencil) * kPixelBytes;
-    return arguments.shared_bytes(stencil) <= shared_share(request.device, resident);
+    arguments.walk.stage_bytes = patch_bytes(stencil) + (stages_dy ? kPaddedSide * kPaddedSide * kPixelBytes : 0);
+    return arguments.shared_bytes(stencil, problem.pass) <= shared_share(request.device, resident);
   };
-  for (int resident = kResident; resident > 0; --resident)
+  for (int resident = stages_dy ? 1 : kResident; resident > 0; --resident)
     for (int stages = parts::kMostStages; stages >= parts::kLeastStages; --stages) {
       if (!fits(resident, stages)) continue;
       plans.push_back((problem.pass == Pass::kBackwardFilter ? plan_filter : plan_data)(request, parts, arguments,
                                                                                         stencil, resident));
       return nullptr;
     }
-  return "needs more shared memory for a stride of 2";
+  return "needs more shared memory";
 }
 
 const Registration kSolver({"direct.tiled", Algorithm::kDirect, Processor::kGpu, plan,

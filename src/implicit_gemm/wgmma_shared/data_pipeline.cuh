@@ -3,11 +3,11 @@
 //
 // A block stays on its multiprocessor and takes every gridDim-th item. A step is one tap of 64 channels.
 //
-//   warp 0      loads patches of the input                                                 data_load.cuh,
-//   data_padding.cuh warps 1, 2  move chunks of the output, or help with a channels-first input chunk_mover.cuh warp 3
-//   loads the filter of each step                                              data_load.cuh the rest    two consumer
-//   warpgroups, which take whole tiles in turn, with filters      data_consumer.cuh
-//               as wgmma's rows and pixels as its columns
+//   warp 0      loads patches of the input (data_load.cuh, data_padding.cuh)
+//   warps 1, 2  move chunks of the output (chunk_mover.cuh), or help with a channels-first input
+//   warp 3      loads the filter of each step (data_load.cuh)
+//   the rest    two consumer warpgroups, which take whole tiles in turn, with filters as wgmma's rows and pixels as
+//               its columns (data_consumer.cuh)
 //
 // A run of pixels gets one patch for each step, which TMA builds in im2col mode, and which shares the step's barriers.
 // Any other tile gets one patch with its halo for all the taps of a plane, in a ring of its own, and each tap is a

@@ -175,10 +175,13 @@ void run(const FilterTiling& tiling, const Gradient& gradient, const Buffers& bu
   Front::record(context, nullptr);
   const Tensor packed = problem.w.packed(Layout::kChannelsLast);
   if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
-  if (route == Route::kPartials)
-    add_partial_sums(context, packed, result, tiling.results(tiling.splits), problem.w, buffers.w, buffers.epilogue,
-                     parameters.plain);
-  if (gradient.dbias) add_bias_sums(context, parameters.biases, tiling.bias_parts(), *gradient.dbias, buffers);
+  const auto biases = bias_sums(parameters.biases, tiling.bias_parts(), gradient.dbias, buffers);
+  if (route == Route::kPartials) {
+    add_partial_sums(context, {packed, result, tiling.results(tiling.splits), problem.w, buffers.w, buffers.epilogue},
+                     parameters.plain, biases);
+  } else if (biases) {
+    add_partial_sums(context, *biases);
+  }
 }
 
 void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed, Pairing pairing,
@@ -222,8 +225,8 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   const std::string shape =
       tile.square ? text(gradient->block.is_line() ? "line_" : "square_", tiling.steps.width, "x", tiling.steps.height)
                   : text("run_", tile.filters(), "x", tile.units * kBlock);
-  const double bias_time =
-      gradient->dbias ? partial_sums_microseconds(request.device, *gradient->dbias, tiling.bias_parts()) : 0;
+  const double bias_time =  // partial sums of dw would share their launch
+      gradient->dbias && tiling.route != Route::kPartials ? partial_sums_microseconds(request.device, *gradient->dbias, tiling.bias_parts()) : 0;
   plans.push_back(
       {(gradient->dbias ? "fused_" : "") + shape + kPairs[int(pairing)] +
            (by_planes                 ? "_planes"
