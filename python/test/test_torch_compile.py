@@ -90,6 +90,26 @@ def test_networks(make, training, device):
         assert set(EXPECTED[make.__name__][training]) <= summary(explanation).keys()
 
 
+@each_device
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("mean", "is_taken"),
+    [
+        (lambda y: y.mean((2, 3)), True),
+        (lambda y: y.mean((-1, -2), keepdim=True) * y, True),
+        (lambda y: F.adaptive_avg_pool2d(y, 1), True),
+        (lambda y: y.mean(3), False),
+        (lambda y: y.mean((0, 2, 3)), False),
+        (lambda y: y.transpose(1, 2).mean((2, 3)), False),
+    ],
+)
+def test_means_over_all_pixels_are_calls(mean, is_taken, training, device):
+    model, x = prepare(lambda: Net(lambda m, x: mean(m.layer(x)), layer=conv()), device)
+    with torch.set_grad_enabled(training):
+        explanation = compare(model, x, x[:1, :, 1:, 2:], dynamic=training)
+    assert ("pixel_mean" in summary(explanation)) == is_taken
+
+
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("make", [resnet, mobilenet, vocoder])
 def test_norms_and_activations_move_into_loads(make, training, monkeypatch):

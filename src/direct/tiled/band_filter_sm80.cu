@@ -12,11 +12,12 @@ using parts::kOctet;
 
 // A stage has the patch of x, and then the tile of dy with zeros around it.
 template <class T, Stencil kStencil>
-struct TwoLoaders : Loader<T, kStencil> {
-  static constexpr int kPatchBytes = patch_bytes(kStencil), kPassRows = threads_of(kStencil) / kOctets / kPaddedSide;
+struct TwoLoaders : Loader<T, kStencil, true> {
+  static constexpr int kPatchBytes = patch_of(kStencil, true).bytes(),
+                       kPassRows = threads_of(kStencil) / kOctets / kPaddedSide;
 
   DEVICE void copy(int tile, int stage) {
-    Loader<T, kStencil>::copy(tile, stage);
+    Loader<T, kStencil, true>::copy(tile, stage);
     const Arguments& arguments = this->arguments;
     const Image& image = arguments.tiled;
     const Corner corner(arguments, tile);
@@ -27,8 +28,8 @@ struct TwoLoaders : Loader<T, kStencil> {
 #pragma unroll
     for (int first = 0; first < kPaddedSide; first += kPassRows) {
       const int row = first + int(threadIdx.x / kOctets / kPaddedSide);
-      copy_async<kVectorBytes>(shared_address(this->shared) + stage + kPatchBytes +
-                                   patch_byte<kPaddedSide>(row, column, int(threadIdx.x % kOctets)),
+      copy_async<kVectorBytes>(shared_address(this->shared) + stage + kPatchBytes + staged_dy().byte(row, column) +
+                                   threadIdx.x % kOctets * kVectorBytes,
                                arguments.dy + (offset + (corner.top + row) * uint32_t(image.h)),
                                has_column && row < min(kSide, image.height - corner.top));
     }
@@ -39,20 +40,23 @@ struct TwoLoaders : Loader<T, kStencil> {
 
 template <class T, Stencil kStencil>
 class Products {
-  static constexpr int kTaps = taps_of(kStencil), kRows = kTaps / 2 + 1, kPatchSide = patch_side(kStencil);
+  static constexpr int kTaps = taps_of(kStencil), kRows = kTaps / 2 + 1;
 
  public:
-  // Lane t of a quad has the rows 4 t to 4 t + 3 of the tile. Pixels past the patch meet zeros, so any others will do.
+  // Lane t of a quad has the rows 4 t to 4 t + 3 of the tile. Whatever lies past the patch meets zeros.
   DEVICE void add(const uint8_t* stage) {
     constexpr uint32_t kOnes = std::is_same_v<T, Half> ? 0x3c003c00 : 0x3f803f80;
-    auto pixel_at = [&](int byte) { return *reinterpret_cast<const uint4*>(stage + byte); };
+    constexpr Square kPatch = patch_of(kStencil, true);
+    const auto [octet, half, g, t] = Lane();
+    const uint8_t* own = stage + g * kPixelBytes + octet * kVectorBytes;
+    auto pixel_at = [&](unsigned byte) { return *reinterpret_cast<const uint4*>(own + byte); };
+    const unsigned first_dy = kPatch.bytes() + t * staged_dy().byte(4, 0), first_x = t * kPatch.byte(4, 0);
 #pragma unroll 1
-    for (int first = 0; first < kPaddedSide; first += 8) {
-      const auto [octet, half, g, t] = Lane();
+    for (int first = 0; first < kPaddedSide; first += 8, own += 8 * kPixelBytes) {
       uint32_t dy[2][kOctet];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int byte = patch_bytes(kStencil) + patch_byte<kPaddedSide>(4 * t + 2 * i, first + g, octet);
+        const unsigned byte = first_dy + staged_dy().byte(2 * i, 0);
         const uint4 upper = pixel_at(byte), lower = pixel_at(byte + kPaddedSide * kPixelBytes);
 #pragma unroll
         for (int c = 0; c < kOctet; ++c) dy[i][c] = paired(upper, lower, c);
@@ -62,8 +66,8 @@ class Products {
       for (int i = 0; i < kRows + 3; ++i) {
 #pragma unroll
         for (int side = 0; side < 2; ++side)
-          x[i][side] = pixel_at(patch_byte<kPatchSide>(min(4 * t + half * kRows + i, kPatchSide - 1),
-                                                       min(first + 8 * side + g, kPatchSide - 1), octet));
+          x[i][side] = pixel_at(first_x + (kRows == 4 ? half * kPatch.byte(4, 0) + kPatch.byte(i, 8 * side)
+                                                      : kPatch.byte(half * kRows + i, 8 * side)));
         if (i < 3) continue;
         const int r = i - 3;
         if (r == kRows - 1 && half > 0) {
@@ -114,6 +118,10 @@ __global__ void __launch_bounds__(threads_of(kStencil), 1)
   extern __shared__ __align__(16) uint8_t shared[];
   parts::Walker walker(arguments.walk);
   TwoLoaders<T, kStencil> loader{{arguments, shared, walker.channel_tile * kChannels}};
+  // The products read the gaps too, which must be finite.
+  for (int i = int(threadIdx.x); i < arguments.input_start() / kVectorBytes; i += threads_of(kStencil))
+    reinterpret_cast<uint4*>(shared)[i] = {};
+  __syncthreads();
   follow_previous_kernel();
 
   walker.start(loader);

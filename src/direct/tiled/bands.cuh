@@ -28,7 +28,7 @@ struct Lane {
 
 template <class T, Stencil kStencil>
 class Bands {
-  static constexpr int kTaps = taps_of(kStencil), kPatchSide = patch_side(kStencil);
+  static constexpr int kTaps = taps_of(kStencil);
 
  public:
   // The whole block writes the table: [row][pack][entry][lane]. Entry e has the taps e - 1 and e.
@@ -53,35 +53,43 @@ class Bands {
     const auto [octet, side, g, t] = Lane();
     const int top = 2 * min(g, kStrip - 1), column = side * 8 + 2 * t;
     // Columns past the patch meet zeros, so any others will do.
-    const int columns[2] = {column, 2 * min(column / 2 + 4, kPatchSide / 2 - 1)};
+    constexpr Square kPatch = patch_of(kStencil, false);
+    const uint8_t* const row = patch + kPatch.byte(top, 0) + octet * kVectorBytes;
+    const uint8_t* const firsts[2] = {row + kPatch.byte(0, column),
+                                      row + kPatch.byte(0, 2 * min(column / 2 + 4, kPatch.side / 2 - 1))};
     // A band crosses only one of a lane's two registers.
     const int diagonal = 2 * t - g + 1;
-    const uint32_t in_first = diagonal >= 0 ? ~0U : 0;
+    const uint32_t in_first = 1 + (diagonal >> 31), in_second = 1 - in_first;
     const auto* const entries = reinterpret_cast<const uint4*>(table_) + 2 * octet * kBandEntries + (diagonal & 7);
 
-    float sums[parts::kOctet][4] = {};
-    uint32_t rows[2][2][parts::kOctet];  // [row % 2][half of the 16 columns][channel]
-#pragma unroll
-    for (int i = 0; i <= kTaps; ++i) {
+    // A row of the patch, as [half of the 16 columns][channel].
+    auto load = [&](uint32_t(&pairs)[2][parts::kOctet], int i) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int byte = patch_byte<kPatchSide>(top + i, columns[half], octet);
-        const uint4 left = *reinterpret_cast<const uint4*>(patch + byte);
-        const uint4 right = *reinterpret_cast<const uint4*>(patch + (byte ^ kPixelBytes));
+        const auto* const left = reinterpret_cast<const uint4*>(firsts[half] + i * kPatch.byte(1, 0));
+        const uint4 pixels[2] = {left[0], left[kOctets]};
 #pragma unroll
-        for (int c = 0; c < parts::kOctet; ++c) rows[i % 2][half][c] = paired(left, right, c);
+        for (int c = 0; c < parts::kOctet; ++c) pairs[half][c] = paired(pixels[0], pixels[1], c);
       }
-      if (i == 0) continue;
-      const auto &upper = rows[1 - i % 2], &lower = rows[i % 2];
+    };
+    float sums[parts::kOctet][4] = {};
+    uint32_t upper[2][parts::kOctet], lower[2][parts::kOctet];
+    load(lower, 0);
+    // Unrolled, it would hold so many rows at once that the store's state would spill.
+#pragma unroll 1
+    for (int r = 0; r < kTaps; ++r) {
+#pragma unroll
+      for (int i = 0; i < 2 * parts::kOctet; ++i) upper[i % 2][i / 2] = lower[i % 2][i / 2];
+      load(lower, r + 1);
 #pragma unroll
       for (int pack = 0; pack < 2; ++pack) {
-        const uint4 entry = entries[((i - 1) * kPacks + pack) * kBandEntries];
+        const uint4 entry = entries[(r * kPacks + pack) * kBandEntries];
         const uint32_t taps[kLanes] = {entry.x, entry.y, entry.z, entry.w};
 #pragma unroll
         for (int lane = 0; lane < kLanes; ++lane) {
           const int c = pack * kLanes + lane;
-          mma<T>(sums[c], {upper[0][c], lower[0][c], upper[1][c], lower[1][c]}, taps[lane] & in_first,
-                 taps[lane] & ~in_first);
+          mma<T>(sums[c], {upper[0][c], lower[0][c], upper[1][c], lower[1][c]}, taps[lane] * in_first,
+                 taps[lane] * in_second);
         }
       }
     }
@@ -106,14 +114,12 @@ class Bands {
       for (int lane = 0; lane < kLanes; ++lane) all += sums[i][lane] = lanes[lane];
     }
     // A band's zeros spread a NaN or an infinity to outputs whose windows do not hold it.
-    if (!isfinite(all)) multiply_plainly(sums, patch, strip);
+    if (__builtin_expect(!isfinite(all), 0)) multiply_plainly(sums, patch, strip);
   }
 
  private:
-  // The eight lanes that write together have their packs in different banks.
   DEVICE float4& sums_at(unsigned row, unsigned column, int pack) const {
-    const unsigned slot = pack ^ (column / 2 % 4 + row / 2 % 2 * 4);
-    return reinterpret_cast<float4*>(sums_)[(row * kSide + column) * kPacks + slot];
+    return reinterpret_cast<float4*>(sums_)[row * kSumsPitch + column * kPacks + column / 2 + pack];
   }
 
   DEVICE void multiply_plainly(float (&sums)[kStrip][kLanes], const uint8_t* patch,
@@ -126,8 +132,8 @@ class Bands {
       const Pack<T, 2>* const entry = table_ + ((r * kPacks + strip.pack) * kBandEntries + s) * kLanes;
 #pragma unroll
       for (int i = 0; i < kStrip; ++i) {
-        const int byte = patch_byte<kPatchSide>(strip.half * kStrip + i + r, strip.column + s, strip.pack / 2);
-        const auto value = Pack<T, kLanes>::load(reinterpret_cast<const T*>(patch + byte) + strip.pack % 2 * kLanes);
+        const unsigned byte = patch_of(kStencil, false).byte(strip.half * kStrip + i + r, strip.column + s);
+        const auto value = Pack<T, kLanes>::load(reinterpret_cast<const T*>(patch + byte) + strip.pack * kLanes);
 #pragma unroll
         for (int lane = 0; lane < kLanes; ++lane) sums[i][lane] += value[lane] * entry[lane][1];
       }

@@ -84,16 +84,23 @@ __global__ void __launch_bounds__(threads_of(kStencil), kResident)
   Store store(arguments.store, table, kPacks, strip.pack);
 #pragma unroll 1
   for (; walker.has_tile(); walker.advance()) {
-    const parts::Place place = strip.place(arguments, walker.tile(), channel);
+    parts::Place place;
     typename Store::Operands operands;
-    if constexpr (!has_bands(kStencil)) store.load(operands, place);
+    auto load_operands = [&](const Strip<kStencil>& own) {
+      place = own.place(arguments, walker.tile(), loader.first_channel + own.pack * kLanes);
+      store.load(operands, place);
+    };
+    if constexpr (!has_bands(kStencil)) load_operands(strip);
     const uint8_t* const patch = shared + walker.receive(loader);
     if constexpr (has_bands(kStencil)) {
       // The products leave no registers for the operands.
-      store.prefetch(place);
+      if (kGradient || arguments.store.epilogue.residual != nullptr) {
+        const Strip<kStencil> own(thread_index_again());
+        store.prefetch(own.place(arguments, walker.tile(), loader.first_channel + own.pack * kLanes));
+      }
       window.multiply_tile(patch);
       operands = {};
-      store.load(operands, place);
+      load_operands(Strip<kStencil>(thread_index_again()));
       __syncthreads();
     }
     if (place.present <= 0) continue;

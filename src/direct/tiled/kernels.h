@@ -10,6 +10,9 @@ constexpr int kSide = 14, kChannels = 32, kLanes = 4, kStrip = kSide / 2, kPacks
 constexpr int kOctets = kChannels / parts::kOctet, kPixelBytes = kChannels * 2, kResident = 2;
 // Of the kernels on tensor cores: the side of a product, and the different registers that one row of a filter fills.
 constexpr int kPaddedSide = 16, kBandEntries = 8;
+// The vectors in a row of a tile's sums. A gap follows each pair of pixels, for the same reason as in Square.
+constexpr int kSumsPitch = kSide * kPacks + kSide / 2 - 1;
+static_assert(kSumsPitch % 4 == 2);
 
 // How the tile's pixels read the patch. 3x3 taps do so at a stride of 1, of 2, or as backward-data of a stride of 2,
 // and 5x5 and 7x7 taps at a stride of 1.
@@ -35,9 +38,28 @@ HOST_DEVICE constexpr int patch_side(Stencil stencil) {
                                    : kSide + taps_of(stencil) - 1;
 }
 
-HOST_DEVICE constexpr int patch_bytes(Stencil stencil) {
-  return patch_side(stencil) * patch_side(stencil) * kPixelBytes;
+// Where the pixels of a square lie in shared memory. With bands there are gaps, so that the eight lanes which load
+// together reach different banks.
+struct Square {
+  int side;
+  bool skews_pairs = false;  // for lanes 2 rows and 2 columns apart, as in the data passes
+  bool skews_rows = false;   // for lanes 4 rows and 1 column apart, as in backward-filter
+
+  HOST_DEVICE constexpr unsigned byte(unsigned row, unsigned column) const {
+    constexpr int kPair = 2 * kOctets + 1;  // vectors. A row then has 2 more than a multiple of 4.
+    if (skews_pairs)
+      return (row * (((side / 2 * kPair + 1) & ~3) + 2) + column / 2 * kPair + column % 2 * kOctets) * kVectorBytes;
+    return (row * side + column) * kPixelBytes + (skews_rows ? row / 4 * kVectorBytes : 0);
+  }
+  HOST_DEVICE constexpr int bytes() const { return int(byte(side, 0)); }
+};
+
+HOST_DEVICE constexpr Square patch_of(Stencil stencil, bool finds_filter) {
+  return {patch_side(stencil), has_bands(stencil) && !finds_filter, has_bands(stencil) && finds_filter};
 }
+
+// In backward-filter with bands, a stage also has the tile of dy.
+HOST_DEVICE constexpr Square staged_dy() { return {kPaddedSide, false, true}; }
 
 struct Image {
   int height, width;
@@ -67,7 +89,7 @@ struct Arguments {
   HOST_DEVICE int input_start() const { return walk.stages * walk.stage_bytes; }
   HOST_DEVICE int terms_start() const { return input_start() + kChannels * int(sizeof(float2)); }
   HOST_DEVICE int sums_start() const { return terms_start() + kChannels * int(sizeof(parts::StoreTerms)); }
-  HOST_DEVICE int bands_start() const { return sums_start() + kSide * kSide * kChannels * int(sizeof(float)); }
+  HOST_DEVICE int bands_start() const { return sums_start() + kSide * kSumsPitch * kVectorBytes; }
   int shared_bytes(Stencil stencil, Pass pass) const {
     if (pass == Pass::kBackwardFilter) return terms_start();
     return has_bands(stencil) ? bands_start() + taps_of(stencil) * kChannels * kBandEntries * 4 : sums_start();

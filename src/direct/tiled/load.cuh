@@ -15,23 +15,14 @@ DEVICE int patch_start(int first, int pad) {
   return kStencil == Stencil::kUp ? first / 2 + ((pad - 1) >> 1) : first * (kStencil == Stencil::kDown ? 2 : 1) - pad;
 }
 
-// With bands, the 8 octets of two neighbouring pixels are swizzled. Lanes that load together then reach different
-// banks, whether they lie 2 rows and 2 columns apart, as in the data passes, or 4 rows and 1 column, as in
-// backward-filter.
-template <int kPatchSide>
-DEVICE int patch_byte(unsigned row, unsigned column, int octet) {
-  const unsigned slot = (column % 2 * kOctets + octet) ^ column / 2 % 4 ^ (row / 4 % 4 + row / 2 % 2 * 4);
-  return int(row * kPatchSide * kPixelBytes + column / 2 * 2 * kPixelBytes + slot * kVectorBytes);
-}
-
-// threadIdx.x, read anew. The compiler would else keep every swizzled address from tile to tile, and spill them.
+// threadIdx.x, read anew. The compiler would else keep all that follows from it from tile to tile, and spill it.
 DEVICE unsigned thread_index_again() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
 
-template <class T, Stencil kStencil>
+template <class T, Stencil kStencil, bool kFindsFilter = false>
 struct Loader {
   static constexpr int kPatchSide = patch_side(kStencil), kPixels = threads_of(kStencil) / kOctets;
   // With bands a pass takes whole rows, so that a thread stays in its column.
@@ -56,7 +47,7 @@ struct Loader {
       const unsigned pixel = thread / kOctets + (has_bands(kStencil) ? 0 : pass * kPassPixels);
       row = pixel / kPatchSide + (has_bands(kStencil) ? pass * kPassPixels / kPatchSide : 0);
       column = pixel % kPatchSide;
-      byte = has_bands(kStencil) ? patch_byte<kPatchSide>(row, column, thread % kOctets)
+      byte = has_bands(kStencil) ? patch_of(kStencil, kFindsFilter).byte(row, column) + thread % kOctets * kVectorBytes
                                  : (thread + pass * threads_of(kStencil)) * kVectorBytes;
     }
   };
@@ -94,14 +85,14 @@ struct Loader {
 #pragma unroll 1
       for (int pass = 0; pass < kPasses; ++pass) copy_pass(pass, true);
     }
-    pending |= Masks(present) << kPasses * pending_count++;
+    if (arguments.input.is_present) pending |= Masks(present) << kPasses * pending_count++;
   }
 
   DEVICE void transform(int /*tile*/, int stage) {
+    if (!arguments.input.is_present) return;
     const uint32_t present = uint32_t(pending) & ((1U << kPasses) - 1);
     pending >>= kPasses;
     --pending_count;
-    if (!arguments.input.is_present) return;
     parts::transform_octets<T>(arguments.input, table() + own_channel(), [&](auto transform) {
 #pragma unroll 1
       for (int pass = 0; present >> pass != 0; ++pass)

@@ -135,7 +135,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
                       problem.batch() * arguments.down.value * arguments.across.value,
                       int64_t(resident) * request.device.multiprocessors};
     arguments.walk.stages = stages;
-    arguments.walk.stage_bytes = patch_bytes(stencil) + (stages_dy ? kPaddedSide * kPaddedSide * kPixelBytes : 0);
+    arguments.walk.stage_bytes = patch_of(stencil, stages_dy).bytes() + (stages_dy ? staged_dy().bytes() : 0);
     return arguments.shared_bytes(stencil, problem.pass) <= shared_share(request.device, resident);
   };
   for (int resident = stages_dy ? 1 : kResident; resident > 0; --resident)

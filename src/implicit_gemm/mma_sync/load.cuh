@@ -70,25 +70,6 @@ struct Loader {
       cursor.to = tile + offset(line, place * kBytes);
     }
 
-    // One of kParts equal parts of a step's copies.
-    template <class Term, int kParts>
-    static DEVICE void part(const Cursor& cursor, int stage, int slot, const T* source, Bounds bounds, int index) {
-      const uint32_t depth_terms = cursor.depth_terms + slot * sizeof(Term);
-      const auto own = term_at<Term>(kAlongDepth ? depth_terms : cursor.index_terms);
-      const uint32_t across = kAlongDepth ? cursor.index_terms : depth_terms;
-      constexpr int kCount = kPasses / kParts;
-      Term others[kCount];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        others[i] = term_at<Term>(across + (index * kCount + i) * kTogether * sizeof(Term));
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        uint32_t at;
-        const bool exists = locate(bounds, own, others[i], at);
-        copy_async<kBytes>(moved(cursor.to + stage, (index * kCount + i) * kTogether, 0), source + int(at), exists);
-      }
-    }
-
     template <class Term>
     static DEVICE void step(const Cursor& cursor, int stage, int slot, const T* source, Bounds bounds) {
       constexpr int kTermStride = kTogether * sizeof(Term);
@@ -139,7 +120,6 @@ struct Loader {
   // A fragment is four matrices: two halves of 16 indices by two halves of a slice. B has the slice's halves innermost.
   template <bool kIsB>
   struct Reader {
-    using Vectors = Copy<kVectorBytes>;
     static constexpr int kHalfSlice = 16 / kSize;
     static constexpr bool kByWords = kSize == 4 && !kAlongDepth;
     uint32_t address;
@@ -199,13 +179,6 @@ struct AnyLoader {
       copy.template step<Term>(cursor, stage, slot, static_cast<const typename Config::T*>(source), bounds);
     };
     access.inner == 1 ? Lying<true>::with_copy(access.bytes, step) : Lying<false>::with_copy(access.bytes, step);
-  }
-
-  // A slice's share of the copies, for an operand in whole vectors that lies as Reader reads it.
-  template <class Reader>
-  DEVICE void copy_part(int stage, int slot, const void* source, Bounds bounds, int slice) const {
-    Reader::Vectors::template part<Term, Config::kSlices>(
-        cursor, stage, slot, static_cast<const typename Config::T*>(source), bounds, slice);
   }
 
   template <class Function>

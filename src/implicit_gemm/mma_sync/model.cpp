@@ -13,6 +13,8 @@ constexpr double kProductCycles = 0.000518, kSplitProductCycles = 0.00132;  // a
 constexpr double kCopyCycles = 0.134, kPlainCopyCycles = 0.128, kAcrossCycles = 0.0075, kByteCycles = 0.00302;
 constexpr double kStoreCycles = 0.0558, kScatterCycles = 0.0832, kBlockCycles = 1350, kStepCycles = 172,
                  kSendCycles = 0.224;
+// An epilogue adds these to each store, and more to a single element than to one of a run.
+constexpr double kTermCycles = 0.08, kSmoothCycles = 0.04, kResidualCycles = 0.08, kScatterEpilogue = 4;
 // A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
 constexpr double kPhaseCopyCycles = 0.0341, kPhaseScatterCycles = 0.251;
 constexpr double kStrideCycles = 0.00308, kRaggedCycles = 0.00369;  // see wasted_cycles
@@ -63,7 +65,13 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
                                  : shape.phases > 1         ? kPhaseScatterCycles
                                  : division.splits > 1      ? kStoreCycles
                                                             : kScatterCycles);
-  const double ends = store + kBlockCycles + (division.cluster > 1 ? sums * kSendCycles : 0);
+  const EpilogueKind& kind = request.epilogue;
+  const double epilogue =
+      kind.is_empty() || division.splits > 1
+          ? 0
+          : (kTermCycles + (kind.is_smooth() ? kSmoothCycles : 0) + (kind.has_residual ? kResidualCycles : 0)) *
+                (access.output.bytes > size ? 1 : kScatterEpilogue);
+  const double ends = store + stored * epilogue + kBlockCycles + (division.cluster > 1 ? sums * kSendCycles : 0);
   const double busy = steps_of(shape.depth) * step + ends;
   const int plain_lines =
       (access.data.bytes < 4 ? division.rows : 0) + (access.filter.bytes < 4 ? division.columns : 0);

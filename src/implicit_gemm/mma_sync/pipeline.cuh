@@ -30,9 +30,6 @@ struct Config {
   static constexpr int kStagedBytes = kTiles[kTile].staged_bytes();
   static constexpr bool kIsAsynchronous = !kTiles[kTile].is_for_turing();
   static constexpr int kBatch = kTiles[kTile].batch(sizeof(T));
-  // The large tiles leave a scheduler too few warps to hide one's copies behind another's products. Where both
-  // operands come in whole vectors, a warp then issues its copies between its own products.
-  static constexpr bool kInterleaves = kRows == 128 && Format::kProducts == 1;
   // Tensor cores truncate as they add, so split floats move their sums to the float units every 16 slices.
   static constexpr int kFoldSteps = 16 / kSlices;
   using Sums = float[kWarpRows / 16][kWarpColumns / 8][4];
@@ -54,16 +51,14 @@ struct Config {
   static DEVICE int warp_split() { return kWarpSplits == 1 ? 0 : int(threadIdx.x / 32 / kWarpsDown / kWarpsAcross); }
 };
 
-// beside(slice) is work that fills the gaps between a slice's products.
-template <class C, class DataReader, class FilterReader, class Beside>
-DEVICE void multiply_step(const DataReader& data, const FilterReader& filter, typename C::Sums& sums, Beside beside) {
+template <class C, class DataReader, class FilterReader>
+DEVICE void multiply_step(const DataReader& data, const FilterReader& filter, typename C::Sums& sums) {
 #pragma unroll
   for (int slice = 0; slice < C::kSlices; ++slice) {
     Fragments<C::kWarpRows / 16> a;
     Fragments<C::kWarpColumns / 16> b;
     data.read(a, slice);
     filter.read(b, slice);
-    beside(slice);
     C::Format::multiply(sums, a, b);
   }
 }
@@ -134,8 +129,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
     own_terms = {arguments.epilogue.scale_of<T>(channel), arguments.epilogue.bias_of<T>(channel)};
   };
   int stage = 0;
-  auto next_stage = [](int byte) { return byte == (C::kStages - 1) * C::kStageBytes ? 0 : byte + C::kStageBytes; };
-  [[maybe_unused]] const bool has_vectors = data.access.bytes == kVectorBytes && filter.access.bytes == kVectorBytes;
   // A turn starts the copies of one step, and multiplies the oldest one in the ring.
   const int steps = ceil_div(max(depth, 0), C::kStep);
 #pragma unroll 1
@@ -144,35 +137,17 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
     const bool multiplies = turn >= C::kStages - 1, starts_batch = done % C::kBatch == 0;
     if constexpr (C::kIsAsynchronous) wait_for_copies<C::kStages - 2>();
     if (multiplies || (starts_batch && turn > 0)) __syncthreads();
-    if constexpr (C::kInterleaves) {
-      if (has_vectors && multiplies && turn < steps) {
-        if (done + C::kBatch < depth) decode_batch(done + C::kBatch);
-        const int free_stage = stage;
-        stage = next_stage(stage);
-        data.with_reader(stage, [&](auto a) {
-          filter.with_reader(stage, [&](auto b) {
-            multiply_step<C>(a, b, sums, [&](int slice) {
-              data.template copy_part<decltype(a)>(free_stage, slot, arguments.tensors.data, bounds, slice);
-              filter.template copy_part<decltype(b)>(free_stage, slot, arguments.tensors.filter, bounds, slice);
-            });
-          });
-        });
-        commit_copies();
-        continue;
-      }
-    }
     if (turn < steps) {
       filter.copy(stage, slot, arguments.tensors.filter, bounds);
       data.copy(stage, slot, arguments.tensors.data, bounds);
     }
     if constexpr (C::kIsAsynchronous) commit_copies();
     if (starts_batch && done + C::kBatch < depth) decode_batch(done + C::kBatch);
-    stage = next_stage(stage);
+    stage = stage == (C::kStages - 1) * C::kStageBytes ? 0 : stage + C::kStageBytes;
     if (kLoadsTermsEarly && turn == C::kStages - 2) load_terms();
     if (!multiplies) continue;
     if constexpr (!C::kIsAsynchronous) __syncthreads();  // the oldest step is the one just copied
-    data.with_reader(
-        stage, [&](auto a) { filter.with_reader(stage, [&](auto b) { multiply_step<C>(a, b, sums, [](int) {}); }); });
+    data.with_reader(stage, [&](auto a) { filter.with_reader(stage, [&](auto b) { multiply_step<C>(a, b, sums); }); });
     if (C::Format::kProducts == 2 && (turn - C::kStages + 2) % C::kFoldSteps == 0) {
       // What the addition loses stays in the sum, so the error does not grow with the number of folds.
       for_each_pair(sums, totals, [](float& sum, float& total) {
@@ -205,9 +180,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
                         rows,
                         columns,
                         phase.access.output};
+  // A large tile has few warps to hide the latency of its residuals. A cluster's small ones want short code.
+  constexpr int kRuns = Team::kIsCluster ? 2 : 8, kFloatRuns = Team::kIsCluster || sizeof(T) == 2 ? 2 : 4;
   if (sizeof(T) == 2 && !arguments.writes_floats)
-    return store_elements<T, C::kThreads>(arguments, tile, addends, first, end);
-  store_elements<float, C::kThreads, C::Format::kProducts == 2>(arguments, tile, addends, first, end);
+    return store_elements<T, C::kThreads, kRuns>(arguments, tile, addends, first, end);
+  store_elements<float, C::kThreads, kFloatRuns, C::Format::kProducts == 2>(arguments, tile, addends, first, end);
 }
 
 // The Team of a block that has no other.

@@ -62,23 +62,25 @@ struct OutputTile {
   Access access;
 };
 
-// A fragment of two runs. Their residuals load first, and together.
-template <class T>
+// A fragment of a few runs. Their residuals load first, and together.
+template <class T, int kCount>
 struct Runs {
-  static constexpr int kCount = 2;
   using Pack = gpu::Pack<T, kOutputRun>;
   float (&sums)[kCount][kOutputRun];
   const OutputTile& tile;
+  const float2 (&across)[kOutputRun];  // the terms of runs along the columns, which are the same for all of a thread's
   int columns[kCount];
   Pack residuals[kCount];
 
   template <class Visit>
   DEVICE void visit_terms(const Epilogue<float>& epilogue, Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kCount * kOutputRun; ++i) {
-      const int run = i / kOutputRun, column = columns[run] + i % kOutputRun * tile.access.inner;
-      const float2 terms = epilogue.depends_on_channel() ? tile.terms[column] : float2{epilogue.alpha, 0};
-      visit(sums[run][i % kOutputRun], terms.x, terms.y);
+    for (int run = 0; run < kCount; ++run) {
+      const bool has_own = tile.access.inner == 0 && epilogue.depends_on_channel();
+      const float2 own = has_own ? tile.terms[columns[run]] : float2{};
+#pragma unroll
+      for (int i = 0; i < kOutputRun; ++i)
+        visit(sums[run][i], has_own ? own.x : across[i].x, has_own ? own.y : across[i].y);
     }
   }
   template <class Visit>
@@ -92,8 +94,8 @@ struct Runs {
   }
 };
 
-// Stores the elements from `first` up to `end`.
-template <class T, int kThreads, bool kMends = false>
+// Stores the elements from `first` up to `end`. With an epilogue, a thread takes kCount runs at a time.
+template <class T, int kThreads, int kCount, bool kMends = false>
 DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, const Addends& addends, int first,
                            int end) {
   const Epilogue<float>& epilogue = arguments.epilogue;
@@ -130,7 +132,8 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
             epilogue.finish<T>(checked(addends.sum<float>(element), offset), offset, tile.first_channel + column);
     return;
   }
-  constexpr int kCount = Runs<T>::kCount, kApart = kOutputRun * kThreads;
+  using Pack = gpu::Pack<T, kOutputRun>;
+  constexpr int kApart = kOutputRun * kThreads;
   auto sum_run = [&](int element, bool exists, float(&sums)[kOutputRun]) {
     const auto sum = addends.sum<float4>(element);
     sums[0] = sum.x;
@@ -148,31 +151,37 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
       float sums[kOutputRun];
       sum_run(element, exists, sums);
       for_each_sum(sums, [&](float& sum) { sum *= epilogue.alpha; });
-      if (exists) Runs<T>::Pack::rounded(sums).store(output + offset);
+      if (exists) Pack::rounded(sums).store(output + offset);
     }
     return;
   }
+  float2 across[kOutputRun];
+  const int own_column = (first + kOutputRun * int(threadIdx.x)) & ((1 << addends.line_shift) - 1);
+#pragma unroll
+  for (int i = 0; i < kOutputRun; ++i)
+    across[i] = tile.access.inner == 1 && epilogue.depends_on_channel() ? tile.terms[own_column + i]
+                                                                        : float2{epilogue.alpha, 0};
 #pragma unroll 1
   for (int element = first + kOutputRun * int(threadIdx.x); element < end; element += kCount * kApart) {
     float sums[kCount][kOutputRun] = {};
-    Runs<T> runs{sums, tile};
+    Runs<T, kCount> runs{sums, tile, across};
     int offsets[kCount] = {};
     bool exists[kCount] = {};
 #pragma unroll
     for (int run = 0; run < kCount; ++run) {
       const int own = element + run * kApart;
-      if (run > 0 && own >= end) break;
+      if (kCount == 2 && run > 0 && own >= end) break;  // only a cluster's shares are ragged
       exists[run] = place(own);
       offsets[run] = offset;
       runs.columns[run] = column;
-      runs.residuals[run] = Runs<T>::Pack::load_if(exists[run] && epilogue.residual != nullptr,
-                                                   static_cast<const T*>(epilogue.residual) + offset);
+      runs.residuals[run] =
+          Pack::load_if(exists[run] && epilogue.residual != nullptr, static_cast<const T*>(epilogue.residual) + offset);
       sum_run(own, exists[run], sums[run]);
     }
     apply_epilogue(epilogue, runs);
 #pragma unroll
     for (int run = 0; run < kCount; ++run)
-      if (exists[run]) Runs<T>::Pack::rounded(sums[run]).store(output + offsets[run]);
+      if (exists[run]) Pack::rounded(sums[run]).store(output + offsets[run]);
   }
 }
 

@@ -36,7 +36,7 @@ double microseconds(const Request& request, const DataArguments& arguments) {
   constexpr double kTripLatency = 808, kStepLatency = 166, kPieceLatency = 96.7, kRoundLatency = 473;
   constexpr double kDirectCycles = 2.49, kVectorCycles = 1.72, kSingleCycles = 5.44,
                    kScatteredCycles = 12.4;  // for each filter
-  constexpr double kTermsCycles = 1.2, kResidualCycles = 12, kSmoothCycles = 30;
+  constexpr double kTermsCycles = 1.2, kResidualCycles = 12, kSmoothCycles = 30, kQuickCycles = 6;
   constexpr double kStartMicroseconds = 1.45, kUnalignedShare = 0.118, kOddShare = 1.66;
   const Geometry& geometry = arguments.geometry;
   const Problem& problem = request.problem;
@@ -45,8 +45,9 @@ double microseconds(const Request& request, const DataArguments& arguments) {
   const double store = run == 0                           ? kDirectCycles
                        : geometry.columns.wide_stride > 1 ? kScatteredCycles
                                                           : kVectorCycles + kSingleCycles / run;
+  const bool is_quick = epilogue.activation().is_inline(element_bytes(problem.type()));
   const double finish = (epilogue.is_empty() ? 0 : kTermsCycles) + (epilogue.has_residual ? kResidualCycles : 0) +
-                        (epilogue.is_smooth() ? kSmoothCycles : 0);
+                        (epilogue.is_smooth() ? (is_quick ? kQuickCycles : kSmoothCycles) : 0);
   const Time piece{arguments.steps * step_cycles(arguments.block_filters) + arguments.block_filters * (store + finish),
                    arguments.steps * kStepLatency + kPieceLatency +
                        (run > 0 ? kRoundLatency * arguments.block_filters / kRoundFilters : 0)};

@@ -60,5 +60,6 @@ def finds_sums_as_it_stores(convolution: Node) -> bool:
     """After the other kernels a pass of its own reads their result and writes dz."""
     parts = parts_of(convolution)
     data = value(parts["input"])
-    is_dense = parts["geometry"].groups == 1 and hint(data.size(1)) >= _OCTET
-    return not data.is_cuda or (is_dense and _is_tuned(data)) or _takes_every_part(convolution)
+    is_depthwise = parts["geometry"].groups > 1 and hint(value(parts["w"]).size(1)) == 1
+    has_channels = not is_depthwise and hint(data.size(1)) >= _OCTET
+    return not data.is_cuda or (has_channels and _is_tuned(data)) or _takes_every_part(convolution)
