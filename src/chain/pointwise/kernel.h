@@ -10,7 +10,7 @@ namespace convprim::chain::pointwise {
 constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
 // The second layer's filters that are compiled. A thread has half as many sums.
 constexpr int kWidths[] = {64, 96, 128, 192, 256};
-HOST_DEVICE constexpr int warpgroups_for(int width) { return width <= 192 ? 3 : 2; }
+HOST_DEVICE constexpr int warpgroups_for(int width) { return width <= 128 ? 3 : 2; }
 
 struct Layer {
   CUtensorMap filter, residual;
@@ -18,7 +18,7 @@ struct Layer {
   uint16_t* output;  // null if it is not kept
   int pixel_stride, filters;
 
-  HOST_DEVICE int boxes() const { return ceil_div(filters, kBox); }
+  HOST_DEVICE int boxes() const { return int((filters + kBox - 1U) / kBox); }
 };
 
 // Shared memory holds the filters' ring, each warpgroup's two rings, the layers' terms and the barriers.
@@ -30,7 +30,7 @@ struct Arguments {
   int filter_slots, end_slots, hidden_slots;  // the last is 0 if the hidden tensor meets no global memory
   Lookahead lookahead;
 
-  HOST_DEVICE int boxes() const { return ceil_div(channels, kBox); }
+  HOST_DEVICE int boxes() const { return int((channels + kBox - 1U) / kBox); }
   HOST_DEVICE int slots(int warpgroups) const { return filter_slots + warpgroups * (end_slots + hidden_slots); }
   HOST_DEVICE int terms_bytes() const { return (first.boxes() + second.boxes()) * kBox * 2 * int(sizeof(float)); }
   // With room to align the boxes.

@@ -185,7 +185,7 @@ DEVICE void store_box(const uint32_t (&words)[kCount][4], const Layer& layer, ui
   }
 }
 
-// Half a box of x at a time, which spares 96 channels the products of a second whole box.
+// Starts the first product. It takes half a box of x at a time, which spares 96 channels a second whole box.
 template <class T>
 DEVICE void multiply_first(float (&hidden)[1][kBox / 2], Boxes x, Boxes read, int channels) {
 #pragma unroll 1
@@ -193,7 +193,7 @@ DEVICE void multiply_first(float (&hidden)[1][kBox / 2], Boxes x, Boxes read, in
     const uint64_t a = shared_operand(x.box()), b = shared_operand(read.box());
     auto multiply_half = [&](int step) {
       wgmma_fence();
-      wgmma<T>(hidden[0], a + 2 * step, b + 2 * step, true);
+      wgmma<T>(hidden[0], a + 2 * step, b + 2 * step, channel + step > 0);
       wgmma<T>(hidden[0], a + 2 * step + 2, b + 2 * step + 2, true);
       wgmma_commit();
     };
@@ -203,8 +203,6 @@ DEVICE void multiply_first(float (&hidden)[1][kBox / 2], Boxes x, Boxes read, in
     x.next();
     read.next();
   }
-  wgmma_wait<0>();
-  pin_sums(hidden);
 }
 
 // The second layer's sums, by boxes, of which the last may be a half.
@@ -226,10 +224,9 @@ struct Sums {
   }
 };
 
+// Starts the second product, and returns the cursor after its filters.
 template <class T, int kWidth>
-DEVICE void multiply_second(Sums<kWidth>& sums, const uint32_t (&hidden)[kSteps][4], Boxes& filters) {
-  Boxes read = filters;
-  read.wait_for_next(Sums<kWidth>::kBoxes);
+DEVICE Boxes multiply_second(Sums<kWidth>& sums, const uint32_t (&hidden)[kSteps][4], Boxes read) {
   wgmma_fence();
   sums.for_each([&](auto& d, int /*box*/) {
     const uint64_t b = shared_operand(read.box());
@@ -238,10 +235,27 @@ DEVICE void multiply_second(Sums<kWidth>& sums, const uint32_t (&hidden)[kSteps]
     read.next();
   });
   wgmma_commit();
-  wgmma_wait<0>();
-  sums.pin();
-  filters.release_next(Sums<kWidth>::kBoxes);
+  return read;
 }
+
+// The warpgroups start their products in a fixed order. Otherwise they fall into step, and all wait for one unit.
+template <int kWarpgroups>
+struct Order {
+  static constexpr int kFirstBarrier = 2;
+  int group;
+
+  DEVICE explicit Order(int group) : group(group) {
+    if (group == kWarpgroups - 1) pass();
+  }
+  DEVICE void take() const { sync_threads<256>(kFirstBarrier + group); }
+  DEVICE void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(kFirstBarrier + (group == kWarpgroups - 1 ? 0 : group + 1)) : "memory");
+  }
+  // Takes the turn that the last warpgroup has passed on, so that no barrier is left half full.
+  DEVICE void finish() const {
+    if (group == 0) take();
+  }
+};
 
 template <class T, int kWidth>
 DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
@@ -250,16 +264,22 @@ DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
   const Layer &first = arguments.first, &second = arguments.second;
   Boxes filters = memory.filters(), ends = memory.ends(group), staging = memory.hidden(group);
   const bool stages = staging.slots > 0;
+  const Order<warpgroups_for(kWidth)> order(group);
   memory.for_each_tile(group, [&](int pixel) {
+    float hidden[1][kBox / 2] = {};
     ends.wait_for_next(arguments.boxes());
+    filters.wait_for_next(arguments.boxes());
+    order.take();
+    multiply_first<T>(hidden, ends, filters, arguments.channels);
+    order.pass();
+    wgmma_wait<0>();
+    pin_sums(hidden);
+    filters.release_next(arguments.boxes());
     Sums<kWidth> sums{};
 #pragma unroll 1
     for (int channel = 0; channel < first.filters; channel += kBox) {
-      float hidden[1][kBox / 2] = {};
-      filters.wait_for_next(arguments.boxes());
-      multiply_first<T>(hidden, ends, filters, arguments.channels);
-      filters.release_next(arguments.boxes());
-      if (channel + kBox >= first.filters) ends.release_next(arguments.boxes());
+      const bool is_last = channel + kBox >= first.filters;
+      if (is_last) ends.release_next(arguments.boxes());
       if (stages) staging.wait_full();
       add_terms(hidden[0], memory.terms() + channel * kTermBytes);
       if (stages) add_residual<T>(hidden[0], first.epilogue, staging.box());
@@ -274,7 +294,18 @@ DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
       }
       if (stages && first.output != nullptr) store_box(words, first, staging.box(), channel, pixel, arguments.pixels);
       if (stages) staging.release_next(1);
-      multiply_second<T>(sums, words, filters);
+
+      // This box's second product and the next one's first share a wait.
+      const int count = Sums<kWidth>::kBoxes + (is_last ? 0 : arguments.boxes());
+      filters.wait_for_next(count);
+      order.take();
+      const Boxes next = multiply_second<T>(sums, words, filters);
+      multiply_first<T>(hidden, ends, next, is_last ? 0 : arguments.channels);
+      order.pass();
+      wgmma_wait<0>();
+      sums.pin();
+      pin_sums(hidden);
+      filters.release_next(count);
     }
     sums.for_each([&](auto& d, int box) {
       if (box * kBox >= second.filters) return;
@@ -288,6 +319,7 @@ DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
       ends.release_next(1);
     });
   });
+  order.finish();
 }
 
 template <class T, int kWidth>

@@ -28,7 +28,7 @@ CUtensorMap map_of(DataType type, const void* data, int64_t channels, int64_t li
 bool fit_rings(Arguments& arguments, const Link& first, int width, const DeviceFacts& device) {
   const int warpgroups = warpgroups_for(width), in = arguments.boxes(), out = ceil_div(width, kBox);
   const bool stages = first.is_kept || first.epilogue.has_residual;
-  arguments.filter_slots = std::max(in, out) + 1;
+  arguments.filter_slots = in + out;
   arguments.end_slots = std::max(in, 2);
   arguments.hidden_slots = stages ? 2 : 0;
   auto fits = [&] { return arguments.shared_bytes(warpgroups) <= device.shared_bytes; };
@@ -37,7 +37,7 @@ bool fit_rings(Arguments& arguments, const Link& first, int width, const DeviceF
     if (!fits()) --slots;
   };
   if (!fits()) return false;
-  grow(arguments.filter_slots, in + out + 2);
+  grow(arguments.filter_slots, 2 * (in + out));
   grow(arguments.hidden_slots, stages ? 3 : 0);
   grow(arguments.end_slots, in + out);
   grow(arguments.hidden_slots, stages ? 4 : 0);
