@@ -134,6 +134,53 @@ def test_large_layers_apply_norms_in_their_loads():
     assert sum("input_batch_norm" in call.took and "/input_" in call.kernel for call in explanation.calls) == 4
 
 
+def shortcuts(channels=8, wide=32):
+    """Shortcuts at both strides, with and without a norm, and one that is the later of the two layers."""
+
+    def block(inputs, stride):
+        layers = conv_norm(inputs, channels, 1, nn.ReLU()), nn.Conv2d(channels, channels, 3, stride, 1)
+        skip = nn.Sequential(nn.Conv2d(inputs, wide, 1, stride), nn.BatchNorm2d(wide))
+        return residual(*layers, conv_norm(channels, wide, 1), skip=skip, after=nn.ReLU())
+
+    plain = Net(
+        lambda m, x: m.a(m.pool(x)) + m.b(x),
+        pool=nn.Conv2d(wide, 8, 3, 2, 1),
+        a=conv(8, 8, 1),
+        b=nn.Conv2d(wide, 8, 1, 2, bias=False),
+    )
+    first = conv_norm(8, channels, 3, nn.ReLU(), nn.MaxPool2d(3, 1, 1))
+    return nn.Sequential(first, block(channels, 1), block(wide, 2), plain)
+
+
+@each_device
+@pytest.mark.parametrize("compiler", [None, backend])
+def test_shortcuts_join_their_layers(compiler, device, monkeypatch):
+    monkeypatch.setattr(_kernels, "gains_from_one_product", lambda main, shortcut: True)
+    model, x = prepare(shortcuts, device)
+    with torch.no_grad():
+        explanation = compare(model.eval(), x, backend=compiler)
+    assert compiler or sum(call.took.count("shortcut") for call in explanation.calls) == 3
+
+
+def test_shortcuts_with_dynamic_shapes_and_in_training(monkeypatch):
+    monkeypatch.setattr(_kernels, "gains_from_one_product", lambda main, shortcut: True)
+    model, x = prepare(shortcuts)
+    assert not any("shortcut" in call for call in summary(compare(model, x)))
+    with torch.no_grad():
+        assert any("shortcut" in call for call in summary(compare(model.eval(), x, x[:, :, 1:, 2:], dynamic=True)))
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+def test_large_shortcuts_join_their_layers():
+    model, x = prepare(lambda: shortcuts(32, 256), "cuda", torch.bfloat16, (8, 8, 96, 96))
+    explanation, exact_model = Explanation(), copy.deepcopy(model.eval()).float()
+    with torch.no_grad():
+        ours, stock = torch.compile(model, backend=recording_backend(explanation))(x), model(x)
+        exact = exact_model(x.float())
+    assert error([ours], [exact]) <= 1.5 * error([stock], [exact])
+    assert any("shortcut" in call.took for call in explanation.calls)
+
+
 @pytest.fixture
 def covariances(monkeypatch):
     """Every 1x1 layer trains its batch norm from a covariance, whether that pays or not."""

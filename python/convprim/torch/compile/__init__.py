@@ -8,7 +8,7 @@
 | `_lift` | Makes a call of each convolution, norm and linear layer. |
 | `_expansion` | Trains the batch norm of an expanding 1x1 layer from the covariance of its input. |
 | `_merge_input`, `_merge_output`, `_merge_norms` | The rules that move a neighbour into a call. |
-| `_merge_loads`, `_kernels` | The rules that pay only on some kernels, and which those are. |
+| `_merge_loads`, `_merge_shortcut`, `_kernels` | The rules that pay only on some kernels, and which those are. |
 | `_quantize` | Makes 8-bit calls of the layers that were calibrated. |
 | `_parameters` | Folds batch norms, packs filters and updates running statistics, for all layers at once. |
 | `_chain` | Joins calls that the library may run as one kernel. |

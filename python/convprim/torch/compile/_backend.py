@@ -29,6 +29,7 @@ from . import (
     _merge_loads,
     _merge_norms,
     _merge_output,
+    _merge_shortcut,
     _parameters,
     _quantize,
 )
@@ -103,6 +104,7 @@ def _fuse(graph: Graph) -> None:
     for node in live(graph, kinds.bias_gradient):
         _merge_norms.merge_bias_gradient(node)
 
+    _merge_shortcut.merge_shortcuts(graph)
     _parameters.fold_batch_norms(graph)
     _parameters.update_running_statistics(graph)
     _parameters.count_batches(graph)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from . import _operators as kinds
 from ._graph import NARROW_TYPES, hint, value
-from ._operators import ZEROS, parts_of
+from ._operators import ZEROS, parts_of, producer
 
 _OCTET = 8  # one vector of 16-bit elements
 # These bound the layers for which the library chooses direct.tiled and implicit_gemm.resident.
@@ -18,6 +19,8 @@ _MOST_LINE_WEIGHTS = 1 << 14
 _LEAST_BYTES = 10 << 20
 # What the small launches of a norm that works from a covariance cost, in bytes of memory traffic.
 _COVARIANCE_BYTES = 100 << 20
+# The same for the launches that join two layers' filters and biases.
+_JOINING_BYTES = 30 << 20
 
 
 def _is_tuned(data: Tensor) -> bool:
@@ -54,6 +57,18 @@ def gains_from_covariance(convolution: Node) -> bool:
     products = hint(y.size(1)) * hint(x.size(1)) ** 2  # each takes about the time of a byte
     # Its small matrices would underflow in half.
     return x.is_cuda and x.dtype == torch.bfloat16 and saved >= _COVARIANCE_BYTES + products
+
+
+def gains_from_one_product(main: Node, shortcut: Node) -> bool:
+    """Whether `_merge_shortcut` pays: it saves two passes over y, and may add two over what a layer reads."""
+    y = value(main)
+    saved = 2 * hint(y.numel())
+    for parts in map(parts_of, (main, shortcut)):
+        x = parts["input"]
+        is_in_place = max(parts["geometry"].stride) == 1 and producer(x, kinds.convolution) is not None
+        saved -= 0 if is_in_place else 2 * hint(y.numel()) // hint(y.size(1)) * hint(value(x).size(1))
+    # A scaled filter could leave the range of half.
+    return y.is_cuda and y.dtype == torch.bfloat16 and saved * y.element_size() >= _JOINING_BYTES
 
 
 def finds_sums_as_it_stores(convolution: Node) -> bool:

@@ -81,7 +81,7 @@ def channel_values(before: Node, operand: Node, like: Node) -> Node | None:
     return reshape(before, operand, full[1:2] if same_size(shape[0], 1) else full[:2])
 
 
-def _combine(before: Node, target: Any, a: Node | None, b: Node) -> Node:
+def combine(before: Node, target: Any, a: Node | None, b: Node) -> Node:
     """The sum or the product of values for each channel, in float."""
     if a is None:
         return b
@@ -97,9 +97,9 @@ def batch_norm_affine(before: Node, a: dict[str, Any], earlier_bias: Node | None
         folded = add_call(before, fold, like, **parts, epsilon=float(a["eps"]))
         return result(folded, "scale"), result(folded, "shift")
     padded = call(before, aten.add.Tensor, cast(before, variance, like.dtype), a["eps"])
-    scale = _combine(before, aten.mul.Tensor, weight, call(before, aten.rsqrt.default, padded))
-    centred = _combine(before, aten.add.Tensor, earlier_bias, call(before, aten.neg.default, mean))
-    return scale, _combine(before, aten.add.Tensor, bias, _combine(before, aten.mul.Tensor, centred, scale))
+    scale = combine(before, aten.mul.Tensor, weight, call(before, aten.rsqrt.default, padded))
+    centred = combine(before, aten.add.Tensor, earlier_bias, call(before, aten.neg.default, mean))
+    return scale, combine(before, aten.add.Tensor, bias, combine(before, aten.mul.Tensor, centred, scale))
 
 
 def is_foldable(node: Any) -> bool:
@@ -117,7 +117,7 @@ def merge_batch_norm(node: Node) -> bool:
         return False
     parts = parts_of(convolution)
     scale, shift = batch_norm_affine(node, arguments(node), parts.get("bias"))
-    scale = _combine(node, aten.mul.Tensor, parts.get("scale"), scale)
+    scale = combine(node, aten.mul.Tensor, parts.get("scale"), scale)
     place_after(convolution, scale, shift)
     absorb(convolution, items(node)[0], "batch_norm", scale=scale, bias=shift)
     return True
@@ -144,8 +144,8 @@ def merge_scale(node: Node) -> bool:
             folded = add_call(node, fold, like, weight=factors, convolution_bias=bias, epsilon=0.0)
             scale, bias = result(folded, "scale"), result(folded, "shift")
         else:
-            scale = _combine(node, aten.mul.Tensor, scale, factors)
-            bias = bias and _combine(node, aten.mul.Tensor, bias, factors)
+            scale = combine(node, aten.mul.Tensor, scale, factors)
+            bias = bias and combine(node, aten.mul.Tensor, bias, factors)
         place_after(convolution, scale, bias)
         absorb(convolution, node, "scale", scale=scale, bias=bias)
         return True
@@ -174,7 +174,7 @@ def merge_addition(node: Node) -> bool:
     for y, other in sorted(operand_pairs(node), key=lambda pair: not _has_taps(pair[0])):
         convolution = open_convolution(y, node, "scale", "bias", "z")
         if convolution is not None and (shifts := channel_values(node, other, y)) is not None:
-            bias = _combine(node, aten.add.Tensor, parts_of(convolution).get("bias"), shifts)
+            bias = combine(node, aten.add.Tensor, parts_of(convolution).get("bias"), shifts)
             place_after(convolution, bias)
             absorb(convolution, node, "shift", bias=bias)
             return True

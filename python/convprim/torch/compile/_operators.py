@@ -43,6 +43,9 @@ class Geometry:
         axes = (*self.before, *self.after, *self.stride, *self.dilation, *self.upsampling)
         return [self.groups, self.padding_mode, *axes]
 
+    def unstrided(self) -> "Geometry":
+        return dataclasses.replace(self, stride=(1,) * len(self.stride))
+
     def is_pointwise(self, taps: Sequence[int]) -> bool:
         """Whether a filter of these sizes makes one matrix product of the layer."""
         return max(self.groups, *taps, *self.stride, *self.upsampling) == 1 and not any(self.before + self.after)
