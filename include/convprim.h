@@ -215,7 +215,7 @@ typedef struct {
 typedef struct {
   convprimTensorDescriptor_t wDesc, yDesc;
   convprimConvolutionDescriptor_t conv;
-  convprimFusionDescriptor_t fusion; /* with a scale, a bias, a residual and an activation at most */
+  convprimFusionDescriptor_t fusion; /* with a scale, a bias, a residual, an activation and, if first, an input one */
   const convprimFusionData_t *data;
   const void *w;
   void *y; /* null if only the next layer needs it */

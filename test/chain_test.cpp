@@ -77,6 +77,11 @@ class Chain {
     }
   }
 
+  void activate_input(const std::string& words) {
+    input_activation_ = Case(words).activation;
+    ok(convprimSetFusionInput(layers.front().fusion, nullptr, nullptr, input_activation_.describe()));
+  }
+
   std::vector<convprimAlgorithmResult_t> kernels() const {
     std::vector<convprimAlgorithmResult_t> results(32);
     int count = 0;
@@ -105,7 +110,7 @@ class Chain {
   // which moves the next sum by about a rounding of its size. Returns how many kernels' names began with `prefix`.
   int check(const std::string& prefix) {
     std::vector<std::pair<Values, Tolerance>> expected;
-    Values values = x.written();
+    Values values = oracle::activation_forward(input_activation_, x.written());
     double share = 0;
     for (const Layer& layer : layers) {
       values = layer.exact(values);
@@ -133,6 +138,7 @@ class Chain {
 
  private:
   Device device_;
+  Activation input_activation_;
   Case first_;
 
  public:
@@ -143,8 +149,9 @@ class Chain {
 
 // Also with a NaN and an infinity in x, which must stay in their windows.
 void check_chain(const Device& device, const std::string& input, const std::vector<Words>& words, const char* solver,
-                 bool is_offered) {
+                 bool is_offered, const char* input_activation = nullptr) {
   Chain chain(device, input, words);
+  if (input_activation != nullptr) chain.activate_input(input_activation);
   CHECK((chain.check(solver) > 0) == is_offered);
   auto is_smooth = [](const Layer& layer) { return layer.c.activation.mode > CONVPRIM_ACTIVATION_CLIPPED_RELU; };
   if (chain.x.data() == nullptr || std::any_of(chain.layers.begin(), chain.layers.end(), is_smooth)) return;
@@ -206,6 +213,40 @@ GPU_TEST("two 1x1 layers as one kernel", "[chain]") {
 GPU_TEST("a block of the kernel for two 1x1 layers takes several tiles", "[chain]") {
   check_chain(device, "type=half c=16 size=400x200", {{"k=72 z=nhwc beta=1" CLIPPED, true}, "k=8 z=nhwc beta=1"},
               "chain.pointwise", capability_of(device) == 90);
+}
+
+DEVICE_TEST("two 1-D layers, as one kernel where the card has it", "[chain]") {
+  auto check = [&](const char* input, const std::vector<Words>& words, const char* input_activation = nullptr) {
+    check_chain(device, input, words, "chain.line", device.is_gpu() && capability_of(device) == 90, input_activation);
+  };
+  check("type=half n=2 c=64 size=300",
+        {"k=64 filter=11 dilation=5 pad=25" CLIPPED, "k=64 filter=11 pad=5 bias z=nhwc beta=1"},
+        "activation=leaky parameter=0.5");
+  check("type=bfloat16 n=3 c=32 size=700 x=nhwc,gap8",
+        {"k=32 filter=3 pad=1 float_bias" CLIPPED,
+         "k=24 filter=7 dilation=3 pad=18 after=0 flip activation=relu y=nhwc,gap8 z=nhwc,gap8 beta=-2"},
+        "activation=relu");
+  check("type=half c=8 size=5", {"k=40 filter=2 pad=9 after=4 flip" CLIPPED, "k=8 filter=4 pad=0 after=300 alpha=0.5"});
+  // More inputs than a batch of loads, and a hidden tensor that is shorter than either of the others.
+  check("type=half c=16 size=1000", {"k=8 filter=3 dilation=200" CLIPPED, "k=32 pad=250"},
+        "activation=clipped parameter=1");
+  check("type=half c=48 size=130",
+        {"k=56 filter=5 pad=2 bias activation=gelu alpha=0.125", "k=48 filter=3 pad=1 bias"});
+}
+
+GPU_TEST("a warpgroup of the kernel for two 1-D layers takes several tiles", "[chain]") {
+  for (const char* hidden : {"k=8 filter=3 pad=1" CLIPPED, "k=40 filter=2" CLIPPED})
+    check_chain(device, "type=half n=3 c=8 size=50000", {hidden, "k=8 filter=3 pad=1 z=nhwc beta=1"}, "chain.line",
+                capability_of(device) == 90, "activation=relu");
+}
+
+DEVICE_TEST("any chain may start with an activation, and only start so", "[chain]") {
+  const char* const input = "type=half c=16 size=9x8";
+  check_chain(device, input, {"k=72" CLIPPED, "k=8"}, "chain.separate", true, "activation=relu");
+  Chain chain(device, input, {"k=72", "k=8"});
+  ok(convprimSetFusionInput(chain.layers.back().fusion, nullptr, nullptr,
+                            Case("activation=relu").activation.describe()));
+  expect_refusal(chain.run(1 << 20), CONVPRIM_STATUS_NOT_SUPPORTED, "in layers[1], fusion has more", "a chain");
 }
 
 DEVICE_TEST("a layer of a chain may overwrite its own residual", "[chain]") {

@@ -134,6 +134,42 @@ def test_large_layers_apply_norms_in_their_loads():
     assert sum("input_batch_norm" in call.took and "/input_" in call.kernel for call in explanation.calls) == 4
 
 
+def residual_units(width=8):
+    def unit(taps, dilation):
+        first = nn.Conv1d(width, width, taps, padding="same", dilation=dilation)
+        return residual(nn.LeakyReLU(0.1), first, nn.LeakyReLU(0.2), nn.Conv1d(width, width, taps, padding="same"))
+
+    return nn.Sequential(nn.Conv1d(8, width, 1), unit(3, 1), unit(7, 3), nn.ReLU(), nn.Conv1d(width, 8, 2, 2))
+
+
+@pytest.mark.parametrize("compiler", [None, backend])
+def test_residual_units_are_chains_that_activate_their_inputs(compiler, monkeypatch):
+    monkeypatch.setattr(_kernels, "is_one_line", lambda first, second: True)
+    model, x = prepare(residual_units, shape=(2, 8, 50))
+    with torch.no_grad():
+        explanation = compare(model, x, backend=compiler)
+    chains = [call for call in explanation.calls if call.name == "chain"]
+    assert compiler or ["input_leaky_relu" in call.took for call in chains] == [True, True]
+
+
+def test_residual_units_stay_apart_in_training(monkeypatch):
+    monkeypatch.setattr(_kernels, "is_one_line", lambda first, second: True)
+    model, x = prepare(residual_units, shape=(2, 8, 50))
+    assert not any(call.startswith("chain") or "input_" in call for call in summary(compare(model, x)))
+
+
+@pytest.mark.skipif("cuda" not in DEVICES or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100")
+@pytest.mark.parametrize("width", [24, 64])
+def test_residual_units_run_as_one_kernel(width):
+    model, x = prepare(lambda: residual_units(width), "cuda", torch.bfloat16, (4, 8, 30000))
+    explanation, exact_model = Explanation(), copy.deepcopy(model).float()
+    with torch.no_grad():
+        ours, stock = torch.compile(model, backend=recording_backend(explanation))(x), model(x)
+        exact = exact_model(x.float())
+    assert error([ours], [exact]) <= 1.5 * error([stock], [exact])
+    assert sum(call.kernel.startswith("chain.line") for call in explanation.calls) == 2
+
+
 def shortcuts(channels=8, wide=32):
     """Shortcuts at both strides, with and without a norm, and one that is the later of the two layers."""
 

@@ -10,7 +10,8 @@ namespace {
 Tensors chain(const Tensor& first, const Tensor& last, const Tensor& input, const Tensor& w, const Tensor& second_w,
               const Optional& third_w, const Ints& sizes, bool channels_last, const Ints& geometries,
               const Tensors& terms, const Ints& places, const Ints& activations, const std::vector<double>& parameters,
-              const Optional& first_z, const Optional& z, bool wants_first) {
+              const Optional& first_z, const Optional& z, bool wants_first, int64_t input_activation,
+              double input_parameter) {
   const size_t count = third_w ? 3 : 2;
   if (sizes.size() != count * input.rank() || places.size() != 2 * count || activations.size() != count ||
       parameters.size() != count || *std::max_element(places.begin(), places.end()) >= int64_t(terms.size()))
@@ -29,6 +30,7 @@ Tensors chain(const Tensor& first, const Tensor& last, const Tensor& input, cons
     const bool is_last = i + 1 == count;
     const Tensor& filter = i == 0 ? w : i == 1 ? second_w : *third_w;
     Call& call = calls.emplace_back(input, own(geometries));
+    if (i == 0) call.set_input({}, {}, input_activation, input_parameter);
     call.set_terms(term(2 * i), term(2 * i + 1));
     call.set_residual(is_last ? z : i == 0 ? first_z : Optional());
     check(convprimSetFusionActivation(call.fusion, describe_activation(activations[i], parameters[i])));
@@ -92,7 +94,7 @@ struct ChainForms<Tensors(const Tensor&, const Tensor&, Arguments...)> {
 const auto kChains = ChainForms<decltype(chain)>::define_both(
     "Tensor input, Tensor w, Tensor second_w, Tensor? third_w, SymInt[] sizes, bool channels_last, int[] geometries, "
     "Tensor[] terms, int[] places, int[] activations, float[] parameters, Tensor? first_z, Tensor? z, bool "
-    "wants_first");
+    "wants_first, int input_activation, float input_parameter");
 
 }  // namespace
 }  // namespace convprim::pytorch::fused

@@ -162,14 +162,17 @@ class Chain {
     ready(x, "xDesc");
     const Query query = fused_query(CONVPRIM_PASS_FORWARD, x, layer.wDesc, layer.conv, non_null(layer.fusion, "fusion"),
                                     layer.yDesc, CONVPRIM_ALGO_AUTO, kNoLimit);
-    const std::optional<Fusion>& fusion = query.fusion;
-    if (query.pooling ||
-        (fusion && (fusion->parts() != 0 || fusion->transforms_input() || !fusion->resampling.is_identity())))
-      fail(CONVPRIM_STATUS_NOT_SUPPORTED, "fusion has more than a scale, a bias, an early residual and an activation");
+    Fusion rest = query.fusion.value_or(Fusion{});
+    const Activation<double> input_activation =
+        links_.empty() ? std::exchange(rest.input_activation, {}) : Activation<double>{};
+    if (query.pooling || rest.parts() != 0 || rest.transforms_input() || !rest.resampling.is_identity()) {
+      fail(CONVPRIM_STATUS_NOT_SUPPORTED, "fusion has more than a scale, a bias, an early residual and an activation",
+           links_.empty() ? ", beside one of the input" : "");
+    }
     const bool names_kernel = !query.kernel.empty() && query.kernel.substr(0, kPrefix.size()) != kPrefix;
     const bool has_vectors = is_aligned(non_null(layer.data, "data").z) && is_aligned(layer.w) && is_aligned(layer.y);
-    may_fuse_ = may_fuse_ && !fusion && !names_kernel && has_vectors;
-    links_.push_back({query.problem, query.epilogue, is_last || layer.y != nullptr});
+    may_fuse_ = may_fuse_ && rest.is_epilogue(query.problem.y) && !names_kernel && has_vectors;
+    links_.push_back({query.problem, query.epilogue, is_last || layer.y != nullptr, input_activation});
     queries_.push_back(query);
     const Tensor& y = query.problem.y;
     starts_.push_back(temporaries_.add(links_.back().is_kept ? 0 : size_t(y.span()) * element_bytes(y.type)));

@@ -17,6 +17,8 @@ std::vector<Kernel> kernels_for(const Links& links, const DeviceFacts& device) {
   };
   std::vector<Kernel> kernels;
   if (!std::all_of(links.begin(), links.end(), is_suitable)) return kernels;
+  if (device.is_hopper()) offer_line(links, device, kernels);
+  if (links[0].input_activation.mode != ActivationMode::kIdentity) return kernels;
   if (device.capability >= 80) offer_depthwise(links, device, kernels);
   if (device.is_hopper()) offer_pointwise(links, device, kernels);
   return kernels;

@@ -8,7 +8,8 @@ namespace convprim::chain {
 struct Link {
   Problem problem;
   EpilogueKind epilogue;
-  bool is_kept = true;  // the caller wants y
+  bool is_kept = true;                  // the caller wants y
+  Activation<double> input_activation;  // the identity, but perhaps in the first link
 };
 using Links = std::vector<Link>;
 
@@ -21,9 +22,10 @@ struct Kernel {
 };
 
 // Each appends its kernels, if it takes the whole chain. The links have 16-bit data, channels-last tensors whose
-// channels come in aligned octets, and activations that are common.
+// channels come in aligned octets, and activations that are common. Only the last is asked with an input activation.
 void offer_depthwise(const Links& links, const DeviceFacts& device, std::vector<Kernel>& kernels);
 void offer_pointwise(const Links& links, const DeviceFacts& device, std::vector<Kernel>& kernels);
+void offer_line(const Links& links, const DeviceFacts& device, std::vector<Kernel>& kernels);
 
 // All that can run the chain on pointers that are aligned to kVectorBytes.
 std::vector<Kernel> kernels_for(const Links& links, const DeviceFacts& device);

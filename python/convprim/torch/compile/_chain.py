@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from . import _kernels
 from . import _operators as kinds
 from ._graph import (
     RESHAPES,
@@ -24,13 +25,14 @@ from ._graph import (
 from ._operators import add_call, parts_of, producer, result
 
 _LAYER_PARTS = {"input", "w", "transposed", "geometry", "scale", "bias", "z", "activation", "parameter"}
+_INPUT_PARTS = ("input_activation", "input_parameter")
 # These bound the layers that the library has kernels for. A longer chain would only keep more tensors alive.
 _MOST_EXPANDED_CHANNELS = 128
 _MOST_SECOND_FILTERS = 256
 
 
-def _is_layer(node: Node | None) -> bool:
-    if node is None or not node.kwargs.keys() <= _LAYER_PARTS or node.kwargs["transposed"]:
+def _is_layer(node: Node | None, *further_parts: str) -> bool:
+    if node is None or not node.kwargs.keys() <= {*_LAYER_PARTS, *further_parts} or node.kwargs["transposed"]:
         return False
     geometry = parts_of(node)["geometry"]
     is_concatenated = any(is_call(user, aten.cat.default) for user in result(node).users)
@@ -85,6 +87,7 @@ def _join(layers: list[Node]) -> None:
         "activations": [layer.get("activation", 0) for layer in parts],
         "parameters": [layer.get("parameter", 0.0) for layer in parts],
     }
+    lists |= {name: parts[0].get(name) for name in _INPUT_PARTS}
     filters = dict(zip(("w", "second_w", "third_w"), (layer["w"] for layer in parts), strict=False))
     residuals = {"first_z": parts[0].get("z"), "z": parts[-1].get("z")}
     chain = add_call(head, kinds.chain, value(layers[-1]), input=parts[0]["input"], **filters, **residuals, **lists)
@@ -108,10 +111,21 @@ def _join_around(depthwise: Node) -> None:
         _join(layers)
 
 
+def second_of_line(first: Node, *further_parts: str) -> Node | None:
+    """The layer after this one, if the library runs the two as one 1-D kernel. That may have further parts."""
+    readers = list(result(first).users) if _is_layer(first, *_INPUT_PARTS) and "z" not in first.kwargs else []
+    if len(readers) != 1 or not is_call(readers[0], kinds.convolution) or not _is_layer(readers[0], *further_parts):
+        return None
+    return readers[0] if _source(readers[0]) == (first, True) and _kernels.is_one_line(first, readers[0]) else None
+
+
 def join_chains(graph: Graph) -> None:
     for node in live(graph, kinds.convolution):
         if _is_depthwise(node):
             _join_around(node)
+    for node in live(graph, kinds.convolution):
+        if (second := second_of_line(node)) is not None:
+            _join([node, second])
     for node in live(graph, kinds.convolution):
         source, _ = _source(node)
         if source and _is_pointwise(source) and _is_pointwise(node):

@@ -15,6 +15,9 @@ _OCTET = 8  # one vector of 16-bit elements
 _LEAST_TILED_SIDE = 12
 _MOST_RESIDENT_WEIGHTS = 1 << 15
 _MOST_LINE_WEIGHTS = 1 << 14
+# These bound the layers of chain.line: their channels, and the bytes of both filters with those padded.
+_LINE_WIDTHS = (32, 64)
+_MOST_LINE_BYTES = 176 << 10
 # A smaller tensor passes through the cache in about the time of the launch that would fold its norm.
 _LEAST_BYTES = 10 << 20
 # What the small launches of a norm that works from a covariance cost, in bytes of memory traffic.
@@ -48,6 +51,21 @@ def transforms_as_it_loads(convolution: Node) -> bool:
     """Whether this forward pass, and its backward-filter, gain from applying a norm or an activation themselves."""
     x = value(parts_of(convolution)["input"])
     return _takes_every_part(convolution) and hint(x.numel()) * x.element_size() >= _LEAST_BYTES
+
+
+def is_one_line(first: Node, second: Node) -> bool:
+    """Whether the card has a kernel for these two layers together, which also applies an activation as it loads."""
+    x, layers = value(parts_of(first)["input"]), [parts_of(first), parts_of(second)]
+    if x.dim() != 3 or not _is_tuned(x) or torch.cuda.get_device_capability(x.device) != (9, 0):
+        return False
+    if any(layer["geometry"].groups > 1 or layer["geometry"].stride != (1,) for layer in layers):
+        return False
+    shapes = [list(map(hint, value(layer["w"]).shape)) for layer in layers]
+    channels, taps = [*shapes[0][:2], shapes[1][0]], shapes[0][2] + shapes[1][2]
+    width = next((width for width in _LINE_WIDTHS if max(channels) <= width), None)
+    if width is None or any(count % _OCTET for count in channels):
+        return False
+    return taps > 2 and taps * width * width * x.element_size() <= _MOST_LINE_BYTES
 
 
 def gains_from_covariance(convolution: Node) -> bool:

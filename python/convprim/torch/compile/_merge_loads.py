@@ -10,6 +10,7 @@ from torch.fx import Node
 from . import _kernels
 from . import _operators as kinds
 from ._activations import COMMON, NAMES
+from ._chain import second_of_line
 from ._graph import can_be_read_later, is_call, replace, same_region, value
 from ._operators import find_result, parts_of, result, set_parts
 from ._parameters import fold_statistics
@@ -33,6 +34,14 @@ def _is_one_layer(users: list[Node], y: Node, source: Node) -> bool:
     if len(forwards) != 1 or not all(_loads(user, y) for user in users) or not same_region(forwards[0], source):
         return False
     return not forwards[0].kwargs["transposed"] and _kernels.transforms_as_it_loads(forwards[0])
+
+
+def _starts_line(users: list[Node], y: Node, source: Node) -> bool:
+    """Whether they are just the first layer of a 1-D chain. Its second may yet lose a preactivation in this way."""
+    if len(users) != 1 or not is_call(users[0], kinds.convolution) or not _loads(users[0], y):
+        return False
+    is_relu = NAMES[parts_of(source).get("activation", 0)].endswith("relu")
+    return is_relu and same_region(users[0], source) and second_of_line(users[0], "preactivation") is not None
 
 
 def _activation(node: Node) -> tuple[list[str], dict[str, Any]]:
@@ -72,7 +81,7 @@ def merge_activation(node: Node) -> None:
         return is_call(user, kinds.convolution) and _reads_as(user, y) == ["saved"] and is_same
 
     users = [user for user in y.users if not differentiates(user)]
-    if set(took) <= COMMON and _is_one_layer(users, y, node):
+    if set(took) <= COMMON and (_is_one_layer(users, y, node) or _starts_line(users, y, node)):
         raw = result(node, "preactivation")
         _rewire(users, raw, took, activation)
         set_parts(node, activation=None, parameter=None, preactivation=None)
