@@ -5,6 +5,7 @@
 // tap is a shifted descriptor. The hidden values then take the place of x, and the results go straight to global
 // memory.
 #include "chain/line/kernel.h"
+#include "chain/order.cuh"
 #include "gpu/overlap.cuh"
 #include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm80/epilogue.cuh"
@@ -53,6 +54,22 @@ DEVICE void copy_filter(const Layer& layer, bool is_hidden, int channels, uint32
   }
 }
 
+// Calls body(activate), which activates any array of floats. Most slopes need no predicates, whose latency few warps
+// cannot hide.
+template <class Body>
+DEVICE void with_ramp(const Activation<float>& activation, Body body) {
+  const float slope = activation.parameter;
+  if (activation.mode == ActivationMode::kLeakyRelu && slope > 0 && slope <= 1)
+    return body(
+        [&](auto& values) { for_each_sum(values, [&](float& value) { value = larger(value, slope * value); }); });
+  body([&](auto& values) { activate_linearly(activation, values); });
+}
+
+template <class Sums>
+DEVICE void ramp(const Activation<float>& activation, Sums& sums) {
+  with_ramp(activation, [&](auto activate) { activate(sums); });
+}
+
 struct Tile {
   int image, first_output;
 
@@ -70,7 +87,20 @@ class Warpgroup {
 
  public:
   DEVICE Warpgroup(const Arguments& arguments, uint32_t start, int group)
-      : arguments_(arguments), start_(start), buffer_(start + arguments.buffer_start(group)), barrier_(1 + group) {}
+      : arguments_(arguments),
+        start_(start),
+        buffer_(start + arguments.buffer_start(group)),
+        barrier_(1 + group),
+        order_(group, arguments.groups, 1 + kMostGroups) {}
+
+  // In the place of a tile.
+  DEVICE void skip() const {
+    for (int layer = 0; layer < 2; ++layer) {
+      order_.take();
+      order_.pass();
+    }
+  }
+  DEVICE void finish() const { order_.finish(); }
 
   DEVICE void prefetch(const Tile& tile) const {
     const Sequence& x = arguments_.input;
@@ -84,42 +114,44 @@ class Warpgroup {
   DEVICE void load(const Tile& tile) const {
     constexpr int kBatch = 12, kPassRows = kGroupThreads / S::kOctets;
     const Sequence& x = arguments_.input;
-    const int octet = thread() % S::kOctets, rows = S::kRows + arguments_.first.halo();
-    const int first = tile.first_input(arguments_), length = octet * kOctet < x.channels ? x.length : 0;
-    const T* const from = reinterpret_cast<const T*>(arguments_.x) + (tile.image * x.image_stride + octet * kOctet);
+    const int own = thread(), octet = own % S::kOctets, rows = S::kRows + arguments_.first.halo();
+    const int first = tile.first_input(arguments_), begin = max(first, 0);
+    const unsigned present = octet * kOctet < x.channels ? max(min(first + rows, x.length) - begin, 0) : 0;
+    const auto* const from = reinterpret_cast<const T*>(arguments_.x);
 #pragma unroll 1
     for (int done = 0; done < rows; done += kBatch * kPassRows) {
-      const int row = done + thread() / S::kOctets;
+      const int row = done + own / S::kOctets;
+      const uint32_t offset = tile.image * x.image_stride + uint32_t(first + row) * x.stride + octet * kOctet;
       Octet octets[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const unsigned at = first + row + i * kPassRows;
-        octets[i] = Octet::load_if(row + i * kPassRows < rows && at < unsigned(length), from + at * x.stride);
+        octets[i] = Octet::load_if(unsigned(first + row - begin + i * kPassRows) < present,
+                                   from + (offset + i * kPassRows * uint32_t(x.stride)));
       }
       if (done == 0) sync_threads(barrier_);
       const uint32_t to = buffer_ + S::byte(row, octet);
+      with_ramp(arguments_.input_activation, [&](auto activate) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (row + i * kPassRows >= rows) break;
-        if (arguments_.input_activation.mode != ActivationMode::kIdentity) {
+        for (int i = 0; i < kBatch; ++i) {
+          // Every tile has kRows.
+          if (i * kPassRows >= S::kRows && done + i * kPassRows >= rows) break;
           float values[kOctet];
 #pragma unroll
           for (int c = 0; c < kOctet; ++c) values[c] = octets[i][c];
-          activate_linearly(arguments_.input_activation, values);
-          octets[i] = Octet::rounded(values);
+          activate(values);
+          if (row + i * kPassRows < rows)
+            store_shared_vector(to + i * kPassRows * S::kRowBytes, bit_cast<uint4>(Octet::rounded(values)));
         }
-        store_shared_vector(to + i * kPassRows * S::kRowBytes, bit_cast<uint4>(octets[i]));
-      }
+      });
     }
-    publish();
   }
 
   DEVICE void run_first(const Tile& tile) const {
     const Layer& layer = arguments_.first;
     typename S::Sums sums;
-    multiply(sums, layer, start_);
+    multiply(sums, layer, start_, [] {});
     add_terms(sums, true);
-    activate(sums, layer);
+    if (!activate_if_common(layer.epilogue.activation, sums)) ramp(layer.epilogue.activation, sums);
     sync_threads(barrier_);
     // The second layer's padding is zeros, and so are the channels past the last.
     for_each_octet(true, [&](int block, int lower, int i, int row, int octet) {
@@ -128,7 +160,6 @@ class Warpgroup {
       store_shared_vector(buffer_ + S::byte(row, octet),
                           exists ? bit_cast<uint4>(rounded(sums[block], lower, i)) : uint4{});
     });
-    publish();
   }
 
   DEVICE void run_second(const Tile& tile) const {
@@ -141,11 +172,12 @@ class Warpgroup {
     const auto* const z = static_cast<const T*>(layer.epilogue.residual);
 
     Octet residuals[S::kBlocks][2][S::kOwnOctets];
-    for_each_octet(false, [&](int block, int lower, int i, int row, int octet) {
-      residuals[block][lower][i] = Octet::load_if(z != nullptr && exists(row, octet), z + offset(row, octet));
-    });
     typename S::Sums sums;
-    multiply(sums, layer, start_ + arguments_.first.taps * S::kTapBytes);
+    multiply(sums, layer, start_ + arguments_.first.taps * S::kTapBytes, [&] {
+      for_each_octet(false, [&](int block, int lower, int i, int row, int octet) {
+        residuals[block][lower][i] = Octet::load_if(z != nullptr && exists(row, octet), z + offset(row, octet));
+      });
+    });
     add_terms(sums, false);
     if (z != nullptr) {
       for_each_octet(false, [&](int block, int lower, int i, int /*row*/, int /*octet*/) {
@@ -154,7 +186,7 @@ class Warpgroup {
           sums[block][S::place(lower, i, c)] += layer.epilogue.beta * residuals[block][lower][i][c];
       });
     }
-    activate_linearly(layer.epilogue.activation, sums);
+    ramp(layer.epilogue.activation, sums);
     for_each_octet(false, [&](int block, int lower, int i, int row, int octet) {
       if (exists(row, octet))
         rounded(sums[block], lower, i).store(reinterpret_cast<T*>(arguments_.y) + offset(row, octet));
@@ -165,25 +197,29 @@ class Warpgroup {
   // What follows from it is worked out where it is needed, and holds no registers meanwhile.
   static DEVICE int thread() { return int(settled(threadIdx.x % kGroupThreads) % kGroupThreads); }
 
-  // Makes the warpgroup's writes to its buffer visible to its products.
-  DEVICE void publish() const {
-    async_proxy_fence();
-    sync_threads(barrier_);
-  }
-
-  DEVICE void multiply(typename S::Sums& sums, const Layer& layer, uint32_t filter) const {
-    for_each_sum(sums, [](float& sum) { sum = 0; });
+  // It follows the warpgroup's writes to its buffer. beside() runs under the first tap's products.
+  template <class Beside>
+  DEVICE void multiply(typename S::Sums& sums, const Layer& layer, uint32_t filter, Beside beside) const {
     uint64_t a = shared_operand<S::kRowBytes>(buffer_), b = shared_operand<S::kRowBytes>(filter);
-#pragma unroll 1
-    for (int tap = 0; tap < layer.taps; ++tap, a += layer.dilation * S::kRowBytes / 16, b += S::kTapBytes / 16) {
+    auto multiply_tap = [&](bool accumulates) {
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < S::kBlocks * kWidth / 16; ++i) {
         const int block = i % S::kBlocks, step = i / S::kBlocks;
-        wgmma<T>(sums[block], a + block * kWgmmaRows * S::kRowBytes / 16 + 2 * step, b + 2 * step, true);
+        wgmma<T>(sums[block], a + block * kWgmmaRows * S::kRowBytes / 16 + 2 * step, b + 2 * step,
+                 accumulates || step > 0);
       }
       wgmma_commit();
-    }
+      a += layer.dilation * S::kRowBytes / 16;
+      b += S::kTapBytes / 16;
+    };
+    async_proxy_fence();
+    order_.take();
+    multiply_tap(false);
+    beside();
+#pragma unroll 1
+    for (int tap = 1; tap < layer.taps; ++tap) multiply_tap(true);
+    order_.pass();
     wgmma_wait<0>();
     pin_sums(sums);
   }
@@ -214,10 +250,6 @@ class Warpgroup {
     }
   }
 
-  static DEVICE void activate(typename S::Sums& sums, const Layer& layer) {
-    if (!activate_if_common(layer.epilogue.activation, sums)) activate_linearly(layer.epilogue.activation, sums);
-  }
-
   static DEVICE Octet rounded(const float (&sums)[kWidth / 2], int lower, int i) {
     float values[kOctet];
 #pragma unroll
@@ -228,6 +260,7 @@ class Warpgroup {
   const Arguments& arguments_;
   uint32_t start_, buffer_;
   int barrier_;
+  Order order_;
 };
 
 template <class T, int kWidth>
@@ -238,7 +271,7 @@ __global__ void __launch_bounds__(kMostGroups* kGroupThreads, 1)
   const uint32_t start = round_up(shared_address(shared), kSwizzleAlignment);
   const int warp = warp_index(), step = arguments.groups * int(gridDim.x);
   const Warpgroup<T, kWidth> warpgroup(arguments, start, warp / 4);
-  int index = warp / 4 * int(gridDim.x) + int(blockIdx.x);
+
   if (warp == 0) prefetch(arguments.lookahead);
   follow_previous_kernel();
 
@@ -253,23 +286,28 @@ __global__ void __launch_bounds__(kMostGroups* kGroupThreads, 1)
     terms = {layer.epilogue.scale_of<T>(channel), layer.epilogue.bias_of<T>(channel)};
   }
 #pragma unroll 1
-  for (bool is_first = true; is_first || index < arguments.tiles; index += step, is_first = false) {
+  for (int round = int(blockIdx.x); round < arguments.tiles; round += step) {
+    const int index = round + warp / 4 * int(gridDim.x);
     const Tile tile(arguments, min(index, arguments.tiles - 1));
     if (index < arguments.tiles) warpgroup.load(tile);
     if (index + step < arguments.tiles) warpgroup.prefetch(Tile(arguments, index + step));
     // The first run of x has loaded beside the filters.
-    if (is_first) {
+    if (round < step) {
       auto* const table =
           static_cast<float2*>(__cvta_shared_to_generic(start + arguments.buffer_start(arguments.groups)));
       if (threadIdx.x < 2 * kWidth) table[threadIdx.x] = terms;
       wait_for_copies<0>();
       async_proxy_fence();
       __syncthreads();
-      if (index >= arguments.tiles) return;
+    }
+    if (index >= arguments.tiles) {
+      warpgroup.skip();
+      continue;
     }
     warpgroup.run_first(tile);
     warpgroup.run_second(tile);
   }
+  warpgroup.finish();
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 //   filters:  w1 w1 w2 w2 | w1 w1 w2 w2 | ...      for each box of hidden channels
 //   ends:     x x                              y y
 //   hidden:       h             h         ...
+#include "chain/order.cuh"
 #include "chain/pointwise/kernel.h"
 #include "gpu/sm80/epilogue.cuh"
 #include "gpu/sm80/mma.cuh"
@@ -238,25 +239,6 @@ DEVICE Boxes multiply_second(Sums<kWidth>& sums, const uint32_t (&hidden)[kSteps
   return read;
 }
 
-// The warpgroups start their products in a fixed order. Otherwise they fall into step, and all wait for one unit.
-template <int kWarpgroups>
-struct Order {
-  static constexpr int kFirstBarrier = 2;
-  int group;
-
-  DEVICE explicit Order(int group) : group(group) {
-    if (group == kWarpgroups - 1) pass();
-  }
-  DEVICE void take() const { sync_threads<256>(kFirstBarrier + group); }
-  DEVICE void pass() const {
-    asm volatile("bar.arrive %0, 256;" ::"r"(kFirstBarrier + (group == kWarpgroups - 1 ? 0 : group + 1)) : "memory");
-  }
-  // Takes the turn that the last warpgroup has passed on, so that no barrier is left half full.
-  DEVICE void finish() const {
-    if (group == 0) take();
-  }
-};
-
 template <class T, int kWidth>
 DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
   constexpr int kTermBytes = 2 * sizeof(float);
@@ -264,7 +246,7 @@ DEVICE void consume(const Memory<warpgroups_for(kWidth)>& memory, int group) {
   const Layer &first = arguments.first, &second = arguments.second;
   Boxes filters = memory.filters(), ends = memory.ends(group), staging = memory.hidden(group);
   const bool stages = staging.slots > 0;
-  const Order<warpgroups_for(kWidth)> order(group);
+  const Order order(group, warpgroups_for(kWidth), 2);
   memory.for_each_tile(group, [&](int pixel) {
     float hidden[1][kBox / 2] = {};
     ends.wait_for_next(arguments.boxes());
