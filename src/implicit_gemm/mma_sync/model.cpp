@@ -9,19 +9,19 @@ namespace convprim::mma_sync {
 namespace {
 
 // Cycles of a multiprocessor, fitted to timings on an H100. It is busy for each of these:
-constexpr double kProductCycles = 0.000518, kSplitProductCycles = 0.00132;  // a byte of depth of one sum
-constexpr double kCopyCycles = 0.134, kPlainCopyCycles = 0.128, kAcrossCycles = 0.0075, kByteCycles = 0.00302;
-constexpr double kStoreCycles = 0.0558, kScatterCycles = 0.0832, kBlockCycles = 1350, kStepCycles = 172,
-                 kSendCycles = 0.224;
+constexpr double kProductCycles = 0.000409, kSplitProductCycles = 0.00139;  // a byte of depth of one sum
+constexpr double kCopyCycles = 0.151, kPlainCopyCycles = 0.132, kAcrossCycles = 0.00707, kByteCycles = 0.00454;
+constexpr double kStoreCycles = 0.00185, kScatterCycles = 0.144, kBlockCycles = 1060, kStepCycles = 65.5,
+                 kSendCycles = 0.16;
 // An epilogue adds these to each store, and more to a single element than to one of a run.
-constexpr double kTermCycles = 0.08, kSmoothCycles = 0.04, kResidualCycles = 0.08, kScatterEpilogue = 4;
+constexpr double kTermCycles = 0.109, kSmoothCycles = 0.134, kResidualCycles = 0.00765, kScatterEpilogue = 6.76;
 // A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
-constexpr double kPhaseCopyCycles = 0.0341, kPhaseScatterCycles = 0.251;
-constexpr double kStrideCycles = 0.00308, kRaggedCycles = 0.00369;  // see wasted_cycles
+constexpr double kPhaseCopyCycles = 0.0603, kPhaseScatterCycles = 0.382;
+constexpr double kStrideCycles = 0.006, kRaggedCycles = 0.00348;  // see wasted_cycles
 // A block that is alone also waits:
-constexpr double kStepLatency = 511, kPlainCopyLatency = 361, kBlockLatency = 408, kClusterLatency = 137;
-constexpr double kRankLatency = 16.9, kAloneShare = 0.68, kPlainLineLatency = 24.5, kStoreLatency = 0.45;
-constexpr double kMemoryShare = 1.15, kWaveShare = 1.26, kUnevenShare = 0.139, kStartMicroseconds = 0.306;
+constexpr double kStepLatency = 600, kPlainCopyLatency = 188, kBlockLatency = 14.3, kClusterLatency = 133;
+constexpr double kRankLatency = 66.2, kAloneShare = 0.569, kPlainLineLatency = 29.6, kStoreLatency = 0.293;
+constexpr double kMemoryShare = 1.23, kWaveShare = 1.7, kUnevenShare = 0.147, kStartMicroseconds = 1.28;
 
 double cube(double value) { return value * value * value; }
 
