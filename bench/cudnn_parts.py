@@ -10,6 +10,7 @@ import contextlib
 import csv
 import dataclasses
 import fcntl
+import importlib
 import multiprocessing
 import statistics
 import sys
@@ -20,11 +21,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cudnn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+cudnn: Any = importlib.import_module("cudnn")  # by name, or the type checker would take the folder bench/cudnn for it
 Step = Callable[[], Any]
 
 FOLDER = Path(__file__).parent

@@ -226,7 +226,9 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
       tile.square ? text(gradient->block.is_line() ? "line_" : "square_", tiling.steps.width, "x", tiling.steps.height)
                   : text("run_", tile.filters(), "x", tile.units * kBlock);
   const double bias_time =  // partial sums of dw would share their launch
-      gradient->dbias && tiling.route != Route::kPartials ? partial_sums_microseconds(request.device, *gradient->dbias, tiling.bias_parts()) : 0;
+      gradient->dbias && tiling.route != Route::kPartials
+          ? partial_sums_microseconds(request.device, *gradient->dbias, tiling.bias_parts())
+          : 0;
   plans.push_back(
       {(gradient->dbias ? "fused_" : "") + shape + kPairs[int(pairing)] +
            (by_planes                 ? "_planes"

@@ -267,7 +267,7 @@ def _lift_weight_gradient(node: Node) -> None:
 
 
 def lift_pixel_means(graph: Graph) -> None:
-    """Global average pooling of a call's result, which lies in memory. Inductor reads short channels-last sums slowly."""
+    """Global average pooling of a call's result. Inductor is slow at short sums of channels-last data."""
     for node in live(graph, aten.mean.dim):
         x = first(node)
         if producer(x, name=None) is None or refusal(graph, value(x)) or value(node).dtype != value(x).dtype:
