@@ -52,7 +52,7 @@ class Layer:
 
     def y(self) -> list[int]:
         x, w = (torch.empty(size, device="meta") for size in (self.x, self.w))
-        convolve = F.conv2d if x.dim() == 4 else F.conv3d
+        convolve: Callable[..., Tensor] = F.conv2d if x.dim() == 4 else F.conv3d
         return list(convolve(x, w, groups=self.x[1] // self.w[1], **self.geometry).shape)
 
     def has(self, part: str) -> bool:

@@ -110,7 +110,8 @@ class ChunkStore {
       ring_.wait_full();  // the mover has then filled the table, if that is its job
       count = count_columns(staging.columns, kPixels);
     }
-#pragma unroll(kIsUnrolled ? kBlocks : 1)
+    constexpr int kUnrolledBlocks = kIsUnrolled ? kBlocks : 1, kUnrolledAcross = kIsUnrolled ? kAcross : 1;
+#pragma unroll kUnrolledBlocks
     for (int block = 0; block < kBlocks; ++block) {
       if (block > 0 && staging.first_row + block * kBlock >= staging.end_row) break;
       float scales[2], biases[2];
@@ -123,7 +124,7 @@ class ChunkStore {
       }
       RowStatistics statistics;
       RowSums gradient_sums;
-#pragma unroll(kIsUnrolled ? kAcross : 1)
+#pragma unroll kUnrolledAcross
       for (int across = 0; across < kAcross; ++across, ring_.next()) {
         const uint32_t fragment = first_fragment + ring_.slot * tail.slot_bytes;
         const int* const columns = staging.columns + across * kStoreColumns;
