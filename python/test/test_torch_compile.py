@@ -27,11 +27,11 @@ from compile_cases import (
     vocoder,
 )
 from torch import nn
-from torch._inductor.utils import fresh_cache, run_and_get_code
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import convprim.torch
-from convprim.torch.compile import Explanation, _branches, _kernels, backend
+from convprim.torch.compile import Explanation, _kernels, backend
 from convprim.torch.compile._explain import recording_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -132,48 +132,6 @@ def test_large_layers_apply_norms_in_their_loads():
     stock, exact = step(stock_model, stock_model, x, torch.bfloat16), step(exact_model, exact_model, x)
     assert all(error(ours[i], exact[i]) <= 1.5 * error(stock[i], exact[i]) for i in range(2))
     assert sum("input_batch_norm" in call.took and "/input_" in call.kernel for call in explanation.calls) == 4
-
-
-def gathers_gradient():
-    """Inductor may scatter into the gradient that a layer's backward-filter reads."""
-
-    def run(m, x):
-        h = m.first(x)
-        return m.last(m.second(h) + h.index_select(1, torch.arange(7, -1, -1, device=x.device)))
-
-    return Net(run, first=conv(), second=conv(), last=conv())
-
-
-@each_device
-@pytest.mark.parametrize("make", [resnet, gathers_gradient])
-def test_filter_gradients_in_branches(make, device, monkeypatch):
-    """A replay must give the bits of a run outside any CUDA graph, where each kernel waits for the one before it."""
-    monkeypatch.setattr(_branches, "_is_captured_whole", lambda graph: True)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    on_gpu = device == "cuda"
-    model, x = prepare(make, device, torch.float32, (32, 8, 96, 96) if on_gpu else None)
-    compiled = torch.compile(model, backend=backend)
-
-    def gradients():
-        model.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
-            compiled(x).float().square().mean().backward()
-        return [parameter.grad for parameter in model.parameters()]
-
-    with torch.cuda.stream(stream := torch.cuda.Stream() if on_gpu else None), fresh_cache():
-        expected, code = run_and_get_code(gradients)
-    assert "fused_filter_gradient_in_branch" in code[-1] and "fused_join_branch" in code[-1]
-    if not on_gpu:
-        twin = copy.deepcopy(model)
-        twin.zero_grad()
-        twin(x).square().mean().backward()
-        return torch.testing.assert_close(expected, [p.grad for p in twin.parameters()], rtol=1e-3, atol=1e-4)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-        replayed = gradients()
-    for _ in range(3):
-        torch._foreach_zero_(replayed)
-        graph.replay()
-        assert all(map(torch.equal, replayed, expected))
 
 
 def residual_units(width=8):

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "branch.h"
 #include "fused.h"
 #include "interpreter.h"
 
@@ -97,20 +96,13 @@ struct Call {
                         address(y));
       };
     };
-    auto launch = [&, plain = calling(convprimFusedConvolution)](const Workspace& workspace) {
-      if (branch.empty()) return plain(workspace);
-      Tensors used = branch;
-      used.push_back(workspace.memory());
-      return launch_in_branch(handle, std::move(used), [&] { return plain(workspace); });
-    };
-    choose_and_run(x, query, calling(convprimFindFusedKernel), launch);
+    choose_and_run(x, query, calling(convprimFindFusedKernel), calling(convprimFusedConvolution));
   }
 
   int rank;
   ConvolutionDescriptor convolution;
   FusionDescriptor fusion;
   convprimFusionData_t data{};
-  Tensors branch;  // all that the call reads and writes, if it is to be a branch
 };
 
 }  // namespace convprim::pytorch::fused

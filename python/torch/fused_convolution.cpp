@@ -61,7 +61,6 @@ Tensors convolution(const Tensor& out, const Tensor& input, const Tensor& w, boo
   return results;
 }
 
-template <bool kBranches>
 Tensors filter_gradient(const Tensor& x, const Tensor& dy, const Ints& size, bool channels_last, bool as_float,
                         const Ints& geometry, const Optional& input_scale, const Optional& input_shift,
                         int64_t input_activation, double input_parameter, bool wants_dbias) {
@@ -74,15 +73,9 @@ Tensors filter_gradient(const Tensor& x, const Tensor& dy, const Ints& size, boo
     check(convprimSetFusionBiasGradient(call.fusion, dbias.channel_descriptor(dy.rank())));
     call.data.biasGradient = dbias.mutable_data();
   }
-  if (kBranches && x.on_gpu())
-    call.branch = {
-        x, dy, input_scale.value_or(Tensor()), input_shift.value_or(Tensor()), results.front(), results.back()};
   call.run(CONVPRIM_PASS_BACKWARD_FILTER, x, results[0], dy);
   return results;
 }
-
-// The branches' results only order this among the operators.
-void join(const Tensors& /*results*/) { join_branch(); }
 
 Tensors bias_gradient(const Tensor& dy, bool as_float) {
   const TensorDescriptor dy_descriptor = dy.descriptor();
@@ -105,14 +98,10 @@ const auto kConvolutions = Forms<convolution>::define_both(
     "Tensor? bias, Tensor? z, bool z_last, int activation, float parameter, bool preactivation, int[] pooling, "
     "int norm_mode, int groups, float epsilon, Tensor? saved, Tensor? norm_input, Tensor? norm_weight, "
     "Tensor? norm_bias, Tensor? mean, Tensor? variance");
-const std::string kFilterGradientSchema =
-    "(Tensor x, Tensor dy, SymInt[] size, bool channels_last, bool as_float, int[] geometry, Tensor? input_scale, "
-    "Tensor? input_shift, int input_activation, float input_parameter, bool wants_dbias) -> Tensor[]";
-const Operator kFilterGradient =
-    define<filter_gradient<false>>(("fused_filter_gradient" + kFilterGradientSchema).c_str());
-const Operator kInBranch =
-    define<filter_gradient<true>>(("fused_filter_gradient_in_branch" + kFilterGradientSchema).c_str());
-const Operator kJoin = define<join>("fused_join_branch(Tensor(a!)[] results) -> ()");
+const Operator kFilterGradient = define<filter_gradient>(
+    "fused_filter_gradient(Tensor x, Tensor dy, SymInt[] size, bool channels_last, bool as_float, int[] geometry, "
+    "Tensor? input_scale, Tensor? input_shift, int input_activation, float input_parameter, bool wants_dbias) -> "
+    "Tensor[]");
 const Operator kBiasGradient = define<bias_gradient>("fused_bias_gradient(Tensor dy, bool as_float) -> Tensor[]");
 const Operator kKernelName = define<kernel_name>("fused_kernel_name(Tensor any) -> int[]");
 

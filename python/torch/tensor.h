@@ -100,7 +100,6 @@ class Workspace {
  public:
   Workspace(const Tensor& like, size_t bytes);
   void* data() const { return memory_.mutable_data(); }
-  const Tensor& memory() const { return memory_; }
   size_t bytes() const { return memory_ ? memory_.size(0) : 0; }
 
  private:

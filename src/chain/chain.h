@@ -22,7 +22,8 @@ struct Kernel {
 };
 
 // Each appends its kernels, if it takes the whole chain. The links have 16-bit data, channels-last tensors whose
-// channels come in aligned octets, and activations that are common. Only the last is asked with an input activation.
+// channels come in aligned octets, and activations that are common. Only offer_line gets links with an input
+// activation.
 void offer_depthwise(const Links& links, const DeviceFacts& device, std::vector<Kernel>& kernels);
 void offer_pointwise(const Links& links, const DeviceFacts& device, std::vector<Kernel>& kernels);
 void offer_line(const Links& links, const DeviceFacts& device, std::vector<Kernel>& kernels);

@@ -35,15 +35,14 @@ Layer layer_of(const Problem& problem) {
 // A product reads both operands from shared memory, which bounds it. One warpgroup's other work hides behind the
 // products of the rest.
 double estimate(const Links& links, const DeviceFacts& device, const Arguments& arguments) {
-  constexpr double kProductCycles = 2, kTileCycles = 900, kTileLatency = 4000, kSmoothCycles = 700;
+  constexpr double kProductCycles = 2, kTileCycles = 2000, kTileLatency = 5500, kSmoothCycles = 700;
   constexpr double kFilterCycles = 0.03, kMemoryCost = 1.1, kMemoryOverlap = 0.3, kStartMicroseconds = 2.5;
   const double products = kProductCycles * (arguments.first.taps + arguments.second.taps) * (64 + arguments.width);
   const double busy = products + kTileCycles + (links[0].epilogue.is_smooth() ? kSmoothCycles : 0);
   const double tiles = waves_of(device, arguments.tiles), rounds = std::ceil(tiles / arguments.groups);
   const double cycles = std::max(tiles * busy, rounds * (busy + kTileLatency));
-  const Link& last = links[1];
   // A residual is most often x itself.
-  const auto bytes = double(links[0].problem.x.bytes() + last.problem.y.bytes());
+  const auto bytes = double(links[0].problem.x.bytes() + links[1].problem.y.bytes());
   return kStartMicroseconds + kFilterCycles * arguments.buffer_start(0) / device.cycles_per_us +
          roofline(device, cycles, kMemoryCost * bytes, kMemoryOverlap);
 }

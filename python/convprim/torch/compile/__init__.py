@@ -14,7 +14,6 @@
 | `_chain` | Joins calls that the library may run as one kernel. |
 | `_emit`, `_layout` | Makes operators of the calls, and settles the strides. |
 | `_in_place` | Lets operators write into the channels of a concatenation, or over a residual. |
-| `_branches` | Lets filters' gradients run beside the rest of a backward pass. |
 """
 
 from ._backend import backend

@@ -34,7 +34,6 @@ from . import (
     _quantize,
 )
 from . import _operators as kinds
-from ._branches import branch_filter_gradients
 from ._graph import aten, live, tracing
 from ._in_place import write_in_place
 from ._simplify import PAD_GRADIENTS, PADS, cancel_casts, drop_copies, drop_scatters
@@ -135,11 +134,6 @@ def rewrite(graph: Graph) -> None:
     graph.lint()
 
 
-def _finish(graph: Graph) -> None:
-    write_in_place(graph)
-    branch_filter_gradients(graph)
-
-
 class _Pass(CustomGraphPass):
     """One of our passes, after the one that the user may have set in its place."""
 
@@ -176,7 +170,7 @@ class Backend:
             return compile_fx(module, inputs, config_patches=patches)
         _capture.capture(module)
         patches["use_joint_graph_passes"] = True
-        for name, ours in (("joint_custom_pre_pass", rewrite), ("post_grad_custom_post_pass", _finish)):
+        for name, ours in (("joint_custom_pre_pass", rewrite), ("post_grad_custom_post_pass", write_in_place)):
             patches[name] = _Pass(ours, patches.get(name, getattr(config, name)))
         with config.patch(patches):
             table = decompositions()

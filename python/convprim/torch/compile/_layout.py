@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch._inductor import inductor_prims, lowering
 from torch._inductor.ir import ExternKernel, FallbackKernel, IRNode, TensorBox, get_stride_order
-from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_map_only
@@ -32,7 +31,7 @@ from ._graph import (
     sizes,
     value,
 )
-from ._operators import CALLS, CHAIN_INTO, IN_BRANCH, INTO, axis_order, ops
+from ._operators import CALLS, CHAIN_INTO, INTO, axis_order, ops
 
 _READ_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.sym_stride, aten.view_as_complex)
 _IMAGES = ("input", "w", "second_w", "third_w", "x", "dy", "first_z", "z", "saved", "norm_input", "skip")
@@ -56,11 +55,6 @@ class _Call(FallbackKernel):
     Through the residuals of a network that is all calls, that text would double with each block.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.op_overload is IN_BRANCH:  # it may still be reading them when later kernels run
-            V.graph.never_reuse_buffers.update(self.input_name(i) for i in range(len(self.inputs)))
-
     def __repr__(self) -> str:
         return f"{self.op_overload}(...)"
 
@@ -75,7 +69,7 @@ def _register(overload: Any) -> None:
     lowering.register_lowering(overload, type_promotion_kind=None)(lower)
 
 
-for _operator in (*CALLS.values(), *INTO.values(), CHAIN_INTO, IN_BRANCH):
+for _operator in (*CALLS.values(), *INTO.values(), CHAIN_INTO):
     _register(_operator)
 
 

@@ -167,8 +167,6 @@ INTO: dict[Any, Any] = {
 }
 # This takes tensors for a chain's first and last outputs.
 CHAIN_INTO = ops.fused_chain_into.default
-# A filter's gradient that a CUDA graph runs beside what follows, and the wait for all of those.
-IN_BRANCH, JOIN_BRANCH = ops.fused_filter_gradient_in_branch.default, ops.fused_join_branch.default
 
 
 def _register_fake(kind: Callable[..., Results], native: Any) -> None:
@@ -176,7 +174,7 @@ def _register_fake(kind: Callable[..., Results], native: Any) -> None:
     torch.library.register_fake(native, lambda *args: list(kind(**dict(zip(names, args, strict=True))).values()))
 
 
-for _kind, _operator in (*CALLS.items(), (filter_gradient, IN_BRANCH)):
+for _kind, _operator in CALLS.items():
     _register_fake(_kind, _operator)
 
 
@@ -190,7 +188,7 @@ def _folded(arrays: list[Tensor], places: list[int], epsilons: list[float], offs
 
 torch.library.register_fake(ops.pack_filters.default, _packed)
 torch.library.register_fake(ops.fold_batch_norms.default, _folded)
-for _operator in (*INTO.values(), CHAIN_INTO, JOIN_BRANCH, ops.update_running_statistics.default):
+for _operator in (*INTO.values(), CHAIN_INTO, ops.update_running_statistics.default):
     torch.library.register_fake(_operator, lambda *args: None)
 
 
