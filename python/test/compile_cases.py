@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,6 +13,7 @@ from convprim.torch.compile import Explanation
 from convprim.torch.compile._explain import recording_backend
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 class Net(nn.Module):
@@ -164,6 +166,13 @@ def compare(model, *inputs, backend=None, tolerance=1e-9, **settings):
         ours, stock = step(model, compiled, x), step(twin, twin, x.to(device))
         torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance, check_device=False)
     return explanation
+
+
+def error(results, exact):
+    ours, theirs = (
+        torch.cat([tensor.detach().double().flatten() for tensor in tensors]) for tensors in (results, exact)
+    )
+    return float((ours - theirs).norm() / theirs.norm())
 
 
 def summary(explanation):

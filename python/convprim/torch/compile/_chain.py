@@ -24,7 +24,7 @@ from ._graph import (
 )
 from ._operators import add_call, parts_of, producer, result
 
-_LAYER_PARTS = {"input", "w", "transposed", "geometry", "scale", "bias", "z", "activation", "parameter"}
+LAYER_PARTS = {"input", "w", "transposed", "geometry", "scale", "bias", "z", "activation", "parameter"}
 _INPUT_PARTS = ("input_activation", "input_parameter")
 # These bound the layers that the library has kernels for. A longer chain would only keep more tensors alive.
 _MOST_EXPANDED_CHANNELS = 128
@@ -32,7 +32,7 @@ _MOST_SECOND_FILTERS = 256
 
 
 def _is_layer(node: Node | None, *further_parts: str) -> bool:
-    if node is None or not node.kwargs.keys() <= {*_LAYER_PARTS, *further_parts} or node.kwargs["transposed"]:
+    if node is None or not node.kwargs.keys() <= {*LAYER_PARTS, *further_parts} or node.kwargs["transposed"]:
         return False
     geometry = parts_of(node)["geometry"]
     is_concatenated = any(is_call(user, aten.cat.default) for user in result(node).users)

@@ -12,12 +12,12 @@ from torch.fx import Graph, Node
 
 from . import _kernels
 from . import _operators as kinds
+from ._chain import LAYER_PARTS
 from ._graph import aten, call, cast, live, prune, reshape, same_region, same_shape, value
 from ._merge_output import combine
 from ._operators import parts_of, producer, set_parts
 
-_SHORTCUT_PARTS = {"input", "w", "transposed", "geometry", "scale", "bias"}
-_MAIN_PARTS = {*_SHORTCUT_PARTS, "z", "activation", "parameter"}
+_SHORTCUT_PARTS = LAYER_PARTS - {"z", "activation", "parameter"}
 
 
 def _is_sampled_product(node: Node, allowed: set[str]) -> bool:
@@ -51,7 +51,7 @@ def _merge(node: Node) -> None:
     shortcut = producer(z, kinds.convolution)
     if z is None or shortcut is None or len(z.users) > 1 or z is parts_of(node)["input"]:
         return
-    if not (_is_sampled_product(node, _MAIN_PARTS) and _is_sampled_product(shortcut, _SHORTCUT_PARTS)):
+    if not (_is_sampled_product(node, LAYER_PARTS) and _is_sampled_product(shortcut, _SHORTCUT_PARTS)):
         return
     if not same_region(node, shortcut) or not _kernels.gains_from_one_product(node, shortcut):
         return
@@ -73,7 +73,6 @@ def _merge(node: Node) -> None:
         scale=None,
         z=None,
     )
-    prune(z)
 
 
 def merge_shortcuts(graph: Graph) -> None:
