@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from more_networks import MORE_NETWORKS
 from networks import NETWORKS
 from torch import Tensor, nn
 from torch._inductor.compile_fx import compile_fx
@@ -30,6 +31,7 @@ TASKS = ["inference", "training", "batch1"]
 BACKENDS: dict[str, Any] = {"convprim": convprim.torch.compile.backend, "stock": compile_fx}
 COLUMNS = ["network", "task", "backend", "graph_ms", "eager_ms", "peak_mb", "compile_s", "error", "gradient_error"]
 TIMED_STEPS = 7
+ALL_NETWORKS = NETWORKS | MORE_NETWORKS
 
 
 class Job(NamedTuple):
@@ -43,7 +45,7 @@ class Job(NamedTuple):
 
 def make_step(job: Job, options: argparse.Namespace, wrap: Callable[[nn.Module], Any]) -> Callable[[], list[Tensor]]:
     """A step gives the output, and in training the parameters' gradients. Every process draws the same numbers."""
-    make, shape, batch = NETWORKS[job.network]
+    make, shape, batch = ALL_NETWORKS[job.network]
     is_training, is_reference = job.task == "training", job.backend == "float"
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -202,7 +204,7 @@ def errors(job: Job, folder: Path) -> dict[str, str]:
 def print_speedups(rows: list[dict[str, Any]]) -> None:
     times = {(row["network"], row["task"], row["backend"]): row["graph_ms"] for row in rows}
     for task in TASKS:
-        pairs = {name: [times.get((name, task, backend)) for backend in ("stock", "convprim")] for name in NETWORKS}
+        pairs = {name: [times.get((name, task, backend)) for backend in ("stock", "convprim")] for name in ALL_NETWORKS}
         speedups = {name: stock / ours for name, (stock, ours) in pairs.items() if stock and ours}
         if speedups:
             each = ", ".join(f"{name} {speedup:.2f}" for name, speedup in speedups.items())
@@ -211,7 +213,8 @@ def print_speedups(rows: list[dict[str, Any]]) -> None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, choices in [("--network", list(NETWORKS)), ("--task", TASKS), ("--backend", list(BACKENDS))]:
+    parser.add_argument("--network", nargs="+", choices=list(ALL_NETWORKS), default=list(NETWORKS))
+    for flag, choices in [("--task", TASKS), ("--backend", list(BACKENDS))]:
         parser.add_argument(flag, nargs="+", choices=choices, default=choices)
     parser.add_argument("--channels-first", action="store_true", help="leave the models in PyTorch's default layout")
     parser.add_argument("--no-search", action="store_true", help="leave cudnn.benchmark off, for both backends")
