@@ -170,3 +170,31 @@ GPU_TEST("merged groups take on statistics and gradients", "[fusion][hopper]") {
   check_fused(device, layer + "pass=forward", "statistics=batch", "implicit_gemm.merged/fused");
   check_fused(device, layer + "pass=data activation=relu", "norm_gradient=batch", "implicit_gemm.merged/fused");
 }
+
+GPU_TEST("the wgmma kernel takes a bias for each image, and a residual of other strides", "[fusion][hopper]") {
+  for (const std::string layer :
+       {"type=half n=3 c=72 k=136 size=16x24 filter=3 pad=1 ", "type=bfloat16 n=5 c=64 k=24 size=16x16 "})
+    for (const auto& [words, parts] : {std::pair("pass=forward", "bias=image statistics=group"),
+                                       {"pass=data activation=relu", "scale bias=image float_terms"},
+                                       {"pass=forward z=nhwc,gap8 beta=2", "bias"},
+                                       {"pass=forward activation=silu y=nhwc,gap16 z=nhwc beta=1", "late"},
+                                       {"pass=data activation=relu z=nhwc,gap8 beta=1", "norm_gradient=batch saved"}})
+      CHECK(check_fused(device, layer + "layout=nhwc " + words, parts, "implicit_gemm.hopper/fused_").count() > 0);
+}
+
+GPU_TEST("the wgmma kernel gates its input, in tiles that span images", "[fusion][hopper]") {
+  for (const std::string layer :
+       {"type=half n=9 c=200 k=72 size=7x7", "type=bfloat16 n=3 c=8 k=136 size=19x21 stride=2",
+        "type=bfloat16 n=300 c=64 k=72 size=1x1 activation=relu z=nhwc beta=1"})
+    CHECK(check_fused(device, layer + " layout=nhwc pass=forward", "input_scale=image bias",
+                      "implicit_gemm.hopper/input_")
+              .count() > 0);
+}
+
+DEVICE_TEST("the gradient of a padding mode, far from the edges and near them", "[fusion]") {
+  for (const std::string mode : {"reflect", "replicate", "circular", "symmetric"})
+    for (const char* layer : {"type=half n=2 c=16 k=8 size=13x18 filter=5x3 pad=2x1 after=1x3 z=nhwc beta=2 alpha=0.5",
+                              "type=float c=4 k=3 size=6x5x9 filter=3 pad=1x0x2"})
+      CHECK(check_fused(device, std::string("layout=nhwc pass=data ") + layer, "padding=" + mode, "direct.").count() >
+            0);
+}

@@ -126,6 +126,20 @@ GPU_TEST("Hopper's kernel for small layers", "[hopper][small]") {
       check(device, std::string("pass=forward layout=nhwc ") + type + text, "implicit_gemm.hopper_small");
 }
 
+GPU_TEST("Hopper's kernel for small layers in every pass, over several laps of its ring", "[hopper][small]") {
+  for (const char* pass : {"pass=forward ", "pass=data ", "pass=filter ", "pass=filter float_dw "})
+    for (const char* text : {
+             "type=half n=3 c=200 k=328 size=19x21 filter=3 pad=1",
+             "type=bfloat16 n=2 c=72 k=24 size=9x7 filter=3x2 pad=2 after=0x1 dilation=1x2 alpha=0.5 beta=2",
+             "type=bfloat16 n=5 c=136 k=8 size=3x6x7",
+             "type=half n=2 c=96 k=160 size=6x7 filter=3",
+             "type=half n=2 c=40 k=64 size=100 filter=11 pad=25 dilation=5 x=nhwc,gap8",
+         })
+      CHECK(check(device, std::string("layout=nhwc ") + pass + text, "implicit_gemm.hopper_small").count() > 0);
+  check(device, "pass=filter type=half layout=nhwc n=2 c=24 k=72 size=17x18 filter=3 stride=2 flip",
+        "implicit_gemm.hopper_small");
+}
+
 GPU_TEST("Hopper's kernel for channels-last TF32", "[hopper][tf32]") {
   for (const char* text : {
            "n=3 c=64 k=128 size=16x24 filter=3 pad=1",

@@ -165,7 +165,8 @@ class Chain {
     Fusion rest = query.fusion.value_or(Fusion{});
     const Activation<double> input_activation =
         links_.empty() ? std::exchange(rest.input_activation, {}) : Activation<double>{};
-    if (query.pooling || rest.parts() != 0 || rest.transforms_input() || !rest.resampling.is_identity()) {
+    if (query.pooling || (rest.parts(query.problem.y) & kDataParts) != 0 || rest.transforms_input() ||
+        !rest.resampling.is_identity()) {
       fail(CONVPRIM_STATUS_NOT_SUPPORTED, "fusion has more than a scale, a bias, an early residual and an activation",
            links_.empty() ? ", beside one of the input" : "");
     }

@@ -41,20 +41,29 @@ struct Fusion {
   }
   // The one that the store applies, or whose derivative it takes.
   const Activation<double>& stored_activation() const { return norm_input ? norm->activation : activation; }
-  // Those that follow the Epilogue.
-  unsigned parts() const {
-    return (norm && !norm_input ? kStatistics : 0U) | (preactivation ? kPreactivation : 0U) |
-           (saved || norm_input ? kGradient : 0U) | (residual_is_late ? kLateResidual : 0U) |
-           (bias_gradient ? kBiasGradient : 0U);
-  }
-  // Whether a kernel could take the parts after the convolution as they lie.
-  bool suits_kernel(const Tensor& output) const {
+  bool differentiates() const { return saved || norm_input; }
+  bool finds_statistics() const { return norm && !norm_input; }
+  // Calls visit(tensor) for those of the output's shape.
+  template <class Visit>
+  void for_each_companion(Visit visit) const {
     for (const auto* tensor : {&residual, &preactivation, &saved, &norm_input})
-      if (*tensor && !(*tensor)->same_strides(output)) return false;
-    return !scales_each_image() && !biases_each_image();
+      if (*tensor) visit(**tensor);
+  }
+  bool has_other_strides(const Tensor& output) const {
+    bool differs = false;
+    for_each_companion([&](const Tensor& tensor) { differs |= !tensor.same_strides(output); });
+    return differs;
+  }
+  // Those after the convolution that an Epilogue cannot describe. No kernel takes a scale for each image.
+  unsigned parts(const Tensor& output) const {
+    return (finds_statistics() ? kStatistics : 0U) | (preactivation ? kPreactivation : 0U) |
+           (differentiates() ? kGradient : 0U) | (residual_is_late ? kLateResidual : 0U) |
+           (bias_gradient ? kBiasGradient : 0U) | (biases_each_image() ? kImageBias : 0U) |
+           (has_other_strides(output) ? kOtherStrides : 0U);
   }
   bool is_epilogue(const Tensor& output) const {
-    return !transforms_input() && resampling.is_identity() && !converts_scale() && parts() == 0 && suits_kernel(output);
+    return !transforms_input() && resampling.is_identity() && !converts_scale() && !scales_each_image() &&
+           parts(output) == 0;
   }
 
   // The plain convolution of x'.

@@ -24,8 +24,9 @@ struct AxisMap {
   int64_t pad_before = 0, pad_after = 0;
   PaddingMode mode = PaddingMode::kZeros;
 
+  template <class Index>
   struct Range {
-    int64_t begin, end;
+    Index begin, end;
   };
   static constexpr int kRegions = 3;  // the data, the padding before it and the padding after it
 
@@ -40,18 +41,21 @@ struct AxisMap {
   }
 
   // The positions in one region that repeat an element. The range may be empty or inverted.
-  HOST_DEVICE Range copies(int64_t element, int64_t size, int region) const {
-    const int64_t length = size * factor, skip = mode == PaddingMode::kReflect ? 1 : 0;
-    const Range own{element * factor, (element + 1) * factor};
-    if (region == 0) return {pad_before + own.begin, pad_before + own.end};
+  template <class Index>
+  HOST_DEVICE Range<Index> copies(Index element, Index size, int region) const {
+    using Run = Range<Index>;
+    const Index times = Index(factor), lead = Index(pad_before);
+    const Index length = size * times, skip = mode == PaddingMode::kReflect ? 1 : 0;
+    const Run own{element * times, (element + 1) * times};
+    if (region == 0) return {lead + own.begin, lead + own.end};
     const bool before = region == 1;
-    const Range padding = before ? Range{-pad_before, 0} : Range{length, length + pad_after};
-    const int64_t shift = before ? -length : length, mirror = before ? skip : 2 * length - skip;
-    Range image{mirror - own.end, mirror - own.begin};
+    const Run padding = before ? Run{-lead, 0} : Run{length, length + Index(pad_after)};
+    const Index shift = before ? -length : length, mirror = before ? skip : 2 * length - skip;
+    Run image{mirror - own.end, mirror - own.begin};
     if (mode == PaddingMode::kCircular) image = {own.begin + shift, own.end + shift};
-    if (mode == PaddingMode::kReplicate) image = element == (before ? 0 : size - 1) ? padding : Range{0, 0};
-    return {pad_before + (image.begin > padding.begin ? image.begin : padding.begin),
-            pad_before + (image.end < padding.end ? image.end : padding.end)};
+    if (mode == PaddingMode::kReplicate) image = element == (before ? 0 : size - 1) ? padding : Run{0, 0};
+    return {lead + (image.begin > padding.begin ? image.begin : padding.begin),
+            lead + (image.end < padding.end ? image.end : padding.end)};
   }
 };
 

@@ -146,7 +146,9 @@ enum Part : unsigned {
   kGradient = 16,
   kLateResidual = 32,
   kBiasGradient = 64,
-  kPadding = 128,  // Request::padding
+  kPadding = 128,       // Request::padding
+  kImageBias = 256,     // the Epilogue's bias has values for each image, at the strides of Fusion::bias
+  kOtherStrides = 512,  // a tensor of the output's shape, even the Epilogue's residual, has the strides in the Fusion
   kDataParts = kStatistics | kPreactivation | kGradient | kLateResidual,
 };
 

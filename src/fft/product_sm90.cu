@@ -105,11 +105,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   Ring ring{base + kRingBytes, C::kSlots};
   const Ring split{ring.end(), C::kSlots};  // only its "full" barriers are used, in step with the ring's
   const int warp = warp_index();
-  if (warp == 0) {
-    ring.init(kConsumerWarps);
-    split.init(1, kSplitterWarps);
-    barrier_init_fence();
-  }
+  ring.init(kConsumerWarps);
+  split.init(1, kSplitterWarps);
+  barrier_init_fence();
   __syncthreads();
   follow_previous_kernel();
 

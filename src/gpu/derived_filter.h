@@ -8,9 +8,10 @@ namespace convprim {
 
 class DerivedFilter {
  public:
-  // A filter with wide gaps is better packed first.
+  // A filter with wide gaps is better packed first, and `select` does that for an 8-bit one too.
   static bool can_prepare(const Request& request) {
-    return request.prepares_filter && request.problem.w.span() <= 2 * request.problem.w.elements();
+    return request.prepares_filter && !request.problem.is_quantized() &&
+           request.problem.w.span() <= 2 * request.problem.w.elements();
   }
 
   DerivedFilter() = default;

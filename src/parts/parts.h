@@ -75,7 +75,7 @@ class Parts {
   int64_t sets() const;
   bool transforms_input() const { return input_.has_value(); }
   bool reduces() const { return output_ && output_->norm; }
-  bool differentiates() const { return output_ && (output_->parts() & kGradient) != 0; }
+  bool differentiates() const { return output_ && output_->differentiates(); }
   bool sums_dy() const { return output_ && output_->bias_gradient; }
 
   // What the kernel moves beside the problem's tensors and a residual.

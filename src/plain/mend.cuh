@@ -17,7 +17,10 @@ DEVICE double sum_again(const PlainSum& plain, const Terms& terms, float spoiled
   PlainResult result;
   auto add_as = [&](auto element) {
     using T = decltype(element);
-    if (sizeof...(Types) == 1 || plain.type == kDataType<T>) result = plain.add<T>(terms, enough, lane, lanes);
+    if constexpr (sizeof...(Types) > 1) {
+      if (plain.type != kDataType<T>) return;
+    }
+    result = plain.add<T>(terms, enough, lane, lanes);
   };
   (add_as(Types{}), ...);
   return result.is_whole ? result.value : spoiled;

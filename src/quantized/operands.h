@@ -9,6 +9,7 @@
 // On the way, narrow groups may be merged, and the taps along W of a layer with few channels are folded into those.
 #pragma once
 #include "core/compose.h"
+#include "plain/sum.h"
 #include "quantized/passes.h"
 
 namespace convprim::quantized {
@@ -20,17 +21,21 @@ bool has_vectors(const Tensor& tensor, int alignment, int bytes = kVectorBytes);
 struct Call {
   const void *input, *filter;
   Target target;
+  PlainSum plain;  // empty unless Operands::needs_mending
 };
 
 class Operands {
  public:
-  // Integer groups are merged until they have `least_channels`, if they allow that.
-  Operands(const Request& request, int least_channels);
+  // Groups are merged until they have `least_channels`, if they allow that. Zeros carry a NaN of fp8 into other groups,
+  // so those are merged only for a kernel that `mends` such sums.
+  Operands(const Request& request, int least_channels, bool mends = false);
 
   Refusal refusal() const { return refusal_; }
   // Its w has only the dims. Its output is the caller's.
   const Problem& problem() const { return problem_; }
   const Tensor& filter() const { return filter_; }
+  // Whether a product over `least_channels` at a time can meet the fp8 of another of the caller's groups.
+  bool needs_mending() const { return needs_mending_; }
   // What a kernel writes that does not store results.
   Tensor sums() const;
 
@@ -50,7 +55,7 @@ class Operands {
   Tensor filter_;
   Axis copied_axes_[kSpatialRank];
   int group_channels_ = 0, folded_taps_ = 1;  // the channels of a merged group, before folding and padding
-  bool copies_input_ = false, copies_filter_ = false, reads_vectors_ = false;
+  bool copies_input_ = false, copies_filter_ = false, reads_vectors_ = false, needs_mending_ = false;
   Refusal refusal_ = nullptr;
 };
 

@@ -17,8 +17,7 @@ bool meets_padding(const Axis& axis) {
 int64_t merger(const Problem& problem, int64_t channels, int64_t filters, int least_channels) {
   constexpr int64_t kMost = 64;
   int64_t best = 1;
-  // Zeros would carry a NaN of fp8 into other groups.
-  for (int64_t count = 1; count <= kMost && problem.w.type != DataType::kFloat8; ++count) {
+  for (int64_t count = 1; count <= kMost; ++count) {
     if (problem.groups % count != 0 || (count * channels | count * filters) % kVectorBytes != 0) continue;
     best = count;
     if (count * std::min(channels, filters) >= least_channels) break;
@@ -42,13 +41,16 @@ bool has_vectors(const Tensor& tensor, int alignment, int bytes) {
   return tensor.strides[kC] == 1 && alignment >= bytes && bits * element_bytes(tensor.type) % bytes == 0;
 }
 
-Operands::Operands(const Request& request, int least_channels)
+Operands::Operands(const Request& request, int least_channels, bool mends)
     : given_(request.problem), problem_(given_), refusal_(refuse_operands(given_)) {
   if (given_.pass == Pass::kBackwardData && given_.input_zero != 0 && !given_.is_pointwise())
     refusal_ = "needs a zero point of 0 for a transposed convolution";
   if (refusal_ != nullptr) return;
   const int64_t channels = given_.input().dims[kC] / given_.groups, filters = given_.output().dims[kC] / given_.groups;
-  problem_.groups /= merger(given_, channels, filters, least_channels);
+  const bool has_nan = given_.w.type == DataType::kFloat8;
+  if (mends || !has_nan) problem_.groups /= merger(given_, channels, filters, least_channels);
+  needs_mending_ =
+      mends && has_nan && given_.groups > 1 && (problem_.groups < given_.groups || channels % least_channels != 0);
   group_channels_ = int(given_.input().dims[kC] / problem_.groups);
   reshape_input(request.alignment.input(given_.pass));
   if (refusal_ == nullptr) reshape_filter(request);
@@ -139,7 +141,7 @@ void Operands::copy_input(Context& context, const void* input, char* to) const {
 
 Plan Operands::plan(const Request& request, std::string variant, double microseconds, bool stores_results,
                     std::function<void(const Call&, Context&)> launch) const {
-  const bool is_prepared = request.prepares_filter;
+  const bool is_prepared = request.prepares_filter && !needs_mending_;  // plain sums read the filter itself
   const Tensor& output = given_.output();
   const bool finishes = !stores_results && !(output.type == DataType::kInt32 && output.same_strides(sums()) &&
                                              request.alignment.output(given_.pass) >= kVectorBytes);
@@ -157,11 +159,13 @@ Plan Operands::plan(const Request& request, std::string variant, double microsec
 
   const auto self = std::make_shared<const Operands>(*this);
   Plan plan{std::move(variant), costs.microseconds, costs.workspace.bytes(), costs.workspace.bytes()};
+  const PlainSum plain = needs_mending_ ? PlainSum(given_) : PlainSum();
   plan.run = [=, launch = std::move(launch)](const Buffers& buffers, Context& context) {
     const Problem& given = self->given_;
     char* const prepared = is_prepared ? static_cast<char*>(buffers.w) : buffers.workspace + filter_at;
     if (!is_prepared) self->prepare(context, buffers.w, prepared);
     Call call{buffers.input(given.pass), self->copies_filter_ ? prepared : buffers.w, Target(given, buffers)};
+    if (self->needs_mending_) call.plain = plain.on(buffers);
     if (self->copies_input_) {
       self->copy_input(context, call.input, buffers.workspace + input_at);
       call.input = buffers.workspace + input_at;

@@ -49,11 +49,13 @@ void write_line(const std::string& line) {
 }
 
 std::string fusion_items(const Fusion& fusion) {
-  const std::pair<bool, const char*> parts[] = {
-      {fusion.transforms_input(), "a transformed input"},       {!fusion.resampling.is_identity(), "resampling"},
-      {fusion.preactivation.has_value(), "preactivation"},      {fusion.residual_is_late, "a late residual"},
-      {(fusion.parts() & kStatistics) != 0, "statistics"},      {(fusion.parts() & kGradient) != 0, "a gradient"},
-      {fusion.bias_gradient.has_value(), "the bias's gradient"}};
+  const std::pair<bool, const char*> parts[] = {{fusion.transforms_input(), "a transformed input"},
+                                                {!fusion.resampling.is_identity(), "resampling"},
+                                                {fusion.preactivation.has_value(), "preactivation"},
+                                                {fusion.residual_is_late, "a late residual"},
+                                                {fusion.finds_statistics(), "statistics"},
+                                                {fusion.differentiates(), "a gradient"},
+                                                {fusion.bias_gradient.has_value(), "the bias's gradient"}};
   std::string items;
   for (const auto& [is_present, name] : parts)
     if (is_present) items += text(", with ", name);

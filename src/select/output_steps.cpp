@@ -38,6 +38,8 @@ class OutputSteps {
     const size_t bytes = unpooled_.bytes();
     if (has_pointwise_pass())
       costs.add_pass(request.device, bytes * (2 + int(differentiates()) + int(defers_residual())));
+    if (fusion.residual && !defers_residual() && !residual_.same_strides(sums()))
+      costs.add_pass(request.device, 2 * bytes);
     if (fusion.norm) {
       norm_at_ = costs.workspace.add(norm_bytes(request, fusion));
       const bool masks = fusion.norm_input && fusion.norm->activation.mode != ActivationMode::kIdentity;
@@ -142,7 +144,7 @@ Plan plan_empty_batch(const Problem& problem, const std::optional<Tensor>& dbias
 // The plans whose kernel does all that follows the convolution.
 Refusal plan_in_kernel(const Solver& solver, const Request& request, const Fusion& fusion, std::vector<Plan>& plans) {
   Request inner = request;
-  if (fusion.parts() == 0) inner.fusion = nullptr;
+  if (fusion.parts(request.problem.output()) == 0) inner.fusion = nullptr;
   const size_t first = plans.size();
   const Refusal refusal = plan_input_steps(solver, inner, fusion, plans);
   // At pointers that this kernel does not take, the steps must run in the same workspace.
@@ -163,8 +165,8 @@ Refusal plan_with_steps(const Solver& solver, const Request& request, std::vecto
     plans.push_back(plan_empty_batch(request.problem, fusion.bias_gradient));
     return nullptr;
   }
-  const unsigned parts = fusion.parts() | (request.pooling != nullptr ? kPooling : 0U);
-  if (fusion.suits_kernel(request.problem.output()) && (parts & ~solver.fuses) == 0) {
+  const unsigned parts = fusion.parts(request.problem.output()) | (request.pooling != nullptr ? kPooling : 0U);
+  if (!fusion.scales_each_image() && (parts & ~solver.fuses) == 0) {
     const Refusal refusal = plan_in_kernel(solver, request, fusion, plans);
     if (parts == 0) return refusal;
   }

@@ -79,6 +79,21 @@ struct Pack {
     }
     return bit_cast<Pack>(pairs);
   }
+  // Lane by lane, rounded once.
+  DEVICE Pack times(const Pack& other) const {
+    auto pairs = bit_cast<Pack<uint32_t, kLanes / 2>>(*this);
+    const auto factors = bit_cast<Pack<uint32_t, kLanes / 2>>(other);
+    constexpr uint32_t kMinusZeros = 0x80008000;  // which leave a product's sign as it is
+#pragma unroll
+    for (int i = 0; i < kLanes / 2; ++i) {
+      if constexpr (std::is_same_v<T, Half>) {
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pairs.lanes[i]) : "r"(factors.lanes[i]), "r"(kMinusZeros));
+      } else {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pairs.lanes[i]) : "r"(factors.lanes[i]), "r"(kMinusZeros));
+      }
+    }
+    return bit_cast<Pack>(pairs);
+  }
   DEVICE Pack capped(T ceiling) const {
     auto pairs = bit_cast<Pack<uint32_t, kLanes / 2>>(*this);
 #pragma unroll

@@ -311,8 +311,8 @@ __global__ void __launch_bounds__(128 * (warpgroups_for(kWidth) + 1), 1)
   extern __shared__ uint8_t shared[];
   const Memory<kWarpgroups> memory{arguments, (shared_address(shared) + 1023) & ~1023U};
   const int warp = warp_index();
-  if (warp == 0) memory.filters().init(4 * kWarpgroups);
-  if (warp == 1) memory.ring(arguments.filter_slots, arguments.slots(kWarpgroups) - arguments.filter_slots).init(4);
+  memory.filters().init(4 * kWarpgroups);
+  memory.ring(arguments.filter_slots, arguments.slots(kWarpgroups) - arguments.filter_slots).init(4);
   if (warp == 2) prefetch(arguments.lookahead);
   barrier_init_fence();
   __syncthreads();

@@ -38,6 +38,20 @@ DEVICE Bfloat16 larger(Bfloat16 a, Bfloat16 b) {
   return a;
 }
 
+// Of the two 16-bit values in each word.
+template <class T>
+DEVICE uint32_t larger_pair(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+// Minus infinity, twice.
+template <class T>
+constexpr uint32_t kLowestPair = std::is_same_v<T, Half> ? 0xfc00fc00 : 0xff80ff80;
+
 // An activation as a slope and two bounds, which takes four instructions and no registers.
 class Ramp {
  public:

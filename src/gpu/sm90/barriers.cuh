@@ -19,6 +19,15 @@ DEVICE bool elect_one() {
 DEVICE void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
+// That instruction takes one barrier at a time, whatever the lanes give it, and a warp's 32 would take a microsecond.
+// So the whole block calls this, and one lane of some warp calls init(i) for each i below the count.
+template <class Init>
+DEVICE void share_among_warps(int count, Init init) {
+  const int warps = int(blockDim.x / 32);
+#pragma unroll 1
+  for (int i = warps - 1 - warp_index(); i < count; i += warps)
+    if (elect_one()) init(i);
+}
 // Between initialising barriers and the block's first synchronisation.
 DEVICE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void barrier_arrive(uint32_t barrier) {

@@ -39,12 +39,12 @@ struct Ring {
   DEVICE uint32_t empty(int i) const { return barriers + 16 * i + 8; }
   DEVICE uint32_t end() const { return barriers + 16 * slots; }
 
-  // By one warp.
+  // By the whole block.
   DEVICE void init(int consumer_warps, int producers = 1) const {
-    for (int i = int(threadIdx.x % 32); i < slots; i += 32) {
+    share_among_warps(slots, [&](int i) {
       barrier_init(full(i), producers);
       barrier_init(empty(i), is_shared ? 2 * consumer_warps : consumer_warps);
-    }
+    });
   }
   DEVICE void wait_empty() const { barrier_wait(empty(slot), phase ^ 1); }
   // For one producer thread: waits for the slot, and returns the barrier that its bulk copies must signal.
@@ -89,9 +89,10 @@ struct Turns {
   int phase = 0;
 
   DEVICE uint32_t end() const { return barriers + 16; }
-  // By one warp.
+  // By one thread.
   DEVICE void init() const {
-    if (threadIdx.x % 32 < 2) barrier_init(barriers + 8 * (threadIdx.x % 32), 4);
+    barrier_init(barriers, 4);
+    barrier_init(barriers + 8, 4);
   }
   DEVICE void take(int group) {
     barrier_wait(barriers + 8 * group, phase ^ int(group == 0));

@@ -37,7 +37,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const int64_t count = groups_to_merge(problem);
   if (count < 2) return "needs groups that merge into multiples of 8 channels and filters, up to 64";
 
-  if (request.fusion != nullptr && (request.fusion->parts() & ~solver_for(problem).fuses) != 0)
+  if (request.fusion != nullptr && (request.fusion->parts(problem.output()) & ~solver_for(problem).fuses) != 0)
     return "fuses these parts only for 16-bit data";
 
   const bool reduces = problem.pass == Pass::kBackwardFilter;
@@ -75,7 +75,8 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                                  kHopper | kNoDouble | kNoStrictMath | kShortOffsets, kPooling | kDataParts});
+                                  kHopper | kNoDouble | kNoStrictMath | kShortOffsets,
+                                  kPooling | kDataParts | kImageBias | kOtherStrides});
 
 }  // namespace
 }  // namespace convprim::merged

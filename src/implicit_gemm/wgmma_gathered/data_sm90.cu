@@ -253,12 +253,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   extern __shared__ __align__(1024) uint8_t shared[];
   const Memory<C> memory(shared, g);
   const int warp = warp_index();
-  if (warp == 0) {
-    prefetch_map(input);
-    memory.filter_ring.init(C::kConsumerWarps);
-    memory.patch_ring.init(C::kConsumerWarps);
-    barrier_init_fence();
-  }
+  if (warp == 0) prefetch_map(input);
+  memory.filter_ring.init(C::kConsumerWarps);
+  memory.patch_ring.init(C::kConsumerWarps);
+  barrier_init_fence();
   if (threadIdx.x < Memory<C>::kSegmentBytes / sizeof(uint4))
     reinterpret_cast<uint4*>(shared + Memory<C>::kZerosOffset)[threadIdx.x] = {};
   __syncthreads();

@@ -203,10 +203,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   if (warp == 0) {
     prefetch_map(gathered);
     prefetch_map(streamed);
-    memory.ring.init(C::kConsumerWarps, 32);  // each lane arrives for its own entry of the list
-    if (C::kSplit && int(threadIdx.x) < g.slots) barrier_init(memory.landed(int(threadIdx.x)), 1);
-    barrier_init_fence();
   }
+  memory.ring.init(C::kConsumerWarps, 32);  // each lane arrives for its own entry of the list
+  if (C::kSplit) share_among_warps(g.slots, [&](int slot) { barrier_init(memory.landed(slot), 1); });
+  barrier_init_fence();
   __syncthreads();
   allow_next_kernel();
   wait_for_previous_kernel();

@@ -59,16 +59,9 @@ struct Rounded {
 
   // A ReLU, or nothing, without a branch. It keeps NaN.
   DEVICE void rectify_if(bool rectifies) {
-    constexpr uint32_t kLowest = std::is_same_v<T, Half> ? 0xfc00fc00 : 0xff80ff80;  // minus infinity, twice
-    const uint32_t floor = rectifies ? 0 : kLowest;
+    const uint32_t floor = rectifies ? 0 : kLowestPair<T>;
 #pragma unroll
-    for (int i = 0; i < kChunkValues / 2; ++i) {
-      if constexpr (std::is_same_v<T, Half>) {
-        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(words[i / 4][i % 4]) : "r"(floor));
-      } else {
-        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(words[i / 4][i % 4]) : "r"(floor));
-      }
-    }
+    for (int i = 0; i < kChunkValues / 2; ++i) words[i / 4][i % 4] = larger_pair<T>(words[i / 4][i % 4], floor);
   }
 
   DEVICE Values widened() const {

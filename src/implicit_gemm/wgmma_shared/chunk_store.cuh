@@ -32,13 +32,16 @@ class ChunkStore {
     const Tail& tail = parameters_.tail;
 
     const AnyStaging staging = staging_of(parameters_, shared_, work, group_);
-    Tile tile{staging, RowTerms<kBlocks>(staging, more_scales), {}, work.pixel_tile * schedule.phases + phase};
+    auto image = [&] { return min(schedule.tiles.pixel(work.pixel_tile, 0).n, parameters_.output.dims[kN] - 1); };
+    const int first_bias = kFuses && tail.bias_image_stride != 0 ? image() * tail.bias_image_stride : 0;
+    wait_for_previous_kernel();
+    Tile tile{
+        staging, RowTerms<kBlocks>(staging, more_scales, first_bias), {}, work.pixel_tile * schedule.phases + phase};
     if (reduces() && parameters_.stores_by_tma) {
       tile.may_lack_columns = !parameters_.output.contains(output_pixel(schedule, work, kPixels - 1));
       if (tile.may_lack_columns) fill_column_table(head_of(shared_).columns[group_], parameters_, work, group_);
     }
-    if (kDifferentiates && tail.differentiates && reduces())
-      tile.norm = NormTerms(tail, staging, schedule.tiles.pixel(work.pixel_tile, 0).n);
+    if (kDifferentiates && tail.differentiates && reduces()) tile.norm = NormTerms(tail, staging, image());
     sum();
     auto store = [&](auto zero) CONVPRIM_INLINE {
       using T = decltype(zero);

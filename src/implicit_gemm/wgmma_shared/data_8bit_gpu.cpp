@@ -34,6 +34,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const quantized::
   DataParameters parameters = make_parameters(tiling, convolution);
   parameters.backward = false;  // the filter has been transposed
   parameters.target = target;
+  parameters.plain = call.plain;
   parameters.pairs_filters = convolution.stores_bytes();
   parameters.input_map = input_map(tiling, convolution, call.input);
   parameters.filter_map = parameters.pairs_filters
@@ -79,28 +80,28 @@ Convolution describe_pairs(const Request& request, const quantized::Operands& op
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   constexpr int64_t kMostPixels = int64_t(1) << 30;  // leaves room for the overhang of tiles
-  const quantized::Operands operands(request, kBlock);
+  const quantized::Operands operands(request, kBlock, true);
   if (operands.refusal() != nullptr) return operands.refusal();
   const Problem& problem = operands.problem();
   if (const Refusal refusal = refuse_strides(problem)) return refusal;
   if (problem.batch() * std::max(problem.x.pixels(), problem.y.pixels()) > kMostPixels)
     return "needs tensors of at most 2^30 pixels";
-  // The kernel multiplies whole halves of a block of channels, and zeros would carry a NaN into the next group.
-  if (problem.w.type == DataType::kFloat8 && problem.groups > 1 && operands.filter().dims[kC] % kBlock != 0)
-    return "needs the channels of a group in multiples of 64 for fp8";
 
   const auto into_results = std::make_shared<const Convolution>(describe_pairs(request, operands, problem.output()));
   const auto into_sums = std::make_shared<const Convolution>(describe_pairs(request, operands, operands.sums()));
   const size_t first = plans.size();
   for (Tiling& tiling : tilings_of_any_type(*into_sums)) {
     const TileSize size = kDataTiles[tiling.size];
-    if (into_sums->carries && !can_carry(size)) continue;
+    if ((into_sums->carries && !can_carry(size)) || (operands.needs_mending() && size.filters > kBlock)) continue;
     const bool stores_results = into_results->stores_bytes() ? suits_byte_store(*into_results, tiling.shape, size)
                                                              : suits_16_bit_store(*into_results);
     const auto& convolution = stores_results ? into_results : into_sums;
     tiling.input.tensor = convolution->input;
     if (!make_tiling(tiling, *convolution, request.device)) continue;
-    const double microseconds = estimate(tiling, *convolution, request.device);
+    constexpr double kSumPasses = 2;  // over memory, which it costs more to store sums one by one
+    const double sum_bytes = stores_results ? 0 : double(convolution->output.bytes());
+    const double microseconds =
+        estimate(tiling, *convolution, request.device) + kSumPasses * sum_bytes / request.device.bytes_per_us;
     if (microseconds > request.microseconds_to_beat) continue;
     plans.push_back(operands.plan(request, name_of(tiling), microseconds, stores_results,
                                   [tiling, convolution](const quantized::Call& call, Context& context) {

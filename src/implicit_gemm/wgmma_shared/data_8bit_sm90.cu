@@ -237,8 +237,10 @@ struct EightBitStore : StoreDefaults {
       for_own_tiles(parameters, pipeline, [&](int item, int phase, const Reduction& reduction) CONVPRIM_INLINE {
         const Work work = parameters.schedule.work(item, phase);
         float d[kBlocks][kPixels / 2];
-        store(d, work, phase,
-              [&]() CONVPRIM_INLINE { sum_8bit_tile<kSums>(d, parameters, work, reduction, pipeline); });
+        store(d, work, phase, [&]() CONVPRIM_INLINE {
+          sum_8bit_tile<kSums>(d, parameters, work, reduction, pipeline);
+          if constexpr (kSums != Sums::kInteger && kBlocks == 1) mend_tile<Float8>(d, parameters, item, phase);
+        });
       });
     };
     const quantized::Target& target = parameters.target;

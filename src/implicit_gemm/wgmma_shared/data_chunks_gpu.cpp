@@ -23,7 +23,7 @@ Tail make_tail(const Convolution& convolution, const Epilogue<float>& epilogue, 
   tail.preactivation_at = tail.slot_bytes - kChunkBytes;
   tail.adds_early = adds && !fusion.residual_is_late;
   tail.adds_late = adds && fusion.residual_is_late;
-  tail.differentiates = (fusion.parts() & kGradient) != 0;
+  tail.differentiates = fusion.differentiates();
   tail.has_saved = fusion.saved.has_value();
   const Activation<double>& stored = fusion.stored_activation();
   tail.activation = convolution.fusion ? Activation<float>{stored.mode, float(stored.parameter)} : epilogue.activation;
@@ -31,6 +31,7 @@ Tail make_tail(const Convolution& convolution, const Epilogue<float>& epilogue, 
   if (tail.rectifies) tail.activation = {};
   tail.has_rare_parts =
       tail.activation.mode != ActivationMode::kIdentity || tail.adds_late || tail.preactivation != nullptr;
+  if (fusion.bias) tail.bias_image_stride = int(fusion.bias->strides[kN]);
   if (fusion.norm) tail.norm = NormInputs(*fusion.norm, data.norm, convolution.output.dims[kC]);
   return tail;
 }
@@ -41,21 +42,32 @@ Refusal check_fusion(const Convolution& convolution) {
   const Fusion& fusion = *convolution.fusion;
   if (convolution.pools) return "fuses no other part with pooling";
   if (!has_channel_lines(convolution)) return "fuses these parts only into aligned channels-last tensors";
-  if ((fusion.parts() & kStatistics) != 0 && convolution.has_ragged_phases)
+  if (fusion.finds_statistics() && convolution.has_ragged_phases)
     return "fuses statistics only where the stride divides the size";  // a tile's first column must exist
+  if (fusion.bias && fusion.bias->span() > INT32_MAX) return "needs 32-bit offsets";
+  if (fusion.has_other_strides(convolution.output)) {
+    bool suits = !convolution.strided;
+    fusion.for_each_companion([&](const Tensor& tensor) {
+      suits &= suits_tma(tensor, convolution.output_alignment) &&
+               (has_flat_batch(tensor) || !has_flat_batch(convolution.output));
+    });
+    if (!suits)
+      return "fuses a tensor of other strides than the output's only if it is aligned, with the channels last";
+  }
   return refuse_parts(fusion);
 }
 
 bool suits_fusion(const Tiling& tiling, const Convolution& convolution) {
   const TileSize size = kDataTiles[tiling.size];
+  const Fusion& fusion = *convolution.fusion;
   if (tiling.plane_vector > 0 || tiling.input.streamed()) return false;
-  if ((convolution.fusion->parts() & kGradient) != 0 && !can_differentiate(size.pixels, size.filters)) return false;
-  const std::optional<Norm>& norm = convolution.fusion->norm;
-  if (!norm) return true;
+  if (fusion.differentiates() && !can_differentiate(size.pixels, size.filters)) return false;
+  if (fusion.has_other_strides(convolution.output) && !can_store_by_tma(convolution, tiling.shape)) return false;
   const int64_t* sizes = convolution.sizes;
   const bool spans_images = tiling.shape == TileShape::kRun && convolution.output.dims[kN] > 1 &&
                             sizes[0] * sizes[1] * sizes[2] % tiling.tiles.pixels != 0;
-  return !(norm->is_per_image() && spans_images) && part_count(tiling, convolution) <= INT32_MAX;
+  const bool is_per_image = fusion.biases_each_image() || (fusion.norm && fusion.norm->is_per_image());
+  return !(is_per_image && spans_images) && part_count(tiling, convolution) <= INT32_MAX;
 }
 
 // The warps that would move chunks also load a channels-first input.
@@ -74,10 +86,23 @@ void prepare_chunks(DataParameters& parameters, const Tiling& tiling, const Conv
   parameters.stores_by_tma = can_store_by_tma(convolution, tiling.shape);
   if (!parameters.stores_by_tma) return;
   parameters.stores_im2col = walks_rows(convolution, tiling.shape);
-  auto map = [&](const void* tensor) { return chunk_map(tiling, convolution, tensor); };
-  parameters.output_map = map(parameters.destination.data);
-  if (tail.preactivation != nullptr) parameters.preactivation_map = map(tail.preactivation);
-  for (int i = 0; i < tail.operand_count; ++i) parameters.operand_maps[i] = map(tail.operands[i]);
+  parameters.output_map = chunk_map(tiling, convolution, convolution.output, parameters.destination.data);
+  if (!convolution.fusion) {
+    if (tail.operand_count > 0)
+      parameters.operand_maps[0] = chunk_map(tiling, convolution, convolution.output, tail.operands[0]);
+    return;
+  }
+  const Fusion& fusion = *convolution.fusion;
+  int next = 0;
+  auto map_operand = [&](const Tensor& tensor) {
+    parameters.operand_maps[next] = chunk_map(tiling, convolution, tensor, tail.operands[next]);
+    ++next;
+  };
+  if (tail.adds_early || tail.adds_late) map_operand(fusion.residual.value_or(convolution.output));
+  if (fusion.saved) map_operand(*fusion.saved);
+  if (fusion.norm_input) map_operand(*fusion.norm_input);
+  if (fusion.preactivation)
+    parameters.preactivation_map = chunk_map(tiling, convolution, *fusion.preactivation, tail.preactivation);
 }
 
 void launch_in_chunks(Context& context, const Tiling& tiling, const Convolution& convolution, const Buffers& buffers,

@@ -5,6 +5,8 @@ namespace convprim::wgmma_shared {
 namespace {
 
 struct InChunks : StoreDefaults {
+  static constexpr bool kWaitsInStore = true;
+
   template <int kPixels, int kBlocks>
   static DEVICE void help(const DataParameters& parameters, uint8_t* shared, int group) {
     move_chunks<kPixels, kBlocks, true>(parameters, shared, group);

@@ -54,13 +54,14 @@ struct NoCarry {
   DEVICE bool has_moved_them() const { return false; }
 };
 
-// Starts the products of one step, and waits for those of the step before. Unless the step `is_whole`, the second half
-// of its channels is zeros.
+// Starts the products of one step, and waits for those of the step before. Unless the step `is_whole`, only half of its
+// channels count, from `first_slice` on.
 template <class T, bool kBackward, bool kPlanes, class Sum, int kBlocks, int kCount>
-DEVICE void multiply_step(Sum (&d)[kBlocks][kCount], uint32_t filter, uint64_t patch, bool is_whole, bool accumulates) {
+DEVICE void multiply_step(Sum (&d)[kBlocks][kCount], uint32_t filter, uint64_t patch, bool is_whole, bool accumulates,
+                          int first_slice = 0) {
   // In units of 16 bytes, from one slice of 16 channels to the next.
   constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;
-  const uint64_t a = shared_operand(filter);
+  uint64_t a = shared_operand(filter);
   auto multiply_slices = [&](auto slices) {
     wgmma_fence();
 #pragma unroll
@@ -74,10 +75,14 @@ DEVICE void multiply_step(Sum (&d)[kBlocks][kCount], uint32_t filter, uint64_t p
   if (kPlanes || is_whole) {
     multiply_slices(std::integral_constant<int, 4>());
   } else {
+    a += first_slice * kFilterSlice;
+    patch += first_slice * kPatchSlice;
     multiply_slices(std::integral_constant<int, 2>());
   }
   wgmma_wait<1>();
 }
+
+DEVICE int first_slice_of_half(const DataParameters& parameters) { return parameters.last_block % kBlock / 16; }
 
 // A consumer may sum two phases in one turn at the tensor cores.
 struct Turn {
@@ -106,8 +111,10 @@ DEVICE void multiply_runs(Sum (&d)[kBlocks][kCount], const DataParameters& param
     const uint32_t patch = pipeline.patches + ring.slot * 2 * kCount * kRowBytes;
     ring.wait_full();
     if constexpr (kPlanes) async_proxy_fence();
+    const bool is_whole = in_plane < whole_steps;
     multiply_step<T, kBackward, kPlanes>(d, filter, shared_operand(patch, 8 * kRowBytes, kPlanes ? kBoxBytes : 0),
-                                         in_plane<whole_steps, step> 0 && !carry.has_moved_them());
+                                         is_whole, step > 0 && !carry.has_moved_them(),
+                                         first_slice_of_half(parameters));
     if (step > 0) ring.release(previous);
     if (++in_plane == plane_steps) in_plane = 0;
     carry.after_step(d);
@@ -139,7 +146,8 @@ DEVICE void multiply_halos(Sum (&d)[kBlocks][kCount], const DataParameters& para
       step_ring.wait_full();
       multiply_step<T, kBackward, false>(d, pipeline.filters + step_ring.slot * kBlocks * kBoxBytes,
                                          shared_operand(row + column * tap_axes[2].dilation * kRowBytes, group_bytes),
-                                         is_whole, previous_step >= 0 && !carry.has_moved_them());
+                                         is_whole, previous_step >= 0 && !carry.has_moved_them(),
+                                         first_slice_of_half(parameters));
       if (previous_step >= 0 && !parameters.resident) step_ring.release(previous_step);
       if (tap == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
       if (++column == reduction.row_taps) {
@@ -204,14 +212,16 @@ DEVICE AnyStaging staging_of(const DataParameters& parameters, uint8_t* shared, 
 }
 
 // A tile may multiply the channels of other groups by zeros. An input then spoils its whole column.
-template <int kBlocks, int kCount>
+template <class... Types, int kBlocks, int kCount>
 DEVICE void mend_tile(float (&d)[kBlocks][kCount], const DataParameters& parameters, int item, int phase) {
   if (!parameters.plain) return;
-  mend_sums<Half, Bfloat16>(
+  mend_sums<Types...>(
       parameters.plain, d, [](int i) { return i < kCount && i % 4 < 2; },
       [&](int i, int64_t(&at)[kRank]) {
         const Work work = parameters.schedule.work(item, phase);
-        const int filter = work.first_filter + i / kCount * kBlock + own_row() + i / 2 % 2 * 8;
+        const int half = i / 2 % 2,
+                  row = parameters.pairs_filters ? own_row() + own_row() % 8 + half : own_row() + 8 * half;
+        const int filter = work.first_filter + i / kCount * kBlock + row;
         const Pixel pixel =
             output_pixel(parameters.schedule, work, i % kCount / 4 * 8 + int(threadIdx.x % 4) * 2 + i % 2);
         at[kN] = pixel.n;
@@ -233,7 +243,7 @@ DEVICE void sum_tile(float (&d)[kBlocks][kCount], const DataParameters& paramete
   } else {
     multiply_as<Bfloat16, kMayReadPlanes>(d, parameters, reduction, pipeline);
   }
-  mend_tile(d, parameters, item, phase);
+  mend_tile<Half, Bfloat16>(d, parameters, item, phase);
 }
 
 }  // namespace convprim::wgmma_shared

@@ -26,10 +26,12 @@ Refusal check_transform(const Convolution& convolution) {
   if (convolution.backward || convolution.taps > 1 || convolution.groups > 1 ||
       convolution.group_channels > kMostChannels)
     return "transforms the input only in the forward pass of a 1x1 layer, with one group of up to 4,096 channels";
-  if (input.transforms_each_image() || !input.input_activation.is_common())
-    return "transforms the input only by terms for each channel, and a ReLU, SiLU, GELU or hard swish";
+  if (convolution.gates() && convolution.group_channels % kChannelAlignment != 0)
+    return "scales each image of the input only where the channels are a multiple of 8";
+  if (!convolution.gates() && (input.transforms_each_image() || !input.input_activation.is_common()))
+    return "transforms the input only by a gate, or by terms for each channel and a ReLU, SiLU, GELU or hard swish";
   if (!has_channel_lines(convolution) || !convolution.epilogue.activation().is_common() ||
-      (convolution.fusion && (convolution.fusion->parts() & kGradient) != 0))
+      (convolution.fusion && convolution.fusion->differentiates()))
     return "transforms the input only for an aligned channels-last output, with a common activation";
   return nullptr;
 }
@@ -43,6 +45,7 @@ Refusal check_input_parts(const Convolution& convolution) {
 
 bool suits_input_parts(const Tiling& tiling, const Convolution& convolution) {
   if (convolution.repeats_padding() && (!tiling.has_halo() || tiling.input.streamed())) return false;
+  if (convolution.gates() && !can_gate(kDataTiles[tiling.size].pixels)) return false;
   return !convolution.input_parts || (can_transform(kDataTiles[tiling.size]) && tiling.plane_vector == 0 &&
                                       !tiling.input.streamed() && tiling.patch_slots > 2);
 }

@@ -111,7 +111,8 @@ struct Reduction {
 constexpr int kMostOperands = 3;
 constexpr int kLeastChunkSlots = 2;
 
-// What chunk_store.cuh does with the sums after their scale and bias. Its tensors have the output's strides.
+// What chunk_store.cuh does with the sums after their scale and bias. Its tensors have the output's strides, unless TMA
+// moves them.
 struct Tail {
   // Those that there are of the residual, the saved input and the norm's input.
   const uint16_t* operands[kMostOperands];
@@ -120,6 +121,7 @@ struct Tail {
   int slots, slot_bytes;
   int saved_at, norm_input_at, preactivation_at;  // in a slot; with no saved input, the first two are the same
   bool adds_early, adds_late, differentiates, has_saved;
+  int bias_image_stride;
   bool rectifies;       // the activation is a ReLU that the last rounding applies
   bool has_rare_parts;  // another activation, a preactivation or a late residual
   Activation<float> activation;
@@ -133,6 +135,8 @@ HOST_DEVICE constexpr bool can_differentiate(int pixels, int filters) { return p
 constexpr bool can_transform(TileSize size) {
   return size.pixels * size.filters == 128 * 128 || (size.pixels == 160 && size.filters == 128);
 }
+// A gate takes four registers for each 16 pixels.
+HOST_DEVICE constexpr bool can_gate(int pixels) { return pixels == 128; }
 constexpr int input_terms_bytes(int channels) { return round_up(channels, kBlock) * int(sizeof(float2)); }
 
 // Tensor cores keep about 14 bits of a sum of fp8 products. Where all terms have one sign, each step of a chain
@@ -161,6 +165,8 @@ struct DataParameters {
   SmallTensor output, pooled;
   bool pools;  // into `maxima` and `pooled`; the destination and the output then describe the residual alone
   int group_channels, group_filters;
+  int last_block;      // see last_block_start
+  int filter_bytes;    // that a step loads: a forward tile leaves out the filters that no tile has
   bool backward;       // the filter's rows then run along the reduction
   bool stores_by_tma;  // else through the destination
   bool stores_im2col;  // TMA walks a run of pixels through the rows of the output, which do not follow each other
@@ -174,7 +180,9 @@ struct DataParameters {
   int staging_bytes;  // of one consumer
   RepeatedPadding padding;
   parts::InputParts input;
-  Partials partials;  // a tile is a part
+  Divisor image_pixels;  // of the output
+  bool gates;            // the input has only a scale, of its own type, for each image and channel
+  Partials partials;     // a tile is a part
   Tail tail;
   quantized::Target target;  // of the 8-bit kernels, in the place of the destination
   Lookahead lookahead;

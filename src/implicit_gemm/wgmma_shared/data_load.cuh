@@ -13,7 +13,8 @@ DEVICE void for_each_plane(const DataParameters& parameters, const Work& work, B
 #pragma unroll 1
   for (int d = 0; d < work.taps[0].count; ++d)
 #pragma unroll 1
-    for (int channel = 0; channel < parameters.group_channels; channel += kBlock) body(d, channel);
+    for (int channel = 0; channel < parameters.group_channels; channel += kBlock)
+      body(d, min(channel, parameters.last_block));
 }
 
 // The blocks of a pair take turns at loading what they share.
@@ -30,6 +31,7 @@ DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, 
     const Work work = schedule.work(item, phase);
     __syncwarp();
     if (kMayStream && parameters.streams.boxes > 0) {
+      wait_for_previous_kernel();
       wait_for_stream(parameters.streams.inputs[0], schedule.tiles.pixel(work.pixel_tile, schedule.tiles.pixels - 1),
                       ready);
     }
@@ -37,6 +39,7 @@ DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, 
     Pixel start = schedule.tiles.pixel(work.pixel_tile, 0);
 #pragma unroll
     for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * tap_axes[i].stride + tap_axes[i].lower;
+    wait_for_previous_kernel();
     for_each_plane(parameters, work, [&](int d, int channel) {
       channel = (channel + work.group * parameters.group_channels) / kWords;
       const int depth = work.taps[0].first_offset + d * tap_axes[0].dilation;
@@ -90,12 +93,13 @@ DEVICE void produce_filters(const DataParameters& parameters, uint32_t filters, 
     int step = 0;
     const Work work = schedule.work(item, phase);
     const int first_tap = work.taps[0].first_tap + work.taps[1].first_tap + work.taps[2].first_tap;
+    wait_for_previous_kernel();
     for_each_plane(parameters, work, [&](int d, int channel) {
 #pragma unroll 1
       for (int h = 0; h < work.taps[1].count; ++h)
 #pragma unroll 1
         for (int w = 0; w < work.taps[2].count; ++w, ++step, ring.next()) {
-          const uint32_t full = ring.acquire(is_there ? 0 : kBlocks * kBoxBytes);
+          const uint32_t full = ring.acquire(is_there ? 0 : parameters.filter_bytes);
           if (is_there) continue;
           const int tap = first_tap + d * tap_axes[0].tap_step + h * tap_axes[1].tap_step + w * tap_axes[2].tap_step;
           const uint32_t slot = filters + (parameters.resident ? step : ring.slot) * kBlocks * kBoxBytes;

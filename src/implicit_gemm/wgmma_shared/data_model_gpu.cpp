@@ -84,7 +84,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
   constexpr double kReadCost = 0.944, kWriteCost = 0.996, kStripWriteCost = 4.34, kStridedWriteCost = 5.89,
                    kOperandCost = 0.999;
-  constexpr double kOverlap = 0.292, kLoadOverlap = 0.243, kStartMicroseconds = 4.2, kTrimmedShare = 0.304;
+  constexpr double kOverlap = 0.292, kLoadOverlap = 0.243, kStartMicroseconds = 2.7, kTrimmedShare = 0.304;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
   const double channel_blocks = double(ceil_div(channels, kBlock));
@@ -94,7 +94,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double patches = tiling.shape == TileShape::kRun
                              ? steps
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
-  auto raggedness = [](int64_t count) { return count % kBlock == 0 ? 0 : 1 / double(ceil_div(count, kBlock)); };
+  auto raggedness = [](int64_t count) {
+    return last_block_start(count) + kBlock == count ? 0 : 1 / double(ceil_div(count, kBlock));
+  };
   auto slowness = [&](const Tensor& tensor, double ragged) {
     return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
            (round_up(tensor.dims[kC], kChannelAlignment) % (kBlock / 4) == 0 ? 0 : kSplitSectors);
@@ -119,8 +121,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double load = patch_share * patches * tiling.patch_bytes / patch_rate +
                       filter_share * steps * size.filters * kRowBytes / filter_rate;
   const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
-  constexpr double kTransformCycles = 3.94, kSmoothTransformCycles = 9;  // for each pixel of a patch
+  constexpr double kTransformCycles = 3.94, kSmoothTransformCycles = 9, kGateCycles = 2;  // for each pixel of a patch
   const double transform = !convolution.input_parts                                          ? 0
+                           : convolution.gates()                                             ? kGateCycles
                            : convolution.input_parts->input_activation.is_piecewise_linear() ? kTransformCycles
                                                                                              : kSmoothTransformCycles;
   const double products = steps * ((filled * size.filters / 32.0 + transform) * size.pixels + kStepCycles) +

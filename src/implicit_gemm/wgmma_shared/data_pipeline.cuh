@@ -32,6 +32,7 @@ constexpr int kFilterWarp = 3;
 struct StoreDefaults {
   static constexpr int kElementBytes = 2;  // of the input
   static constexpr bool kMayReadPlanes = false;
+  static constexpr bool kWaitsInStore = false;  // a consumer touches global memory only in ChunkStore
   static constexpr bool serves(TileSize /*size*/) { return true; }
 
   // The loop of warp 1 + group.
@@ -58,27 +59,28 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   const int warp = warp_index();
   const bool planes = Store::kMayReadPlanes && parameters.planes.vector > 0;
 
-  if (warp == 0) {
-    if (has_halo) patch_ring.init(kConsumerWarps);
-    step_ring.init(kConsumerWarps, 1 + (has_halo ? 0 : planes ? kPixels / kBlock * 32 : 1));
-    barrier_init_fence();
-  } else if (warp == 1 && elect_one()) {
+  if (warp == 0 && elect_one()) {
     if (!planes) prefetch_map(parameters.input_map);
     prefetch_map(parameters.filter_map);
     if (parameters.stores_by_tma) prefetch_map(parameters.output_map);
-  } else if (warp == 2) {
-    prefetch(parameters.lookahead);
-  } else if (warp == 3) {
+  } else if (warp == 1 && elect_one()) {
     turns.init();
-    if (threadIdx.x % 32 < 2) barrier_init(shared_address(head.arrivals + threadIdx.x % 32), 1);
-    if (threadIdx.x % 32 == 2) barrier_init(shared_address(&head.landing), 1);
-    for (int group = 0; group < 2; ++group) chunk_ring(parameters, head, group).init(kConsumerWarps);
-    barrier_init_fence();
+    for (const uint64_t* barrier : {head.arrivals, head.arrivals + 1, &head.landing})
+      barrier_init(shared_address(barrier), 1);
   }
+  __syncwarp();
+  if (has_halo) patch_ring.init(kConsumerWarps);
+  step_ring.init(kConsumerWarps, 1 + (has_halo ? 0 : planes ? kPixels / kBlock * 32 : 1));
+  for (int group = 0; group < 2; ++group) chunk_ring(parameters, head, group).init(kConsumerWarps);
+  barrier_init_fence();
   __syncthreads();
   if (is_pair) meet_cluster();
   allow_next_kernel();
-  wait_for_previous_kernel();
+  if (warp == 2) prefetch(parameters.lookahead);
+  // The roles that a tile's first product waits for work out that tile before they wait for the previous kernel.
+  const bool pads = Store::kElementBytes == 2 && parameters.padding.mode != PaddingMode::kZeros;
+  if (warp >= 4 ? !Store::kWaitsInStore : warp != kFilterWarp && (warp > 0 || planes || pads))
+    wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
@@ -86,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
       if (elect_one()) produce_filters<kBlocks, Store::kElementBytes != 2, kWords>(parameters, filters, step_ring);
     } else if (planes) {
       if (warp < kPixels / kBlock) produce_planes(parameters, patches, step_ring, warp);
-    } else if (warp == 0 && Store::kElementBytes == 2 && parameters.padding.mode != PaddingMode::kZeros) {
+    } else if (warp == 0 && pads) {
       produce_padded_patches(parameters, patches, patch_ring, shared_address(&head.landing));
     } else if (warp == 0) {
       produce_patches<kWords, Store::kMayReadPlanes>(parameters, patches, has_halo ? patch_ring : step_ring);

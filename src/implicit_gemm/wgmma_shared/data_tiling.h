@@ -32,6 +32,12 @@ struct Convolution {
   bool has_ragged_phases = false;  // the phases differ in size
 
   bool repeats_padding() const { return padding.mode != PaddingMode::kZeros; }
+  // Whether the input has a squeeze-and-excite gate: a scale of its own type for each image and channel, and no more.
+  bool gates() const {
+    return input_parts && input_parts->transforms_each_image() && !input_parts->input_shift &&
+           input_parts->input_activation.mode == ActivationMode::kIdentity &&
+           input_parts->input_scale->type == input.type;
+  }
   bool stores_bytes() const { return element_bytes(output.type) == 1; }
   // Of the output's shape, which the store reads.
   int operand_count(bool has_residual) const {
@@ -85,6 +91,11 @@ void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convol
 CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data);
 CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters,
                        bool is_transposed);
+// The rows of a tile that are left out hold anything, and their sums are never stored. The mending would look at them.
+inline int loaded_filters(const Convolution& convolution, int tile_filters) {
+  return convolution.backward || convolution.plain ? tile_filters
+                                                   : int(std::min<int64_t>(tile_filters, convolution.group_filters));
+}
 // It loads each kPairedRows filters in the order 0 2 .. 14 1 3 .. 15, so that a thread's two rows, which lie 8 apart,
 // are neighbouring channels.
 constexpr int kPairedRows = 16;
@@ -92,9 +103,9 @@ CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filter
 // Its boxes have so many channels and pixels.
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels);
 
-// For the chunks of a tensor with the output's strides. It views one phase, and the others through the coordinate of
+// For the chunks of a tensor of the output's shape. It views one phase, and the others through the coordinate of
 // the channel, which runs on past the last one.
-CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, const void* data);
+CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, Tensor tensor, const void* data);
 
 inline bool walks_rows(const Convolution& convolution, TileShape shape) {
   return shape == TileShape::kRun && (convolution.strided || !has_flat_batch(convolution.output));

@@ -252,6 +252,10 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.pools = convolution.pools;
   parameters.group_channels = int(convolution.group_channels);
   parameters.group_filters = int(convolution.group_filters);
+  const bool multiplies_all = tiling.plane_vector > 0 || convolution.input_parts;
+  parameters.last_block =
+      last_block_start(multiplies_all ? round_up(convolution.group_channels, kBlock) : convolution.group_channels);
+  parameters.filter_bytes = schedule.tile_filters * kRowBytes;
   parameters.backward = convolution.backward;
   parameters.resident = tiling.resident;
   parameters.im2col_rank = convolution.im2col.rank;
@@ -263,6 +267,8 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.staging_bytes = tiling.staging_bytes;
   parameters.has_halo = tiling.has_halo();
   parameters.padding = convolution.padding;
+  parameters.gates = convolution.gates();
+  parameters.image_pixels = Divisor(convolution.output.pixels());
   parameters.reduction = parameters.reduction_of(schedule.work(0, 0));
   return parameters;
 }
@@ -295,17 +301,16 @@ CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, cons
               : im2col_map(view, data, convolution.im2col.traversal, channels, tiling.tiles.pixels);
 }
 
-CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, const void* data) {
-  Tensor phase = convolution.output;
+CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, Tensor tensor, const void* data) {
   for (int i = 0; i < kSpatialRank; ++i) {
     const int stride = convolution.tap_axes[i].output_stride;
-    phase.dims[kC] += (convolution.tap_axes[i].phases.value - 1) * phase.strides[kD + i];
-    phase.dims[kD + i] = convolution.sizes[i];
-    phase.strides[kD + i] *= stride;
+    tensor.dims[kC] += (convolution.tap_axes[i].phases.value - 1) * tensor.strides[kD + i];
+    tensor.dims[kD + i] = convolution.sizes[i];
+    tensor.strides[kD + i] *= stride;
   }
   if (walks_rows(convolution, tiling.shape))
-    return im2col_map(channels_last_view(phase), data, {}, kBlock, kStoreColumns);
-  return output_map(tiling, phase, data, kBlock, kStoreColumns);
+    return im2col_map(channels_last_view(tensor), data, {}, kBlock, kStoreColumns);
+  return output_map(tiling, tensor, data, kBlock, kStoreColumns);
 }
 
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels) {

@@ -100,7 +100,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kSolver({"implicit_gemm.hopper", Algorithm::kImplicitGemm, Processor::kGpu, plan, kDataPass | kNeeds,
-                            kPooling | kInput | kPadding | kDataParts});
+                            kPooling | kInput | kPadding | kDataParts | kImageBias | kOtherStrides});
 
 }  // namespace
 }  // namespace convprim::wgmma_shared

@@ -12,7 +12,7 @@ namespace {
 // The bytes that come from L2 into one multiprocessor in a cycle, when all are loading: by 16 or 8 bytes of a plane, or
 // else by TMA. A box whose rows end past the last channel or start off a sector loads more slowly.
 double load_rate(int vector, int64_t channels, double by_tma) {
-  constexpr double kOctetBytesPerCycle = 46.5, kQuadBytesPerCycle = 26.7, kRaggedRows = 0.95, kUnalignedRows = 0.386;
+  constexpr double kOctetBytesPerCycle = 51.5, kQuadBytesPerCycle = 25, kRaggedRows = 0.845, kUnalignedRows = 0.29;
   if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
   return by_tma / (1 + (channels % kBlock == 0 ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
                    (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
@@ -20,9 +20,9 @@ double load_rate(int vector, int64_t channels, double by_tma) {
 
 // For one step.
 double load_cycles(const FilterTiling& tiling, const Problem& problem) {
-  constexpr double kBytesPerCycle = 70.4, kTapBytesPerCycle = 43.4, kStripPlanes = 5.98;
-  constexpr double kSharedDy = 0.892, kSharedX = 0.879, kAddedLoads = 1.08;  // what a pair makes of the loads
-  constexpr double kIssueCycles = 229, kBoxIssueCycles = 183;  // of a loader, for a step and for each of its boxes
+  constexpr double kBytesPerCycle = 72.8, kTapBytesPerCycle = 42.7, kStripPlanes = 6.79;
+  constexpr double kSharedDy = 0.913, kSharedX = 0.899, kAddedLoads = 1.1;  // what a pair makes of the loads
+  constexpr double kIssueCycles = 318, kBoxIssueCycles = 160;  // of a loader, for a step and for each of its boxes
   const FilterTile& tile = kFilterTiles[tiling.size];
   double dy = tile.filters() * tile.pixels * 2 / load_rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
   double x = (tile.square ? tiling.patch_bytes() : tile.units * kBoxBytes) /
@@ -38,7 +38,7 @@ double load_cycles(const FilterTiling& tiling, const Problem& problem) {
 
 // Of the kernel that follows the product.
 double finish_microseconds(int results, Route route, const Tensor& w, const DeviceFacts& device) {
-  constexpr double kTurnShare = 1.02, kSumShare = 1.57, kTransposeShare = 2.19;
+  constexpr double kTurnShare = 1.32, kSumShare = 1.51, kTransposeShare = 2.41;
   if (route == Route::kDirect) return 0;
   if (route == Route::kTransposed)
     return kTurnShare * (kLaunchMicroseconds + 2 * double(w.bytes()) / device.bytes_per_us);
@@ -49,11 +49,11 @@ double finish_microseconds(int results, Route route, const Tensor& w, const Devi
 
 double estimate(const FilterTiling& tiling, int splits, Route route, const Problem& problem,
                 const DeviceFacts& device) {
-  constexpr double kStepCycles = 9.34, kPairStepCycles = 9.26, kItemCycles = 420, kLoadOverlap = 0.195;
-  constexpr double kStoreCycles = 0.0933, kPartialCycles = 0.0696, kScatterCycles = 1.5,
-                   kAddCycles = 0.237;  // for a sum
-  constexpr double kMemoryShare = 0.94, kOverlap = 0.347;
-  constexpr double kStartMicroseconds = 1.93, kPairMicroseconds = 0.135, kAddMicroseconds = 0.955;
+  constexpr double kStepCycles = 8.95, kPairStepCycles = 9.16, kItemCycles = 309, kLoadOverlap = 0.171;
+  constexpr double kStoreCycles = 0.0872, kPartialCycles = 0.0796, kScatterCycles = 1.5,
+                   kAddCycles = 0.223;  // for a sum
+  constexpr double kMemoryShare = 0.902, kOverlap = 0.397;
+  constexpr double kStartMicroseconds = 1.51, kPairMicroseconds = 0.0979, kAddMicroseconds = 0.84;
   const FilterTile& tile = kFilterTiles[tiling.size];
   const bool adds = tiling.pairing == Pairing::kAdds, shares = !adds && tiling.pairing != Pairing::kNone;
   const int sums = tile.consumers * kBlock * tile.units * kBlock;

@@ -92,6 +92,7 @@ DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, R
     Unit units[C::kSquare ? 1 : C::kUnits];
 #pragma unroll
     for (int i = 0; i < int(std::size(units)); ++i) units[i] = parameters.unit(item.first_unit + i);
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
       if (wait-- > 0) continue;
@@ -306,6 +307,7 @@ DEVICE void consume(const FilterParameters& parameters, uint8_t* shared, uint32_
   uint8_t* const memory = shared + kHeadBytes + group * kBoxBytes;
   for_each_item<C>(parameters, [&](const Item& item) {
     fill_column_table<C>(columns, parameters, item, group);
+    wait_for_previous_kernel();
     float d[1][C::kUnits * kBlock / 2];
     if (parameters.input_type == DataType::kHalf) {
       multiply_as<C, Half>(parameters, d, parameters, item.split, slots, ring, group);
@@ -341,18 +343,20 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
   const int warp = warp_index();
   const bool by_planes = parameters.dy_planes.vector > 0;
 
-  if (warp == 0) {
-    ring.init(4 * C::kConsumers + (parameters.biases != nullptr ? kSumWarps : 0), by_planes ? 33 : 1);
-    if (threadIdx.x < kHelperWarps) barrier_init(ring.end() + 8 * threadIdx.x, 1);
-    barrier_init_fence();
-  } else if (warp == 1 && elect_one()) {
+  if (warp == 0 && elect_one()) {
     if (parameters.x_planes.vector == 0) prefetch_map(parameters.x_map);
     if (!by_planes) prefetch_map(parameters.dy_map);
   }
+  __syncwarp();
+  ring.init(4 * C::kConsumers + (parameters.biases != nullptr ? kSumWarps : 0), by_planes ? 33 : 1);
+  if (parameters.streams.boxes > 0)
+    share_among_warps(kHelperWarps, [&](int i) { barrier_init(ring.end() + 8 * i, 1); });
+  barrier_init_fence();
   __syncthreads();
   if (ring.is_shared) meet_cluster();
   allow_next_kernel();
-  wait_for_previous_kernel();
+  // The loaders and the consumers work out their first item before they wait.
+  if (warp < 4 - parameters.loaders) wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<56>();

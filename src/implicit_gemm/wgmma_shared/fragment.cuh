@@ -54,7 +54,7 @@ class RowTerms {
  public:
   RowTerms() = default;
   template <Lines kLines>
-  DEVICE explicit RowTerms(const Staging<kLines>& staging, const float* more_scales = nullptr) {
+  DEVICE explicit RowTerms(const Staging<kLines>& staging, const float* more_scales = nullptr, int first_bias = 0) {
     const Epilogue<float>& epilogue = staging.destination.epilogue;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -63,7 +63,7 @@ class RowTerms {
       scales_[word] = epilogue.scale != nullptr ? static_cast<const float*>(epilogue.scale)[row] : 1;
       if (more_scales != nullptr) scales_[word] *= more_scales[row];
       if (epilogue.bias == nullptr) continue;
-      const int64_t offset = row * epilogue.bias_stride;
+      const int64_t offset = first_bias + row * epilogue.bias_stride;
       biases_[word] = epilogue.bias_is_float ? static_cast<const uint32_t*>(epilogue.bias)[offset]
                                              : static_cast<const uint16_t*>(epilogue.bias)[offset];
     }

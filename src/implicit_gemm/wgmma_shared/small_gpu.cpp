@@ -1,4 +1,4 @@
-// implicit_gemm.hopper_small: plans for forward passes whose operands fit in the card's shared memory all at once.
+// implicit_gemm.hopper_small: plans for layers that give each multiprocessor only a few tiles.
 #include <memory>
 
 #include "core/error.h"
@@ -9,112 +9,188 @@
 namespace convprim::wgmma_shared {
 namespace {
 
+// Backward-filter is described by the forward pass, whose filter it writes and whose output it reads.
+struct Layer {
+  Pass pass;
+  Convolution convolution;
+
+  bool is_gradient() const { return pass == Pass::kBackwardFilter; }
+  const Tensor& output() const { return is_gradient() ? convolution.filter : convolution.output; }
+};
+
 struct Division {
-  int size, cluster;
+  int size, cluster, slots;
+
+  int columns() const { return kSmallColumns[size]; }
 };
 
 // All but what depends on the pointers.
-SmallParameters make_parameters(const Convolution& convolution, Division division) {
-  const Tensor& y = convolution.output;
+SmallParameters make_parameters(const Layer& layer, Division division) {
+  const Convolution& convolution = layer.convolution;
+  const Tensor& output = layer.output();
+  constexpr int kSectorColumns = 16;
   SmallParameters parameters{};
-  parameters.tiles = PixelTiles(TileShape::kRun, kBlock, y.dims[kN], convolution.sizes);
+  parameters.pixels = PixelTiles(TileShape::kRun, kBlock, convolution.output.dims[kN], convolution.sizes);
+  parameters.rows = int(output.dims[kN] * (layer.is_gradient() ? 1 : output.pixels()));
+  parameters.columns = int(output.dims[kC]);
+  parameters.row_stride = int(layer.is_gradient() ? output.strides[kN] : flat_view(output).strides[1]);
+  parameters.tap_stride = int(output.pixel_stride());
+  parameters.writes_floats = output.type == DataType::kFloat;
   parameters.cluster = Divisor(division.cluster);
-  parameters.filter_tiles = Divisor(ceil_div(convolution.group_filters, kSmallFilters[division.size]));
+  parameters.column_tiles = Divisor(ceil_div(parameters.columns, division.columns()));
+  parameters.column_step =
+      layer.pass != Pass::kForward
+          ? division.columns()
+          : std::min(round_up(ceil_div(parameters.columns, parameters.column_tiles.value), kSectorColumns),
+                     parameters.columns);
+  parameters.last_block = last_block_start(convolution.group_channels);
+  parameters.row_tiles = Divisor(ceil_div(parameters.rows, kBlock));
   parameters.channel_blocks = Divisor(ceil_div(convolution.group_channels, kBlock));
   for (int i = 0; i < kSpatialRank; ++i) {
     const TapAxis& axis = convolution.tap_axes[i];
-    parameters.taps[i] = Divisor(axis.taps[0].count);
-    parameters.stride[i] = axis.stride;
-    parameters.lower[i] = axis.lower;
-    parameters.dilation[i] = axis.dilation;
+    const Taps& taps = axis.taps[0];
+    parameters.axes[i] = {Divisor(taps.count), axis.stride,    axis.lower,   axis.dilation,
+                          taps.first_offset,   taps.first_tap, axis.tap_step};
   }
   parameters.im2col_rank = convolution.im2col.rank;
-  parameters.steps = int(convolution.taps) * parameters.channel_blocks.value;
-  parameters.block_steps = ceil_div(parameters.steps, division.cluster);
+  parameters.steps =
+      int(layer.is_gradient() ? parameters.pixels.count : convolution.taps * parameters.channel_blocks.value);
+  parameters.slots = division.slots;
   parameters.share = Divisor(ceil_div(kRowPairs, division.cluster));
-  parameters.pixels = int(y.dims[kN] * y.pixels());
-  parameters.filters = int(convolution.group_filters);
-  parameters.pixel_stride = int(flat_view(y).strides[1]);
   return parameters;
 }
 
-int64_t count_blocks(const SmallParameters& parameters) {
-  return parameters.tiles.count * parameters.filter_tiles.value * parameters.cluster.value;
+int64_t count_blocks(const Layer& layer, const SmallParameters& parameters) {
+  return (layer.is_gradient() ? layer.convolution.taps : 1) * parameters.row_tiles.value *
+         parameters.column_tiles.value * parameters.cluster.value;
+}
+
+// A slot for each step, or a ring. Where the blocks outnumber the multiprocessors, two should fit one. 0 if none do.
+int count_slots(const Layer& layer, const SmallParameters& parameters, int columns, const Request& request) {
+  const DeviceFacts& device = request.device;
+  const int steps = parameters.block_steps(), least = std::min(steps, kRefillWarps);
+  auto fitting = [&](int room, bool has_residual) {
+    return std::min({(room - parameters.shared_bytes(columns, has_residual)) / ((kBlock + columns) * kRowBytes), steps,
+                     kMostSmallSlots});
+  };
+  const int shared = fitting(device.shared_bytes / 2 - kBarrierBytes, request.epilogue.has_residual);
+  const int slots = count_blocks(layer, parameters) > device.multiprocessors && shared >= least
+                        ? shared
+                        : fitting(device.shared_bytes, true);
+  return slots >= least ? slots : 0;
 }
 
 // The constants are fitted together to timings on an H100.
-double estimate(const SmallParameters& parameters, int filters, const Request& request) {
-  constexpr double kStartMicroseconds = 1.38, kRoundMicroseconds = 1.61, kClusterMicroseconds = 0.473,
-                   kRankMicroseconds = 0.0742;
-  constexpr double kBytesPerCycle = 86.2, kSharedBytesPerCycle = 47.1, kUnitCycles = 0.977, kSmoothCycles = 1;
-  constexpr double kMemoryCost = 1.14, kOverlap = 0.114;
+double estimate(const Layer& layer, const SmallParameters& parameters, int columns, const Request& request) {
+  constexpr double kStartMicroseconds = 1.36, kRoundMicroseconds = 1.42, kClusterMicroseconds = 0.0171,
+                   kRankMicroseconds = 0.0364, kLapMicroseconds = 0.0152, kGradientMicroseconds = 0.176;
+  constexpr double kBytesPerCycle = 83.5, kSharedBytesPerCycle = 101, kUnitCycles = 1.39, kSmoothCycles = 1;
+  constexpr double kMemoryCost = 1.38, kOverlap = 0.365, kSendCycles = 0.199;
+  constexpr double kRaggedRows = 0.236, kSplitLines = 0.223, kUnalignedRows = 0.122, kSplitSectors = 0.31,
+                   kFilterWeight = 1.03;
   const DeviceFacts& device = request.device;
   const int cluster = parameters.cluster.value;
-  const int64_t blocks = count_blocks(parameters);
+  const int64_t blocks = count_blocks(layer, parameters);
   // A cluster lies within a group of multiprocessors, and large ones leave some of each group idle.
-  const int usable = std::max(device.multiprocessors * (cluster > 2 ? 9 : 10) / 10, 1);
+  constexpr int kUsablePercent[] = {0, 100, 100, 92, 92, 92, 78, 92, 86};
+  const int usable = std::max(device.multiprocessors * kUsablePercent[cluster] / 100, 1);
   const int64_t waves = ceil_div(blocks, usable);
-  const int64_t rounds = ceil_div(waves, device.shared_bytes / parameters.shared_bytes(filters));
-  const double bytes = parameters.block_steps * (kBlock + filters) * kRowBytes,
-               units = parameters.share.value * filters / 2.0;
-  const double cycles = double(waves) * (bytes / kBytesPerCycle +
+  const int resident = std::min(device.shared_bytes / parameters.shared_bytes(columns, request.epilogue.has_residual),
+                                columns > kBlock ? 2 : 4);
+  const int64_t rounds = ceil_div(waves, resident), laps = ceil_div(parameters.block_steps(), parameters.slots);
+  // A box loads more slowly if its rows end past the last channel, or start off a line or a sector. The filter's
+  // boxes suffer most, since all blocks read the same ones.
+  const Convolution& convolution = layer.convolution;
+  auto slowness = [&](const Tensor& tensor, bool is_reduced, double weight) {
+    const int64_t channels = tensor.dims[kC];
+    const bool is_ragged = is_reduced ? last_block_start(channels) + kBlock != channels : channels % kBlock != 0;
+    return 1 +
+           weight * ((is_ragged ? kRaggedRows / double(ceil_div(channels, kBlock)) : 0) +
+                     (channels % kBlock == 0 ? 0 : kSplitLines) + (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
+                     (channels % (kBlock / 4) == 0 ? 0 : kSplitSectors));
+  };
+  const double row_slowness =
+      slowness(layer.is_gradient() ? convolution.output : convolution.input, !layer.is_gradient(), 1);
+  const double column_slowness =
+      slowness(convolution.filter, layer.pass == Pass::kForward, layer.is_gradient() ? 1 : kFilterWeight);
+  const double bytes =
+      parameters.block_steps() * kRowBytes * (kBlock * row_slowness + parameters.column_step * column_slowness);
+  const double units = parameters.share.value * columns / 2.0, sent = cluster > 1 ? kBlock * columns : 0;
+  const double cycles = double(waves) * (bytes / kBytesPerCycle + sent * kSendCycles +
                                          units * (kUnitCycles + (request.epilogue.is_smooth() ? kSmoothCycles : 0))) +
                         double(blocks) / device.multiprocessors * bytes / kSharedBytesPerCycle;
-  return kStartMicroseconds + kRoundMicroseconds * double(rounds - 1) +
+  return kStartMicroseconds + kRoundMicroseconds * double(rounds - 1) + kLapMicroseconds * double(rounds * (laps - 1)) +
+         (layer.is_gradient() ? kGradientMicroseconds : 0) +
          (cluster > 1 ? kClusterMicroseconds + kRankMicroseconds * cluster : 0) +
          roofline(device, cycles, kMemoryCost * request.problem.bytes(), kOverlap);
 }
 
-void run(const Convolution& convolution, Division division, const Buffers& buffers, Context& context) {
-  SmallParameters parameters = make_parameters(convolution, division);
-  parameters.input_map = im2col_map(channels_last_view(convolution.input, convolution.im2col.rank), buffers.x,
-                                    convolution.im2col.traversal, kBlock, kBlock);
-  parameters.filter_map = filter_map(convolution, convolution.filter, buffers.w, kSmallFilters[division.size], false);
-  parameters.output = buffers.y;
+void run(const Layer& layer, Division division, const Buffers& buffers, Context& context) {
+  const Convolution& convolution = layer.convolution;
+  SmallParameters parameters = make_parameters(layer, division);
+  parameters.image_map = im2col_map(channels_last_view(convolution.input, convolution.im2col.rank),
+                                    buffers.input(layer.pass), convolution.im2col.traversal, kBlock, kBlock);
+  if (layer.is_gradient()) {
+    parameters.matrix_map = tiled_map(flat_view(convolution.output), buffers.y, {kBlock, kBlock, 1, 1, 1});
+  } else {
+    parameters.matrix_map =
+        filter_map(convolution, convolution.filter, buffers.w, parameters.column_step, convolution.backward);
+    parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, buffers.epilogue);
+  }
+  parameters.output = buffers.output(layer.pass);
   parameters.epilogue = buffers.epilogue.as<float>();
-  parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, buffers.epilogue);
-  launch_small_kernel(context, division.size, convolution.output.type, int(count_blocks(parameters)), parameters);
+  launch_small_kernel(context, layer.pass, division.size, convolution.input.type, int(count_blocks(layer, parameters)),
+                      parameters);
+}
+
+Refusal check_tensors(const Layer& layer, const Request& request) {
+  const Convolution& convolution = layer.convolution;
+  const Tensor &output = layer.output(), &w = convolution.filter;
+  // has_channel_vectors counts in 16-bit elements.
+  const int alignment = request.alignment.output(layer.pass) * 2 / element_bytes(output.type);
+  const bool suits_matrix =
+      layer.is_gradient() ? suits_tma(convolution.output, request.alignment.y) : suits_tma(w, request.alignment.w);
+  if (!suits_tma(convolution.input, convolution.input_alignment) || !suits_matrix || !w.is_flat_from(kD) ||
+      !has_flat_batch(convolution.output) || !has_channel_vectors(output, alignment, 2) || output.dims[kC] % 2 != 0)
+    return "needs aligned channels-last tensors, and an even number of channels in the result";
+  return convolution.im2col.rank == 0 ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kMostCluster = 8, kMostWaves = 3;
-  constexpr Refusal kTooLarge = "needs a layer whose operands fit in shared memory all at once";
+  constexpr int kMostCluster = 8, kMostWaves = 4, kMostBlockSteps = 64;
+  constexpr Refusal kTooLarge = "is for layers that give each multiprocessor a few short tiles";
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
-  if (problem.pass != Pass::kForward || problem.groups > 1) return "does only forward passes of one group";
+  if (problem.groups > 1 || (problem.pass == Pass::kBackwardData && !problem.is_unit_stride()))
+    return "needs one group, and in backward-data no stride";
   if (const Refusal refusal = check_request(request)) return refusal;
-  const int64_t steps = problem.taps() * ceil_div(problem.channels(), kBlock);
-  if (steps > kMostCluster * kMostSmallSteps ||
-      problem.y.elements() > int64_t(kMostWaves) * device.multiprocessors * kBlock * kBlock)
-    return kTooLarge;
-  const auto convolution = std::make_shared<const Convolution>(describe(request));
-  const Tensor &w = problem.w, &y = problem.y;
-  if (!suits_tma(convolution->input, request.alignment.x) || !suits_tma(w, request.alignment.w) ||
-      !w.is_flat_from(kD) || !has_channel_vectors(y, request.alignment.y, 2) || !has_flat_batch(y) ||
-      problem.filters() % 2 != 0)
-    return "needs aligned channels-last tensors, and an even number of filters";
-  if (convolution->im2col.rank == 0) return "needs padding, dilation and stride within TMA's range";
+  const int64_t most_blocks = int64_t(kMostWaves) * device.multiprocessors;
+  if (problem.output().elements() > most_blocks * 2 * kBlock * kBlock) return kTooLarge;
+  Problem described = problem;
+  if (problem.pass == Pass::kBackwardFilter) described.pass = Pass::kForward;
+  const auto layer = std::make_shared<const Layer>(Layer{problem.pass, describe(request.inner(described))});
+  if (const Refusal refusal = check_tensors(*layer, request)) return refusal;
 
   const size_t first = plans.size();
-  for (int size = 0; size < int(std::size(kSmallFilters)); ++size)
+  for (int size = 0; size < int(std::size(kSmallColumns)); ++size)
     for (const int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
-      if (cluster > std::min<int64_t>(steps, device.most_cluster)) break;
-      const Division division{size, cluster};
-      const SmallParameters parameters = make_parameters(*convolution, division);
-      const int filters = kSmallFilters[size];
-      if (parameters.block_steps > kMostSmallSteps || parameters.shared_bytes(filters) > device.shared_bytes ||
-          count_blocks(parameters) > int64_t(kMostWaves) * device.multiprocessors)
-        continue;
-      plans.push_back({text(kBlock, "x", filters, "x", cluster), estimate(parameters, filters, request), 0, 0,
-                       [convolution, division](const Buffers& buffers, Context& context) {
-                         run(*convolution, division, buffers, context);
-                       }});
+      Division division{size, cluster, 0};
+      const int columns = division.columns();
+      if (columns < kBlock ? problem.pass != Pass::kForward : columns > kBlock && layer->output().dims[kC] <= kBlock)
+        break;
+      SmallParameters parameters = make_parameters(*layer, division);
+      if (cluster > std::min(parameters.steps, device.most_cluster) || count_blocks(*layer, parameters) > most_blocks)
+        break;
+      parameters.slots = division.slots = count_slots(*layer, parameters, columns, request);
+      if (parameters.block_steps() > kMostBlockSteps || division.slots == 0) continue;
+      plans.push_back(
+          {text(kBlock, "x", columns, "x", cluster), estimate(*layer, parameters, columns, request), 0, 0,
+           [layer, division](const Buffers& buffers, Context& context) { run(*layer, division, buffers, context); }});
     }
   return plans.size() == first ? kTooLarge : nullptr;
 }
 
-const Registration kSolver({"implicit_gemm.hopper_small", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                            kDataPass | kNeeds});
+const Registration kSolver({"implicit_gemm.hopper_small", Algorithm::kImplicitGemm, Processor::kGpu, plan, kNeeds});
 
 }  // namespace
 }  // namespace convprim::wgmma_shared

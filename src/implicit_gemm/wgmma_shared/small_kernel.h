@@ -1,5 +1,11 @@
-// The kernel for forward passes that are too small to fill the card, as its plan sees it.
+// The kernel for layers that are too small to fill the card, as its plan sees it.
+//
+//   pass             a tile's 64 rows   its columns           a step
+//   forward          pixels             filters               64 channels of one tap
+//   backward-data    pixels             channels              64 filters of one tap
+//   backward-filter  filters            channels of one tap   64 pixels
 #pragma once
+#include "core/problem.h"
 #include "gpu/lookahead.h"
 #include "gpu/sm90/tensor_map.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
@@ -7,35 +13,50 @@
 
 namespace convprim::wgmma_shared {
 
-constexpr int kSmallFilters[] = {32, 64};  // of a tile, which has kBlock pixels
-constexpr int kMostSmallSteps = 16;        // of a block
-constexpr int kRowPairs = kBlock / 2;      // a thread's two rows of sums, 8 apart, stay together
+constexpr int kSmallColumns[] = {32, 64, 128};  // the backward passes load their columns in boxes of 64
+constexpr int kMostSmallSlots = 16;
+constexpr int kRefillWarps = 3;        // a ring has as many slots at least, so that none of them gets a lap ahead
+constexpr int kRowPairs = kBlock / 2;  // a thread's two rows of sums, 8 apart, stay together
+constexpr int kSmallHeadBytes = 2 * kBarrierBytes;
+
+// Tap j along it is first_tap + j * tap_step of the filter, and meets the input at first_offset + j * dilation.
+struct SmallAxis {
+  Divisor taps;
+  int stride, lower, dilation, first_offset, first_tap, tap_step;
+};
 
 struct SmallParameters {
-  CUtensorMap input_map, filter_map;
-  PixelTiles tiles;
-  Divisor cluster, filter_tiles;               // the digits of a block's index; the tile of pixels is the rest
-  Divisor channel_blocks, taps[kSpatialRank];  // those of a step
-  int stride[kSpatialRank], lower[kSpatialRank], dilation[kSpatialRank];
+  CUtensorMap image_map, matrix_map;  // of the tensor that the taps slide over, and of w, or in backward-filter dy
+  PixelTiles pixels;
+  Divisor cluster, column_tiles, row_tiles;  // the digits of a block's index; backward-filter's tap is the rest
+  Divisor channel_blocks;                    // the lowest digit of a step of the other passes
+  SmallAxis axes[kSpatialRank];
   int im2col_rank;
-  int steps, block_steps;  // of a tile, and the most that a block has
-  Divisor share;           // the pairs of rows that a block finishes
-  int pixels, filters, pixel_stride;
+  int last_block;    // see last_block_start
+  int column_step;   // from one tile to the next: the forward pass shares its filters out evenly, and loads no others
+  int steps, slots;  // of a tile, and of a block's ring
+  Divisor share;     // the pairs of rows that a block finishes
+  int rows, columns, row_stride, tap_stride;
+  bool writes_floats;
   void* output;
   Epilogue<float> epilogue;
   Lookahead lookahead;
 
-  // Shared memory has the barriers and the terms, a slot for each step, the sums that arrive, and the residual.
-  HOST_DEVICE int inbox_at(int tile_filters) const {
-    return kBarrierBytes + block_steps * (kBlock + tile_filters) * kRowBytes;
+  int block_steps() const { return ceil_div(steps, cluster.value); }
+  // Shared memory has the barriers and the terms, the slots, the sums that arrive, and the residual.
+  HOST_DEVICE int inbox_at(int tile_columns) const {
+    return kSmallHeadBytes + slots * (kBlock + tile_columns) * kRowBytes;
   }
-  HOST_DEVICE int residual_at(int tile_filters) const {
-    return inbox_at(tile_filters) + cluster.value * share.value * 2 * tile_filters * int(sizeof(float));
+  HOST_DEVICE int residual_at(int tile_columns) const {
+    return inbox_at(tile_columns) + cluster.value * share.value * 2 * tile_columns * int(sizeof(float));
   }
-  int shared_bytes(int tile_filters) const { return residual_at(tile_filters) + share.value * 2 * tile_filters * 2; }
+  int shared_bytes(int tile_columns, bool has_residual) const {
+    return residual_at(tile_columns) + (has_residual ? share.value * 2 * tile_columns * 2 : 0);
+  }
 };
 
-// `size` is an index into kSmallFilters.
-void launch_small_kernel(Context& context, int size, DataType type, int blocks, const SmallParameters& parameters);
+// `size` is an index into kSmallColumns.
+void launch_small_kernel(Context& context, Pass pass, int size, DataType type, int blocks,
+                         const SmallParameters& parameters);
 
 }  // namespace convprim::wgmma_shared
