@@ -2,6 +2,7 @@
 //
 // As in small_windows.cuh a thread owns a strip, and reduces each row once for all of the strip's windows that hold it.
 // Here the window's size is no template argument, so the rows are loops. Going backward the strip is one of inputs.
+#include "gpu/sm80/ramp.cuh"
 #include "relu_pool/small_windows.cuh"
 
 namespace convprim::gpu {
@@ -47,18 +48,20 @@ DEVICE T* plane_at(Strip<S> strip, int d, T* data, const Strides& strides) {
   return strip.plane(data, strides);
 }
 
-// A place is negative until there is a value.
-template <class S>
+// A place is negative until there is a value. Without kPlaces, a maximum starts from minus infinity.
+template <class S, bool kPlaces>
 DEVICE void meet(float& value, int& place, float later, int later_place) {
   if constexpr (!S::kMax) {
     value += later;
+  } else if constexpr (!kPlaces) {
+    value = larger(value, later);
   } else if (beats(later, value) | (place < 0)) {
     value = later;
     place = later_place;
   }
 }
 
-template <class S, class T = typename S::T>
+template <class S, bool kPlaces, class T = typename S::T>
 __global__ void __launch_bounds__(kThreads)
     sliding_forward_kernel(const __grid_constant__ Arguments arguments, const __grid_constant__ Slides slides,
                            const T* x, T* y, int32_t* indices) {
@@ -69,10 +72,13 @@ __global__ void __launch_bounds__(kThreads)
   const Slide &layers = slides.layers, &rows = slides.rows, &columns = slides.columns;
   const int left = columns.first_input(strip.q), right = columns.end_input(strip.q);
   const int bottom = rows.end_input(min(strip.p + S::kRun, rows.output) - 1);
-  float results[S::kRun][S::kLanes] = {};
+  float results[S::kRun][S::kLanes];
   Pack<int32_t, S::kLanes> taps[S::kRun];
 #pragma unroll
-  for (int i = 0; i < S::kRun * S::kLanes; ++i) taps[i / S::kLanes].lanes[i % S::kLanes] = -1;
+  for (int i = 0; i < S::kRun * S::kLanes; ++i) {
+    results[i / S::kLanes][i % S::kLanes] = S::kMax ? -INFINITY : 0;
+    taps[i / S::kLanes].lanes[i % S::kLanes] = -1;
+  }
 #pragma unroll 1
   for (int d = layers.first_input(strip.d); d < layers.end_input(strip.d); ++d) {
     const T* const plane = plane_at(strip, d, x, arguments.x);
@@ -90,14 +96,14 @@ __global__ void __launch_bounds__(kThreads)
       for (int w = left + 1; w < right; ++w) {
         const auto values = Column<S, const T>(plane, arguments.x, w).load(h);
 #pragma unroll
-        for (int lane = 0; lane < S::kLanes; ++lane) meet<S>(row[lane], places[lane], values[lane], w);
+        for (int lane = 0; lane < S::kLanes; ++lane) meet<S, kPlaces>(row[lane], places[lane], values[lane], w);
       }
 #pragma unroll
       for (int i = 0; i < S::kRun * S::kLanes; ++i) {
         const int down = i / S::kLanes, lane = i % S::kLanes, p = strip.p + down;
         if (rows.holds(p, h))
-          meet<S>(results[down][lane], taps[down].lanes[lane], row[lane],
-                  slides.tap(strip.d, p, strip.q, d, h, places[lane]));
+          meet<S, kPlaces>(results[down][lane], taps[down].lanes[lane], row[lane],
+                           slides.tap(strip.d, p, strip.q, d, h, places[lane]));
       }
     }
   }
@@ -106,7 +112,7 @@ __global__ void __launch_bounds__(kThreads)
     const int p = strip.p + down;
     if constexpr (S::kMax) {
       const Column<S, int32_t> column(strip.plane(indices, arguments.y), arguments.y, strip.q);
-      column.store(p, taps[down], indices != nullptr && rows.has_output(p));
+      column.store(p, taps[down], kPlaces && rows.has_output(p));
     } else {
 #pragma unroll
       for (float& sum : results[down]) sum /= layers.count(strip.d) * rows.count(p) * columns.count(strip.q);
@@ -219,12 +225,13 @@ bool slide_over(const Pooling& pooling, const Input& large, const Input& small, 
 bool sliding_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y,
                              int32_t* indices) {
   using namespace strips;
-  return slide_over(pooling, x, {y.tensor, y.data}, indices, y,
-                    [&](auto shape, const Arguments& arguments, const Slides& slides) {
-                      using T = typename decltype(shape)::T;
-                      launch(context, sliding_forward_kernel<decltype(shape)>, grid_of(arguments), arguments, slides,
-                             static_cast<const T*>(x.data), static_cast<T*>(y.data), indices);
-                    });
+  return slide_over(
+      pooling, x, {y.tensor, y.data}, indices, y, [&](auto shape, const Arguments& arguments, const Slides& slides) {
+        using S = decltype(shape);
+        using T = typename S::T;
+        launch(context, indices != nullptr ? sliding_forward_kernel<S, S::kMax> : sliding_forward_kernel<S, false>,
+               grid_of(arguments), arguments, slides, static_cast<const T*>(x.data), static_cast<T*>(y.data), indices);
+      });
 }
 
 bool sliding_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const int32_t* indices,

@@ -237,7 +237,7 @@ inline Grid grid_of(const Arguments& arguments, int warp_strips = 32) {
 // Calls launch_kernel(Shape{}, arguments) if there is a kernel for the problem. `large` is dx, or x going forward.
 template <class Launch>
 bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Input& large, const Output& output,
-              bool backward, const Launch& launch_kernel) {
+              const int32_t* indices, bool backward, const Launch& launch_kernel) {
   const Axis &rows = pooling.axes[1], &columns = pooling.axes[2];
   // An axis with one output has no stride to speak of.
   const int64_t window = rows.taps, stride = rows.output > 1 ? rows.stride : columns.output > 1 ? columns.stride : 2;
@@ -287,7 +287,8 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
   if (x.tensor.type == DataType::kFloat) return with_mode(Lanes<float, 1, false>{});
   auto with_lanes = [&](auto zero) {
     using T = decltype(zero);
-    if (has_channel_fours(x) && has_channel_fours(y) && has_channel_fours(large))
+    if (has_channel_fours(x) && has_channel_fours(y) && has_channel_fours(large) &&
+        is_aligned(indices, 4 * sizeof(int32_t)))
       return with_mode(Lanes<T, 4, false>{});
     return x.tensor.dims[kC] % 2 == 0 ? with_mode(Lanes<T, 2, true>{}) : with_mode(Lanes<T, 1, false>{});
   };

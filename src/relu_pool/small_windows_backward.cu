@@ -71,7 +71,7 @@ DEVICE void find_gradients(StripSums<S>& sums, const Arguments& arguments, const
     const bool exists = arguments.rows.has_output(p + down) && arguments.columns.has_output(q + across);
     gradients[down][across] = Column<S, const T>(dy, arguments.y, q + across).load(p + down, exists);
     if (kIndices)
-      taps[down][across] = Column<S, const int32_t, true>(indices, arguments.y, q + across).load(p + down, exists);
+      taps[down][across] = Column<S, const int32_t>(indices, arguments.y, q + across).load(p + down, exists);
   }
   if constexpr (!S::kMax) {
     spread_gradients<S>(sums, gradients, arguments, p, q);
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constan
 bool small_windows_backward(Context& context, const Pooling& pooling, const Input& dy, const Input& x,
                             const int32_t* indices, const Output& dx) {
   using namespace strips;
-  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, true, [&](auto shape, const Arguments& arguments) {
+  return dispatch(pooling, x, dy, {dx.tensor, dx.data}, dx, indices, true, [&](auto shape, const Arguments& arguments) {
     using S = decltype(shape);
     using T = typename S::T;
     // The strips of a row must be neighbours, and the first must have no window on its left.

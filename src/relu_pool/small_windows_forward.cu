@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
   if constexpr (S::kMax) {
     Maxima<S, S::kRun, 1> maxima;
     maxima.template find<kIndices>(arguments, x, strip.p, strip.q);
-    const Column<S, int32_t, true> column(indices, arguments.y, strip.q);
+    const Column<S, int32_t> column(indices, arguments.y, strip.q);
 #pragma unroll
     for (int down = 0; down < S::kRun; ++down) {
       Pack<int32_t, S::kLanes> taps;
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
 bool small_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y,
                            int32_t* indices) {
   using namespace strips;
-  return dispatch(pooling, x, {y.tensor, y.data}, x, y, false, [&](auto shape, const Arguments& arguments) {
+  return dispatch(pooling, x, {y.tensor, y.data}, x, y, indices, false, [&](auto shape, const Arguments& arguments) {
     using S = decltype(shape);
     using T = typename S::T;
     launch(context, indices != nullptr ? forward_kernel<S, S::kMax> : forward_kernel<S, false>, grid_of(arguments),

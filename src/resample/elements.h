@@ -128,7 +128,7 @@ CONVPRIM_ELEMENT void visit(const CopySum& pass, const Place& at, int /*along*/)
   auto for_each_copy = [&](int axis, int64_t offset, auto body) {
     const AxisMap& map = pass.resampling.axes[axis];
     for (int region = 0; region < (map.pad_before + map.pad_after > 0 ? AxisMap::kRegions : 1); ++region) {
-      const AxisMap::Range range = map.copies(at[kD + axis], pass.small.dims[kD + axis], region);
+      const auto range = map.copies(at[kD + axis], pass.small.dims[kD + axis], region);
       for (int64_t i = range.begin; i < range.end; ++i) body(offset + i * large.strides[kD + axis]);
     }
   };

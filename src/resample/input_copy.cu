@@ -3,19 +3,12 @@
 // several pixels in flight.
 #include "gpu/overlap.cuh"
 #include "resample/elements.h"
-#include "resample/input_copy.h"
+#include "resample/quick_passes.h"
 
 namespace convprim::gpu {
 namespace {
 
-constexpr int kThreads = 256, kPixels = 4;
-
-// The digits of a thread's index are its pack of channels, its first pixel and its image. Its pixels lie `starts`
-// apart.
-struct Walk {
-  Divisor packs, starts, width, height;
-  int pixels, threads;
-};
+constexpr int kThreads = 256, kPixels = PixelWalk::kPixels;
 
 template <class T, int kLanes>
 DEVICE void load_term(float (&values)[kLanes], const Input& term, int image, int channel, float absent) {
@@ -42,7 +35,7 @@ DEVICE void load_term(float (&values)[kLanes], const Input& term, int image, int
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    input_copy_kernel(const __grid_constant__ Walk walk, const __grid_constant__ Pointwise pass) {
+    input_copy_kernel(const __grid_constant__ PixelWalk walk, const __grid_constant__ Pointwise pass) {
   constexpr int kLanes = kPackLanes<T>;
   const Tensor &in = pass.in.tensor, &out = pass.out.tensor;
   int image = int(blockIdx.x * kThreads + threadIdx.x);
@@ -91,15 +84,13 @@ __global__ void __launch_bounds__(kThreads)
 bool is_input_copy(const Pointwise& pass) {
   const Tensor& out = pass.out.tensor;
   return pass.residual.data == nullptr && pass.saved.data == nullptr && pass.preactivation.data == nullptr &&
-         pass.out.alpha == 1 && pass.out.beta == 0 && pass.activation.is_common() && out.type != DataType::kDouble &&
-         out.is_packed(Layout::kChannelsLast) && out.span() <= INT32_MAX && pass.in.tensor.span() <= INT32_MAX;
+         pass.out.alpha == 1 && pass.out.beta == 0 && pass.activation.is_common() && PixelWalk::suits(out) &&
+         pass.in.tensor.span() <= INT32_MAX;
 }
 
 void copy_input(Context& context, const Pointwise& pass) {
   const Tensor& out = pass.out.tensor;
-  const int64_t packs = out.dims[kC] * element_bytes(out.type) / kPackBytes, starts = ceil_div(out.pixels(), kPixels);
-  const Walk walk{Divisor(packs),        Divisor(starts),   Divisor(out.dims[kW]),
-                  Divisor(out.dims[kH]), int(out.pixels()), int(out.dims[kN] * starts * packs)};
+  const PixelWalk walk(out);
   with_type(out.type, [&](auto zero) {
     if constexpr (!std::is_same_v<decltype(zero), double>)
       launch(context, input_copy_kernel<decltype(zero)>, overlapping(ceil_div(walk.threads, kThreads), kThreads), walk,

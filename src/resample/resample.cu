@@ -5,7 +5,7 @@
 
 #include "gpu/overlap.cuh"
 #include "resample/elements.h"
-#include "resample/input_copy.h"
+#include "resample/quick_passes.h"
 
 namespace convprim::gpu {
 namespace {
@@ -88,7 +88,9 @@ void pointwise(Context& context, const Pointwise& pass) {
 }
 
 void sum_copies(Context& context, const CopySum& pass) {
-  run(context, pass, Order(pass.small).dims[0] == kC && has_vectors(kC, {pass.large, {pass.small, pass.data}}));
+  const bool vectors = Order(pass.small).dims[0] == kC && has_vectors(kC, {pass.large, {pass.small, pass.data}});
+  if (vectors && is_padding_sum(pass)) return sum_padding(context, pass);
+  run(context, pass, vectors);
 }
 
 }  // namespace convprim::gpu
