@@ -33,8 +33,22 @@ GPU_TEST("the wgmma kernels for first layers with every kind of store", "[implic
   CHECK(check(device, "type=half c=3 k=16 size=20x24 filter=5 pass=filter float_dw beta=1", kStem).count() > 0);
 }
 
+GPU_TEST("the wgmma kernels for first layers pool as they store", "[implicit_gemm][stem][hopper][pooled]") {
+  const std::string pooled = std::string(kStem) + "/pooled";
+  for (const std::string type : {"type=bfloat16", "type=half"})
+    for (const char* layer : {
+             "n=2 c=3 k=64 size=70x136 filter=7 stride=2 pad=3 bias activation=relu pool_filter=3 pool_pad=1",
+             "c=3 k=96 size=37x48 filter=7 stride=2 alpha=-2 pool_filter=3 pool_ceil",
+             "n=3 c=3 k=40 size=21x75 filter=3 pad=1 pool_filter=2 activation=leaky parameter=0.25",
+             "c=4 k=136 size=3x12x16 filter=3 pad=1 pool_filter=1x2x3 pool_stride=1x2x2 pool_pad=0x1x2",
+             "c=1 k=8 size=9x11 filter=4 stride=2 pad=1 x=odd pool_filter=3x2 activation=clipped parameter=1",
+         })
+      CHECK(check(device, type + " pass=forward layout=nhwc pool=max pool_stride=2 " + layer, pooled).count() > 0);
+}
+
 GPU_TEST("odd data stays in its windows in the wgmma kernels for first layers", "[window][stem][hopper]") {
   for (const char* layer : {"type=bfloat16 layout=nhwc n=2 c=3 k=16 size=13x15 filter=3 beta=1",
+                            "type=half layout=nhwc c=3 k=16 size=12x16 filter=4 stride=2 pad=1",
                             "math=tf32 c=3 k=8 size=15x21 filter=5 stride=2"})
     CHECK(check_oddities(device, layer, kStem).count() > 0);
 }

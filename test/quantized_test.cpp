@@ -92,11 +92,45 @@ GPU_TEST("the 8-bit wgmma kernel at its edges", "[quantized][hopper]") {
        "pass=data n=2 c=80 k=40 size=11x12 filter=3x1 stride=2 pad=1x0",
        "pass=data c=64 k=64 size=12x12 filter=3 pad=1 flip w=nchw"},
       "implicit_gemm.hopper_8bit");
-  check_calls(device, {"n=2 c=64 k=64 groups=16 size=9x9 filter=3 pad=1"}, "implicit_gemm.hopper_8bit", false);
+  check_calls(device, {"n=2 c=64 k=64 groups=16 size=9x9 filter=3 pad=1"}, "implicit_gemm.hopper_8bit");
   // More tiles than blocks.
   for (const auto& [case_words, words] : {kCalls[1], kCalls[6], kCalls[8]})
     check_quantized(device, std::string("layout=nhwc pass=forward n=7 c=32 k=80 size=128x120 ") + case_words, words,
                     "implicit_gemm.hopper_8bit");
+}
+
+GPU_TEST("the 8-bit kernel for first layers at its edges", "[quantized][stem][hopper]") {
+  for (const std::string shape :
+       {"n=2 c=3 k=64 size=37x48 filter=7 stride=2 pad=3", "c=3 k=40 size=9x301 filter=3 pad=1",
+        "n=3 c=4 k=136 size=3x7x10 filter=2x3x3 pad=1 flip x=nchw"})
+    for (const int index : {0, 1, 2, 3, 4, 8}) {
+      const auto& [case_words, words] = kCalls[index];
+      check_quantized(device, "layout=nhwc pass=forward " + shape + " " + case_words, words,
+                      "implicit_gemm.hopper_stem_8bit");
+    }
+}
+
+// The largest sums that the kernel takes, whose last bits a bias then brings into the range of the output.
+GPU_TEST("a first layer's integer sums are exact on tensor cores for halves", "[quantized][stem][hopper]") {
+  const Case c = "c=4 k=32 size=8x8 filter=8";
+  Values w_values(c.w_dims(), 127), biases({1, 32, 1, 1}), exact(c.y_dims());
+  for (size_t filter = 0; filter < 32; ++filter) {
+    w_values.data[256 * filter + 8 * filter + 7] = double(filter);
+    biases.data[filter] = -255.0 * 127 * 255 - 255.0 * double(filter);
+    exact.data[filter] = double(filter) - 16;
+    biases.data[filter] += exact.data[filter];
+  }
+  const DeviceTensor x(device, kUint8, Values(c.x_dims(), 255), kNhwc), w(device, kInt8, w_values, kNhwc);
+  const DeviceTensor y(device, kInt8, c.y_dims(), kNhwc), bias(device, kInt32, biases);
+  const auto convolution = c.describe();
+  ok(convprimSetConvolutionKernel(convolution, "implicit_gemm.hopper_stem_8bit/64x32"));
+  Owned<convprimFusionDescriptor_t> fusion(convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor);
+  ok(convprimSetFusionBias(fusion, bias.descriptor()));
+  const Buffer workspace(device, 1 << 20);
+  ok(convprimFusedConvolutionForward(device, 1, x.descriptor(), x.data(), w.descriptor(), w.data(), convolution,
+                                     CONVPRIM_ALGO_AUTO, workspace.data(), workspace.bytes(), fusion, 0, nullptr,
+                                     bias.data(), y.descriptor(), y.data()));
+  CHECK(y.mismatch(exact) == "");
 }
 
 GPU_TEST("the 8-bit mma.sync kernel at its edges", "[quantized][sm80]") {
@@ -154,13 +188,23 @@ DEVICE_TEST("a long sum of fp8 products does not drift", "[quantized]") {
 
 DEVICE_TEST("a NaN of fp8 stays in its windows and its group", "[quantized]") {
   for (const Case c : {"c=64 k=64 groups=2 size=9x9 filter=3 pad=1", "c=32 k=32 groups=32 size=9x9 filter=3 pad=1",
-                       "c=3 k=16 size=9x9 filter=3 stride=2", "c=128 k=128 size=9x9 filter=3 pad=1"}) {
+                       "c=128 k=128 groups=32 size=9x9 filter=3 pad=1", "c=3 k=16 size=9x9 filter=3 stride=2",
+                       "c=128 k=128 size=9x9 filter=3 pad=1"}) {
     Random random(1);
     Values data = random_values(c.x_dims(), Data::kIntegers, kFloat, random);
     data.data[40 * c.c + c.c - 1] = NAN;
     const DeviceTensor x(device, kFp8, data, kNhwc), y(device, kFp8, c.y_dims(), kNhwc);
     const DeviceTensor w(device, kFp8, random_values(c.w_dims(), Data::kIntegers, kFloat, random), kNhwc);
     ok(convolve(device, c, x, w, y));
+    CHECK(y.mismatch(oracle::forward(c, data, w.written())) == "");
+    if (!device.is_gpu() || capability_of(device) != 90) continue;
+    y.restore();
+    const auto convolution = c.describe();
+    ok(convprimSetConvolutionKernel(convolution, "implicit_gemm.hopper_8bit/run_128x64"));
+    const Buffer workspace(device, 1 << 20);
+    ok(convprimConvolutionForward(device, 1, x.descriptor(), x.data(), w.descriptor(), w.data(), convolution,
+                                  CONVPRIM_ALGO_AUTO, workspace.data(), workspace.bytes(), 0, y.descriptor(),
+                                  y.data()));
     CHECK(y.mismatch(oracle::forward(c, data, w.written())) == "");
   }
 }

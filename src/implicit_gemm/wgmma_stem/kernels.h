@@ -7,6 +7,8 @@
 #include <vector_types.h>
 
 #include "core/solver.h"
+#include "quantized/arithmetic.h"
+#include "runtime/launch.h"
 
 namespace convprim::wgmma_stem {
 
@@ -28,12 +30,17 @@ struct Geometry {
   int tile_rows;
   Divisor tile_columns;
   Divisor across, down, planes;  // the tiles of an image
+  // The first tile's corner, and how many rows and columns a tile shares with the next. Only pooling has these.
+  int first_row, first_column, shared_rows, shared_columns;
   int tiles;
 
   // An operand of 16-bit values has two in a word. Where those are not neighbours at an even place of the run, each
   // element gets a word of its own, and shares it with the element `partner` places on.
   int element_step, partner;
   int patch_rows, patch_run, patch_pitch;  // of each of the patch's planes; the pitch is in bytes
+  int skew;  // 1 where a window begins in the second half of a word of the narrow tensor, and so of the patch
+  bool copies_vectors;  // the narrow tensor's rows are runs of aligned vectors
+  Divisor row_vectors;  // of the patch, if so
 
   HOST_DEVICE int window_run() const { return columns.taps * channels.value; }
   HOST_DEVICE int window_rows() const { return depth.taps * rows.taps; }
@@ -63,6 +70,7 @@ struct DataArguments {
   int row_words, steps;  // a window's row as words of the operand, and wgmma's steps over the window: an even number
   int store_bytes;       // of neighbouring pixels that a thread stores at once, or 0 if it stores neighbouring filters
   int staging_pitch;
+  int pooled_rows, pooled_columns;
   int w_origin, w_filter, w_channel, w_taps[kSpatialRank];  // strides
 
   const void *narrow, *filter;
@@ -75,12 +83,27 @@ struct DataArguments {
   HOST_DEVICE int terms_start() const { return filter_bytes() + steps * 4 * kVectorBytes; }
   HOST_DEVICE int group_bytes() const { return geometry.patch_bytes() + kRoundFilters * staging_pitch; }
   HOST_DEVICE int group_start(int group) const {
-    return terms_start() + block_filters * int(sizeof(float2)) + group * group_bytes();
+    return terms_start() + block_filters * int(sizeof(float4)) + group * group_bytes();
   }
+  Grid grid() const { return overlapping(slices.value * shares, groups * kGroupThreads, group_start(groups)); }
 };
+
+// Max pooling by windows of 2 or 3 at a stride of 2. A lane has two neighbouring columns, and gets a third from the
+// lane of the next pixel, which the last lanes of a warp lack.
+constexpr int kMostPooledFilters = 96;
+HOST_DEVICE constexpr int pooled_columns_of_warp(int shared_columns) { return 8 - shared_columns; }
 
 void pack_filter(Context& context, DataType type, const DataArguments& arguments, const void* w, void* to);
 void launch_data(Context& context, DataType type, const DataArguments& arguments);
+// The wide tensor's strides are those of the maxima.
+void launch_pooled(Context& context, DataType type, const DataArguments& arguments);
+
+// An 8-bit forward pass runs on halves, which hold its values exactly.
+constexpr int kMost8BitFilters = 64;
+void pack_8bit_filter(Context& context, const Problem& problem, const DataArguments& arguments, const void* w,
+                      void* to);
+void launch_8bit(Context& context, const Problem& problem, const DataArguments& arguments,
+                 const quantized::Target& target);
 
 // ---- Backward-filter, which reads it ----
 

@@ -17,7 +17,9 @@ struct Time {
 
 // A thread has loads from `rows` rows in flight.
 Time patch_time(const Geometry& geometry, int threads, int rows, double trip_latency) {
-  constexpr double kElementCycles = 0.149, kPartnerCycles = 0.00391;
+  constexpr double kElementCycles = 0.149, kPartnerCycles = 0.00391, kVectorCycles = 0.3;
+  if (geometry.copies_vectors)
+    return {kVectorCycles * geometry.depth.taps * geometry.patch_rows * geometry.row_vectors.value, 2 * trip_latency};
   const double trips =
       double(geometry.depth.taps) * ceil_div(geometry.patch_rows, rows) * ceil_div(geometry.patch_run, 4 * threads);
   return {trips * rows * 4 * threads * (kElementCycles + (geometry.partner > 0 ? kPartnerCycles : 0)),
@@ -32,6 +34,12 @@ double step_cycles(int filters) {
 
 }  // namespace
 
+double moved_bytes(const Request& request) {
+  const Problem& problem = request.problem;
+  if (request.pooling == nullptr) return problem.bytes();
+  return problem.bytes() - double(problem.y.bytes()) + double(request.pooling->pooled.bytes());
+}
+
 double microseconds(const Request& request, const DataArguments& arguments) {
   constexpr double kTripLatency = 808, kStepLatency = 166, kPieceLatency = 96.7, kRoundLatency = 473;
   constexpr double kDirectCycles = 2.49, kVectorCycles = 1.72, kSingleCycles = 5.44,
@@ -41,17 +49,19 @@ double microseconds(const Request& request, const DataArguments& arguments) {
   const Geometry& geometry = arguments.geometry;
   const Problem& problem = request.problem;
   const EpilogueKind& epilogue = request.epilogue;
-  const int run = arguments.store_bytes / element_bytes(problem.type());
+  const int run = arguments.store_bytes / operand_bytes(problem);
   const double store = run == 0                           ? kDirectCycles
                        : geometry.columns.wide_stride > 1 ? kScatteredCycles
                                                           : kVectorCycles + kSingleCycles / run;
-  const bool is_quick = epilogue.activation().is_inline(element_bytes(problem.type()));
+  const bool is_quick = epilogue.activation().is_inline(operand_bytes(problem));
   const double finish = (epilogue.is_empty() ? 0 : kTermsCycles) + (epilogue.has_residual ? kResidualCycles : 0) +
                         (epilogue.is_smooth() ? (is_quick ? kQuickCycles : kSmoothCycles) : 0);
   const Time piece{arguments.steps * step_cycles(arguments.block_filters) + arguments.block_filters * (store + finish),
                    arguments.steps * kStepLatency + kPieceLatency +
                        (run > 0 ? kRoundLatency * arguments.block_filters / kRoundFilters : 0)};
-  const double pieces = ceil_div(geometry.tile_rows * geometry.tile_columns.value, kWgmmaRows);
+  const double pieces = request.pooling != nullptr
+                            ? geometry.tile_rows
+                            : ceil_div(geometry.tile_rows * geometry.tile_columns.value, kWgmmaRows);
   const Time patch = patch_time(geometry, kGroupThreads, 8, kTripLatency);
   const double tiles = ceil_div(geometry.tiles, arguments.shares);
   const double cycles = tiles * (patch.busy + pieces * piece.busy) +
@@ -66,7 +76,7 @@ double microseconds(const Request& request, const DataArguments& arguments) {
          (kStartMicroseconds +
           roofline(request.device,
                    waves_of(request.device, int64_t(arguments.slices.value) * arguments.shares) * cycles,
-                   problem.bytes() + (int(epilogue.has_residual) + partial) * double(problem.output().bytes()),
+                   moved_bytes(request) + (int(epilogue.has_residual) + partial) * double(problem.output().bytes()),
                    kMemoryOverlap));
 }
 

@@ -1,6 +1,6 @@
-// Loads the narrow tensor under a tile, whatever its strides. It is small beside the wide one, so elements go one by
-// one.
+// Loads the narrow tensor under a tile: by vectors where its rows allow that, and else element by element.
 #pragma once
+#include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm80/mma.cuh"
 #include "gpu/strided.cuh"
 #include "implicit_gemm/wgmma_stem/kernels.h"
@@ -12,8 +12,9 @@ struct Corner {
   int image, plane, top, left;
 
   DEVICE Corner(const Geometry& geometry, int tile) : image(tile) {
-    left = geometry.across.peel(image) * geometry.tile_columns.value;
-    top = geometry.down.peel(image) * geometry.tile_rows;
+    left =
+        geometry.first_column + geometry.across.peel(image) * (geometry.tile_columns.value - geometry.shared_columns);
+    top = geometry.first_row + geometry.down.peel(image) * (geometry.tile_rows - geometry.shared_rows);
     plane = geometry.planes.peel(image);
   }
 
@@ -40,6 +41,14 @@ struct Pixel {
   }
 };
 
+// A Source says what the narrow tensor and the filter hold. This one has the operands themselves.
+template <class T>
+struct AsTheyAre {
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+
+  DEVICE uint32_t operand(uint32_t bits) const { return bits; }
+};
+
 template <class T>
 DEVICE void store_element(uint32_t to, uint32_t value) {
   if constexpr (sizeof(T) == 2) {
@@ -53,10 +62,10 @@ DEVICE void store_element(uint32_t to, uint32_t value) {
 //
 // Few warps share a scheduler, so a branch or a test for each element would cost more than the rest. Padding is loaded
 // from the nearest element instead, and masked. Past the patch's last row a thread does that row again.
-template <class T, int kRows>
+template <class T, int kRows, class Source = AsTheyAre<T>>
 DEVICE void load_patch(const Geometry& geometry, const void* narrow, const Corner& corner, uint32_t patch, int thread,
-                       int threads) {
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+                       int threads, const Source& source = {}) {
+  using Bits = typename Source::Bits;
   constexpr int kPlaces = 4;
   const WindowAxis &depth = geometry.depth, &rows = geometry.rows, &columns = geometry.columns;
   const int top = corner.top * rows.stride - rows.pad, left = corner.left * columns.stride - columns.pad;
@@ -97,7 +106,8 @@ DEVICE void load_patch(const Geometry& geometry, const void* narrow, const Corne
           for (int j = 0; j < kRows; ++j)
 #pragma unroll
             for (int i = 0; i < kPlaces; ++i)
-              if (exists[i]) store_element<T>(to[i] + (starts[j] + bytes), values[j][i] & masks[i] & row_masks[j]);
+              if (exists[i])
+                store_element<T>(to[i] + (starts[j] + bytes), source.operand(values[j][i]) & masks[i] & row_masks[j]);
         };
         store(0);
         // The run's first elements land in the words before it, whose second halves nothing needs.
@@ -105,6 +115,51 @@ DEVICE void load_patch(const Geometry& geometry, const void* narrow, const Corne
       }
     }
   }
+}
+
+// The same for a warpgroup, with Geometry::copies_vectors. It returns the bytes from the patch's start to the word in
+// which the tile's first window begins.
+template <class Source>
+DEVICE int copy_patch(const Geometry& geometry, const void* narrow, const Corner& corner, uint32_t patch, int thread,
+                      const Source& source) {
+  using Bits = typename Source::Bits;
+  constexpr int kLanes = kVectorBytes / 2, kBatch = sizeof(Bits) == 1 ? 8 : 2;
+  const WindowAxis &depth = geometry.depth, &rows = geometry.rows, &columns = geometry.columns;
+  const int top = corner.top * rows.stride - rows.pad, row_length = columns.narrow * geometry.channels.value;
+  const int start = (corner.left * columns.stride - columns.pad) * geometry.channels.value - geometry.skew;
+  const int first = start & -kLanes, vectors = geometry.patch_rows * geometry.row_vectors.value;
+#pragma unroll 1
+  for (int tap = 0; tap < depth.taps; ++tap, patch += vectors * kVectorBytes) {
+    const int plane = corner.plane * depth.stride - depth.pad + tap;
+    const unsigned height = unsigned(plane) < unsigned(depth.narrow) ? rows.narrow : 0;
+    const unsigned origin = corner.image * geometry.narrow_image + plane * unsigned(depth.narrow_stride);
+#pragma unroll 1
+    for (int batch = thread; batch < vectors; batch += kBatch * kGroupThreads) {
+      [[maybe_unused]] uint2 bytes[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int index = batch + i * kGroupThreads;
+        int line = index;
+        const unsigned place = first + geometry.row_vectors.peel(line) * kLanes, row = top + line;
+        const Bits* const from = static_cast<const Bits*>(narrow) + (origin + row * rows.narrow_stride + place);
+        const bool exists = row < height && place < unsigned(row_length);
+        if constexpr (sizeof(Bits) == 1) {
+          bytes[i] = exists && index < vectors ? *reinterpret_cast<const uint2*>(from) : source.zeros();
+        } else if (index < vectors) {
+          copy_async<kVectorBytes>(patch + index * kVectorBytes, from, exists);
+        }
+      }
+      if constexpr (sizeof(Bits) == 1) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          if (const int index = batch + i * kGroupThreads; index < vectors)
+            *static_cast<uint4*>(__cvta_shared_to_generic(patch + index * kVectorBytes)) = source.operands(bytes[i]);
+      }
+    }
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  return 2 * (start - first);
 }
 
 }  // namespace convprim::wgmma_stem
