@@ -99,3 +99,12 @@ GPU_TEST("depthwise 5x5 and 7x7 strips from a patch", "[direct][sm80]") {
     CHECK(check(device, usual.with(line), "direct.small_window/patch").count() > 0);
   }
 }
+
+GPU_TEST("layers of one pixel, at every width of the lanes that share a sum", "[direct][tiny]") {
+  for (const std::string type : {"type=bfloat16 ", "type=half ", "math=strict "})
+    for (const char* layer :
+         {"n=7 c=5 k=3", "n=1 c=1 k=70 size=1x1 beta=1", "n=9 c=1153 k=28 layout=odd alpha=2",
+          "n=66 c=20 k=97 bias activation=sigmoid", "n=3 c=9 k=6 z=nhwc beta=0.5 float_bias activation=relu"})
+      CHECK(check(device, type + layer, "direct.tiny").count() > 0);
+  CHECK(check(device, "type=half n=37 c=10 k=6 pass=filter float_dw beta=1", "direct.tiny").count() > 0);
+}
