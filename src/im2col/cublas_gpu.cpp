@@ -165,9 +165,10 @@ class ChunkedProduct {
 
 double microseconds(const Request& request, const Chunks& chunks) {
   constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
-  constexpr double kMultiplyMicroseconds = 3.87, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.407,
+  constexpr double kMultiplyMicroseconds = 2.8, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.407,
                    kRateEfficiency = 0.579;
   constexpr double kUnalignedSlowdown = 5.87;  // of tensor-core products whose operands are not in whole vectors
+  constexpr double kUnalignedMicroseconds = 3.87;
   constexpr double kUnalignedTraffic = 1.77, kTileMicroseconds = 0.32;  // the second, for each 128 by 128 sums
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
@@ -186,7 +187,7 @@ double microseconds(const Request& request, const Chunks& chunks) {
       problem.math != Math::kStrict && device.capability >= 80 && 2 * device.double_rate >= device.float_rate;
   double rate = size == 8 ? device.double_rate * (double_tensors ? 2.3 : 1) : device.float_rate;
   constexpr double kTf32Slowdown = 1.83;
-  double traffic_share = 1;
+  double traffic_share = 1, call_microseconds = kMultiplyMicroseconds;
   if (problem.math != Math::kStrict && (size == 2 || (size == 4 && problem.math == Math::kTf32)) &&
       device.tensor_rate > 0) {
     const int most = kVectorBytes / int(size);
@@ -198,7 +199,10 @@ double microseconds(const Request& request, const Chunks& chunks) {
                       unaligned(chunks.matrices.output, chunks.in_place.output) || request.alignment.x < kVectorBytes ||
                       request.alignment.w < kVectorBytes || request.alignment.y < kVectorBytes;
     rate = device.tensor_rate / (size == 4 ? 2 * kTf32Slowdown : 1) / (slow ? kUnalignedSlowdown : 1);
-    if (slow) traffic_share = kUnalignedTraffic;
+    if (slow) {
+      traffic_share = kUnalignedTraffic;
+      call_microseconds = kUnalignedMicroseconds;
+    }
   }
   const double operations = 2 * groups * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileColumns) *
                             padded(chunks.depth, kTileDepth);
@@ -218,7 +222,7 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const double tiles =
       groups * slices * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileRows) / (kTileRows * kTileRows);
   return kTileMicroseconds * tiles / device.multiprocessors +
-         launches * (calls * kMultiplyMicroseconds + copies * kCopyMicroseconds) +
+         launches * (calls * call_microseconds + copies * kCopyMicroseconds) +
          copied / kCopyEfficiency / device.bytes_per_us +
          std::hypot(operations / kRateEfficiency / rate, traffic_share * (data + filter + sums) / device.bytes_per_us);
 }

@@ -22,6 +22,7 @@ struct Tile {
   constexpr int threads() const { return 32 * (rows / warp_rows) * (columns / warp_columns) * warp_splits; }
   // Split floats take two products and keep two sets of sums, which leaves no registers for the widest tile.
   constexpr bool serves(int products) const { return products == 1 || columns < 128; }
+  constexpr bool has_steady_loop(int products) const { return products == 1 && warp_rows == 64; }
   // Depths are decoded a batch ahead. Small tiles have room for long batches, which spare them barriers at the start.
   constexpr int batch(int element_bytes) const { return is_for_clusters() ? threads() : step_bytes / element_bytes; }
   // The sums take the place of the operands in the end.
@@ -41,8 +42,15 @@ struct Tile {
 constexpr Tile kTiles[] = {{128, 128, 64, 64, 1, 128, 3, 2}, {128, 64, 64, 32, 1, 128, 4, 2},
                            {64, 64, 32, 32, 1, 128, 3, 4},   {64, 64, 32, 32, 2, 256, 3, 2},
                            {32, 64, 32, 32, 4, 256, 4, 2},   {32, 32, 32, 32, 8, 256, 4, 2},
-                           {64, 64, 32, 32, 1, 128, 1, 3}};
+                           {256, 128, 64, 64, 1, 128, 3, 1}, {64, 64, 32, 32, 1, 128, 1, 3}};
 constexpr int kTileCount = int(std::size(kTiles)), kTuringTile = kTileCount - 1;
+
+// It has the layouts of the three passes on channels-last tensors, and needs enough steps to fill its ring.
+HOST_DEVICE bool suits_steady_loop(const PerTensor<Access>& access, int64_t steps) {
+  constexpr int kLeastSteps = 4;
+  return access.data.bytes == kVectorBytes && access.filter.bytes == kVectorBytes &&
+         access.data.inner >= access.filter.inner && steps >= kLeastSteps;
+}
 
 struct Launch {
   Problem problem;

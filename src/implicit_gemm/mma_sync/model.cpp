@@ -4,24 +4,27 @@
 #include <numeric>
 
 #include "gpu/cost.h"
+#include "implicit_gemm/mma_sync/kernels.h"
 
 namespace convprim::mma_sync {
 namespace {
 
 // Cycles of a multiprocessor, fitted to timings on an H100. It is busy for each of these:
-constexpr double kProductCycles = 0.000409, kSplitProductCycles = 0.00139;  // a byte of depth of one sum
-constexpr double kCopyCycles = 0.151, kPlainCopyCycles = 0.132, kAcrossCycles = 0.00707, kByteCycles = 0.00454;
-constexpr double kStoreCycles = 0.00185, kScatterCycles = 0.144, kBlockCycles = 1060, kStepCycles = 65.5,
-                 kSendCycles = 0.16;
+constexpr double kProductCycles = 0.000385, kSplitProductCycles = 0.00144;  // a byte of depth of one sum
+constexpr double kCopyCycles = 0.156, kPlainCopyCycles = 0.107, kAcrossCycles = 0.00189, kByteCycles = 0.00837;
+constexpr double kStoreCycles = 0.00147, kScatterCycles = 0.161, kBlockCycles = 871, kStepCycles = 8.98,
+                 kSendCycles = 0.135;
 // An epilogue adds these to each store, and more to a single element than to one of a run.
 constexpr double kTermCycles = 0.109, kSmoothCycles = 0.134, kResidualCycles = 0.00765, kScatterEpilogue = 6.76;
 // A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
-constexpr double kPhaseCopyCycles = 0.0603, kPhaseScatterCycles = 0.382;
-constexpr double kStrideCycles = 0.006, kRaggedCycles = 0.00348;  // see wasted_cycles
+constexpr double kPhaseCopyCycles = 0.0579, kPhaseScatterCycles = 0.256;
+constexpr double kStrideCycles = 0.00218, kRaggedCycles = 0.005;  // see wasted_cycles
 // A block that is alone also waits:
-constexpr double kStepLatency = 600, kPlainCopyLatency = 188, kBlockLatency = 14.3, kClusterLatency = 133;
-constexpr double kRankLatency = 66.2, kAloneShare = 0.569, kPlainLineLatency = 29.6, kStoreLatency = 0.293;
-constexpr double kMemoryShare = 1.23, kWaveShare = 1.7, kUnevenShare = 0.147, kStartMicroseconds = 1.28;
+constexpr double kStepLatency = 631, kPlainCopyLatency = 628, kBlockLatency = 65.8, kClusterLatency = 349;
+constexpr double kRankLatency = 70.8, kAloneShare = 0.433, kPlainLineLatency = 22.9, kStoreLatency = 0.25;
+constexpr double kSteadyShare = 0.977, kSteadyLatency = 501;
+constexpr double kHotLineCycles = 16;
+constexpr double kMemoryShare = 1.21, kWaveShare = 1.63, kUnevenShare = 0.132, kStartMicroseconds = 1.38;
 
 double cube(double value) { return value * value * value; }
 
@@ -56,10 +59,12 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const PerTensor<Access>& access = shape.access;
   const double apart = shape.phases > 1 && access.filter.bytes == size ? kPhaseCopyCycles * double(shape.phases) : 0;
   const double waste = wasted_cycles(request.problem, access.data);
-  const double step = multiply + waste * division.rows * kernel.step_bytes +
-                      copy(access.data, division.rows, shape.rows) +
-                      copy(access.filter, division.columns, shape.columns) +
-                      apart * division.columns * kernel.step_bytes / size + kStepCycles;
+  const bool is_steady = kernel.has_steady_loop && suits_steady_loop(access, int64_t(steps_of(shape.depth)));
+  const double step =
+      (is_steady ? kSteadyShare : 1) *
+      (multiply + waste * division.rows * kernel.step_bytes + copy(access.data, division.rows, shape.rows) +
+       copy(access.filter, division.columns, shape.columns) + apart * division.columns * kernel.step_bytes / size +
+       kStepCycles);
   const double stored = division.rows * double(std::min<int64_t>(division.columns, shape.columns)) / division.cluster;
   const double store = stored * (access.output.bytes > size ? kStoreCycles
                                  : shape.phases > 1         ? kPhaseScatterCycles
@@ -76,8 +81,9 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const int plain_lines =
       (access.data.bytes < 4 ? division.rows : 0) + (access.filter.bytes < 4 ? division.columns : 0);
   // Without cp.async a step waits for one operand after the other.
-  const double latency = plain_lines > 0 ? kPlainCopyLatency + kPlainLineLatency * plain_lines
-                                         : kStepLatency * (kernel.is_asynchronous ? 1 : 2);
+  const double latency = is_steady         ? kSteadyLatency
+                         : plain_lines > 0 ? kPlainCopyLatency + kPlainLineLatency * plain_lines
+                                           : kStepLatency * (kernel.is_asynchronous ? 1 : 2);
   auto alone = [&](int64_t depth) {
     return steps_of(depth) * (kAloneShare * step + latency) + kAloneShare * ends + kBlockLatency +
            kStoreLatency * sums + (division.cluster > 1 ? kClusterLatency + kRankLatency * division.cluster : 0);
@@ -88,8 +94,13 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const double queued = std::ceil(double(shape.tiles(division) * parts) / usable);
   const double waves = std::ceil(queued / kernel.resident);
   const double memory = memory_cycles(device, kMemoryShare * request.problem.bytes());
-  const double cycles = std::cbrt(
-      cube(queued * busy) + cube(alone(shape.deepest) + kWaveShare * (waves - 1) * alone(shape.depth)) + cube(memory));
+  // Every tile of rows asks L2 for the same filter, and requests for parts of a line are not joined.
+  const bool splits_lines =
+      request.problem.pass != Pass::kBackwardFilter && request.problem.group_channels() * size % 128 != 0;
+  const double hot = splits_lines ? kHotLineCycles * double(ceil_div(shape.rows, division.rows)) : 0;
+  const double cycles =
+      std::cbrt(cube(hot) + cube(queued * busy) +
+                cube(alone(shape.deepest) + kWaveShare * (waves - 1) * alone(shape.depth)) + cube(memory));
   // Phases differ in depth, and the deep ones may meet on a multiprocessor.
   const double uneven = 1 + kUnevenShare * (double(shape.deepest) / double(std::max<int64_t>(shape.depth, 1)) - 1) *
                                 std::min(queued - 1, 1.0) / queued;

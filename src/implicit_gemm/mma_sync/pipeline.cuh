@@ -9,6 +9,7 @@
 #include "implicit_gemm/mma_sync/formats.cuh"
 #include "implicit_gemm/mma_sync/kernels.h"
 #include "implicit_gemm/mma_sync/load.cuh"
+#include "implicit_gemm/mma_sync/steady_loop.cuh"
 #include "implicit_gemm/mma_sync/store.cuh"
 #include "runtime/launch.h"
 
@@ -32,6 +33,7 @@ struct Config {
   static constexpr int kBatch = kTiles[kTile].batch(sizeof(T));
   // Tensor cores truncate as they add, so split floats move their sums to the float units every 16 slices.
   static constexpr int kFoldSteps = 16 / kSlices;
+  static constexpr bool kHasSteadyLoop = kTiles[kTile].has_steady_loop(Format::kProducts);
   using Sums = float[kWarpRows / 16][kWarpColumns / 8][4];
 
   struct Shared {
@@ -99,14 +101,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
         (first_column + column) * arguments.column_strides.filter + group * arguments.group_strides.filter;
     shared.filter_columns[column] = column < columns ? offset : kNoOffset;
   }
+  // Threads beyond the batch repeat the work, which spares the steady loop a branch.
   auto decode_batch = [&](int done) {
-    if (thread >= C::kBatch) return;
-    const int slot = done % (2 * C::kBatch) + thread;
+    if (!C::kHasSteadyLoop && thread >= C::kBatch) return;
+    const int index = done + thread % C::kBatch, slot = index % (2 * C::kBatch);
     uint32_t offset;
-    const DataTerm term = phase.depth.decode(first_depth + done + thread, offset);
-    const bool exists = done + thread < depth;
-    shared.data_depths[slot] = {term.offset, exists ? term.position : kDepthGuard};
-    shared.filter_depths[slot] = exists ? offset : kNoOffset;
+    const DataTerm term = phase.depth.decode(first_depth + index, offset);
+    if (thread >= C::kBatch) return;
+    shared.data_depths[slot] = {term.offset, index < depth ? term.position : kDepthGuard};
+    shared.filter_depths[slot] = index < depth ? offset : kNoOffset;
   };
   decode_batch(0);
   const uint32_t ring = shared_address(shared.stages);
@@ -131,8 +134,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   int stage = 0;
   // A turn starts the copies of one step, and multiplies the oldest one in the ring.
   const int steps = ceil_div(max(depth, 0), C::kStep);
+  const bool is_steady = C::kHasSteadyLoop && suits_steady_loop(phase.access, steps);
 #pragma unroll 1
-  for (int turn = 0; turn < steps + C::kStages - 1; ++turn) {
+  for (int turn = 0; turn < (is_steady ? 0 : steps) + C::kStages - 1; ++turn) {
     const int done = turn * C::kStep, slot = done % (2 * C::kBatch);
     const bool multiplies = turn >= C::kStages - 1, starts_batch = done % C::kBatch == 0;
     if constexpr (C::kIsAsynchronous) wait_for_copies<C::kStages - 2>();
@@ -155,6 +159,20 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
         total += sum;
         sum -= total - before;
       });
+    }
+  }
+  if constexpr (C::kHasSteadyLoop) {
+    auto multiply = [&](auto data_along_depth, auto filter_along_depth) {
+      multiply_steadily<C>(sums, SteadyCopies<C, false, data_along_depth.value>(data.cursor, arguments.tensors.data),
+                           SteadyCopies<C, true, filter_along_depth.value>(filter.cursor, arguments.tensors.filter),
+                           bounds, steps, decode_batch);
+    };
+    if (is_steady && filter.access.inner == 1) {
+      multiply(std::true_type(), std::true_type());
+    } else if (is_steady && data.access.inner == 1) {
+      multiply(std::true_type(), std::false_type());
+    } else if (is_steady) {
+      multiply(std::false_type(), std::false_type());
     }
   }
   if (C::Format::kProducts == 2)

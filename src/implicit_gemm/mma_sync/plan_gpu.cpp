@@ -23,21 +23,34 @@ SumTarget target_of(const Problem& problem, const Buffers& buffers) {
 }
 
 Plan plan_alone(const Request& request, const Shape& shape, int index) {
-  constexpr int kLeastSplitSteps = 4;
+  constexpr int kLeastSplitSteps = 4, kMostWaves = 4;
   const Problem& problem = request.problem;
   const Tile& tile = kTiles[index];
   const int bytes = element_bytes(problem.type());
   const int resident = std::min(tile.resident, request.device.shared_bytes / tile.shared_bytes(bytes));
-  Division division{tile.rows, tile.columns};
-  division.splits =
-      int(splits_that_fill(request, shape.tiles(division), int64_t(resident) * request.device.multiprocessors,
-                           shape.depth, kLeastSplitSteps * tile.step_bytes / bytes));
+  const KernelFacts facts{tile.step_bytes, resident, products_of(problem), !tile.is_for_turing(),
+                          tile.has_steady_loop(products_of(problem))};
+  auto split_of = [&](const Division& division) {
+    return SplitK(problem.output(), problem.output().nearest_layout(), division.splits);
+  };
 
-  Plan plan{
-      text(tile.rows, "x", tile.columns),
-      microseconds(request, shape, division, {tile.step_bytes, resident, products_of(problem), !tile.is_for_turing()})};
-  const SplitK split(problem.output(), problem.output().nearest_layout(), division.splits);
-  split.charge(plan, request.device);
+  // The best of the splits that fill whole waves.
+  Plan plan{"", INFINITY};
+  Division division{tile.rows, tile.columns};
+  for (int waves = 1, tried = 0; waves <= kMostWaves; ++waves) {
+    Division other = division;
+    other.splits =
+        int(splits_that_fill(request, shape.tiles(other), int64_t(waves) * resident * request.device.multiprocessors,
+                             shape.depth, kLeastSplitSteps * tile.step_bytes / bytes));
+    if (std::exchange(tried, other.splits) == other.splits) continue;
+    Plan candidate{"", microseconds(request, shape, other, facts)};
+    split_of(other).charge(candidate, request.device);
+    if (candidate.microseconds >= plan.microseconds) continue;
+    plan = candidate;
+    division = other;
+  }
+  plan.variant = text(tile.rows, "x", tile.columns);
+  const SplitK split = split_of(division);
   plan.run = [split, how = Launch{problem, index, division, shape.launches}](const Buffers& buffers, Context& context) {
     const auto launch = how.tile == kTuringTile ? launch_on_turing : launch_alone;
     split.run(context, target_of(how.problem, buffers), buffers.workspace,
@@ -50,7 +63,8 @@ Refusal plan_in_place(const Request& request, std::vector<Plan>& plans) {
   Shape shape;
   if (const Refusal refusal = examine(request, shape)) return refusal;
   for (int index = 0; index < kTuringTile; ++index)
-    if (!kTiles[index].is_for_clusters() && kTiles[index].serves(products_of(request.problem)))
+    if (!kTiles[index].is_for_clusters() && kTiles[index].serves(products_of(request.problem)) &&
+        kTiles[index].shared_bytes(2) <= request.device.shared_bytes)
       plans.push_back(plan_alone(request, shape, index));
   return nullptr;
 }

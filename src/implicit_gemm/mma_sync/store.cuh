@@ -51,7 +51,7 @@ DEVICE Addends stage_sums(float* memory, const typename Config::Sums& sums) {
       }
     }
   }
-  return {memory, kLine == 32 ? 5 : kLine == 64 ? 6 : 7, kPadding, Config::kWarpSplits, kCopy};
+  return {memory, kLine == 32 ? 5 : kLine == 64 ? 6 : kLine == 128 ? 7 : 8, kPadding, Config::kWarpSplits, kCopy};
 }
 
 struct OutputTile {
