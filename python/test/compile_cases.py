@@ -125,9 +125,54 @@ def inception():
     )
 
 
+def dense():
+    def grow(m, x):
+        parts = [m.first(x)]
+        for layer in m.layers:
+            parts.append(layer(torch.cat(parts, 1)))
+        return m.last(torch.cat(parts, 1)) + parts[0]
+
+    layers = [nn.Sequential(conv(width, 8), nn.LeakyReLU(0.2, True)) for width in (8, 16, 24)]
+    layers.append(nn.Sequential(nn.BatchNorm2d(32), nn.ReLU(True), conv(32, 8, 1)))
+    return Net(grow, first=conv(), layers=nn.ModuleList(layers), last=conv(40, 8))
+
+
+def detector():
+    def run(m, x):
+        parts = list(m.first(x).chunk(2, 1))
+        parts.append(m.block(parts[-1]))
+        pooled = [m.second(torch.cat(parts, 1))]
+        for _ in range(2):
+            pooled.append(F.max_pool2d(pooled[-1], 5, 1, 2))
+        return m.last(torch.cat(pooled, 1))
+
+    first, second = conv_norm(8, 16, 1, nn.SiLU()), conv_norm(24, 8, 1, nn.SiLU())
+    return Net(run, first=first, block=residual(conv_norm(8, 8, 3, nn.SiLU())), second=second, last=conv(24, 8, 1))
+
+
+def plain():
+    stages = [(conv(), nn.ReLU(True), nn.MaxPool2d(2)), (conv(), nn.LeakyReLU(0.1), nn.MaxPool2d(3, 2, 1))]
+    return nn.Sequential(*stages[0], *stages[1], conv(), nn.ReLU6(), nn.MaxPool2d(2, 1))
+
+
 IMAGE = (3, 8, 10, 12)
 SHAPES = {video: (2, 8, 3, 6, 5), vocoder: (3, 8, 20)}
-NETWORKS = [resnet, bottlenecks, mobilenet, convnext, decoder, video, vocoder, diffusion, excitation, style, inception]
+NETWORKS = [
+    resnet,
+    bottlenecks,
+    mobilenet,
+    convnext,
+    decoder,
+    video,
+    vocoder,
+    diffusion,
+    excitation,
+    style,
+    inception,
+    dense,
+    detector,
+    plain,
+]
 
 
 def prepare(make, device="cpu", dtype=torch.float64, shape=None):

@@ -74,6 +74,19 @@ EXPECTED = {
         ["forward batch_norm relu concatenation", "forward pooling", "forward input_mish input_batch_norm"],
         ["batch_norm relu concatenation"],
     ),
+    "dense": (
+        ["forward leaky_relu concatenation", "forward input_relu input_batch_norm concatenation"],
+        ["forward leaky_relu concatenation", "backward_data residual"],
+    ),
+    "detector": (
+        [
+            "forward batch_norm silu concatenation",
+            "forward batch_norm silu residual concatenation",
+            "max_pool concatenation",
+        ],
+        ["max_pool_gradient"],
+    ),
+    "plain": (["forward relu pooling"], ["backward_data relu_gradient", "backward_filter bias_gradient"]),
 }
 
 
@@ -106,7 +119,8 @@ def test_means_over_all_pixels_are_calls(mean, is_taken, training, device):
     model, x = prepare(lambda: Net(lambda m, x: mean(m.layer(x)), layer=conv()), device)
     with torch.set_grad_enabled(training):
         explanation = compare(model, x, x[:1, :, 1:, 2:], dynamic=training)
-    assert ("pixel_mean" in summary(explanation)) == is_taken
+    # On a GPU, means this small stay with Inductor.
+    assert ("pixel_mean" in summary(explanation)) == (is_taken and device == "cpu")
 
 
 @pytest.mark.parametrize(

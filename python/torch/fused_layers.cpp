@@ -70,9 +70,11 @@ Tensors norm_gradient(const Tensor& dy, const Tensor& x, bool channels_last, int
 }
 
 // Gives y, and then the taps that won if they are wanted.
-Tensors max_pool(const Tensor& x, const Ints& size, bool channels_last, const Ints& pooling, bool wants_taps) {
+Tensors max_pool(const Tensor& out, const Tensor& x, const Ints& size, bool channels_last, const Ints& pooling,
+                 bool wants_taps) {
   const PoolingDescriptor pool = describe_pooling(pooling, x.rank() - 2);
-  const Tensor y = x.new_empty(size, channels_last);
+  if (out && wants_taps) refuse("pooling into a given tensor gives no taps");
+  const Tensor y = out ? out : x.new_empty(size, channels_last);
   if (!wants_taps) {
     check(
         convprimPoolingForward(handle_for(x), pool, 1, x.descriptor(), x.data(), 0, y.descriptor(), y.mutable_data()));
@@ -111,8 +113,8 @@ const Operator kNormGradient = define<norm_gradient>(
     "fused_norm_gradient(Tensor dy, Tensor x, bool channels_last, int norm_mode, int groups, float epsilon, "
     "Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, int activation, float parameter, Tensor? saved, "
     "Tensor? skip, Tensor? sums, bool wants_dz, bool wants_dweight, bool wants_dbias, bool wants_dx_sum) -> Tensor[]");
-const Operator kMaxPool = define<max_pool>(
-    "fused_max_pool(Tensor x, SymInt[] size, bool channels_last, int[] pooling, bool wants_taps) -> Tensor[]");
+const auto kMaxPools = Forms<max_pool>::define_both(
+    "fused_max_pool", "Tensor x, SymInt[] size, bool channels_last, int[] pooling, bool wants_taps");
 const Operator kMaxPoolGradient = define<max_pool_gradient>(
     "fused_max_pool_gradient(Tensor dy, Tensor taps, SymInt[] size, bool channels_last, int[] pooling) -> Tensor[]");
 const Operator kPixelMean =

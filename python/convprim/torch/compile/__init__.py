@@ -13,7 +13,8 @@
 | `_parameters` | Folds batch norms, packs filters and updates running statistics, for all layers at once. |
 | `_chain` | Joins calls that the library may run as one kernel. |
 | `_emit`, `_layout` | Makes operators of the calls, and settles the strides. |
-| `_in_place` | Lets operators write into the channels of a concatenation, or over a residual. |
+| `_concatenation` | Has the pieces of a concatenation written into its channels, and read there. |
+| `_in_place` | Lets operators write over an operand. |
 """
 
 from ._backend import backend

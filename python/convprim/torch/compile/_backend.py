@@ -21,6 +21,7 @@ from . import (
     _activations,
     _capture,
     _chain,
+    _concatenation,
     _emit,
     _expansion,
     _layout,
@@ -79,6 +80,7 @@ def _fuse(graph: Graph) -> None:
     _activations.save_outputs(graph)
     _lift.lift_linear_layers(graph)
     _expansion.fold_norms(graph)
+    _merge_output.differentiate_before_unpooling(graph)
 
     for node in live(graph, kinds.convolution, kinds.filter_gradient):
         _merge_input.merge_geometry(node)
@@ -104,6 +106,7 @@ def _fuse(graph: Graph) -> None:
     for node in live(graph, kinds.bias_gradient):
         _merge_norms.merge_bias_gradient(node)
 
+    _concatenation.simplify_concatenations(graph)
     _merge_shortcut.merge_shortcuts(graph)
     _parameters.fold_batch_norms(graph)
     _parameters.update_running_statistics(graph)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from ._graph import is_call, same_size
 
@@ -115,6 +116,48 @@ def _substitute(node: Node) -> tuple[Any, ...] | None:
     return None
 
 
+_CATS = (torch.cat, torch.concat, torch.concatenate)
+# These change no image that they are given, and keep no hook on it.
+_READERS = (*_CATS, torch.conv1d, torch.conv2d, torch.conv3d, F.batch_norm, F.group_norm)
+
+
+def _channel_pieces(node: Node) -> tuple[Node, ...]:
+    a = _bind(node, "tensors", "dim")
+    whole, pieces = _example(node), a.get("tensors")
+    if not is_call(node, *_CATS) or whole is None or a.keys() != {"tensors", "dim"} or a["dim"] != 1:
+        return ()
+    if not isinstance(pieces, Sequence) or any(getattr(_example(p), "dtype", None) != whole.dtype for p in pieces):
+        return ()
+    return tuple(pieces)
+
+
+def _can_stand_for(inner: Node, pieces: tuple[Node, ...], place: Node) -> bool:
+    """Whether an earlier concatenation still has the values of these pieces there, and passes gradients to them."""
+    whole, *tensors = (node.meta["example_value"] for node in (inner, *pieces))
+    if whole.requires_grad != any(tensor.requires_grad for tensor in tensors):
+        return False
+    storages = {tensor.untyped_storage() for tensor in tensors}
+    node = inner.next
+    while node is not place:
+        operands = tree_leaves([operand.meta.get("example_value") for operand in node.all_input_nodes])
+        images = (t for t in operands if isinstance(t, Tensor) and t.layout == torch.strided)
+        if not is_call(node, *_READERS) and any(image.untyped_storage() in storages for image in images):
+            return False
+        node = node.next
+    return all(is_call(user, *_READERS) for user in inner.users)
+
+
+def _nest_concatenations(graph: fx.Graph) -> None:
+    """cat(a, b, c) becomes cat(cat(a, b), c) where the inner one exists. Their gradients then add up in a chain."""
+    earlier: dict[tuple[Node, ...], Node] = {}
+    for node in graph.nodes:
+        pieces = _channel_pieces(node)
+        if (inner := earlier.get(pieces[:-1])) and _can_stand_for(inner, pieces[:-1], node):
+            node.args, node.kwargs = ([inner, pieces[-1]], 1), {}
+        if len(pieces) > 1:
+            earlier[pieces] = node
+
+
 def _nodes(module: fx.GraphModule) -> list[Node]:
     return [node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes]
 
@@ -143,4 +186,5 @@ def capture(module: fx.GraphModule) -> None:
         node.op, node.target, node.args, node.kwargs = "call_method", "to", (inner, example.dtype), {}
     for inner_module in module.modules():
         if isinstance(inner_module, fx.GraphModule):
+            _nest_concatenations(inner_module.graph)
             inner_module.recompile()

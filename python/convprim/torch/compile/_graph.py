@@ -92,6 +92,10 @@ def same_region(a: Node, b: Node) -> bool:
     return all(a.meta.get(key) == b.meta.get(key) for key in _REGION)
 
 
+def is_backward(node: Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
 def _writes(user: Node, node: Node) -> bool:
     formals = user.target._schema.arguments if isinstance(user.target, torch._ops.OpOverload) else []
     return any(given is node and formal.is_write for given, formal in zip(user.args, formals, strict=False))

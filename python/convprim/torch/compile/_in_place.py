@@ -1,4 +1,4 @@
-"""Lets native operators write their results straight into the channels of a concatenation, or over an operand.
+"""Lets native operators write their results over an operand, or straight into a concatenation.
 
 This mutates a tensor, so it runs after the graph has been split into its passes, and after Inductor's own rewriting.
 """
@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from ._concatenation import assemble_in_place
 from ._graph import (
     REARRANGEMENTS,
     arguments,
     aten,
     call,
-    can_express,
     first,
     hint,
     is_call,
@@ -29,55 +29,7 @@ from ._graph import (
     value,
 )
 from ._layout import has_order
-from ._operators import CALLS, CHAIN_INTO, INTO, axis_order, chain, convolution, empty, norm
-
-# The tuned kernels want each slice to start at a multiple of this many bytes.
-_ALIGNMENT = 16
-
-
-def _writer(piece: Node, concatenation: Node) -> Node | None:
-    """The operator that has this piece as its one result, if all that reads the piece takes any strides."""
-    if not is_call(piece, operator.getitem) or not is_call(first(piece), *INTO) or len(first(piece).meta["val"]) > 1:
-        return None
-    readers = (*CALLS.values(), *INTO.values())
-    is_free = all(user is concatenation or is_call(user, *readers) for user in piece.users)
-    return first(piece) if is_free and len(first(piece).users) == 1 else None
-
-
-def _concatenate_in_place(node: Node) -> None:
-    pieces, like = arguments(node)["tensors"], value(node)
-    if like.dim() < 3 or arguments(node)["dim"] % like.dim() != 1 or not can_express(node.graph, like.shape):
-        return
-    if len(set(pieces)) < len(pieces) or any(value(p).dtype != like.dtype or value(p).dim() < 3 for p in pieces):
-        return
-    widths = [value(piece).size(1) for piece in pieces]
-    writers = [_writer(piece, node) for piece in pieces]
-    layouts = {arguments(writer)["channels_last"] for writer in writers if writer is not None}
-    if len(layouts) != 1 or not all(isinstance(w, int) and w * like.element_size() % _ALIGNMENT == 0 for w in widths):
-        return
-    (channels_last,) = layouts
-    if not has_order(like, axis_order(like.dim(), channels_last)):
-        return
-
-    strides = empty(like, like.shape, channels_last).stride()
-    shape = [sizes(node.graph, numbers) for numbers in (like.shape, strides)]
-    earliest = min(writer for writer in writers if writer is not None)
-    whole = call(earliest, aten.empty_strided.default, *shape, dtype=like.dtype, device=like.device)
-    begin = 0
-    for piece, writer, width in zip(pieces, writers, widths, strict=True):
-        place = call(writer or node, aten.slice.Tensor, whole, 1, begin, begin + width)
-        begin += width
-        if writer is None:
-            call(node, aten.copy_.default, place, piece)
-            continue
-        call(writer, INTO[writer.target], place, *writer.args).meta["took"] = [
-            *writer.meta.get("took", ()),
-            "concatenation",
-        ]
-        piece.replace_all_uses_with(place)
-        prune(piece)
-    node.replace_all_uses_with(whole)
-    node.graph.erase_node(node)
+from ._operators import CALLS, CHAIN_INTO, INTO, chain, convolution, norm
 
 
 def _has_form(operand: Node, like: Node) -> bool:
@@ -174,9 +126,13 @@ def _overwrite_residuals(node: Node) -> None:
 
 
 def write_in_place(graph: Graph) -> None:
-    for node in live(graph, CALLS[chain], aten.cat.default):
+    for node in live(graph, CALLS[chain]):
         with tracing(graph):
-            (_concatenate_in_place if node.target is aten.cat.default else _overwrite_residuals)(node)
+            _overwrite_residuals(node)
+    for node in reversed(list(live(graph, aten.cat.default))):
+        if not node._erased:
+            with tracing(graph):
+                assemble_in_place(node)
     for node in live(graph, CALLS[norm]):
         with tracing(graph):
             _overwrite_input(node)

@@ -24,6 +24,8 @@ _LEAST_BYTES = 10 << 20
 _COVARIANCE_BYTES = 100 << 20
 # The same for the launches that join two layers' filters and biases.
 _JOINING_BYTES = 30 << 20
+# Inductor joins a smaller mean with its neighbours, which saves more than our kernel does.
+_LEAST_MEAN_ELEMENTS = 1 << 17
 
 
 def _is_tuned(data: Tensor) -> bool:
@@ -87,6 +89,10 @@ def gains_from_one_product(main: Node, shortcut: Node) -> bool:
         saved -= 0 if is_in_place else 2 * hint(y.numel()) // hint(y.size(1)) * hint(value(x).size(1))
     # A scaled filter could leave the range of half.
     return y.is_cuda and y.dtype == torch.bfloat16 and saved * y.element_size() >= _JOINING_BYTES
+
+
+def gains_from_own_mean(x: Tensor) -> bool:
+    return not x.is_cuda or hint(x.numel()) >= _LEAST_MEAN_ELEMENTS
 
 
 def finds_sums_as_it_stores(convolution: Node) -> bool:

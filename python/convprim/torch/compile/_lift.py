@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from . import _kernels
 from . import _operators as kinds
 from ._activations import BACKWARD, FORWARD, activation_of, gradient_of, saved_by
 from ._graph import (
@@ -271,6 +272,8 @@ def lift_pixel_means(graph: Graph) -> None:
     for node in live(graph, aten.mean.dim):
         x = first(node)
         if producer(x, name=None) is None or refusal(graph, value(x)) or value(node).dtype != value(x).dtype:
+            continue
+        if not _kernels.gains_from_own_mean(value(x)):
             continue
         axes = list(range(2, value(x).dim()))
         if sorted(axis % value(x).dim() for axis in arguments(node)["dim"] or ()) == axes:

@@ -12,10 +12,11 @@ from torch.fx import Node
 from . import _operators as kinds
 from ._activations import activation_of
 from ._capture import UPSAMPLE, UPSAMPLE_BACKWARD
-from ._graph import arguments, aten, can_be_read_later, first, is_call, root, same_region, value
+from ._concatenation import is_in_memory
+from ._graph import arguments, aten, can_be_read_later, first, is_call, same_region, value
 from ._lift import refusal
 from ._merge_output import batch_norm_affine, channel_values, is_foldable, open_convolution, operand_pairs
-from ._operators import Geometry, absorb, parts_of, producer, set_parts
+from ._operators import Geometry, absorb, parts_of, set_parts
 from ._simplify import PAD_GRADIENTS, PADS
 
 GRADIENTS = (aten.constant_pad_nd.default, *PAD_GRADIENTS, UPSAMPLE_BACKWARD)
@@ -79,10 +80,6 @@ def merge_geometry_gradient(node: Node) -> bool:
     return geometry is not None
 
 
-def _is_in_memory(node: Node) -> bool:
-    return root(node).op == "placeholder" or producer(root(node), name=None) is not None
-
-
 def merge_pointwise_input(node: Node) -> None:
     """Only where the source lies in memory already. Otherwise Inductor does this work as it stores the source."""
 
@@ -96,13 +93,13 @@ def merge_pointwise_input(node: Node) -> None:
     parts: dict[str, Any] = {}
     if (activation := activation_of(x)) and is_private(x):
         took, parts, x = [activation.name], activation.parts("input_"), first(x)
-    if is_private(x) and x.args and is_foldable(x.args[0]) and _is_in_memory(first(first(x))):
+    if is_private(x) and x.args and is_foldable(x.args[0]) and is_in_memory(first(first(x))):
         parts["input_scale"], parts["input_shift"] = batch_norm_affine(node, arguments(first(x)), None)
         took, x = [*took, "batch_norm"], first(first(x))
     elif is_private(x) and is_call(x, aten.mul.Tensor):
         for source, other in operand_pairs(x):
-            if _is_in_memory(source) and (factors := channel_values(node, other, source)) is not None:
+            if is_in_memory(source) and (factors := channel_values(node, other, source)) is not None:
                 took, parts["input_scale"], x = [*took, "scale"], factors, source
                 break
-    if took and _is_in_memory(x):
+    if took and is_in_memory(x):
         set_parts(node, *(f"input_{name}" for name in took), input=x, **parts)

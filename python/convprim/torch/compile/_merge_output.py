@@ -5,10 +5,11 @@
 A rule gets the consumer, and says whether it took it. A part can be added only while no later part is there.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node, map_arg
 
 from . import _operators as kinds
 from ._activations import activation_of, gradient_of, saved_by
@@ -26,6 +27,7 @@ from ._graph import (
     inverse,
     is_call,
     is_tensor,
+    live,
     permute,
     place_after,
     replace,
@@ -254,6 +256,27 @@ def merge_pooling(node: Node) -> bool:
         replace(gradient, result(backward))
     replace(results[0], result(pool))
     return True
+
+
+def _pooled(gradient: Node) -> Node | None:
+    """The maxima whose gradient this spreads, if they are those of an activation of a convolution."""
+    a = arguments(gradient)
+    x, pool = a["self"], first(a["indices"]) if is_call(a["indices"], operator.getitem) else None
+    if pool is None or not is_call(pool, *MAX_POOLS) or first(pool) is not x or not activation_of(x):
+        return None
+    return items(pool).get(0) if producer(first(x), kinds.convolution) else None
+
+
+def differentiate_before_unpooling(graph: Graph) -> None:
+    """Only a maximum gets a gradient, so the activation's derivative can be taken of the small tensors."""
+    for node in live(graph, *MAX_POOL_GRADIENTS):
+        x, maxima, users = arguments(node)["self"], _pooled(node), list(node.users)
+        if maxima is None or len(users) != 1 or not gradient_of(users[0]) or saved_by(users[0]) is not x:
+            continue
+        args = map_arg(users[0].args, {node: first(node), x: maxima}.__getitem__)
+        assert callable(users[0].target)
+        node.update_arg(0, call(node, users[0].target, *args, **users[0].kwargs))
+        replace(users[0], node)
 
 
 def _pull_back(before: Node, operand: Node, views: list[Node]) -> Node | None:

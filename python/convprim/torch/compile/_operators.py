@@ -163,7 +163,7 @@ CALLS: dict[Any, Any] = {
 
 # These take a tensor first, and write their one result into it.
 INTO: dict[Any, Any] = {
-    CALLS[kind]: getattr(ops, f"fused_{kind.__name__}_into").default for kind in (convolution, norm)
+    CALLS[kind]: getattr(ops, f"fused_{kind.__name__}_into").default for kind in (convolution, norm, max_pool)
 }
 # This takes tensors for a chain's first and last outputs.
 CHAIN_INTO = ops.fused_chain_into.default
