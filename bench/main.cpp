@@ -42,7 +42,8 @@ void add_options(CLI::App& app, bench::Options& options) {
       ->check(CLI::Range(1, 1000))
       ->capture_default_str();
   app.add_option("--peer", options.peer, "What to compare with")
-      ->transform(CLI::IsMember({"recorded", "cudnn", "cudnn_sm80", "onednn", "none"}, CLI::ignore_case))
+      ->transform(
+          CLI::IsMember({"recorded", "cudnn", "cudnn_sm80", "cutlass_sm80", "onednn", "none"}, CLI::ignore_case))
       ->capture_default_str();
   app.add_option("--peer-seconds", options.peer_seconds, "For a live peer's search, per row")->capture_default_str();
   app.add_option("--csv", options.csv, "Write the results to this file too");

@@ -14,9 +14,13 @@ def unit(inputs: int, outputs: int, size: int, stride: int = 1, activation: type
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), activation())
 
 
-class Skip(nn.Sequential):
+class Skip(nn.Module):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(*layers)
+
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = x + super().forward(x)
+        y: Tensor = x + self.branch(x)
         return y
 
 
@@ -36,8 +40,10 @@ class UNet(nn.Module):
             self.up = double(2 * width)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.down(x)
-        return self.up(torch.cat([x, self.inner(x)], 1)) if self.has_inner else x
+        y: Tensor = self.down(x)
+        if self.has_inner:
+            y = self.up(torch.cat([y, self.inner(y)], 1))
+        return y
 
 
 class PartialStage(nn.Module):

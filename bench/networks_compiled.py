@@ -31,6 +31,7 @@ TASKS = ["inference", "training", "batch1"]
 BACKENDS: dict[str, Any] = {"convprim": convprim.torch.compile.backend, "stock": compile_fx}
 COLUMNS = ["network", "task", "backend", "graph_ms", "eager_ms", "peak_mb", "compile_s", "error", "gradient_error"]
 TIMED_STEPS = 7
+MOST_PROCESSES = 18  # each holds a few GB of the GPU's memory
 ALL_NETWORKS = NETWORKS | MORE_NETWORKS
 
 
@@ -201,6 +202,20 @@ def errors(job: Job, folder: Path) -> dict[str, str]:
     return {name: f"{part[:, 0].norm() / part[:, 1].norm():.3g}" for name, part in parts.items() if len(part)}
 
 
+def run_side_by_side(context: Any, jobs: list[Job], options: argparse.Namespace, folder: Path) -> Iterator[Job]:
+    """Gives each job when its process has ended."""
+    waiting, running = list(jobs), dict[Job, Any]()
+    while waiting or running:
+        while waiting and len(running) < MOST_PROCESSES:
+            job = waiting.pop(0)
+            running[job] = context.Process(target=measure, args=(job, options, folder))
+            running[job].start()
+        multiprocessing.connection.wait([process.sentinel for process in running.values()])
+        for job in [job for job, process in running.items() if process.exitcode is not None]:
+            del running[job]
+            yield job
+
+
 def print_speedups(rows: list[dict[str, Any]]) -> None:
     times = {(row["network"], row["task"], row["backend"]): row["graph_ms"] for row in rows}
     for task in TASKS:
@@ -237,21 +252,16 @@ def main() -> None:
         folder, writer = Path(name), csv.DictWriter(file, COLUMNS)
         options.lock = options.lock or folder / "lock"
         reference = context.Process(target=compute_references, args=(references, options, folder))
-        running = {job: context.Process(target=measure, args=(job, options, folder)) for job in jobs}
-        for process in (reference, *running.values()):
-            process.start()
-        reference.join()
+        reference.start()
         writer.writeheader()
         print(*(f"{column:>14}" for column in COLUMNS))
-        while running:
-            multiprocessing.connection.wait([process.sentinel for process in running.values()])
-            for job in [job for job, process in running.items() if process.exitcode is not None]:
-                del running[job]
-                if job.file(folder, "json").exists():
-                    rows.append(json.loads(job.file(folder, "json").read_text()))
-                    rows[-1] |= errors(job, folder) if reference.exitcode == 0 else {}
-                    writer.writerow(rows[-1])
-                    print(*(f"{rows[-1].get(column, ''):>14}" for column in COLUMNS), flush=True)
+        for job in run_side_by_side(context, jobs, options, folder):
+            reference.join()
+            if job.file(folder, "json").exists():
+                rows.append(json.loads(job.file(folder, "json").read_text()))
+                rows[-1] |= errors(job, folder) if reference.exitcode == 0 else {}
+                writer.writerow(rows[-1])
+                print(*(f"{rows[-1].get(column, ''):>14}" for column in COLUMNS), flush=True)
     print_speedups(rows)
     if len(rows) < len(jobs) or reference.exitcode != 0:
         raise SystemExit("some measurements failed")
