@@ -5,7 +5,10 @@
 #include "harness/harness.h"
 
 DEVICE_TEST("every solver matches the oracle on random cases", "[sweep]") {
-  expect_every_solver_ran(sweep(device, {device.is_gpu() ? 900 : 360}));
+  Coverage coverage = sweep(device, {device.is_gpu() ? 900 : 360});
+  // No family has layers of one pixel.
+  if (device.is_gpu()) coverage += check(device, "type=bfloat16 n=7 c=5 k=3", "direct.tiny");
+  expect_every_solver_ran(coverage);
 }
 
 DEVICE_TEST("the cases in CONVPRIM_TEST_CASE", "[replay]") {
