@@ -18,6 +18,18 @@ class Peer {
   virtual std::vector<Candidate> quantized_candidates(const QuantizedProblem& /*problem*/) { return {}; }
 };
 
+// Where a peer that needs a GPU runs.
+struct PeerGpu {
+  int device = 0;
+  void* stream = nullptr;
+
+  PeerGpu(convprimHandle_t handle, const std::string& peer) {
+    check(convprimGetDevice(handle, &device));
+    if (device == CONVPRIM_DEVICE_HOST) throw std::runtime_error(peer + " needs a GPU, and the device is the host");
+    check(convprimGetStream(handle, &stream));
+  }
+};
+
 }  // namespace bench
 
 // What a module exports. The peer runs on the handle's device, with its stream or its number of threads, and throws

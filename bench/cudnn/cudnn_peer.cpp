@@ -77,10 +77,5 @@ class CudnnPeer final : public Peer {
 }  // namespace bench::cudnn
 
 bench::Peer* convprim_bench_make_peer(convprimHandle_t handle) {
-  int device = 0;
-  void* stream = nullptr;
-  bench::check(convprimGetDevice(handle, &device));
-  if (device == CONVPRIM_DEVICE_HOST) throw std::runtime_error("cuDNN needs a GPU, and the device is the host");
-  bench::check(convprimGetStream(handle, &stream));
-  return new bench::cudnn::CudnnPeer(stream);
+  return new bench::cudnn::CudnnPeer(bench::PeerGpu(handle, "cuDNN").stream);
 }

@@ -87,8 +87,8 @@ void run(const conv::Conv2dProblemSize& size, const Buffers& buffers, cudaStream
 
 class CutlassPeer final : public Peer {
  public:
-  CutlassPeer(int device, void* stream) : stream_(static_cast<cudaStream_t>(stream)) {
-    cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device);
+  explicit CutlassPeer(const PeerGpu& gpu) : stream_(static_cast<cudaStream_t>(gpu.stream)) {
+    cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, gpu.device);
   }
 
   std::string name() const override { return "CUTLASS " + cutlass::getVersionString() + " for sm_80"; }
@@ -152,10 +152,5 @@ class CutlassPeer final : public Peer {
 }  // namespace bench
 
 bench::Peer* convprim_bench_make_peer(convprimHandle_t handle) {
-  int device = 0;
-  void* stream = nullptr;
-  bench::check(convprimGetDevice(handle, &device));
-  if (device == CONVPRIM_DEVICE_HOST) throw std::runtime_error("CUTLASS needs a GPU, and the device is the host");
-  bench::check(convprimGetStream(handle, &stream));
-  return new bench::CutlassPeer(device, stream);
+  return new bench::CutlassPeer(bench::PeerGpu(handle, "CUTLASS"));
 }
