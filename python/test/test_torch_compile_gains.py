@@ -1,4 +1,4 @@
-"""The backend's rules that pay only on some kernels: loads, chains, joined shortcuts and norms from covariances."""
+"""The backend's rules that pay only on some kernels: loads, chains, joined shortcuts, and norms that move."""
 
 import copy
 
@@ -189,6 +189,53 @@ def test_norms_from_covariances_are_as_accurate_as_stock(covariances, mean, shar
     assert "backward_filter covariance" in summary(explanation)
     for a, b, c in zip(*([*run[0], *run[1], *run[2][:2]] for run in (ours, stock, exact)), strict=True):
         assert error([a], [c]) <= 1.5 * error([b], [c])
+
+
+@pytest.fixture
+def pooling_first(monkeypatch):
+    monkeypatch.setattr(_kernels, "gains_from_pooling_first", lambda pool: True)
+
+
+def pooled_norms():
+    """The first three pool before their norms. SiLU does not keep the order, and a skip reads the last one's result."""
+    biased = conv(), nn.BatchNorm2d(8), nn.LeakyReLU(0.2), nn.MaxPool2d(2, 1)
+    skipped = Net(lambda m, x: m.last(m.pool(x)) + x, pool=nn.MaxPool2d(3, 1, 1), last=conv())
+    return nn.Sequential(
+        *(conv_norm(8, 8, 3, nn.ReLU(True), nn.MaxPool2d(3, 2, 1)), *biased, conv_norm(8, 8, 1, nn.MaxPool2d(2, 1))),
+        *(conv_norm(8, 8, 3, nn.SiLU(), nn.MaxPool2d(2, 1)), conv_norm(8, 8, 3, nn.ReLU()), skipped),
+    )
+
+
+def with_signed_norms(make, device, **settings):
+    model, x = prepare(make, device, **settings)
+    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+        norm.weight.data[::3] *= -1
+    return model, x
+
+
+@each_device
+@pytest.mark.parametrize(("make", "count"), [(resnet, 1), (pooled_norms, 3)])
+def test_pooling_before_norms(pooling_first, make, count, device):
+    model, x = with_signed_norms(make, device)
+    assert sum("sign" in call.took for call in compare(model, x).calls) == count
+
+
+@each_device
+def test_pooling_before_norms_with_dynamic_shapes_and_inductor(pooling_first, device):
+    model, x = with_signed_norms(lambda: conv_norm(8, 8, 3, nn.ReLU(), nn.MaxPool2d(3, 2, 1), conv()), device)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        compare(model, x, torch.randn(5, 8, 14, 18).to(x), backend=backend, dynamic=True)
+
+
+@each_device
+def test_pooling_before_norms_is_as_accurate_as_stock(pooling_first, device):
+    model, x = with_signed_norms(resnet, device, dtype=torch.float32, shape=(8, 8, 40, 40))
+    explanation, exact_model, stock_model = Explanation(), copy.deepcopy(model).double(), copy.deepcopy(model)
+    ours = step(model, torch.compile(model, backend=recording_backend(explanation)), x, torch.bfloat16)
+    stock, exact = step(stock_model, stock_model, x, torch.bfloat16), step(exact_model, exact_model, x.double())
+    assert any("sign" in call.took for call in explanation.calls)
+    for a, b, c in zip(ours, stock, exact, strict=True):
+        assert error(a, c) <= 1.5 * error(b, c)
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")

@@ -32,6 +32,7 @@ from . import (
     _merge_output,
     _merge_shortcut,
     _parameters,
+    _pool_first,
     _quantize,
 )
 from . import _operators as kinds
@@ -92,6 +93,7 @@ def _fuse(graph: Graph) -> None:
         for targets, rule in _RULES:
             if node.target in targets and rule(node):
                 break
+    _pool_first.pool_before_norms(graph)
     _lift.lift_weight_gradients(graph)
     for node in live(graph, kinds.convolution):
         _merge_loads.merge_activation(node)
@@ -129,7 +131,7 @@ def rewrite(graph: Graph) -> None:
             drop_scatters(graph)
             _layout.pin_strides(graph, WITHHELD)
             _fuse(graph)
-            _emit.decompose(graph, {*WITHHELD & table.keys(), *_expansion.FORMULAS}, table)
+            _emit.decompose(graph, {*WITHHELD & table.keys(), *_expansion.FORMULAS, *_pool_first.FORMULAS}, table)
             _layout.propagate(graph)
         else:
             _emit.decompose(graph, WITHHELD & table.keys(), table)

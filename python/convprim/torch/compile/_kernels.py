@@ -22,7 +22,7 @@ _MOST_LINE_BYTES = 176 << 10
 _LEAST_BYTES = 10 << 20
 # What the small launches of a norm that works from a covariance cost, in bytes of memory traffic.
 _COVARIANCE_BYTES = 100 << 20
-# The same for the launches that join two layers' filters and biases.
+# The same for the launches that join two layers' filters and biases, or that give channels a sign.
 _JOINING_BYTES = 30 << 20
 # Inductor joins a smaller mean with its neighbours, which saves more than our kernel does.
 _LEAST_MEAN_ELEMENTS = 1 << 17
@@ -89,6 +89,13 @@ def gains_from_one_product(main: Node, shortcut: Node) -> bool:
         saved -= 0 if is_in_place else 2 * hint(y.numel()) // hint(y.size(1)) * hint(value(x).size(1))
     # A scaled filter could leave the range of half.
     return y.is_cuda and y.dtype == torch.bfloat16 and saved * y.element_size() >= _JOINING_BYTES
+
+
+def gains_from_pooling_first(pool: Node) -> bool:
+    """Whether `_pool_first` pays: four passes go over the maxima in the place of x."""
+    x = value(parts_of(pool)["x"])
+    saved = 4 * (hint(x.numel()) - hint(value(pool).numel())) * x.element_size()
+    return saved >= _JOINING_BYTES
 
 
 def gains_from_own_mean(x: Tensor) -> bool:

@@ -80,6 +80,20 @@ def merge_activation(node: Node) -> bool:
     return True
 
 
+def move_sums(node: Node, convolution: Node, **instead: Node) -> bool:
+    """Has a backward-data take the activation's derivative and find the sums for a norm's gradient."""
+    parts = parts_of(node) | instead
+    moved = {name: parts.get(name) for name in (*_SETTINGS, "mean", "variance", "activation", "parameter", "saved")}
+    moved |= {"norm_input": parts["x"], "norm_weight": parts.get("weight"), "norm_bias": parts.get("bias")}
+    if not place_after(convolution, *moved.values()):
+        return False
+    set_parts(convolution, *node.meta["took"], "norm_sums", **moved)
+    node.meta["took"] = []
+    sums = result(convolution, "sums", kinds.sums(value(convolution), parts["norm_mode"]))
+    set_parts(node, sums=sums, activation=None, parameter=None, saved=None)
+    return True
+
+
 def merge_sums(node: Node) -> bool:
     parts = parts_of(node)
     dy, has_activation = parts["dy"], "activation" in parts
@@ -88,14 +102,8 @@ def merge_sums(node: Node) -> bool:
         return False
     if has_activation and find_result(node, "dz") is None and not _kernels.finds_sums_as_it_stores(convolution):
         return False  # the norm's own gradient never stores dz
-    moved = {name: parts.get(name) for name in (*_SETTINGS, "mean", "variance", "activation", "parameter", "saved")}
-    moved |= {"norm_input": parts["x"], "norm_weight": parts.get("weight"), "norm_bias": parts.get("bias")}
-    if not place_after(convolution, *moved.values()):
+    if not move_sums(node, convolution):
         return False
-    set_parts(convolution, *node.meta["took"], "norm_sums", **moved)
-    node.meta["took"] = []
-    sums = result(convolution, "sums", kinds.sums(value(dy), parts["norm_mode"]))
-    set_parts(node, sums=sums, activation=None, parameter=None, saved=None)
     if (dz := find_result(node, "dz")) is not None:
         replace(dz, dy)
     return True
