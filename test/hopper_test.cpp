@@ -27,6 +27,17 @@ GPU_TEST("16-bit Hopper kernels at unit stride", "[hopper][unit]") {
                         });
 }
 
+GPU_TEST("bands of small channels-last images", "[hopper][fusion]") {
+  for (const std::string shape :
+       {"type=half n=3 c=72 k=56 size=14x14 filter=3 pad=1 layout=nhwc",
+        "type=bfloat16 n=2 c=128 k=128 groups=2 size=2x19x11 filter=1x2x5 pad=0x1x2 layout=nhwc"}) {
+    check(device, shape + " pass=forward beta=1", "implicit_gemm.hopper/band");
+    check_fused(device, shape + " pass=forward", "statistics=batch", "implicit_gemm.hopper/fused_band");
+  }
+  check_fused(device, "type=half n=3 c=56 k=72 size=13x14 filter=3 pad=1 layout=nhwc pass=data activation=relu",
+              "norm_gradient=batch", "implicit_gemm.hopper/fused_band");
+}
+
 GPU_TEST("16-bit Hopper kernels at other strides", "[hopper][strided]") {
   check_layouts(device, {
                             "n=3 c=72 k=80 size=24x32 filter=3 pad=1 stride=2",

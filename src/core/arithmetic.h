@@ -33,6 +33,14 @@ constexpr int power_of_two_from(int64_t least, int most) {
   return power;
 }
 
+// Takes the lowest digit off a mixed-radix number, as Divisor::peel does with no preparation.
+template <class T, class Radix>
+HOST_DEVICE T peel(T& number, Radix radix) {
+  const T rest = number / T(radix), digit = number - rest * T(radix);
+  number = rest;
+  return digit;
+}
+
 // Division of a number in [0, 2^31) by a multiplication. The divisor lies in [1, 2^31).
 struct Divisor {
   int value = 1;

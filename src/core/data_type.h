@@ -14,6 +14,8 @@ enum class DataType { kFloat, kDouble, kHalf, kBfloat16, kInt8, kUint8, kFloat8,
 
 HOST_DEVICE constexpr bool is_real(DataType type) { return type <= DataType::kBfloat16; }
 
+constexpr int kOctet = 8;  // the 16-bit elements in a vector of 16 bytes
+
 HOST_DEVICE constexpr int element_bytes(DataType type) {
   switch (type) {
     case DataType::kDouble:

@@ -28,6 +28,8 @@ Refusal Solver::plan(const Request& request, std::vector<Plan>& plans) const {
   if (lacks(kSixteenBitData, element_bytes(problem.type()) == 2)) return "needs half or bfloat16 data";
   if (lacks(kNoStrictMath, problem.math != Math::kStrict))
     return "does not keep to the products and sums of STRICT math";
+  if (lacks(kNoFloatMath, problem.type() != DataType::kFloat || problem.math == Math::kTf32))
+    return "needs 16-bit data or TF32 math";
   if (lacks(kCublas, device.has_cublas)) return "needs cuBLAS, which could not be loaded";
   if (lacks(kCufft, device.has_cufft)) return "needs cuFFT, which could not be loaded";
   if ((needs & kShortOffsets) != 0 && !problem.fits_32_bits()) return "needs 32-bit offsets";

@@ -168,6 +168,7 @@ enum Need : unsigned {
   kCufft = 1 << 10,
   kEightBitData = 1 << 11,  // the other solvers get such a problem widened: see select/widened.h
   kTuring = 1 << 12,
+  kNoFloatMath = 1 << 13,  // floats only under TF32
 };
 
 struct Solver {

@@ -30,6 +30,14 @@ struct Tensor {
   // The elements from the lowest address to the highest, gaps included.
   int64_t span() const;
   bool has_unit_stride(int dim) const { return dims[dim] == 1 || strides[dim] == 1; }
+  // Whether its elements lie in runs of `count` neighbours along `dim`, each at a multiple of `count`. `length` is how
+  // many of them are read or written together, if not all.
+  bool has_runs(int dim, int64_t count) const { return has_runs(dim, count, dims[dim]); }
+  bool has_runs(int dim, int64_t count, int64_t length) const {
+    for (int other = 0; other < kRank; ++other)
+      if (other != dim && strides[other] % count != 0) return false;
+    return strides[dim] == 1 && length % count == 0;
+  }
   // With one channel or one pixel, a tensor is packed in both layouts.
   bool is_packed(Layout layout) const;
   // Whether the axes from `dim` to kW can be walked as one axis, whose stride is then pixel_stride().

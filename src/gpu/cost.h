@@ -1,5 +1,7 @@
 // The terms that the GPU's cost models share. Each model counts its own cycles and bytes, and has its own constants.
 #pragma once
+#include <algorithm>
+
 #include "core/arithmetic.h"
 #include "core/device_facts.h"
 
@@ -8,6 +10,13 @@ namespace convprim {
 // How many blocks the busiest multiprocessor runs.
 inline double waves_of(const DeviceFacts& device, int64_t blocks) {
   return double(ceil_div(blocks, device.multiprocessors));
+}
+
+// How many multiprocessors clusters of up to eight blocks can use. A cluster lies within a group of them, and large
+// ones leave some of each group idle.
+inline int usable_multiprocessors(const DeviceFacts& device, int cluster) {
+  constexpr int kPercent[] = {0, 100, 100, 92, 92, 92, 78, 92, 86};
+  return std::max(device.multiprocessors * kPercent[cluster] / 100, 1);
 }
 
 // The cycles in which one multiprocessor's tensor cores do so many 16-bit operations.

@@ -5,6 +5,15 @@
 
 namespace convprim {
 
+// The value, in a register of its own, for a whole warp. The assembler would otherwise work it out where it is used:
+// after a wait that could have hidden the work, or anew in each turn of a loop.
+template <class T>
+DEVICE T settled(T value) {
+  return __shfl_sync(~0U, value, int(threadIdx.x));
+}
+// The same, for a value that all lanes share.
+DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
+
 // The next kernel may start once every block has allowed it, and still waits for this one's end before it touches
 // memory.
 DEVICE void allow_next_kernel() {

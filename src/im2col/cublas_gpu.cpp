@@ -221,10 +221,14 @@ double microseconds(const Request& request, const Chunks& chunks) {
       count(chunks.groups) * (copies == 0 ? 1 : count(chunks.rows)) * count(chunks.columns) * count(chunks.depth);
   const double tiles =
       groups * slices * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileRows) / (kTileRows * kTileRows);
+  // A tile goes through its depth step by step, however few tiles there are. cuBLAS splits only a long one.
+  constexpr double kDepthBytesPerMicrosecond = 500, kMostLatency = 8;
+  const double latency = std::min(depth * size / kDepthBytesPerMicrosecond, kMostLatency);
   return kTileMicroseconds * tiles / device.multiprocessors +
          launches * (calls * call_microseconds + copies * kCopyMicroseconds) +
          copied / kCopyEfficiency / device.bytes_per_us +
-         std::hypot(operations / kRateEfficiency / rate, traffic_share * (data + filter + sums) / device.bytes_per_us);
+         std::hypot(operations / kRateEfficiency / rate, traffic_share * (data + filter + sums) / device.bytes_per_us,
+                    latency);
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {

@@ -14,13 +14,13 @@ namespace convprim {
 namespace gpu {
 namespace {
 
-constexpr int kMostThreads = 512, kLoadsInFlight = 4, kMostCluster = 8;
+constexpr int kMostThreads = 512, kLoadsInFlight = 8, kMostCluster = 8;
 constexpr int kSectorColumns = 4;  // pairs of floats in 32 bytes
 
 struct Arguments {
   Combination combination;
   int lane_bits, width_bits;  // the threads along one result's columns, and along all the block's columns
-  int blocks_per_image, cluster;
+  Divisor blocks_per_image, cluster;
 };
 
 template <class Value>
@@ -29,36 +29,50 @@ __global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_cons
   __shared__ Value values[kMostThreads];
   const Combination& combination = arguments.combination;
   const int lanes = 1 << arguments.lane_bits, width = 1 << arguments.width_bits;
-  const int thread = threadIdx.x, rank = blockIdx.x % arguments.cluster, block = blockIdx.x / arguments.cluster;
-  const int64_t image = block / arguments.blocks_per_image;
-  const int64_t result = int64_t(block % arguments.blocks_per_image) * (width >> arguments.lane_bits) +
-                         ((thread & (width - 1)) >> arguments.lane_bits);
-  const int64_t columns = combination.results * combination.span,
-                step = (blockDim.x * arguments.cluster) >> arguments.width_bits;
-  const auto* pairs = static_cast<const Pair<Real>*>(combination.pairs) + image * combination.parts * columns +
-                      result * combination.span;
-  const Real* counts = static_cast<const Real*>(combination.counts) + image * combination.parts;
+  int image = int(blockIdx.x);
+  const int thread = int(threadIdx.x), rank = arguments.cluster.peel(image);
+
+  const int result = arguments.blocks_per_image.peel(image) * (width >> arguments.lane_bits) +
+                     ((thread & (width - 1)) >> arguments.lane_bits);
+  const int first_column = thread & (lanes - 1), first_part = (rank * int(blockDim.x) + thread) >> arguments.width_bits;
+  const int step = (int(blockDim.x) * arguments.cluster.value) >> arguments.width_bits;
+  const int64_t columns = combination.results * combination.span, start = image * combination.parts + first_part;
+  const auto* const pairs =
+      static_cast<const Pair<Real>*>(combination.pairs) + settled(start * columns + result * combination.span);
+  const Real* const counts = static_cast<const Real*>(combination.counts) + settled(start);
+  const int64_t stride = settled(step * columns), index = settled(image * combination.results + result);
+  const bool exists = result < combination.results;
+  const int parts = settled(exists ? int(combination.parts) - first_part : 0);
+  const bool writes = rank == 0 && thread < width && first_column == 0 && exists;
+
+#if __CUDA_ARCH__ >= 900
+  if (arguments.cluster.value > 1) {  // the first block's shared memory exists only once it has started
+    __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();
+  }
+#endif
+
   follow_previous_kernel();
 
-  // The thread's terms, with the columns innermost.
   Value value{};
-  const int first_column = thread & (lanes - 1);
-  int64_t part = (rank * blockDim.x + thread) >> arguments.width_bits, column = first_column;
-  while (result < combination.results && first_column < combination.span && part < combination.parts) {
-    Value terms[kLoadsInFlight] = {};
+#pragma unroll 1
+  for (int column = first_column; column < combination.span; column += lanes) {
+    const Pair<Real>* from = pairs + column;
+#pragma unroll 1
+    for (int part = 0; part < parts; part += kLoadsInFlight * step) {
+      Value terms[kLoadsInFlight] = {};
 #pragma unroll
-    for (Value& term : terms) {
-      if (part < combination.parts) term = Value::of(pairs[part * columns + column], counts + part);
-      column += lanes;
-      if (column >= combination.span) {
-        column = first_column;
-        part += step;
-      }
+      for (int i = 0; i < kLoadsInFlight; ++i, from += stride)
+        if (part + i * step < parts) terms[i] = Value::of(*from, counts + (part + i * step));
+#pragma unroll
+      for (int half = kLoadsInFlight / 2; half > 0; half /= 2)
+#pragma unroll
+        for (int i = 0; i < half; ++i) terms[i].add(terms[i + half]);
+      value.add(terms[0]);
     }
-#pragma unroll
-    for (const Value& term : terms) value.add(term);
   }
 
+#pragma unroll 1
   for (int distance = 1; distance < kWarp; distance *= 2)
     if (distance < lanes || distance >= width) value.add(shuffled_down(value, distance));
   values[thread] = value;
@@ -66,25 +80,27 @@ __global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_cons
   if (thread < kWarp) {
     // The first warp's lanes share out the warps, and then meet again.
     value = {};
+#pragma unroll 1
     for (int warp = thread >> arguments.width_bits; warp < blockDim.x / kWarp; warp += kWarp >> arguments.width_bits)
       value.add(values[warp * kWarp + (thread & (width - 1))]);
+
+#pragma unroll 1
     for (int distance = width; distance < kWarp; distance *= 2) value.add(shuffled_down(value, distance));
   }
 #if __CUDA_ARCH__ >= 900
-  if (arguments.cluster > 1) {
+  if (arguments.cluster.value > 1) {
     __shared__ Value gathered[kMostCluster][kWarp];
-    __cluster_barrier_arrive_relaxed();
-    __cluster_barrier_wait();  // the first block's shared memory exists only once it has started
+
     if (thread < width) *static_cast<Value*>(__cluster_map_shared_rank(&gathered[rank][thread], 0)) = value;
     __cluster_barrier_arrive();
     __cluster_barrier_wait();
-    if (rank == 0 && thread < width)
-      for (int other = 1; other < arguments.cluster; ++other) value.add(gathered[other][thread]);
+#pragma unroll 1
+    for (int other = 1; writes && other < arguments.cluster.value; ++other) value.add(gathered[other][thread]);
   }
 #endif
-  if (rank != 0 || thread >= width || first_column != 0 || result >= combination.results) return;
+  if (!writes) return;
   const Pair<Real> pair = value.result();
-  combination.to.write(image * combination.results + result, pair.first, pair.second);
+  combination.to.write(index, pair.first, pair.second);
 }
 
 int bits_for(int64_t count, int most) {
@@ -102,8 +118,8 @@ void combine(Context& context, const Combination& combination) {
                 spare = combination.images * combination.results / context.facts.multiprocessors;
   arguments.width_bits = bits_for(std::max<int64_t>(kSectorColumns, lanes * std::max<int64_t>(1, spare / 2)), kWarp);
   const int width = 1 << arguments.width_bits;
-  arguments.blocks_per_image = int(ceil_div(combination.results, width / lanes));
-  const int64_t blocks = combination.images * arguments.blocks_per_image;
+  arguments.blocks_per_image = Divisor(ceil_div(combination.results, width / lanes));
+  const int64_t blocks = combination.images * arguments.blocks_per_image.value;
   const int64_t wanted =
       width *
       std::min(combination.parts, ceil_div(combination.parts * ceil_div(combination.span, lanes), kLoadsInFlight));
@@ -112,19 +128,18 @@ void combine(Context& context, const Combination& combination) {
   auto* kernel = of_moments ? combine_kernel<MomentsValue<float>> : combine_kernel<SumsValue<float>>;
   if (combination.to.type == DataType::kDouble)
     kernel = of_moments ? combine_kernel<MomentsValue<double>> : combine_kernel<SumsValue<double>>;
-  // A cluster's two barriers cost about as much as a second round of loads.
+  // A cluster's barrier costs about as much as a second round of loads.
   const int64_t room =
       context.facts.is_hopper() && wanted > 2 * threads ? ceil_div(context.facts.multiprocessors, blocks) : 1;
   // A refused cluster must not have the call planned again, since the kernel before this one has written its output.
-  for (arguments.cluster = 1 << bits_for(std::min(room, ceil_div(wanted, threads)), kMostCluster);;
-       arguments.cluster /= 2) {
-    if (arguments.cluster > context.facts.most_cluster) continue;
-    Grid grid = overlapping(unsigned(blocks * arguments.cluster), threads);
-    grid.cluster = arguments.cluster;
+  for (int cluster = 1 << bits_for(std::min(room, ceil_div(wanted, threads)), kMostCluster);; cluster /= 2) {
+    if (cluster > context.facts.most_cluster) continue;
+    arguments.cluster = Divisor(cluster);
+    const Grid grid = overlapping(unsigned(blocks * cluster), threads, 0, cluster);
     try {
       return launch(context, kernel, grid, arguments);
     } catch (const MissingLibrary&) {
-      if (arguments.cluster == 1) throw;
+      if (cluster == 1) throw;
     }
   }
 }

@@ -119,17 +119,16 @@ struct Moments {
   Real count, mean, squares;
 
   // Chan's formula. It leaves a constant's mean exact and its squares zero. The other's mean may hold anything if it
-  // has no values.
+  // has no values. There is no branch, so that a GPU can overlap several of these.
   HOST_DEVICE void add(const Moments& other) {
-    if (other.count == 0) return;
-    const Real total = count + other.count, step = other.mean - mean;
+    const Real total = count + other.count, step = other.count == 0 ? 0 : other.mean - mean;
 #ifdef __CUDA_ARCH__
     const Real quotient = sizeof(Real) == 4 ? __fdividef(other.count, total) : other.count / total;
 #else
     const Real quotient = other.count / total;
 #endif
     const Real share = count == 0 ? 1 : quotient;
-    squares += other.squares + step * (step * (count * share));
+    squares += (other.count == 0 ? 0 : other.squares) + step * (step * (count * share));
     mean += step * share;
     count = total;
   }

@@ -278,7 +278,7 @@ class Sweeper {
         // No evict-first hint: ptxas can turn a copy with a cache hint into an illegal instruction.
         copy_async<kPackBytes>(in_ring(i, pack), from + pack * pack_stride());
 #else
-        Pack<T>::load(from + pack * pack_stride()).store(static_cast<T*>(__cvta_shared_to_generic(in_ring(i, pack))));
+        Pack<T>::load(from + pack * pack_stride()).store(in_shared<T>(in_ring(i, pack)));
 #endif
       }
     }

@@ -7,7 +7,6 @@
 
 namespace convprim::parts {
 
-constexpr int kOctet = 8;  // channels in 16 bytes
 constexpr int kLeastStages = 2, kMostStages = 4;
 
 // The bytes from one line of shared memory to the next. An odd number of octets puts 8 lines in different banks.

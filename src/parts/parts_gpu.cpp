@@ -26,9 +26,7 @@ TileWalk::TileWalk(int64_t channel_tile_count, int64_t set_count, int64_t all_ti
 }
 
 bool has_octets(const Tensor& tensor, int alignment) {
-  const int64_t* strides = tensor.strides;
-  return strides[kC] == 1 && alignment >= kVectorBytes &&
-         (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % kOctet == 0;
+  return tensor.has_runs(kC, kOctet) && alignment >= kVectorBytes;
 }
 
 Parts::Parts(const Request& request)

@@ -103,8 +103,7 @@ class Store {
       differentiate(sums, operands, place);
     } else {
       if (parts_.preactivation != nullptr) store(sums, parts_.preactivation, place, [](const Lanes&, int) {});
-      if (!activate_if_common(epilogue.activation, sums) && !activate_in_a_loop(epilogue.activation, sums))
-        activate_linearly(epilogue.activation, sums);
+      if (!activate_if_smooth<T>(epilogue.activation, sums)) activate_linearly(epilogue.activation, sums);
     }
     if (epilogue.residual != nullptr && parts_.adds_late) add_residual();
     if (kGradient || parts_.partials.pairs == nullptr)

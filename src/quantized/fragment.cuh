@@ -170,9 +170,7 @@ struct PixelFragment {
       for (int word = 0; word < kPixelWords; ++word) visit(i * kPixelWords + word, bytes.at[word]);
     }
   }
-  DEVICE void activate_smoothly(const Activation<float>& activation) {
-    if (!activate_if_common(activation, sums)) activate_in_a_loop(activation, sums);
-  }
+  DEVICE void activate_smoothly(const Activation<float>& activation) { activate_if_smooth<int8_t>(activation, sums); }
   template <class Pack>
   DEVICE void store(Pack pack) {
 #pragma unroll

@@ -53,12 +53,9 @@ __global__ void __launch_bounds__(kThreads)
 
 bool has_vectors(int along, std::initializer_list<Input> operands) {
   return std::all_of(operands.begin(), operands.end(), [&](const Input& operand) {
-    if (operand.data == nullptr) return true;
-    const Tensor& tensor = operand.tensor;
-    int64_t bits = tensor.dims[along];
-    for (int dim = 0; dim < kRank; ++dim) bits |= dim == along ? 0 : tensor.strides[dim];
-    return tensor.strides[along] == 1 && bits * element_bytes(tensor.type) % kPackBytes == 0 &&
-           is_aligned(operand.data, kPackBytes);
+    return operand.data == nullptr ||
+           (operand.tensor.has_runs(along, kPackBytes / element_bytes(operand.tensor.type)) &&
+            is_aligned(operand.data, kPackBytes));
   });
 }
 

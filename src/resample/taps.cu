@@ -67,9 +67,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 bool has_vectors(const Tensor& tensor, const void* data, int lanes) {
-  const int64_t* strides = tensor.strides;
-  return strides[kC] == 1 && is_aligned(data, kPackBytes) &&
-         (tensor.dims[kC] | strides[kN] | strides[kD] | strides[kH] | strides[kW]) % lanes == 0;
+  return tensor.has_runs(kC, lanes) && is_aligned(data, kPackBytes);
 }
 
 template <class From, class To>

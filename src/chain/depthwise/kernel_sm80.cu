@@ -186,7 +186,7 @@ DEVICE void convolve_rows(const Arguments& arguments, const Tile& tile, const Ch
     for (int half = 0; half < 2; ++half) {
       const Rounded words = kClips ? Rounded::rectified(sums[half]).capped(bit_cast<T>(arguments.ceiling_bits))
                                    : Rounded::rounded(sums[half]);
-      if (half == 0 || has_both) words.store(static_cast<T*>(__cvta_shared_to_generic(to ^ half * 2 * kSlotBytes)));
+      if (half == 0 || has_both) words.store(in_shared<T>(to ^ half * 2 * kSlotBytes));
     }
     to = kStride == 1 ? to + arguments.line_bytes() : (to ^ 16) + (at & 1) * arguments.line_bytes();
   };

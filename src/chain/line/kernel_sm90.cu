@@ -16,7 +16,7 @@
 namespace convprim::chain::line {
 namespace {
 
-constexpr int kOctet = 8, kWgmmaRows = 64;
+constexpr int kWgmmaRows = 64;
 
 template <int kWidth>
 struct Shape {
@@ -238,7 +238,7 @@ class Warpgroup {
   // The table has the scale and the bias of each column, layer after layer.
   DEVICE void add_terms(typename S::Sums& sums, bool is_hidden) const {
     const uint32_t table = start_ + arguments_.buffer_start(arguments_.groups) + (is_hidden ? 0 : kWidth * 8);
-    const auto* const own = static_cast<const float4*>(__cvta_shared_to_generic(table)) + threadIdx.x % 4;
+    const auto* const own = in_shared<const float4>(table) + threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 4) {
       const float4 pair = own[i];
@@ -293,8 +293,7 @@ __global__ void __launch_bounds__(kMostGroups* kGroupThreads, 1)
     if (index + step < arguments.tiles) warpgroup.prefetch(Tile(arguments, index + step));
     // The first run of x has loaded beside the filters.
     if (round < step) {
-      auto* const table =
-          static_cast<float2*>(__cvta_shared_to_generic(start + arguments.buffer_start(arguments.groups)));
+      auto* const table = in_shared<float2>(start + arguments.buffer_start(arguments.groups));
       if (threadIdx.x < 2 * kWidth) table[threadIdx.x] = terms;
       wait_for_copies<0>();
       async_proxy_fence();

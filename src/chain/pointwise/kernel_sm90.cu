@@ -137,7 +137,7 @@ DEVICE uint32_t own_thread() { return settled(threadIdx.x % 128); }
 
 template <int kCount>
 DEVICE void add_terms(float (&d)[kCount], uint32_t terms) {
-  const auto* const own = static_cast<const float4*>(__cvta_shared_to_generic(terms)) + threadIdx.x % 4;
+  const auto* const own = in_shared<const float4>(terms) + threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
     const float4 pair = own[i];
@@ -178,8 +178,7 @@ DEVICE void store_box(const uint32_t (&words)[kCount][4], const Layer& layer, ui
   if (channel + octet * 8 < layer.filters) {
 #pragma unroll
     for (int line = first; line < first + 16; line += 4) {
-      const uint4 vector =
-          *static_cast<const uint4*>(__cvta_shared_to_generic(box + line * kLineBytes + (octet ^ line % 8) * 16));
+      const uint4 vector = *in_shared<const uint4>(box + line * kLineBytes + (octet ^ line % 8) * 16);
       if (pixel + line < pixels)
         *reinterpret_cast<uint4*>(layer.output + ((pixel + line) * layer.pixel_stride + channel + octet * 8)) = vector;
     }
@@ -325,7 +324,7 @@ __global__ void __launch_bounds__(128 * (warpgroups_for(kWidth) + 1), 1)
       group < 0 ? produce_filters(memory, Sums<kWidth>::kBoxes) : produce_pixels(memory, group);
   } else {
     grow_registers<kWarpgroups == 2 ? 240 : 160>();
-    auto* const terms = static_cast<float*>(__cvta_shared_to_generic(memory.terms()));
+    auto* const terms = in_shared<float>(memory.terms());
     fill_terms<T>(arguments.first, terms, kConsumers);
     fill_terms<T>(arguments.second, terms + arguments.first.boxes() * kBox * 2, kConsumers);
     sync_threads<kConsumers>(1);

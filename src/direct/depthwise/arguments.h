@@ -24,7 +24,6 @@ constexpr int kSegmentTaps = 7, kLongestStrip = 14;
 constexpr int kMostStages = 3;
 constexpr int kMostSegments = 64, kMostPhases = 16;
 constexpr int kGroupStrips = 16;  // the rows of a tensor-core product
-constexpr int kOctet = 8;         // its columns: 16 bytes of channels or of a row
 constexpr int kWindow = 16;       // its depth
 constexpr int kZeroBytes = 16;    // shared memory starts with these, for strips that do not exist
 

@@ -72,7 +72,7 @@ class Rows {
   DEVICE void advance(int bytes) { address_ += bytes; }
   template <class T>
   DEVICE T& at(int row) const {
-    return *static_cast<T*>(__cvta_shared_to_generic(address(row)));
+    return *in_shared<T>(address(row));
   }
   template <bool kTransposed = false, int kCount>
   DEVICE void load(uint32_t (&matrices)[kCount], int row) const {

@@ -262,9 +262,7 @@ struct Strips {
       }
     }
   }
-  DEVICE bool takes_over(const Activation<float>& activation) {
-    return (sizeof(T) == 2 && activate_if_common(activation, sums)) || activate_in_a_loop(activation, sums);
-  }
+  DEVICE bool takes_over(const Activation<float>& activation) { return activate_if_smooth<T>(activation, sums); }
 };
 
 template <class Core>

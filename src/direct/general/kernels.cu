@@ -16,12 +16,6 @@ constexpr int kDataThreads = 128, kDataResident = 3;
 constexpr int64_t kMostBlocks = 1 << 20;  // blocks loop over the work beyond these
 constexpr int kRun = 64;                  // terms that are added up before the total takes them over
 
-DEVICE int64_t peel(int64_t& number, int64_t radix) {
-  const int64_t rest = number / radix, digit = number - rest * radix;
-  number = rest;
-  return digit;
-}
-
 DEVICE bool is_inside(int64_t position, int64_t size) { return uint64_t(position) < uint64_t(size); }
 
 // Sums whose error does not grow with their length.

@@ -11,7 +11,7 @@
 namespace convprim::small_window {
 namespace {
 
-constexpr int kOctet = 8, kOctets = kPatchChannels / kOctet, kPixelBytes = 2 * kPatchChannels;
+constexpr int kOctets = kPatchChannels / kOctet, kPixelBytes = 2 * kPatchChannels;
 
 template <class T>
 DEVICE float2 widen(uint32_t word) {

@@ -10,9 +10,7 @@ namespace convprim::small_window {
 namespace {
 
 bool has_packs(const Tensor& tensor, int alignment, int channels = kPackChannels) {
-  const int64_t* strides = tensor.strides;
-  return strides[kC] == 1 && alignment >= channels * element_bytes(tensor.type) &&
-         (tensor.dims[kC] | strides[kN] | strides[kH] | strides[kW]) % channels == 0;
+  return tensor.has_runs(kC, channels) && alignment >= channels * element_bytes(tensor.type);
 }
 
 double estimate(const Problem& problem, const DeviceFacts& device, const Arguments& arguments) {
@@ -67,7 +65,7 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
 }
 
 Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kOctet = 8, kMostRows = 14, kMostHalfWarps = 16, kLeastThreads = 128, kMostPad = 1 << 10;
+  constexpr int kMostRows = 14, kMostHalfWarps = 16, kLeastThreads = 128, kMostPad = 1 << 10;
   const Problem& problem = request.problem;
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
   if (element_bytes(problem.type()) != 2 || rows.stride * columns.stride > 1 ||

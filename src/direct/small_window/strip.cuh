@@ -57,9 +57,7 @@ struct Strip {
       for (int lane = 0; lane < kLanes; ++lane) visit(sums[i][lane], residual[lane]);
     }
   }
-  DEVICE bool takes_over(const Activation<float>& activation) {
-    return (sizeof(T) == 2 && activate_if_common(activation, sums)) || activate_in_a_loop(activation, sums);
-  }
+  DEVICE bool takes_over(const Activation<float>& activation) { return activate_if_smooth<T>(activation, sums); }
 
   DEVICE void store(T* out) const {
     out += offset;

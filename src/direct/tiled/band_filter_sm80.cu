@@ -8,8 +8,6 @@
 namespace convprim::tiled {
 namespace {
 
-using parts::kOctet;
-
 // A stage has the patch of x, and then the tile of dy with zeros around it.
 template <class T, Stencil kStencil>
 struct TwoLoaders : Loader<T, kStencil, true> {

@@ -63,23 +63,23 @@ class Bands {
     const auto* const entries = reinterpret_cast<const uint4*>(table_) + 2 * octet * kBandEntries + (diagonal & 7);
 
     // A row of the patch, as [half of the 16 columns][channel].
-    auto load = [&](uint32_t(&pairs)[2][parts::kOctet], int i) {
+    auto load = [&](uint32_t(&pairs)[2][kOctet], int i) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto* const left = reinterpret_cast<const uint4*>(firsts[half] + i * kPatch.byte(1, 0));
         const uint4 pixels[2] = {left[0], left[kOctets]};
 #pragma unroll
-        for (int c = 0; c < parts::kOctet; ++c) pairs[half][c] = paired(pixels[0], pixels[1], c);
+        for (int c = 0; c < kOctet; ++c) pairs[half][c] = paired(pixels[0], pixels[1], c);
       }
     };
-    float sums[parts::kOctet][4] = {};
-    uint32_t upper[2][parts::kOctet], lower[2][parts::kOctet];
+    float sums[kOctet][4] = {};
+    uint32_t upper[2][kOctet], lower[2][kOctet];
     load(lower, 0);
     // Unrolled, it would hold so many rows at once that the store's state would spill.
 #pragma unroll 1
     for (int r = 0; r < kTaps; ++r) {
 #pragma unroll
-      for (int i = 0; i < 2 * parts::kOctet; ++i) upper[i % 2][i / 2] = lower[i % 2][i / 2];
+      for (int i = 0; i < 2 * kOctet; ++i) upper[i % 2][i / 2] = lower[i % 2][i / 2];
       load(lower, r + 1);
 #pragma unroll
       for (int pack = 0; pack < 2; ++pack) {

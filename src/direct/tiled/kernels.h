@@ -7,7 +7,7 @@ namespace convprim::tiled {
 // A tile is kSide by kSide pixels of the output, or of dy, in kChannels channels. A thread has kLanes channels of a
 // strip: half of a column.
 constexpr int kSide = 14, kChannels = 32, kLanes = 4, kStrip = kSide / 2, kPacks = kChannels / kLanes;
-constexpr int kOctets = kChannels / parts::kOctet, kPixelBytes = kChannels * 2, kResident = 2;
+constexpr int kOctets = kChannels / kOctet, kPixelBytes = kChannels * 2, kResident = 2;
 // Of the kernels on tensor cores: the side of a product, and the different registers that one row of a filter fills.
 constexpr int kPaddedSide = 16, kBandEntries = 8;
 // The vectors in a row of a tile's sums. A gap follows each pair of pixels, for the same reason as in Square.

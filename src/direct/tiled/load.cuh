@@ -37,7 +37,7 @@ struct Loader {
   int pending_count = 0;
 
   DEVICE float2* table() const { return reinterpret_cast<float2*>(shared + arguments.input_start()); }
-  DEVICE int own_channel() const { return int(threadIdx.x % kOctets) * parts::kOctet; }
+  DEVICE int own_channel() const { return int(threadIdx.x % kOctets) * kOctet; }
 
   // What a thread copies in a pass.
   struct Octet {

@@ -26,7 +26,7 @@ double estimate(const Request& request, const parts::Parts& parts, const Argumen
   const double store = kStrip * kLanes * (filters ? 3 : parts.store_instructions());
   parts::Work work{arguments.walk, resident, warps_of(stencil)};
   if (has_bands(stencil)) {
-    const double octets = 4 * (reach + 1), products = parts::kOctet * reach;
+    const double octets = 4 * (reach + 1), products = kOctet * reach;
     work.instructions = work.warps * (kTile + octets * kPaired + products * (filters ? 1 : 3) + store);
     work.shared_cycles = work.warps * 4 * (octets + (filters ? 4 : 2 * reach + 2 * kStrip));
   } else {
@@ -34,8 +34,7 @@ double estimate(const Request& request, const parts::Parts& parts, const Argumen
     work.instructions = work.warps * (kTile + packs * kPack + kStrip * kLanes * reach * reach + store);
     work.shared_cycles = work.warps * packs * 2 * stride;
   }
-  work.instructions +=
-      copies * (kCopy + (parts.transforms_input() ? kCopy + parts::kOctet * parts.input_instructions() : 0));
+  work.instructions += copies * (kCopy + (parts.transforms_input() ? kCopy + kOctet * parts.input_instructions() : 0));
   work.bytes = request.problem.bytes() + parts.bytes();
   return parts::microseconds(request, work);
 }

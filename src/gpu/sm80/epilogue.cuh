@@ -74,4 +74,10 @@ DEVICE bool activate_in_a_loop(const Activation<float>& activation, Sums& sums) 
   return true;
 }
 
+// A takes_over for any activation of sums that are rounded to T.
+template <class T, class Sums>
+DEVICE bool activate_if_smooth(const Activation<float>& activation, Sums& sums) {
+  return (sizeof(T) <= 2 && activate_if_common(activation, sums)) || activate_in_a_loop(activation, sums);
+}
+
 }  // namespace convprim

@@ -11,12 +11,16 @@
 namespace convprim {
 
 // d += a * b. T is Half, Bfloat16, or float for TF32, whose last 13 bits are ignored. The sums are truncated.
-template <class T>
+// Those that are kInOrder keep their places among the loads.
+template <class T, bool kInOrder = false>
 DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define CONVPRIM_MMA(SHAPE)                                                                        \
-  asm("mma.sync.aligned." SHAPE " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define CONVPRIM_MMA_OPERANDS(SHAPE)                                                            \
+  ("mma.sync.aligned." SHAPE " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+   : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
+   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define CONVPRIM_MMA(SHAPE)                                          \
+  if constexpr (kInOrder) asm volatile CONVPRIM_MMA_OPERANDS(SHAPE); \
+  if constexpr (!kInOrder) asm CONVPRIM_MMA_OPERANDS(SHAPE)
   if constexpr (std::is_same_v<T, Half>) {
     CONVPRIM_MMA("m16n8k16.row.col.f32.f16.f16.f32");
   } else if constexpr (std::is_same_v<T, Bfloat16>) {
@@ -26,6 +30,7 @@ DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
     CONVPRIM_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
   }
 #undef CONVPRIM_MMA
+#undef CONVPRIM_MMA_OPERANDS
 }
 
 // Calls function(T{}) with a type that mma takes.

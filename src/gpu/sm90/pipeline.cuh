@@ -4,11 +4,6 @@
 
 namespace convprim {
 
-// The value, in a register of its own. The assembler would otherwise work it out anew in each turn of a loop.
-DEVICE uint32_t settled(uint32_t value) { return __shfl_sync(~0U, value, int(threadIdx.x)); }
-// The same, for a value that all lanes share.
-DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
-
 // These stay in the order in which they are written.
 DEVICE uint4 load_shared_vector(uint32_t address) {
   uint4 vector;
@@ -30,14 +25,16 @@ DEVICE void store_shared_vector(uint32_t address, const uint4& vector) {
 // The two blocks of a pair may share a ring's data. Each keeps its own copy, and a slot is empty when the consumers of
 // both have released it.
 struct Ring {
+  static constexpr int kSlotBytes = 16;  // of its two barriers
+
   uint32_t barriers;
   int slots;
   bool is_shared = false;
   int slot = 0, phase = 0;
 
-  DEVICE uint32_t full(int i) const { return barriers + 16 * i; }
-  DEVICE uint32_t empty(int i) const { return barriers + 16 * i + 8; }
-  DEVICE uint32_t end() const { return barriers + 16 * slots; }
+  DEVICE uint32_t full(int i) const { return barriers + kSlotBytes * i; }
+  DEVICE uint32_t empty(int i) const { return full(i) + 8; }
+  DEVICE uint32_t end() const { return full(slots); }
 
   // By the whole block.
   DEVICE void init(int consumer_warps, int producers = 1) const {

@@ -23,6 +23,11 @@ DEVICE uint64_t shared_operand(uint32_t start, uint32_t group_bytes = 8 * kSwizz
   return uint64_t(high) << 32 | low;
 }
 
+// The operand, `vectors` times 16 bytes further on. This takes half the instructions of a sum in 64 bits.
+DEVICE uint64_t moved_operand(uint64_t operand, int vectors) {
+  return operand >> 32 << 32 | uint32_t(uint32_t(operand) + vectors);
+}
+
 // Before the first of a batch of products, and after writing registers that it reads.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -23,11 +23,7 @@ struct PlainDivisor {
 
   PlainDivisor() = default;
   DEVICE explicit PlainDivisor(int64_t divisor) : value(divisor) {}
-  DEVICE int64_t peel(int64_t& n) const {
-    const int64_t rest = n / value, digit = n - rest * value;
-    n = rest;
-    return digit;
-  }
+  DEVICE int64_t peel(int64_t& n) const { return convprim::peel(n, value); }
 };
 
 // What a row, a column or a depth adds to an element's offset, and to the positions that decide if it is padding.

@@ -13,7 +13,6 @@ namespace convprim::merged {
 namespace {
 
 constexpr int kWidth = 64;  // of wgmma's tiles, in channels and in filters
-constexpr int kOctet = 8;
 
 // The most groups that fit a tile together, and keep its rows aligned.
 int64_t groups_to_merge(const Problem& problem) {

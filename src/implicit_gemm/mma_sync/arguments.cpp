@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kMostPhases = 64;
 constexpr int kPositionBits = 30;
+constexpr int kLineBytes = 128;  // of L1
 
 // The width of an axis's field in the position word. No phase's positions reach further than the whole problem's.
 int field_bits(const Axis& axis) {
@@ -33,6 +34,27 @@ PerTensor<Access> access_of(const Product& phase, int element_bytes, int output_
   return {access_of(matrices.data, element_bytes, alignment.data),
           access_of(matrices.filter, element_bytes, alignment.filter),
           access_of(matrices.output, output_bytes, std::min(alignment.output, kOutputRun * output_bytes))};
+}
+
+Loop steady_loop_of(const Product& phase, const PerTensor<Access>& access, int element_bytes) {
+  if (access.data.bytes < kVectorBytes || access.filter.bytes < kVectorBytes) return Loop::kGeneral;
+  if (access.data.inner == access.filter.inner) return access.data.inner == 1 ? Loop::kBothAlong : Loop::kNeitherAlong;
+  const bool has_vectors_in_digit = phase.depth[0].size * element_bytes % kVectorBytes == 0;
+  return access.data.inner == 1 && has_vectors_in_digit ? Loop::kDataAlong : Loop::kGeneral;
+}
+
+// Goes through all the taps of one line's worth of channels before the next, so that each tap finds in L1 what the one
+// before it read. That takes a digit to spare, which a 3-D filter does not leave.
+void put_taps_inside_lines(IndexMap& depth, int line) {
+  auto& radices = depth.radices;
+  const IndexMap::Radix channel = radices[0];
+  auto* const spare =
+      std::find_if(radices + 1, radices + kDigits, [](const IndexMap::Radix& radix) { return radix.size.value == 1; });
+  if (spare == radices + kDigits || channel.size.value % line != 0) return;
+  std::copy(spare + 1, radices + kDigits, spare);
+  radices[0].size = Divisor(line);
+  radices[kDigits - 1] = {Divisor(channel.size.value / line), channel.data_stride * line, channel.other_stride * line,
+                          channel.position_step * line};
 }
 
 IndexMap map_of(const Digit (&digits)[kDigits], const uint32_t (&units)[kSpatialRank]) {
@@ -90,7 +112,11 @@ Refusal examine(const Request& request, Shape& shape) {
   if (whole.has_phases)
     for (const Axis& axis : problem.axes)
       deepest *= ceil_div(axis.taps, axis.stride / std::gcd(axis.stride, axis.dilation));
-  const Alignment& alignment = request.alignment;
+  const int bytes = element_bytes(problem.type());
+  auto access_in = [&, alignment = by_role(problem.pass, request.alignment.x, request.alignment.w,
+                                           request.alignment.y)](const Product& phase) {
+    return access_of(phase, bytes, element_bytes(problem.output().type), alignment);
+  };
   shape = {first.row_count(),
            whole.columns,
            ceil_div(whole.depth_count(), whole.phases()),
@@ -98,18 +124,25 @@ Refusal examine(const Request& request, Shape& shape) {
            deepest,
            whole.groups * whole.phases(),
            int(ceil_div(whole.phases(), kPhasesPerLaunch)),
-           access_of(first, element_bytes(problem.type()), element_bytes(problem.output().type),
-                     by_role(problem.pass, alignment.x, alignment.w, alignment.y))};
+           access_in(first)};
+  shape.steady_loop = steady_loop_of(first, shape.access, bytes);
+  for (int64_t i = 1; i < whole.phases() && shape.steady_loop != Loop::kGeneral; ++i) {
+    const Product phase = whole.in_phase(i);
+    if (phase.depth_count() > 0 && steady_loop_of(phase, access_in(phase), bytes) != shape.steady_loop)
+      shape.steady_loop = Loop::kGeneral;
+  }
   return nullptr;
 }
 
 Arguments make_arguments(const Problem& problem, const Division& division, const PerTensor<void*>& tensors,
                          const Epilogue<double>& epilogue, int first_phase, unsigned& blocks) {
-  constexpr int kSplitMultiple = 8;  // a split starts on a whole vector
+  const int line = kLineBytes / element_bytes(problem.type());
+  const int split_multiple = division.loop == Loop::kGeneral ? 8 : line;  // a split starts on a whole vector
   const Product whole(division.splits > 1 ? with_partial_output(problem) : problem);
   Arguments arguments{tensors, narrow(whole.column_strides), narrow(whole.group_strides), int(whole.columns)};
   arguments.writes_floats = division.splits > 1 || problem.output().type == DataType::kFloat;
   arguments.epilogue = epilogue.as<float>();
+  arguments.loop = division.loop;
   if (problem.pass != Pass::kBackwardFilter && first_phase == 0)
     arguments.lookahead = Lookahead(problem.w, tensors.filter, problem.output(), epilogue);
   arguments.split_stride = int(problem.output().elements());
@@ -122,9 +155,14 @@ Arguments make_arguments(const Problem& problem, const Division& division, const
     const Product phase = whole.in_phase(first_phase + i);
     PhaseMap& map = arguments.phases[i] = map_of(phase);
     map.access = access_of(phase, element_bytes(problem.type()), output_bytes, alignment);
+    if (division.loop != Loop::kGeneral) {  // a phase with no taps has no access of its own
+      map.access.data = {int(division.loop != Loop::kNeitherAlong), kVectorBytes};
+      map.access.filter = {int(division.loop == Loop::kBothAlong), kVectorBytes};
+      if (map.access.data.inner == 1) put_taps_inside_lines(map.depth, line);
+    }
     const bool whole_runs = division.splits == 1 || arguments.split_stride % kOutputRun == 0;
     if (!epilogue.activation.is_inline(output_bytes) || !whole_runs) map.access.output.bytes = output_bytes;
-    map.split_depth = round_up(ceil_div(map.depth.size, division.cluster * division.splits), kSplitMultiple);
+    map.split_depth = round_up(ceil_div(map.depth.size, division.cluster * division.splits), split_multiple);
     rows = std::max(rows, map.rows.size);
   }
   arguments.cluster = Divisor(division.cluster);

@@ -61,6 +61,10 @@ struct PhaseMap {
   int split_depth;
 };
 
+// The general main loop, or the form of steady_loop.cuh in which both operands, the data alone, or neither lies along
+// the depth. On channels-last tensors, those are the three passes.
+enum class Loop { kGeneral, kBothAlong, kDataAlong, kNeitherAlong };
+
 constexpr int kPhasesPerLaunch = 4;
 constexpr int kOutputRun = 4;  // elements that a thread stores together
 
@@ -73,6 +77,8 @@ struct Arguments {
   Divisor share;     // of a tile's runs, which one block of a cluster adds up and stores
   int split_stride;  // between the partial results in the workspace
   bool writes_floats;
+  Loop loop;
+  int tables_at;  // in shared memory
   Epilogue<float> epilogue;
   Lookahead lookahead;
   PhaseMap phases[kPhasesPerLaunch];
@@ -84,6 +90,7 @@ struct Division {
   int rows, columns;  // of a tile
   int cluster = 1;    // blocks that split the depth and add their sums on chip
   int splits = 1;     // clusters that split it and add their sums through the workspace
+  Loop loop = Loop::kGeneral;
 };
 
 // What planning reads off a problem once, for all its tiles.
@@ -93,6 +100,7 @@ struct Shape {
   int64_t products;  // groups times phases
   int launches;
   PerTensor<Access> access;
+  Loop steady_loop;  // the one that suits all phases, if any
 
   int64_t tiles(const Division& division) const {
     return ceil_div(rows, division.rows) * ceil_div(columns, division.columns) * products;

@@ -35,7 +35,7 @@ class Cluster {
   DEVICE void exchange(Addends& addends, int& first, int& end) const {
     if (blocks() == 1) return;
     constexpr int kRuns = Config::kRows * Config::kColumns / kOutputRun;
-    static_assert(Config::kStagedBytes + (kRuns + kMostCluster) * sizeof(float4) <= sizeof(Config::Shared::stages));
+    static_assert(Config::kStagedBytes + (kRuns + kMostCluster) * sizeof(float4) <= Config::kRingBytes);
     const float* inbox = addends.sums + Config::kStagedBytes / sizeof(float);
     float4 sums[kRuns / Config::kThreads];
 #pragma unroll

@@ -8,13 +8,17 @@ namespace convprim::mma_sync {
 template <int kCount>
 using Fragments = uint32_t[kCount][4];
 
+// Each product shares an operand with the one before it, which the tensor core then need not read from the registers.
 template <class T, int kRows, int kColumns>
 DEVICE void multiply_fragments(float (&sums)[kRows][2 * kColumns][4], const Fragments<kRows>& a,
                                const Fragments<kColumns>& b) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-    for (int j = 0; j < 2 * kColumns; ++j) mma<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+    for (int step = 0; step < 2 * kColumns; ++step) {
+      const int j = i % 2 == 0 ? step : 2 * kColumns - 1 - step;
+      mma<T, true>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+    }
   }
 }
 

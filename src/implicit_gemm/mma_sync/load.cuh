@@ -25,8 +25,38 @@ DEVICE bool locate(Bounds, uint32_t a, uint32_t b, uint32_t& offset) {
 
 template <class Term>
 DEVICE Term term_at(uint32_t address) {
-  return *static_cast<const Term*>(__cvta_shared_to_generic(address));
+  return *in_shared<const Term>(address);
 }
+
+// These are predicated, since a branch would take the arithmetic of a term out from among the products.
+DEVICE void store_term_if(bool stores, DataTerm* to, DataTerm term) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v2.b32 [%1], {%2, %3}; }" ::"r"(int(stores)),
+               "r"(shared_address(to)), "r"(term.offset), "r"(term.position)
+               : "memory");
+}
+DEVICE void store_term_if(bool stores, uint32_t* to, uint32_t term) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.b32 [%1], %2; }" ::"r"(int(stores)),
+               "r"(shared_address(to)), "r"(term)
+               : "memory");
+}
+
+// A block's share of the depth.
+struct Depths {
+  const IndexMap& map;
+  int first, count;
+
+  struct Terms {
+    DataTerm data;
+    uint32_t filter;
+  };
+
+  // It takes any index, even one past the end.
+  DEVICE Terms operator[](int index) const {
+    uint32_t offset;
+    const DataTerm term = map.decode(first + index, offset);
+    return {{term.offset, index < count ? term.position : kDepthGuard}, index < count ? offset : kNoOffset};
+  }
+};
 
 // A thread's addresses in shared memory, for the first stage and the first step of the depth's table.
 struct Cursor {
@@ -102,8 +132,7 @@ struct Loader {
             asm volatile("st.shared.b16 [%0], %1;" ::"r"(moved(to, i * kTogether, 0)), "h"(values[i]) : "memory");
         } else if constexpr (!Config::kIsAsynchronous) {
 #pragma unroll
-          for (int i = 0; i < kBatch; ++i)
-            packs[i].store(static_cast<T*>(__cvta_shared_to_generic(moved(to, i * kTogether, 0))));
+          for (int i = 0; i < kBatch; ++i) packs[i].store(in_shared<T>(moved(to, i * kTogether, 0)));
         }
       }
     }
@@ -111,10 +140,12 @@ struct Loader {
 
   template <class Function>
   static DEVICE void with_copy(int bytes, Function function) {
-    if (bytes == 16) return function(Copy<16>{});
-    if (kSize == 2 && bytes == 8) return function(Copy<8>{});
-    if (kSize == 2 && bytes == 4) return function(Copy<4>{});
-    function(Copy<kSize>{});
+    if (Config::kNeedsVectors || bytes == 16) return function(Copy<16>{});
+    if constexpr (!Config::kNeedsVectors) {
+      if (kSize == 2 && bytes == 8) return function(Copy<8>{});
+      if (kSize == 2 && bytes == 4) return function(Copy<4>{});
+      function(Copy<kSize>{});
+    }
   }
 
   // A fragment is four matrices: two halves of 16 indices by two halves of a slice. B has the slice's halves innermost.

@@ -59,7 +59,7 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const PerTensor<Access>& access = shape.access;
   const double apart = shape.phases > 1 && access.filter.bytes == size ? kPhaseCopyCycles * double(shape.phases) : 0;
   const double waste = wasted_cycles(request.problem, access.data);
-  const bool is_steady = kernel.has_steady_loop && suits_steady_loop(access, int64_t(steps_of(shape.depth)));
+  const bool is_steady = division.loop != Loop::kGeneral;
   const double step =
       (is_steady ? kSteadyShare : 1) *
       (multiply + waste * division.rows * kernel.step_bytes + copy(access.data, division.rows, shape.rows) +
@@ -89,9 +89,7 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
            kStoreLatency * sums + (division.cluster > 1 ? kClusterLatency + kRankLatency * division.cluster : 0);
   };
 
-  // Clusters of more than two blocks leave some multiprocessors of each group without one.
-  const double usable = device.multiprocessors * (division.cluster > 2 ? 0.92 : 1);
-  const double queued = std::ceil(double(shape.tiles(division) * parts) / usable);
+  const auto queued = double(ceil_div(shape.tiles(division) * parts, usable_multiprocessors(device, division.cluster)));
   const double waves = std::ceil(queued / kernel.resident);
   const double memory = memory_cycles(device, kMemoryShare * request.problem.bytes());
   // Every tile of rows asks L2 for the same filter, and requests for parts of a line are not joined.

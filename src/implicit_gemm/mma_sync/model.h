@@ -7,7 +7,7 @@ namespace convprim::mma_sync {
 struct KernelFacts {
   int step_bytes, resident;
   int products;  // tensor-core instructions to a slice
-  bool is_asynchronous = true, has_steady_loop = false;
+  bool is_asynchronous = true;
 };
 
 double microseconds(const Request& request, const Shape& shape, const Division& division, const KernelFacts& kernel);

@@ -34,10 +34,11 @@ struct Config {
   // Tensor cores truncate as they add, so split floats move their sums to the float units every 16 slices.
   static constexpr int kFoldSteps = 16 / kSlices;
   static constexpr bool kHasSteadyLoop = kTiles[kTile].has_steady_loop(Format::kProducts);
+  static constexpr bool kNeedsVectors = kTiles[kTile].needs_vectors();
+  static constexpr int kRingBytes = kTiles[kTile].ring_bytes();  // which in the end hold the sums
   using Sums = float[kWarpRows / 16][kWarpColumns / 8][4];
 
-  struct Shared {
-    char stages[kTiles[kTile].ring_bytes()];  // and in the end the sums
+  struct Tables {
     union {
       DataTerm data_rows[kRows];
       int output_rows[kRows];
@@ -45,8 +46,8 @@ struct Config {
     DataTerm data_depths[2 * kBatch];  // these tables become each column's scale and bias
     uint32_t filter_columns[kColumns], filter_depths[2 * kBatch];
   };
-  static_assert(offsetof(Shared, data_depths) + kColumns * sizeof(float2) <= sizeof(Shared));
-  static_assert(sizeof(Shared) == kTiles[kTile].shared_bytes(sizeof(T)));
+  static_assert(offsetof(Tables, data_depths) + kColumns * sizeof(float2) <= sizeof(Tables));
+  static_assert(sizeof(Tables) == kTiles[kTile].table_bytes(sizeof(T)));
 
   static DEVICE int warp_row() { return int(threadIdx.x / 32 % kWarpsDown) * kWarpRows; }
   static DEVICE int warp_column() { return int(threadIdx.x / 32 / kWarpsDown % kWarpsAcross) * kWarpColumns; }
@@ -77,7 +78,8 @@ template <class C, class Team>
 __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __grid_constant__ Arguments arguments) {
   using T = typename C::T;
   extern __shared__ __align__(128) char memory[];
-  auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
+  auto& tables =
+      *reinterpret_cast<typename C::Tables*>(memory + (C::kHasSteadyLoop ? arguments.tables_at : C::kRingBytes));
   const int thread = int(threadIdx.x);
 
   int group = int(blockIdx.x);
@@ -88,34 +90,37 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   const int first_depth = (split * arguments.cluster.value + rank) * phase.split_depth;
   const int depth = min(phase.depth.size - first_depth, phase.split_depth);
   if (rows <= 0) return;
-  const Team team(arguments, rank, C::kRows * C::kColumns, shared_address(&shared + 1));
+  const Team team(arguments, rank, C::kRows * C::kColumns, shared_address(&tables + 1));
 
-  uint32_t output_row = 0;
-  if (thread < C::kRows) {
-    const DataTerm term = phase.rows.decode(first_row + thread, output_row);
-    shared.data_rows[thread] = {term.offset + group * arguments.group_strides.data,
-                                thread < rows ? term.position : kLastGuards - kRowGuard};
+  constexpr int kOwnRows = ceil_div(C::kRows, C::kThreads);
+  uint32_t output_rows[kOwnRows] = {};
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) {
+    const int row = i * C::kThreads + thread;
+    if (row >= C::kRows) break;
+    const DataTerm term = phase.rows.decode(first_row + row, output_rows[i]);
+    tables.data_rows[row] = {term.offset + group * arguments.group_strides.data,
+                             row < rows ? term.position : kLastGuards - kRowGuard};
   }
   if (const int column = C::kThreads - 1 - thread; column < C::kColumns) {
     const int offset =
         (first_column + column) * arguments.column_strides.filter + group * arguments.group_strides.filter;
-    shared.filter_columns[column] = column < columns ? offset : kNoOffset;
+    tables.filter_columns[column] = column < columns ? offset : kNoOffset;
   }
+  const Depths depths{phase.depth, first_depth, depth};
   // Threads beyond the batch repeat the work, which spares the steady loop a branch.
   auto decode_batch = [&](int done) {
     if (!C::kHasSteadyLoop && thread >= C::kBatch) return;
-    const int index = done + thread % C::kBatch, slot = index % (2 * C::kBatch);
-    uint32_t offset;
-    const DataTerm term = phase.depth.decode(first_depth + index, offset);
-    if (thread >= C::kBatch) return;
-    shared.data_depths[slot] = {term.offset, index < depth ? term.position : kDepthGuard};
-    shared.filter_depths[slot] = index < depth ? offset : kNoOffset;
+    const int index = done + int(threadIdx.x % C::kBatch), slot = index & (2 * C::kBatch - 1);
+    const Depths::Terms terms = depths[index];
+    store_term_if(thread < C::kBatch, tables.data_depths + slot, terms.data);
+    store_term_if(thread < C::kBatch, tables.filter_depths + slot, terms.filter);
   };
   decode_batch(0);
-  const uint32_t ring = shared_address(shared.stages);
-  const AnyLoader<C, false> data(phase.access.data, ring, shared.data_rows, shared.data_depths);
-  const AnyLoader<C, true> filter(phase.access.filter, ring + C::kRows * C::kStepBytes, shared.filter_columns,
-                                  shared.filter_depths);
+  const uint32_t ring = shared_address(memory);
+  const AnyLoader<C, false> data(phase.access.data, ring, tables.data_rows, tables.data_depths);
+  const AnyLoader<C, true> filter(phase.access.filter, ring + C::kRows * C::kStepBytes, tables.filter_columns,
+                                  tables.filter_depths);
   const Bounds bounds = phase.bounds;
   __syncthreads();
   if (thread >= C::kThreads - 32) prefetch(arguments.lookahead);
@@ -134,7 +139,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   int stage = 0;
   // A turn starts the copies of one step, and multiplies the oldest one in the ring.
   const int steps = ceil_div(max(depth, 0), C::kStep);
-  const bool is_steady = C::kHasSteadyLoop && suits_steady_loop(phase.access, steps);
+  const bool is_steady = C::kHasSteadyLoop && arguments.loop != Loop::kGeneral;
 #pragma unroll 1
   for (int turn = 0; turn < (is_steady ? 0 : steps) + C::kStages - 1; ++turn) {
     const int done = turn * C::kStep, slot = done % (2 * C::kBatch);
@@ -146,7 +151,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
       data.copy(stage, slot, arguments.tensors.data, bounds);
     }
     if constexpr (C::kIsAsynchronous) commit_copies();
-    if (starts_batch && done + C::kBatch < depth) decode_batch(done + C::kBatch);
+    if (starts_batch && (is_steady || done + C::kBatch < depth)) decode_batch(done + C::kBatch);
     stage = stage == (C::kStages - 1) * C::kStageBytes ? 0 : stage + C::kStageBytes;
     if (kLoadsTermsEarly && turn == C::kStages - 2) load_terms();
     if (!multiplies) continue;
@@ -165,11 +170,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
     auto multiply = [&](auto data_along_depth, auto filter_along_depth) {
       multiply_steadily<C>(sums, SteadyCopies<C, false, data_along_depth.value>(data.cursor, arguments.tensors.data),
                            SteadyCopies<C, true, filter_along_depth.value>(filter.cursor, arguments.tensors.filter),
-                           bounds, steps, decode_batch);
+                           depths, bounds, decode_batch);
     };
-    if (is_steady && filter.access.inner == 1) {
+    if (arguments.loop == Loop::kBothAlong) {
       multiply(std::true_type(), std::true_type());
-    } else if (is_steady && data.access.inner == 1) {
+    } else if (arguments.loop == Loop::kDataAlong) {
       multiply(std::true_type(), std::false_type());
     } else if (is_steady) {
       multiply(std::false_type(), std::false_type());
@@ -181,16 +186,19 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
   if (!kLoadsTermsEarly) load_terms();
   __syncthreads();
   team.after_multiplying();
-  auto* const terms = reinterpret_cast<float2*>(shared.data_depths);
+  auto* const terms = reinterpret_cast<float2*>(tables.data_depths);
   if (thread < C::kColumns) terms[thread] = own_terms;
-  if (thread < C::kRows) shared.output_rows[thread] = int(output_row);
-  auto* staged = reinterpret_cast<float*>(shared.stages);
+
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i)
+    if (i * C::kThreads + thread < C::kRows) tables.output_rows[i * C::kThreads + thread] = int(output_rows[i]);
+  auto* staged = reinterpret_cast<float*>(memory);
   Addends addends =
       phase.access.output.inner == 1 ? stage_sums<C, true>(staged, sums) : stage_sums<C, false>(staged, sums);
   __syncthreads();
   int first = 0, end = C::kRows * C::kColumns;
   team.template exchange<C>(addends, first, end);
-  const OutputTile tile{shared.output_rows,
+  const OutputTile tile{tables.output_rows,
                         terms,
                         group * arguments.group_strides.output + split * arguments.split_stride +
                             first_column * arguments.column_strides.output,
@@ -228,7 +236,8 @@ template <class Team, class Format, int kTile>
 void launch_tile(Context& context, const Launch& how, const Buffers& buffers, const SumTarget& target) {
   if constexpr (kTiles[kTile].is_for_clusters() == Team::kIsCluster && kTiles[kTile].serves(Format::kProducts)) {
     using C = Config<Format, kTile>;
-    const int bytes = int(sizeof(typename C::Shared)) + Team::kSharedBytes;
+    constexpr Tile kSizes = kTiles[kTile];
+    const int bytes = kSizes.shared_bytes(sizeof(typename C::T), how.division.loop) + Team::kSharedBytes;
     PerTensor<void*> tensors = by_role(how.problem.pass, buffers.x, buffers.w, buffers.y);
     tensors.output = target.data;
     for (int i = 0; i < how.launches; ++i) {
@@ -236,6 +245,7 @@ void launch_tile(Context& context, const Launch& how, const Buffers& buffers, co
       Arguments arguments =
           make_arguments(how.problem, how.division, tensors, target.epilogue, i * kPhasesPerLaunch, blocks);
       arguments.plain = target.plain;
+      arguments.tables_at = kSizes.tables_at(sizeof(typename C::T), how.division.loop);
       launch(context, mma_kernel<C, Team>, {blocks, C::kThreads, bytes, how.division.cluster, true}, arguments);
     }
   }

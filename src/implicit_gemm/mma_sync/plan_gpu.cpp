@@ -22,21 +22,28 @@ SumTarget target_of(const Problem& problem, const Buffers& buffers) {
   return {buffers.output(problem.pass), buffers.epilogue, plain};
 }
 
+// The steady loop needs enough steps to fill its ring.
+Loop loop_of(const Problem& problem, const Shape& shape, const Tile& tile) {
+  constexpr int kLeastSteps = 4;
+  const bool is_deep = ceil_div(shape.depth * element_bytes(problem.type()), tile.step_bytes) >= kLeastSteps;
+  return tile.has_steady_loop(products_of(problem)) && is_deep ? shape.steady_loop : Loop::kGeneral;
+}
+
 Plan plan_alone(const Request& request, const Shape& shape, int index) {
   constexpr int kLeastSplitSteps = 4, kMostWaves = 4;
   const Problem& problem = request.problem;
   const Tile& tile = kTiles[index];
   const int bytes = element_bytes(problem.type());
-  const int resident = std::min(tile.resident, request.device.shared_bytes / tile.shared_bytes(bytes));
-  const KernelFacts facts{tile.step_bytes, resident, products_of(problem), !tile.is_for_turing(),
-                          tile.has_steady_loop(products_of(problem))};
+  const Loop loop = loop_of(problem, shape, tile);
+  const int resident = std::min(tile.resident, request.device.shared_bytes / tile.shared_bytes(bytes, loop));
+  const KernelFacts facts{tile.step_bytes, resident, products_of(problem), !tile.is_for_turing()};
   auto split_of = [&](const Division& division) {
     return SplitK(problem.output(), problem.output().nearest_layout(), division.splits);
   };
 
   // The best of the splits that fill whole waves.
   Plan plan{"", INFINITY};
-  Division division{tile.rows, tile.columns};
+  Division division{tile.rows, tile.columns, 1, 1, loop};
   for (int waves = 1, tried = 0; waves <= kMostWaves; ++waves) {
     Division other = division;
     other.splits =
@@ -62,15 +69,17 @@ Plan plan_alone(const Request& request, const Shape& shape, int index) {
 Refusal plan_in_place(const Request& request, std::vector<Plan>& plans) {
   Shape shape;
   if (const Refusal refusal = examine(request, shape)) return refusal;
-  for (int index = 0; index < kTuringTile; ++index)
-    if (!kTiles[index].is_for_clusters() && kTiles[index].serves(products_of(request.problem)) &&
-        kTiles[index].shared_bytes(2) <= request.device.shared_bytes)
-      plans.push_back(plan_alone(request, shape, index));
+  for (int index = 0; index < kTuringTile; ++index) {
+    const Tile& tile = kTiles[index];
+    if (tile.is_for_clusters() || !tile.serves(products_of(request.problem))) continue;
+    if (tile.needs_vectors() && shape.steady_loop == Loop::kGeneral) continue;
+    if (tile.shared_bytes(2) <= request.device.shared_bytes) plans.push_back(plan_alone(request, shape, index));
+  }
   return nullptr;
 }
 
-// The kernel copies a channels-first operand element by element, unless the filter has one tap. A channels-last copy
-// of it then costs less than it saves.
+// The kernel copies a channels-first operand element by element, unless the filter has one tap and the planes are
+// whole vectors. A channels-last copy of it then costs less than it saves.
 void plan_staged(const Request& request, std::vector<Plan>& plans) {
   constexpr double kCopyShare = 1.1;  // of the time that its bytes take
   struct Copy {
@@ -106,7 +115,10 @@ void plan_staged(const Request& request, std::vector<Plan>& plans) {
 
 Refusal plan_large_tiles(const Request& request, std::vector<Plan>& plans) {
   const Refusal refusal = plan_in_place(request, plans);
-  if (refusal == nullptr && !request.problem.is_pointwise()) plan_staged(request, plans);
+  const Problem& problem = request.problem;
+  const bool has_vectors =
+      problem.is_pointwise() && problem.x.pixels() * element_bytes(problem.type()) % kVectorBytes == 0;
+  if (refusal == nullptr && !has_vectors) plan_staged(request, plans);
   return refusal;
 }
 

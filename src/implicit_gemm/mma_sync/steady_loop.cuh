@@ -8,6 +8,11 @@
 
 namespace convprim::mma_sync {
 
+DEVICE uint32_t term_of_lane(uint32_t term, int lane) { return __shfl_sync(~0U, term, lane); }
+DEVICE DataTerm term_of_lane(DataTerm term, int lane) {
+  return {term_of_lane(term.offset, lane), term_of_lane(term.position, lane)};
+}
+
 // A thread's copies of one operand. The terms of its rows or columns never change, and stay in registers.
 template <class C, bool kIsB, bool kAlongDepth>
 class SteadyCopies {
@@ -15,6 +20,7 @@ class SteadyCopies {
   using Lying = typename AnyLoader<C, kIsB>::template Lying<kAlongDepth>;
   using Copy = typename Lying::template Copy<kVectorBytes>;
   static constexpr int kTermStride = Copy::kTogether * sizeof(Term), kShare = Copy::kPasses / C::kSlices;
+  static constexpr int kLanes = kVectorBytes / sizeof(typename C::T);
 
  public:
   DEVICE SteadyCopies(const Cursor& cursor, const void* source)
@@ -25,20 +31,39 @@ class SteadyCopies {
       others_[i] = term_at<Term>(cursor.index_terms + i * kTermStride);
   }
 
-  // `slot` is where the step starts in the depth's table.
-  DEVICE void begin_step(int slot) {
+  // Takes a step's terms from the depth's table, where it starts at `slot`.
+  DEVICE void look_up(int slot) {
     const uint32_t terms = cursor_.depth_terms + slot * sizeof(Term);
-    if (kAlongDepth) own_ = term_at<Term>(terms);
 #pragma unroll
-    for (int i = 0; !kAlongDepth && i < Copy::kPasses; ++i) others_[i] = term_at<Term>(terms + i * kTermStride);
+    for (int i = 0; i < Copy::kPasses; ++i) others_[i] = term_at<Term>(terms + i * kTermStride);
   }
 
+  // Before `take`: a line across the depth may start within a vector, whose depths lie `stride` apart.
+  DEVICE void enter_vector(uint32_t stride) {
+    if (!kAlongDepth && own_ != kNoOffset) own_ += threadIdx.x / Copy::kPerLine % kLanes * stride;
+  }
+
+  // Takes them from the warp's lanes. Those from `first` on have the terms of the step's vectors.
+  DEVICE void take(Term term, int first) {
+    if constexpr (kAlongDepth) {
+      own_ = term_of_lane(term, first + int(threadIdx.x % Copy::kPerLine));
+    } else {
+      static_assert(Copy::kTogether % kLanes == 0);
+#pragma unroll
+      for (int i = 0; i < Copy::kPasses; ++i)
+        others_[i] =
+            term_of_lane(term, first + int(threadIdx.x / Copy::kPerLine / kLanes) + i * Copy::kTogether / kLanes);
+    }
+  }
+
+  template <bool kKeepInL1 = false>
   DEVICE void copy_share(int share, int stage, Bounds bounds) const {
 #pragma unroll
     for (int i = share * kShare; i < (share + 1) * kShare; ++i) {
       uint32_t at;
       const bool exists = locate(bounds, own_, others_[i], at);
-      copy_async<kVectorBytes>(Lying::moved(cursor_.to + stage, i * Copy::kTogether, 0), source_ + int(at), exists);
+      copy_async<kVectorBytes, kKeepInL1>(Lying::moved(cursor_.to + stage, i * Copy::kTogether, 0), source_ + int(at),
+                                          exists);
     }
   }
 
@@ -50,29 +75,43 @@ class SteadyCopies {
   Term own_, others_[Copy::kPasses];
 };
 
-// All stages but the last are being filled. decode(done) fills the depth's table for a step, even one past the end.
-template <class C, class Data, class Filter, class Decode>
-DEVICE void multiply_steadily(typename C::Sums& sums, Data data, Filter filter, Bounds bounds, int steps,
-                              Decode decode) {
+// All stages but the last are being filled. Data that lies along the depth is read again for the next tap, so it stays
+// in L1, and a warp's lanes decode the depths of 32 vectors at a time. Otherwise a step has too many depths for that,
+// and fill_table(done) puts them into the table.
+template <class C, bool kDataAlongDepth, bool kFilterAlongDepth, class FillTable>
+DEVICE void multiply_steadily(typename C::Sums& sums, SteadyCopies<C, false, kDataAlongDepth> data,
+                              SteadyCopies<C, true, kFilterAlongDepth> filter, const Depths& depths, Bounds bounds,
+                              FillTable fill_table) {
   static_assert(C::kSlices % 2 == 0 && C::kBatch == C::kStep);
-  constexpr int kLastStage = (C::kStages - 1) * C::kStageBytes;
+  constexpr int kLastStage = (C::kStages - 1) * C::kStageBytes, kLanes = kVectorBytes / sizeof(typename C::T);
   Fragments<C::kWarpRows / 16> a[2] = {};
   Fragments<C::kWarpColumns / 16> b[2] = {};
   int full = 0, empty = kLastStage;
+  constexpr int kFirst = (C::kStages - 1) * C::kStep;
+  if (kDataAlongDepth) filter.enter_vector(depths.map.radices[0].other_stride);
+  Depths::Terms terms{};
+
 #pragma unroll 1
-  for (int step = C::kStages - 1; step < steps + C::kStages - 1; ++step) {
+  for (int done = kFirst; done < kFirst + depths.count; done += C::kStep) {
+    const int first_lane = int(unsigned(done - kFirst) / kLanes % 32);
+    if (kDataAlongDepth && first_lane == 0) terms = depths[done + int(threadIdx.x % 32) * kLanes];
     wait_for_copies<C::kStages - 2>();
     __syncthreads();
-    data.begin_step(step % 2 * C::kStep);
-    filter.begin_step(step % 2 * C::kStep);
+    if constexpr (kDataAlongDepth) {
+      data.take(terms.data, first_lane);
+      filter.take(terms.filter, first_lane);
+    } else {
+      data.look_up(done & C::kStep);
+      filter.look_up(done & C::kStep);
+    }
 #pragma unroll
     for (int slice = 0; slice < C::kSlices; ++slice) {
       data.reader(full).read(a[slice % 2], slice);
       filter.reader(full).read(b[slice % 2], slice);
       C::Format::multiply(sums, a[1 - slice % 2], b[1 - slice % 2]);
       filter.copy_share(slice, empty, bounds);
-      data.copy_share(slice, empty, bounds);
-      if (slice == 1) decode((step + 1) * C::kStep);
+      data.template copy_share<kDataAlongDepth>(slice, empty, bounds);
+      if (!kDataAlongDepth && slice == 0) fill_table(done + C::kStep);
     }
     commit_copies();
     empty = full;

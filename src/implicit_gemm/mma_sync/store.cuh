@@ -145,7 +145,8 @@ DEVICE void store_elements(const Arguments& arguments, const OutputTile& tile, c
   };
   // A small layer runs this code once, and waits for each line of it that it has to fetch.
   if (only_scales) {
-#pragma unroll 1
+    constexpr int kTogether = kCount > 2 ? kCount : 1;
+#pragma unroll kTogether
     for (int element = first + kOutputRun * int(threadIdx.x); element < end; element += kApart) {
       const bool exists = place(element);
       float sums[kOutputRun];

@@ -15,7 +15,6 @@
 namespace convprim::resident {
 namespace {
 
-using parts::kOctet;
 using parts::shuffled_pair;
 
 // Forward has a line for each filter. Backward-data has one for each channel of dy, and shuffles the pairs within it.

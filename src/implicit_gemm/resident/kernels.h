@@ -54,7 +54,7 @@ struct DataArguments {
   Lookahead lookahead;
 
   HOST_DEVICE int filters() const { return tiles.slices.value * kSlice; }
-  HOST_DEVICE int filter_pitch() const { return is_backward ? pitch_for(filters() / parts::kOctet) : patch.pitch(); }
+  HOST_DEVICE int filter_pitch() const { return is_backward ? pitch_for(filters() / kOctet) : patch.pitch(); }
   HOST_DEVICE int filter_start() const { return tiles.walk.stages * tiles.walk.stage_bytes; }
   HOST_DEVICE int terms_start() const {
     return filter_start() + tiles.taps.value * filter_lines.value * filter_pitch();

@@ -18,7 +18,7 @@ class Octets {
   DEVICE Octets(const Patch& patch, const Start& start, int first_channel = 0)
       : patch_(patch), line_(int(threadIdx.x)), first_(start.pixel + patch.first) {
     const int octet = patch.octets.peel(line_);
-    channel_ = first_channel + octet * parts::kOctet;
+    channel_ = first_channel + octet * kOctet;
     memory_ = line_ * patch.pitch() + octet * kVectorBytes;
     offset_ = start.row * patch.rows.row_stride + channel_;
     if (line_ >= patch.step) line_ = patch.pixels;

@@ -8,7 +8,7 @@ constexpr double kMatrixCycles = 4;  // in which shared memory gives a warp four
 
 double copy_instructions(const Patch& patch, double per_element) {
   constexpr double kCopy = 8;
-  return double(patch.pixels) * patch.octets.value / 32 * (kCopy + parts::kOctet * per_element);
+  return double(patch.pixels) * patch.octets.value / 32 * (kCopy + kOctet * per_element);
 }
 
 }  // namespace

@@ -6,8 +6,6 @@
 namespace convprim::resident {
 namespace {
 
-using parts::kOctet;
-
 constexpr int kMostChannels = 2048, kMostReach = 512;
 // A tile grows to so many bytes, which makes up for its barrier, while each block still has so many tiles.
 constexpr int kTileBytes = 12 << 10, kLeastRounds = 6, kMostSteps = 8;

@@ -12,8 +12,6 @@
 namespace convprim::stem {
 namespace {
 
-using parts::kOctet;
-
 extern __shared__ __align__(16) uint8_t shared[];
 
 using Corner = parts::Corner<kSide>;

@@ -6,8 +6,6 @@
 namespace convprim::stem {
 namespace {
 
-using parts::kOctet;
-
 constexpr int kMostChannels = 8, kMostTaps = 16, kMostStride = 8, kMostPairs = kWarps * kUnits * 4;
 constexpr double kMatrixCycles = 4, kCopyInstructions = 20;
 

@@ -25,7 +25,7 @@ DEVICE uint32_t kept(uint32_t address) {
 
 template <class Value>
 DEVICE Value read_shared(uint32_t address) {
-  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+  return *in_shared<const Value>(address);
 }
 
 // A thread has up to kRegisters words on their way at once.

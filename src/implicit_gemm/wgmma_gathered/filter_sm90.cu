@@ -165,7 +165,7 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
 
     typename C::Sums sums;
     auto open = [&](int slot) {
-      const auto* const list = static_cast<const uint4*>(__cvta_shared_to_generic(lists + slot * kRowBytes));
+      const auto* const list = in_shared<const uint4>(lists + slot * kRowBytes);
       const uint4 a = list[0], b = list[1];
       const uint32_t start = ring.barriers + Memory<C>::kRingOffset + slot * slot_bytes;
       return FilterStage<C>{

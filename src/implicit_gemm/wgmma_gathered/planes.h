@@ -39,9 +39,7 @@ struct Planes {
 
 // Whether runs of `length` elements along an axis fall into aligned fours, given an aligned pointer.
 inline bool has_vectors(const Tensor& tensor, int dim, int64_t length) {
-  for (int other = 0; other < kRank; ++other)
-    if (other != dim && tensor.strides[other] % kVectorFloats != 0) return false;
-  return tensor.strides[dim] == 1 && length % kVectorFloats == 0;
+  return tensor.has_runs(dim, kVectorFloats, length);
 }
 
 inline bool lies_in_planes(const Tensor& tensor, int alignment) {

@@ -22,12 +22,6 @@ namespace {
 
 constexpr int kPackThreads = 128;
 
-DEVICE int peel(int& number, int radix) {
-  const int digit = number % radix;
-  number /= radix;
-  return digit;
-}
-
 // A thread writes one element.
 template <class T>
 __global__ void __launch_bounds__(kPackThreads)

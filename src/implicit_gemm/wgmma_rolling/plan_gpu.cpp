@@ -38,7 +38,6 @@ ScatterAxis scatter_axis(const Problem& problem, int dim, int& w_origin) {
 Refusal examine(const Problem& problem) {
   const auto& [depth, rows, columns] = problem.axes;
   const bool forward = problem.pass == Pass::kForward;
-  if (problem.type() == DataType::kFloat && problem.math != Math::kTf32) return "needs 16-bit data or TF32 math";
   if (forward && !problem.is_unit_stride()) return "needs unit stride in the forward pass";
   if (depth.stride > 1 || depth.taps > kMostDepthTaps || rows.dilation > 1 ||
       (columns.stride > 1 && columns.dilation > 1))
@@ -81,11 +80,6 @@ Arguments arguments_for(const Problem& problem) {
   return arguments;
 }
 
-bool has_runs(const Tensor& tensor, int channels, int run) {
-  return tensor.strides[kC] == 1 &&
-         (channels | tensor.strides[kN] | tensor.strides[kD] | tensor.strides[kH] | tensor.strides[kW]) % run == 0;
-}
-
 // False if a slice has more columns than the registers hold, or if there would be an empty one.
 bool cut_channels(Arguments& arguments, const Request& request, int bundle_groups, int slices) {
   const Problem& problem = request.problem;
@@ -106,9 +100,10 @@ bool cut_channels(Arguments& arguments, const Request& request, int bundle_group
   // Whole groups of 8 columns, as wgmma reads them, unless a large filter has no room for that.
   arguments.filter_columns = round_up(arguments.reached, 8);
   if (2 * arguments.filter_bytes() > request.device.shared_bytes) arguments.filter_columns = arguments.reached;
-  arguments.stores_vectors = has_runs(problem.output(), arguments.bundle_outputs() | arguments.slice_outputs, kPack) &&
-                             request.alignment.output(problem.pass) >= kPack * bytes;
-  arguments.loads_vectors = has_runs(problem.input(), arguments.bundle_inputs(), kVectorBytes / bytes) &&
+  arguments.stores_vectors =
+      problem.output().has_runs(kC, kPack, arguments.bundle_outputs() | arguments.slice_outputs) &&
+      request.alignment.output(problem.pass) >= kPack * bytes;
+  arguments.loads_vectors = problem.input().has_runs(kC, kVectorBytes / bytes, arguments.bundle_inputs()) &&
                             request.alignment.input(problem.pass) == kVectorBytes;
   return int64_t(arguments.slices.value) * arguments.filter_bytes() <= kMostPackedBytes;
 }
@@ -179,7 +174,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kSolver({"implicit_gemm.hopper_rolling", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                            kDataPass | kHopper | kNoDouble | kNoStrictMath | kShortOffsets});
+                            kDataPass | kHopper | kNoDouble | kNoStrictMath | kNoFloatMath | kShortOffsets});
 
 }  // namespace
 }  // namespace convprim::wgmma_rolling

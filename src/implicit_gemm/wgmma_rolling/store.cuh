@@ -31,9 +31,7 @@ struct ChannelPack {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) visit(sums[i], i < count ? float(*strided(from, i, arguments.out_channel)) : 0);
   }
-  DEVICE bool takes_over(const Activation<float>& activation) const {
-    return (sizeof(T) == 2 && activate_if_common(activation, sums)) || activate_in_a_loop(activation, sums);
-  }
+  DEVICE bool takes_over(const Activation<float>& activation) const { return activate_if_smooth<T>(activation, sums); }
 };
 
 template <class T>

@@ -74,8 +74,9 @@ class BoxCopies {
     if constexpr (kIm2col) {
       first = tiles.run_pixel(origin_.at[2] + place.column);
     } else {
-      first.at[1] += tiles.shape == TileShape::kStrip ? int(unsigned(place.column) / kStripWidth) : 0;
-      first.at[2] += tiles.shape == TileShape::kStrip ? 0 : place.column;
+      const int rows = tiles.shape == TileShape::kRun ? 0 : place.column >> tiles.width_bits;
+      first.at[1] += rows;
+      first.at[2] += place.column - (rows << tiles.width_bits);
     }
     return {{phase_offset_ + place.channel, first.at[2], first.at[1], first.at[0], first.n}};
   }

@@ -37,12 +37,10 @@ DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_
     uint32_t even[kBlocks][kPixels / 4], odd[kBlocks][kPixels / 4];
     auto sum = [&](auto& words, const Reduction& reduction, Turn turn) {
       float d[kBlocks][kPixels / 2];
-      if (reduction.blocks == 0) {
-        clear(d);
-      } else if (parameters.destination.type == DataType::kHalf) {
-        multiply<Half, true>(d, parameters, reduction, pipeline, turn);
-      } else {
-        multiply<Bfloat16, true>(d, parameters, reduction, pipeline, turn);
+      if (start_sums(d, reduction)) {
+        parameters.destination.type == DataType::kHalf
+            ? multiply<Half, true>(d, parameters, reduction, pipeline, turn)
+            : multiply<Bfloat16, true>(d, parameters, reduction, pipeline, turn);
       }
       round_sums(words, d, parameters.destination.type, parameters.destination.epilogue.alpha);
     };
@@ -75,6 +73,8 @@ struct AnyStore : StoreDefaults {
       if (adds) ResidualBatches<kBlocks, kPixels>::start(staging);
 
       float d[kBlocks][kPixels / 2];
+      // Beside the loop for pairs, sums that start undefined would make the assembler run the products one by one.
+      if constexpr (can_pair(kPixels, kBlocks * kBlock)) start_sums(d, reduction);
       sum_tile<true>(d, parameters, item, phase, reduction, pipeline);
       finish(d, staging, terms);
       if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging, columns, group);

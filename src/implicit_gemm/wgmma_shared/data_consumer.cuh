@@ -54,35 +54,59 @@ struct NoCarry {
   DEVICE bool has_moved_them() const { return false; }
 };
 
-// Starts the products of one step, and waits for those of the step before. Unless the step `is_whole`, only half of its
-// channels count, from `first_slice` on.
-template <class T, bool kBackward, bool kPlanes, class Sum, int kBlocks, int kCount>
-DEVICE void multiply_step(Sum (&d)[kBlocks][kCount], uint32_t filter, uint64_t patch, bool is_whole, bool accumulates,
+// The tensor cores queue only about two products, so whatever a consumer does between two steps must take less time
+// than those. The main loops therefore have no branch but their own, and few instructions.
+
+// Starts the products of one step, and waits for those of the step before. A step has four slices of 16 channels, or in
+// a last block that is half full two, from `first_slice` on.
+template <class T, bool kBackward, bool kPlanes, int kSlices = 4, class Sum, int kBlocks, int kCount>
+DEVICE void multiply_step(Sum (&d)[kBlocks][kCount], uint64_t filter, uint64_t patch, bool accumulates,
                           int first_slice = 0) {
-  // In units of 16 bytes, from one slice of 16 channels to the next.
-  constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;
-  uint64_t a = shared_operand(filter);
-  auto multiply_slices = [&](auto slices) {
-    wgmma_fence();
+  constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;  // in vectors
+  filter = moved_operand(filter, first_slice * kFilterSlice);
+  patch = moved_operand(patch, first_slice * kPatchSlice);
+  wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < slices; ++k)
+  for (int k = 0; k < kSlices; ++k)
 #pragma unroll
-      for (int m = 0; m < kBlocks; ++m)
-        wgmma<T, kBackward, kPlanes>(d[m], a + (m * kBoxBytes / 16 + k * kFilterSlice), patch + k * kPatchSlice,
-                                     k > 0 || accumulates);
-    wgmma_commit();
-  };
-  if (kPlanes || is_whole) {
-    multiply_slices(std::integral_constant<int, 4>());
-  } else {
-    a += first_slice * kFilterSlice;
-    patch += first_slice * kPatchSlice;
-    multiply_slices(std::integral_constant<int, 2>());
-  }
+    for (int m = 0; m < kBlocks; ++m)
+      wgmma<T, kBackward, kPlanes>(d[m], filter + (m * kBoxBytes / kVectorBytes + k * kFilterSlice),
+                                   patch + k * kPatchSlice, k > 0 || accumulates);
+  wgmma_commit();
   wgmma_wait<1>();
 }
 
-DEVICE int first_slice_of_half(const DataParameters& parameters) { return parameters.last_block % kBlock / 16; }
+template <int kSlices>
+using Slices = std::integral_constant<int, kSlices>;
+
+DEVICE int first_slice_of(const DataParameters& parameters, int slices) {
+  return slices == 4 ? 0 : int(unsigned(parameters.last_block) % kBlock / 16);
+}
+
+// The slots that a warp releases when its step in flight has ended. Lane 31 has the step's slot, lane 30 its copy in
+// the other block of a pair, and lane 29 a patch with a halo, so that one instruction arrives at them all.
+class Releases {
+ public:
+  DEVICE Releases(const Ring& steps, bool releases_steps) {
+    const uint32_t lane = threadIdx.x % 32, own = steps.empty(0);
+    first_ = !releases_steps ? kNone : lane == 31 ? own : lane == 30 && steps.is_shared ? in_other_block(own) : kNone;
+    first_ = settled(first_);
+  }
+
+  DEVICE void hold_step(int slot) { pending_ = first_ + slot * Ring::kSlotBytes; }
+  DEVICE void hold_patch(const Ring& patches) {
+    if (threadIdx.x % 32 == 29) pending_ = patches.empty(patches.slot);
+  }
+  DEVICE void release() const {
+    asm volatile(
+        "{ .reg .pred p; setp.ge.s32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(pending_)
+        : "memory");
+  }
+
+ private:
+  static constexpr uint32_t kNone = 1U << 31;
+  uint32_t first_, pending_ = kNone;
+};
 
 // A consumer may sum two phases in one turn at the tensor cores.
 struct Turn {
@@ -101,26 +125,42 @@ template <class T, bool kBackward, bool kPlanes, class Sum, int kBlocks, int kCo
 DEVICE void multiply_runs(Sum (&d)[kBlocks][kCount], const DataParameters& parameters, const Reduction& reduction,
                           Pipeline& pipeline, Turn turn, Carry& carry) {
   Ring& ring = pipeline.step_ring;
-  const int plane_steps = reduction.taps * ceil_div(parameters.group_channels, kBlock);
-  const int whole_steps = reduction.taps * ((parameters.group_channels + kBlock / 2 - 1) / kBlock);
-  int previous = 0, in_plane = 0;
+  const uint64_t filters = shared_operand(pipeline.filters),
+                 patches = shared_operand(pipeline.patches, 8 * kRowBytes, kPlanes ? kBoxBytes : 0);
+  Releases releases(ring, true);
+  int step = 0;
+  auto multiply_steps = [&](auto slices, int count) {
+#pragma unroll 1
+    do {
+      ring.wait_full();
+      if constexpr (kPlanes) async_proxy_fence();
+      multiply_step<T, kBackward, kPlanes, slices>(
+          d, moved_operand(filters, (parameters.resident ? step : ring.slot) * (kBlocks * kBoxBytes / kVectorBytes)),
+          moved_operand(patches, ring.slot * (2 * kCount * kRowBytes / kVectorBytes)),
+          step > 0 && !carry.has_moved_them(), first_slice_of(parameters, slices));
+      releases.release();
+      releases.hold_step(ring.slot);
+      ring.next();
+      ++step;
+      carry.after_step(d);
+    } while (--count > 0);
+  };
+  // Each plane ends with the steps of its half block, if it has one.
+  const int whole_blocks = (parameters.group_channels + kBlock / 2 - 1) / kBlock;
+  const bool has_half = !kPlanes && whole_blocks * kBlock < parameters.group_channels;
+  bool is_whole = kPlanes || whole_blocks > 0;
   if (turn.begins) pipeline.turns.take(pipeline.group);
 #pragma unroll 1
-  for (int step = 0; step < reduction.steps(); ++step, previous = ring.slot, ring.next()) {
-    const uint32_t filter = pipeline.filters + (parameters.resident ? step : ring.slot) * kBlocks * kBoxBytes;
-    const uint32_t patch = pipeline.patches + ring.slot * 2 * kCount * kRowBytes;
-    ring.wait_full();
-    if constexpr (kPlanes) async_proxy_fence();
-    const bool is_whole = in_plane < whole_steps;
-    multiply_step<T, kBackward, kPlanes>(d, filter, shared_operand(patch, 8 * kRowBytes, kPlanes ? kBoxBytes : 0),
-                                         is_whole, step > 0 && !carry.has_moved_them(),
-                                         first_slice_of_half(parameters));
-    if (step > 0) ring.release(previous);
-    if (++in_plane == plane_steps) in_plane = 0;
-    carry.after_step(d);
-  }
+  do {
+    if (is_whole) {
+      multiply_steps(Slices<4>(), has_half ? whole_blocks * reduction.taps : reduction.steps());
+    } else if constexpr (!kPlanes) {
+      multiply_steps(Slices<2>(), reduction.taps);
+    }
+    is_whole = !is_whole && whole_blocks > 0;
+  } while (step < reduction.steps());
   end_turn(d, pipeline, turn);
-  ring.release(previous);
+  releases.release();
 }
 
 // The main loop where the taps of a block of channels are shifted views of one patch.
@@ -130,36 +170,43 @@ DEVICE void multiply_halos(Sum (&d)[kBlocks][kCount], const DataParameters& para
   Ring &patch_ring = pipeline.patch_ring, &step_ring = pipeline.step_ring;
   const TapAxis* tap_axes = parameters.schedule.tap_axes;
   const int group_bytes = parameters.schedule.tiles.shape == TileShape::kStrip ? parameters.patch_pitch : 8 * kRowBytes;
-  int previous_patch = -1, previous_step = -1;
+  const uint64_t filters = shared_operand(pipeline.filters);
+  // In vectors, from a tap to the next in its row, and to the first of the next row.
+  const int along = tap_axes[2].dilation * (kRowBytes / kVectorBytes);
+  const int down = tap_axes[1].dilation * (parameters.patch_pitch / kVectorBytes) - (reduction.row_taps - 1) * along;
+  Releases releases(step_ring, !parameters.resident);
+  bool accumulates = false;
+  auto multiply_block = [&](auto slices) {
+    uint64_t patch = shared_operand(
+        pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset, group_bytes);
+    int column = 0, taps = reduction.taps;
+    patch_ring.wait_full();
+#pragma unroll 1
+    do {
+      step_ring.wait_full();
+      multiply_step<T, kBackward, false, slices>(
+          d, moved_operand(filters, step_ring.slot * (kBlocks * kBoxBytes / kVectorBytes)), patch,
+          accumulates && !carry.has_moved_them(), first_slice_of(parameters, slices));
+      releases.release();
+      releases.hold_step(step_ring.slot);
+      step_ring.next();
+      accumulates = true;
+      if (++column == reduction.row_taps) column = 0;
+      patch = moved_operand(patch, column == 0 ? down : along);
+      carry.after_step(d);
+    } while (--taps > 0);
+    releases.hold_patch(patch_ring);
+  };
   int channels = parameters.group_channels;      // left in this plane
   if (parameters.resident) step_ring.phase = 0;  // its slots fill once, and are never released
   if (turn.begins) pipeline.turns.take(pipeline.group);
 #pragma unroll 1
-  for (int block = 0; block < reduction.blocks; ++block, previous_patch = patch_ring.slot, patch_ring.next()) {
-    uint32_t row = pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset;
-    int column = 0;
-    const bool is_whole = channels > kBlock / 2;
+  for (int block = 0; block < reduction.blocks; ++block, patch_ring.next()) {
+    channels > kBlock / 2 ? multiply_block(Slices<4>()) : multiply_block(Slices<2>());
     channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
-    patch_ring.wait_full();
-#pragma unroll 1
-    for (int tap = 0; tap < reduction.taps; ++tap, previous_step = step_ring.slot, step_ring.next()) {
-      step_ring.wait_full();
-      multiply_step<T, kBackward, false>(d, pipeline.filters + step_ring.slot * kBlocks * kBoxBytes,
-                                         shared_operand(row + column * tap_axes[2].dilation * kRowBytes, group_bytes),
-                                         is_whole, previous_step >= 0 && !carry.has_moved_them(),
-                                         first_slice_of_half(parameters));
-      if (previous_step >= 0 && !parameters.resident) step_ring.release(previous_step);
-      if (tap == 0 && previous_patch >= 0) patch_ring.release(previous_patch);
-      if (++column == reduction.row_taps) {
-        column = 0;
-        row += tap_axes[1].dilation * parameters.patch_pitch;
-      }
-      carry.after_step(d);
-    }
   }
   end_turn(d, pipeline, turn);
-  if (!parameters.resident) step_ring.release(previous_step);
-  patch_ring.release(previous_patch);
+  releases.release();
 }
 
 template <class T, bool kBackward, class Sums, class Carry = NoCarry>

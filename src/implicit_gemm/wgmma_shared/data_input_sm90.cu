@@ -45,12 +45,11 @@ struct ByChannel {
   DEVICE void prepare(int /*step*/) const {}
   DEVICE void apply(int step, uint32_t patch) const {
     constexpr int kBatch = kRounds % 4 == 0 ? 4 : 2;
-    parts::transform_octets<T>(
-        parameters.input, terms + step * kBlock + own_octet() * parts::kOctet, [&](auto transform) {
+    parts::transform_octets<T>(parameters.input, terms + step * kBlock + own_octet() * kOctet, [&](auto transform) {
 #pragma unroll 1
-          for (int round = 0; round < kRounds; round += kBatch)
-            rewrite<T, kBatch>(patch, round, [&](const Pack<T>& octet, int) { return transform(octet); });
-        });
+      for (int round = 0; round < kRounds; round += kBatch)
+        rewrite<T, kBatch>(patch, round, [&](const Pack<T>& octet, int) { return transform(octet); });
+    });
   }
 };
 
@@ -63,7 +62,7 @@ struct Gate {
 
   DEVICE void prepare(int step) {
     const parts::InputTerm& term = parameters.input.scale;
-    const int channel = step * kBlock + own_octet() * parts::kOctet;
+    const int channel = step * kBlock + own_octet() * kOctet;
     const T* const data = static_cast<const T*>(term.data) + channel * term.channel_stride;
     const bool exists = channel < parameters.group_channels;
     auto of_round = [&](int round) {
@@ -81,7 +80,7 @@ struct Gate {
       const T* const own = of_round(round);
       uint4 bits{};
 #pragma unroll 1
-      for (int i = 0; exists && i < parts::kOctet; i += 2)
+      for (int i = 0; exists && i < kOctet; i += 2)
         bits = {bits.y, bits.z, bits.w,
                 own[i * term.channel_stride].bits | uint32_t(own[(i + 1) * term.channel_stride].bits) << 16};
       scales[round] = bit_cast<Pack<T>>(bits);
@@ -110,7 +109,7 @@ DEVICE void multiply_transformed(float (&d)[kBlocks][kCount], const DataParamete
     async_proxy_fence();
     transform.prepare(step + 1);
     sync_threads(1 + pipeline.group);
-    multiply_step<T, false, false>(d, filter, shared_operand(patch), true, step > 0);
+    multiply_step<T, false, false>(d, shared_operand(filter), shared_operand(patch), step > 0);
     if (step > 0) ring.release(previous);
   }
   end_turn(d, pipeline, {});

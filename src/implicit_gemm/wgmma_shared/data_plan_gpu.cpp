@@ -115,8 +115,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
     return nullptr;
   }
   offer_planes(TileShape::kRun);
-  for (const TileShape shape : shapes_of(*convolution)) offer(convolution, shape, 0, request, plans);
-  if (halo && sweeps[1].reach * sweeps[2].reach > 1 && bands) offer(convolution, TileShape::kBand, 0, request, plans);
+  for (const TileShape shape : shapes_of(*convolution, bands)) offer(convolution, shape, 0, request, plans);
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 

@@ -70,8 +70,8 @@ constexpr Shared kSharings[] = {Shared::kNothing, Shared::kPatches, Shared::kFil
 
 Refusal refuse_strides(const Problem& problem);
 Convolution describe(const Request& request);
-// Those whose patches TMA loads, but for bands.
-std::vector<TileShape> shapes_of(const Convolution& convolution);
+// Those whose patches TMA loads.
+std::vector<TileShape> shapes_of(const Convolution& convolution, bool wants_bands = false);
 // The shapes, sizes and sharings of the kernels for 8-bit and float data, as tilings for make_tiling to complete.
 std::vector<Tiling> tilings_of_any_type(const Convolution& convolution);
 // The least width of a band that holds a row and its halo.
@@ -116,8 +116,7 @@ inline bool walks_rows(const Convolution& convolution, TileShape shape) {
 inline bool can_store_by_tma(const Convolution& convolution, TileShape shape) {
   const bool has_im2col_store = !convolution.is_8_bit && !convolution.input_parts;
   return (has_im2col_store || !walks_rows(convolution, shape)) && !convolution.has_ragged_phases &&
-         !convolution.pools && shape != TileShape::kBand &&
-         suits_tma(convolution.output, convolution.output_alignment) &&
+         !convolution.pools && suits_tma(convolution.output, convolution.output_alignment) &&
          convolution.group_filters % kChannelAlignment == 0 &&
          ((convolution.groups == 1 && !convolution.strided) || convolution.group_filters % kBlock == 0);
 }

@@ -149,7 +149,7 @@ Convolution describe(const Request& request) {
   return convolution;
 }
 
-std::vector<TileShape> shapes_of(const Convolution& convolution) {
+std::vector<TileShape> shapes_of(const Convolution& convolution, bool wants_bands) {
   const Sweep* sweeps = convolution.sweeps;
   std::vector<TileShape> shapes;
   if (convolution.im2col.rank > 0) shapes.push_back(TileShape::kRun);
@@ -157,6 +157,11 @@ std::vector<TileShape> shapes_of(const Convolution& convolution) {
     return shapes;
   if (convolution.sizes[1] > 1) shapes.push_back(TileShape::kStrip);
   if (convolution.sizes[1] == 1 || convolution.sizes[2] >= kBlock) shapes.push_back(TileShape::kRow);
+  // One band holds all of a small image, which would leave large strips half empty. That counts where runs do badly, as
+  // with few filters, or cannot serve.
+  const bool suits_bands = convolution.sizes[1] > 1 && band_width(convolution) <= 2 * kStripWidth &&
+                           (convolution.group_filters <= kBlock || convolution.repeats_padding());
+  if (wants_bands || suits_bands) shapes.push_back(TileShape::kBand);
   return shapes;
 }
 
@@ -316,7 +321,7 @@ CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, Tens
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels) {
   TensorView view = tiling.shape == TileShape::kRun ? flat_view(tensor) : channels_last_view(tensor);
   view.swizzle_bytes = channels * element_bytes(tensor.type);
-  const int width = tiling.shape == TileShape::kStrip ? kStripWidth : pixels;
+  const int width = tiling.shape == TileShape::kRun ? pixels : std::min(tiling.tiles.width, pixels);
   return tiled_map(view, data, {channels, width, pixels / width, 1, 1});
 }
 

@@ -160,8 +160,7 @@ DEVICE void sum_dy(const FilterParameters& parameters, uint32_t slots, Ring ring
               slots + ring.slot * parameters.slot_bytes + pixel * kRowBytes + (octet ^ pixel % 8) * 16;
 #pragma unroll
           for (int box = 0; box < kBoxes; ++box) {
-            const auto values =
-                gpu::Pack<T>::load(static_cast<const T*>(__cvta_shared_to_generic(address + box * kBoxBytes)));
+            const auto values = gpu::Pack<T>::load(in_shared<const T>(address + box * kBoxBytes));
 #pragma unroll
             for (int i = 0; i < 8; ++i) sums[box][i] += values[i];
           }
@@ -292,7 +291,7 @@ DEVICE bool add_across_pair(float (&d)[kCount], uint32_t slots, int group) {
   if (!receives) return false;
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
-    const float4 other = *static_cast<const float4*>(__cvta_shared_to_generic(inbox + i * 128 * 4));
+    const float4 other = *in_shared<const float4>(inbox + i * 128 * 4);
     d[i] += other.x;
     d[i + 1] += other.y;
     d[i + 2] += other.z;

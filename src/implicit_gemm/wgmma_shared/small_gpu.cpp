@@ -91,10 +91,7 @@ double estimate(const Layer& layer, const SmallParameters& parameters, int colum
   const DeviceFacts& device = request.device;
   const int cluster = parameters.cluster.value;
   const int64_t blocks = count_blocks(layer, parameters);
-  // A cluster lies within a group of multiprocessors, and large ones leave some of each group idle.
-  constexpr int kUsablePercent[] = {0, 100, 100, 92, 92, 92, 78, 92, 86};
-  const int usable = std::max(device.multiprocessors * kUsablePercent[cluster] / 100, 1);
-  const int64_t waves = ceil_div(blocks, usable);
+  const int64_t waves = ceil_div(blocks, usable_multiprocessors(device, cluster));
   const int resident = std::min(device.shared_bytes / parameters.shared_bytes(columns, request.epilogue.has_residual),
                                 columns > kBlock ? 2 : 4);
   const int64_t rounds = ceil_div(waves, resident), laps = ceil_div(parameters.block_steps(), parameters.slots);
@@ -157,7 +154,7 @@ Refusal check_tensors(const Layer& layer, const Request& request) {
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kMostCluster = 8, kMostWaves = 4, kMostBlockSteps = 64;
+  constexpr int kMostWaves = 4, kMostBlockSteps = 64;
   constexpr Refusal kTooLarge = "is for layers that give each multiprocessor a few short tiles";
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
@@ -173,7 +170,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 
   const size_t first = plans.size();
   for (int size = 0; size < int(std::size(kSmallColumns)); ++size)
-    for (const int cluster : {1, 2, 3, 4, 6, kMostCluster}) {
+    for (const int cluster : {1, 2, 3, 4, 6, kMostSmallCluster}) {
       Division division{size, cluster, 0};
       const int columns = division.columns();
       if (columns < kBlock ? problem.pass != Pass::kForward : columns > kBlock && layer->output().dims[kC] <= kBlock)

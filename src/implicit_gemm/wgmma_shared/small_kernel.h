@@ -14,7 +14,7 @@
 namespace convprim::wgmma_shared {
 
 constexpr int kSmallColumns[] = {32, 64, 128};  // the backward passes load their columns in boxes of 64
-constexpr int kMostSmallSlots = 16;
+constexpr int kMostSmallSlots = 16, kMostSmallCluster = 8;
 constexpr int kRefillWarps = 3;        // a ring has as many slots at least, so that none of them gets a lap ahead
 constexpr int kRowPairs = kBlock / 2;  // a thread's two rows of sums, 8 apart, stay together
 constexpr int kSmallHeadBytes = 2 * kBarrierBytes;

@@ -4,7 +4,11 @@
 // operands. A block works out its addresses while the kernel before it still runs, and then starts a load into every
 // slot at once, and those of the epilogue too. Each block sends its sums to the blocks that own their rows, and those
 // add them in the order of the ranks. The code is short, since a network fetches it anew for each layer.
+//
+// The compiler would move each address's arithmetic down to its use, which is behind a wait. settled() keeps it ahead.
+
 #include "gpu/sm80/epilogue.cuh"
+#include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/send.cuh"
 #include "gpu/sm90/wgmma.cuh"
 #include "implicit_gemm/wgmma_shared/load.cuh"
@@ -42,6 +46,16 @@ struct Step {
     }
   }
 
+  // By a whole warp.
+  DEVICE void settle() {
+    for (int* value : {&depth, &tap, &start.n}) *value = settled(*value);
+#pragma unroll
+    for (int i = 0; i < kSpatialRank; ++i) {
+      offsets[i] = settled(offsets[i]);
+      start.at[i] = settled(start.at[i]);
+    }
+  }
+
   DEVICE void load(const SmallParameters& parameters, const Tile& tile, uint32_t slot, uint32_t full) const {
     auto load_image = [&](uint32_t to, int channel) {
       load_im2col(to, parameters.image_map, parameters.im2col_rank, full, channel, start, offsets[0], offsets[1],
@@ -67,36 +81,49 @@ struct Head {
 };
 static_assert(sizeof(Head) <= kSmallHeadBytes);
 
+template <class T, Pass kPass, int kFirstSlice, int kCount>
+DEVICE void multiply_slot(float (&d)[kCount], uint32_t slot) {
+  constexpr bool kMnMajorA = kPass == Pass::kBackwardFilter, kMnMajorB = kPass != Pass::kForward;
+  const uint64_t a = shared_operand(slot),
+                 b = shared_operand(slot + kBoxBytes, 8 * kRowBytes, kMnMajorB ? kBoxBytes : 0);
+  wgmma_fence();
+#pragma unroll
+  for (int k = kFirstSlice; k < 4; ++k)
+    wgmma<T, kMnMajorA, kMnMajorB>(d, a + k * (kMnMajorA ? kRowBytes : 2), b + k * (kMnMajorB ? kRowBytes : 2), true);
+  wgmma_commit();
+}
+
+// `head` is the address of shared memory. A step's products take less time than a few branches, so the usual case,
+// with a slot for each step and whole blocks of channels, has a loop without them.
 template <class T, Pass kPass, int kCount>
-DEVICE void multiply(float (&d)[1][kCount], const SmallParameters& parameters, const Head& head, uint32_t slots,
-                     int first_step, int steps) {
+DEVICE void multiply(float (&d)[1][kCount], const SmallParameters& parameters, uint32_t head, int first_step,
+                     int steps) {
+  constexpr int kSlotBytes = (kBlock + 2 * kCount) * kRowBytes;
   const int slot_count = parameters.slots, blocks = parameters.channel_blocks.value;
   const int half_block = kPass != Pass::kBackwardFilter && parameters.last_block % kBlock != 0 ? blocks - 1 : -1;
-  constexpr bool kMnMajorA = kPass == Pass::kBackwardFilter, kMnMajorB = kPass != Pass::kForward;
-  constexpr int kSlotBytes = (kBlock + 2 * kCount) * kRowBytes;
+  const uint32_t full = head + offsetof(Head, full), empty = head + offsetof(Head, empty),
+                 slots = head + kSmallHeadBytes;
+  if (__builtin_expect(steps <= slot_count && half_block < 0, 1)) {
 #pragma unroll 1
-  for (int step = 0, slot = 0, phase = 0, block = parameters.channel_blocks.peel(first_step); step < steps; ++step) {
-    barrier_wait(shared_address(head.full + slot), phase);
-    const uint64_t a = shared_operand(slots + slot * kSlotBytes);
-    const uint64_t b = shared_operand(slots + slot * kSlotBytes + kBoxBytes, 8 * kRowBytes, kMnMajorB ? kBoxBytes : 0);
-    auto multiply_from = [&](auto first_slice) {
-      wgmma_fence();
-#pragma unroll
-      for (int k = first_slice; k < 4; ++k)
-        wgmma<T, kMnMajorA, kMnMajorB>(d[0], a + k * (kMnMajorA ? kRowBytes : 2), b + k * (kMnMajorB ? kRowBytes : 2),
-                                       true);
-      wgmma_commit();
-    };
-    block == half_block ? multiply_from(std::integral_constant<int, 2>())
-                        : multiply_from(std::integral_constant<int, 0>());
-    if (++block == blocks) block = 0;
-    if (step + slot_count < steps) {
-      wgmma_wait<0>();
-      if (threadIdx.x % 32 == 31) barrier_arrive(shared_address(head.empty + slot));
+    for (int step = 0; step < steps; ++step) {
+      barrier_wait(full + step * sizeof(uint64_t), 0);
+      multiply_slot<T, kPass, 0>(d[0], slots + step * kSlotBytes);
     }
-    if (++slot == slot_count) {
-      slot = 0;
-      phase ^= 1;
+  } else {
+#pragma unroll 1
+    for (int step = 0, slot = 0, phase = 0, block = parameters.channel_blocks.peel(first_step); step < steps; ++step) {
+      barrier_wait(full + slot * sizeof(uint64_t), phase);
+      block == half_block ? multiply_slot<T, kPass, 2>(d[0], slots + slot * kSlotBytes)
+                          : multiply_slot<T, kPass, 0>(d[0], slots + slot * kSlotBytes);
+      if (++block == blocks) block = 0;
+      if (step + slot_count < steps) {
+        wgmma_wait<0>();
+        if (threadIdx.x % 32 == 31) barrier_arrive(empty + slot * sizeof(uint64_t));
+      }
+      if (++slot == slot_count) {
+        slot = 0;
+        phase ^= 1;
+      }
     }
   }
   wgmma_wait<0>();
@@ -123,8 +150,7 @@ struct Units {
     for (int i = 0; i < 4 * kCount; ++i) visit(sums[i / 4][i % 4], residuals[i / 4][i / 2 % 2][i % 2]);
   }
   DEVICE bool takes_over(const Activation<float>& activation) {
-    return __builtin_expect(!activation.is_piecewise_linear(), 0) &&
-           (activate_if_common(activation, sums) || activate_in_a_loop(activation, sums));
+    return __builtin_expect(!activation.is_piecewise_linear(), 0) && activate_if_smooth<T>(activation, sums);
   }
 };
 
@@ -154,15 +180,19 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   const int first_step = parameters.cluster.quotient(parameters.steps * rank);
   const int steps = parameters.cluster.quotient(parameters.steps * (rank + 1)) - first_step;
   Head& head = *reinterpret_cast<Head*>(shared);
-  const uint32_t arrival = shared_address(&head.arrival), slots = shared_address(shared) + kSmallHeadBytes;
+  const uint32_t base = uniform(shared_address(shared));
+  const uint32_t arrival = base + offsetof(Head, arrival), slots = base + kSmallHeadBytes;
   const int first_pair = rank * parameters.share.value;
   const int units = min(parameters.share.value, kRowPairs - first_pair) * kRowUnits;
 
   const int step_bytes = (kBlock + parameters.column_step) * kRowBytes, own_slot = thread % 32 * 4 + warp - 4;
   const bool loads = warp >= 4 && own_slot < min(steps, parameters.slots);
-  const Step<kPass, kColumns> step(parameters, tile, first_step + own_slot);
+  Step<kPass, kColumns> step(parameters, tile, first_step + own_slot);
+  step.settle();
+  const uint32_t own_full = settled(shared_address(head.full + own_slot)),
+                 own_memory = settled(slots + own_slot * kSlotBytes);
   if (loads || thread == 0) {
-    const uint32_t barrier = loads ? shared_address(head.full + own_slot) : arrival;
+    const uint32_t barrier = loads ? own_full : arrival;
     barrier_init(barrier, 1);
     barrier_expect_bytes(barrier, loads ? step_bytes : blocks * units * int(sizeof(float4)));
     if (loads) barrier_init(shared_address(head.empty + own_slot), 4);
@@ -175,30 +205,39 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   const int column = tile.first_column + thread % kRowUnits * 2;
   const int origin = column + (kIsGradient ? tile.tap * parameters.tap_stride : 0);
   const bool has_column = column < min(parameters.columns, tile.first_column + parameters.column_step);
-  // Calls visit(half, offset) for the rows of a unit that exist.
-  auto for_each_row = [&](int unit, auto visit) {
-    const int pair = first_pair + unit / kRowUnits, row = tile.first_row + pair / 8 * 16 + pair % 8;
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      if (unit < units && has_column && row + 8 * half < parameters.rows)
-        visit(half, (row + 8 * half) * parameters.row_stride + origin);
+  // Of one of a unit's two rows, or kNoOffset.
+  auto offset_of = [&](int unit, int half) {
+    const unsigned pair = first_pair + unsigned(unit) / kRowUnits;
+    const int row = tile.first_row + int(pair / 8 * 16 + pair % 8) + 8 * half;
+    return unit < units && has_column && row < parameters.rows ? row * parameters.row_stride + origin : kNoOffset;
   };
+  constexpr int kCount = Units<T>::kCount;
+  int offsets[kCount][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kCount; ++i)
+    offsets[i / 2][i % 2] = settled(offset_of(thread + i / 2 * kSmallThreads, i % 2));
   const Epilogue<float> epilogue = parameters.epilogue;
-  auto* const inbox = reinterpret_cast<float4*>(shared + parameters.inbox_at(kColumns));
-  auto* const residuals = reinterpret_cast<Pair*>(shared + parameters.residual_at(kColumns));
+  const uint32_t inbox = uniform(base + parameters.inbox_at(kColumns)),
+                 residuals = uniform(base + parameters.residual_at(kColumns));
+  const uint32_t share_bytes = uniform(parameters.share.value * kRowUnits * sizeof(float4));
+  int owner = thread / 4;
+  const int pair = parameters.share.peel(owner);
+  const uint32_t outbox = settled(inbox + rank * share_bytes + (pair * kRowUnits + thread % 4) * sizeof(float4));
+  owner = settled(owner);
   __syncthreads();
   if (blocks > 1) meet_cluster();
   follow_previous_kernel();
 
-  if (loads) step.load(parameters, tile, slots + own_slot * kSlotBytes, shared_address(head.full + own_slot));
+  if (loads) step.load(parameters, tile, own_memory, own_full);
   __syncwarp();
   if (!kIsGradient && epilogue.residual != nullptr) {
 #pragma unroll 1
     for (int unit = thread; unit < units; unit += kSmallThreads)
-      for_each_row(unit, [&](int half, int offset) {
-        copy_async<sizeof(Pair)>(shared_address(residuals + 2 * unit + half),
-                                 static_cast<const T*>(epilogue.residual) + offset);
-      });
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        if (const int offset = offset_of(unit, half); offset != kNoOffset)
+          copy_async<sizeof(Pair)>(residuals + (2 * unit + half) * sizeof(Pair),
+                                   static_cast<const T*>(epilogue.residual) + offset);
   }
   commit_copies();
   if (const int own = kSmallThreads - 1 - thread; !kIsGradient && own < kColumns) {
@@ -208,15 +247,16 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
 
   if (warp < 4) {
     float d[1][kColumns / 2] = {};
-    multiply<T, kPass>(d, parameters, head, slots, first_step, steps);
-    int owner = thread / 4;
-    const int pair = parameters.share.peel(owner);
-    float4* const to = inbox + (rank * parameters.share.value + pair) * kRowUnits + thread % 4;
+    multiply<T, kPass>(d, parameters, base, first_step, steps);
+    auto for_each_unit = [&](auto put) {
 #pragma unroll
-    for (int j = 0; j < kColumns / 8; ++j) {
-      const float4 unit{d[0][4 * j], d[0][4 * j + 1], d[0][4 * j + 2], d[0][4 * j + 3]};
-      if (blocks > 1) send_to_block(owner, shared_address(to + 4 * j), arrival, unit);
-      if (blocks == 1) to[4 * j] = unit;
+      for (int j = 0; j < kColumns / 8; ++j)
+        put(outbox + 4 * j * sizeof(float4), float4{d[0][4 * j], d[0][4 * j + 1], d[0][4 * j + 2], d[0][4 * j + 3]});
+    };
+    if (blocks > 1) {
+      for_each_unit([&](uint32_t to, const float4& unit) { send_to_block(owner, to, arrival, unit); });
+    } else {
+      for_each_unit([](uint32_t to, const float4& unit) { store_shared_vector(to, bit_cast<uint4>(unit)); });
     }
   } else if (steps > parameters.slots && warp < 4 + kRefillWarps && elect_one()) {
 #pragma unroll 1
@@ -235,31 +275,41 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   const float2 own_terms[] = {head.terms[column - tile.first_column], head.terms[column - tile.first_column + 1]};
   if (blocks > 1) barrier_wait(arrival, 0);
 
-  constexpr int kCount = Units<T>::kCount;
 #pragma unroll 1
-  for (int first = thread; first < units; first += kCount * kSmallThreads) {
+  for (int first = thread; first < units;) {
     const int own[kCount] = {first, first + kSmallThreads < units ? first + kSmallThreads : first};
     float sums[kCount][4] = {};
-#pragma unroll 2
-    for (int from = 0; from < blocks; ++from)
+#pragma unroll
+    for (int from = 0; from < kMostSmallCluster; ++from) {
+      if (from > 0 && from % 2 == 0 && from >= blocks) break;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const float4 unit = inbox[from * parameters.share.value * kRowUnits + own[i]];
+        float4 unit{};
+        if (from == 0 || from < blocks) unit = *in_shared<float4>(inbox + from * share_bytes + own[i] * sizeof(float4));
         sums[i][0] += unit.x;
         sums[i][1] += unit.y;
         sums[i][2] += unit.z;
         sums[i][3] += unit.w;
       }
-    if (!kIsGradient)
-      apply_epilogue(epilogue, Units<T>{sums, own_terms, {residuals + 2 * own[0], residuals + 2 * own[1]}});
+    }
+    const Pair* const added = in_shared<Pair>(residuals);
+    if (!kIsGradient) apply_epilogue(epilogue, Units<T>{sums, own_terms, {added + 2 * own[0], added + 2 * own[1]}});
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      for_each_row(first + i * kSmallThreads, [&](int half, int offset) {
-        const float values[] = {sums[i][2 * half], sums[i][2 * half + 1]};
-        if (!kIsGradient) return Pair::rounded(values).store(static_cast<T*>(parameters.output) + offset);
-        (parameters.writes_floats ? store_gradient<float>(parameters, offset, values[0], values[1])
-                                  : store_gradient<T>(parameters, offset, values[0], values[1]));
-      });
+    for (int i = 0; i < 2 * kCount; ++i) {
+      const int offset = offsets[i / 2][i % 2];
+      const float values[] = {sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]};
+      if (offset == kNoOffset) continue;
+      if (!kIsGradient) {
+        Pair::rounded(values).store(static_cast<T*>(parameters.output) + offset);
+      } else if (parameters.writes_floats) {
+        store_gradient<float>(parameters, offset, values[0], values[1]);
+      } else {
+        store_gradient<T>(parameters, offset, values[0], values[1]);
+      }
+    }
+    if ((first += kCount * kSmallThreads) >= units) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) offsets[i / 2][i % 2] = offset_of(first + i / 2 * kSmallThreads, i % 2);
   }
 }
 

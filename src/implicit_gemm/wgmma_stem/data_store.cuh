@@ -46,9 +46,7 @@ struct Fragment {
               float(static_cast<const T*>(epilogue.residual)[offset + filter * arguments.geometry.wide_channel]));
     }
   }
-  DEVICE bool takes_over(const Activation<float>& activation) const {
-    return (sizeof(T) == 2 && activate_if_common(activation, sums)) || activate_in_a_loop(activation, sums);
-  }
+  DEVICE bool takes_over(const Activation<float>& activation) const { return activate_if_smooth<T>(activation, sums); }
 
   DEVICE void store_filters() const {
     constexpr int kLanes = gpu::kPackLanes<T>;

@@ -153,7 +153,7 @@ DEVICE int copy_patch(const Geometry& geometry, const void* narrow, const Corner
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
           if (const int index = batch + i * kGroupThreads; index < vectors)
-            *static_cast<uint4*>(__cvta_shared_to_generic(patch + index * kVectorBytes)) = source.operands(bytes[i]);
+            *in_shared<uint4>(patch + index * kVectorBytes) = source.operands(bytes[i]);
       }
     }
   }

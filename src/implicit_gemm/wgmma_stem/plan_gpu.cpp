@@ -11,7 +11,6 @@ constexpr int kMostChannels = 16, kMostWindow = 1024, kMostStride = 16, kMostFil
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
-  if (problem.type() == DataType::kFloat && problem.math != Math::kTf32) return "needs 16-bit data or TF32 math";
   const bool is_mirrored =
       problem.pass == Pass::kBackwardData ||
       (problem.pass == Pass::kBackwardFilter && problem.is_unit_stride() && problem.filters() < problem.channels());
@@ -41,7 +40,7 @@ Refusal plan_8bit(const Request& request, std::vector<Plan>& plans) {
 const Registration k8BitSolver({"implicit_gemm.hopper_stem_8bit", Algorithm::kImplicitGemm, Processor::kGpu, plan_8bit,
                                 kEightBitData | kHopper | kNoStrictMath | kShortOffsets});
 const Registration kSolver({"implicit_gemm.hopper_stem", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                            kHopper | kNoDouble | kNoStrictMath | kShortOffsets, kPooling});
+                            kHopper | kNoDouble | kNoStrictMath | kNoFloatMath | kShortOffsets, kPooling});
 
 }  // namespace
 }  // namespace convprim::wgmma_stem
