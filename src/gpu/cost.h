@@ -15,7 +15,7 @@ inline double waves_of(const DeviceFacts& device, int64_t blocks) {
 // How many multiprocessors clusters of up to eight blocks can use. A cluster lies within a group of them, and large
 // ones leave some of each group idle.
 inline int usable_multiprocessors(const DeviceFacts& device, int cluster) {
-  constexpr int kPercent[] = {0, 100, 100, 92, 92, 92, 78, 92, 86};
+  constexpr int kPercent[] = {0, 100, 100, 88, 92, 92, 78, 92, 86};
   return std::max(device.multiprocessors * kPercent[cluster] / 100, 1);
 }
 

@@ -159,7 +159,8 @@ struct DataParameters {
   CUtensorMap input_map, filter_map, output_map, preactivation_map, operand_maps[kMostOperands];
   Streams streams;
   Schedule schedule;
-  Reduction reduction;  // of every tile, where there is one phase and no tap is trimmed
+  Reduction reductions[kMaxPhases];  // of each phase, if `knows_reductions`
+  bool knows_reductions;             // the phases are so few, and no tap is trimmed
   Planes planes;
   Destination destination, maxima;
   SmallTensor output, pooled;

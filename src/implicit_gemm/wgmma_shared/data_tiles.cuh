@@ -38,9 +38,8 @@ DEVICE void for_each_tile(const Schedule& schedule, Body body) {
 }
 
 DEVICE Reduction reduction_of(const DataParameters& parameters, int item, int phase) {
-  const Schedule& schedule = parameters.schedule;
-  if (schedule.phases == 1 && !schedule.trims) return parameters.reduction;
-  return parameters.reduction_of(schedule.work(item, phase));
+  if (parameters.knows_reductions) return parameters.reductions[phase];
+  return parameters.reduction_of(parameters.schedule.work(item, phase));
 }
 
 // The two consumers take tiles in turn. A tile with nothing to multiply goes with the one before it.

@@ -96,6 +96,15 @@ bool fill_pairs(Tiling& tiling, const Convolution& convolution, const DeviceFact
   return count > 2 && waves(count) == waves(count - 1) && !(convolution.fusion && convolution.fusion->norm);
 }
 
+// A tile drops a tap only if all its pixels meet padding there, and every tile pays for finding that out.
+bool gains_from_trimming(const Tiling& tiling, const Convolution& convolution) {
+  constexpr double kMostUsefulTaps = 0.98;
+  const int64_t rows =
+      tiling.shape == TileShape::kRun ? tiling.tiles.pixels / convolution.sizes[2] : tiling.tiles.height;
+  return convolution.useful_taps < kMostUsefulTaps &&
+         (convolution.sweeps[0].lower < 0 || -convolution.sweeps[1].lower >= rows);
+}
+
 // Makes a view one for loads, and returns the channels of their rows.
 int prepare_for_load(TensorView& view) {
   view.rounds_to_tf32 = view.type == DataType::kFloat;
@@ -232,7 +241,7 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
     tiling.patch_bytes = int(width * height) * kRowBytes;
   }
   if (!fit_rings(tiling, convolution, device)) return false;
-  tiling.trims = !tiling.resident && tiling.shared != Shared::kFilters && convolution.useful_taps < 1 &&
+  tiling.trims = !tiling.resident && tiling.shared != Shared::kFilters && gains_from_trimming(tiling, convolution) &&
                  !convolution.repeats_padding();
   return true;
 }
@@ -274,7 +283,9 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.padding = convolution.padding;
   parameters.gates = convolution.gates();
   parameters.image_pixels = Divisor(convolution.output.pixels());
-  parameters.reduction = parameters.reduction_of(schedule.work(0, 0));
+  parameters.knows_reductions = !schedule.trims && schedule.phases <= kMaxPhases;
+  for (int phase = 0; phase < std::min(schedule.phases, kMaxPhases); ++phase)
+    parameters.reductions[phase] = parameters.reduction_of(schedule.work(0, phase));
   return parameters;
 }
 

@@ -74,9 +74,10 @@ int count_slots(const Layer& layer, const SmallParameters& parameters, int colum
                      kMostSmallSlots});
   };
   const int shared = fitting(device.shared_bytes / 2 - kBarrierBytes, request.epilogue.has_residual);
-  const int slots = count_blocks(layer, parameters) > device.multiprocessors && shared >= least
-                        ? shared
-                        : fitting(device.shared_bytes, true);
+  const int slots =
+      count_blocks(layer, parameters) > usable_multiprocessors(device, parameters.cluster.value) && shared >= least
+          ? shared
+          : fitting(device.shared_bytes, true);
   return slots >= least ? slots : 0;
 }
 
