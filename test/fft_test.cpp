@@ -31,7 +31,9 @@ GPU_TEST("FFT butterflies of every radix", "[fft][sm80]") {
     c.size = {2 * length, length};
     c.filter = {2 * length - 1, length - 1};
     CHECK(check(device, c, "fft.fused").count() > 0);
-    CHECK(check(device, c.with("c=6 k=5 groups=1 n=4 type=bfloat16"), "fft.shared").count() > 0);
+    c = c.with("c=6 k=5 groups=1 n=4 type=bfloat16");
+    const bool fits_every_card = length < 72;
+    CHECK((check(device, c, "fft.shared").count() > 0 || (!fits_every_card && capability_of(device) != 90)));
   }
   for (const char* line : {"size=5000 filter=1000 pad=999", "size=30000 filter=3000 type=half"})
     CHECK(check(device, Case("n=1 c=2 k=2").with(line), "fft.").count("fft.fused") > 0);

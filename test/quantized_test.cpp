@@ -141,9 +141,20 @@ GPU_TEST("the 8-bit mma.sync kernel at its edges", "[quantized][sm80]") {
       "implicit_gemm.mma_8bit", capability_of(device) >= 89);
 }
 
+GPU_TEST("8-bit patches are folded into channels", "[quantized][sm80]") {
+  check_calls(
+      device,
+      {"n=2 c=3 k=48 size=35x48 filter=16 stride=16",  // in whole vectors
+       "n=2 c=4 k=16 size=4x9x16 filter=2x2x4 stride=2x3x4 pad=0x1x0 flip",
+       "c=3 k=24 size=17x15 filter=4x3 stride=4x2 dilation=2x1 pad=2x1", "c=6 k=8 groups=2 size=8x8 filter=2 stride=2"},
+      "implicit_gemm.", capability_of(device) >= 89);
+}
+
 GPU_TEST("the 8-bit depthwise kernel at its edges", "[quantized][sm80]") {
   for (const char* shape : {"pass=forward n=3 c=304 k=304 groups=304 size=13x9 filter=3 pad=1",
                             "pass=forward n=9 c=16 k=16 groups=16 size=190x190 filter=2x1 dilation=2 pad=2",
+                            "pass=forward n=3 c=54 k=54 groups=54 size=3x7x5 filter=3 pad=1",  // through copies
+                            "pass=data n=3 c=5 k=5 groups=5 size=11x9 filter=3 stride=2 pad=1",
                             "pass=data c=48 k=48 groups=48 size=4x9x8 filter=1x5x3 stride=2 pad=0x2x1 flip"})
     for (const int index : {0, 1, 2, 3, 4, 8}) {
       const auto& [case_words, words] = kCalls[index];

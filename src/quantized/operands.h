@@ -7,6 +7,7 @@
 // - The output is channels-last. A kernel stores results where it can, and else int32 or float sums for a last pass.
 //
 // On the way, narrow groups may be merged, and the taps along W of a layer with few channels are folded into those.
+// So are its taps along H, where windows do not overlap there.
 #pragma once
 #include "core/compose.h"
 #include "plain/sum.h"
@@ -54,7 +55,8 @@ class Operands {
   Problem given_, problem_;
   Tensor filter_;
   Axis copied_axes_[kSpatialRank];
-  int group_channels_ = 0, folded_taps_ = 1;  // the channels of a merged group, before folding and padding
+  int group_channels_ = 0;  // of a merged group, before folding and padding
+  int folded_taps_ = 1, folded_rows_ = 1;
   bool copies_input_ = false, copies_filter_ = false, reads_vectors_ = false, needs_mending_ = false;
   Refusal refusal_ = nullptr;
 };

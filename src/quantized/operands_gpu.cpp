@@ -25,6 +25,17 @@ int64_t merger(const Problem& problem, int64_t channels, int64_t filters, int le
   return best;
 }
 
+// Whether the row of each window of a forward pass lies in x as whole aligned vectors.
+bool has_vectors_along_taps(const Problem& problem, int alignment) {
+  const Axis& axis = problem.axes[2];
+  Tensor windows = problem.x;
+  if (problem.groups > 1 || axis.dilation > 1 || meets_padding(axis) || windows.strides[kW] != windows.dims[kC])
+    return false;
+  windows.dims[kC] *= axis.taps;
+  windows.strides[kW] *= axis.stride;
+  return has_vectors(windows, alignment);
+}
+
 Coordinates vectors_of(Tensor tensor) {
   tensor.dims[kC] /= kVectorBytes;
   return Coordinates(tensor.packed(Layout::kChannelsLast));
@@ -63,16 +74,18 @@ void Operands::reshape_input(int alignment) {
   const bool forward = given_.pass == Pass::kForward;
   if (forward && group_channels_ <= kMostFoldedChannels && group_channels_ * taps <= kMostFoldedBytes)
     folded_taps_ = int(taps);
+  if (const Axis& rows = given_.axes[1]; folded_taps_ > 1 && rows.stride >= rows.taps) folded_rows_ = int(rows.taps);
   const bool pads = given_.input_zero != 0 && std::any_of(given_.axes, given_.axes + kSpatialRank, meets_padding);
   reads_vectors_ = group_channels_ % kVectorBytes == 0 && has_vectors(input, alignment);
   copies_input_ = pads || !reads_vectors_;
   if (!copies_input_) return;
-  input.dims[kC] = problem_.groups * round_up(group_channels_ * folded_taps_, kVectorBytes);
+  if (folded_taps_ > 1) reads_vectors_ = has_vectors_along_taps(given_, alignment);
+  input.dims[kC] = problem_.groups * folded_rows_ * round_up(group_channels_ * folded_taps_, kVectorBytes);
   auto elements = double(input.dims[kN]) * double(input.dims[kC]);
   for (int i = 0; i < kSpatialRank; ++i) {
     Axis &axis = problem_.axes[i], &copied = copied_axes_[i];
     copied = {input.dims[kD + i]};
-    if (i == 2 && folded_taps_ > 1) {
+    if ((i == 2 && folded_taps_ > 1) || (i == 1 && folded_rows_ > 1)) {
       copied = axis;
       axis = {axis.output, axis.output};
     } else if (pads) {
@@ -93,6 +106,7 @@ void Operands::reshape_filter(const Request& request) {
   Tensor& w = problem_.w;
   w.dims[kN] = problem_.filters();
   w.dims[kC] = problem_.channels() / problem_.groups;
+  w.dims[kH] = problem_.axes[1].taps;
   w.dims[kW] = problem_.axes[2].taps;
   w = w.packed(Layout::kChannelsLast);
   filter_ = w;
@@ -118,7 +132,7 @@ void Operands::prepare(Context& context, const void* w, char* to) const {
   const int vectors = int(filter_.dims[kC] / kVectorBytes);
   if (copies_filter_) {
     const CopyFilter pass{{given_.w, static_cast<const uint8_t*>(w), reinterpret_cast<uint8_t*>(to),
-                           vectors_of(filter_), vectors, group_channels_, folded_taps_},
+                           vectors_of(filter_), vectors, vectors / folded_rows_, group_channels_, folded_taps_},
                           int(given_.output().dims[kC] / given_.groups),
                           int(given_.input().dims[kC] / given_.groups),
                           given_.pass == Pass::kBackwardData};
@@ -131,8 +145,9 @@ void Operands::prepare(Context& context, const void* w, char* to) const {
 
 void Operands::copy_input(Context& context, const void* input, char* to) const {
   const Tensor& copy = problem_.input();
+  const int vectors = int(filter_.dims[kC] / kVectorBytes);
   const CopyInput pass{{given_.input(), static_cast<const uint8_t*>(input), reinterpret_cast<uint8_t*>(to),
-                        vectors_of(copy), int(filter_.dims[kC] / kVectorBytes), group_channels_, folded_taps_},
+                        vectors_of(copy), vectors, vectors / folded_rows_, group_channels_, folded_taps_},
                        {copied_axes_[0], copied_axes_[1], copied_axes_[2]},
                        uint8_t(given_.input_zero),
                        reads_vectors_};

@@ -101,8 +101,8 @@ struct Regrouping {
   Tensor from;
   const uint8_t* data = nullptr;
   uint8_t* to = nullptr;
-  Coordinates places;  // of the copy, whose channels count in vectors
-  int group_vectors, group_channels, folded_taps;
+  Coordinates places;                                           // of the copy, whose channels count in vectors
+  int group_vectors, row_vectors, group_channels, folded_taps;  // a group has row_vectors for each folded row
 
   // Writes byte(tap, channel of the group) for each byte of a vector that is no padding.
   template <class Byte>
@@ -127,8 +127,9 @@ struct CopyInput : Regrouping {
   HOST_DEVICE float operator()(int64_t index) const {
     Index at;
     places.find(index, at);
-    const int group = int(at[kC]) / group_vectors, vector = int(at[kC]) % group_vectors;
-    const int64_t d = axes[0].position(at[kD], 0), h = axes[1].position(at[kH], 0), w = axes[2].position(at[kW], 0);
+    const int group = int(at[kC]) / group_vectors, row = int(at[kC]) % group_vectors / row_vectors;
+    const int vector = int(at[kC]) % row_vectors;
+    const int64_t d = axes[0].position(at[kD], 0), h = axes[1].position(at[kH], row), w = axes[2].position(at[kW], 0);
     const bool has_row = d >= 0 && d < axes[0].input && h >= 0 && h < axes[1].input;
     const int64_t start = from.offset(at[kN], int64_t(group) * group_channels, d, h, w);
     if (reads_vectors && has_row && w >= 0 && w < axes[2].input) {
@@ -156,15 +157,44 @@ struct CopyFilter : Regrouping {
     places.find(index, at);
     const int group = int(at[kN]) / own_filters, filter = int(at[kN]) % own_filters;
     const int first = group % (group_channels / own_channels) * own_channels;
+    at[kH] += int(at[kC]) / row_vectors;
     const int64_t start = is_backward ? from.offset(int64_t(group) * own_channels, filter, at[kD], at[kH], at[kW])
                                       : from.offset(at[kN], 0, at[kD], at[kH], at[kW]);
     const int64_t channel_stride = from.strides[is_backward ? kN : kC];
-    fill(index, int(at[kC]), [&](int tap, int channel) -> uint8_t {
+    fill(index, int(at[kC]) % row_vectors, [&](int tap, int channel) -> uint8_t {
       channel -= first;
       return unsigned(channel) < unsigned(own_channels)
                  ? data[start + tap * from.strides[kW] + channel * channel_stride]
                  : 0;
     });
+    return 0;
+  }
+};
+
+// Copies packed rows of bytes into rows of another length. A longer row repeats the last byte. An index is 16 bytes.
+struct ResizeRows {
+  const uint8_t* from;
+  uint8_t* to;
+  int from_length;
+  Divisor to_length;
+  int to_bytes;
+
+  HOST_DEVICE float operator()(int64_t index) const {
+    const int first = int(index) * kVectorBytes, count = to_bytes - first;
+    int row = first, column = to_length.peel(row);
+    Lanes<uint8_t, kVectorBytes> bytes{};
+    for (int i = 0; i < kVectorBytes; ++i) {
+      if (i < count) bytes.at[i] = from[row * from_length + (column < from_length ? column : from_length - 1)];
+      if (++column < to_length.value) continue;
+      column = 0;
+      ++row;
+    }
+    if (count >= kVectorBytes) {
+      reinterpret_cast<decltype(bytes)*>(to)[index] = bytes;
+      return 0;
+    }
+    for (int i = 0; i < kVectorBytes; ++i)
+      if (i < count) to[first + i] = bytes.at[i];
     return 0;
   }
 };

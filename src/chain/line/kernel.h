@@ -2,13 +2,14 @@
 #pragma once
 #include "core/solver.h"
 #include "gpu/lookahead.h"
+#include "gpu/sm90/warpgroup.h"
 #include "runtime/context.h"
 
 namespace convprim::chain::line {
 
 // The channels that are compiled, to which those of all three tensors are padded.
 constexpr int kWidths[] = {32, 64};
-constexpr int kGroupThreads = 128, kMostGroups = 4;  // the warpgroups of a block
+constexpr int kMostGroups = 4;  // the warpgroups of a block
 constexpr int kSwizzleAlignment = 1024;
 
 // The hidden positions of a tile, which give each thread 64 sums.

@@ -16,8 +16,6 @@
 namespace convprim::chain::line {
 namespace {
 
-constexpr int kWgmmaRows = 64;
-
 template <int kWidth>
 struct Shape {
   static constexpr int kRowBytes = 2 * kWidth, kOctets = kWidth / kOctet, kRows = rows_for(kWidth);

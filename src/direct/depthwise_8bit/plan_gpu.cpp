@@ -11,21 +11,14 @@ namespace {
 
 constexpr int kMostPacks = 16;
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
+// Each pixel's channels start at an aligned vector, and may be read and written up to the end of their last.
+Refusal plan_vectors(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
-  if (problem.channels() != problem.groups || problem.filters() != problem.groups)
-    return "needs one filter and one channel in each group";
-  if (element_bytes(problem.output().type) != 1 || !quantized::has_vectors(problem.x, request.alignment.x) ||
-      !quantized::has_vectors(problem.y, request.alignment.y) || !problem.w.is_flat_from(kD))
-    return "needs aligned channels-last 8-bit tensors in multiples of 16 channels, and a packed filter";
-  for (const Refusal refusal : {quantized::refuse_operands(problem), quantized::refuse_gathers(problem)})
-    if (refusal != nullptr) return refusal;
-
   // Cycles of a multiprocessor for a warp's turn: for each tap, and for the rest.
   constexpr double kIntegerTapCycles = 40, kFloat8TapCycles = 60, kTurnCycles = 260;
   constexpr double kMemoryCost = 1.1, kOverlap = 0.2, kStartMicroseconds = 4.5;
-  const int64_t all_packs = problem.groups / kLanes;
+  const int64_t all_packs = ceil_div(problem.groups, kLanes);
   std::vector<Arguments> phases;
   double cycles = 0;
   for (const quantized::Gather& gather : quantized::gathers_of(problem, problem.output())) {
@@ -62,6 +55,63 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
                      }
                    }});
   return nullptr;
+}
+
+// Runs on copies whose pixels are filled up to whole vectors. The further lanes repeat the last channel, in its data as
+// in the kernel's tables, so they leave the largest magnitude alone.
+Refusal plan_on_copies(const Request& request, std::vector<Plan>& plans) {
+  const Problem& given = request.problem;
+  if (!given.x.is_packed(Layout::kChannelsLast) || !given.y.is_packed(Layout::kChannelsLast) ||
+      request.alignment.output(given.pass) < kVectorBytes)
+    return "needs aligned channels-last tensors that are packed, or have multiples of 16 channels";
+  const int channels = int(given.groups), lanes = int(round_up(given.groups, kLanes));
+  Problem problem = given;
+  StepCosts costs;
+  auto fill_up = [&](Tensor& tensor) {
+    tensor.dims[kC] = lanes;
+    tensor = tensor.packed(Layout::kChannelsLast);
+    const size_t bytes = tensor.bytes();
+    tensor.dims[kC] = channels;
+    costs.add_pass(request.device, 2 * bytes);
+    return costs.workspace.add(bytes);
+  };
+  const size_t input_at = fill_up(problem.input()), output_at = fill_up(problem.output());
+  if (costs.workspace.bytes() > INT32_MAX) return "needs 32-bit offsets";
+  if (request.epilogue.has_residual) costs.add_pass(request.device, 2 * given.output().bytes());
+
+  const size_t first = plans.size();
+  const Refusal refusal = plan_vectors(costs.inner(request, problem), plans);
+  compose(plans, first, costs, [=](const Buffers& buffers, Buffers& step, const RunPlan& run, Context& context) {
+    auto resize = [&](const Tensor& tensor, const void* from, int from_length, void* to, int to_length) {
+      const int bytes = int(tensor.elements() / channels) * to_length;
+      quantized::gpu::run(context, ceil_div(bytes, kVectorBytes),
+                          quantized::ResizeRows{static_cast<const uint8_t*>(from), static_cast<uint8_t*>(to),
+                                                from_length, Divisor(to_length), bytes});
+    };
+    void* const input = step.input(given.pass) = buffers.workspace + input_at;
+    void* const output = step.output(given.pass) = buffers.workspace + output_at;
+    resize(given.input(), buffers.input(given.pass), channels, input, lanes);
+    if (buffers.epilogue.residual != nullptr) {
+      resize(given.output(), buffers.epilogue.residual, channels, output, lanes);
+      step.epilogue.residual = output;
+    }
+    run(step, context);
+    resize(given.output(), output, lanes, buffers.output(given.pass), channels);
+  });
+  return refusal;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  if (problem.channels() != problem.groups || problem.filters() != problem.groups)
+    return "needs one filter and one channel in each group";
+  if (element_bytes(problem.output().type) != 1 || !problem.w.is_flat_from(kD))
+    return "needs an 8-bit output, and a packed filter";
+  for (const Refusal refusal : {quantized::refuse_operands(problem), quantized::refuse_gathers(problem)})
+    if (refusal != nullptr) return refusal;
+  const bool has_vectors =
+      quantized::has_vectors(problem.x, request.alignment.x) && quantized::has_vectors(problem.y, request.alignment.y);
+  return has_vectors ? plan_vectors(request, plans) : plan_on_copies(request, plans);
 }
 
 const Registration kSolver({"direct.depthwise_8bit", Algorithm::kDirect, Processor::kGpu, plan,

@@ -44,7 +44,7 @@ Plan plan_filter(const Request& request, const parts::Parts& parts, Arguments ar
   const parts::FilterSums sums(request, Layout::kChannelsFirst, arguments.walk);
   Plan plan{text(parts.prefix(), "filter"), estimate(request, parts, arguments, stencil, resident)};
   sums.charge(plan, request.device);
-  const PlainSum plain(request.problem);
+  const PlainSum plain = has_bands(stencil) ? PlainSum(request.problem) : PlainSum();
   plan.run = [=, type = request.problem.type()](const Buffers& buffers, Context& context) {
     Arguments call = arguments;
     call.input_data = static_cast<const uint16_t*>(buffers.x);

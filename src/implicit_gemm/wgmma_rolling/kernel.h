@@ -3,6 +3,7 @@
 #include <vector_types.h>
 
 #include "core/solver.h"
+#include "gpu/sm90/warpgroup.h"
 #include "plain/sum.h"
 
 namespace convprim::wgmma_rolling {
@@ -15,7 +16,7 @@ constexpr int kMostDepthTaps = 8, kSwizzleAlignment = 512;
 
 // The compiled numbers of columns, and the warpgroups for which a multiprocessor then has registers.
 constexpr int kColumnCounts[] = {16, 32, 48, 80, 96};
-constexpr int kMostColumns = 96, kGroupThreads = 128;
+constexpr int kMostColumns = 96;
 constexpr int most_groups(int columns) { return columns <= 32 ? 4 : columns <= 48 ? 3 : 2; }
 
 // Input i and tap t reach the output i * stride + t * dilation - pad. The `stride` outputs from q * stride - pad on are

@@ -7,13 +7,11 @@
 #include <vector_types.h>
 
 #include "core/solver.h"
+#include "gpu/sm90/warpgroup.h"
 #include "quantized/arithmetic.h"
 #include "runtime/launch.h"
 
 namespace convprim::wgmma_stem {
-
-constexpr int kGroupThreads = 128;  // of a warpgroup
-constexpr int kWgmmaRows = 64;
 
 // Wide position o meets the narrow ones from o * stride - pad on.
 struct WindowAxis {
