@@ -57,6 +57,11 @@ DEVICE_TEST("the parts before a convolution, in each pass", "[fusion]") {
         "padding=replicate", "padding=circular input_activation=leaky", "padding=symmetric"})
     for (const char* pass : {" pass=forward", " pass=data", " pass=filter alpha=0.5 beta=1"})
       check_fused(device, layers()[turn++ % 6] + pass, parts);
+  // Only the pixels that a strided tap reads are transformed.
+  for (const std::string layer : {"size=7x8 stride=2", "size=7x3 stride=3x4 after=3x0", "size=6x9 filter=3x1 stride=2"})
+    for (const char* pass : {" pass=forward", " pass=filter"})
+      check_fused(device, "n=2 c=16 k=8 type=bfloat16 layout=nhwc " + layer + pass,
+                  "input_scale input_shift=image input_activation=relu");
   for (const char* mode : {"reflect", "replicate", "circular", "symmetric"})
     for (const char* pass : {"forward", "data"})
       check_fused(device, std::string("type=float c=2 k=3 size=2x3 filter=3 pad=3x0 after=1x2 pass=") + pass,

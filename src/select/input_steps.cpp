@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/compose.h"
+#include "core/subsample.h"
 #include "resample/resample.h"
 #include "select/calibration.h"
 #include "select/pieces.h"
@@ -45,7 +46,8 @@ Refusal plan_copies(const Request& request, const Fusion& fusion, bool resamples
 
   Problem problem = resamples ? fusion.resampled(given) : given;
   StepCosts costs;
-  Pointwise copy{{backward ? given.y : given.x}};
+  if (copies && !backward && !resamples) subsample(problem.x, problem.axes);
+  Pointwise copy{{backward ? given.y : resamples ? given.x : problem.x}};
   if (copies) {
     Tensor& input = backward ? problem.y : problem.x;
     input = copy.out.tensor = input.packed(input.nearest_layout());

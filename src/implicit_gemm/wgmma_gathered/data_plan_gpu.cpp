@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/phases.h"
+#include "core/subsample.h"
 #include "gpu/cost.h"
 #include "gpu/derived_filter.h"
 #include "gpu/split_k.h"

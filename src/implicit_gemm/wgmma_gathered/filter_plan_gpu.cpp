@@ -3,6 +3,7 @@
 #include <limits>
 #include <optional>
 
+#include "core/subsample.h"
 #include "gpu/cost.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/keep_better.h"

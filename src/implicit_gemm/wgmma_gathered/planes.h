@@ -48,20 +48,6 @@ inline bool lies_in_planes(const Tensor& tensor, int alignment) {
   return alignment == kVectorBytes && tensor.is_flat_from(kD) && (tensor.pixels() == 1 || tensor.pixel_stride() == 1);
 }
 
-// Drops from x the inputs that a strided axis of one tap never reads. Says whether there were any.
-inline bool subsample(Tensor& x, Axis (&axes)[kSpatialRank]) {
-  bool changed = false;
-  for (int a = 0; a < kSpatialRank; ++a) {
-    Axis& axis = axes[a];
-    if (axis.taps > 1 || axis.stride == 1 || axis.pad != 0) continue;
-    x.dims[kD + a] = axis.input = ceil_div(axis.input, axis.stride);
-    x.strides[kD + a] *= axis.input > 1 ? axis.stride : 0;
-    axis.stride = 1;
-    changed = true;
-  }
-  return changed;
-}
-
 // Makes the copy if there is one, and returns what TMA is to read.
 const float* prepare_planes(Context& context, const Planes& planes, const void* data, char* workspace);
 

@@ -52,6 +52,16 @@ double operand_bytes(const Convolution& convolution) {
   return (convolution.operand_count(false) + int(has_preactivation)) * double(convolution.output.bytes());
 }
 
+// A patch whose padding repeats the data must land and be filled in before the next one is asked for.
+double padding_cycles(const Tiling& tiling, const Convolution& convolution) {
+  constexpr double kEdgePatch = 3800;
+  if (!convolution.repeats_padding()) return 0;
+  auto inside = [&](int axis, int length) {
+    return convolution.sizes[axis] > 1 ? std::max(0.0, 1 - 2.0 * length / double(convolution.sizes[axis])) : 1;
+  };
+  return kEdgePatch * (1 - inside(1, tiling.tiles.height) * inside(2, tiling.tiles.width));
+}
+
 // The cycles in which a consumer stores 64 by 64 sums.
 double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
   constexpr double kByTma = 112, kPairs = 1690, kChannelVectors = 657, kChannels = 2660, kFloatPairs = 731;
@@ -128,7 +138,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                                                                                              : kSmoothTransformCycles;
   const double products = steps * ((filled * size.filters / 32.0 + transform) * size.pixels + kStepCycles) +
                           patches * (halo ? kPatchCycles : kRunStepCycles);
-  const double waits = halo ? patches * kHaloLatency / (tiling.patch_slots - 1) : 0;
+  const double waits =
+      halo ? patches * std::max(kHaloLatency / (tiling.patch_slots - 1), padding_cycles(tiling, convolution)) : 0;
   const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases +
                           (is_pair ? kPairStepCycles * steps + kPairTileCycles : 0);
 

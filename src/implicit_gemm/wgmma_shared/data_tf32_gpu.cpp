@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "core/compose.h"
+#include "core/subsample.h"
 #include "gpu/derived_filter.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 #include "runtime/front.h"

@@ -25,9 +25,6 @@ struct StagedTensor {
 
 bool suits_tma(const Tensor& tensor, int alignment);
 
-// An axis with one tap and no padding reads every stride-th input: makes that a property of the tensor.
-void subsample(Tensor& x, Axis (&axes)[kSpatialRank]);
-
 // (C, W, H, D, N), without the spatial axes that a lower rank lacks.
 TensorView channels_last_view(const Tensor& tensor, int rank = kRank);
 // Whether all the pixels of the batch can be walked as one axis.

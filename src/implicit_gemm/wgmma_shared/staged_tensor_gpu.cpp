@@ -66,16 +66,6 @@ bool suits_tma(const Tensor& tensor, int alignment) {
   return has_channel_vectors(tensor, alignment, kChannelAlignment);
 }
 
-void subsample(Tensor& x, Axis (&axes)[kSpatialRank]) {
-  for (int i = 0; i < kSpatialRank; ++i) {
-    Axis& axis = axes[i];
-    if (axis.taps > 1 || axis.pad != 0 || axis.position(axis.output - 1, 0) >= axis.input) continue;
-    x.strides[kD + i] *= axis.output > 1 ? axis.stride : 0;
-    x.dims[kD + i] = axis.input = axis.output;
-    axis.stride = 1;
-  }
-}
-
 TensorView channels_last_view(const Tensor& tensor, int rank) {
   TensorView view{tensor.type, rank, {tensor.dims[kC]}};
   for (int i = 1; i < rank; ++i) {
