@@ -35,11 +35,11 @@ GPU_TEST("the mma.sync kernel at its edges", "[implicit_gemm][ampere][sm80]") {
 GPU_TEST("the mma.sync kernel's steady loop in every pass", "[implicit_gemm][ampere][sm80]") {
   for (const char* format : {"type=bfloat16 ", "math=tf32 "})
     for (const char* text : {
-             "n=3 c=320 k=256 size=7x9 filter=3 pad=1 layout=nhwc",            // taps inside lines of channels
-             "n=2 c=128 k=64 size=3x5x6 filter=2x3x2 pad=1 layout=nhwc flip",  // no digit to spare
+             "n=3 c=128 k=192 size=11x9 filter=3 pad=1 layout=nhwc",           // taps inside lines of channels
+             "n=2 c=136 k=72 size=3x5x6 filter=2x3x2 pad=1 layout=nhwc flip",  // no digit to spare
              "n=2 c=576 k=1088 size=9x8 filter=1x2 stride=2 layout=nhwc",      // splits, and phases with no taps
-             "n=5 c=256 k=320 size=7x9",                                       // planes that are not whole vectors
-             "n=5 c=256 k=320 size=4x64",
+             "n=5 c=264 k=264 size=7x9",                                       // planes that are not whole vectors
+             "n=5 c=264 k=264 size=8x9",
          })
       CHECK(check(device, std::string(format) + text, "implicit_gemm.ampere").count() > 0);
   check(device, "type=half n=3 c=128 k=128 size=11x9 filter=3 pad=1 layout=nhwc", "implicit_gemm.ampere/256x64");

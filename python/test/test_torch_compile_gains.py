@@ -194,6 +194,7 @@ def test_norms_from_covariances_are_as_accurate_as_stock(covariances, mean, shar
 @pytest.fixture
 def pooling_first(monkeypatch):
     monkeypatch.setattr(_kernels, "gains_from_pooling_first", lambda pool: True)
+    monkeypatch.setattr(_kernels, "finds_sums_as_it_stores", lambda convolution: True)
 
 
 def pooled_norms():

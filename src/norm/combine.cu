@@ -21,6 +21,13 @@ struct Arguments {
   Combination combination;
   int lane_bits, width_bits;  // the threads along one result's columns, and along all the block's columns
   Divisor blocks_per_image, cluster;
+  bool has_parts_inside;  // the inner loop, whose loads are in flight together, walks the parts, and else the columns
+};
+
+// One of a thread's two loops. It ends at `count`, and each turn moves on by `step`, which is `stride` pairs.
+struct Walk {
+  int count, step;
+  int64_t stride;
 };
 
 template <class Value>
@@ -37,12 +44,15 @@ __global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_cons
   const int first_column = thread & (lanes - 1), first_part = (rank * int(blockDim.x) + thread) >> arguments.width_bits;
   const int step = (int(blockDim.x) * arguments.cluster.value) >> arguments.width_bits;
   const int64_t columns = combination.results * combination.span, start = image * combination.parts + first_part;
-  const auto* const pairs =
-      static_cast<const Pair<Real>*>(combination.pairs) + settled(start * columns + result * combination.span);
+  const auto* pairs = static_cast<const Pair<Real>*>(combination.pairs) +
+                      settled(start * columns + result * combination.span + first_column);
   const Real* const counts = static_cast<const Real*>(combination.counts) + settled(start);
-  const int64_t stride = settled(step * columns), index = settled(image * combination.results + result);
-  const bool exists = result < combination.results;
-  const int parts = settled(exists ? int(combination.parts) - first_part : 0);
+  const int64_t index = settled(image * combination.results + result);
+  const bool exists = result < combination.results, has_parts_inside = arguments.has_parts_inside;
+  const Walk parts{exists ? int(combination.parts) - first_part : 0, step, step * columns};
+  const Walk span{int(combination.span) - first_column, lanes, lanes};
+  auto settle = [](Walk walk) { return Walk{settled(walk.count), settled(walk.step), settled(walk.stride)}; };
+  const Walk inner = settle(has_parts_inside ? parts : span), outer = settle(has_parts_inside ? span : parts);
   const bool writes = rank == 0 && thread < width && first_column == 0 && exists;
 
 #if __CUDA_ARCH__ >= 900
@@ -56,14 +66,16 @@ __global__ void __launch_bounds__(kMostThreads) combine_kernel(const __grid_cons
 
   Value value{};
 #pragma unroll 1
-  for (int column = first_column; column < combination.span; column += lanes) {
-    const Pair<Real>* from = pairs + column;
+  for (int line = 0; line < outer.count; line += outer.step, pairs += outer.stride) {
+    const Pair<Real>* from = pairs;
 #pragma unroll 1
-    for (int part = 0; part < parts; part += kLoadsInFlight * step) {
+    for (int first = 0; first < inner.count; first += kLoadsInFlight * inner.step) {
       Value terms[kLoadsInFlight] = {};
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i, from += stride)
-        if (part + i * step < parts) terms[i] = Value::of(*from, counts + (part + i * step));
+      for (int i = 0; i < kLoadsInFlight; ++i, from += inner.stride) {
+        const int at = first + i * inner.step;
+        if (at < inner.count) terms[i] = Value::of(*from, counts + (has_parts_inside ? at : line));
+      }
 #pragma unroll
       for (int half = kLoadsInFlight / 2; half > 0; half /= 2)
 #pragma unroll
@@ -135,6 +147,8 @@ void combine(Context& context, const Combination& combination) {
   for (int cluster = 1 << bits_for(std::min(room, ceil_div(wanted, threads)), kMostCluster);; cluster /= 2) {
     if (cluster > context.facts.most_cluster) continue;
     arguments.cluster = Divisor(cluster);
+    arguments.has_parts_inside =
+        ceil_div(combination.parts, threads * cluster / width) >= ceil_div(combination.span, lanes);
     const Grid grid = overlapping(unsigned(blocks * cluster), threads, 0, cluster);
     try {
       return launch(context, kernel, grid, arguments);

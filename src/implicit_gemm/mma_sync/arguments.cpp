@@ -36,18 +36,11 @@ PerTensor<Access> access_of(const Product& phase, int element_bytes, int output_
           access_of(matrices.output, output_bytes, std::min(alignment.output, kOutputRun * output_bytes))};
 }
 
-bool has_vectors(const PerTensor<Access>& access) {
-  return access.data.bytes == kVectorBytes && access.filter.bytes == kVectorBytes;
-}
-
 Loop steady_loop_of(const Product& phase, const PerTensor<Access>& access, int element_bytes) {
-  if (!has_vectors(access)) return Loop::kGeneral;
-  if (access.data.inner == 0) return access.filter.inner == 0 ? Loop::kNeitherAlong : Loop::kGeneral;
-  // A step must lie within the first digit, and that must meet no padding.
-  const Digit& first = phase.depth[0];
-  if (first.size * element_bytes % kLineBytes != 0 || (first.axis != kNoAxis && phase.meets_padding(first.axis)))
-    return Loop::kGeneral;
-  return access.filter.inner == 1 ? Loop::kBothAlong : Loop::kDataAlong;
+  if (access.data.bytes < kVectorBytes || access.filter.bytes < kVectorBytes) return Loop::kGeneral;
+  if (access.data.inner == access.filter.inner) return access.data.inner == 1 ? Loop::kBothAlong : Loop::kNeitherAlong;
+  const bool has_vectors_in_digit = phase.depth[0].size * element_bytes % kVectorBytes == 0;
+  return access.data.inner == 1 && has_vectors_in_digit ? Loop::kDataAlong : Loop::kGeneral;
 }
 
 // Goes through all the taps of one line's worth of channels before the next, so that each tap finds in L1 what the one
@@ -57,7 +50,7 @@ void put_taps_inside_lines(IndexMap& depth, int line) {
   const IndexMap::Radix channel = radices[0];
   auto* const spare =
       std::find_if(radices + 1, radices + kDigits, [](const IndexMap::Radix& radix) { return radix.size.value == 1; });
-  if (spare == radices + kDigits) return;
+  if (spare == radices + kDigits || channel.size.value % line != 0) return;
   std::copy(spare + 1, radices + kDigits, spare);
   radices[0].size = Divisor(line);
   radices[kDigits - 1] = {Divisor(channel.size.value / line), channel.data_stride * line, channel.other_stride * line,
@@ -132,14 +125,11 @@ Refusal examine(const Request& request, Shape& shape) {
            whole.groups * whole.phases(),
            int(ceil_div(whole.phases(), kPhasesPerLaunch)),
            access_in(first)};
-  shape.has_vectors = has_vectors(shape.access);
   shape.steady_loop = steady_loop_of(first, shape.access, bytes);
-  for (int64_t i = 1; i < whole.phases() && shape.has_vectors; ++i) {
+  for (int64_t i = 1; i < whole.phases() && shape.steady_loop != Loop::kGeneral; ++i) {
     const Product phase = whole.in_phase(i);
-    if (phase.depth_count() == 0) continue;
-    const PerTensor<Access> access = access_in(phase);
-    shape.has_vectors = has_vectors(access);
-    if (steady_loop_of(phase, access, bytes) != shape.steady_loop) shape.steady_loop = Loop::kGeneral;
+    if (phase.depth_count() > 0 && steady_loop_of(phase, access_in(phase), bytes) != shape.steady_loop)
+      shape.steady_loop = Loop::kGeneral;
   }
   return nullptr;
 }

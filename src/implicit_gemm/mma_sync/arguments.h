@@ -100,7 +100,6 @@ struct Shape {
   int64_t products;  // groups times phases
   int launches;
   PerTensor<Access> access;
-  bool has_vectors;  // both operands do, in all phases
   Loop steady_loop;  // the one that suits all phases, if any
 
   int64_t tiles(const Division& division) const {

@@ -10,21 +10,21 @@ namespace convprim::mma_sync {
 namespace {
 
 // Cycles of a multiprocessor, fitted to timings on an H100. It is busy for each of these:
-constexpr double kProductCycles = 0.000469, kSplitProductCycles = 0.00171;  // a byte of depth of one sum
-constexpr double kCopyCycles = 0.12, kPlainCopyCycles = 0.107, kAcrossCycles = 0.0471, kByteCycles = 0.00379;
-constexpr double kStoreCycles = 0.0161, kScatterCycles = 0.181, kBlockCycles = 584, kStepCycles = 29.2,
-                 kSendCycles = 0.272;
+constexpr double kProductCycles = 0.000385, kSplitProductCycles = 0.00144;  // a byte of depth of one sum
+constexpr double kCopyCycles = 0.156, kPlainCopyCycles = 0.107, kAcrossCycles = 0.00189, kByteCycles = 0.00837;
+constexpr double kStoreCycles = 0.00147, kScatterCycles = 0.161, kBlockCycles = 871, kStepCycles = 8.98,
+                 kSendCycles = 0.135;
 // An epilogue adds these to each store, and more to a single element than to one of a run.
 constexpr double kTermCycles = 0.109, kSmoothCycles = 0.134, kResidualCycles = 0.00765, kScatterEpilogue = 6.76;
 // A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
-constexpr double kPhaseCopyCycles = 0.0565, kPhaseScatterCycles = 0.613;
-constexpr double kStrideCycles = 0.012, kRaggedCycles = 0.00477;  // see wasted_cycles
+constexpr double kPhaseCopyCycles = 0.0579, kPhaseScatterCycles = 0.256;
+constexpr double kStrideCycles = 0.00218, kRaggedCycles = 0.005;  // see wasted_cycles
 // A block that is alone also waits:
-constexpr double kStepLatency = 683, kPlainCopyLatency = 613, kBlockLatency = 1660, kClusterLatency = 246;
-constexpr double kRankLatency = 76.9, kAloneShare = 0.26, kPlainLineLatency = 29.8, kStoreLatency = 0.172;
-constexpr double kSteadyShare = 0.878, kSteadyLatency = 719;
-constexpr double kHotLineCycles = 13.5;
-constexpr double kMemoryShare = 1.15, kWaveShare = 1.47, kUnevenShare = 0.676, kStartMicroseconds = 1;
+constexpr double kStepLatency = 631, kPlainCopyLatency = 628, kBlockLatency = 65.8, kClusterLatency = 349;
+constexpr double kRankLatency = 70.8, kAloneShare = 0.433, kPlainLineLatency = 22.9, kStoreLatency = 0.25;
+constexpr double kSteadyShare = 0.977, kSteadyLatency = 501;
+constexpr double kHotLineCycles = 16;
+constexpr double kMemoryShare = 1.21, kWaveShare = 1.63, kUnevenShare = 0.132, kStartMicroseconds = 1.38;
 
 double cube(double value) { return value * value * value; }
 

@@ -72,7 +72,7 @@ Refusal plan_in_place(const Request& request, std::vector<Plan>& plans) {
   for (int index = 0; index < kTuringTile; ++index) {
     const Tile& tile = kTiles[index];
     if (tile.is_for_clusters() || !tile.serves(products_of(request.problem))) continue;
-    if (tile.needs_vectors() && !shape.has_vectors) continue;
+    if (tile.needs_vectors() && shape.steady_loop == Loop::kGeneral) continue;
     if (tile.shared_bytes(2) <= request.device.shared_bytes) plans.push_back(plan_alone(request, shape, index));
   }
   return nullptr;

@@ -8,8 +8,10 @@
 
 namespace convprim::mma_sync {
 
-DEVICE uint32_t further(uint32_t term, uint32_t offset) { return term == kNoOffset ? term : term + offset; }
-DEVICE DataTerm further(DataTerm term, uint32_t offset) { return {term.offset + offset, term.position}; }
+DEVICE uint32_t term_of_lane(uint32_t term, int lane) { return __shfl_sync(~0U, term, lane); }
+DEVICE DataTerm term_of_lane(DataTerm term, int lane) {
+  return {term_of_lane(term.offset, lane), term_of_lane(term.position, lane)};
+}
 
 // A thread's copies of one operand. The terms of its rows or columns never change, and stay in registers.
 template <class C, bool kIsB, bool kAlongDepth>
@@ -36,16 +38,23 @@ class SteadyCopies {
     for (int i = 0; i < Copy::kPasses; ++i) others_[i] = term_at<Term>(terms + i * kTermStride);
   }
 
-  // Where a step lies within one digit of the depth, whose values are `stride` apart, all that depends on the thread is
-  // the same in each step. This adds it up once, and leaves `take` the term of a step's first depth.
-  DEVICE void fix_depths(uint32_t stride) {
-    const uint32_t place = threadIdx.x % Copy::kPerLine * kLanes, line = threadIdx.x / Copy::kPerLine;
-#pragma unroll
-    for (int i = 0; i < Copy::kPasses; ++i)
-      others_[i] =
-          kAlongDepth ? further(others_[i], place * stride) : further(own_, (line + i * Copy::kTogether) * stride);
+  // Before `take`: a line across the depth may start within a vector, whose depths lie `stride` apart.
+  DEVICE void enter_vector(uint32_t stride) {
+    if (!kAlongDepth && own_ != kNoOffset) own_ += threadIdx.x / Copy::kPerLine % kLanes * stride;
   }
-  DEVICE void take(Term term) { own_ = term; }
+
+  // Takes them from the warp's lanes. Those from `first` on have the terms of the step's vectors.
+  DEVICE void take(Term term, int first) {
+    if constexpr (kAlongDepth) {
+      own_ = term_of_lane(term, first + int(threadIdx.x % Copy::kPerLine));
+    } else {
+      static_assert(Copy::kTogether % kLanes == 0);
+#pragma unroll
+      for (int i = 0; i < Copy::kPasses; ++i)
+        others_[i] =
+            term_of_lane(term, first + int(threadIdx.x / Copy::kPerLine / kLanes) + i * Copy::kTogether / kLanes);
+    }
+  }
 
   template <bool kKeepInL1 = false>
   DEVICE void copy_share(int share, int stage, Bounds bounds) const {
@@ -67,33 +76,30 @@ class SteadyCopies {
 };
 
 // All stages but the last are being filled. Data that lies along the depth is read again for the next tap, so it stays
-// in L1, and a warp's lanes decode 32 steps at a time. Otherwise each depth of a step has a term of its own, and
-// fill_table(done) puts those into the table.
+// in L1, and a warp's lanes decode the depths of 32 vectors at a time. Otherwise a step has too many depths for that,
+// and fill_table(done) puts them into the table.
 template <class C, bool kDataAlongDepth, bool kFilterAlongDepth, class FillTable>
 DEVICE void multiply_steadily(typename C::Sums& sums, SteadyCopies<C, false, kDataAlongDepth> data,
                               SteadyCopies<C, true, kFilterAlongDepth> filter, const Depths& depths, Bounds bounds,
                               FillTable fill_table) {
   static_assert(C::kSlices % 2 == 0 && C::kBatch == C::kStep);
-  constexpr int kLastStage = (C::kStages - 1) * C::kStageBytes;
+  constexpr int kLastStage = (C::kStages - 1) * C::kStageBytes, kLanes = kVectorBytes / sizeof(typename C::T);
   Fragments<C::kWarpRows / 16> a[2] = {};
   Fragments<C::kWarpColumns / 16> b[2] = {};
   int full = 0, empty = kLastStage;
   constexpr int kFirst = (C::kStages - 1) * C::kStep;
-  if constexpr (kDataAlongDepth) {
-    data.fix_depths(depths.map.radices[0].data_stride);
-    filter.fix_depths(depths.map.radices[0].other_stride);
-  }
+  if (kDataAlongDepth) filter.enter_vector(depths.map.radices[0].other_stride);
   Depths::Terms terms{};
 
 #pragma unroll 1
   for (int done = kFirst; done < kFirst + depths.count; done += C::kStep) {
-    const int lane = int(unsigned(done - kFirst) / C::kStep % 32);
-    if (kDataAlongDepth && lane == 0) terms = depths[done + int(threadIdx.x % 32) * C::kStep];
+    const int first_lane = int(unsigned(done - kFirst) / kLanes % 32);
+    if (kDataAlongDepth && first_lane == 0) terms = depths[done + int(threadIdx.x % 32) * kLanes];
     wait_for_copies<C::kStages - 2>();
     __syncthreads();
     if constexpr (kDataAlongDepth) {
-      data.take({__shfl_sync(~0U, terms.data.offset, lane), __shfl_sync(~0U, terms.data.position, lane)});
-      filter.take(__shfl_sync(~0U, terms.filter, lane));
+      data.take(terms.data, first_lane);
+      filter.take(terms.filter, first_lane);
     } else {
       data.look_up(done & C::kStep);
       filter.look_up(done & C::kStep);

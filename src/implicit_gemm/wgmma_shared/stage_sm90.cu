@@ -2,7 +2,7 @@
 //
 // A block moves 128 pixels of 64 channels. A warp loads 8 of the channels, with its lanes along the pixels, so that
 // each thread ends up with those channels of 4 pixels. They meet in shared memory, and leave as whole lines.
-// Short planes go their own way.
+// Short planes go their own way, as does a source whose channels lie last already.
 #include "gpu/sm90/barriers.cuh"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
 #include "transform/short_planes.cuh"
@@ -48,6 +48,11 @@ DEVICE void load_vectors(Lines& lines, const Copy& copy, int tile, const uint16_
   }
 }
 
+DEVICE uint4 packed(const uint32_t (&values)[kChannelAlignment]) {
+  auto pair = [&](int c) { return __byte_perm(values[c], values[c + 1], 0x5410); };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 DEVICE void load_elements(Lines& lines, const Copy& copy, int tile, const uint16_t* from, int channels) {
   const int lane = int(threadIdx.x % 32);
   uint32_t values[kThreadPixels][kChannelAlignment];
@@ -61,9 +66,27 @@ DEVICE void load_elements(Lines& lines, const Copy& copy, int tile, const uint16
       values[p][c] = c < present ? __ldca(element) : 0;
   }
 #pragma unroll
+  for (int p = 0; p < kThreadPixels; ++p) cell(lines, 32 * p + lane, int(threadIdx.x / 32)) = packed(values[p]);
+}
+
+// With no transposition to make, a thread reads the channels that it stores.
+DEVICE void copy_channels(const Copy& copy, int tile, int first_channel) {
+  const int channel = first_channel + int(threadIdx.x % 8) * kChannelAlignment;
+  if (channel >= copy.pixel_stride) return;
+  uint32_t values[kThreadPixels][kChannelAlignment];
+#pragma unroll
   for (int p = 0; p < kThreadPixels; ++p) {
-    auto pair = [&](int c) { return __byte_perm(values[p][c], values[p][c + 1], 0x5410); };
-    cell(lines, 32 * p + lane, int(threadIdx.x / 32)) = {pair(0), pair(2), pair(4), pair(6)};
+    const Pixel pixel = copy.tiles.pixel(tile, 32 * p + int(threadIdx.x / 8));
+    const int present = copy.source.contains(pixel) ? copy.source.dims[kC] - channel : 0;
+    const uint16_t* const from = copy.from + copy.source.offset(pixel) + channel;
+#pragma unroll
+    for (int c = 0; c < kChannelAlignment; ++c) values[p][c] = c < present ? __ldca(from + c) : 0;
+  }
+#pragma unroll
+  for (int p = 0; p < kThreadPixels; ++p) {
+    const int pixel = tile * kBlockPixels + 32 * p + int(threadIdx.x / 8);
+    if (pixel < copy.pixels)
+      *reinterpret_cast<uint4*>(copy.to + int64_t(pixel) * copy.pixel_stride + channel) = packed(values[p]);
   }
 }
 
@@ -74,6 +97,7 @@ DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
   }
   if (copy.planes.bundles > 0) return copy.planes.copy<uint16_t, true>(tile, copy.from, copy.to, lines);
   const int first_channel = copy.channel_blocks.peel(tile) * kBlock;
+  if (copy.source.strides[kC] == 1) return copy_channels(copy, tile, first_channel);
   const int loaded = first_channel + int(threadIdx.x / 32) * kChannelAlignment;
   const uint16_t* const from = copy.from + int64_t(loaded) * copy.source.strides[kC];
   if (copy.vectors) {

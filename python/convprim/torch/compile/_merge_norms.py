@@ -89,7 +89,7 @@ def move_sums(node: Node, convolution: Node, **instead: Node) -> bool:
         return False
     set_parts(convolution, *node.meta["took"], "norm_sums", **moved)
     node.meta["took"] = []
-    sums = result(convolution, "sums", kinds.sums(value(convolution), parts["norm_mode"]))
+    sums = result(convolution, "sums", kinds.sums(value(convolution), parts_of(node)["norm_mode"]))
     set_parts(node, sums=sums, activation=None, parameter=None, saved=None)
     return True
 
