@@ -44,12 +44,9 @@ Coordinates vectors_of(Tensor tensor) {
 }  // namespace
 
 bool has_vectors(const Tensor& tensor, int alignment, int bytes) {
-  int64_t bits = tensor.dims[kC];
-  for (const int dim : {kN, kD, kH, kW}) {
+  for (const int dim : {kN, kD, kH, kW})
     if (tensor.dims[dim] > 1 && tensor.strides[dim] <= 0) return false;
-    bits |= tensor.strides[dim];
-  }
-  return tensor.strides[kC] == 1 && alignment >= bytes && bits * element_bytes(tensor.type) % bytes == 0;
+  return tensor.has_runs(kC, bytes / element_bytes(tensor.type)) && alignment >= bytes;
 }
 
 Operands::Operands(const Request& request, int least_channels, bool mends)
