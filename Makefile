@@ -32,7 +32,7 @@ bench: configure
 	"$(BUILD)/bin/convprim_bench" $(ARGS)
 
 lint: configure
-	scripts/install-packages clang-format clang-tidy libomp-dev python3 git
+	scripts/install-packages clang-format clang-tidy-22 python3 git
 	scripts/lint --build "$(BUILD)" $(FILES)
 
 configure:

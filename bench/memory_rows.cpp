@@ -57,6 +57,7 @@ class RowMaker {
           return 0;
         });
       std::vector<std::vector<double>> values;
+      values.reserve(operands.size());
       for (size_t i = 0; i < operands.size(); ++i)
         values.push_back(gather_all(device, from.type, buffers.inputs.at(i), offsets[i]));
       Samples samples;

@@ -24,6 +24,10 @@ set_source_files_properties(cpu/view.cpp PROPERTIES COMPILE_OPTIONS -ffp-contrac
 
 add_library(convprim SHARED ${sources})
 add_library(convprim::convprim ALIAS convprim)
+foreach(header algorithm cmath functional memory optional stdexcept string vector)
+  target_precompile_headers(convprim PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+endforeach()
+set_source_files_properties(api/tuning_file.cpp cpu/view.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)  # their flags differ
 target_include_directories(convprim
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

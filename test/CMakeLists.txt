@@ -25,7 +25,9 @@ endif()
 # Optimising a test takes longer than running it. Only the loops over elements are worth it.
 target_compile_options(convprim_tests PRIVATE -O0)
 set_source_files_properties(harness/oracle.cpp harness/values.cpp harness/device.cpp harness/huge.cpp harness/oddities.cpp
-                            PROPERTIES COMPILE_OPTIONS -O2)
+                            PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+target_precompile_headers(convprim_tests PRIVATE harness/catch.h <functional> <map> <optional> <set>)
+set_source_files_properties(harness/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)  # it configures Catch2
 
 # One CTest test per case, so that they run side by side.
 include(Catch)

@@ -236,6 +236,7 @@ class Network {
     // The first steps replace the running statistics faster, so that a short run has good ones too.
     ++steps_;
     std::vector<cp::RunningUpdate> updates;
+    updates.reserve(layers_.size());
     for (const Layer& layer : layers_)
       updates.push_back(layer.running_update(std::max(kStatisticsMomentum, 4.0 / (3 + steps_))));
     cp::update_running_statistics(updates);
@@ -243,6 +244,7 @@ class Network {
 
   void prepare_inference() const {
     std::vector<cp::BatchNormFold> folds;
+    folds.reserve(layers_.size());
     for (const Layer& layer : layers_) folds.push_back(layer.fold());
     cp::fold_batch_norms(folds);
   }

@@ -72,6 +72,7 @@ struct Boxed<std::vector<T>> {
     shim::torch_delete_list(list);
     return items;
   }
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): tensors are moved out of it
   static shim::Value give(std::vector<T> items) {
     shim::List* list = nullptr;
     shim::require(shim::torch_new_list_reserve_size(items.size(), &list));

@@ -32,7 +32,7 @@ class DerivedFilter {
 
   // Completes a plan. derive(buffers, to, context) reads the filter, and run(buffers, derived, context) does the rest.
   template <class Derive, class Run>
-  void attach(Plan& plan, Derive derive, Run run) const {
+  void attach(Plan& plan, const Derive& derive, const Run& run) const {
     if (!is_prepared_) {
       plan.run = [offset = offset_, derive, run](const Buffers& buffers, Context& context) {
         derive(buffers, buffers.workspace + offset, context);

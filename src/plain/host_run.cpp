@@ -30,7 +30,8 @@ class RunSums {
     if constexpr (8 * kLanes <= kLongestRun)
       for (; outputs_ - first > 4 * kLanes; first += 8 * kLanes) add_vectors<8>(first, line, weights, taps);
     if (first < outputs_) add_vectors<4>(first, line, weights, taps);
-    if ((terms_ += taps.count) >= kMostTaps) carry();
+    terms_ += taps.count;
+    if (terms_ >= kMostTaps) carry();
   }
 
   const double* totals() {

@@ -265,7 +265,8 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
       barrier_wait(shared_address(head.empty + slot), phase);
       barrier_expect_bytes(shared_address(head.full + slot), step_bytes);
       next.load(parameters, tile, slots + slot * kSlotBytes, shared_address(head.full + slot));
-      if ((slot += kRefillWarps) < parameters.slots) continue;
+      slot += kRefillWarps;
+      if (slot < parameters.slots) continue;
       slot -= parameters.slots;
       phase ^= 1;
     }
@@ -307,7 +308,8 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
         store_gradient<T>(parameters, offset, values[0], values[1]);
       }
     }
-    if ((first += kCount * kSmallThreads) >= units) return;
+    first += kCount * kSmallThreads;
+    if (first >= units) return;
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) offsets[i / 2][i % 2] = offset_of(first + i / 2 * kSmallThreads, i % 2);
   }
