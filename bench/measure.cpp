@@ -9,6 +9,7 @@ namespace {
 
 constexpr double kRotationBytes = 128 << 20;                               // well over any cache
 constexpr double kLongMicroseconds = 10e3, kLongHostMicroseconds = 200e3;  // one run of this length times itself
+constexpr double kCallMicroseconds = 300;  // a shorter single run may be all the host's time, as in a call of cuBLAS
 
 size_t aligned_bytes(int64_t elements, convprimDataType_t type) {
   constexpr size_t kAlignment = 512;  // as cudaMalloc's
@@ -52,8 +53,8 @@ Measurement Workload::measure(const Candidate& candidate, int bursts, double giv
     call(0);  // plans, and loads code
     device_.poison(sets_[0].output, row_.output_elements * element_bytes(row_.output_type));
     result.microseconds = device_.time_once(call);
-    if (result.microseconds <
-        std::min(give_up, bursts * (device_.is_gpu() ? kLongMicroseconds : kLongHostMicroseconds))) {
+    if (result.microseconds < std::min(std::max(give_up, kCallMicroseconds),
+                                       bursts * (device_.is_gpu() ? kLongMicroseconds : kLongHostMicroseconds))) {
       std::vector<double> samples = device_.time_bursts(call, int(sets_.size()), result.microseconds, bursts);
       std::sort(samples.begin(), samples.end());
       result.microseconds = samples[samples.size() / 2];
