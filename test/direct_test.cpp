@@ -1,5 +1,6 @@
 // The direct backend on the GPU, at the edges of its tiles, chunks and segments.
 #include "harness/harness.h"
+#include "harness/oddities.h"
 
 namespace {
 
@@ -58,6 +59,31 @@ GPU_TEST("depthwise sequences", "[direct][sm80]") {
   check_depthwise(device, 65536, "size=4 filter=2 pad=1 after=0");
 }
 
+GPU_TEST("short filters over sequences whose rows start anywhere", "[direct][sm80]") {
+  for (const std::string type : {"type=bfloat16", "type=half", "type=float"})
+    for (const char* layer :
+         {"size=2048 filter=4 pad=3", "size=4301 filter=7 pad=6 after=0 flip alpha=0.5 beta=-2", "size=75 filter=1",
+          "size=9 filter=8 pad=9 w=odd", "size=1x300 filter=1x3 pad=0x1 x=nchw,gap3 y=nchw,gap5",
+          "size=500 filter=2 pad=1 bias z=nchw beta=1 activation=relu",
+          "size=130 filter=5 float_bias activation=silu"}) {
+      INFO(type << " " << layer);
+      CHECK(check(device, type + " n=3 c=9 k=9 groups=9 " + layer, "direct.sequence").count() > 0);
+    }
+  for (const std::string type : {"type=bfloat16", "type=float"})
+    CHECK(check_oddities(device, type + " n=2 c=3 k=3 groups=3 size=99 filter=3 pad=2", "direct.sequence").count() > 0);
+}
+
+GPU_TEST("a first layer over a waveform, into rows that start anywhere", "[direct][sm80]") {
+  for (const std::string type : {"type=bfloat16", "type=half", "type=float"})
+    for (const char* layer : {"n=2 k=70 size=10404 filter=10 stride=5", "n=140 k=18 size=90 filter=5",
+                              "k=530 size=37 filter=12 pad=13 flip alpha=2",
+                              "n=3 k=3 size=9000 filter=3 stride=8 x=odd y=nchw,gap3 bias beta=1 activation=gelu"}) {
+      INFO(type << " " << layer);
+      CHECK(check(device, type + " pass=forward " + layer, "direct.waveform").count() > 0);
+    }
+  CHECK(check_oddities(device, "pass=forward n=2 k=5 size=99 filter=7 stride=2 pad=2", "direct.waveform").count() > 0);
+}
+
 GPU_TEST("depthwise epilogues", "[direct][sm80]") {
   check_depthwise(device, 20, "n=2 size=15x18 filter=3 pad=1 bias beta=0.5 activation=relu");
   check_depthwise(device, 20, "n=2 size=100 filter=4 pad=3 after=0 float_bias activation=silu");
@@ -87,6 +113,17 @@ GPU_TEST("depthwise 3x3 strips from global memory", "[direct][sm80]") {
       INFO(usual.with(layout).with(line).text());
       CHECK(check(device, usual.with(layout).with(line), "direct.small_window").count() > 0);
     }
+}
+
+GPU_TEST("depthwise layers in pairs of channels", "[direct][sm80]") {
+  const Case usual = "type=bfloat16 layout=nhwc n=5 c=70 k=70 groups=70 size=10x15 filter=3 pad=1";
+  for (const char* line : {"alpha=0.5 beta=-2", "type=half stride=2 float_dw", "filter=5 pad=2x6 after=0x1",
+                           "type=half filter=5 stride=2 pad=2 size=29x31", "n=70 c=2 k=2 groups=2 filter=7 pad=3",
+                           "type=float float_bias activation=relu", "bias beta=1 activation=silu"}) {
+    INFO(usual.with(line).text());
+    CHECK(check(device, usual.with(line), "direct.small_window").count() > 0);
+  }
+  CHECK(check_oddities(device, usual.with("pass=filter n=2 c=6 k=6 groups=6"), "direct.small_window").count() > 0);
 }
 
 GPU_TEST("depthwise 5x5 and 7x7 strips from a patch", "[direct][sm80]") {

@@ -94,7 +94,7 @@ GPU_TEST("the tiled depthwise kernels pad in every mode", "[fusion][tiled][sm80]
 GPU_TEST("the tiled depthwise kernels take on every part", "[fusion][tiled][sm80]") {
   Strings shapes = {"type=half n=3 c=40 k=40 groups=40 size=17x30 filter=3 pad=1",
                     "type=bfloat16 n=9 c=8 k=8 groups=8 size=130x120 filter=3 pad=1"};
-  if (capability_of(device) != 89)
+  if (!has_little_shared_memory(device))
     shapes.emplace_back("type=half n=2 c=24 k=24 groups=24 size=31x36 filter=3 pad=1 stride=2");
   check_parts(device, shapes, "direct.tiled");
 }

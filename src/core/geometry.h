@@ -15,6 +15,8 @@ struct Axis {
   HOST_DEVICE int64_t position_bound() const { return input + pad + output * stride + reach(); }
   // Whether each output reads just the input of its own index.
   HOST_DEVICE bool is_pointwise() const { return taps == 1 && stride == 1 && pad == 0 && input == output; }
+  // As in a problem of a lower rank.
+  bool is_absent() const { return input == 1 && is_pointwise(); }
   // Whether output o reads the inputs 2 o and 2 o + 1, and never padding.
   bool is_halving() const {
     return taps == 2 && (stride == 2 || output == 1) && dilation == 1 && pad == 0 && 2 * output <= input;

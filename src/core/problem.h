@@ -35,6 +35,7 @@ struct Problem {
   Tensor& input() { return pass == Pass::kBackwardData ? y : x; }
 
   bool is_pointwise() const { return axes[0].is_pointwise() && axes[1].is_pointwise() && axes[2].is_pointwise(); }
+  bool has_one_axis() const { return axes[0].is_absent() && axes[1].is_absent(); }
   bool is_unit_stride() const { return axes[0].stride == 1 && axes[1].stride == 1 && axes[2].stride == 1; }
   // The direct method's operations, two to a multiply-add, and the bytes that any method must move.
   double operations() const { return 2.0 * double(y.elements()) * double(group_channels()) * double(taps()); }

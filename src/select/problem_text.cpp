@@ -10,7 +10,7 @@ namespace {
 // The first of the three axes that the problem uses.
 int first_axis(const Problem& problem) {
   int first = 0;
-  while (first < kSpatialRank - 1 && problem.axes[first].is_pointwise() && problem.axes[first].input == 1) ++first;
+  while (first < kSpatialRank - 1 && problem.axes[first].is_absent()) ++first;
   return first;
 }
 

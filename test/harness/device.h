@@ -44,6 +44,11 @@ class Device : public Owned<convprimHandle_t> {
 
 // 10 * major + minor, or 0 for the host.
 int capability_of(const Device& device);
+// The RTX cards give a block 99 KB, which some kernels' largest tiles do not fit.
+inline bool has_little_shared_memory(const Device& device) {
+  const int capability = capability_of(device);
+  return capability == 86 || capability == 89 || capability >= 120;
+}
 
 // A handle that neither waits for other threads' streams nor starts threads of its own.
 Device device_for_this_thread(int ordinal);

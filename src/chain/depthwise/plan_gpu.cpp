@@ -32,8 +32,7 @@ bool is_depthwise_3x3(const Problem& problem) {
   const Axis &depth = problem.axes[0], &rows = problem.axes[1], &columns = problem.axes[2];
   auto suits = [&](const Axis& axis) { return axis.taps == kTaps && axis.dilation == 1 && axis.stride == rows.stride; };
   return problem.groups == problem.channels() && problem.groups == problem.filters() &&
-         problem.groups <= kMostChannels && depth.is_pointwise() && depth.input == 1 && rows.stride <= 2 &&
-         suits(rows) && suits(columns);
+         problem.groups <= kMostChannels && depth.is_absent() && rows.stride <= 2 && suits(rows) && suits(columns);
 }
 
 bool assign(const Links& links, Roles& roles) {

@@ -14,9 +14,8 @@ namespace {
 constexpr int kLeastGroups = 2, kMostReach = 1 << 10;
 
 bool suits(const Link& link) {
-  const auto& [depth, rows, columns] = link.problem.axes;
-  auto is_absent = [](const Axis& axis) { return axis.input == 1 && axis.is_pointwise(); };
-  return link.problem.groups == 1 && is_absent(depth) && is_absent(rows) && columns.stride == 1 &&
+  const Axis& columns = link.problem.axes[2];
+  return link.problem.groups == 1 && link.problem.has_one_axis() && columns.stride == 1 &&
          columns.reach() <= kMostReach && columns.position_bound() <= 1 << 29;
 }
 

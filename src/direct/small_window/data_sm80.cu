@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
 template <class T>
 auto kernel_for(int lanes, int stride) {
   if (lanes == 1) return stride == 1 ? small_window_kernel<T, 1, 1> : small_window_kernel<T, 1, 2>;
+  if (lanes == 2) return stride == 1 ? small_window_kernel<T, 2, 1> : small_window_kernel<T, 2, 2>;
   return stride == 1 ? small_window_kernel<T, kPackChannels, 1> : small_window_kernel<T, kPackChannels, 2>;
 }
 

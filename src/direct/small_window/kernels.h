@@ -36,7 +36,7 @@ struct Arguments {
   Image in, out;
   Divisor packs, columns, strips;
   int threads, top_pad, left_pad;
-  int lanes, stride;  // a thread has 1 channel or kPackChannels
+  int lanes, stride;  // a thread has 1 channel, 2 or kPackChannels
   bool is_backward;
   Call call;
 };
@@ -67,5 +67,27 @@ struct PatchArguments {
 
 void launch_patch(Context& context, const Problem& problem, PatchArguments arguments, int blocks, int threads,
                   const Buffers& buffers);
+
+// The square filters whose gradient is compiled.
+struct Square {
+  int taps, stride;
+};
+constexpr Square kSquares[] = {{3, 1}, {3, 2}, {5, 1}, {5, 2}, {7, 1}};
+constexpr int kFilterThreads = 256;
+constexpr int filter_residency(int taps) { return taps == 3 ? 3 : taps == 5 ? 2 : 1; }
+
+struct FilterArguments {
+  Image x, dy;
+  int channels, top_pad, left_pad;
+  Divisor pairs;          // of channels, in a block
+  int strip_lanes;        // the threads of a block that share a pair
+  Divisor channel_tiles;  // the lowest digit of a block's index; its split is the rest
+  Divisor across, down;   // the digits of a strip's number; the image is the rest
+  int strips, split_strips;
+};
+
+// The partial results are [split][tap][channel].
+void launch_filter(Context& context, DataType type, int square, const FilterArguments& arguments,
+                   const Buffers& buffers, float* partials);
 
 }  // namespace convprim::small_window

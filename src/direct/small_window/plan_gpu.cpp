@@ -1,23 +1,24 @@
-// direct.small_window: depthwise layers on the float units. 3x3 filters run straight from global memory, and those that
-// are 5 or 7 wide from a patch.
+// direct.small_window: depthwise layers on the float units. 3x3 filters and the gradients of square ones run straight
+// from global memory, and filters that are 5 or 7 wide from a patch.
 #include <algorithm>
 
 #include "direct/small_window/kernels.h"
 #include "gpu/cost.h"
+#include "gpu/split_k.h"
 #include "runtime/front.h"
 
 namespace convprim::small_window {
 namespace {
 
-bool has_packs(const Tensor& tensor, int alignment, int channels = kPackChannels) {
+bool has_packs(const Tensor& tensor, int alignment, int channels) {
   return tensor.has_runs(kC, channels) && alignment >= channels * element_bytes(tensor.type);
 }
 
 double estimate(const Problem& problem, const DeviceFacts& device, const Arguments& arguments) {
   // Cycles of a multiprocessor for a warp: to start, for each load, for each 16-bit element that it widens, and for
   // each product.
-  constexpr double kWarpCycles = 40, kLoadCycles = 1.5, kWidenCycles = 2.5, kProductCycles = 0.5;
-  constexpr double kMemoryShare = 1.08, kOverlap = 0.15, kStartMicroseconds = 2.5;
+  constexpr double kWarpCycles = 37, kLoadCycles = 1.42, kWidenCycles = 1.19, kProductCycles = 0.336;
+  constexpr double kMemoryShare = 1.19, kOverlap = 0.374, kStartMicroseconds = 1.68;
   const int lanes = arguments.lanes, loads = ((kStrip - 1) * arguments.stride + kSide) * kSide;
   const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
   const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * kTaps * lanes * kProductCycles;
@@ -38,11 +39,13 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
 
   const Tensor &in = backward ? problem.y : problem.x, &out = problem.output();
   const Alignment& alignment = request.alignment;
-  const bool packs = has_packs(problem.x, alignment.x) && has_packs(problem.y, alignment.y) &&
-                     alignment.w >= kPackChannels * element_bytes(problem.type());
-  if (!packs && !(in.has_unit_stride(kW) && out.has_unit_stride(kW)))
-    return "needs contiguous rows, or aligned channels in multiples of 4";
-  const int lanes = packs ? kPackChannels : 1, stride = int(rows.stride);
+  int lanes = kPackChannels;
+  while (lanes > 1 && !(has_packs(problem.x, alignment.x, lanes) && has_packs(problem.y, alignment.y, lanes) &&
+                        alignment.w >= lanes * element_bytes(problem.type())))
+    lanes /= 2;
+  if (lanes == 1 && !(in.has_unit_stride(kW) && out.has_unit_stride(kW)))
+    return "needs contiguous rows, or aligned pairs of channels";
+  const int stride = int(rows.stride);
   const int64_t strips = ceil_div(out.dims[kH], kStrip), threads = out.elements() / out.dims[kH] / lanes * strips;
   if (threads > INT32_MAX - kThreads) return "needs 32-bit offsets";
   const Arguments arguments{Image(in),
@@ -101,7 +104,7 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
   const int threads = std::max(32 * warps, kLeastThreads);
 
   // Instructions of a warp: for each strip, and for each of its rows of taps. Four warps issue at a time.
-  constexpr double kStripInstructions = 260, kIssueShare = 0.58, kStartMicroseconds = 4, kMemoryShare = 1.4;
+  constexpr double kStripInstructions = 239, kIssueShare = 0.517, kStartMicroseconds = 1.5, kMemoryShare = 1.4;
   const double row_instructions = 3 * (kStrip + double(columns.taps) - 1) + (2 * kStrip + 1) * double(columns.taps);
   const double met_rows = double(rows.taps) * (1 - std::min(0.5, double(rows.taps) / 4 / double(in.dims[kH])));
   const double strip = kStripInstructions + met_rows * row_instructions;
@@ -114,15 +117,73 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
   return nullptr;
 }
 
+double estimate(const Request& request, const FilterArguments& arguments, Square square, int splits) {
+  // Cycles of a multiprocessor for a warp's strip: for each load with its widening, and for each pair of products.
+  constexpr double kStripCycles = 20.4, kLoadCycles = 2.79, kProductCycles = 0.692, kRowCycles = 200;
+  constexpr double kStripLatency = 673, kMemoryShare = 1.07, kOverlap = 0.282, kStartMicroseconds = 1.84;
+  const int loads = square.taps * ((kStrip - 1) * square.stride + square.taps) + kStrip;
+  const double strip = kStripCycles + kLoadCycles * loads + kProductCycles * kStrip * square.taps * square.taps;
+  const double turns = ceil_div(arguments.split_strips, arguments.strip_lanes);
+  const double blocks = waves_of(request.device, int64_t(splits) * arguments.channel_tiles.value);
+  const double waiting =
+      std::ceil(blocks / filter_residency(square.taps)) * (turns * kStripLatency + square.taps * kRowCycles);
+  const double cycles = overlapped(blocks * turns * kFilterThreads / 32 * strip, waiting, kOverlap);
+  return kStartMicroseconds + roofline(request.device, cycles, kMemoryShare * request.problem.bytes(), kOverlap);
+}
+
+Refusal plan_filter(const Request& request, std::vector<Plan>& plans) {
+  constexpr int kMostPairs = 32, kMostPad = 1 << 10;
+  const Problem& problem = request.problem;
+  const Axis &rows = problem.axes[1], &columns = problem.axes[2];
+  const auto* const square = std::find_if(std::begin(kSquares), std::end(kSquares), [&](const Square& compiled) {
+    return rows.taps == compiled.taps && columns.taps == compiled.taps && rows.stride == compiled.stride &&
+           columns.stride == compiled.stride && std::max(rows.pad, columns.pad) <= kMostPad;
+  });
+  if (square == std::end(kSquares)) return "needs a 3x3 or 5x5 filter with a stride of 1 or 2, or a 7x7 one";
+  if (element_bytes(problem.type()) != 2 || !has_packs(problem.x, request.alignment.x, 2) ||
+      !has_packs(problem.y, request.alignment.y, 2))
+    return "needs 16-bit data in aligned pairs of channels for backward-filter";
+  FilterArguments arguments{Image(problem.x), Image(problem.y), int(problem.groups), int(rows.pad), int(columns.pad)};
+  arguments.channel_tiles = Divisor(ceil_div(problem.groups / 2, kMostPairs));
+  arguments.pairs = Divisor(ceil_div(problem.groups / 2, arguments.channel_tiles.value));
+  arguments.strip_lanes = kFilterThreads / arguments.pairs.value;
+  arguments.across = Divisor(ceil_div(columns.output, kStrip));
+  arguments.down = Divisor(rows.output);
+  arguments.strips = int(problem.batch() * rows.output) * arguments.across.value;
+  const int64_t most_splits = splits_that_fill(request, arguments.channel_tiles.value,
+                                               int64_t(filter_residency(square->taps)) * request.device.multiprocessors,
+                                               arguments.strips, arguments.strip_lanes);
+  arguments.split_strips = int(round_up(ceil_div(arguments.strips, most_splits), arguments.strip_lanes));
+  const int splits = ceil_div(arguments.strips, arguments.split_strips);
+
+  Tensor partial = problem.w;
+  partial.strides[kN] = 1;
+  partial.strides[kW] = problem.groups;
+  partial.strides[kH] = problem.groups * columns.taps;
+  const SplitK split(problem.w, partial, splits, true);
+  Plan plan{"filter", estimate(request, arguments, *square, splits), 0, partial_sums_bytes(problem.w, 1)};
+  split.charge(plan, request.device);
+  // The pixels that a row's last strip lacks are zeros, which may meet an infinity.
+  plan.run = [=, index = int(square - kSquares), type = problem.type(), plain = PlainSum(problem)](
+                 const Buffers& buffers, Context& context) {
+    split.run(context, {buffers.w, buffers.epilogue, plain.on(buffers)}, buffers.workspace,
+              [&](const SumTarget& target) {
+                launch_filter(context, type, index, arguments, buffers, static_cast<float*>(target.data));
+              });
+  };
+  plans.push_back(std::move(plan));
+  return nullptr;
+}
+
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   constexpr int kWidest = 7;
   const Problem& problem = request.problem;
   const auto& [depth, rows, columns] = problem.axes;
   if (problem.channels() != problem.groups || problem.filters() != problem.groups)
     return "needs one filter and one channel in each group";
-  if (depth.input != 1 || !depth.is_pointwise() || rows.dilation != 1 || columns.dilation != 1 ||
-      !problem.w.is_packed(Layout::kChannelsFirst))
+  if (!depth.is_absent() || rows.dilation != 1 || columns.dilation != 1 || !problem.w.is_packed(Layout::kChannelsFirst))
     return "needs a packed filter of two axes, with no dilation";
+  if (problem.pass == Pass::kBackwardFilter) return plan_filter(request, plans);
   if (rows.taps == kSide && columns.taps == kSide) return plan_strips(request, plans);
   if (rows.taps > 1 && rows.taps <= kWidest && (columns.taps == 5 || columns.taps == kWidest))
     return plan_patch(request, plans);
@@ -130,7 +191,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 }
 
 const Registration kRegistration({"direct.small_window", Algorithm::kDirect, Processor::kGpu, plan,
-                                  kDataPass | kSm80 | kNoDouble | kNoStrictMath | kShortOffsets});
+                                  kSm80 | kNoDouble | kNoStrictMath | kShortOffsets});
 
 }  // namespace
 

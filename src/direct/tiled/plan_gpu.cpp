@@ -91,7 +91,7 @@ Plan plan_data(const Request& request, const parts::Parts& parts, Arguments argu
 
 std::optional<Stencil> stencil_of(const Problem& problem) {
   const auto& [depth, rows, columns] = problem.axes;
-  if (depth.input != 1 || !depth.is_pointwise() || rows.taps != columns.taps || rows.dilation * columns.dilation != 1 ||
+  if (!depth.is_absent() || rows.taps != columns.taps || rows.dilation * columns.dilation != 1 ||
       rows.stride != columns.stride)
     return {};
   if (rows.taps == 3 && rows.stride == 2) return problem.pass == Pass::kBackwardData ? Stencil::kUp : Stencil::kDown;

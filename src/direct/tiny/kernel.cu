@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kThreads) tiny_kernel(const __grid_constant__ 
 #pragma unroll 1
   for (int i = lane; i < min(kThreadRows, arguments.rows - first_row); i += lanes) {
     const int offset = (first_row + i) * arguments.row_stride + column * arguments.column_stride;
+    // Epilogue::finish would load the terms only now, and a second wait for memory is much of so short a kernel.
     float value = scale * (i == 0 ? sums[0] : i == 1 ? sums[1] : i == 2 ? sums[2] : sums[3]) + bias;
     if (epilogue.residual != nullptr)
       value += epilogue.beta * float(static_cast<const Output*>(epilogue.residual)[offset]);

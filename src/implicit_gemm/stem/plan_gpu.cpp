@@ -18,8 +18,7 @@ Refusal examine(const Request& request) {
   auto suits = [](const Axis& axis) {
     return axis.dilation == 1 && axis.taps <= kMostTaps && axis.stride <= kMostStride && axis.pad < axis.taps;
   };
-  if (problem.groups > 1 || channels > kMostChannels || !depth.is_pointwise() || depth.input > 1 || !suits(rows) ||
-      !suits(columns))
+  if (problem.groups > 1 || channels > kMostChannels || !depth.is_absent() || !suits(rows) || !suits(columns))
     return "needs a 2-D layer of one group, with up to 8 channels and a small undilated filter";
   if (channels * columns.stride % 2 != 0) return "needs an even stride or an even number of channels";
   if (!x.has_unit_stride(kC) || x.strides[kW] != channels || request.alignment.x < kVectorBytes ||
