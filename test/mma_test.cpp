@@ -45,6 +45,14 @@ GPU_TEST("the mma.sync kernel's steady loop in every pass", "[implicit_gemm][amp
   check(device, "type=half n=3 c=128 k=128 size=11x9 filter=3 pad=1 layout=nhwc", "implicit_gemm.ampere/256x64");
 }
 
+GPU_TEST("the mma.sync kernel's store of rounded tiles, and its staged operands", "[implicit_gemm][ampere][sm80]") {
+  for (const char* layer :
+       {"n=3 c=72 k=200 size=12x10 filter=3 pad=1 alpha=0.5", "n=2 c=32 k=48 groups=2 size=8x16 stride=2",
+        "n=3 c=24 k=136 size=8x13 bias activation=relu", "n=2 c=40 k=16 size=8x8 filter=2 flip beta=1"})
+    for (const char* form : {"type=half layout=nhwc", "type=bfloat16"})
+      CHECK(check(device, Case(form).with(layer), "implicit_gemm.ampere").count() > 0);
+}
+
 GPU_TEST("the cluster kernel at its edges", "[implicit_gemm][cluster][hopper]") {
   check_edges(device, "implicit_gemm.cluster");
 }

@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kMostPhases = 64;
 constexpr int kPositionBits = 30;
-constexpr int kLineBytes = 128;  // of L1
 
 // The width of an axis's field in the position word. No phase's positions reach further than the whole problem's.
 int field_bits(const Axis& axis) {
@@ -33,7 +32,7 @@ PerTensor<Access> access_of(const Product& phase, int element_bytes, int output_
   const PerTensor<Matrix> matrices = phase.matrices();
   return {access_of(matrices.data, element_bytes, alignment.data),
           access_of(matrices.filter, element_bytes, alignment.filter),
-          access_of(matrices.output, output_bytes, std::min(alignment.output, kOutputRun * output_bytes))};
+          access_of(matrices.output, output_bytes, alignment.output)};
 }
 
 Loop steady_loop_of(const Product& phase, const PerTensor<Access>& access, int element_bytes) {

@@ -65,6 +65,7 @@ struct PhaseMap {
 // the depth. On channels-last tensors, those are the three passes.
 enum class Loop { kGeneral, kBothAlong, kDataAlong, kNeitherAlong };
 
+constexpr int kLineBytes = 128;  // of L1
 constexpr int kPhasesPerLaunch = 4;
 constexpr int kOutputRun = 4;  // elements that a thread stores together
 

@@ -23,11 +23,6 @@ DEVICE bool locate(Bounds, uint32_t a, uint32_t b, uint32_t& offset) {
   return a != kNoOffset && b != kNoOffset;
 }
 
-template <class Term>
-DEVICE Term term_at(uint32_t address) {
-  return *in_shared<const Term>(address);
-}
-
 // These are predicated, since a branch would take the arithmetic of a term out from among the products.
 DEVICE void store_term_if(bool stores, DataTerm* to, DataTerm term) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v2.b32 [%1], {%2, %3}; }" ::"r"(int(stores)),
@@ -104,7 +99,7 @@ struct Loader {
     static DEVICE void step(const Cursor& cursor, int stage, int slot, const T* source, Bounds bounds) {
       constexpr int kTermStride = kTogether * sizeof(Term);
       const uint32_t depth_terms = cursor.depth_terms + slot * sizeof(Term);
-      const auto own = term_at<Term>(kAlongDepth ? depth_terms : cursor.index_terms);
+      const auto own = *in_shared<const Term>(kAlongDepth ? depth_terms : cursor.index_terms);
       uint32_t across = kAlongDepth ? cursor.index_terms : depth_terms, to = cursor.to + stage;
 #pragma unroll 1
       for (int pass = 0; pass < kPasses;
@@ -113,7 +108,7 @@ struct Loader {
         [[maybe_unused]] uint16_t values[kBatch];  // cp.async has no size for one 16-bit element
         [[maybe_unused]] Pack packs[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) others[i] = term_at<Term>(across + i * kTermStride);
+        for (int i = 0; i < kBatch; ++i) others[i] = *in_shared<const Term>(across + i * kTermStride);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           uint32_t at;

@@ -22,8 +22,9 @@ constexpr double kStrideCycles = 0.00218, kRaggedCycles = 0.005;  // see wasted_
 // A block that is alone also waits:
 constexpr double kStepLatency = 631, kPlainCopyLatency = 628, kBlockLatency = 65.8, kClusterLatency = 349;
 constexpr double kRankLatency = 70.8, kAloneShare = 0.433, kPlainLineLatency = 22.9, kStoreLatency = 0.25;
-constexpr double kSteadyShare = 0.977, kSteadyLatency = 501;
+constexpr double kSteadyShare = 0.977, kMixedShare = 1.06, kSteadyLatency = 501;
 constexpr double kHotLineCycles = 16;
+constexpr double kNarrowShare = 1.45;  // of backward-filter, where it copies the pixels of planes in small pieces
 constexpr double kMemoryShare = 1.21, kWaveShare = 1.63, kUnevenShare = 0.132, kStartMicroseconds = 1.38;
 
 double cube(double value) { return value * value * value; }
@@ -31,7 +32,6 @@ double cube(double value) { return value * value * value; }
 // For each byte of the data that is copied. Single elements at a stride waste their sectors, and runs of channels the
 // ends of their lines.
 double wasted_cycles(const Problem& problem, const Access& data) {
-  constexpr int64_t kLineBytes = 128;
   const bool backward = problem.pass == Pass::kBackwardData;
   const int size = element_bytes(problem.type());
   if (!backward && data.bytes == size) return kStrideCycles * double(std::min<int64_t>(problem.axes[2].stride, 8) - 1);
@@ -61,7 +61,9 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
   const double waste = wasted_cycles(request.problem, access.data);
   const bool is_steady = division.loop != Loop::kGeneral;
   const double step =
-      (is_steady ? kSteadyShare : 1) *
+      (!is_steady                          ? 1
+       : division.loop == Loop::kDataAlong ? kMixedShare
+                                           : kSteadyShare) *
       (multiply + waste * division.rows * kernel.step_bytes + copy(access.data, division.rows, shape.rows) +
        copy(access.filter, division.columns, shape.columns) + apart * division.columns * kernel.step_bytes / size +
        kStepCycles);
@@ -77,7 +79,10 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
           : (kTermCycles + (kind.is_smooth() ? kSmoothCycles : 0) + (kind.has_residual ? kResidualCycles : 0)) *
                 (access.output.bytes > size ? 1 : kScatterEpilogue);
   const double ends = store + stored * epilogue + kBlockCycles + (division.cluster > 1 ? sums * kSendCycles : 0);
-  const double busy = steps_of(shape.depth) * step + ends;
+  const bool has_narrow_copies = request.problem.pass == Pass::kBackwardFilter && access.data.inner == 1 &&
+                                 access.data.bytes < kVectorBytes &&
+                                 (size == 2 || (!request.problem.is_unit_stride() && request.problem.taps() == 1));
+  const double busy = steps_of(shape.depth) * step * (has_narrow_copies ? kNarrowShare : 1) + ends;
   const int plain_lines =
       (access.data.bytes < 4 ? division.rows : 0) + (access.filter.bytes < 4 ? division.columns : 0);
   // Without cp.async a step waits for one operand after the other.

@@ -43,7 +43,7 @@ struct Config {
       DataTerm data_rows[kRows];
       int output_rows[kRows];
     };
-    DataTerm data_depths[2 * kBatch];  // these tables become each column's scale and bias
+    alignas(kVectorBytes) DataTerm data_depths[2 * kBatch];  // these tables become each column's scale and bias
     uint32_t filter_columns[kColumns], filter_depths[2 * kBatch];
   };
   static_assert(offsetof(Tables, data_depths) + kColumns * sizeof(float2) <= sizeof(Tables));
@@ -192,12 +192,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
 #pragma unroll
   for (int i = 0; i < kOwnRows; ++i)
     if (i * C::kThreads + thread < C::kRows) tables.output_rows[i * C::kThreads + thread] = int(output_rows[i]);
-  auto* staged = reinterpret_cast<float*>(memory);
-  Addends addends =
-      phase.access.output.inner == 1 ? stage_sums<C, true>(staged, sums) : stage_sums<C, false>(staged, sums);
-  __syncthreads();
-  int first = 0, end = C::kRows * C::kColumns;
-  team.template exchange<C>(addends, first, end);
   const OutputTile tile{tables.output_rows,
                         terms,
                         group * arguments.group_strides.output + split * arguments.split_stride +
@@ -206,6 +200,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) mma_kernel(const __
                         rows,
                         columns,
                         phase.access.output};
+  if constexpr (RoundedTile<C>::kExists) {
+    if (RoundedTile<C>::serves(arguments, tile.access)) return RoundedTile<C>::store(arguments, tile, memory, sums);
+  }
+  auto* staged = reinterpret_cast<float*>(memory);
+  Addends addends =
+      phase.access.output.inner == 1 ? stage_sums<C, true>(staged, sums) : stage_sums<C, false>(staged, sums);
+  __syncthreads();
+  int first = 0, end = C::kRows * C::kColumns;
+  team.template exchange<C>(addends, first, end);
   // A large tile has few warps to hide the latency of its residuals. A cluster's small ones want short code.
   constexpr int kRuns = Team::kIsCluster ? 2 : 8, kFloatRuns = Team::kIsCluster || sizeof(T) == 2 ? 2 : 4;
   if (sizeof(T) == 2 && !arguments.writes_floats)

@@ -4,6 +4,7 @@
 
 #include "core/compose.h"
 #include "core/error.h"
+#include "core/subsample.h"
 #include "implicit_gemm/mma_sync/kernels.h"
 #include "implicit_gemm/mma_sync/model.h"
 #include "transform/transform.h"
@@ -78,38 +79,70 @@ Refusal plan_in_place(const Request& request, std::vector<Plan>& plans) {
   return nullptr;
 }
 
-// The kernel copies a channels-first operand element by element, unless the filter has one tap and the planes are
-// whole vectors. A channels-last copy of it then costs less than it saves.
-void plan_staged(const Request& request, std::vector<Plan>& plans) {
-  constexpr double kCopyShare = 1.1;  // of the time that its bytes take
+Tensor with_filters_last(Tensor w) {
+  std::swap(w.dims[kN], w.dims[kC]);
+  w = w.packed(Layout::kChannelsLast);
+  std::swap(w.dims[kN], w.dims[kC]);
+  std::swap(w.strides[kN], w.strides[kC]);
+  return w;
+}
+
+// The kernel is fastest where channels lie last, and where the filter lies along the depth. It copies other tensors
+// element by element, unless the filter has one tap and the planes are whole vectors. Copies in the workspace may then
+// cost less than they save.
+void plan_staged(const Request& request, bool stages_data, std::vector<Plan>& plans) {
+  constexpr double kCopyShare = 1.1, kFilterShare = 4;  // of the time that its bytes take
   struct Copy {
     Tensor from, to;
     void* Buffers::*data;
     size_t at;
   };
   Problem problem = request.problem;
+  if (problem.pass != Pass::kBackwardData) subsample(problem.x, problem.axes);
   Alignment alignment = request.alignment;
   StepCosts costs;
   std::vector<Copy> copies;
-  auto stage = [&](Tensor& tensor, void* Buffers::*data, int& aligned) {
-    if (&tensor == &problem.output() || tensor.has_unit_stride(kC)) return;
-    const Tensor from = std::exchange(tensor, tensor.packed(Layout::kChannelsLast));
-    copies.push_back({from, tensor, data, costs.workspace.add(tensor.bytes())});
-    costs.add_pass(request.device, size_t(2 * kCopyShare * double(tensor.bytes())));
+  std::optional<Copy> gradient;
+  auto place = [&](Tensor& tensor, const Tensor& to, void* Buffers::*data, int& aligned) {
+    // Skipped pixels of a row are read all the same, and a filter is too small to move at the speed of memory.
+    const double share = data == &Buffers::w
+                             ? kFilterShare
+                             : kCopyShare * (1 + double(std::clamp<int64_t>(tensor.strides[kW], 1, kOctet)));
+    costs.add_pass(request.device, size_t(share * double(to.bytes())));
     aligned = kVectorBytes;
+    return Copy{std::exchange(tensor, to), to, data, costs.workspace.add(to.bytes())};
+  };
+  auto stage = [&](Tensor& tensor, void* Buffers::*data, int& aligned) {
+    if (stages_data && &tensor != &problem.output() && !tensor.has_unit_stride(kC))
+      copies.push_back(place(tensor, tensor.packed(Layout::kChannelsLast), data, aligned));
   };
   stage(problem.x, &Buffers::x, alignment.x);
-  stage(problem.w, &Buffers::w, alignment.w);
   stage(problem.y, &Buffers::y, alignment.y);
+  Tensor& w = problem.w;
+  if (problem.pass == Pass::kForward) {
+    stage(w, &Buffers::w, alignment.w);
+  } else if (problem.pass == Pass::kBackwardData && !w.has_unit_stride(kN)) {
+    copies.push_back(place(w, with_filters_last(w), &Buffers::w, alignment.w));
+  } else if (problem.pass == Pass::kBackwardFilter && !copies.empty() && w.nearest_layout() != Layout::kChannelsLast &&
+             problem.taps() > 1) {
+    // Its rows would else lie apart in the kernel's store.
+    Tensor sums = w.packed(Layout::kChannelsLast);
+    sums.type = DataType::kFloat;
+    gradient = place(w, sums, &Buffers::w, alignment.w);
+  }
   Request inner = costs.inner(request, problem);
   inner.alignment = alignment;
   const size_t first = plans.size();
   if (copies.empty() || inner.microseconds_to_beat <= 0 || plan_in_place(inner, plans) != nullptr) return;
   for (size_t i = first; i < plans.size(); ++i) plans[i].variant += "_staged";
-  compose(plans, first, costs, [copies](const Buffers& given, Buffers& step, const RunPlan& run, Context& context) {
+  compose(plans, first, costs, [=](const Buffers& given, Buffers& step, const RunPlan& run, Context& context) {
     for (const Copy& copy : copies)
       convert(context, copy.from, given.*copy.data, copy.to, step.*copy.data = given.workspace + copy.at);
+    if (!gradient) return run(step, context);
+    step.w = given.workspace + gradient->at;
+    step.epilogue = {};
     run(step, context);
+    convert(context, gradient->to, step.w, gradient->from, given.w, given.epilogue.alpha, given.epilogue.beta);
   });
 }
 
@@ -118,7 +151,7 @@ Refusal plan_large_tiles(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   const bool has_vectors =
       problem.is_pointwise() && problem.x.pixels() * element_bytes(problem.type()) % kVectorBytes == 0;
-  if (refusal == nullptr && !has_vectors) plan_staged(request, plans);
+  if (refusal == nullptr) plan_staged(request, !has_vectors, plans);
   return refusal;
 }
 

@@ -25,17 +25,22 @@ class SteadyCopies {
  public:
   DEVICE SteadyCopies(const Cursor& cursor, const void* source)
       : cursor_(cursor), source_(static_cast<const typename C::T*>(source)) {
-    if (!kAlongDepth) own_ = term_at<Term>(cursor.index_terms);
+    if (!kAlongDepth) own_ = *in_shared<const Term>(cursor.index_terms);
 #pragma unroll
     for (int i = 0; kAlongDepth && i < Copy::kPasses; ++i)
-      others_[i] = term_at<Term>(cursor.index_terms + i * kTermStride);
+      others_[i] = *in_shared<const Term>(cursor.index_terms + i * kTermStride);
+    if constexpr (kIsB && kAlongDepth) {
+      // The sums of a column past the end are never stored, so it may as well repeat the first.
+#pragma unroll
+      for (Term& column : others_) column = column == kNoOffset ? 0 : column;
+    }
   }
 
   // Takes a step's terms from the depth's table, where it starts at `slot`.
   DEVICE void look_up(int slot) {
     const uint32_t terms = cursor_.depth_terms + slot * sizeof(Term);
 #pragma unroll
-    for (int i = 0; i < Copy::kPasses; ++i) others_[i] = term_at<Term>(terms + i * kTermStride);
+    for (int i = 0; i < Copy::kPasses; ++i) others_[i] = *in_shared<const Term>(terms + i * kTermStride);
   }
 
   // Before `take`: a line across the depth may start within a vector, whose depths lie `stride` apart.
@@ -60,10 +65,14 @@ class SteadyCopies {
   DEVICE void copy_share(int share, int stage, Bounds bounds) const {
 #pragma unroll
     for (int i = share * kShare; i < (share + 1) * kShare; ++i) {
-      uint32_t at;
-      const bool exists = locate(bounds, own_, others_[i], at);
-      copy_async<kVectorBytes, kKeepInL1>(Lying::moved(cursor_.to + stage, i * Copy::kTogether, 0), source_ + int(at),
-                                          exists);
+      const uint32_t to = Lying::moved(cursor_.to + stage, i * Copy::kTogether, 0);
+      if constexpr (kIsB && kAlongDepth) {
+        copy_async<kVectorBytes, kKeepInL1>(to, source_ + int(own_ + others_[i]), own_ != kNoOffset);
+      } else {
+        uint32_t at;
+        const bool exists = locate(bounds, own_, others_[i], at);
+        copy_async<kVectorBytes, kKeepInL1>(to, source_ + int(at), exists);
+      }
     }
   }
 
@@ -95,12 +104,14 @@ DEVICE void multiply_steadily(typename C::Sums& sums, SteadyCopies<C, false, kDa
   for (int done = kFirst; done < kFirst + depths.count; done += C::kStep) {
     const int first_lane = int(unsigned(done - kFirst) / kLanes % 32);
     if (kDataAlongDepth && first_lane == 0) terms = depths[done + int(threadIdx.x % 32) * kLanes];
-    wait_for_copies<C::kStages - 2>();
-    __syncthreads();
+    // Behind the barrier, the shuffles would hold up the first reads of the fragments.
     if constexpr (kDataAlongDepth) {
       data.take(terms.data, first_lane);
       filter.take(terms.filter, first_lane);
-    } else {
+    }
+    wait_for_copies<C::kStages - 2>();
+    __syncthreads();
+    if constexpr (!kDataAlongDepth) {
       data.look_up(done & C::kStep);
       filter.look_up(done & C::kStep);
     }

@@ -62,6 +62,72 @@ struct OutputTile {
   Access access;
 };
 
+// A large tile has few warps, whose instructions then set the pace of its store. So where there is no residual, they
+// finish their sums in the registers, and stage 16-bit results, which leave in whole vectors.
+template <class Config>
+class RoundedTile {
+  using T = typename Config::T;
+
+ public:
+  static constexpr bool kExists = sizeof(T) == 2 && Config::kWarpRows == 64;
+
+  static DEVICE bool serves(const Arguments& arguments, const Access& access) {
+    const Epilogue<float>& epilogue = arguments.epilogue;
+    return !arguments.writes_floats && access.bytes == kVectorBytes && epilogue.residual == nullptr &&
+           epilogue.activation.mode <= ActivationMode::kRelu;
+  }
+
+  static DEVICE void store(const Arguments& arguments, const OutputTile& tile, char* memory,
+                           typename Config::Sums& sums) {
+    const Epilogue<float>& epilogue = arguments.epilogue;
+    if (epilogue.depends_on_channel()) __syncthreads();
+    uint32_t words[Config::kWarpRows / 8][Config::kWarpColumns / 8];
+    const uint32_t floor = epilogue.activation.mode == ActivationMode::kRelu ? 0 : kLowestPair<T>;
+#pragma unroll
+    for (int j = 0; j < Config::kWarpColumns / 8; ++j) {
+      float4 terms{epilogue.alpha, 0, epilogue.alpha, 0};
+      if (epilogue.depends_on_channel())
+        terms = reinterpret_cast<const float4*>(tile.terms + Config::warp_column())[4 * j + threadIdx.x % 4];
+#pragma unroll
+      for (int i = 0; i < Config::kWarpRows / 8; ++i) {
+        const float* const pair = sums[i / 2][j] + i % 2 * 2;
+        words[i][j] = larger_pair<T>(pack_pair<T>(pair[0] * terms.x + terms.y, pair[1] * terms.z + terms.w), floor);
+      }
+    }
+    tile.access.inner == 1 ? pass_through<true>(arguments, tile, memory, words)
+                           : pass_through<false>(arguments, tile, memory, words);
+  }
+
+ private:
+  template <bool kAlongColumns, int kDown, int kAcross>
+  static DEVICE void pass_through(const Arguments& arguments, const OutputTile& tile, char* memory,
+                                  const uint32_t (&words)[kDown][kAcross]) {
+    constexpr int kLine = kAlongColumns ? Config::kColumns : Config::kRows, kPitch = 2 * kLine + kVectorBytes;
+    constexpr int kRowStride = kAlongColumns ? kPitch : 2, kColumnStride = kAlongColumns ? 2 : kPitch;
+    constexpr int kLineVectors = kLine / kOctet, kPassLines = Config::kThreads / kLineVectors;
+    const int thread = int(threadIdx.x);
+    char* const origin = memory + Config::warp_row() * kRowStride + Config::warp_column() * kColumnStride +
+                         thread % 32 / 4 * kPitch + thread % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < kDown * kAcross; ++i) {
+      uint32_t word = words[i / kAcross][i % kAcross];
+      if constexpr (!kAlongColumns) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+      *reinterpret_cast<uint32_t*>(origin + 8 * (i / kAcross * kRowStride + i % kAcross * kColumnStride)) = word;
+    }
+    __syncthreads();
+    const int along = thread % kLineVectors * kOctet;
+#pragma unroll 8
+    for (int pass = 0; pass < Config::kRows * Config::kColumns / kLine / kPassLines; ++pass) {
+      const int line = pass * kPassLines + thread / kLineVectors;
+      const int row = kAlongColumns ? line : along, column = kAlongColumns ? along : line;
+      const auto vector = *reinterpret_cast<const uint4*>(memory + line * kPitch + 2 * along);
+      const int offset = tile.origin + tile.row_offsets[row] + column * arguments.column_strides.output;
+      if (row < tile.rows && column < tile.columns)
+        *reinterpret_cast<uint4*>(static_cast<T*>(arguments.tensors.output) + offset) = vector;
+    }
+  }
+};
+
 // A fragment of a few runs. Their residuals load first, and together.
 template <class T, int kCount>
 struct Runs {

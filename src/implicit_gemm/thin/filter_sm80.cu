@@ -42,8 +42,8 @@ struct StepReader {
 
   static DEVICE void read_window(uint32_t (&a)[4], uint32_t unit, Slots slots) {
     if constexpr (kFloat) {
-      const auto low = read_shared<uint2>(unit + slots.at[0]);
-      const auto high = read_shared<uint2>(unit + slots.at[1]);
+      const auto low = *in_shared<const uint2>(unit + slots.at[0]);
+      const auto high = *in_shared<const uint2>(unit + slots.at[1]);
       a[0] = low.x;
       a[1] = low.y;
       a[2] = high.x;
@@ -54,8 +54,8 @@ struct StepReader {
   }
   static DEVICE void read_plain(uint32_t (&b)[2], uint32_t unit) {
     if constexpr (kFloat) {
-      b[0] = read_shared<uint32_t>(unit);
-      b[1] = read_shared<uint32_t>(unit + kUnitBytes);
+      b[0] = *in_shared<const uint32_t>(unit);
+      b[1] = *in_shared<const uint32_t>(unit + kUnitBytes);
     } else {
       load_matrices<true>(b, unit);
     }
@@ -83,7 +83,7 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
   const int tile_bytes = kPlainTile / kUnitElements * plain.plane_bytes();
   const uint32_t slots = shared + Reader::window_pixel(lane) * 4;
   int pixel = member * Reader::kPixels;
-  auto next = read_shared<typename Reader::Slots>(slots + min(pixel, gradient.rows) * 4);
+  auto next = *in_shared<const typename Reader::Slots>(slots + min(pixel, gradient.rows) * 4);
   // Left unset, the fragments that a narrow strip never reads would hold their registers through the loaders.
   typename Format::template Fragment<4> a[kMaxWarpTiles] = {};
   typename Format::template Fragment<2> b[kMaxWarpTiles] = {};
@@ -96,7 +96,7 @@ DEVICE void multiply_tile(Sums& sums, const GradientArguments& gradient, const S
       if (i == 0 || i < gradient.window_tiles) Reader::read_window(a[i].words, units[i], next);
     }
     pixel += gradient.team_warps * Reader::kPixels;
-    next = read_shared<typename Reader::Slots>(slots + min(pixel, gradient.rows) * 4);
+    next = *in_shared<const typename Reader::Slots>(slots + min(pixel, gradient.rows) * 4);
 #pragma unroll
     for (auto& fragment : b) fragment.prepare(false);
 #pragma unroll

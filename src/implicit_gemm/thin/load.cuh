@@ -23,11 +23,6 @@ DEVICE uint32_t kept(uint32_t address) {
   return address;
 }
 
-template <class Value>
-DEVICE Value read_shared(uint32_t address) {
-  return *in_shared<const Value>(address);
-}
-
 // A thread has up to kRegisters words on their way at once.
 template <class Format, int kRegisters>
 class PatchLoader {
