@@ -10,6 +10,13 @@ const SolverForms kForms = {kStem, {"type=bfloat16 layout=nhwc", "type=half", "m
 
 }  // namespace
 
+GPU_TEST("a first layer stores channels that lie last but fill no vectors", "[stem][hopper]") {
+  for (const std::string form : {"type=bfloat16", "math=tf32"})
+    CHECK(check(device, form + " layout=nhwc pass=forward n=2 c=3 k=45 size=23x37 filter=7 stride=2 pad=3 bias",
+                "implicit_gemm.hopper_stem")
+              .count() > 0);
+}
+
 GPU_TEST("the wgmma kernels for first layers take every size of window and of slice", "[implicit_gemm][stem][hopper]") {
   kForms.check_layers(
       device, {"n=2 c=3 k=32 size=18x32 filter=3 stride=2 pad=1", "n=2 c=3 k=64 size=37x48 filter=7 stride=2 pad=3",

@@ -1,27 +1,14 @@
 // Layer and RMS norm with the channels first, in one kernel each way. A block stays on its multiprocessor and takes
 // tiles of neighbouring pixels with all their channels, which it holds in registers as planes.h describes. While it
-// works on one tile, the next comes into L2 if it has 16 bits.
+// works on one tile, the next comes into shared memory, where each thread has places of its own.
+#include "gpu/residency.h"
 #include "norm/gpu.h"
-#include "norm/planes.h"
-#include "norm/sweep.cuh"
+#include "norm/planes.cuh"
 
 namespace convprim::gpu {
 namespace {
 
-constexpr int kQuad = PlaneTiles::kQuad, kHeld = PlaneTiles::kHeldChannels, kMostThreads = PlaneTiles::kMostThreads;
-
-constexpr int kMostSums = 2;  // that a block averages at once
-
-// Two buffers of sums, and in the forward pass the weight and the bias of each channel.
-extern __shared__ float4 shared[];
-
-struct Arguments {
-  NormPass pass;
-  Output dz;
-  PlaneTiles tiles;
-  int width_bits;
-  Pair<float>*parameter_sums, *input_sums;  // [block][channel], or null
-};
+using namespace planes;  // NOLINT(google-build-using-namespace)
 
 // Out of line, since these norms seldom have an activation.
 __device__ __attribute__((noinline)) float activate(const NormPass& pass, float x) {
@@ -30,128 +17,6 @@ __device__ __attribute__((noinline)) float activate(const NormPass& pass, float 
 __device__ __attribute__((noinline)) float differentiate(const NormPass& pass, float dy, float x) {
   return gradient(Activation<float>{pass.norm.activation.mode, float(pass.norm.activation.parameter)}, dy, x);
 }
-
-// A thread's place in its block.
-class Seat {
- public:
-  DEVICE explicit Seat(const Arguments& arguments)
-      : arguments_(arguments), row_(int(threadIdx.x) >> arguments.width_bits) {}
-
-  DEVICE int column() const { return int(threadIdx.x) & (arguments_.tiles.width - 1); }
-  DEVICE int channel(int held) const { return row_ + held * arguments_.tiles.rows; }
-  DEVICE bool has_channel(int held) const { return channel(held) < int(arguments_.pass.channels()); }
-
-  // Zero for a channel that does not exist.
-  DEVICE void load_parameters(float (&values)[kHeld], const void* array, float absent) const {
-#pragma unroll
-    for (int held = 0; held < kHeld; ++held)
-      values[held] = has_channel(held) ? read_or(array, arguments_.pass.norm.parameter_type, channel(held), absent) : 0;
-  }
-
-  // Turns each thread's sums into the means over all channels. The whole block takes part.
-  template <int kCount>
-  DEVICE void average(float (&sums)[kCount][kQuad]) {
-    turn_ ^= 1;  // two buffers take turns, so that one barrier is enough
-    float4* const of_warps = shared + turn_ * kMostSums * blockDim.x;
-#pragma unroll 1
-    for (int distance = arguments_.tiles.width; distance < kWarp; distance *= 2)
-#pragma unroll
-      for (int i = 0; i < kCount * kQuad; ++i)
-        sums[i / kQuad][i % kQuad] += __shfl_xor_sync(kAllLanes, sums[i / kQuad][i % kQuad], distance);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) of_warps[i * blockDim.x + threadIdx.x] = bit_cast<float4>(sums[i]);
-    __syncthreads();
-    float totals[kCount][kQuad] = {};
-#pragma unroll 2
-    for (int thread = column(); thread < int(blockDim.x); thread += kWarp)
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const auto quad = bit_cast<Pack<float>>(of_warps[i * blockDim.x + thread]);
-#pragma unroll
-        for (int lane = 0; lane < kQuad; ++lane) totals[i][lane] += quad[lane];
-      }
-    const float count = float(int(arguments_.pass.channels())), share = 1 / count;
-#pragma unroll
-    for (int i = 0; i < kCount * kQuad; ++i) {
-      // The correction makes the quotient exact where it can be, as for a constant.
-      const float total = totals[i / kQuad][i % kQuad], quotient = total * share;
-      sums[i / kQuad][i % kQuad] = fmaf(fmaf(-quotient, count, total), share, quotient);
-    }
-  }
-
-  DEVICE float sum_along_row(float value) const {
-    for (int distance = 1; distance < arguments_.tiles.width; distance *= 2)
-      value += __shfl_xor_sync(kAllLanes, value, distance);
-    return value;
-  }
-
- private:
-  const Arguments& arguments_;
-  int row_, turn_ = 0;
-};
-
-// A thread's pixels in one tile. What does not exist reads as zeros. With kAligned, a quad is one whole vector.
-template <class T, bool kAligned>
-class Quad {
- public:
-  using Pixels = Pack<T, kQuad>;
-  using Values = float[kQuad];
-
-  DEVICE Quad(const Arguments& arguments, const Seat& seat, int tile)
-      : arguments_(arguments), seat_(seat), image_(tile * arguments.tiles.width + seat.column()) {
-    const bool exists = image_ < arguments.tiles.quads;
-    if (!exists) image_ = 0;
-    first_ = arguments.tiles.per_image.peel(image_) * kQuad;
-    present_ = !exists ? 0 : kAligned ? kQuad : min(int(arguments.pass.sets.per_image) - first_, kQuad);
-  }
-
-  DEVICE bool has(int lane) const { return (kAligned ? 0 : lane) < present_; }
-  DEVICE int64_t set(int lane) const {
-    return image_ * arguments_.pass.sets.per_image + first_ + (has(lane) ? lane : 0);
-  }
-
-  DEVICE Pixels read(const Input& input, int held) const {
-    const T* const from = static_cast<const T*>(input.data) + offset(input.tensor, held);
-    if constexpr (kAligned) return Pixels::load_if(has(0) && seat_.has_channel(held), from);
-    Pixels pixels{};
-#pragma unroll
-    for (int lane = 0; lane < kQuad; ++lane)
-      if (has(lane) && seat_.has_channel(held)) pixels.lanes[lane] = from[lane];
-    return pixels;
-  }
-  DEVICE void read(const Input& input, Pixels (&all)[kHeld]) const {
-#pragma unroll
-    for (int held = 0; held < kHeld; ++held) all[held] = read(input, held);
-  }
-  DEVICE void prefetch(const Input& input) const {
-    const bool pays = sizeof(T) == 2 && input.data != nullptr && has(0);  // floats have enough bytes in flight
-#pragma unroll
-    for (int held = 0; held < kHeld; ++held)
-      if (pays && seat_.has_channel(held))
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(input.data) + offset(input.tensor, held)));
-  }
-  DEVICE void write(const Output& output, int held, const Values& values) const {
-    T* const to = static_cast<T*>(output.data) + offset(output.tensor, held);
-    const Pixels pixels = Pixels::rounded(values);
-    if constexpr (kAligned) {
-      if (has(0) && seat_.has_channel(held)) pixels.store(to);
-    } else {
-#pragma unroll
-      for (int lane = 0; lane < kQuad; ++lane)
-        if (has(lane) && seat_.has_channel(held)) to[lane] = pixels.lanes[lane];
-    }
-  }
-
- private:
-  // An image's offsets have 32 bits.
-  DEVICE int64_t offset(const Tensor& tensor, int held) const {
-    return image_ * tensor.strides[kN] + first_ + int(seat_.channel(held) * uint32_t(tensor.strides[kC]));
-  }
-
-  const Arguments& arguments_;
-  const Seat& seat_;
-  int image_, first_, present_;
-};
 
 // Calls body(held, lane) for all of a thread's elements.
 template <class Body>
@@ -168,6 +33,7 @@ __global__ void __launch_bounds__(kMostThreads, PlaneTiles::kForwardResident)
   const bool is_centred = pass.norm.mode != NormMode::kRms;
   Seat seat(arguments);
   follow_previous_kernel();
+  if (arguments.next_at > 0) Quad<T, kAligned>(arguments, seat, int(blockIdx.x)).fetch(pass.x, 0);
   for (int channel = int(threadIdx.x); channel < int(pass.channels()); channel += int(blockDim.x))
     terms[channel] = {pass.weight<float>(channel),
                       read_or<float>(pass.parameters.bias, pass.norm.parameter_type, channel, 0)};
@@ -176,9 +42,9 @@ __global__ void __launch_bounds__(kMostThreads, PlaneTiles::kForwardResident)
   for (int tile = int(blockIdx.x); tile < arguments.tiles.count; tile += int(gridDim.x)) {
     const Quad<T, kAligned> quad(arguments, seat, tile), next(arguments, seat, tile + int(gridDim.x));
     Pack<T, kQuad> x[kHeld];
-    quad.read(pass.x, x);
+    quad.take(pass.x, 0, x);
     quad.prefetch(pass.z);
-    next.prefetch(pass.x);
+    if (arguments.next_at > 0 && tile + int(gridDim.x) < arguments.tiles.count) next.fetch(pass.x, 0);
 
     // A sum of floats is rounded where their mean is large, so a second pass finds what that mean lacks.
     float means[kQuad] = {}, variances[1][kQuad] = {};
@@ -229,6 +95,12 @@ __global__ void __launch_bounds__(kMostThreads, PlaneTiles::kBackwardResident)
   const NormPass& pass = arguments.pass;
   Seat seat(arguments);
   follow_previous_kernel();
+  auto fetch = [&](const Quad<T, kAligned>& quad) {
+    if (arguments.next_at == 0) return;
+    quad.fetch(pass.x, 0);
+    quad.fetch(pass.dy, 1);
+  };
+  fetch({arguments, seat, int(blockIdx.x)});
   float weights[kHeld];
   seat.load_parameters(weights, pass.parameters.weight, 1);
   float dz_sums[kHeld] = {}, product_sums[kHeld] = {}, dx_sums[kHeld] = {};
@@ -237,14 +109,13 @@ __global__ void __launch_bounds__(kMostThreads, PlaneTiles::kBackwardResident)
   for (int tile = int(blockIdx.x); tile < arguments.tiles.count; tile += int(gridDim.x)) {
     const Quad<T, kAligned> quad(arguments, seat, tile), next(arguments, seat, tile + int(gridDim.x));
     Pack<T, kQuad> x[kHeld], dy[kHeld];
-    quad.read(pass.x, x);
-    quad.read(pass.dy, dy);
+    quad.take(pass.x, 0, x);
+    quad.take(pass.dy, 1, dy);
     NormTerms<float> terms[kQuad];
 #pragma unroll
     for (int lane = 0; lane < kQuad; ++lane) pass.load_statistics(terms[lane], quad.set(lane));
     quad.prefetch(pass.skip);
-    next.prefetch(pass.x);
-    next.prefetch(pass.dy);
+    if (tile + int(gridDim.x) < arguments.tiles.count) fetch(next);
     auto normalised = [&](int held, int lane) { return quad.has(lane) ? terms[lane].normalised(x[held][lane]) : 0; };
     auto find_dz = [&](int held, float(&dz)[kQuad]) {
 #pragma unroll
@@ -327,9 +198,18 @@ Arguments arguments_of(const NormPass& pass, const Output& dz, int resident) {
 }
 
 template <class Choose>
-void launch_for_type(Context& context, const Arguments& arguments, int blocks, const Choose& choose) {
+void launch_for_type(Context& context, Arguments arguments, Fit fit, int blocks, const Choose& choose) {
+  const NormPass& pass = arguments.pass;
   const int threads = arguments.tiles.threads();
-  const int shared_bytes = int(2 * kMostSums * threads * sizeof(float4) + arguments.pass.channels() * sizeof(float2));
+  int shared_bytes =
+      int(round_up(2 * kMostSums * threads * sizeof(float4) + pass.channels() * sizeof(float2), sizeof(float4)));
+  const int next_bytes =
+      (pass.dy.data != nullptr ? 2 : 1) * threads * kHeld * kQuad * element_bytes(pass.x.tensor.type);
+  if (fit == Fit::kAligned && context.facts.capability >= 80 &&
+      shared_bytes + next_bytes <= shared_share(context.facts, arguments.tiles.resident_blocks)) {
+    arguments.next_at = shared_bytes;
+    shared_bytes += next_bytes;
+  }
   with_type(arguments.pass.x.tensor.type, [&](auto zero) {
     if constexpr (!std::is_same_v<decltype(zero), double>)
       launch(context, choose(zero), overlapping(blocks, threads, shared_bytes), arguments);
@@ -342,7 +222,7 @@ bool GpuNormPasses::forward_on_planes(Context& context, const NormPass& pass) {
   const Fit fit = fit_of(pass, {});
   if (fit == Fit::kNone) return false;
   const Arguments arguments = arguments_of(pass, {}, PlaneTiles::kForwardResident);
-  launch_for_type(context, arguments, arguments.tiles.blocks(context.facts), [&](auto zero) {
+  launch_for_type(context, arguments, fit, arguments.tiles.blocks(context.facts), [&](auto zero) {
     using T = decltype(zero);
     return fit == Fit::kAligned ? planes_forward_kernel<T, true> : planes_forward_kernel<T, false>;
   });
@@ -359,7 +239,7 @@ bool GpuNormPasses::backward_on_planes(Context& context, const NormPass& pass, c
   auto* const pairs = reinterpret_cast<Pair<float>*>(partials);
   if (gradients.weight != nullptr || gradients.bias != nullptr) arguments.parameter_sums = pairs;
   if (gradients.input_sum != nullptr) arguments.input_sums = pairs + blocks * channels;
-  launch_for_type(context, arguments, blocks, [&](auto zero) {
+  launch_for_type(context, arguments, fit, blocks, [&](auto zero) {
     using T = decltype(zero);
     return fit == Fit::kAligned ? planes_backward_kernel<T, true> : planes_backward_kernel<T, false>;
   });

@@ -1,7 +1,7 @@
 // How a warpgroup finishes 64 pixels of the wide tensor.
 //
 // The filters are shuffled among wgmma's columns so that a thread holds 16 bytes of neighbouring ones, which it stores
-// from its registers if channels lie last. For other layouts the results are transposed through shared memory.
+// from its registers if channels lie last, in vectors. Otherwise the results are transposed through shared memory.
 #pragma once
 #include "gpu/sm80/epilogue.cuh"
 #include "gpu/sm90/barriers.cuh"
@@ -76,7 +76,9 @@ class Staging {
   DEVICE void store(const float (&sums)[kSums], const Corner& corner, int first, int first_filter) const {
     const Geometry& geometry = arguments_.geometry;
     const int thread = int(threadIdx.x % kGroupThreads), run = arguments_.store_bytes / int(sizeof(T));
-    const Pixel pixel(geometry, corner, first + thread * run % kWgmmaRows);
+    const bool has_lines = geometry.wide_channel == 1 && geometry.columns.wide_stride > 1;
+    const Pixel pixel(geometry, corner,
+                      first + (has_lines ? thread / 32 * 16 + thread % 16 : thread * run % kWgmmaRows));
     T* const to = static_cast<T*>(arguments_.wide) + (corner.wide_offset(geometry) + pixel.offset(geometry));
 #pragma unroll
     for (int round = 0; round < 2 * kSums / kRoundFilters; ++round) {
@@ -84,6 +86,10 @@ class Staging {
       write(sums + round * kRoundFilters / 2);
       sync_threads(barrier_);
       const int filter = first_filter + round * kRoundFilters;
+      if (has_lines) {
+        copy_lines(pixel.exists ? corner.wide_offset(geometry) + pixel.offset(geometry) : -1, filter);
+        continue;
+      }
       if (!pixel.exists) continue;
       if (arguments_.store_bytes == kVectorBytes) {
         copy<gpu::kPackLanes<T>>(to, filter);
@@ -129,6 +135,25 @@ class Staging {
     for (int i = 0; i < kRoundFilters / kColumns; ++i) {
       const int further = filter_of_column<T>(i * kColumns);
       if (further < left) packs[i].store(strided(to, further, stride));
+    }
+  }
+
+  // For channels that lie last but not in vectors: a lane has one filter of its warp's 16 pixels, whose offsets are in
+  // the first lanes.
+  DEVICE void copy_lines(int offset, int first_filter) const {
+    constexpr int kLanes = gpu::kPackLanes<T>;
+    static_assert(kRoundFilters == 32);
+    const int lane = int(threadIdx.x % 32), filter = first_filter + filter_of_column<T>(lane);
+    const T* const from = reinterpret_cast<const T*>(memory_ + lane * kPitch) + threadIdx.x % kGroupThreads / 32 * 16;
+#pragma unroll 1
+    for (int first = 0; first < 16; first += kLanes) {
+      const auto pack = gpu::Pack<T>::load(from + first);
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        const int at = __shfl_sync(~0U, offset, first + i);
+        if (at >= 0 && filter < arguments_.geometry.filters)
+          static_cast<T*>(arguments_.wide)[at + filter] = pack.lanes[i];
+      }
     }
   }
 

@@ -43,7 +43,7 @@ double moved_bytes(const Request& request) {
 double microseconds(const Request& request, const DataArguments& arguments) {
   constexpr double kTripLatency = 808, kStepLatency = 166, kPieceLatency = 96.7, kRoundLatency = 473;
   constexpr double kDirectCycles = 2.49, kVectorCycles = 1.72, kSingleCycles = 5.44,
-                   kScatteredCycles = 12.4;  // for each filter
+                   kScatteredCycles = 8;  // for each filter
   constexpr double kTermsCycles = 1.2, kResidualCycles = 12, kSmoothCycles = 30, kQuickCycles = 6;
   constexpr double kStartMicroseconds = 1.45, kUnalignedShare = 0.118, kOddShare = 1.66;
   const Geometry& geometry = arguments.geometry;
