@@ -158,6 +158,45 @@ GPU_TEST("the wgmma kernel repeats the edges of its patches", "[fusion][hopper]"
               "padding=reflect bias statistics=instance", "implicit_gemm.hopper/padded_fused_");
 }
 
+GPU_TEST("the wgmma kernel pads the patches of runs", "[fusion][hopper]") {
+  for (const std::string mode : {"reflect", "replicate", "symmetric", "circular"})
+    for (const std::string layer : {
+             "type=half layout=nhwc n=3 c=72 k=256 size=21x18 filter=3 pad=1 stride=2",
+             "type=bfloat16 layout=nhwc n=9 c=160 k=24 size=7x6 filter=4x3 dilation=1x2 pad=1x3 after=2x1",
+             "type=half layout=nhwc n=2 c=128 k=32 groups=2 size=300 filter=7 stride=3 pad=5",
+             "type=half n=2 c=24 k=24 size=5x10x14 filter=2x3x3 pad=0x1x1 stride=2",
+         })
+      check_fused(device, layer + " pass=forward", "padding=" + mode, "implicit_gemm.hopper/padded_run");
+  // More tiles than blocks.
+  check_fused(device, "type=half layout=nhwc n=9 c=8 k=16 size=160x170 filter=3 pad=1 stride=2 pass=forward",
+              "padding=reflect bias statistics=batch", "implicit_gemm.hopper/padded_fused_run");
+}
+
+GPU_TEST("a NaN stays in its group and its windows where merged groups repeat their edges", "[fusion][hopper]") {
+  for (const std::string stride : {"1", "2"}) {
+    const Case c = "c=64 k=64 groups=8 size=10x12 filter=3 pad=1 stride=" + stride;
+    const Case padded = c.with("size=12x14 pad=0");
+    Random random(1);
+    Values data = random_values(c.x_dims(), Data::kIntegers, kHalf, random), large(padded.x_dims());
+    data.data[(12 + 1) * 64 + 9] = NAN;
+    auto reflected = [](int64_t i, int64_t size) { return size - 1 - std::abs(size - 1 - std::abs(i - 1)); };
+    for (int64_t i = 0; i < int64_t(large.data.size()); ++i)
+      large.data[i] = data.data[(reflected(i / 64 / 14, 10) * 12 + reflected(i / 64 % 14, 12)) * 64 + i % 64];
+    const DeviceTensor x(device, kHalf, data, kNhwc), y(device, kHalf, c.y_dims(), kNhwc);
+    const DeviceTensor w(device, kHalf, random_values(c.w_dims(), Data::kIntegers, kHalf, random), kNhwc);
+    const auto convolution = c.describe();
+    ok(convprimSetConvolutionKernel(convolution, "implicit_gemm.merged/padded"));
+    const Owned fusion(convprimCreateFusionDescriptor, convprimDestroyFusionDescriptor);
+    ok(convprimSetFusionPaddingMode(fusion, CONVPRIM_PADDING_REFLECT));
+    const Buffer workspace(device, 1 << 20);
+    const convprimFusionData_t terms{1};
+    ok(convprimFusedConvolution(device, kForward, x.descriptor(), x.data(), w.descriptor(), w.data(), convolution,
+                                CONVPRIM_ALGO_AUTO, workspace.data(), workspace.bytes(), fusion, &terms, y.descriptor(),
+                                y.data()));
+    CHECK(y.mismatch(oracle::forward(padded, large, w.written())) == "");
+  }
+}
+
 GPU_TEST("the wgmma kernel transforms the input of a 1x1 layer", "[fusion][hopper]") {
   const std::pair<const char*, const char*> parts[] = {
       {"", "input_scale input_shift float_terms input_activation=relu"},
@@ -170,10 +209,12 @@ GPU_TEST("the wgmma kernel transforms the input of a 1x1 layer", "[fusion][hoppe
       check_fused(device, layer + " layout=nhwc filter=1 pass=forward " + words, part, "implicit_gemm.hopper/input_");
 }
 
-GPU_TEST("merged groups take on statistics and gradients", "[fusion][hopper]") {
+GPU_TEST("merged groups take on statistics, gradients and padding", "[fusion][hopper]") {
   const std::string layer = "type=half layout=nhwc n=3 c=128 k=128 groups=16 size=13x9 filter=3 pad=1 ";
   check_fused(device, layer + "pass=forward", "statistics=batch", "implicit_gemm.merged/fused");
   check_fused(device, layer + "pass=data activation=relu", "norm_gradient=batch", "implicit_gemm.merged/fused");
+  check_fused(device, layer + "pass=forward", "padding=replicate statistics=batch",
+              "implicit_gemm.merged/padded_fused");
 }
 
 GPU_TEST("the wgmma kernel takes a bias for each image, and a residual of other strides", "[fusion][hopper]") {

@@ -1,5 +1,6 @@
-// Small groups, merged for the wgmma kernels.
+// Small groups and neighbouring pixels, merged for the wgmma kernels.
 #include "harness/harness.h"
+#include "harness/oddities.h"
 
 namespace {
 
@@ -19,6 +20,18 @@ GPU_TEST("merged groups match the oracle", "[merged][hopper]") {
     for (const char* form : {"type=bfloat16 layout=nhwc", "type=half", "layout=nhwc", "math=tf32"})
       coverage += check(device, Case(form).with(layer), kSolver);
   expect_every_solver_ran(coverage, kSolver);
+}
+
+GPU_TEST("pairs of pixels give a narrow filter its gradient", "[merged][hopper]") {
+  for (const char* layer :
+       {"n=2 c=32 k=32 size=3x9x22 filter=3 pad=1", "n=3 c=8 k=24 size=70 filter=1 beta=1",
+        "c=24 k=16 size=11x14 filter=2x4 stride=2x1 pad=0x2 after=0x1 flip w=nchw alpha=0.5 beta=-2"})
+    for (const char* form : {"type=bfloat16", "type=half float_dw", "math=tf32"})
+      CHECK(
+          check(device, Case("pass=filter layout=nhwc").with(form).with(layer), "implicit_gemm.merged/pairs").count() >
+          0);
+  const Case c = "pass=filter type=half layout=nhwc n=2 c=16 k=16 size=6x8 filter=3 pad=1";
+  CHECK(check_oddities(device, c, "implicit_gemm.merged/pairs").count() > 0);
 }
 
 GPU_TEST("merged groups match the oracle on random cases", "[merged][hopper]") {

@@ -99,6 +99,25 @@ GPU_TEST("the 8-bit wgmma kernel at its edges", "[quantized][hopper]") {
                     "implicit_gemm.hopper_8bit");
 }
 
+GPU_TEST("the 8-bit wgmma kernel on wider groups, filled-up filters and pairs of pixels", "[quantized][hopper]") {
+  const std::pair<const char*, const char*> shapes[] = {
+      {"n=2 c=192 k=192 groups=8 size=9x11 filter=3 pad=1", "wide_"},
+      {"n=2 c=58 k=58 size=9x11 filter=3 pad=1", "filled_"},
+      {"n=3 c=32 k=3 size=7x5 filter=2 stride=2", "filled_"},
+      {"n=2 c=32 k=32 size=3x9x22 filter=3 pad=1", "pairs_"},
+      {"n=2 c=16 k=24 size=5x150 filter=2x4 pad=0x2 after=0x1 flip w=nchw", "pairs_"},
+      {"n=2 c=32 k=8 size=8x12 filter=3", "pairs_"}};
+  for (const auto& [shape, prefix] : shapes)
+    for (const int index : {0, 1, 2, 3, 4, 8}) {
+      const auto& [case_words, words] = kCalls[index];
+      const std::string call = std::string(shape) + prefix + words;
+      auto has = [&](const char* word) { return call.find(word) != std::string::npos; };
+      if (has("pairs_") && has("pad=") && has("input_zero")) continue;
+      check_quantized(device, std::string("layout=nhwc pass=forward ") + shape + " " + case_words, words,
+                      std::string("implicit_gemm.hopper_8bit/") + prefix);
+    }
+}
+
 GPU_TEST("the 8-bit kernel for first layers at its edges", "[quantized][stem][hopper]") {
   for (const std::string shape :
        {"n=2 c=3 k=64 size=37x48 filter=7 stride=2 pad=3", "c=3 k=40 size=9x301 filter=3 pad=1",
@@ -163,12 +182,23 @@ GPU_TEST("the 8-bit depthwise kernel at its edges", "[quantized][sm80]") {
     }
 }
 
+GPU_TEST("the 8-bit depthwise kernel on tensor cores at its edges", "[quantized][sm80]") {
+  for (const std::string shape : {"pass=forward n=3 c=48 k=48 groups=48 size=16x33 filter=7 pad=3",
+                                  "pass=forward n=70 c=16 k=16 groups=16 size=35x17 filter=4x1 pad=5x0",
+                                  "pass=forward n=2 c=54 k=54 groups=54 size=4x7x18 filter=3 pad=1 flip",
+                                  "pass=data n=2 c=80 k=80 groups=80 size=9x11 filter=5x6 pad=5x1"})
+    for (const int index : {0, 1, 2, 3, 4, 8}) {
+      const auto& [case_words, words] = kCalls[index];
+      check_quantized(device, "layout=nhwc " + shape + " " + case_words, words, "direct.depthwise_8bit/bands");
+    }
+}
+
 GPU_TEST("the 8-bit depthwise kernel for square filters at its edges", "[quantized][sm80]") {
   for (const std::string shape : {"pass=forward n=3 c=36 k=36 groups=36 size=13x9 filter=3 pad=1",
                                   "pass=forward n=2 c=8 k=8 groups=8 size=70x23 filter=3 stride=2 pad=0x2 after=1",
-                                  "pass=forward c=132 k=132 groups=132 size=6x14 filter=5 pad=2x4 flip",
+                                  "pass=forward c=132 k=132 groups=132 size=6x14 filter=5 stride=2 pad=2x4 flip",
                                   "pass=forward n=40 c=4 k=4 groups=4 size=15x16 filter=5 stride=2 pad=2",
-                                  "pass=data n=2 c=12 k=12 groups=12 size=9x11 filter=7 pad=3x1"})
+                                  "pass=data n=2 c=12 k=12 groups=12 size=9x11 filter=3 pad=2x1"})
     for (const int index : {0, 1, 2, 3, 4, 8}) {
       const auto& [case_words, words] = kCalls[index];
       if (index < 8 || (capability_of(device) >= 89 && shape.find("filter=3") != std::string::npos))
@@ -198,9 +228,19 @@ DEVICE_TEST("a long sum of fp8 products does not drift", "[quantized]") {
 }
 
 DEVICE_TEST("a NaN of fp8 stays in its windows and its group", "[quantized]") {
-  for (const Case c : {"c=64 k=64 groups=2 size=9x9 filter=3 pad=1", "c=32 k=32 groups=32 size=9x9 filter=3 pad=1",
-                       "c=128 k=128 groups=32 size=9x9 filter=3 pad=1", "c=3 k=16 size=9x9 filter=3 stride=2",
-                       "c=128 k=128 size=9x9 filter=3 pad=1"}) {
+  // Each layer runs by AUTO, and on Hopper on a kernel that multiplies by zeros.
+  const std::string wgmma = "implicit_gemm.hopper_8bit/";
+  const std::pair<Case, std::string> layers[] = {
+      {"c=64 k=64 groups=2 size=9x9 filter=3 pad=1", wgmma + "run_128x64"},
+      {"c=32 k=32 groups=32 size=9x9 filter=3 pad=1", wgmma + "run_128x64"},
+      {"c=128 k=128 groups=32 size=9x9 filter=3 pad=1", wgmma + "run_128x64"},
+      {"c=3 k=16 size=9x9 filter=3 stride=2", wgmma + "run_128x64"},
+      {"c=128 k=128 size=9x9 filter=3 pad=1", wgmma + "run_128x64"},
+      {"c=192 k=192 groups=8 size=9x9 filter=3 pad=1", wgmma + "wide_strip_128x64"},
+      {"c=32 k=24 size=9x12 filter=3 pad=1", wgmma + "pairs_strip_128x64"},
+      {"c=24 k=24 groups=24 size=9x12 filter=5 pad=2", "direct.depthwise_8bit/bands"}};
+  for (const auto& [c, kernel] : layers) {
+    INFO(c.text());
     Random random(1);
     Values data = random_values(c.x_dims(), Data::kIntegers, kFloat, random);
     data.data[40 * c.c + c.c - 1] = NAN;
@@ -211,7 +251,7 @@ DEVICE_TEST("a NaN of fp8 stays in its windows and its group", "[quantized]") {
     if (!device.is_gpu() || capability_of(device) != 90) continue;
     y.restore();
     const auto convolution = c.describe();
-    ok(convprimSetConvolutionKernel(convolution, "implicit_gemm.hopper_8bit/run_128x64"));
+    ok(convprimSetConvolutionKernel(convolution, kernel.c_str()));
     const Buffer workspace(device, 1 << 20);
     ok(convprimConvolutionForward(device, 1, x.descriptor(), x.data(), w.descriptor(), w.data(), convolution,
                                   CONVPRIM_ALGO_AUTO, workspace.data(), workspace.bytes(), 0, y.descriptor(),

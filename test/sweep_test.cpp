@@ -6,8 +6,10 @@
 
 DEVICE_TEST("every solver matches the oracle on random cases", "[sweep]") {
   Coverage coverage = sweep(device, {device.is_gpu() ? 900 : 360});
-  // No family has layers of one pixel.
-  if (device.is_gpu()) coverage += check(device, "type=bfloat16 n=7 c=5 k=3", "direct.tiny");
+  // The families seldom or never have such layers.
+  for (const char* layer : {"n=7 c=5 k=3", "c=3 k=8 size=8x8 filter=4 stride=4", "size=40 filter=4",
+                            "c=8 k=8 groups=8 size=6x6 filter=5 pad=2"})
+    coverage += check(device, Case("type=bfloat16").with(layer));
   expect_every_solver_ran(coverage);
 }
 

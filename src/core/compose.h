@@ -1,6 +1,7 @@
 // Prepare an operand, run an inner problem, finish the result: the one way in which plans are built on plans.
 #pragma once
 #include <memory>
+#include <string_view>
 
 #include "core/solver.h"
 
@@ -43,5 +44,8 @@ void compose(std::vector<Plan>& plans, size_t first, const StepCosts& costs, Ste
 }
 
 using RunPlan = decltype(Plan::run);
+
+// For a solver that builds on another. The name is that of one which is compiled with it.
+const Solver& solver_named(std::string_view name);
 
 }  // namespace convprim

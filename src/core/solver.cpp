@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string_view>
 
+#include "core/compose.h"
+
 namespace convprim {
 namespace {
 
@@ -46,5 +48,9 @@ Registration::Registration(const Solver& solver) noexcept {
 }
 
 const std::vector<Solver>& solvers() { return registry(); }
+
+const Solver& solver_named(std::string_view name) {
+  return *std::find_if(solvers().begin(), solvers().end(), [&](const Solver& solver) { return solver.name == name; });
+}
 
 }  // namespace convprim

@@ -165,7 +165,7 @@ class ChunkedProduct {
 
 double microseconds(const Request& request, const Chunks& chunks) {
   constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
-  constexpr double kMultiplyMicroseconds = 2.8, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.407,
+  constexpr double kMultiplyMicroseconds = 2.45, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.407,
                    kRateEfficiency = 0.579;
   constexpr double kUnalignedSlowdown = 5.87;  // of tensor-core products whose operands are not in whole vectors
   constexpr double kUnalignedMicroseconds = 3.87;
@@ -222,7 +222,7 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const double tiles =
       groups * slices * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileRows) / (kTileRows * kTileRows);
   // A tile goes through its depth step by step, however few tiles there are. cuBLAS splits only a long one.
-  constexpr double kDepthBytesPerMicrosecond = 500, kMostLatency = 8;
+  constexpr double kDepthBytesPerMicrosecond = 1350, kMostLatency = 8;
   const double latency = std::min(depth * size / kDepthBytesPerMicrosecond, kMostLatency);
   return kTileMicroseconds * tiles / device.multiprocessors +
          launches * (calls * call_microseconds + copies * kCopyMicroseconds) +

@@ -54,11 +54,36 @@ __device__ __attribute__((noinline)) float sum_again_of(const PlainSum& plain, C
   return float(sum_again<Types...>(plain, plain.terms_of(output.at), spoiled));
 }
 
+// The forward sum where the padding repeats the data: one tap at a time, since those then have no even steps.
+template <class... Types>
+__device__ __attribute__((noinline)) float sum_again_padded(const PlainSum& plain, PaddingMode mode,
+                                                            Coordinates output) {
+  double sum = 0;
+#pragma unroll 1
+  for (int tap = 0;; ++tap) {
+    Terms terms = plain.first_terms(output.at);
+    int rest = tap;
+#pragma unroll
+    for (int i = 0; i < kSumIndices; ++i) {
+      const SumIndex& index = plain.indices[i];
+      terms.counts[i] = index.dim < kD ? index.weights : 1;
+      if (index.dim < kD) continue;
+      const int digit = peel(rest, index.weights);
+      const int position = int(output.at[index.dim] * index.output_step + index.shift + digit * index.step.value);
+      terms.signal += repeated_position(mode, position, int(index.limit)) * index.signal_stride;
+      terms.weights += digit * index.weight_stride;
+    }
+    if (rest > 0) return float(sum);
+    sum += sum_again<Types...>(plain, terms, 0);
+  }
+}
+
 // For a warp's sums in registers, as an array of floats of any rank. Only those for which watches(index) holds are
 // tested: a value that spoils one sum of a tensor-core product spoils its whole row or column.
 // locate(index, at) gives a sum's coordinates in the output, or false if it is not stored.
 template <class... Types, class Sums, class Watches, class Locate>
-DEVICE void mend_sums(const PlainSum& plain, Sums& array, const Watches& watches, const Locate& locate) {
+DEVICE void mend_sums(const PlainSum& plain, Sums& array, const Watches& watches, const Locate& locate,
+                      PaddingMode padding = PaddingMode::kZeros) {
   constexpr int kCount = sizeof(Sums) / sizeof(float);
   auto& sums = reinterpret_cast<float(&)[kCount]>(array);
   float totals[2] = {};  // two chains of additions take half as long
@@ -74,7 +99,9 @@ DEVICE void mend_sums(const PlainSum& plain, Sums& array, const Watches& watches
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
     Coordinates output;
-    if (!isfinite(values[i]) && locate(i, output.at)) values[i] = sum_again_of<Types...>(plain, output, values[i]);
+    if (isfinite(values[i]) || !locate(i, output.at)) continue;
+    values[i] = padding == PaddingMode::kZeros ? sum_again_of<Types...>(plain, output, values[i])
+                                               : sum_again_padded<Types...>(plain, padding, output);
   }
   __syncwarp();
 #pragma unroll

@@ -92,6 +92,15 @@ struct Target {
   HOST_DEVICE float real_magnitude(float magnitude) const { return magnitude * (early_unit * late_unit); }
 };
 
+// How a kernel's filters stand for the caller's `count`. Where pixels come in pairs, those of the second follow those
+// of the first. Otherwise any further ones repeat the last.
+struct OwnFilters {
+  int count = 0;
+  bool pairs_pixels = false;
+
+  HOST_DEVICE int of(int filter) const { return filter < count ? filter : pairs_pixels ? filter - count : count - 1; }
+};
+
 // Of two magnitudes. NaN wins.
 HOST_DEVICE float greater(float a, float b) { return bit_cast<uint32_t>(a) > bit_cast<uint32_t>(b) ? a : b; }
 

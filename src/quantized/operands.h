@@ -7,7 +7,7 @@
 // - The output is channels-last. A kernel stores results where it can, and else int32 or float sums for a last pass.
 //
 // On the way, narrow groups may be merged, and the taps along W of a layer with few channels are folded into those.
-// So are its taps along H, where windows do not overlap there.
+// So are its taps along H, where windows do not overlap there. A Form may also change the output's channels.
 #pragma once
 #include "core/compose.h"
 #include "plain/sum.h"
@@ -18,24 +18,39 @@ namespace convprim::quantized {
 // Whether the channels of a tensor come in aligned vectors of so many bytes.
 bool has_vectors(const Tensor& tensor, int alignment, int bytes = kVectorBytes);
 
+// Runs ResizeRows, of passes.h.
+void resize_rows(Context& context, int64_t rows, const void* from, int64_t from_length, void* to, int64_t to_length);
+
 // What a kernel is given.
 struct Call {
   const void *input, *filter;
   Target target;
   PlainSum plain;  // empty unless Operands::needs_mending
+  OwnFilters own_filters;
+};
+
+// What a kernel asks of its operands.
+struct Form {
+  // For the forward pass of one group into a packed 8-bit output, which the kernel must then store itself: it may
+  // write a copy whose filters are filled up to whole vectors, or take two neighbouring pixels for one.
+  enum class Filters { kOwn, kFilledUp, kOfPairs };
+
+  // Groups are merged until they have so many channels, if they allow that, and a multiple of so many filters.
+  int least_channels, filter_multiple = kVectorBytes;
+  // Zeros carry a NaN of fp8 into other groups, so those are merged only for a kernel that mends such sums.
+  bool mends = false;
+  Filters filters = Filters::kOwn;
 };
 
 class Operands {
  public:
-  // Groups are merged until they have `least_channels`, if they allow that. Zeros carry a NaN of fp8 into other groups,
-  // so those are merged only for a kernel that `mends` such sums.
-  Operands(const Request& request, int least_channels, bool mends = false);
+  Operands(const Request& request, const Form& form);
 
   Refusal refusal() const { return refusal_; }
-  // Its w has only the dims. Its output is the caller's.
+  // Its w has only the dims. Its output is the caller's, but for what the Form changes.
   const Problem& problem() const { return problem_; }
   const Tensor& filter() const { return filter_; }
-  // Whether a product over `least_channels` at a time can meet the fp8 of another of the caller's groups.
+  // Whether a product over Form::least_channels at a time can meet fp8 from outside an output's group or window.
   bool needs_mending() const { return needs_mending_; }
   // What a kernel writes that does not store results.
   Tensor sums() const;
@@ -45,6 +60,7 @@ class Operands {
             std::function<void(const Call&, Context&)> launch) const;
 
  private:
+  Refusal reshape_output(const Request& request);
   void reshape_input(int alignment);
   void reshape_filter(const Request& request);
   size_t corrections_at() const { return copies_filter_ ? round_up(filter_.bytes(), kWorkspaceAlignment) : 0; }
@@ -53,6 +69,7 @@ class Operands {
   void copy_input(Context& context, const void* input, char* to) const;
 
   Problem given_, problem_;
+  Form::Filters filters_;
   Tensor filter_;
   Axis copied_axes_[kSpatialRank];
   int group_channels_ = 0;  // of a merged group, before folding and padding

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/pixel_pairs.h"
 #include "quantized/operands.h"
 
 namespace convprim::quantized {
@@ -13,14 +14,20 @@ bool meets_padding(const Axis& axis) {
   return axis.pad > 0 || axis.position(axis.output - 1, axis.taps - 1) >= axis.input;
 }
 
+bool pads_with_zero_point(const Problem& problem) {
+  return problem.input_zero != 0 && std::any_of(problem.axes, problem.axes + kSpatialRank, meets_padding);
+}
+
 // So many groups become one.
-int64_t merger(const Problem& problem, int64_t channels, int64_t filters, int least_channels) {
+int64_t merger(const Problem& problem, int64_t channels, int64_t filters, const Form& form) {
   constexpr int64_t kMost = 64;
   int64_t best = 1;
   for (int64_t count = 1; count <= kMost; ++count) {
-    if (problem.groups % count != 0 || (count * channels | count * filters) % kVectorBytes != 0) continue;
+    if (problem.groups % count != 0 || count * channels % kVectorBytes != 0 ||
+        count * filters % form.filter_multiple != 0)
+      continue;
     best = count;
-    if (count * std::min(channels, filters) >= least_channels) break;
+    if (count * std::min(channels, filters) >= form.least_channels) break;
   }
   return best;
 }
@@ -49,20 +56,46 @@ bool has_vectors(const Tensor& tensor, int alignment, int bytes) {
   return tensor.has_runs(kC, bytes / element_bytes(tensor.type)) && alignment >= bytes;
 }
 
-Operands::Operands(const Request& request, int least_channels, bool mends)
-    : given_(request.problem), problem_(given_), refusal_(refuse_operands(given_)) {
+void resize_rows(Context& context, int64_t rows, const void* from, int64_t from_length, void* to, int64_t to_length) {
+  const int bytes = int(rows * to_length);
+  gpu::run(context, ceil_div(bytes, kVectorBytes),
+           ResizeRows{static_cast<const uint8_t*>(from), static_cast<uint8_t*>(to), int(from_length),
+                      Divisor(to_length), bytes});
+}
+
+Operands::Operands(const Request& request, const Form& form)
+    : given_(request.problem), problem_(given_), filters_(form.filters), refusal_(refuse_operands(given_)) {
   if (given_.pass == Pass::kBackwardData && given_.input_zero != 0 && !given_.is_pointwise())
     refusal_ = "needs a zero point of 0 for a transposed convolution";
+  if (refusal_ == nullptr) refusal_ = reshape_output(request);
   if (refusal_ != nullptr) return;
   const int64_t channels = given_.input().dims[kC] / given_.groups, filters = given_.output().dims[kC] / given_.groups;
   const bool has_nan = given_.w.type == DataType::kFloat8;
-  if (mends || !has_nan) problem_.groups /= merger(given_, channels, filters, least_channels);
-  needs_mending_ =
-      mends && has_nan && given_.groups > 1 && (problem_.groups < given_.groups || channels % least_channels != 0);
-  group_channels_ = int(given_.input().dims[kC] / problem_.groups);
+  if (form.mends || !has_nan) problem_.groups /= merger(given_, channels, filters, form);
+  const bool mixes_groups =
+      given_.groups > 1 && (problem_.groups < given_.groups || channels % form.least_channels != 0);
+  needs_mending_ = form.mends && has_nan && (mixes_groups || filters_ == Form::Filters::kOfPairs);
+  group_channels_ = int(problem_.input().dims[kC] / problem_.groups);
   reshape_input(request.alignment.input(given_.pass));
   if (refusal_ == nullptr) reshape_filter(request);
   if (refusal_ == nullptr && !problem_.fits_32_bits()) refusal_ = "needs 32-bit offsets";
+}
+
+Refusal Operands::reshape_output(const Request& request) {
+  if (filters_ == Form::Filters::kOwn) return nullptr;
+  Tensor& y = problem_.y;
+  if (given_.pass != Pass::kForward || given_.groups > 1 || element_bytes(y.type) != 1 ||
+      !y.is_packed(Layout::kChannelsLast) || request.alignment.y < kVectorBytes)
+    return "needs the forward pass of one group, into a packed 8-bit tensor";
+  if (filters_ == Form::Filters::kFilledUp) {
+    y.dims[kC] = round_up(y.dims[kC], kVectorBytes);
+    y = y.packed(Layout::kChannelsLast);
+    return y.dims[kC] > given_.filters() ? nullptr : "has whole vectors of filters already";
+  }
+  if (!can_pair_pixels(given_) || !has_vectors(given_.x, request.alignment.x) || pads_with_zero_point(given_))
+    return "needs packed channels-last rows of an even length, and a window without gaps";
+  problem_ = in_pixel_pairs(given_);
+  return nullptr;
 }
 
 void Operands::reshape_input(int alignment) {
@@ -72,7 +105,7 @@ void Operands::reshape_input(int alignment) {
   if (forward && group_channels_ <= kMostFoldedChannels && group_channels_ * taps <= kMostFoldedBytes)
     folded_taps_ = int(taps);
   if (const Axis& rows = given_.axes[1]; folded_taps_ > 1 && rows.stride >= rows.taps) folded_rows_ = int(rows.taps);
-  const bool pads = given_.input_zero != 0 && std::any_of(given_.axes, given_.axes + kSpatialRank, meets_padding);
+  const bool pads = pads_with_zero_point(given_);
   reads_vectors_ = group_channels_ % kVectorBytes == 0 && has_vectors(input, alignment);
   copies_input_ = pads || !reads_vectors_;
   if (!copies_input_) return;
@@ -127,11 +160,16 @@ size_t Operands::prepared_bytes() const {
 
 void Operands::prepare(Context& context, const void* w, char* to) const {
   const int vectors = int(filter_.dims[kC] / kVectorBytes);
-  if (copies_filter_) {
+  if (filters_ == Form::Filters::kOfPairs) {
+    const PairFilter pass{given_.w, static_cast<const uint8_t*>(w), reinterpret_cast<uint8_t*>(to), vectors_of(filter_),
+                          int(given_.axes[2].pad % 2)};
+    gpu::run(context, filter_.elements() / kVectorBytes, pass);
+  } else if (copies_filter_) {
     const CopyFilter pass{{given_.w, static_cast<const uint8_t*>(w), reinterpret_cast<uint8_t*>(to),
                            vectors_of(filter_), vectors, vectors / folded_rows_, group_channels_, folded_taps_},
                           int(given_.output().dims[kC] / given_.groups),
                           int(given_.input().dims[kC] / given_.groups),
+                          int(given_.output().dims[kC]),
                           given_.pass == Pass::kBackwardData};
     gpu::run(context, filter_.elements() / kVectorBytes, pass);
   }
@@ -161,6 +199,8 @@ Plan Operands::plan(const Request& request, std::string variant, double microsec
   const size_t input_at = costs.workspace.add(copies_input_ ? problem_.input().bytes() : 0);
   const size_t filter_at = costs.workspace.add(is_prepared ? 0 : prepared_bytes());
   const size_t sums_at = costs.workspace.add(finishes ? sums().bytes() : 0);
+  const bool resizes = filters_ == Form::Filters::kFilledUp;
+  const size_t results_at = costs.workspace.add(resizes ? problem_.y.bytes() : 0);
   auto add_pass = [&](bool runs, double bytes) {
     if (runs) costs.add_pass(request.device, size_t(bytes));
   };
@@ -168,6 +208,8 @@ Plan Operands::plan(const Request& request, std::string variant, double microsec
   add_pass(copies_filter_ && !is_prepared, kByteCost * double(filter_.bytes()));
   add_pass(given_.input_zero != 0 && !is_prepared, double(filter_.bytes()));
   add_pass(finishes, kFinishCost * double(sums().bytes()));
+  add_pass(resizes, kByteCost * double(problem_.y.bytes()));
+  add_pass(resizes && request.epilogue.has_residual, kByteCost * double(problem_.y.bytes()));
 
   const auto self = std::make_shared<const Operands>(*this);
   Plan plan{std::move(variant), costs.microseconds, costs.workspace.bytes(), costs.workspace.bytes()};
@@ -177,12 +219,21 @@ Plan Operands::plan(const Request& request, std::string variant, double microsec
     char* const prepared = is_prepared ? static_cast<char*>(buffers.w) : buffers.workspace + filter_at;
     if (!is_prepared) self->prepare(context, buffers.w, prepared);
     Call call{buffers.input(given.pass), self->copies_filter_ ? prepared : buffers.w, Target(given, buffers)};
+    call.own_filters = {int(given.output().dims[kC]), self->filters_ == Form::Filters::kOfPairs};
     if (self->needs_mending_) call.plain = plain.on(buffers);
     if (self->copies_input_) {
       self->copy_input(context, call.input, buffers.workspace + input_at);
       call.input = buffers.workspace + input_at;
     }
     if (given.input_zero != 0) call.target.corrections = reinterpret_cast<int32_t*>(prepared + self->corrections_at());
+    if (resizes) {
+      const int64_t filled = self->problem_.filters(), pixels = given.y.elements() / given.filters();
+      void* const results = call.target.data = buffers.workspace + results_at;
+      if (call.target.residual != nullptr)
+        resize_rows(context, pixels, std::exchange(call.target.residual, results), given.filters(), results, filled);
+      launch(call, context);
+      return resize_rows(context, pixels, results, filled, buffers.y, given.filters());
+    }
     if (!finishes) return launch(call, context);
     const Target results = call.target;
     call.target.data = buffers.workspace + sums_at;

@@ -56,6 +56,7 @@ template void run(Context&, int64_t, const Pool<kWideLanes>&, float*);
 template void run(Context&, int64_t, const Finish&, float*);
 template void run(Context&, int64_t, const CopyInput&, float*);
 template void run(Context&, int64_t, const CopyFilter&, float*);
+template void run(Context&, int64_t, const PairFilter&, float*);
 template void run(Context&, int64_t, const ResizeRows&, float*);
 
 void clear(Context& context, float* largest) { launch(context, clear_kernel, overlapping(1, 1), largest); }

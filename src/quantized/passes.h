@@ -150,11 +150,13 @@ struct CopyInput : Regrouping {
 // The copy's filters are the output's channels. Its groups are merged ones, whose other blocks are zeros.
 struct CopyFilter : Regrouping {
   int own_filters, own_channels;  // of one of the caller's groups, as the kernel sees them
+  int all_filters;                // any further ones repeat the last
   bool is_backward;
 
   HOST_DEVICE float operator()(int64_t index) const {
     Index at;
     places.find(index, at);
+    if (at[kN] >= all_filters) at[kN] = all_filters - 1;
     const int group = int(at[kN]) / own_filters, filter = int(at[kN]) % own_filters;
     const int first = group % (group_channels / own_channels) * own_channels;
     at[kH] += int(at[kC]) / row_vectors;
@@ -167,6 +169,28 @@ struct CopyFilter : Regrouping {
                  ? data[start + tap * from.strides[kW] + channel * channel_stride]
                  : 0;
     });
+    return 0;
+  }
+};
+
+// The wide filter of core/pixel_pairs.h, for channels in whole vectors. An index is 16 bytes.
+struct PairFilter {
+  Tensor from;
+  const uint8_t* data;
+  uint8_t* to;
+  Coordinates places;  // of the copy, whose channels count in vectors
+  int lead;
+
+  HOST_DEVICE float operator()(int64_t index) const {
+    Index at;
+    places.find(index, at);
+    int second_output = int(at[kN]), second_input = int(at[kC]) * kVectorBytes;
+    const int filter = peel(second_output, from.dims[kN]), channel = peel(second_input, from.dims[kC]);
+    const int64_t tap = 2 * at[kW] + second_input - second_output - lead;
+    Lanes<uint8_t, kVectorBytes> bytes{};
+    for (int i = 0; i < kVectorBytes; ++i)
+      if (tap >= 0 && tap < from.dims[kW]) bytes.at[i] = data[from.offset(filter, channel + i, at[kD], at[kH], tap)];
+    reinterpret_cast<decltype(bytes)*>(to)[index] = bytes;
     return 0;
   }
 };

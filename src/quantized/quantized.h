@@ -26,6 +26,8 @@ void clear_largest(Context& context, float* largest);
 
 // The most that an integer sum can be in size. It is 0 for fp8.
 double largest_sum(const Problem& problem);
+// TF32 and half hold any 8-bit value. Tensor cores align their terms with fewer spare bits than the float units do.
+constexpr double kLargestExactOnTensorCores = 0x1p22;
 // For the kernels that keep integer sums in 32 bits.
 Refusal refuse_operands(const Problem& problem);
 

@@ -21,7 +21,7 @@ const std::initializer_list<Correction> kCorrections = {
     {"fft.fused", {1.164, 1.262, 1}, 0},
     {"fft.shared", {0.96, 1, 0.951}, 0},
     {"im2col.cublas", {0.878, 0.907, 0.847}, 0.25},
-    {"implicit_gemm.ampere", {1.03, 1.07, 0.99}, 0},
+    {"implicit_gemm.ampere", {1.03, 1.07, 1.03}, 0},
     {"implicit_gemm.cluster", {1.03, 1.04, 1.04}, 0},
     {"implicit_gemm.float_data", {0.984, 0.999, 1}, 0},
     {"implicit_gemm.float_filter", {1, 1, 1.014}, 0},

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/compose.h"
+#include "core/error.h"
 #include "core/subsample.h"
 #include "resample/resample.h"
 #include "select/calibration.h"
@@ -13,6 +14,11 @@
 
 namespace convprim {
 namespace {
+
+void prefix_variants(std::vector<Plan>& plans, size_t first, const char* word) {
+  for (size_t i = first; i < plans.size(); ++i)
+    plans[i].variant = text(word, plans[i].variant.empty() ? "" : "_", plans[i].variant);
+}
 
 // A solver's correction is for its own model, and so comes before the time of any step is added.
 Refusal plan_kernel(const Solver& solver, Request request, std::vector<Plan>& plans) {
@@ -143,8 +149,7 @@ Refusal plan_summed_taps(const Solver& solver, const Request& request, Problem p
   inner.prepares_filter = false;
   const size_t first = plans.size();
   const Refusal refusal = plan_kernel(solver, inner, plans);
-  for (size_t i = first; i < plans.size(); ++i)
-    plans[i].variant = plans[i].variant.empty() ? "phases" : "phases_" + plans[i].variant;
+  prefix_variants(plans, first, "phases");
   compose(plans, first, costs,
           [sum = TapSum{given.w, merged, nullptr, nullptr, given.groups, adjoint}](
               const Buffers& buffers, Buffers& step, const RunPlan& run, Context& context) {
@@ -185,7 +190,7 @@ void plan_padding_in_kernel(const Solver& solver, const Request& request, const 
   } else {
     plan_copies(padded, fusion, false, plans, [&](const Request& inner) { return plan_kernel(solver, inner, plans); });
   }
-  for (size_t i = first; i < plans.size(); ++i) plans[i].variant.insert(0, "padded_");
+  prefix_variants(plans, first, "padded");
 }
 
 }  // namespace

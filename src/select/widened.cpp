@@ -6,14 +6,14 @@
 namespace convprim {
 
 Refusal plan_widened(const Solver& solver, const Request& request, std::vector<Plan>& plans, PlanKernel plan_inner) {
-  // TF32 holds any 8-bit value. Tensor cores align their terms with fewer spare bits than the float units do.
-  constexpr double kLargestExactFloat = 0x1p24, kLargestExactOnTensorCores = 0x1p22;
+  constexpr double kLargestExactFloat = 0x1p24;
   constexpr size_t kPassCost = 3;  // these passes take single elements
   if (solver.algorithm == Algorithm::kFft) return "does not take 8-bit data, whose sums must be exact";
   const Problem& given = request.problem;
   Problem problem = given;
-  problem.math = request.device.is_gpu() && quantized::largest_sum(given) <= kLargestExactOnTensorCores ? Math::kTf32
-                                                                                                        : Math::kStrict;
+  problem.math = request.device.is_gpu() && quantized::largest_sum(given) <= quantized::kLargestExactOnTensorCores
+                     ? Math::kTf32
+                     : Math::kStrict;
   problem.input_zero = problem.filter_zero = 0;
   StepCosts costs;
   auto widen = [&](Tensor& tensor, Layout layout) {

@@ -1,6 +1,7 @@
 // direct.depthwise_8bit
 #include <algorithm>
 
+#include "direct/depthwise_8bit/bands.h"
 #include "direct/depthwise_8bit/kernels.h"
 #include "gpu/cost.h"
 #include "gpu/residency.h"
@@ -54,6 +55,7 @@ Refusal plan_vectors(const Request& request, std::vector<Plan>& plans) {
                        launch_phase(context, phase);
                      }
                    }});
+  offer_bands(request, plans);
   return nullptr;
 }
 
@@ -83,10 +85,7 @@ Refusal plan_on_copies(const Request& request, std::vector<Plan>& plans) {
   const Refusal refusal = plan_vectors(costs.inner(request, problem), plans);
   compose(plans, first, costs, [=](const Buffers& buffers, Buffers& step, const RunPlan& run, Context& context) {
     auto resize = [&](const Tensor& tensor, const void* from, int from_length, void* to, int to_length) {
-      const int bytes = int(tensor.elements() / channels) * to_length;
-      quantized::gpu::run(context, ceil_div(bytes, kVectorBytes),
-                          quantized::ResizeRows{static_cast<const uint8_t*>(from), static_cast<uint8_t*>(to),
-                                                from_length, Divisor(to_length), bytes});
+      quantized::resize_rows(context, tensor.elements() / channels, from, from_length, to, to_length);
     };
     void* const input = step.input(given.pass) = buffers.workspace + input_at;
     void* const output = step.output(given.pass) = buffers.workspace + output_at;

@@ -12,7 +12,7 @@ constexpr int kChannels = 4, kPixels = 4;  // of a thread
 struct Square {
   int taps, stride, resident;
 };
-constexpr Square kSquares[] = {{3, 1, 4}, {3, 2, 4}, {5, 1, 3}, {5, 2, 3}, {7, 1, 2}};
+constexpr Square kSquares[] = {{3, 1, 4}, {3, 2, 4}, {5, 2, 3}};
 constexpr int kFloat8Squares = 2;
 
 struct RowAxis {

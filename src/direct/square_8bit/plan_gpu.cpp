@@ -13,7 +13,7 @@ namespace {
 // The index of the problem's filter among those that are compiled, or -1.
 int square_of(const Problem& problem) {
   const auto& [depth, rows, columns] = problem.axes;
-  if (!depth.is_pointwise() || depth.input > 1 || rows.dilation > 1 || columns.dilation > 1) return -1;
+  if (!depth.is_absent() || rows.dilation > 1 || columns.dilation > 1) return -1;
   const int count = problem.w.type == DataType::kFloat8 ? kFloat8Squares : int(std::size(kSquares));
   for (int index = 0; index < count; ++index) {
     const Square& square = kSquares[index];

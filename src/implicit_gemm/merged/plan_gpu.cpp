@@ -1,13 +1,14 @@
 // implicit_gemm.merged: neighbouring groups count as one, which a wgmma solver multiplies by a block-diagonal filter.
 // Those kernels are so fast that the products with zeros often hide behind the traffic.
 #include <algorithm>
-#include <string_view>
 #include <utility>
 
 #include "core/compose.h"
 #include "core/fusion.h"
-#include "implicit_gemm/keep_better.h"
+#include "core/keep_better.h"
+#include "core/pixel_pairs.h"
 #include "implicit_gemm/merged/diagonal.h"
+#include "transform/transform.h"
 
 namespace convprim::merged {
 namespace {
@@ -24,20 +25,71 @@ int64_t groups_to_merge(const Problem& problem) {
 
 const Solver& solver_for(const Problem& problem) {
   const bool reduces = problem.pass == Pass::kBackwardFilter;
-  const std::string_view name = problem.type() == DataType::kFloat
-                                    ? (reduces ? "implicit_gemm.float_filter" : "implicit_gemm.float_data")
-                                    : (reduces ? "implicit_gemm.hopper_filter" : "implicit_gemm.hopper");
-  return *std::find_if(solvers().begin(), solvers().end(), [&](const Solver& solver) { return solver.name == name; });
+  if (problem.type() == DataType::kFloat)
+    return solver_named(reduces ? "implicit_gemm.float_filter" : "implicit_gemm.float_data");
+  return solver_named(reduces ? "implicit_gemm.hopper_filter" : "implicit_gemm.hopper");
+}
+
+// Appends the best plan for a problem whose filter lies at the head of the workspace.
+Refusal plan_wide(const Request& request, const Problem& wide, const StepCosts& costs, const char* variant,
+                  std::vector<Plan>& plans) {
+  Request inner = costs.inner(request, wide);
+  inner.alignment.w = kVectorBytes;
+  inner.prepares_filter = false;  // the wide filter is made on each run
+  std::vector<Plan> offered;
+  const Refusal refusal = solver_for(wide).plan(inner, offered);
+  std::optional<Plan> best;
+  for (Plan& plan : offered) keep_better(best, std::move(plan), inner.workspace_limit);
+  if (!best) return refusal != nullptr ? refusal : kOutrun;
+  best->variant = variant;
+  plans.push_back(std::move(*best));
+  return nullptr;
+}
+
+// In backward-filter of one narrow group, two neighbouring pixels count as one. A tap's gradient is then the sum of
+// two blocks of the wide one: that of the first output of each pair, and that of the second.
+Refusal plan_pairs(const Request& request, std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  if (problem.pass != Pass::kBackwardFilter || std::max(problem.channels(), problem.filters()) > kWidth / 2 ||
+      (problem.channels() | problem.filters()) % kOctet != 0 || request.fusion != nullptr ||
+      request.padding != PaddingMode::kZeros)
+    return "takes one group only in backward-filter, with multiples of 8 channels and filters up to 32";
+  if (!can_pair_pixels(problem)) return "needs packed channels-last rows of an even length, and a window without gaps";
+  Problem wide = in_pixel_pairs(problem);
+  wide.w.type = DataType::kFloat;
+  StepCosts costs;
+  costs.workspace.add(wide.w.bytes());
+  costs.add_pass(request.device, wide.w.bytes());
+  costs.add_pass(request.device, problem.w.bytes());
+  if (const Refusal refusal = plan_wide(request, wide, costs, "pairs", plans)) return refusal;
+
+  Tensor block = problem.w;
+  block.type = DataType::kFloat;
+  for (int dim = 0; dim < kRank; ++dim)
+    block.strides[dim] = block.dims[dim] == 1 ? 0 : dim == kW ? problem.channels() : wide.w.strides[dim];
+  const int64_t first_at = problem.axes[2].pad % 2 * problem.channels();
+  const int64_t second_at = first_at + problem.filters() * wide.w.strides[kN] + problem.channels();
+  compose(plans, plans.size() - 1, costs,
+          [=, dw = problem.w](const Buffers& given, Buffers& step, const RunPlan& multiply, Context& context) {
+            auto* const sums = static_cast<float*>(step.w = given.workspace);
+            step.epilogue = {};
+            multiply(step, context);
+            convert(context, block, sums + second_at, block, sums + first_at, 1, 1);
+            convert(context, block, sums + first_at, dw, given.w, given.epilogue.alpha, given.epilogue.beta);
+          });
+  return nullptr;
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   constexpr double kCopyMicroseconds = 1.71, kCopyShare = 7.68;  // the second, of the time that its bytes take
   const Problem& problem = request.problem;
+  if (problem.groups == 1) return plan_pairs(request, plans);
   const int64_t count = groups_to_merge(problem);
   if (count < 2) return "needs groups that merge into multiples of 8 channels and filters, up to 64";
 
-  if (request.fusion != nullptr && (request.fusion->parts(problem.output()) & ~solver_for(problem).fuses) != 0)
-    return "fuses these parts only for 16-bit data";
+  const unsigned parts = (request.fusion != nullptr ? request.fusion->parts(problem.output()) : 0) |
+                         (request.padding != PaddingMode::kZeros ? kPadding : 0U);
+  if ((parts & ~solver_for(problem).fuses) != 0) return "fuses these parts only into the data passes of 16-bit data";
 
   const bool reduces = problem.pass == Pass::kBackwardFilter;
   Problem wide = problem;
@@ -50,18 +102,10 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   copy.workspace.add(wide.w.bytes());
   copy.microseconds =
       kCopyMicroseconds + kCopyShare * double((reduces ? problem.w : wide.w).bytes()) / request.device.bytes_per_us;
-  Request inner = copy.inner(request, wide);
-  inner.alignment.w = kVectorBytes;
-  inner.prepares_filter = false;  // the wide filter is made on each run
-  std::vector<Plan> offered;
-  const Refusal refusal = solver_for(problem).plan(inner, offered);
-  std::optional<Plan> best;
-  for (Plan& plan : offered) keep_better(best, std::move(plan), inner.workspace_limit);
-  if (!best) return refusal;
+  const char* const variant = request.pooling != nullptr ? "pooled" : request.fusion != nullptr ? "fused" : "";
+  if (const Refusal refusal = plan_wide(request, wide, copy, variant, plans)) return refusal;
 
   const Diagonal diagonal{problem.w, wide.w, Divisor(problem.group_filters()), Divisor(count)};
-  best->variant = request.pooling != nullptr ? "pooled" : request.fusion != nullptr ? "fused" : "";
-  plans.push_back(std::move(*best));
   compose(plans, plans.size() - 1, copy,
           [diagonal, reduces](const Buffers& given, Buffers& step, const RunPlan& multiply, Context& context) {
             step.w = given.workspace;
@@ -75,7 +119,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
 
 const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan,
                                   kHopper | kNoDouble | kNoStrictMath | kShortOffsets,
-                                  kPooling | kDataParts | kImageBias | kOtherStrides});
+                                  kPooling | kPadding | kDataParts | kImageBias | kOtherStrides});
 
 }  // namespace
 }  // namespace convprim::merged

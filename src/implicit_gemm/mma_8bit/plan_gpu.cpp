@@ -29,7 +29,7 @@ double estimate(const Problem& problem, const DeviceFacts& device, const Argumen
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  const quantized::Operands operands(request, kSlice);
+  const quantized::Operands operands(request, {kSlice});
   if (operands.refusal() != nullptr) return operands.refusal();
   const Problem& problem = operands.problem();
   if (const Refusal refusal = quantized::refuse_gathers(problem)) return refusal;

@@ -3,12 +3,12 @@
 #include <limits>
 #include <optional>
 
+#include "core/keep_better.h"
 #include "core/phases.h"
 #include "core/subsample.h"
 #include "gpu/cost.h"
 #include "gpu/derived_filter.h"
 #include "gpu/split_k.h"
-#include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/wgmma_gathered/data_kernel.h"
 
 namespace convprim::wgmma_gathered {

@@ -3,10 +3,10 @@
 #include <limits>
 #include <optional>
 
+#include "core/keep_better.h"
 #include "core/subsample.h"
 #include "gpu/cost.h"
 #include "gpu/split_k.h"
-#include "implicit_gemm/keep_better.h"
 #include "implicit_gemm/wgmma_gathered/filter_kernel.h"
 
 namespace convprim::wgmma_gathered {

@@ -1,6 +1,8 @@
 // implicit_gemm.hopper_8bit: the plans of data_plan_gpu.cpp on pairs of bytes.
 #include <memory>
+#include <string_view>
 
+#include "core/error.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 #include "quantized/operands.h"
 #include "runtime/front.h"
@@ -35,6 +37,7 @@ void run(const Tiling& tiling, const Convolution& convolution, const quantized::
   parameters.backward = false;  // the filter has been transposed
   parameters.target = target;
   parameters.plain = call.plain;
+  parameters.own_filters = call.own_filters;
   parameters.pairs_filters = convolution.stores_bytes();
   parameters.input_map = input_map(tiling, convolution, call.input);
   parameters.filter_map = parameters.pairs_filters
@@ -78,9 +81,10 @@ Convolution describe_pairs(const Request& request, const quantized::Operands& op
   return convolution;
 }
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
+// Plans with a prefix are there to store bytes by TMA, and no others are offered.
+Refusal offer(const Request& request, const quantized::Operands& operands, std::string_view prefix,
+              std::vector<Plan>& plans) {
   constexpr int64_t kMostPixels = int64_t(1) << 30;  // leaves room for the overhang of tiles
-  const quantized::Operands operands(request, kBlock, true);
   if (operands.refusal() != nullptr) return operands.refusal();
   const Problem& problem = operands.problem();
   if (const Refusal refusal = refuse_strides(problem)) return refusal;
@@ -95,6 +99,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     if ((into_sums->carries && !can_carry(size)) || (operands.needs_mending() && size.filters > kBlock)) continue;
     const bool stores_results = into_results->stores_bytes() ? suits_byte_store(*into_results, tiling.shape, size)
                                                              : suits_16_bit_store(*into_results);
+    if (!prefix.empty() && !(stores_results && into_results->stores_bytes())) continue;
     const auto& convolution = stores_results ? into_results : into_sums;
     tiling.input.tensor = convolution->input;
     if (!make_tiling(tiling, *convolution, request.device)) continue;
@@ -103,12 +108,30 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     const double microseconds =
         estimate(tiling, *convolution, request.device) + kSumPasses * sum_bytes / request.device.bytes_per_us;
     if (microseconds > request.microseconds_to_beat) continue;
-    plans.push_back(operands.plan(request, name_of(tiling), microseconds, stores_results,
+    plans.push_back(operands.plan(request, text(prefix, name_of(tiling)), microseconds, stores_results,
                                   [tiling, convolution](const quantized::Call& call, Context& context) {
                                     run(tiling, *convolution, call, context);
                                   }));
   }
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  using Filters = quantized::Form::Filters;
+  const Problem& problem = request.problem;
+  const quantized::Operands own(request, {kBlock, kVectorBytes, true});
+  const Refusal refusal = offer(request, own, "", plans);
+  if (refusal != nullptr) return refusal;
+  const int64_t groups = own.problem().groups, filters = problem.output().dims[kC] / groups;
+  if (groups > 1 && filters % kBlock != 0) {
+    const quantized::Operands wide(request, {kBlock, kBlock, true});
+    if (wide.problem().groups < groups) offer(request, wide, "wide_", plans);
+  }
+  if (filters % kVectorBytes != 0)
+    offer(request, {request, {kBlock, kVectorBytes, true, Filters::kFilledUp}}, "filled_", plans);
+  if (std::max(problem.channels(), problem.filters()) <= kBlock / 2)
+    offer(request, {request, {kBlock, kVectorBytes, true, Filters::kOfPairs}}, "pairs_", plans);
+  return nullptr;
 }
 
 const Registration kSolver({"implicit_gemm.hopper_8bit", Algorithm::kImplicitGemm, Processor::kGpu, plan,

@@ -39,12 +39,12 @@ DEVICE void visit_row(Sum (&d)[kBlocks][kCount], int row, Visit visit) {
   for (int i = 0; i < kCount / 2; ++i) visit(d[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2]);
 }
 
-// The channel of this lane's row, or the group's last.
+// The caller's channel for this lane's row, or for the group's last.
 DEVICE int lanes_channel(const DataParameters& parameters, const Work& work) {
   const int row = own_row(), half = int(threadIdx.x % 2);
   const int place = parameters.pairs_filters ? row / 16 * 16 + row % 8 * 2 + half : row + 8 * half;
   const int filter = work.first_filter + int(threadIdx.x % 4 / 2) * kBlock + place;
-  return work.group * parameters.group_filters + min(filter, parameters.group_filters - 1);
+  return parameters.own_filters.of(work.group * parameters.group_filters + min(filter, parameters.group_filters - 1));
 }
 
 enum class Sums { kInteger, kFloat8, kCarried };

@@ -53,7 +53,7 @@ DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_
 }
 
 struct AnyStore : StoreDefaults {
-  static constexpr bool kMayReadPlanes = true;
+  static constexpr bool kMayReadPlanes = true, kMayPad = true;
 
   template <int kPixels, int kBlocks>
   static DEVICE void consume(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {

@@ -5,7 +5,7 @@ namespace convprim::wgmma_shared {
 namespace {
 
 struct InChunks : StoreDefaults {
-  static constexpr bool kWaitsInStore = true;
+  static constexpr bool kWaitsInStore = true, kMayPad = true;
 
   template <int kPixels, int kBlocks>
   static DEVICE void help(const DataParameters& parameters, uint8_t* shared, int group) {

@@ -261,6 +261,7 @@ DEVICE AnyStaging staging_of(const DataParameters& parameters, uint8_t* shared, 
 // A tile may multiply the channels of other groups by zeros. An input then spoils its whole column.
 template <class... Types, int kBlocks, int kCount>
 DEVICE void mend_tile(float (&d)[kBlocks][kCount], const DataParameters& parameters, int item, int phase) {
+  constexpr bool kIsBytes = (sizeof(Types) + ...) == 1;
   if (!parameters.plain) return;
   mend_sums<Types...>(
       parameters.plain, d, [](int i) { return i < kCount && i % 4 < 2; },
@@ -275,8 +276,13 @@ DEVICE void mend_tile(float (&d)[kBlocks][kCount], const DataParameters& paramet
         at[kC] = work.group * parameters.group_filters + filter;
 #pragma unroll
         for (int a = 0; a < kSpatialRank; ++a) at[kD + a] = pixel.at[a];
+        if (kIsBytes && parameters.own_filters.pairs_pixels) {
+          at[kC] = parameters.own_filters.of(filter);
+          at[kW] = 2 * at[kW] + int(filter >= parameters.own_filters.count);
+        }
         return filter < parameters.group_filters && parameters.plain.contains(at);
-      });
+      },
+      kIsBytes ? PaddingMode::kZeros : parameters.padding.mode);
 }
 
 // Waits for this consumer's turn, and sums the tile of `item` in `phase`.

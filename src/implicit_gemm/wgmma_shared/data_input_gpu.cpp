@@ -6,19 +6,29 @@
 namespace convprim::wgmma_shared {
 namespace {
 
-Refusal check_padding(const Convolution& convolution) {
-  if (convolution.plain) return "fuses a padding mode only where a group has a multiple of 32 channels";
+// A patch with a halo must hold what its padding repeats.
+bool can_pad_halos(const Convolution& convolution) {
   for (int i = 0; i < kSpatialRank; ++i) {
     const Sweep& sweep = convolution.sweeps[i];
-    if (convolution.padding.mode == PaddingMode::kCircular ||
-        2 * std::max<int64_t>(-sweep.lower, convolution.padding.after[i]) >= sweep.reach)
-      return "fuses only padding that repeats pixels of the same window";
+    if (2 * std::max<int64_t>(-sweep.lower, convolution.padding.after[i]) >= sweep.reach) return false;
   }
-  return nullptr;
+  return convolution.padding.mode != PaddingMode::kCircular;
 }
 
-Refusal check_transform(const Convolution& convolution) {
+// Runs are padded along H and W, by whole vectors. An axis of one tap may have lost the inputs that it skips.
+bool can_pad_runs(const Convolution& convolution) {
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const Sweep& sweep = convolution.sweeps[i];
+    if ((sweep.lower < 0 || convolution.padding.after[i] > 0) && (i == 0 || sweep.reach == 1)) return false;
+  }
+  return convolution.input.dims[kC] % kOctet == 0;
+}
+
+}  // namespace
+
+Refusal check_input_parts(const Convolution& convolution) {
   constexpr int64_t kMostChannels = 4096;
+  if (!convolution.input_parts) return nullptr;
   const Fusion& input = *convolution.input_parts;
   for (int i = 0; i < kSpatialRank; ++i)
     if (convolution.sweeps[i].lower != 0 || convolution.padding.after[i] > 0)
@@ -26,7 +36,7 @@ Refusal check_transform(const Convolution& convolution) {
   if (convolution.backward || convolution.taps > 1 || convolution.groups > 1 ||
       convolution.group_channels > kMostChannels)
     return "transforms the input only in the forward pass of a 1x1 layer, with one group of up to 4,096 channels";
-  if (convolution.gates() && convolution.group_channels % kChannelAlignment != 0)
+  if (convolution.gates() && convolution.group_channels % kOctet != 0)
     return "scales each image of the input only where the channels are a multiple of 8";
   if (!convolution.gates() && (input.transforms_each_image() || !input.input_activation.is_common()))
     return "transforms the input only by a gate, or by terms for each channel and a ReLU, SiLU, GELU or hard swish";
@@ -36,15 +46,10 @@ Refusal check_transform(const Convolution& convolution) {
   return nullptr;
 }
 
-}  // namespace
-
-Refusal check_input_parts(const Convolution& convolution) {
-  if (const Refusal refusal = convolution.repeats_padding() ? check_padding(convolution) : nullptr) return refusal;
-  return convolution.input_parts ? check_transform(convolution) : nullptr;
-}
-
 bool suits_input_parts(const Tiling& tiling, const Convolution& convolution) {
-  if (convolution.repeats_padding() && (!tiling.has_halo() || tiling.input.streamed())) return false;
+  if (convolution.repeats_padding())
+    return tiling.plane_vector == 0 && !tiling.input.streamed() &&
+           (tiling.has_halo() ? can_pad_halos(convolution) : can_pad_runs(convolution));
   if (convolution.gates() && !can_gate(kDataTiles[tiling.size].pixels)) return false;
   return !convolution.input_parts || (can_transform(kDataTiles[tiling.size]) && tiling.plane_vector == 0 &&
                                       !tiling.input.streamed() && tiling.patch_slots > 2);

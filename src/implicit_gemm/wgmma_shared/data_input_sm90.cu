@@ -101,7 +101,7 @@ DEVICE void multiply_transformed(float (&d)[kBlocks][kCount], const DataParamete
   transform.prepare(0);
   pipeline.turns.take(pipeline.group);
 #pragma unroll 1
-  for (int step = 0; step < parameters.reductions[0].blocks; ++step, previous = ring.slot, ring.next()) {
+  for (int step = 0; step < ceil_div(parameters.group_channels, kBlock); ++step, previous = ring.slot, ring.next()) {
     const uint32_t filter = pipeline.filters + (parameters.resident ? step : ring.slot) * kBlocks * kBoxBytes;
     const uint32_t patch = pipeline.patches + ring.slot * 2 * kCount * kRowBytes;
     ring.wait_full();

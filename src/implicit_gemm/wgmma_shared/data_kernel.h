@@ -27,6 +27,7 @@ constexpr int kDataStreamWarps = 2;
 constexpr int kMostPlanePixels = 3 * kBlock;  // three warps load a box each
 // The most slots in the ring of patches with a halo, in the ring of steps, and in a consumer's ring of chunks.
 constexpr int kMostPatchSlots = 4, kMostStepSlots = 30, kMostChunkSlots = 8;
+constexpr int kMostStreamedSlots = 12;  // of the ring of steps, unless it holds a resident filter
 constexpr int kDataHeadBytes = kBarrierBytes + 2 * kTableBytes;
 
 // Whether a consumer has the registers to hold one phase of a tile, rounded, while it sums the next.
@@ -149,10 +150,17 @@ constexpr bool takes_any_type(TileSize size) {
   return size.filters <= 2 * kBlock && size.pixels != 160 && size.pixels != 224 && size.pixels * size.filters > 64 * 64;
 }
 
-// Padding that repeats the data. The patch with a halo holds what it repeats.
+// Padding that repeats the data: see data_padding.cuh.
 struct RepeatedPadding {
   PaddingMode mode = PaddingMode::kZeros;
   int after[kSpatialRank];
+};
+
+// A pixel of a run whose window reaches into such padding.
+struct alignas(16) EdgePixel {
+  int column;
+  int top, left;  // of its window
+  int offset;     // of its first plane in the input
 };
 
 struct DataParameters {
@@ -186,6 +194,7 @@ struct DataParameters {
   Partials partials;     // a tile is a part
   Tail tail;
   quantized::Target target;  // of the 8-bit kernels, in the place of the destination
+  quantized::OwnFilters own_filters;
   Lookahead lookahead;
   PlainSum plain;  // empty unless a tile reads the channels of other groups
 
@@ -199,11 +208,15 @@ struct DataParameters {
   HOST_DEVICE int fixed_bytes() const {
     return kDataHeadBytes + 2 * staging_bytes + (streams.boxes > 0 ? kDataStreamWarps * kBoxBytes : 0);
   }
-  // The input's terms follow the rings.
+  HOST_DEVICE bool pads_runs() const { return padding.mode != PaddingMode::kZeros && !has_halo; }
+  // The input's terms, or a run's pixels at the edges, follow the rings.
   HOST_DEVICE int terms_start() const {
     return fixed_bytes() + patch_slots * patch_slot_bytes + filter_slots * schedule.tile_filters * kRowBytes;
   }
-  int shared_bytes() const { return terms_start() + (input.is_present ? input_terms_bytes(group_channels) : 0); }
+  int shared_bytes() const {
+    return terms_start() + (input.is_present ? input_terms_bytes(group_channels) : 0) +
+           (pads_runs() ? schedule.tiles.pixels * int(sizeof(EdgePixel)) : 0);
+  }
 };
 
 // `size` is an index into kDataTiles.

@@ -30,9 +30,10 @@ Additions loop_cycles(const Tiling& tiling, const Convolution& convolution) {
   return {box, kTile + (reduces ? kNormTile : 0), is_plain ? 0 : kColdCode};
 }
 
-Additions unrolled_cycles(const EpilogueKind& epilogue) {
-  constexpr double kResidual = 1200, kRamp = 947, kSmooth = 3000, kResidualTile = 253, kColdCode = 3090;
-  double box = epilogue.has_residual ? kResidual : 0;
+Additions unrolled_cycles(const EpilogueKind& epilogue, bool has_pixel_octets = false) {
+  constexpr double kResidual = 1200, kOctetResidual = 300, kRamp = 947, kSmooth = 3000, kResidualTile = 253,
+                   kColdCode = 3090;
+  double box = !epilogue.has_residual ? 0 : has_pixel_octets ? kOctetResidual : kResidual;
   if (epilogue.is_smooth()) box += kSmooth;
   if (epilogue.is_ramp()) box += kRamp;
   return {box, epilogue.has_residual ? kResidualTile : 0, box > 0 ? kColdCode : 0};
@@ -60,6 +61,23 @@ double padding_cycles(const Tiling& tiling, const Convolution& convolution) {
     return convolution.sizes[axis] > 1 ? std::max(0.0, 1 - 2.0 * length / double(convolution.sizes[axis])) : 1;
   };
   return kEdgePatch * (1 - inside(1, tiling.tiles.height) * inside(2, tiling.tiles.width));
+}
+
+// The warp that loads the filters pads each step's patch, and waits for its copies if the tap meets an edge.
+double run_padding_cycles(const Tiling& tiling, const Convolution& convolution) {
+  constexpr double kStep = 760, kWait = 980, kWarpOfPixels = 360;
+  if (!convolution.repeats_padding()) return 0;
+  double inner_taps = 1, inner_pixels = 1;  // the shares that meet no edge
+  for (int i = 1; i < kSpatialRank; ++i) {
+    const TapAxis& axis = convolution.tap_axes[i];
+    auto inner_share = [&](int step, int64_t count) {
+      const int outer = ceil_div(-axis.lower, step) + ceil_div(std::max(convolution.padding.after[i], 0), step);
+      return std::max(0.0, 1 - outer / double(count));
+    };
+    inner_taps *= inner_share(axis.dilation, axis.taps[0].count);
+    inner_pixels *= inner_share(axis.stride, convolution.sizes[i]);
+  }
+  return kStep + (1 - inner_taps) * (kWait + kWarpOfPixels * std::ceil((1 - inner_pixels) * tiling.tiles.pixels / 32));
 }
 
 // The cycles in which a consumer stores 64 by 64 sums.
@@ -109,7 +127,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   };
   auto slowness = [&](const Tensor& tensor, double ragged) {
     return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
-           (round_up(tensor.dims[kC], kChannelAlignment) % (kBlock / 4) == 0 ? 0 : kSplitSectors);
+           (round_up(tensor.dims[kC], kOctet) % (kBlock / 4) == 0 ? 0 : kSplitSectors);
   };
   const double patch_rate = tiling.plane_vector == 8   ? kOctetBytesPerCycle
                             : tiling.plane_vector == 4 ? kQuadBytesPerCycle
@@ -120,9 +138,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   constexpr double kPairStepCycles = 0.343, kPairTileCycles = 3.99, kPairMicroseconds = 0.129, kFloatCycles = 0.964;
   const bool halo = tiling.shape != TileShape::kRun, is_pair = tiling.shared != Shared::kNothing;
   const bool shares_filters = tiling.shared == Shared::kFilters;
-  // Where the filter is far the larger operand, its loads set the pace.
-  const bool gains_on_patches =
-      is_pair && !shares_filters && convolution.filter.bytes() < 4 * convolution.input.bytes();
+  // Where the filter is far the larger operand, its loads set the pace, unless its copy has just left it in L2.
+  const bool gains_on_patches = is_pair && !shares_filters &&
+                                (tiling.filter.staged || convolution.filter.bytes() < 4 * convolution.input.bytes());
   const double patch_share = gains_on_patches ? kSharedPatches : 1;
   const double filter_share = tiling.resident   ? 1 / waves
                               : !shares_filters ? 1
@@ -139,7 +157,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double products = steps * ((filled * size.filters / 32.0 + transform) * size.pixels + kStepCycles) +
                           patches * (halo ? kPatchCycles : kRunStepCycles);
   const double waits =
-      halo ? patches * std::max(kHaloLatency / (tiling.patch_slots - 1), padding_cycles(tiling, convolution)) : 0;
+      halo ? patches * std::max(kHaloLatency / (tiling.patch_slots - 1), padding_cycles(tiling, convolution))
+           : steps * run_padding_cycles(tiling, convolution);
   const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases +
                           (is_pair ? kPairStepCycles * steps + kPairTileCycles : 0);
 
@@ -147,9 +166,10 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const int columns = convolution.pools ? size.pixels / 4 : size.pixels;
   const bool in_chunks = !convolution.is_8_bit && !convolution.is_float &&
                          stores_chunks(tiling, convolution, convolution.epilogue.activation());
-  const Additions more = convolution.is_8_bit ? eight_bit_cycles(convolution)
-                         : in_chunks          ? loop_cycles(tiling, convolution)
-                                              : unrolled_cycles(convolution.epilogue);
+  const Additions more =
+      convolution.is_8_bit ? eight_bit_cycles(convolution)
+      : in_chunks          ? loop_cycles(tiling, convolution)
+                  : unrolled_cycles(convolution.epilogue, !destination.along_rows && destination.vector == kOctet);
   // The loop over chunks leaves out a block of filters that does not exist.
   const double blocks = in_chunks ? double(ceil_div(convolution.group_filters, kBlock)) / double(tiling.filter_tiles)
                                   : double(size.filters) / kBlock;

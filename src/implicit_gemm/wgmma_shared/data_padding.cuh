@@ -1,5 +1,5 @@
-// The producer of patches whose padding repeats the data. TMA leaves zeros there, and the warp copies the right pixels
-// over them before it hands the patch on. Only patches at the image's edge take that way.
+// Padding that repeats the data. TMA leaves zeros there, and a warp copies the right pixels over them before it hands
+// the patch on. A patch with a halo holds those pixels itself. That of a run gets them from the input.
 #pragma once
 #include "implicit_gemm/wgmma_shared/data_tiles.cuh"
 #include "implicit_gemm/wgmma_shared/load.cuh"
@@ -65,5 +65,76 @@ DEVICE void produce_padded_patches(const DataParameters& parameters, uint32_t pa
     });
   });
 }
+
+// For runs, whose patches follow each other too closely for their own producer to wait for them. The warp that loads
+// the filters does that instead. A lane copies one pixel.
+class RunEdges {
+ public:
+  DEVICE RunEdges(const DataParameters& parameters, uint8_t* shared) : parameters_(parameters), shared_(shared) {}
+
+  DEVICE bool loads_filters() const { return elect_one(); }
+
+  // Lists the tile's pixels whose windows reach into the padding.
+  DEVICE void find(const Work& work) {
+    const auto& [depth, rows, columns] = parameters_.schedule.tap_axes;
+    const PixelTiles& tiles = parameters_.schedule.tiles;
+    const SmallTensor& input = parameters_.planes.tensor;
+    auto reaches_out = [](const TapAxis& axis, int first) {
+      return first < 0 || first + (axis.taps[0].count - 1) * axis.dilation >= axis.input;
+    };
+    count_ = 0;
+#pragma unroll 1
+    for (int column = lane(); column < tiles.pixels; column += 32) {
+      const Pixel pixel = tiles.run_pixel(work.pixel_tile * tiles.pixels + column);
+      const int top = pixel.at[1] * rows.stride + rows.lower, left = pixel.at[2] * columns.stride + columns.lower;
+      const bool is_edge = pixel.n < input.dims[kN] && (reaches_out(rows, top) || reaches_out(columns, left));
+      const uint32_t edges = __ballot_sync(~0U, is_edge);
+      if (is_edge)
+        list()[count_ + __popc(edges & ((1U << lane()) - 1))] = {
+            column, top, left, input.offset({pixel.n, {pixel.at[0] * depth.stride, 0, 0}})};
+      count_ += __popc(edges);
+    }
+    __syncwarp();
+  }
+
+  // Completes the patch of the ring's step, which is of the tap (d, h, w).
+  DEVICE void fill(const Ring& ring, int channel, int d, int h, int w) const {
+    const auto& [depth, rows, columns] = parameters_.schedule.tap_axes;
+    const SmallTensor& input = parameters_.planes.tensor;
+    const PaddingMode mode = parameters_.padding.mode;
+    __syncwarp();
+    barrier_wait(landing_of(ring, ring.slot), ring.phase);
+#pragma unroll 1
+    for (int index = lane(); index < count_; index += 32) {
+      const EdgePixel edge = list()[index];
+      const int row = edge.top + h * rows.dilation, column = edge.left + w * columns.dilation;
+      if (unsigned(row) < unsigned(rows.input) && unsigned(column) < unsigned(columns.input)) continue;
+      const Pixel source{0,
+                         {d * depth.dilation, repeated_position(mode, row, rows.input),
+                          repeated_position(mode, column, columns.input)}};
+      const uint16_t* const from = parameters_.planes.data + (edge.offset + input.offset(source) + channel);
+      const uint32_t to = shared_address(shared_) + parameters_.fixed_bytes() +
+                          ring.slot * parameters_.patch_slot_bytes + edge.column * kRowBytes +
+                          edge.column % 8 * kVectorBytes;
+#pragma unroll
+      for (int octet = 0; octet < kBlock / kOctet; ++octet)
+        copy_async<kVectorBytes>(to ^ octet * kVectorBytes, from + octet * kOctet,
+                                 channel + octet * kOctet < input.dims[kC]);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    async_proxy_fence();
+    __syncwarp();
+    if (elect_one()) barrier_arrive(ring.full(ring.slot));
+  }
+
+ private:
+  static DEVICE int lane() { return int(threadIdx.x % 32); }
+  DEVICE EdgePixel* list() const { return reinterpret_cast<EdgePixel*>(shared_ + parameters_.terms_start()); }
+
+  const DataParameters& parameters_;
+  uint8_t* shared_;
+  int count_ = 0;
+};
 
 }  // namespace convprim::wgmma_shared

@@ -5,7 +5,7 @@
 //
 //   warp 0      loads patches of the input (data_load.cuh, data_padding.cuh)
 //   warps 1, 2  move chunks of the output (chunk_mover.cuh), or help with a channels-first input
-//   warp 3      loads the filter of each step (data_load.cuh)
+//   warp 3      loads the filter of each step (data_load.cuh), and pads the patches of runs
 //   the rest    two consumer warpgroups, which take whole tiles in turn, with filters as wgmma's rows and pixels as
 //               its columns (data_consumer.cuh)
 //
@@ -31,7 +31,7 @@ constexpr int kFilterWarp = 3;
 // What a store need not say for itself. Store::consume is the loop of a consumer.
 struct StoreDefaults {
   static constexpr int kElementBytes = 2;  // of the input
-  static constexpr bool kMayReadPlanes = false;
+  static constexpr bool kMayReadPlanes = false, kMayPad = false;
   static constexpr bool kWaitsInStore = false;  // a consumer touches global memory only in ChunkStore
   static constexpr bool serves(TileSize /*size*/) { return true; }
 
@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   const Ring patch_ring{shared_address(head.patches), parameters.patch_slots};
   const Ring step_ring{shared_address(head.steps), has_halo ? parameters.filter_slots : parameters.patch_slots,
                        is_pair};
+  const bool pads = Store::kMayPad && parameters.padding.mode != PaddingMode::kZeros;
   const Turns turns{shared_address(head.turns)};
   const uint32_t patches = shared_address(shared) + parameters.fixed_bytes();
   const uint32_t filters = patches + parameters.patch_slots * parameters.patch_slot_bytes;
@@ -69,7 +70,8 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
       barrier_init(shared_address(barrier), 1);
   }
   __syncwarp();
-  if (has_halo) patch_ring.init(kConsumerWarps);
+  if (has_halo || pads)
+    Ring{has_halo ? patch_ring.barriers : landing_of(step_ring, 0), patch_ring.slots}.init(kConsumerWarps);
   step_ring.init(kConsumerWarps, 1 + (has_halo ? 0 : planes ? kPixels / kBlock * 32 : 1));
   for (int group = 0; group < 2; ++group) chunk_ring(parameters, head, group).init(kConsumerWarps);
   barrier_init_fence();
@@ -78,20 +80,21 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   allow_next_kernel();
   if (warp == 2) prefetch(parameters.lookahead);
   // The roles that a tile's first product waits for work out that tile before they wait for the previous kernel.
-  const bool pads = Store::kElementBytes == 2 && parameters.padding.mode != PaddingMode::kZeros;
-  if (warp >= 4 ? !Store::kWaitsInStore : warp != kFilterWarp && (warp > 0 || planes || pads))
-    wait_for_previous_kernel();
+  const bool waits_later = warp >= 4 ? Store::kWaitsInStore : warp == kFilterWarp || (warp == 0 && !planes && !pads);
+  if (!waits_later) wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
-    if (warp == kFilterWarp) {
+    if (warp == kFilterWarp && pads && !has_halo) {
+      produce_filters<kBlocks, false, 1>(parameters, filters, step_ring, RunEdges(parameters, shared));
+    } else if (warp == kFilterWarp) {
       if (elect_one()) produce_filters<kBlocks, Store::kElementBytes != 2, kWords>(parameters, filters, step_ring);
     } else if (planes) {
       if (warp < kPixels / kBlock) produce_planes(parameters, patches, step_ring, warp);
-    } else if (warp == 0 && pads) {
+    } else if (warp == 0 && pads && has_halo) {
       produce_padded_patches(parameters, patches, patch_ring, shared_address(&head.landing));
     } else if (warp == 0) {
-      produce_patches<kWords, Store::kMayReadPlanes>(parameters, patches, has_halo ? patch_ring : step_ring);
+      produce_patches<kWords, Store::kMayReadPlanes>(parameters, patches, has_halo ? patch_ring : step_ring, pads);
     } else if (Store::kMayReadPlanes && parameters.streams.boxes > 0) {
       copy_streams(parameters.streams, patches - warp * kBoxBytes, shared_address(head.arrivals + warp - 1));
     } else {

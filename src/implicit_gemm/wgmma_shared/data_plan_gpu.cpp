@@ -116,6 +116,7 @@ Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
   }
   offer_planes(TileShape::kRun);
   for (const TileShape shape : shapes_of(*convolution, bands)) offer(convolution, shape, 0, request, plans);
+  if (plans.size() == first && convolution->repeats_padding()) return "cannot fill in this padding";
   return plans.size() == first ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 

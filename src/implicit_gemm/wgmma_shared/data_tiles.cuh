@@ -20,6 +20,9 @@ struct Head {
 };
 static_assert(sizeof(Head) == kDataHeadBytes);
 
+// The patches of runs take only some of the steps' slots. Those that need padding land on the others' barriers.
+DEVICE uint32_t landing_of(const Ring& steps, int slot) { return steps.full(kMostStreamedSlots + slot); }
+
 DEVICE Head& head_of(uint8_t* shared) { return *reinterpret_cast<Head*>(shared); }
 DEVICE uint8_t* staging_memory(const DataParameters& parameters, uint8_t* shared, int group) {
   return shared + kDataHeadBytes + group * parameters.staging_bytes;

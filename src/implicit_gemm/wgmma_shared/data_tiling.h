@@ -117,7 +117,7 @@ inline bool can_store_by_tma(const Convolution& convolution, TileShape shape) {
   const bool has_im2col_store = !convolution.is_8_bit && !convolution.input_parts;
   return (has_im2col_store || !walks_rows(convolution, shape)) && !convolution.has_ragged_phases &&
          !convolution.pools && suits_tma(convolution.output, convolution.output_alignment) &&
-         convolution.group_filters % kChannelAlignment == 0 &&
+         convolution.group_filters % kOctet == 0 &&
          ((convolution.groups == 1 && !convolution.strided) || convolution.group_filters % kBlock == 0);
 }
 
@@ -137,9 +137,8 @@ inline Destination destination_of(const Convolution& convolution, TileShape shap
   Destination destination{nullptr, output.type, int(output.strides[kC]),
                           output.nearest_layout() == Layout::kChannelsLast};
   if (destination.along_rows) {
-    const bool whole = convolution.group_filters % kChannelAlignment == 0;
-    if (whole && has_channel_vectors(output, convolution.output_alignment, kChannelAlignment))
-      destination.vector = kChannelAlignment;
+    const bool whole = convolution.group_filters % kOctet == 0;
+    if (whole && has_channel_vectors(output, convolution.output_alignment, kOctet)) destination.vector = kOctet;
   } else if (!convolution.strided && !of_maxima) {
     destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
   }
@@ -148,7 +147,7 @@ inline Destination destination_of(const Convolution& convolution, TileShape shap
 
 inline bool has_channel_lines(const Convolution& convolution) {
   const Destination destination = destination_of(convolution, TileShape::kRun, false);
-  return !convolution.pools && destination.along_rows && destination.vector == kChannelAlignment;
+  return !convolution.pools && destination.along_rows && destination.vector == kOctet;
 }
 
 // Of a norm's partial results.

@@ -54,10 +54,11 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
           : kLeastChunkSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = size.filters * kRowBytes;
+  const bool halo = tiling.has_halo();
   const int room = usable_shared_bytes(device, tiling.plane_vector) - kDataHeadBytes - 2 * least_staging -
                    (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0) -
-                   (convolution.input_parts ? input_terms_bytes(int(convolution.group_channels)) : 0);
-  const bool halo = tiling.has_halo();
+                   (convolution.input_parts ? input_terms_bytes(int(convolution.group_channels)) : 0) -
+                   (convolution.repeats_padding() && !halo ? size.pixels * int(sizeof(EdgePixel)) : 0);
   const int64_t steps = convolution.taps * ceil_div(convolution.group_channels, kBlock);
 
   // A block keeps its filter if it meets the same one in each wave. That is worth a few idle multiprocessors.
@@ -75,10 +76,10 @@ bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts
     // A patch that serves few taps is soon used up, so the next must be loaded further ahead.
     const int64_t taps = ceil_div(convolution.taps, convolution.filter.dims[kD] * convolution.phases);
     tiling.patch_slots = int(std::clamp<int64_t>(room / (patch_bytes + taps * filter_bytes), 2, kMostPatchSlots));
-    tiling.filter_slots = std::min(12, (room - tiling.patch_slots * patch_bytes) / filter_bytes);
+    tiling.filter_slots = std::min(kMostStreamedSlots, (room - tiling.patch_slots * patch_bytes) / filter_bytes);
     if (tiling.filter_slots < kLeastSlots) return false;
   } else {
-    tiling.patch_slots = tiling.filter_slots = std::min(12, room / (patch_bytes + filter_bytes));
+    tiling.patch_slots = tiling.filter_slots = std::min(kMostStreamedSlots, room / (patch_bytes + filter_bytes));
   }
   tiling.staging_bytes = least_staging;
   return true;
@@ -259,7 +260,7 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   schedule.phases = convolution.phases;
   schedule.shared = tiling.shared;
   schedule.trims = tiling.trims;
-  parameters.planes = {nullptr, SmallTensor(convolution.input), tiling.plane_vector};
+  parameters.planes = {nullptr, SmallTensor(tiling.input.tensor), tiling.plane_vector};
   parameters.destination = destination_of(convolution, tiling.shape, false);
   if (convolution.pools) parameters.maxima = destination_of(convolution, tiling.shape, true);
   parameters.output = SmallTensor(convolution.output);
@@ -285,7 +286,7 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.gates = convolution.gates();
   parameters.image_pixels = Divisor(convolution.output.pixels());
   parameters.knows_reductions = !schedule.trims && schedule.phases <= kMaxPhases;
-  for (int phase = 0; phase < std::min(schedule.phases, kMaxPhases); ++phase)
+  for (int phase = 0; parameters.knows_reductions && phase < schedule.phases; ++phase)
     parameters.reductions[phase] = parameters.reduction_of(schedule.work(0, phase));
   return parameters;
 }

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "core/compose.h"
-#include "implicit_gemm/keep_better.h"
+#include "core/keep_better.h"
 #include "implicit_gemm/wgmma_shared/data_plan.h"
 #include "implicit_gemm/wgmma_shared/spread.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
@@ -58,13 +58,13 @@ std::optional<Plan> plan_spread(const Request& request, const Plan& phased) {
 
 // Short planes that the kernel would store in small pieces: a channels-last product, and then a transposition.
 std::optional<Plan> plan_transposed(const Request& request) {
-  constexpr double kTurnShare = 1;  // of the time that its bytes take
+  constexpr double kTurnShare = 0.9;  // of the time that its bytes take
   const Problem& problem = request.problem;
   const bool backward = problem.pass == Pass::kBackwardData;
   const Tensor &output = problem.output(), transposed = output.packed(Layout::kChannelsLast);
   const bool phased = backward && problem.axes[2].stride > 1;
   if (!has_short_planes(output) || (backward ? request.alignment.x : request.alignment.y) < kVectorBytes ||
-      (output.pixels() % kChannelAlignment == 0 && !phased))
+      (output.pixels() % kOctet == 0 && !phased))
     return {};
   Problem inner = problem;
   inner.output() = transposed;
@@ -78,9 +78,8 @@ std::optional<Plan> plan_transposed(const Request& request) {
     multiply(step, context);
     convert(context, transposed, given.workspace, output, given.output(pass));
   };
-  auto plan = into_workspace(
-      request, inner, kLaunchMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us,
-      steps);
+  const double turn = kLaunchMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us;
+  auto plan = into_workspace(request, inner, request.epilogue.has_residual ? 2 * turn : turn, steps);
   if (plan) plan->variant = "turned";
   return plan;
 }

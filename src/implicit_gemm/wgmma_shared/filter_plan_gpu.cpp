@@ -106,9 +106,8 @@ FilterParameters make_parameters(const FilterTiling& tiling, Route route, const 
   parameters.dy_planes = {nullptr, SmallTensor(problem.y), tiling.dy_vector};
   parameters.input_type = problem.type();
   const int alignment = route == Route::kDirect ? gradient.alignment.w : kVectorBytes;
-  const bool vectors =
-      has_channel_vectors(output, alignment, kChannelAlignment) && output.dims[kC] % kChannelAlignment == 0;
-  parameters.destination = {nullptr, output.type, int(output.strides[kN]), false, vectors ? kChannelAlignment : 1};
+  const bool vectors = has_channel_vectors(output, alignment, kOctet) && output.dims[kC] % kOctet == 0;
+  parameters.destination = {nullptr, output.type, int(output.strides[kN]), false, vectors ? kOctet : 1};
   parameters.output = SmallTensor(output);
   parameters.steps = tiling.steps;
   parameters.filter_tiles = Divisor(tiling.filter_tiles);

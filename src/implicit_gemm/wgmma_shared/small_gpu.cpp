@@ -83,12 +83,12 @@ int count_slots(const Layer& layer, const SmallParameters& parameters, int colum
 
 // The constants are fitted together to timings on an H100.
 double estimate(const Layer& layer, const SmallParameters& parameters, int columns, const Request& request) {
-  constexpr double kStartMicroseconds = 1.36, kRoundMicroseconds = 1.42, kClusterMicroseconds = 0.0171,
-                   kRankMicroseconds = 0.0364, kLapMicroseconds = 0.0152, kGradientMicroseconds = 0.176;
-  constexpr double kBytesPerCycle = 83.5, kSharedBytesPerCycle = 101, kUnitCycles = 1.39, kSmoothCycles = 1;
-  constexpr double kMemoryCost = 1.38, kOverlap = 0.365, kSendCycles = 0.199;
-  constexpr double kRaggedRows = 0.236, kSplitLines = 0.223, kUnalignedRows = 0.122, kSplitSectors = 0.31,
-                   kFilterWeight = 1.03;
+  constexpr double kStartMicroseconds = 1.22, kRoundMicroseconds = 1.49, kClusterMicroseconds = 0.00876,
+                   kRankMicroseconds = 0.0385, kLapMicroseconds = 0.0196, kGradientMicroseconds = 0.106;
+  constexpr double kBytesPerCycle = 87.8, kSharedBytesPerCycle = 99, kUnitCycles = 1.08, kSmoothCycles = 1;
+  constexpr double kMemoryCost = 1.2, kOverlap = 0.449, kSendCycles = 0.194;
+  constexpr double kRaggedRows = 0.476, kSplitLines = 0.222, kUnalignedRows = 0.107, kSplitSectors = 0.336,
+                   kShortRows = 3.9, kFilterWeight = 0.982;
   const DeviceFacts& device = request.device;
   const int cluster = parameters.cluster.value;
   const int64_t blocks = count_blocks(layer, parameters);
@@ -105,7 +105,7 @@ double estimate(const Layer& layer, const SmallParameters& parameters, int colum
     return 1 +
            weight * ((is_ragged ? kRaggedRows / double(ceil_div(channels, kBlock)) : 0) +
                      (channels % kBlock == 0 ? 0 : kSplitLines) + (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
-                     (channels % (kBlock / 4) == 0 ? 0 : kSplitSectors));
+                     (channels % (kBlock / 4) == 0 ? 0 : kSplitSectors) + (channels < kBlock / 2 ? kShortRows : 0));
   };
   const double row_slowness =
       slowness(layer.is_gradient() ? convolution.output : convolution.input, !layer.is_gradient(), 1);

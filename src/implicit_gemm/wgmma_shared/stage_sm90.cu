@@ -24,7 +24,7 @@ struct Copy {
   gpu::ShortPlanes planes;  // used if it has bundles
 };
 
-using Lines = uint4[kBlockPixels][kBlock / kChannelAlignment];
+using Lines = uint4[kBlockPixels][kBlock / kOctet];
 
 // The swizzle spreads over the banks both 8 neighbouring pixels and 8 that lie 4 apart.
 DEVICE uint4& cell(Lines& lines, int pixel, int octet) { return lines[pixel][octet ^ (pixel + pixel / 8) % 8]; }
@@ -34,9 +34,9 @@ DEVICE void load_vectors(Lines& lines, const Copy& copy, int tile, const uint16_
   const Pixel pixel = copy.tiles.pixel(tile, first);
   if (!copy.source.contains(pixel)) return;
   from += copy.source.offset(pixel);
-  uint2 rows[kChannelAlignment];
+  uint2 rows[kOctet];
 #pragma unroll
-  for (int c = 0; c < kChannelAlignment; ++c, from += copy.source.strides[kC])
+  for (int c = 0; c < kOctet; ++c, from += copy.source.strides[kC])
     rows[c] = c < channels ? __ldcs(reinterpret_cast<const uint2*>(from)) : uint2{};
 #pragma unroll
   for (int p = 0; p < kThreadPixels; ++p) {
@@ -48,21 +48,21 @@ DEVICE void load_vectors(Lines& lines, const Copy& copy, int tile, const uint16_
   }
 }
 
-DEVICE uint4 packed(const uint32_t (&values)[kChannelAlignment]) {
+DEVICE uint4 packed(const uint32_t (&values)[kOctet]) {
   auto pair = [&](int c) { return __byte_perm(values[c], values[c + 1], 0x5410); };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
 DEVICE void load_elements(Lines& lines, const Copy& copy, int tile, const uint16_t* from, int channels) {
   const int lane = int(threadIdx.x % 32);
-  uint32_t values[kThreadPixels][kChannelAlignment];
+  uint32_t values[kThreadPixels][kOctet];
 #pragma unroll
   for (int p = 0; p < kThreadPixels; ++p) {
     const Pixel pixel = copy.tiles.pixel(tile, 32 * p + lane);
     const int present = copy.source.contains(pixel) ? channels : 0;
     const uint16_t* element = from + copy.source.offset(pixel);
 #pragma unroll
-    for (int c = 0; c < kChannelAlignment; ++c, element += copy.source.strides[kC])
+    for (int c = 0; c < kOctet; ++c, element += copy.source.strides[kC])
       values[p][c] = c < present ? __ldca(element) : 0;
   }
 #pragma unroll
@@ -71,16 +71,16 @@ DEVICE void load_elements(Lines& lines, const Copy& copy, int tile, const uint16
 
 // With no transposition to make, a thread reads the channels that it stores.
 DEVICE void copy_channels(const Copy& copy, int tile, int first_channel) {
-  const int channel = first_channel + int(threadIdx.x % 8) * kChannelAlignment;
+  const int channel = first_channel + int(threadIdx.x % 8) * kOctet;
   if (channel >= copy.pixel_stride) return;
-  uint32_t values[kThreadPixels][kChannelAlignment];
+  uint32_t values[kThreadPixels][kOctet];
 #pragma unroll
   for (int p = 0; p < kThreadPixels; ++p) {
     const Pixel pixel = copy.tiles.pixel(tile, 32 * p + int(threadIdx.x / 8));
     const int present = copy.source.contains(pixel) ? copy.source.dims[kC] - channel : 0;
     const uint16_t* const from = copy.from + copy.source.offset(pixel) + channel;
 #pragma unroll
-    for (int c = 0; c < kChannelAlignment; ++c) values[p][c] = c < present ? __ldca(from + c) : 0;
+    for (int c = 0; c < kOctet; ++c) values[p][c] = c < present ? __ldca(from + c) : 0;
   }
 #pragma unroll
   for (int p = 0; p < kThreadPixels; ++p) {
@@ -98,7 +98,7 @@ DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
   if (copy.planes.bundles > 0) return copy.planes.copy<uint16_t, true>(tile, copy.from, copy.to, lines);
   const int first_channel = copy.channel_blocks.peel(tile) * kBlock;
   if (copy.source.strides[kC] == 1) return copy_channels(copy, tile, first_channel);
-  const int loaded = first_channel + int(threadIdx.x / 32) * kChannelAlignment;
+  const int loaded = first_channel + int(threadIdx.x / 32) * kOctet;
   const uint16_t* const from = copy.from + int64_t(loaded) * copy.source.strides[kC];
   if (copy.vectors) {
     load_vectors(lines, copy, tile, from, copy.source.dims[kC] - loaded);
@@ -106,7 +106,7 @@ DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
     load_elements(lines, copy, tile, from, copy.source.dims[kC] - loaded);
   }
   __syncthreads();
-  const int octet = int(threadIdx.x % 8), stored = first_channel + octet * kChannelAlignment;
+  const int octet = int(threadIdx.x % 8), stored = first_channel + octet * kOctet;
 #pragma unroll
   for (int i = 0; i < kThreadPixels; ++i) {
     const int line = 32 * i + int(threadIdx.x / 8), pixel = tile * kBlockPixels + line;
@@ -151,7 +151,7 @@ Copy describe(const StagedTensor& operand, const void* data, char* workspace) {
             Divisor(channel_blocks),
             int(tiles.count * channel_blocks),
             int(given.dims[kN] * given.pixels()),
-            int(round_up(given.dims[kC], kChannelAlignment)),
+            int(round_up(given.dims[kC], kOctet)),
             pixel_vector(given, alignment, TileShape::kRun) > 0};
   copy.planes = {given, copy.from, operand.tensor, copy.to};
   if (copy.planes.bundles > 0) copy.blocks = copy.planes.blocks();

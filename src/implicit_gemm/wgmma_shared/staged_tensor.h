@@ -6,8 +6,7 @@
 
 namespace convprim::wgmma_shared {
 
-constexpr int kChannelAlignment = 8;  // TMA's 16 bytes
-constexpr int kMaxBox = 256;          // and its limit along an axis
+constexpr int kMaxBox = 256;  // TMA's limit along an axis
 
 struct StagedTensor {
   Tensor given, tensor;  // the caller's, and what the kernel reads

@@ -7,7 +7,7 @@ namespace convprim::wgmma_shared {
 StagedTensor::StagedTensor(const Tensor& given, bool usable, WorkspaceLayout& workspace)
     : given(given), tensor(given), staged(!usable) {
   if (!staged) return;
-  tensor.dims[kC] = round_up(given.dims[kC], kChannelAlignment);
+  tensor.dims[kC] = round_up(given.dims[kC], kOctet);
   tensor = tensor.packed(Layout::kChannelsLast);
   offset = workspace.add(tensor.bytes());
   tensor.dims[kC] = given.dims[kC];
@@ -16,7 +16,7 @@ StagedTensor::StagedTensor(const Tensor& given, bool usable, WorkspaceLayout& wo
 bool StagedTensor::stream(int alignment, WorkspaceLayout& workspace) {
   const int64_t* strides = given.strides;
   const int64_t bits = alignment / 2 | strides[kN] | strides[kC] | given.dims[kC] | given.pixels();
-  if (!staged || given.pixel_stride() != 1 || !given.is_flat_from(kD) || bits % kChannelAlignment != 0 ||
+  if (!staged || given.pixel_stride() != 1 || !given.is_flat_from(kD) || bits % kOctet != 0 ||
       given.pixels() < kBlock || strides[kC] == 0 || (strides[kN] == 0 && given.dims[kN] > 1))
     return false;
   groups = int(ceil_div(given.dims[kN] * ceil_div(given.pixels(), kBlock), kGroupBoxes));
@@ -63,7 +63,7 @@ Streams join_streams(const Stream& first, const Stream& second) {
 bool suits_tma(const Tensor& tensor, int alignment) {
   for (int dim = 0; dim < kRank; ++dim)
     if (tensor.dims[dim] > 1 && tensor.strides[dim] <= 0) return false;
-  return has_channel_vectors(tensor, alignment, kChannelAlignment);
+  return has_channel_vectors(tensor, alignment, kOctet);
 }
 
 TensorView channels_last_view(const Tensor& tensor, int rank) {
@@ -103,7 +103,7 @@ Im2col::Im2col(const Sweep (&sweeps)[kSpatialRank]) {
 }
 
 Refusal check_request(const Request& request) {
-  // Below this a tile is mostly zeros, and a copy padded to kChannelAlignment several times its tensor.
+  // Below this a tile is mostly zeros, and a copy padded to kOctet several times its tensor.
   constexpr int kLeastChannels = 8;
   constexpr int64_t kMostPixels = int64_t(1) << 30;  // leaves room for the overhang of tiles
   const Problem& problem = request.problem;
@@ -112,7 +112,7 @@ Refusal check_request(const Request& request) {
   const int64_t filters = problem.pass == Pass::kForward ? kLeastChannels : problem.group_filters();
   if (std::min(problem.group_channels(), filters) < kLeastChannels)
     return "needs 8 or more channels in a group, and as many filters for the backward passes";
-  if (problem.groups > 1 && (problem.group_channels() | problem.group_filters()) % kChannelAlignment != 0)
+  if (problem.groups > 1 && (problem.group_channels() | problem.group_filters()) % kOctet != 0)
     return "needs a group's channels and filters in multiples of 8";
   return nullptr;
 }
