@@ -82,4 +82,20 @@ inline std::vector<convprimAlgorithmResult_t> query(decltype(convprimListConvolu
                make_convolution(layer, configuration), make_tensor(layer.y, configuration), workspace_limit);
 }
 
+// What convprimListFusedKernels says of a problem.
+inline std::vector<convprimAlgorithmResult_t> query_fused(convprimHandle_t handle, convprimPass_t pass, const Tensor& x,
+                                                          const Tensor& w, const Convolution& conv,
+                                                          convprimFusionDescriptor_t fusion, const Tensor& y,
+                                                          size_t workspace_limit) {
+  auto list = [&](int capacity, convprimAlgorithmResult_t* results) {
+    int count = 0;
+    check(convprimListFusedKernels(handle, pass, x.get(), w.get(), conv.get(), fusion, y.get(), workspace_limit,
+                                   capacity, &count, results));
+    return count;
+  };
+  std::vector<convprimAlgorithmResult_t> results(list(0, nullptr));
+  list(int(results.size()), results.data());
+  return results;
+}
+
 }  // namespace bench

@@ -42,25 +42,25 @@ std::shared_ptr<convprimFusionDescriptor> make_fusion(const FusedProblem& proble
   return fusion;
 }
 
-// The API names no kernel for a fused call, so a filter on kernels or backends forces the convolution's own choice.
-Candidate make_candidate(const FusedProblem& problem, convprimHandle_t handle, const std::string& forced,
-                         size_t limit) {
-  const auto& [layer, configuration, pass] = problem.convolution;
+std::vector<Candidate> candidates(const FusedProblem& problem, convprimHandle_t handle, const Options& options) {
+  const Layer& layer = problem.convolution.layer;
+  const Configuration& configuration = problem.convolution.configuration;
   const Tensor x = make_tensor(layer.x, configuration), w = make_tensor(layer.w, configuration),
                y = make_tensor(problem.output_dims(), configuration);
-  const Convolution conv = make_convolution(layer, configuration);
-  check(convprimSetConvolutionKernel(conv.get(), forced.c_str()));
   const auto fusion = make_fusion(problem);
-  size_t bytes = 0;
-  check(convprimGetFusedConvolutionWorkspaceSize(handle, x.get(), w.get(), conv.get(), fusion.get(), y.get(),
-                                                 CONVPRIM_ALGO_AUTO, &bytes));
-  bytes = std::min(bytes, limit);
-  auto run = [=, beta = problem.pooled ? 0 : 1](const Buffers& buffers) {
-    check(convprimFusedConvolutionForward(handle, 1, x.get(), buffers.inputs[0], w.get(), buffers.inputs[1], conv.get(),
-                                          CONVPRIM_ALGO_AUTO, buffers.workspace, bytes, fusion.get(), beta,
-                                          buffers.inputs[kResidual], buffers.inputs[kBias], y.get(), buffers.output));
-  };
-  return {forced.empty() ? "auto" : forced, NAN, bytes, run};
+  const auto results = query_fused(handle, CONVPRIM_PASS_FORWARD, x, w, make_convolution(layer, configuration),
+                                   fusion.get(), y, options.workspace);
+  return choose_candidates(results, options, [&](const convprimAlgorithmResult_t& result, bool forced) {
+    const Convolution conv = make_convolution(layer, configuration);
+    if (forced) check(convprimSetConvolutionKernel(conv.get(), result.kernel));
+    auto run = [=, bytes = result.workspace, beta = problem.pooled ? 0 : 1](const Buffers& buffers) {
+      check(convprimFusedConvolutionForward(handle, 1, x.get(), buffers.inputs[0], w.get(), buffers.inputs[1],
+                                            conv.get(), CONVPRIM_ALGO_AUTO, buffers.workspace, bytes, fusion.get(),
+                                            beta, buffers.inputs[kResidual], buffers.inputs[kBias], y.get(),
+                                            buffers.output));
+    };
+    return Candidate{result.kernel, result.microseconds, result.workspace, run};
+  });
 }
 
 Samples expected(const FusedProblem& problem, Device& device, const Buffers& buffers) {
@@ -102,13 +102,8 @@ Row fused_row(const Layer& layer, const Configuration& configuration, bool poole
   row.input_elements.push_back(layer.y[1]);
   if (!pooled) row.input_elements.push_back(product(layer.y));
   row.output_elements = product(problem.output_dims());
-  row.candidates = [problem, alone = row.candidates](Device& device, const Options& options) {
-    const bool filtered = !options.backends.empty() || !options.kernels.empty();
-    std::vector<Candidate> list = alone(device, options);
-    for (Candidate& candidate : list)
-      candidate = make_candidate(problem, device.handle(),
-                                 filtered || &candidate != list.data() ? candidate.kernel : "", options.workspace);
-    return list;
+  row.candidates = [problem](Device& device, const Options& options) {
+    return candidates(problem, device.handle(), options);
   };
   row.expected = [problem](Device& device, const Buffers& buffers) { return expected(problem, device, buffers); };
   return row;

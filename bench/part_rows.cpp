@@ -98,17 +98,13 @@ convprimFusionData_t make_data(Part part, float* arrays, int64_t channels, const
 }
 
 std::vector<Candidate> candidates(const PartProblem& problem, Device& device, const Options& options) {
-  constexpr int kMostKernels = 512;
   const auto& [layer, configuration, pass] = problem.convolution;
   convprimHandle_t handle = device.handle();
   const Tensor x = make_tensor(problem.x_dims(), configuration), w = make_tensor(layer.w, configuration),
                y = make_tensor(layer.y, configuration);
   const auto fusion = make_fusion(problem);
-  std::vector<convprimAlgorithmResult_t> results(kMostKernels);
-  int count = 0;
-  check(convprimListFusedKernels(handle, pass, x.get(), w.get(), make_convolution(layer, configuration).get(),
-                                 fusion.get(), y.get(), options.workspace, kMostKernels, &count, results.data()));
-  results.resize(std::min(count, kMostKernels));
+  const auto results =
+      query_fused(handle, pass, x, w, make_convolution(layer, configuration), fusion.get(), y, options.workspace);
 
   const int64_t channels = std::max(layer.x[1], layer.y[1]);
   std::vector<float> values(4 * channels);

@@ -62,7 +62,6 @@ class Copies {
 
 std::vector<Candidate> candidates(const ConvolutionProblem& problem, const Format* format, Device& device,
                                   const Options& options) {
-  constexpr int kMostKernels = 512;
   const Layer& layer = problem.layer;
   convprimHandle_t handle = device.handle();
   const auto copies = std::make_shared<Copies>(handle, problem, format);
@@ -79,12 +78,9 @@ std::vector<Candidate> candidates(const ConvolutionProblem& problem, const Forma
   const auto terms = allocate(handle, values.size() * sizeof(float));
   check(convprimMemcpy(handle, terms.get(), values.data(), values.size() * sizeof(float)));
 
-  std::vector<convprimAlgorithmResult_t> results(kMostKernels);
-  int count = 0;
-  check(convprimListFusedKernels(handle, CONVPRIM_PASS_FORWARD, copies->own[0].get(), copies->own[1].get(),
-                                 make_convolution(layer, problem.configuration).get(), fusion.get(),
-                                 copies->own[2].get(), options.workspace, kMostKernels, &count, results.data()));
-  results.resize(std::min(count, kMostKernels));
+  const auto results =
+      query_fused(handle, CONVPRIM_PASS_FORWARD, copies->own[0], copies->own[1],
+                  make_convolution(layer, problem.configuration), fusion.get(), copies->own[2], options.workspace);
   return choose_candidates(results, options, [&](const convprimAlgorithmResult_t& result, bool forced) {
     const Convolution conv = make_convolution(layer, problem.configuration);
     if (forced) check(convprimSetConvolutionKernel(conv.get(), result.kernel));
