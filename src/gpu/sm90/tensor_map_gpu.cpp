@@ -40,39 +40,37 @@ struct Encoding {
   }
 };
 
-void check_encoded(CUresult result) {
+// The driver does not write to the result itself, because GCC leaves the temporary that takes a result unaligned.
+template <class Encode, class... Arguments>
+CUtensorMap encoded(Encode* encode, const TensorView& view, const void* base, Arguments... box) {
+  const Encoding encoding(view);
+  CUtensorMap aligned[1];
+  const CUresult result = encode(aligned, encoding.type, view.rank, const_cast<void*>(base), encoding.dims,
+                                 encoding.strides, box..., CU_TENSOR_MAP_INTERLEAVE_NONE, encoding.swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     fail(CONVPRIM_STATUS_INTERNAL_ERROR, "the driver refused a tensor map: error ", int(result));
+  return aligned[0];
 }
 
 }  // namespace
 
 CUtensorMap tiled_map(const TensorView& view, const void* base, const int (&box)[5], const int (&steps)[5]) {
   static auto* const encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const Encoding encoding(view);
   cuuint32_t sizes[5], strides[5];
   for (int i = 0; i < 5; ++i) {
     sizes[i] = box[i];
     strides[i] = steps[i];
   }
-  CUtensorMap map;
-  check_encoded(encode(&map, encoding.type, view.rank, const_cast<void*>(base), encoding.dims, encoding.strides, sizes,
-                       strides, CU_TENSOR_MAP_INTERLEAVE_NONE, encoding.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-  return map;
+  return encoded(encode, view, base, sizes, strides);
 }
 
 CUtensorMap im2col_map(const TensorView& view, const void* base, const Traversal& traversal, int channels, int pixels) {
   static auto* const encode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-  const Encoding encoding(view);
   cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   for (int i = 0; i < view.rank - 2; ++i) steps[i + 1] = traversal.steps[i];
-  CUtensorMap map;
   // The corners too are innermost first, although cuda.h lists them as D, H, W.
-  check_encoded(encode(&map, encoding.type, view.rank, const_cast<void*>(base), encoding.dims, encoding.strides,
-                       traversal.lower, traversal.upper, channels, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                       encoding.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-  return map;
+  return encoded(encode, view, base, traversal.lower, traversal.upper, channels, pixels, steps);
 }
 
 }  // namespace convprim
