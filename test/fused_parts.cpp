@@ -265,6 +265,7 @@ void FusedCall::check(const std::string& prefix, Coverage& coverage) {
   ok(convprimListFusedKernels(device_, *c.pass, x_->descriptor(), w_->descriptor(), conv, fusion_, y_->descriptor(),
                               SIZE_MAX, int(kernels.size()), &count, kernels.data()));
   kernels.resize(count);
+  if (prefix == "auto") kernels = {{kernels.at(0).algorithm, CONVPRIM_STATUS_SUCCESS}};  // a kernel with no name
   convprimFusionData_t data{c.alpha,         c.beta,      data_of(input_scale_), data_of(input_shift_),
                             data_of(scale_), data_of(z_), data_of(bias_),        data_of(preactivation_)};
   data.saved = data_of(saved_);
@@ -283,7 +284,7 @@ void FusedCall::check(const std::string& prefix, Coverage& coverage) {
   const bool is_smooth = c.activation.mode > CONVPRIM_ACTIVATION_CLIPPED_RELU;
   const double steps = c.type == kBfloat16 ? 3 * roundoff(c.type) * largest_ : 0;
   for (const convprimAlgorithmResult_t& listed : kernels) {
-    if (listed.status != CONVPRIM_STATUS_SUCCESS || !is_wanted(listed.kernel, prefix)) continue;
+    if (listed.status != CONVPRIM_STATUS_SUCCESS || (prefix != "auto" && !is_wanted(listed.kernel, prefix))) continue;
     INFO("on " << listed.kernel);
     ok(convprimSetConvolutionKernel(conv, listed.kernel));
     convprimAlgorithmResult_t kernel;
@@ -297,8 +298,7 @@ void FusedCall::check(const std::string& prefix, Coverage& coverage) {
     const convprimStatus_t status = convprimFusedConvolution(
         device_, *c.pass, x_->descriptor(), x_->data(), w_->descriptor(), w_->data(), conv, CONVPRIM_ALGO_AUTO,
         workspace.data(), kernel.workspace, fusion_, &data, y_->descriptor(), y_->data());
-    if (status == CONVPRIM_STATUS_NOT_SUPPORTED && c.x.shift + c.y.shift > 0)
-      continue;  // the list is for aligned pointers
+    if (is_refusal_of_pointers(c, {listed.algorithm, listed.kernel}, status)) continue;
     ok(status);
     ++coverage.runs[listed.kernel];
     const bool is_fft = listed.algorithm == CONVPRIM_ALGO_FFT;

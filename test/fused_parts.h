@@ -14,6 +14,7 @@ namespace test {
 //   gradient                                  the case's activation is differentiated
 //   norm_gradient=batch|group|instance saved  the same, as a norm's activation
 // Groups have 4 channels. Returns the kernels that ran, of those whose names start with `prefix`.
+// The prefix "auto" leaves the choice to the library.
 Coverage check_fused(const Device& device, const std::string& convolution, const std::string& parts,
                      const std::string& prefix = "");
 

@@ -244,3 +244,13 @@ DEVICE_TEST("the gradient of a padding mode, far from the edges and near them", 
       CHECK(check_fused(device, std::string("layout=nhwc pass=data ") + layer, "padding=" + mode, "direct.").count() >
             0);
 }
+
+// On an H100 these layers need no workspace at aligned pointers.
+GPU_TEST("parts that a kernel fuses at aligned pointers run at others, in the same workspace", "[fusion]") {
+  for (const std::string shifted : {"x", "w", "y"}) {
+    const std::string words =
+        "type=half layout=nhwc pass=forward n=8 c=64 k=64 size=40x40 " + shifted + "=nhwc,shift1 ";
+    CHECK(check_fused(device, words + "filter=3 pad=1", "padding=reflect", "auto").count() == 1);
+    CHECK(check_fused(device, words, "input_scale input_shift", "auto").count() == 1);
+  }
+}

@@ -25,7 +25,7 @@ constexpr size_t kWorkspaceAlignment = 256;
 constexpr size_t kNoLimit = ~size_t(0) / 2;
 
 // The largest power of two, up to kVectorBytes, that divides each pointer. Tensors of the output's shape count with it.
-// Queries plan for aligned pointers, so a solver that needs a workspace to run at all must not need more for others.
+// Queries plan for aligned pointers, so a solver that needs a workspace to run at all should not need more for others.
 struct Alignment {
   int x = kVectorBytes, w = kVectorBytes, y = kVectorBytes;
 
@@ -33,6 +33,7 @@ struct Alignment {
   int output(Pass pass) const { return pass == Pass::kForward ? y : pass == Pass::kBackwardData ? x : w; }
   int& input(Pass pass) { return pass == Pass::kBackwardData ? y : x; }
   int input(Pass pass) const { return pass == Pass::kBackwardData ? y : x; }
+  bool is_below(const Alignment& other) const { return x < other.x || w < other.w || y < other.y; }
 };
 
 // Why a solver does not apply, as a string literal that can follow its name: "needs 16-bit data". Null if it does.

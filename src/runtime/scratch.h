@@ -1,4 +1,4 @@
-// A little GPU memory for a call that has no workspace argument.
+// GPU memory for a call that has no workspace argument, or whose workspace the size query could not foresee.
 #pragma once
 #include "runtime/context.h"
 

@@ -54,9 +54,7 @@ Fastest race(Context& context, const std::vector<Runner>& runners) {
 
 void race_convolution(Context& context, Query query, Buffers buffers) {
   const DeviceScope scope(context);
-  const Alignment given = alignment_of(query.problem.pass, buffers);
-  if (!can_race(context) || given.x < query.alignment.x || given.w < query.alignment.w || given.y < query.alignment.y)
-    return;
+  if (!can_race(context) || alignment_of(query.problem.pass, buffers).is_below(query.alignment)) return;
   const size_t limit = std::exchange(query.workspace_limit, kNoLimit);
   std::vector<Candidate> candidates = rank_candidates(query, context);
   auto is_out = [&](const Candidate& candidate) {

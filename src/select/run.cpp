@@ -1,5 +1,7 @@
 #include "select/run.h"
 
+#include <utility>
+
 #include "quantized/quantized.h"
 #include "runtime/device.h"
 #include "runtime/shared_library.h"
@@ -27,10 +29,14 @@ Alignment alignment_of(Pass pass, const Buffers& buffers) {
 
 void run_convolution(Context& context, Query query, Buffers buffers) {
   const DeviceScope scope(context);
-  query.alignment = alignment_of(query.problem.pass, buffers);
+  [[maybe_unused]] const Alignment queried = std::exchange(query.alignment, alignment_of(query.problem.pass, buffers));
   auto& cache = context.state<PlanCache>();
   for (;;) {
     try {
+#ifdef CONVPRIM_WITH_CUDA
+      if (context.is_gpu() && query.kernel.empty() && query.alignment.is_below(queried))
+        return run_unaligned(context, query, queried, buffers);
+#endif
       return run_candidate(context, query, cache.best(query, context), buffers);
     } catch (const MissingLibrary& missing) {
       cache.clear();  // the facts now say that it is missing, so no new plan uses it

@@ -9,6 +9,9 @@ namespace convprim {
 // The query's alignment is filled in from the pointers.
 void run_convolution(Context& context, Query query, Buffers buffers);
 
+// On a GPU, runs a query whose pointers are less aligned than the size query took them to be.
+void run_unaligned(Context& context, Query query, Alignment queried, Buffers buffers);
+
 // Runs a candidate of the query, on the current device.
 void run_candidate(Context& context, const Query& query, const Candidate& candidate, Buffers buffers);
 
