@@ -11,10 +11,10 @@ if(CONVPRIM_SANITIZE)
 endif()
 
 if(CONVPRIM_FUZZ)
-  if(NOT CMAKE_CXX_COMPILER_ID MATCHES Clang OR NOT CONVPRIM_SANITIZE OR NOT CONVPRIM_PROGRAMS)
-    message(FATAL_ERROR "CONVPRIM_FUZZ needs clang++, CONVPRIM_SANITIZE and CONVPRIM_PROGRAMS")
+  if(NOT (CMAKE_CXX_COMPILER_ID MATCHES Clang AND CONVPRIM_WITH_CUDA AND CONVPRIM_SANITIZE AND CONVPRIM_PROGRAMS AND CONVPRIM_TESTS))
+    message(FATAL_ERROR "CONVPRIM_FUZZ needs clang++, the CUDA Toolkit, CONVPRIM_SANITIZE, CONVPRIM_PROGRAMS and CONVPRIM_TESTS")
   endif()
-  # Such a build plans for GPUs and never runs on one, so the kernels need no code.
+  # Such a build runs on stand-ins for GPUs alone, so the kernels need no code.
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fdevice-syntax-only>")
   set(CONVPRIM_CARDS 90)
 endif()

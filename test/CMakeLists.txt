@@ -41,10 +41,5 @@ catch_discover_tests(convprim_tests TEST_SPEC "[turing]"
 catch_discover_tests(convprim_tests TEST_SPEC "[huge]" PROPERTIES ${properties} LABELS gpu RESOURCE_LOCK gpu_memory)
 
 if(CONVPRIM_WITH_CUDA)
-  add_executable(convprim_stand_in_test stand_in/runtime.cpp
-    ../src/runtime/cufft_gpu.cpp ../src/runtime/launch_gpu.cpp ../src/runtime/scratch_gpu.cpp)
-  target_include_directories(convprim_stand_in_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_include_directories(convprim_stand_in_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_compile_options(convprim_stand_in_test PRIVATE -O0)
-  add_test(NAME runtime_stand_ins COMMAND convprim_stand_in_test)
+  add_subdirectory(stand_in)
 endif()
