@@ -165,12 +165,14 @@ bool dispatch(const Pooling& pooling, const Tensor& large, const Tensor& small, 
 
 bool tiled_windows_forward(Context& context, const Pooling& pooling, const Input& x, const Output& y,
                            int32_t* indices) {
+  if (pooling.axes[0].is_pointwise()) return false;  // small_windows_forward takes squares
   return dispatch(pooling, x.tensor, y.tensor, y, {x.data, y.data, indices},
                   [&](auto tag, const Arguments& arguments, const Grid& grid) {
                     using W = typename decltype(tag)::Type;
                     using T = typename W::T;
-                    launch(context, forward_kernel<W>, grid, arguments, static_cast<const T*>(x.data),
-                           static_cast<T*>(y.data), indices);
+                    if constexpr (W::kTaps == 8)
+                      launch(context, forward_kernel<W>, grid, arguments, static_cast<const T*>(x.data),
+                             static_cast<T*>(y.data), indices);
                   });
 }
 
