@@ -197,6 +197,23 @@ GPU_TEST("inverted residual blocks as one kernel", "[chain]") {
                                      "k=160 groups=160 filter=3 pad=1 activation=gelu alpha=0.25", "k=136"});
 }
 
+DEVICE_TEST("chains in each type and each size of kernel", "[chain]") {
+  const int capability = capability_of(device);
+  for (const std::string type : {"type=half ", "type=bfloat16 "}) {
+    for (const std::string stride : {"1", "2"}) {
+      const std::string depthwise = "k=48 groups=48 filter=3 pad=1 stride=" + stride + CLIPPED;
+      check_chain(device, type + "c=48 size=9x11", {depthwise.c_str(), "k=16"}, "chain.depthwise", capability >= 80);
+      for (const char* channels : {"c=16", "c=32", "c=64", "c=96", "c=128"})
+        check_chain(device, type + channels + " size=9x11", {"k=48" CLIPPED, depthwise.c_str(), "k=16"},
+                    "chain.depthwise", capability >= 80);
+    }
+    for (const char* last : {"k=64", "k=96", "k=128", "k=192", "k=256"})
+      check_chain(device, type + "c=32 size=150", {"k=72" CLIPPED, last}, "chain.pointwise", capability == 90);
+    for (const char* hidden : {"k=32 filter=3 pad=1" CLIPPED, "k=64 filter=3 pad=1" CLIPPED})
+      check_chain(device, type + "c=16 size=150", {hidden, "k=16 filter=3 pad=1"}, "chain.line", capability == 90);
+  }
+}
+
 GPU_TEST("two 1x1 layers as one kernel", "[chain]") {
   auto check = [&](const char* input, const std::vector<Words>& words) {
     check_chain(device, input, words, "chain.pointwise", capability_of(device) == 90);

@@ -119,7 +119,8 @@ GPU_TEST("depthwise layers in pairs of channels", "[direct][sm80]") {
   const Case usual = "type=bfloat16 layout=nhwc n=5 c=70 k=70 groups=70 size=10x15 filter=3 pad=1";
   for (const char* line : {"alpha=0.5 beta=-2", "type=half stride=2 float_dw", "filter=5 pad=2x6 after=0x1",
                            "type=half filter=5 stride=2 pad=2 size=29x31", "n=70 c=2 k=2 groups=2 filter=7 pad=3",
-                           "type=float float_bias activation=relu", "bias beta=1 activation=silu"}) {
+                           "type=float float_bias activation=relu", "bias beta=1 activation=silu", "type=half",
+                           "stride=2", "type=float stride=2", "type=half filter=5 pad=2", "type=half filter=7 pad=3"}) {
     INFO(usual.with(line).text());
     CHECK(check(device, usual.with(line), "direct.small_window").count() > 0);
   }
@@ -143,5 +144,6 @@ GPU_TEST("layers of one pixel, at every width of the lanes that share a sum", "[
          {"n=7 c=5 k=3", "n=1 c=1 k=70 size=1x1 beta=1", "n=9 c=1153 k=28 layout=odd alpha=2",
           "n=66 c=20 k=97 bias activation=sigmoid", "n=3 c=9 k=6 z=nhwc beta=0.5 float_bias activation=relu"})
       CHECK(check(device, type + layer, "direct.tiny").count() > 0);
-  CHECK(check(device, "type=half n=37 c=10 k=6 pass=filter float_dw beta=1", "direct.tiny").count() > 0);
+  for (const std::string type : {"type=bfloat16 ", "type=half "})
+    CHECK(check(device, type + "n=37 c=10 k=6 pass=filter float_dw beta=1", "direct.tiny").count() > 0);
 }

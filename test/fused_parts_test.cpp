@@ -90,6 +90,14 @@ DEVICE_TEST("upsampling runs as phases on the small image", "[fusion]") {
     check_fused(device, std::string("type=float pass=forward c=2 k=2 size=4x5 filter=3 ") + words, "upsample=2x2");
 }
 
+DEVICE_TEST("the steps before a convolution, in each type, in vectors and without", "[fusion]") {
+  for (const std::string type : {"type=half ", "type=bfloat16 ", "type=float "})
+    for (const std::string pass : {"pass=forward ", "pass=data ", "pass=filter "})
+      for (const char* channels : {"c=8 k=8", "c=3 k=2"})
+        for (const char* parts : {"upsample=2x2", "padding=reflect"})
+          check_fused(device, type + pass + "layout=nhwc size=4x5 filter=3 pad=1 " + channels, parts, "direct.");
+}
+
 DEVICE_TEST("nearest upsampling and its gradient", "[fusion]") {
   Random random(1);
   for (const convprimDataType_t type : kTypes)

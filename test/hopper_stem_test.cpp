@@ -17,6 +17,11 @@ GPU_TEST("a first layer stores channels that lie last but fill no vectors", "[st
               .count() > 0);
 }
 
+GPU_TEST("a first layer's backward-filter on bfloat16 planes, with large windows", "[stem][hopper]") {
+  for (const std::string layer : {"k=64 size=37x48 filter=7 stride=2 pad=3", "k=96 size=16x26 filter=11"})
+    CHECK(check(device, "type=bfloat16 pass=filter n=2 c=3 " + layer, kStem).count() > 0);
+}
+
 GPU_TEST("the wgmma kernels for first layers take every size of window and of slice", "[implicit_gemm][stem][hopper]") {
   kForms.check_layers(
       device, {"n=2 c=3 k=32 size=18x32 filter=3 stride=2 pad=1", "n=2 c=3 k=64 size=37x48 filter=7 stride=2 pad=3",

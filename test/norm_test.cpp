@@ -62,7 +62,7 @@ DEVICE_TEST("layer and RMS norms whose threads take several packs", "[norm]") {
   const int64_t elements = device.is_gpu() ? 1'700'000 : 30'000;
   Random random(6);
   for (const int64_t channels : {96, 128, 768, 1024, 3072})
-    for (const convprimDataType_t type : {kBfloat16, kFloat}) {
+    for (const convprimDataType_t type : {kBfloat16, kHalf, kFloat}) {
       NormCase c{random.pick({kLayerNorm, kLayerNorm, kRmsNorm}), {elements / channels + 1, channels, 1}, type};
       c.has_skip = random.one_in(2);
       c.has_float_parameters = random.one_in(2);

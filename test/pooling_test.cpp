@@ -109,8 +109,9 @@ DEVICE_TEST("pooling by squares and cubes that tile the input", "[pooling]") {
 DEVICE_TEST("overlapping windows in each grouping of channels", "[pooling]") {
   Random random(4);
   for (const int64_t channels : {3, 6, 8})
-    for (const char* window : {"pool_filter=3 pool_stride=2 pool_pad=1 pool_ceil", "pool_filter=3 pool_pad=2",
-                               "pool=average_inside pool_filter=3 pool_pad=1"})
+    for (const char* window :
+         {"pool_filter=3 pool_stride=2 pool_pad=1 pool_ceil", "pool_filter=3 pool_pad=2",
+          "pool=average_inside pool_filter=3 pool_pad=1", "pool=average pool_filter=3 pool_stride=2"})
       for (const convprimDataType_t type : {kHalf, kBfloat16, kFloat})
         for (const Storage& storage : {kNchw, kNhwc}) {
           Values input = random_values({2, channels, 19, 12}, Data::kIntegers, type, random);

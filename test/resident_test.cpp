@@ -73,8 +73,11 @@ GPU_TEST("the tiled depthwise kernels with larger filters", "[direct][tiled][sm8
              "type=half n=28 c=8 k=8 groups=8 size=90x90 pad=3",  // more tiles than the ring has stages
          })
       check(device, Case(std::string("layout=nhwc ") + text).with(words), "direct.tiled");
-  check_parts(device, {"type=half n=3 c=40 k=40 groups=40 size=17x30 filter=5 pad=2"}, "direct.tiled", false);
-  check_parts(device, {"type=half n=2 c=24 k=24 groups=24 size=14x31 filter=7 pad=3"}, "direct.tiled", false);
+  for (const std::string type : {"type=half ", "type=bfloat16 "})
+    check_parts(device,
+                {type + "n=3 c=40 k=40 groups=40 size=17x30 filter=5 pad=2",
+                 type + "n=2 c=24 k=24 groups=24 size=14x31 filter=7 pad=3"},
+                "direct.tiled", false);
   for (const std::string layer : {"type=half filter=5", "type=bfloat16 filter=7 float_dw"})
     check_fused(device, layer + " layout=nhwc n=3 c=40 k=40 groups=40 size=17x30 pad=2 pass=filter alpha=0.5 beta=1",
                 "bias_gradient float_terms", "direct.tiled/fused_");
@@ -95,7 +98,8 @@ GPU_TEST("the tiled depthwise kernels take on every part", "[fusion][tiled][sm80
   Strings shapes = {"type=half n=3 c=40 k=40 groups=40 size=17x30 filter=3 pad=1",
                     "type=bfloat16 n=9 c=8 k=8 groups=8 size=130x120 filter=3 pad=1"};
   if (!has_little_shared_memory(device))
-    shapes.emplace_back("type=half n=2 c=24 k=24 groups=24 size=31x36 filter=3 pad=1 stride=2");
+    for (const std::string type : {"type=half ", "type=bfloat16 "})
+      shapes.push_back(type + "n=2 c=24 k=24 groups=24 size=31x36 filter=3 pad=1 stride=2");
   check_parts(device, shapes, "direct.tiled");
 }
 

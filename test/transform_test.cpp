@@ -114,7 +114,7 @@ DEVICE_TEST("the bias gradient", "[transform]") {
   for (int i = 0; i < 120; ++i) {
     Dims dims = random_dims(random);
     if (i % 4 == 0) {
-      dims[1] = random.pick({1, 3, 8, 24});
+      dims[1] = random.pick({1, 3, 8, 12, 24});
       dims[0] = 200000 / product(dims, 1) + 1;
     }
     if (i % 30 == 1) dims[0] = 0;
