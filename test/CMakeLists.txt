@@ -12,9 +12,9 @@ list(FILTER sources EXCLUDE REGEX "/stand_in/")
 if(NOT CONVPRIM_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "_gpu\\.cpp$")
 endif()
-# The tests link what the library exports. src/ is there for its header-only index arithmetic, and for the two files that
+# The tests link what the library exports. src/ is there for its header-only index arithmetic, and for the files that
 # runtime_test.cpp runs over a stand-in for the driver.
-add_executable(convprim_tests ${sources} ../src/runtime/cards.cpp ../src/runtime/device_scope.cpp)
+add_executable(convprim_tests ${sources} ../src/runtime/cards.cpp ../src/runtime/context.cpp ../src/runtime/device_scope.cpp)
 target_include_directories(convprim_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(convprim_tests PRIVATE convprim Catch2::Catch2 OpenMP::OpenMP_CXX Threads::Threads)
 if(CONVPRIM_WITH_CUDA)

@@ -18,7 +18,9 @@ struct FakeDriver {
   FakeContext* current = nullptr;
 } driver;
 
-convprim::Context handle_on(int device) { return {device, convprim::facts_of(convprim::card_named("h100"))}; }
+convprim::Context handle_on(int device) {
+  return {device, convprim::facts_of(convprim::card_named("h100")), "a stand-in"};
+}
 
 }  // namespace
 

@@ -8,7 +8,8 @@ using namespace convprim;
 convprimStatus_t convprimGetDeviceProperties(convprimHandle_t handle, convprimDeviceProperties_t* properties) {
   return guarded([&] {
     constexpr double kMicrosecondsPerSecond = 1e6;
-    const DeviceFacts& facts = context_of(handle).facts;
+    const Context& context = context_of(handle);
+    const DeviceFacts& facts = context.facts;
     non_null(properties, "properties") = {{},
                                           facts.capability,
                                           facts.multiprocessors,
@@ -18,6 +19,6 @@ convprimStatus_t convprimGetDeviceProperties(convprimHandle_t handle, convprimDe
                                           facts.float_rate * kMicrosecondsPerSecond,
                                           facts.double_rate * kMicrosecondsPerSecond,
                                           facts.tensor_rate * kMicrosecondsPerSecond};
-    std::snprintf(properties->name, sizeof properties->name, "%s", facts.name.c_str());
+    std::snprintf(properties->name, sizeof properties->name, "%s", context.name());
   });
 }

@@ -22,8 +22,8 @@ namespace convprim {
 namespace {
 
 convprimPlan& checked_plan(convprimPlan_t plan, const Context& context, size_t workspace_bytes) {
-  require(non_null(plan, "plan").card == context.facts.name, "plan was made for ", plan->card, ", but handle is for ",
-          context.facts.name);
+  require(non_null(plan, "plan").card == context.name(), "plan was made for ", plan->card, ", but handle is for ",
+          context.name());
   if (workspace_bytes < plan->result.workspace) {
     fail(CONVPRIM_STATUS_WORKSPACE_TOO_SMALL, "workspace has ", workspace_bytes, " bytes, but plan needs ",
          plan->result.workspace);
@@ -62,7 +62,7 @@ convprimStatus_t convprimCreatePlan(convprimHandle_t handle, convprimPass_t pass
       made->query = limited_query(pass, xDesc, wDesc, conv, yDesc, algorithm, workspaceLimit);
     }
     made->query.prepares_filter = checked_enum<bool>(form, CONVPRIM_FILTER_PREPARED, "form");
-    made->card = context.facts.name;
+    made->card = context.name();
     made->choose_kernel(context);
     made->query.kernel = {};  // it points into conv
     *plan = made.release();

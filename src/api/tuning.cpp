@@ -67,13 +67,13 @@ void adopt_environment_tuning(Context& context) {
   static std::mutex mutex;
   static std::map<std::pair<std::string, std::string>, Tuning> read;
   const std::lock_guard lock(mutex);
-  const std::pair key(std::string(path), context.facts.name);
+  const std::pair key(std::string(path), std::string(context.name()));
   if (read.count(key) == 0) {
     Tuning tuning;
     try {
       // The file may be one that `convprim tune` has yet to write.
       if (file_exists(path)) {
-        tuning.add(read_tuning_file(path, context.facts.name));
+        tuning.add(read_tuning_file(path, context.name()));
       } else {
         log_remark(text("CONVPRIM_TUNING names ", path, ", which does not exist"));
       }
@@ -92,14 +92,14 @@ using namespace convprim;
 convprimStatus_t convprimImportTuning(convprimHandle_t handle, const char* path) {
   return guarded([&] {
     Context& context = context_of(handle);
-    learn(context, read_tuning_file(checked_path(path), context.facts.name));
+    learn(context, read_tuning_file(checked_path(path), context.name()));
   });
 }
 
 convprimStatus_t convprimExportTuning(convprimHandle_t handle, const char* path) {
   return guarded([&] {
     Context& context = context_of(handle);
-    write_tuning_file(checked_path(path), context.facts.name, context.state<Tuning>().findings());
+    write_tuning_file(checked_path(path), context.name(), context.state<Tuning>().findings());
   });
 }
 

@@ -2,7 +2,7 @@
 // without a default, so that the compiler names each one which a new type must join.
 #pragma once
 #include <cstring>
-#include <stdexcept>
+#include <exception>
 #include <type_traits>
 
 #include "core/arithmetic.h"
@@ -116,6 +116,10 @@ constexpr DataType data_type_of() {
 template <class T>
 constexpr DataType kDataType = data_type_of<T>();
 
+struct NoRealType : std::exception {
+  const char* what() const noexcept override { return "a quantized tensor reached code for real types"; }
+};
+
 // Calls function(T{}) with the C++ type of a real `type`.
 template <class Function>
 auto with_type(DataType type, Function&& function) {
@@ -134,7 +138,7 @@ auto with_type(DataType type, Function&& function) {
     case DataType::kInt32:
       break;
   }
-  throw std::logic_error("a quantized tensor reached code for real types");
+  throw NoRealType();
 }
 
 }  // namespace convprim

@@ -1,13 +1,11 @@
 // What planning knows of a device. Plain data, so that a machine with no GPU can plan for one.
 #pragma once
-#include <string>
 
 namespace convprim {
 
 // Rates are peaks per microsecond, and a multiply-add is two operations. The host's facts leave out the thread count,
 // because a plan decides the order of the sums: host estimates are for one thread.
 struct DeviceFacts {
-  std::string name = "host";
   int capability = 0;  // 10 * major + minor; 0 on the host
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that a block can ask for

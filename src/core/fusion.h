@@ -8,9 +8,9 @@
 #pragma once
 #include <optional>
 
+#include "core/call.h"
 #include "core/norm.h"
 #include "core/resampling.h"
-#include "core/solver.h"
 
 namespace convprim {
 

@@ -1,6 +1,7 @@
 // direct.pooled, for both devices.
 #include "direct/pooled.h"
 
+#include "core/solver.h"
 #include "cpu/parallel.h"
 
 namespace convprim::direct {
@@ -22,7 +23,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   // Every multiply-add waits for two loads, and on a GPU few of those are coalesced.
   constexpr double kHostTermsPerMicrosecond = 500, kTermsPerCycleAndMultiprocessor = 0.5, kCyclesPerTerm = 100;
   if (request.pooling == nullptr) return "is only for a fused call with pooling";
-  const Pooled pooled(request);
+  const Pooled pooled(request.problem, *request.pooling);
   const DeviceFacts& device = request.device;
   auto terms_each = double(request.problem.taps()) * double(request.problem.group_channels() + 8);
   for (const Axis& axis : pooled.fused.pooling.axes) terms_each *= double(axis.taps);

@@ -1,7 +1,7 @@
 // pool(epilogue(convolution)) with no workspace: each pooled element computes the outputs in its own window. Slow, but
 // it takes every problem, so a fused call always has a kernel.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "relu_pool/window.h"
 #include "transform/coordinates.h"
 
@@ -12,8 +12,8 @@ struct Pooled {
   FusedPooling fused;
   Coordinates coordinates;  // of the pooled tensor
 
-  explicit Pooled(const Request& request)
-      : problem(request.problem), fused(*request.pooling), coordinates(fused.pooled) {}
+  Pooled(const Problem& problem, const FusedPooling& fused)
+      : problem(problem), fused(fused), coordinates(fused.pooled) {}
 
   // In double, which meets the bound on errors at any length.
   template <class T>

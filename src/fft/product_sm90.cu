@@ -7,6 +7,8 @@
 //
 // For float accuracy, a bfloat16 product adds what TF32 drops of either operand. Three warps write B's side of it,
 // word for word beside B. Tensor cores truncate as they add, so each slot's sums start from zero.
+#include <algorithm>
+
 #include "fft/kernels.h"
 #include "gpu/sm80/mma.cuh"
 #include "gpu/sm90/pipeline.cuh"

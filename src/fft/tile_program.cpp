@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "core/solver.h"
 #include "fft/chunks.h"
 #include "gpu/residency.h"
 

@@ -1,7 +1,7 @@
 // A tensor as a matrix of planes for each group. A plane is what one transform reads or writes: a tile of one channel,
 // or one phase of one filter.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "fft/tiling.h"
 #include "plain/marks.h"
 #include "plain/sum.h"

@@ -3,6 +3,7 @@
 // tile is written in the output's own order, so that both sides are coalesced even when their layouts differ.
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "gpu/overlap.cuh"
 #include "gpu/partial_sums.h"

@@ -36,4 +36,11 @@ inline double partial_sums_microseconds(const DeviceFacts& device, const Tensor&
   return kLaunchMicroseconds + double(partial_sums_bytes(output, splits) + output.bytes()) / device.bytes_per_us;
 }
 
+// Where a kernel puts its sums, and what it does to them on the way.
+struct SumTarget {
+  void* data;
+  Epilogue<double> epilogue;
+  PlainSum plain;
+};
+
 }  // namespace convprim

@@ -21,13 +21,6 @@ inline int64_t splits_that_fill(const Request& request, int64_t tiles, int64_t s
   return std::max<int64_t>(1, std::min({slots / tiles, depth / least_depth, splits_that_fit(request, kMostBytes)}));
 }
 
-// Where a kernel puts its sums, and what it does to them on the way.
-struct SumTarget {
-  void* data;
-  Epilogue<double> epilogue;
-  PlainSum plain;
-};
-
 struct SplitK {
   Tensor output;
   Tensor partial;  // the strides of one partial result: see add_partial_sums

@@ -1,6 +1,6 @@
 // How the GPU's im2col cuts a product into chunks that fit the workspace, and which of its matrices need no copy.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "gpu/product.h"
 
 namespace convprim::im2col {

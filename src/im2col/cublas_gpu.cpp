@@ -2,6 +2,7 @@
 // multiplies them, and the sums go through the epilogue to the output, unless cuBLAS can write that itself.
 #include <algorithm>
 
+#include "core/solver.h"
 #include "im2col/copies.h"
 #include "runtime/cublas.h"
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/solver.h"
 #include "gpu/cost.h"
 #include "parts/model.h"
 

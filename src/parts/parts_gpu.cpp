@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/solver.h"
 #include "gpu/partial_sums.h"
 #include "parts/parts.h"
 #include "runtime/front.h"

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "gpu/overlap.cuh"
-#include "plain/repair.h"
+#include "plain/marks.h"
 
 namespace convprim {
 namespace {

@@ -1,6 +1,6 @@
 // A bit for each element of an output. One kernel marks those that it could not compute, and a later one fills them in.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 
 namespace convprim {
 
@@ -27,5 +27,7 @@ struct Marks {
   }
 #endif
 };
+
+void clear_marks(Context& context, const Marks& marks);
 
 }  // namespace convprim

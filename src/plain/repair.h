@@ -1,11 +1,11 @@
 // Has the kernels of direct.general compute the outputs that another solver marks. That takes at most as long as they
 // would for the whole call, and with no marks it costs two launches that do next to nothing.
 #pragma once
+#include "core/solver.h"
 #include "plain/marks.h"
 
 namespace convprim {
 
-void clear_marks(Context& context, const Marks& marks);
 // direct/general defines this.
 void compute_marked(Context& context, const Problem& problem, const Buffers& buffers, const Marks& marks);
 

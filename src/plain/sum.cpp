@@ -1,6 +1,7 @@
 #include "plain/sum.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 
 namespace convprim {

@@ -4,7 +4,7 @@
 // or a far larger value out there spoils the output, so they take each sum that looks suspect from here instead. That
 // happens before the epilogue, which is why it works when the residual is the output itself.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "transform/walk.h"
 
 #ifdef __CUDA_ARCH__

@@ -1,7 +1,7 @@
 // From the sum of an 8-bit convolution to its result. Every kernel takes these steps in this order, so that integer
 // results have the same bits on all of them. docs/quantization.md states them for users.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "quantized/elements.h"
 
 namespace convprim::quantized {

@@ -3,7 +3,7 @@
 #pragma once
 #include <vector>
 
-#include "core/solver.h"
+#include "core/call.h"
 
 namespace convprim::quantized {
 

@@ -1,6 +1,6 @@
 // The most common passes of resample.h have kernels of their own, for tensors whose channels lie in aligned vectors.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "resample/resample.h"
 
 namespace convprim::gpu {

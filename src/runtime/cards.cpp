@@ -24,7 +24,6 @@ DeviceFacts facts_of(const gpu::Card& card) {
   const double tensor_operations = !data_centre ? 512 : capability == 80 ? 2048 : 4096;
 
   DeviceFacts facts;
-  facts.name = card.name;
   facts.capability = capability;
   facts.multiprocessors = card.multiprocessors;
   facts.most_cluster = std::min(facts.most_cluster, card.multiprocessors);

@@ -1,8 +1,7 @@
-// What a run may use: the device, its stream or threads, and whatever a backend keeps with the handle.
+// What a run may use: the device, its stream or threads, and whatever a backend keeps with the handle. Every kernel's
+// file includes this, so the containers, which are slow to compile, are in context.cpp.
 #pragma once
-#include <memory>
-#include <typeindex>
-#include <unordered_map>
+#include <typeinfo>
 
 #include "core/device_facts.h"
 
@@ -13,18 +12,21 @@ constexpr int kDescribedDevice = -3;  // a card that is planned for and never ru
 
 class Context {
  public:
-  Context(int device, DeviceFacts facts) : facts(std::move(facts)), device_(device) {}
+  Context(int device, const DeviceFacts& facts, const char* name);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
 
   int device() const { return device_; }
+  const char* name() const;  // the card's, or "host"
   bool is_gpu() const { return facts.is_gpu(); }
   int threads() const;  // for the host's parallel regions
 
   // The handle's one State, made at first use and kept until the handle is destroyed.
   template <class State>
   State& state() {
-    std::shared_ptr<void>& slot = states_[typeid(State)];
-    if (!slot) slot = std::make_shared<State>();
-    return *static_cast<State*>(slot.get());
+    return *static_cast<State*>(find_state(
+        typeid(State), []() -> void* { return new State(); }, [](void* own) { delete static_cast<State*>(own); }));
   }
 
   DeviceFacts facts;
@@ -32,8 +34,12 @@ class Context {
   int requested_threads = 0;  // 0: OpenMP's default
 
  private:
+  struct Contents;
+
+  void* find_state(const std::type_info& type, void* (*make)(), void (*destroy)(void*));
+
   int device_;
-  std::unordered_map<std::type_index, std::shared_ptr<void>> states_;
+  Contents* contents_;
 };
 
 }  // namespace convprim

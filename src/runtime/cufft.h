@@ -1,6 +1,7 @@
 // Batched complex transforms on cuFFT, in place and unscaled.
 #pragma once
 #include <algorithm>
+#include <memory>
 
 #include "core/tensor.h"
 #include "runtime/context.h"

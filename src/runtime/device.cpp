@@ -28,18 +28,18 @@ gpu::Card known_card(int device) {
 
 // CONVPRIM_CARD names a described card whose kernels this one is to run: it keeps to that card's instructions and
 // shared memory, and has its own speeds.
-DeviceFacts restricted(DeviceFacts facts) {
+std::unique_ptr<Context> open_card(int device, const gpu::Card& card) {
+  DeviceFacts facts = facts_of(card);
   const char* const name = secure_getenv("CONVPRIM_CARD");
-  if (name == nullptr || *name == 0) return facts;
+  if (name == nullptr || *name == 0) return std::make_unique<Context>(device, facts, card.name.c_str());
   const gpu::Card other = card_named(name);
   // No kernel needs more than Ada's instructions, but for those that are Hopper's alone.
   constexpr int kAda = 89;
   if (other.capability == 90 ? !facts.is_hopper() : std::min(other.capability, kAda) > facts.capability)
-    fail(CONVPRIM_STATUS_NO_DEVICE, "CONVPRIM_CARD is ", name, ", whose instructions ", facts.name, " lacks");
-  facts.name += text(" as ", name);
+    fail(CONVPRIM_STATUS_NO_DEVICE, "CONVPRIM_CARD is ", name, ", whose instructions ", card.name, " lacks");
   facts.capability = other.capability;
   facts.shared_bytes = std::min(facts.shared_bytes, other.shared_bytes);
-  return facts;
+  return std::make_unique<Context>(device, facts, text(card.name, " as ", name).c_str());
 }
 
 }  // namespace
@@ -49,7 +49,7 @@ int Context::threads() const { return requested_threads > 0 ? requested_threads 
 std::unique_ptr<Context> open_device(int device) {
   const int gpus = device == CONVPRIM_DEVICE_HOST ? 0 : gpu::count();
   if (device == CONVPRIM_DEVICE_AUTO) device = gpus > 0 ? gpu::current() : kHostDevice;
-  if (device == kHostDevice) return std::make_unique<Context>(kHostDevice, DeviceFacts{});
+  if (device == kHostDevice) return std::make_unique<Context>(kHostDevice, DeviceFacts{}, "host");
   if (device >= gpus) {
     fail(
         CONVPRIM_STATUS_NO_DEVICE, "device is ", device, ", but ", gpus,
@@ -60,11 +60,12 @@ std::unique_ptr<Context> open_device(int device) {
     fail(CONVPRIM_STATUS_NO_DEVICE, card.name, " has compute capability ", card.capability / 10, ".",
          card.capability % 10, ", but convprim needs 7.5 or later: use CONVPRIM_DEVICE_HOST");
   }
-  return std::make_unique<Context>(device, restricted(facts_of(card)));
+  return open_card(device, card);
 }
 
-std::unique_ptr<Context> describe_card(std::string_view card) {
-  return std::make_unique<Context>(kDescribedDevice, facts_of(card_named(card)));
+std::unique_ptr<Context> describe_card(std::string_view name) {
+  const gpu::Card card = card_named(name);
+  return std::make_unique<Context>(kDescribedDevice, facts_of(card), card.name.c_str());
 }
 
 void* allocate(const Context& context, size_t bytes) {

@@ -1,5 +1,6 @@
 // Finding, describing and selecting a device, and its memory.
 #pragma once
+#include <memory>
 #include <string_view>
 
 #include "runtime/context.h"
@@ -8,7 +9,7 @@ namespace convprim {
 
 // `device` is an ordinal, CONVPRIM_DEVICE_HOST or CONVPRIM_DEVICE_AUTO.
 std::unique_ptr<Context> open_device(int device);
-std::unique_ptr<Context> describe_card(std::string_view card);
+std::unique_ptr<Context> describe_card(std::string_view name);
 
 // Makes the handle's CUDA context current until the scope ends, and then the caller's again. Refuses a described card,
 // on which nothing runs.

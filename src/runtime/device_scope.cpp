@@ -13,8 +13,7 @@ struct CudaContext {
 
 DeviceScope::DeviceScope(Context& context) {
   if (context.device() == kDescribedDevice) {
-    fail(CONVPRIM_STATUS_NO_DEVICE, "handle only describes an ", context.facts.name,
-         ": run on one from convprimCreate");
+    fail(CONVPRIM_STATUS_NO_DEVICE, "handle only describes an ", context.name(), ": run on one from convprimCreate");
   }
   if (!context.is_gpu()) return;
   previous_ = gpu::current_context();

@@ -1,3 +1,5 @@
+#include <unordered_map>
+
 #include "core/error.h"
 #include "runtime/launch.h"
 #include "runtime/shared_library.h"

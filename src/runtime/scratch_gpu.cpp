@@ -3,6 +3,7 @@
 // would do much the same, but a graph that holds its nodes cannot be cloned, nested or instantiated twice.
 #include <atomic>
 #include <list>
+#include <memory>
 
 #include "runtime/gpu.h"
 #include "runtime/launch.h"

@@ -134,7 +134,7 @@ Candidate best_candidate(const Query& query, Context& context) {
   std::vector<Candidate> candidates = gather(query, device, tuning.findings().empty() ? Wanted::kBest : Wanted::kAll);
   tuning.apply(query, device, candidates);
   if (candidates.empty()) {
-    if (query.kernel.empty()) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "this build has no such kernel for ", device.name);
+    if (query.kernel.empty()) fail(CONVPRIM_STATUS_NOT_SUPPORTED, "this build has no such kernel for ", context.name());
     fail(CONVPRIM_STATUS_NOT_SUPPORTED, "conv names the kernel \"", query.kernel,
          "\", which is no candidate for this problem and algorithm: see convprimListConvolutionKernels");
   }

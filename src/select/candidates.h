@@ -5,6 +5,7 @@
 
 #include "convprim.h"
 #include "core/fusion.h"
+#include "core/solver.h"
 #include "runtime/context.h"
 
 namespace convprim {

@@ -2,6 +2,7 @@
 // backend. output_steps.cpp has those after the convolution, and input_steps.cpp those before it.
 #pragma once
 #include "core/fusion.h"
+#include "core/solver.h"
 
 namespace convprim {
 

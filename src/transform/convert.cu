@@ -1,6 +1,8 @@
 // Conversion is elementwise where both tensors have the same innermost axis. Otherwise it is a transposition of tiles,
 // whose columns run along the output's innermost axis and whose rows along the input's: in registers if the tiles are
 // aligned copies, and else through shared memory. Broadcasts and short planes have kernels of their own.
+#include <utility>
+
 #include "transform/elementwise.cuh"
 #include "transform/gpu.h"
 #include "transform/short_planes.cuh"

@@ -1,7 +1,8 @@
 # Programs that run the library's host code for GPUs over stand-ins for CUDA, and so need no GPU.
 set(library ${PROJECT_SOURCE_DIR}/src)
 add_executable(convprim_stand_in_test runtime.cpp
-  ${library}/runtime/cufft_gpu.cpp ${library}/runtime/launch_gpu.cpp ${library}/runtime/scratch_gpu.cpp)
+  ${library}/runtime/context.cpp ${library}/runtime/cufft_gpu.cpp ${library}/runtime/launch_gpu.cpp
+  ${library}/runtime/scratch_gpu.cpp)
 target_include_directories(convprim_stand_in_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${library})
 target_include_directories(convprim_stand_in_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(convprim_stand_in_test PRIVATE -O0)

@@ -170,7 +170,7 @@ void* SharedLibrary::symbol(const char* name) const {
 namespace {
 
 void test_scratch() {
-  Context context(0, {});
+  Context context(0, {}, "a stand-in");
   auto borrow = [&](CUstream_st& stream) {
     context.stream = &stream;
     return StreamScratch(context, 5000).data();
@@ -204,7 +204,7 @@ void test_scratch() {
 void test_cufft() {
   constexpr int64_t kPoints = 4096, kShapes = 2000;
   CUstream_st stream{1};
-  Context context(0, {});
+  Context context(0, {}, "a stand-in");
   context.stream = &stream;
   std::vector<float2> data(37 * kPoints);
   auto run = [&](const std::shared_ptr<const void>& user, int64_t points, int64_t batch) {
@@ -235,7 +235,7 @@ void test_cufft() {
 }
 
 void test_cluster() {
-  Context context(0, {});
+  Context context(0, {}, "a stand-in");
   auto is_launched = [&](int cluster) {
     try {
       launch_untyped(context, nullptr, {1, 32, 0, cluster}, nullptr);

@@ -1,6 +1,6 @@
 // What the kernel of chain.line is given: two 1-D layers of unit stride, with the *hidden* tensor between them.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "gpu/lookahead.h"
 #include "gpu/sm90/warpgroup.h"
 #include "runtime/context.h"

@@ -4,6 +4,8 @@
 // one's loads and stores run under the others' products. It copies a run of x into its buffer, as operand A, where a
 // tap is a shifted descriptor. The hidden values then take the place of x, and the results go straight to global
 // memory.
+#include <array>
+
 #include "chain/line/kernel.h"
 #include "chain/order.cuh"
 #include "gpu/overlap.cuh"

@@ -10,6 +10,8 @@
 //   filters:  w1 w1 w2 w2 | w1 w1 w2 w2 | ...      for each box of hidden channels
 //   ends:     x x                              y y
 //   hidden:       h             h         ...
+#include <array>
+
 #include "chain/order.cuh"
 #include "chain/pointwise/kernel.h"
 #include "gpu/sm80/epilogue.cuh"

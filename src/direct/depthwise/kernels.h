@@ -1,6 +1,6 @@
 // The launchers of the depthwise kernels.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "direct/depthwise/arguments.h"
 #include "gpu/lookahead.h"
 #include "plain/sum.h"

@@ -1,5 +1,7 @@
 // What the kernel for 8-bit depthwise layers on tensor cores is given.
 #pragma once
+#include <vector>
+
 #include "plain/sum.h"
 #include "quantized/arithmetic.h"
 #include "runtime/context.h"

@@ -1,6 +1,7 @@
 // The variant of direct.depthwise_8bit on tensor cores.
 #include <algorithm>
 
+#include "core/solver.h"
 #include "direct/depthwise_8bit/bands.h"
 #include "gpu/cost.h"
 #include "quantized/quantized.h"

@@ -1,7 +1,9 @@
 // What the general direct kernels are given.
 #pragma once
+#include <utility>
+
 #include "core/phases.h"
-#include "gpu/split_k.h"
+#include "gpu/partial_sums.h"
 #include "plain/marks.h"
 
 namespace convprim::direct {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "direct/general/kernels.h"
+#include "gpu/split_k.h"
 #include "plain/repair.h"
 
 namespace convprim::direct {

@@ -1,6 +1,6 @@
 // What the kernels for depthwise layers over channels-first sequences are given.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 
 namespace convprim::sequence {
 

@@ -1,6 +1,6 @@
 // What the kernel for depthwise layers on small planes is given.
 #pragma once
-#include "gpu/split_k.h"
+#include "gpu/partial_sums.h"
 
 namespace convprim::small_planes {
 

@@ -1,6 +1,7 @@
 // direct.small_planes: depthwise forward and backward-data on channels-first planes of at most 64 pixels.
 #include <algorithm>
 
+#include "core/solver.h"
 #include "direct/small_planes/kernels.h"
 #include "gpu/cost.h"
 

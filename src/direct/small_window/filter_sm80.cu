@@ -4,6 +4,8 @@
 // A block has a few pairs of channels, and a split of the strips: runs of kStrip pixels in a row of dy. A thread keeps
 // the sums of all the taps of one pair, and takes one strip at a time. In the end the threads of a pair add up their
 // sums through shared memory.
+#include <array>
+
 #include "direct/small_window/kernels.h"
 #include "gpu/overlap.cuh"
 #include "transform/pack.cuh"

@@ -1,6 +1,6 @@
 // What the kernels for depthwise layers with small windows are given.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "gpu/lookahead.h"
 
 namespace convprim::small_window {

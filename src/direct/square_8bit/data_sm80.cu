@@ -3,6 +3,8 @@
 // A thread owns four channels of four neighbouring columns, and walks down the rows. Its filters stay in registers, as
 // do the sums of every output row that the current input row reaches. Integers are transposed as they arrive, so that a
 // word holds four neighbouring pixels of one channel, and dp4a takes up to four taps at once.
+#include <array>
+
 #include "direct/square_8bit/kernels.h"
 #include "gpu/overlap.cuh"
 #include "gpu/sm80/async_copy.cuh"

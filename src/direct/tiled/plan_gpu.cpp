@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/solver.h"
 #include "direct/tiled/kernels.h"
 #include "gpu/residency.h"
 #include "parts/model.h"

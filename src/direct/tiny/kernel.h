@@ -1,6 +1,6 @@
 // The kernel for layers of one pixel, such as those of a squeeze-and-excite block, as its plan sees it.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "gpu/lookahead.h"
 
 namespace convprim::direct::tiny {

@@ -1,5 +1,6 @@
 // direct.tiny: layers of one pixel and one group, which are small matrix products.
 #include "core/error.h"
+#include "core/solver.h"
 #include "direct/tiny/kernel.h"
 #include "gpu/cost.h"
 

@@ -1,6 +1,6 @@
 // What the kernel for a first layer over a waveform is given.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 
 namespace convprim::waveform {
 

@@ -1,6 +1,7 @@
 // direct.waveform: the first layer of an audio model, such as wav2vec 2.0, with channels first.
 #include <algorithm>
 
+#include "core/solver.h"
 #include "direct/waveform/kernel.h"
 #include "gpu/cost.h"
 

@@ -4,6 +4,8 @@
 // form a square, and each keeps a small tile of sums in registers. Shared memory holds two steps of both operands: the
 // next is gathered while the last is multiplied. It also holds tables of what each row, column and depth adds to an
 // element's offset and position, so that an index is taken apart once for the block.
+#include <algorithm>
+
 #include "gpu/carry.cuh"
 #include "implicit_gemm/general/kernels.h"
 #include "runtime/launch.h"

@@ -1,6 +1,6 @@
 // The tiles of the general implicit GEMM, and what its kernel is given.
 #pragma once
-#include <iterator>
+#include <array>
 
 #include "core/epilogue.h"
 #include "gpu/product.h"

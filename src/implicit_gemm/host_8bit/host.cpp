@@ -5,6 +5,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "core/solver.h"
 #include "cpu/parallel.h"
 #include "implicit_gemm/host_8bit/products.h"
 #include "quantized/quantized.h"

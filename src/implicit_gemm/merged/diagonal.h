@@ -1,6 +1,6 @@
 // A grouped filter as the diagonal blocks of a filter with fewer, wider groups.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 
 namespace convprim::merged {
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/solver.h"
+
 namespace convprim::mma_sync {
 namespace {
 

@@ -1,6 +1,6 @@
 // What the mma.sync kernel is told about a product (gpu/product.h), in 32 bits.
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "gpu/lookahead.h"
 #include "gpu/product.h"
 #include "plain/sum.h"

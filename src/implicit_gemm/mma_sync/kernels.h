@@ -1,9 +1,9 @@
 // The tiles of the mma.sync kernel, and its launchers.
 #pragma once
 #include <algorithm>
-#include <iterator>
+#include <array>
 
-#include "gpu/split_k.h"
+#include "gpu/partial_sums.h"
 #include "implicit_gemm/mma_sync/arguments.h"
 
 namespace convprim::mma_sync {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/solver.h"
 #include "gpu/cost.h"
 #include "implicit_gemm/mma_sync/kernels.h"
 

@@ -5,6 +5,7 @@
 #include "core/compose.h"
 #include "core/error.h"
 #include "core/subsample.h"
+#include "gpu/split_k.h"
 #include "implicit_gemm/mma_sync/kernels.h"
 #include "implicit_gemm/mma_sync/model.h"
 #include "transform/transform.h"

@@ -1,3 +1,4 @@
+#include "core/solver.h"
 #include "implicit_gemm/resident/model.h"
 #include "parts/model.h"
 

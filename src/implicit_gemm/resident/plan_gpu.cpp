@@ -1,5 +1,6 @@
 // implicit_gemm.resident: layers that memory bounds, whose filter or its gradient stays on the multiprocessor.
 #include "core/error.h"
+#include "core/solver.h"
 #include "gpu/residency.h"
 #include "implicit_gemm/resident/model.h"
 

@@ -1,4 +1,5 @@
 // implicit_gemm.stem: the forward pass and backward-filter of strided layers on a few channels, packed last.
+#include "core/solver.h"
 #include "gpu/residency.h"
 #include "implicit_gemm/stem/kernels.h"
 #include "parts/model.h"

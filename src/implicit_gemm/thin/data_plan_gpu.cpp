@@ -1,4 +1,5 @@
 // Turns a tiling of forward or backward-data into the kernels' arguments and a plan.
+#include "core/solver.h"
 #include "implicit_gemm/thin/kernels.h"
 
 namespace convprim::thin {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/solver.h"
 #include "implicit_gemm/thin/forms.h"
 #include "implicit_gemm/thin/model.h"
 

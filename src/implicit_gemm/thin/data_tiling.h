@@ -1,8 +1,9 @@
 // Forward and backward-data of layers with few channels to a group: what the plan tells the kernel.
 #pragma once
+#include <algorithm>
 #include <vector>
 
-#include "core/solver.h"
+#include "core/call.h"
 #include "implicit_gemm/thin/patch.h"
 
 namespace convprim::thin {

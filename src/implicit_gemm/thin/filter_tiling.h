@@ -4,9 +4,10 @@
 // dy is plain, or at unit stride the other way round, so that the tensor with fewer channels can be the one whose taps
 // are gathered.
 #pragma once
+#include <algorithm>
 #include <vector>
 
-#include "core/solver.h"
+#include "core/call.h"
 #include "implicit_gemm/thin/patch.h"
 
 namespace convprim::thin {

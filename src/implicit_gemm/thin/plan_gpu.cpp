@@ -1,6 +1,7 @@
 // The solver for layers with few channels to a group, on one side or on both.
 #include <algorithm>
 
+#include "core/solver.h"
 #include "implicit_gemm/thin/data_tiling.h"
 #include "implicit_gemm/thin/filter_tiling.h"
 

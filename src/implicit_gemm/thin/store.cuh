@@ -1,6 +1,8 @@
 // A warp's stores of its piece. The direct ones rely on orders of rows and columns that leave each thread with
 // neighbouring outputs: ldmatrix takes rows in any order, and the filter is packed in any order.
 #pragma once
+#include <array>
+
 #include "gpu/sm80/mma.cuh"
 #include "gpu/sm80/ramp.cuh"
 #include "implicit_gemm/thin/kernels.h"

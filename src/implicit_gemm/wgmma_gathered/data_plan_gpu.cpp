@@ -10,6 +10,7 @@
 #include "gpu/derived_filter.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/wgmma_gathered/data_kernel.h"
+#include "implicit_gemm/wgmma_gathered/solvers.h"
 
 namespace convprim::wgmma_gathered {
 namespace {
@@ -348,8 +349,8 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
       keep_better(best, schedule(plan, *segments, forward, request), request.workspace_limit);
     }
     if (!best) continue;
-    plans.push_back({(forward.pools ? "pooled_" : "") + kDataShapes[shape].name(), best->microseconds, best->workspace,
-                     best->least_workspace});
+    plans.push_back({(forward.pools ? "pooled_" : "") + name_of(kDataShapes[shape]), best->microseconds,
+                     best->workspace, best->least_workspace});
     best->packed.attach(
         plans.back(),
         [filter = best->plan.filter](const Buffers& buffers, char* to, Context& context) {

@@ -8,6 +8,7 @@
 #include "gpu/cost.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/wgmma_gathered/filter_kernel.h"
+#include "implicit_gemm/wgmma_gathered/solvers.h"
 
 namespace convprim::wgmma_gathered {
 namespace {
@@ -211,7 +212,7 @@ Refusal plan_filter_pass(const Request& request, std::vector<Plan>& plans) {
       keep_better(best, candidate, request.workspace_limit);
     }
     if (!best) continue;
-    plans.push_back({kFilterShapes[shape].name(), best->microseconds, best->workspace, best->least_workspace,
+    plans.push_back({name_of(kFilterShapes[shape]), best->microseconds, best->workspace, best->least_workspace,
                      [candidate = *best, problem](const Buffers& buffers, Context& context) {
                        run(candidate, problem, buffers, context);
                      }});

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/solver.h"
+#include "core/call.h"
 #include "gpu/sm90/tensor_map.h"
 
 namespace convprim::wgmma_gathered {

@@ -1,6 +1,8 @@
 // The main loop of the float kernels: operand A is gathered into registers, and B streams through a ring.
 // Default math takes two products: see split_float.cuh.
 #pragma once
+#include <array>
+
 #include "gpu/sm80/split_float.cuh"
 #include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/wgmma.cuh"

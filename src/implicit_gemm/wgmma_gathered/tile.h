@@ -4,8 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/error.h"
-#include "core/solver.h"
+#include "core/call.h"
 #include "implicit_gemm/wgmma_gathered/planes.h"
 
 namespace convprim::wgmma_gathered {
@@ -56,7 +55,6 @@ struct TileShape {
   constexpr int round_bytes() const { return consumers * kRoundBytes; }
   // The fewest parts into which a sum must be split.
   constexpr int64_t least_splits(int64_t terms) const { return is_split ? ceil_div(terms, kLongestFloatSum) : 1; }
-  std::string name() const { return text(rows(), "x", columns, "x", depth); }
 
   // Gives the store buffers what room there is after `offset`, and returns where they end.
   int place_store(StoreLayout& store, int offset, int end) const {
@@ -78,22 +76,6 @@ struct TileShape {
 // The lines that a run of floats touches, on average, if such runs start at multiples of `granule` floats.
 inline double lines_of(int64_t floats, int64_t granule) {
   return 1 + double(floats - std::gcd(granule, kRowFloats)) / kRowFloats;
-}
-
-// What both solvers ask of a problem.
-constexpr unsigned kNeeds = kHopper | kFloatData | kNoStrictMath | kShortOffsets;
-inline Refusal refuse_float_gemm(const Request& request) {
-  constexpr int kLeastChannels = 16;  // fewer leave most of each product empty
-  const Problem& problem = request.problem;
-  if (std::min(problem.group_channels(), problem.group_filters()) < kLeastChannels)
-    return "needs 16 channels and 16 filters in a group";
-  // Homes and the offsets of taps run through the padding too, and a few of them are added up.
-  double plane = 1;
-  for (const Axis& axis : problem.axes)
-    plane *= double(std::max(axis.input, axis.position(axis.output - 1, axis.taps - 1) + 1)) + double(axis.pad);
-  if (double(problem.batch()) * (plane + kRowFloats) > 0x1p28) return "needs 32-bit offsets";
-  if (!problem.w.is_flat_from(kD)) return "needs evenly spaced taps";
-  return nullptr;
 }
 
 }  // namespace convprim::wgmma_gathered

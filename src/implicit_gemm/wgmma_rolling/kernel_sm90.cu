@@ -11,6 +11,7 @@
 // shared memory may start at any pixel. A warp has 32 neighbouring pixels, as alternate groups of eight in two
 // products.
 #include <algorithm>
+#include <array>
 
 #include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm90/barriers.cuh"

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/solver.h"
 #include "gpu/cost.h"
 
 namespace convprim::wgmma_rolling {

@@ -18,6 +18,8 @@
 //
 // Each of the files data_*_sm90.cu adds a store to this.
 #pragma once
+#include <array>
+
 #include "implicit_gemm/wgmma_shared/data_consumer.cuh"
 #include "implicit_gemm/wgmma_shared/data_load.cuh"
 #include "implicit_gemm/wgmma_shared/data_padding.cuh"

@@ -1,6 +1,8 @@
 // A plan for the forward or backward-data pass, and how it stores.
 #pragma once
 #include <algorithm>
+#include <string>
+#include <vector>
 
 #include "core/fusion.h"
 #include "implicit_gemm/wgmma_shared/data_kernel.h"

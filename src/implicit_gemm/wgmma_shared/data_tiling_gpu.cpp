@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "core/phases.h"
+#include "core/solver.h"
 #include "core/subsample.h"
 #include "gpu/cost.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/fusion.h"
+#include "core/solver.h"
 #include "core/subsample.h"
 #include "gpu/partial_sums.h"
 #include "implicit_gemm/wgmma_shared/filter_tiling.h"

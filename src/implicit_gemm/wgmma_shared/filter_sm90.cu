@@ -5,6 +5,8 @@
 // channels-last tensor is an MN-major operand just as TMA lands it, and a channels-first one is K-major.
 // Each of the other warpgroups holds 64 filters by a few units. In a square tile a consumer's three taps are one wgmma
 // over a single patch of x: the descriptor's blocks lie one tap apart.
+#include <array>
+
 #include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/wgmma.cuh"
 #include "implicit_gemm/wgmma_shared/filter_kernel.h"

@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "core/error.h"
+#include "core/solver.h"
 #include "gpu/cost.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 #include "implicit_gemm/wgmma_shared/small_kernel.h"

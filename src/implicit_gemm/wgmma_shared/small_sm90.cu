@@ -7,6 +7,8 @@
 //
 // The compiler would move each address's arithmetic down to its use, which is behind a wait. settled() keeps it ahead.
 
+#include <array>
+
 #include "gpu/sm80/epilogue.cuh"
 #include "gpu/sm90/pipeline.cuh"
 #include "gpu/sm90/send.cuh"

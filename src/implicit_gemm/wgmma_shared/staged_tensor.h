@@ -1,7 +1,7 @@
 // The inputs of the 16-bit Hopper kernels. TMA reads channels-last tensors; an input that is not one, and
 // that the kernel cannot read plane by plane, is copied into the workspace: beforehand, or in a stream (stream.h).
 #pragma once
-#include "core/solver.h"
+#include "core/call.h"
 #include "implicit_gemm/wgmma_shared/stream.h"
 
 namespace convprim::wgmma_shared {

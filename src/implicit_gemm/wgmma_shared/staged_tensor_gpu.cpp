@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "core/solver.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
 
 namespace convprim::wgmma_shared {

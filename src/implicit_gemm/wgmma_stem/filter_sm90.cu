@@ -4,6 +4,8 @@
 // worth of the tile's pixels. Threads read operand A from the tile's patch. A *cell* is 16 bytes' worth of pixels, and
 // lies in one row of the tile. The block's warpgroups have other elements of the window, and keep their sums to the
 // end.
+#include <array>
+
 #include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm90/barriers.cuh"
 #include "gpu/sm90/wgmma.cuh"

@@ -6,7 +6,7 @@
 #pragma once
 #include <vector_types.h>
 
-#include "core/solver.h"
+#include "core/call.h"
 #include "gpu/sm90/warpgroup.h"
 #include "quantized/arithmetic.h"
 #include "runtime/launch.h"

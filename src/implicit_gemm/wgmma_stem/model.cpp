@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/solver.h"
 #include "gpu/cost.h"
 
 namespace convprim::wgmma_stem {

@@ -1,5 +1,7 @@
 // What the plans of implicit_gemm.hopper_stem share: a layer's geometry, and the tiles that they try.
 #pragma once
+#include <vector>
+
 #include "implicit_gemm/wgmma_stem/model.h"
 
 namespace convprim::wgmma_stem {
