@@ -116,7 +116,7 @@ Array Array::described(const Sizes& sizes, const Sizes& steps) const {
   return result;
 }
 
-Handle::Handle(const Array& array, uintptr_t stream) : device_(array.device) {
+Handle::Handle(int device, uintptr_t stream) : device_(device) {
   const std::lock_guard lock(idle_mutex);
   std::vector<convprimHandle_t>& idle = idle_handles[device_];
   if (idle.empty()) {
@@ -156,6 +156,12 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): the 
       .def("output_shape", &Pooling::output_shape);
   nb::class_<Activation>(module, "Activation").def(nb::init<int, double>());
   module.def("version", convprimGetVersion)
+      .def("capability",
+           [](int device) {
+             convprimDeviceProperties_t properties;
+             check(convprimGetDeviceProperties(Handle(device, 0), &properties));
+             return properties.computeCapability;
+           })
       .def("import_array", import_array, nb::arg().none(), nb::arg())
       .def("imagine_array", imagine_array)
       .def("pool", pool, released)

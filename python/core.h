@@ -56,7 +56,8 @@ inline void* data_of(const Array* array) { return array != nullptr ? array->data
 // Borrows a handle for one call. Handles are never destroyed, because a captured graph may outlive any call or thread.
 class Handle {
  public:
-  Handle(const Array& array, uintptr_t stream);
+  Handle(const Array& array, uintptr_t stream) : Handle(array.device, stream) {}
+  Handle(int device, uintptr_t stream);
   Handle(const Handle&) = delete;
   ~Handle();
   operator convprimHandle_t() const { return handle_; }

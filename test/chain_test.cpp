@@ -284,7 +284,7 @@ DEVICE_TEST("a layer of a chain may overwrite its own residual", "[chain]") {
 DEVICE_TEST("a search times a chain's kernels on a GPU alone", "[chain][tuning]") {
   Chain chain(device, "type=half n=2 c=8 size=20x21", {"k=32" CLIPPED, "k=32 groups=32 filter=3 pad=1" CLIPPED, "k=8"});
   ok(chain.find(1 << 20));
-  CHECK(chain.kernels()[0].measured == int(device.is_gpu()));
+  CHECK(chain.kernels()[0].measured == int(device.is_gpu() && capability_of(device) >= 80));  // or there is no choice
   CHECK(chain.check("chain.") > 0);
   ok(convprimClearTuning(device));
   CHECK(chain.kernels()[0].measured == 0);

@@ -25,8 +25,11 @@ from compile_cases import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from convprim import _core
 from convprim.torch.compile import Explanation, _kernels, backend
 from convprim.torch.compile._explain import recording_backend
+
+CAPABILITY = _core.capability(0) if "cuda" in DEVICES else 0  # of the card that CONVPRIM_CARD names, if any
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -55,7 +58,7 @@ def test_norms_and_activations_move_into_loads(make, training, monkeypatch):
         assert "backward_filter input_" in calls and "fold_batch_norms 1 layer" in calls
 
 
-@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+@pytest.mark.skipif(CAPABILITY < 80, reason="needs a GPU from sm_80 on")
 def test_large_layers_apply_norms_in_their_loads():
     model, x = prepare(lambda: mobilenet(32), "cuda", torch.float32, (16, 8, 168, 168))
     explanation, exact_model, stock_model = Explanation(), copy.deepcopy(model), copy.deepcopy(model)
@@ -89,7 +92,7 @@ def test_residual_units_stay_apart_in_training(monkeypatch):
     assert not any(call.startswith("chain") or "input_" in call for call in summary(compare(model, x)))
 
 
-@pytest.mark.skipif("cuda" not in DEVICES or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100")
+@pytest.mark.skipif(CAPABILITY != 90, reason="needs a Hopper card")
 @pytest.mark.parametrize("width", [24, 64])
 def test_residual_units_run_as_one_kernel(width):
     model, x = prepare(lambda: residual_units(width), "cuda", torch.bfloat16, (4, 8, 30000))

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ... import _core
 from . import _operators as kinds
 from ._graph import NARROW_TYPES, hint, value
 from ._operators import ZEROS, parts_of, producer
 
+_HOPPER = 90
 _OCTET = 8  # one vector of 16-bit elements
 # These bound the layers for which the library chooses direct.tiled and implicit_gemm.resident.
 _LEAST_TILED_SIDE = 12
@@ -58,7 +60,7 @@ def transforms_as_it_loads(convolution: Node) -> bool:
 def is_one_line(first: Node, second: Node) -> bool:
     """Whether the card has a kernel for these two layers together, which also applies an activation as it loads."""
     x, layers = value(parts_of(first)["input"]), [parts_of(first), parts_of(second)]
-    if x.dim() != 3 or not _is_tuned(x) or torch.cuda.get_device_capability(x.device) != (9, 0):
+    if x.dim() != 3 or not _is_tuned(x) or _core.capability(x.device.index) != _HOPPER:
         return False
     if any(layer["geometry"].groups > 1 or layer["geometry"].stride != (1,) for layer in layers):
         return False
