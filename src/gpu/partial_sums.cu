@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kThreads = 256, kRun = 4;
 constexpr int kMostSlices = 32;  // leaves eight threads to a slice, which read 128 bytes together
-constexpr int kSide = 32;        // of a tile that is transposed
+constexpr int kLineBytes = 128;
+constexpr int kSide = 32;  // of a tile that is transposed
 
 struct SumAxis {
   int64_t size = 1, from_stride = 0, to_stride = 0;
@@ -31,6 +32,7 @@ struct Sum {
   Divisor lanes, runs;  // threads to a slice, and to a row of the tile
   Divisor written_side;
   bool transposes, reads_vectors, writes_vectors;
+  bool discards;  // only where each line of the partial results is read by the lanes of one warp
   int blocks;
 };
 
@@ -52,6 +54,13 @@ template <class T>
 struct alignas(kRun * sizeof(T) < 16 ? kRun * sizeof(T) : 16) Run {
   T values[kRun];
 };
+
+// Nobody reads a partial result again, so L2 need not write it to memory.
+DEVICE void discard_line([[maybe_unused]] const void* line) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+#endif
+}
 
 // A warp takes each sum of the tile that is not finite. The tile starts at the output's `offset`.
 DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int rows, int columns, float* sums) {
@@ -109,6 +118,14 @@ __global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
     }
   }
   sums[threadIdx.x] = total;
+  __syncwarp();
+  if (sum.discards && inside) {  // the lanes of a line share out its splits
+    constexpr int kLineLanes = kLineBytes / sizeof(Run<Real>);
+    const int lane = column / kRun % kLineLanes;
+#pragma unroll 1
+    for (int split = slice + lane * sum.slices; split < sum.splits; split += kLineLanes * sum.slices)
+      discard_line(from - lane * kRun + split * sum.elements);
+  }
   for (int half = sum.slices / 2; half > 0; half /= 2) {
     __syncthreads();
     if (slice >= half) continue;
@@ -165,7 +182,7 @@ void merge_axes(Sum& sum, const Tensor& partial, const Tensor& output, bool keep
 }
 
 Sum sum_of(const DeviceFacts& device, const PartialSums& sums) {
-  const auto& [partial, partials, splits, output, to, epilogue] = sums;
+  const auto& [partial, partials, splits, output, to, epilogue, discards] = sums;
   Sum sum{};
   merge_axes(sum, partial, output, epilogue.depends_on_channel());
   sum.elements = output.elements();
@@ -187,6 +204,8 @@ Sum sum_of(const DeviceFacts& device, const PartialSums& sums) {
   sum.written_side = Divisor(sum.transposes ? outer.tile : inner.tile);
   sum.reads_vectors = inner.size % kRun == 0;
   sum.writes_vectors = sum.reads_vectors && epilogue.only_scales() && inner.to_stride == 1 && uintptr_t(to) % 16 == 0;
+  const int line = kLineBytes / (output.type == DataType::kDouble ? 8 : 4);
+  sum.discards = discards && (inner.size | inner.tile) % line == 0 && uintptr_t(partials) % kLineBytes == 0;
   sum.blocks = 1;
   for (SumAxis& axis : sum.axes) {
     axis.tiles = Divisor(ceil_div(axis.size, axis.tile));

@@ -16,6 +16,8 @@ struct PartialSums {
   Tensor output;  // with any strides. Its channel, for the bias, is its index along kC.
   void* to;
   Epilogue<double> epilogue;
+  // L2 then drops the partial results, and does not write them to memory. That takes about a microsecond.
+  bool discards = true;
 };
 
 // Sums that are not finite are made again by `plain`, unless it is empty. The `others` are not mended, and share the
