@@ -63,7 +63,7 @@ GPU_TEST("16-bit Hopper kernels with one tap", "[hopper][pointwise]") {
                         });
 }
 
-GPU_TEST("16-bit Hopper kernels whose last block of channels is half full", "[hopper][half_block]") {
+GPU_TEST("16-bit Hopper kernels whose last boxes of channels and filters are short", "[hopper][short_boxes]") {
   check_layouts(device, {
                             "n=2 c=96 k=160 size=9x12 filter=3 pad=1 beta=1",
                             "n=2 c=160 k=96 size=12x16 filter=3 pad=1 stride=2",
@@ -71,6 +71,9 @@ GPU_TEST("16-bit Hopper kernels whose last block of channels is half full", "[ho
                             "n=3 c=96 k=96 size=8x11",
                             "n=2 c=168 k=328 size=8x16 filter=1x3 pad=0x1",
                             "n=2 c=384 k=640 groups=2 size=8x9 beta=1",
+                            "n=2 c=144 k=112 size=9x8 filter=3 pad=1",
+                            "n=2 c=48 k=288 size=2x5x8 filter=2",
+                            "n=2 c=240 k=48 groups=3 size=9x8 filter=3 pad=1 stride=2",
                         });
 }
 
@@ -80,6 +83,12 @@ GPU_TEST("Hopper's backward-filter on lines of taps", "[hopper][line]") {
         "c=32 k=32 groups=2 size=3x1x70 filter=2x1x2 flip float_dw",
         "n=2 c=8 k=24 size=136 filter=9 pad=4 layout=nchw"})
     check(device, std::string("type=half layout=nhwc pass=filter ") + text, "implicit_gemm.hopper_filter/line");
+}
+
+GPU_TEST("Hopper's backward-filter cuts a large gradient in two", "[hopper][cut]") {
+  for (const char* text : {"layout=nhwc beta=-1", "layout=nchw float_dw"})
+    check(device, std::string("type=half pass=filter n=2 c=32 k=1096 size=111 filter=48 ") + text,
+          "implicit_gemm.hopper_filter/cut");
 }
 
 GPU_TEST("Hopper's backward-filter sums dy", "[hopper][fusion]") {

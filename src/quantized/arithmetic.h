@@ -11,6 +11,12 @@ struct Terms {
   float scale, addend, bias;
 };
 
+// What the caller's arrays hold for one channel.
+struct GivenTerms {
+  float filter_scale, scale;
+  int32_t bias_bits;
+};
+
 // The output, and all that stands between it and the sums.
 struct Target {
   void* data = nullptr;
@@ -58,16 +64,22 @@ struct Target {
 
   HOST_DEVICE bool has_addends() const { return bias != nullptr && !bias_is_float; }
 
-  HOST_DEVICE Terms terms(int64_t channel) const {
+  // A kernel may load long before it needs the terms, and so need not wait for the loads.
+  HOST_DEVICE GivenTerms load_terms(int64_t channel) const {
     auto entry = [&](const float* scales) { return scales != nullptr ? scales[channel] : 1; };
-    Terms own{alpha * (entry(filter_scales) * entry(scale)) / early_unit, 0, 0};
-    if (has_addends()) {
-      own.addend = float(static_cast<const int32_t*>(bias)[channel * bias_stride]);
-    } else if (bias != nullptr) {
-      own.bias = static_cast<const float*>(bias)[channel * bias_stride] / early_unit;
-    }
-    return own;
+    GivenTerms given{entry(filter_scales), entry(scale), 0};
+    if (bias == nullptr) return given;
+    const int64_t at = channel * bias_stride;
+    given.bias_bits =
+        bias_is_float ? bit_cast<int32_t>(static_cast<const float*>(bias)[at]) : static_cast<const int32_t*>(bias)[at];
+    return given;
   }
+  HOST_DEVICE Terms terms_of(const GivenTerms& given) const {
+    const float own_scale = alpha * (given.filter_scale * given.scale) / early_unit;
+    if (has_addends()) return {own_scale, float(given.bias_bits), 0};
+    return {own_scale, 0, bit_cast<float>(given.bias_bits) / early_unit};
+  }
+  HOST_DEVICE Terms terms(int64_t channel) const { return terms_of(load_terms(channel)); }
 
   // The result in units of the output's scale. The residual has lost its zero point.
   HOST_DEVICE float value(float sum, const Terms& own, float residual_value) const {

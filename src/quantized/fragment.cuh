@@ -63,6 +63,14 @@ DEVICE uint32_t pack_bytes(float a, float b, float c, float d) {
   return word;
 }
 
+// Clears the bytes whose sign is set, which takes half the instructions of a ReLU on the values. NaN has no sign here.
+DEVICE uint32_t rectify_bytes_if(bool rectifies, uint32_t bytes) {
+  constexpr uint32_t kSpreadSigns = 0xba98, kZeros = 0x4444;
+  uint32_t negative;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(negative) : "r"(bytes), "r"(rectifies ? kSpreadSigns : kZeros));
+  return bytes & ~negative;
+}
+
 template <class Fragment, class Visit>
 DEVICE void for_each_value(Fragment& fragment, Visit visit) {
 #pragma unroll
@@ -99,12 +107,13 @@ DEVICE void store_results(const Target& target, Fragment& fragment, float& large
   fragment.visit_terms([](float& sum, const Terms& own) { sum = fmaf(sum, own.scale, own.bias); });
   if (target.residual != nullptr) add_residual(target, fragment);
   const Activation<float>& activation = target.activation;
-  const bool saturates_at_zero = target.type == DataType::kUint8 && target.zero_point == 0 && target.largest == nullptr;
+  const bool rectifies_bytes =
+      activation.mode == ActivationMode::kRelu && target.zero_point == 0 && target.largest == nullptr;
   if (!activation.is_piecewise_linear()) {
     fragment.activate_smoothly(activation);
     const float inverse = __fdividef(1, target.late_unit);
     for_each_value(fragment, [&](float& value) { value *= inverse; });
-  } else if (activation.mode != ActivationMode::kRelu || !saturates_at_zero) {
+  } else if (!rectifies_bytes) {
     activate_linearly(activation, fragment.sums);
   }
   if (target.largest != nullptr) {
@@ -122,8 +131,10 @@ DEVICE void store_results(const Target& target, Fragment& fragment, float& large
   }
   auto store = [&](auto zero) {
     fragment.store([&](int word) {
-      return pack_bytes<decltype(zero)>(fragment.value(word, 0), fragment.value(word, 1), fragment.value(word, 2),
-                                        fragment.value(word, 3));
+      using T = decltype(zero);
+      const uint32_t bytes = pack_bytes<T>(fragment.value(word, 0), fragment.value(word, 1), fragment.value(word, 2),
+                                           fragment.value(word, 3));
+      return std::is_same_v<T, uint8_t> ? bytes : rectify_bytes_if(rectifies_bytes, bytes);
     });
   };
   if (target.type == DataType::kUint8) return store(uint8_t{});

@@ -39,10 +39,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const quantized::
   parameters.plain = call.plain;
   parameters.own_filters = call.own_filters;
   parameters.pairs_filters = convolution.stores_bytes();
-  parameters.input_map = input_map(tiling, convolution, call.input);
-  parameters.filter_map = parameters.pairs_filters
-                              ? paired_filter_map(convolution.filter, call.filter, size.filters)
-                              : filter_map(convolution, convolution.filter, call.filter, size.filters, false);
+  make_input_maps(parameters, tiling, convolution, call.input);
+  make_filter_maps(parameters, convolution, convolution.filter, call.filter);
   parameters.lookahead.set(0, call.filter, int64_t(convolution.filter.bytes()));
   parameters.schedule.reversed = Front::reverses(context, call.input, target.data);
   if (convolution.stores_bytes()) {
@@ -73,11 +71,11 @@ Convolution describe_pairs(const Request& request, const quantized::Operands& op
   convolution.filter = in_pairs(operands.filter());
   convolution.plain.reset();
   convolution.is_8_bit = true;
-  int64_t steps = ceil_div(convolution.group_channels, kBlock);
+  int64_t slices = ceil_div(convolution.group_channels, kSlice);
   for (const TapAxis& axis : convolution.tap_axes)
-    steps *=
+    slices *=
         std::max_element(axis.taps, axis.taps + kMaxPhases, [](Taps a, Taps b) { return a.count < b.count; })->count;
-  convolution.carries = problem.w.type == DataType::kFloat8 && steps > kCarrySteps;
+  convolution.carries = problem.w.type == DataType::kFloat8 && slices > kCarrySteps * kBlock / kSlice;
   return convolution;
 }
 

@@ -3,7 +3,7 @@
 // A tile of an 8-bit output lies whole in the consumer's staging memory, with a swizzled line for each pixel. TMA loads
 // the residual there during the main loop, the results take its place, and TMA stores them.
 //
-// ldmatrix and stmatrix transpose pairs of bytes. So the filter comes through paired_filter_map.
+// ldmatrix and stmatrix transpose pairs of bytes. So the filter comes in pairs (kPairedRows).
 #include "implicit_gemm/wgmma_shared/chunk_store.cuh"
 #include "quantized/fragment.cuh"
 
@@ -186,8 +186,9 @@ class ByteStore {
     }
     int* const columns = head_of(shared_).columns[group];
     if (target.largest != nullptr) fill_column_table(columns, parameters_, work, group);
-    ByteFragment<kBlocks, kCount> fragment{d, target.terms(lanes_channel(parameters_, work)), memory, 1 + group};
+    const quantized::GivenTerms given = target.load_terms(lanes_channel(parameters_, work));
     sum();
+    ByteFragment<kBlocks, kCount> fragment{d, target.terms_of(given), memory, 1 + group};
 
     if (target.residual != nullptr) {
       barrier_wait(arrival, phase_);

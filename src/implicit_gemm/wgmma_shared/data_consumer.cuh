@@ -55,32 +55,30 @@ struct NoCarry {
 };
 
 // The tensor cores queue only about two products, so whatever a consumer does between two steps must take less time
-// than those. The main loops therefore have no branch but their own, and few instructions.
+// than those. The main loops of whole blocks therefore have no branch but their own, and few instructions.
 
-// Starts the products of one step, and waits for those of the step before. A step has four slices of 16 channels, or in
-// a last block that is half full two, from `first_slice` on.
-template <class T, bool kBackward, bool kPlanes, int kSlices = 4, class Sum, int kBlocks, int kCount>
+// Starts the products of one step, and waits for those of the step before. A step of a whole block has four slices of
+// channels, and one of a short block as many as hold `short_size`.
+template <class T, bool kBackward, bool kPlanes, bool kIsShort = false, class Sum, int kBlocks, int kCount>
 DEVICE void multiply_step(Sum (&d)[kBlocks][kCount], uint64_t filter, uint64_t patch, bool accumulates,
-                          int first_slice = 0) {
+                          int short_size = 0) {
   constexpr int kFilterSlice = kBackward ? kRowBytes : 2, kPatchSlice = kPlanes ? kRowBytes : 2;  // in vectors
-  filter = moved_operand(filter, first_slice * kFilterSlice);
-  patch = moved_operand(patch, first_slice * kPatchSlice);
-  wgmma_fence();
+  auto multiply_slices = [&](int first, int count) {
+    wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kSlices; ++k)
+    for (int k = first; k < first + count; ++k)
 #pragma unroll
-    for (int m = 0; m < kBlocks; ++m)
-      wgmma<T, kBackward, kPlanes>(d[m], filter + (m * kBoxBytes / kVectorBytes + k * kFilterSlice),
-                                   patch + k * kPatchSlice, k > 0 || accumulates);
-  wgmma_commit();
-  wgmma_wait<1>();
-}
-
-template <int kSlices>
-using Slices = std::integral_constant<int, kSlices>;
-
-DEVICE int first_slice_of(const DataParameters& parameters, int slices) {
-  return slices == 4 ? 0 : int(unsigned(parameters.last_block) % kBlock / 16);
+      for (int m = 0; m < kBlocks; ++m)
+        wgmma<T, kBackward, kPlanes>(d[m], filter + (m * kBoxBytes / kVectorBytes + k * kFilterSlice),
+                                     patch + k * kPatchSlice, k > 0 || accumulates);
+    wgmma_commit();
+  };
+  // A group of products cannot span a branch, so the further slices of a short block have groups of their own.
+  multiply_slices(0, kIsShort ? 1 : kBlock / kSlice);
+  if (!kIsShort || short_size == kSlice) return wgmma_wait<1>();
+  multiply_slices(1, 1);
+  if (short_size > 2 * kSlice) multiply_slices(2, 1);
+  wgmma_wait<2>();
 }
 
 // The slots that a warp releases when its step in flight has ended. Lane 31 has the step's slot, lane 30 its copy in
@@ -129,15 +127,15 @@ DEVICE void multiply_runs(Sum (&d)[kBlocks][kCount], const DataParameters& param
                  patches = shared_operand(pipeline.patches, 8 * kRowBytes, kPlanes ? kBoxBytes : 0);
   Releases releases(ring, true);
   int step = 0;
-  auto multiply_steps = [&](auto slices, int count) {
+  auto multiply_steps = [&](auto is_short, int count) {
 #pragma unroll 1
     do {
       ring.wait_full();
       if constexpr (kPlanes) async_proxy_fence();
-      multiply_step<T, kBackward, kPlanes, slices>(
+      multiply_step<T, kBackward, kPlanes, is_short>(
           d, moved_operand(filters, (parameters.resident ? step : ring.slot) * (kBlocks * kBoxBytes / kVectorBytes)),
           moved_operand(patches, ring.slot * (2 * kCount * kRowBytes / kVectorBytes)),
-          step > 0 && !carry.has_moved_them(), first_slice_of(parameters, slices));
+          step > 0 && !carry.has_moved_them(), parameters.channels.short_size);
       releases.release();
       releases.hold_step(ring.slot);
       ring.next();
@@ -145,17 +143,17 @@ DEVICE void multiply_runs(Sum (&d)[kBlocks][kCount], const DataParameters& param
       carry.after_step(d);
     } while (--count > 0);
   };
-  // Each plane ends with the steps of its half block, if it has one.
-  const int whole_blocks = (parameters.group_channels + kBlock / 2 - 1) / kBlock;
-  const bool has_half = !kPlanes && whole_blocks * kBlock < parameters.group_channels;
+  // Each plane ends with the steps of its short block, if it has one.
+  const int whole_blocks = int(unsigned(parameters.channels.end) / kBlock);
+  const bool has_short = !kPlanes && parameters.channels.short_size > 0;
   bool is_whole = kPlanes || whole_blocks > 0;
   if (turn.begins) pipeline.turns.take(pipeline.group);
 #pragma unroll 1
   do {
     if (is_whole) {
-      multiply_steps(Slices<4>(), has_half ? whole_blocks * reduction.taps : reduction.steps());
+      multiply_steps(std::false_type(), has_short ? whole_blocks * reduction.taps : reduction.steps());
     } else if constexpr (!kPlanes) {
-      multiply_steps(Slices<2>(), reduction.taps);
+      multiply_steps(std::true_type(), reduction.taps);
     }
     is_whole = !is_whole && whole_blocks > 0;
   } while (step < reduction.steps());
@@ -176,7 +174,7 @@ DEVICE void multiply_halos(Sum (&d)[kBlocks][kCount], const DataParameters& para
   const int down = tap_axes[1].dilation * (parameters.patch_pitch / kVectorBytes) - (reduction.row_taps - 1) * along;
   Releases releases(step_ring, !parameters.resident);
   bool accumulates = false;
-  auto multiply_block = [&](auto slices) {
+  auto multiply_block = [&](auto is_short) {
     uint64_t patch = shared_operand(
         pipeline.patches + patch_ring.slot * parameters.patch_slot_bytes + reduction.first_offset, group_bytes);
     int column = 0, taps = reduction.taps;
@@ -184,9 +182,9 @@ DEVICE void multiply_halos(Sum (&d)[kBlocks][kCount], const DataParameters& para
 #pragma unroll 1
     do {
       step_ring.wait_full();
-      multiply_step<T, kBackward, false, slices>(
+      multiply_step<T, kBackward, false, is_short>(
           d, moved_operand(filters, step_ring.slot * (kBlocks * kBoxBytes / kVectorBytes)), patch,
-          accumulates && !carry.has_moved_them(), first_slice_of(parameters, slices));
+          accumulates && !carry.has_moved_them(), parameters.channels.short_size);
       releases.release();
       releases.hold_step(step_ring.slot);
       step_ring.next();
@@ -197,13 +195,13 @@ DEVICE void multiply_halos(Sum (&d)[kBlocks][kCount], const DataParameters& para
     } while (--taps > 0);
     releases.hold_patch(patch_ring);
   };
-  int channels = parameters.group_channels;      // left in this plane
+  int channels = parameters.channels.end;        // left in this plane
   if (parameters.resident) step_ring.phase = 0;  // its slots fill once, and are never released
   if (turn.begins) pipeline.turns.take(pipeline.group);
 #pragma unroll 1
   for (int block = 0; block < reduction.blocks; ++block, patch_ring.next()) {
-    channels > kBlock / 2 ? multiply_block(Slices<4>()) : multiply_block(Slices<2>());
-    channels = channels > kBlock ? channels - kBlock : parameters.group_channels;
+    channels >= kBlock ? multiply_block(std::false_type()) : multiply_block(std::true_type());
+    channels = channels > kBlock ? channels - kBlock : parameters.channels.end;
   }
   end_turn(d, pipeline, turn);
   releases.release();

@@ -2,6 +2,7 @@
 // the channels of the output, and its "channels" those of the input.
 #pragma once
 #include "gpu/lookahead.h"
+#include "implicit_gemm/wgmma_shared/boxes.h"
 #include "implicit_gemm/wgmma_shared/stream.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
 #include "norm/in_kernel.h"
@@ -164,8 +165,6 @@ struct alignas(16) EdgePixel {
 };
 
 struct DataParameters {
-  CUtensorMap input_map, filter_map, output_map, preactivation_map, operand_maps[kMostOperands];
-  Streams streams;
   Schedule schedule;
   Reduction reductions[kMaxPhases];  // of each phase, if `knows_reductions`
   bool knows_reductions;             // the phases are so few, and no tap is trimmed
@@ -174,18 +173,17 @@ struct DataParameters {
   SmallTensor output, pooled;
   bool pools;  // into `maxima` and `pooled`; the destination and the output then describe the residual alone
   int group_channels, group_filters;
-  int last_block;      // see last_block_start
-  int filter_bytes;    // that a step loads: a forward tile leaves out the filters that no tile has
-  bool backward;       // the filter's rows then run along the reduction
-  bool stores_by_tma;  // else through the destination
-  bool stores_im2col;  // TMA walks a run of pixels through the rows of the output, which do not follow each other
-  bool stores_pairs;   // see pair_store.cuh
-  bool pairs_filters;  // see paired_filter_map
-  bool resident;       // the block's whole filter tile is loaded once, and stays
-  bool has_halo;       // one patch serves all the taps of a block of channels
-  int im2col_rank;     // for runs that TMA loads
-  int patch_pitch;     // bytes from one row of a strip's patch to the next
-  int patch_bytes, patch_slot_bytes, patch_slots, filter_slots;
+  BoxCut channels, filters;  // of a group
+  bool backward;             // the filter's rows then run along the reduction
+  bool stores_by_tma;        // else through the destination
+  bool stores_im2col;        // TMA walks a run of pixels through the rows of the output, which do not follow each other
+  bool stores_pairs;         // see pair_store.cuh
+  bool pairs_filters;        // see kPairedRows
+  bool resident;             // the block's whole filter tile is loaded once, and stays
+  bool has_halo;             // one patch serves all the taps of a block of channels
+  int im2col_rank;           // for runs that TMA loads
+  int patch_pitch;           // bytes from one row of a strip's patch to the next
+  int patch_pixels, patch_slot_bytes, patch_slots, filter_slots;
   int staging_bytes;  // of one consumer
   RepeatedPadding padding;
   parts::InputParts input;
@@ -197,6 +195,9 @@ struct DataParameters {
   quantized::OwnFilters own_filters;
   Lookahead lookahead;
   PlainSum plain;  // empty unless a tile reads the channels of other groups
+  Streams streams;
+  CUtensorMap input_maps[kBoxKinds], filter_maps[kBoxKinds][kBoxKinds];
+  CUtensorMap output_map, preactivation_map, operand_maps[kMostOperands];
 
   HOST_DEVICE Reduction reduction_of(const Work& work) const {
     const Taps &rows = work.taps[1], &columns = work.taps[2];
@@ -204,6 +205,8 @@ struct DataParameters {
     return {taps > 0 ? work.taps[0].count * ceil_div(group_channels, kBlock) : 0, taps, columns.count,
             rows.first_offset * patch_pitch + columns.first_offset * kRowBytes};
   }
+  // What TMA loads of the block from `channel`.
+  HOST_DEVICE int patch_bytes(int channel) const { return patch_pixels * 2 * channels.size_at(channel); }
   // What precedes the rings in shared memory.
   HOST_DEVICE int fixed_bytes() const {
     return kDataHeadBytes + 2 * staging_bytes + (streams.boxes > 0 ? kDataStreamWarps * kBoxBytes : 0);

@@ -1,4 +1,6 @@
 // What a tiling of the forward or backward-data pass costs.
+#include <cmath>
+
 #include "gpu/cost.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 
@@ -40,7 +42,7 @@ Additions unrolled_cycles(const EpilogueKind& epilogue, bool has_pixel_octets = 
 }
 
 Additions eight_bit_cycles(const Convolution& convolution) {
-  constexpr double kConversion = 100, kBytes = 250, kResidual = 250, kSmooth = 3000, kSums = 1500, kTile = 400;
+  constexpr double kConversion = 100, kBytes = 450, kResidual = 250, kSmooth = 3000, kSums = 1500, kTile = 400;
   const EpilogueKind& epilogue = convolution.epilogue;
   if (element_bytes(convolution.output.type) == 4) return {kSums};
   if (!convolution.stores_bytes()) return {kConversion + unrolled_cycles(epilogue).box};
@@ -104,14 +106,17 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   constexpr double kBytesPerCycle = 49.1, kOctetBytesPerCycle = 35.5, kQuadBytesPerCycle = 21.1,
                    kFilterBytesPerCycle = 54.1;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
-  constexpr double kRaggedFilter = 0.825, kRaggedPatch = 0.659, kUnalignedRows = 0.221, kSplitSectors = 0.387;
+  constexpr double kLeastBox = 0.25, kOverhang = 0.45, kUnalignedRows = 0.1, kSplitSectors = 0.3, kSplitLines = 0.03;
+  constexpr double kUnalignedFilter = 1.3, kLastFilterTile = 0.3;
   constexpr double kStepCycles = 24.5, kPatchCycles = 207, kRunStepCycles = 148, kTileCycles = 170,
                    kLeastStepCycles = 304, kStoreShare = 0.265, kTailShare = 0.0369, kAddedTailShare = 0.854;
   // Few slots hold patches with a halo, which may not hide a load's latency.
   constexpr double kHaloLatency = 1030, kHaloMicroseconds = 0.463;
+  // The same holds beside a large resident filter. A load takes longer if it is the first of its bytes, or for a pair.
+  constexpr double kRunLatency = 900, kFirstLoadLatency = 700, kPairLatency = 400;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 0.944, kWriteCost = 0.996, kStripWriteCost = 4.34, kStridedWriteCost = 5.89,
-                   kOperandCost = 0.999;
+  constexpr double kReadCost = 0.944, kWriteCost = 0.996, kSplitWriteCost = 1.2, kStripWriteCost = 4.34,
+                   kStridedWriteCost = 5.89, kOperandCost = 0.999;
   constexpr double kOverlap = 0.292, kLoadOverlap = 0.243, kStartMicroseconds = 2.7, kTrimmedShare = 0.304;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
@@ -122,17 +127,22 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double patches = tiling.shape == TileShape::kRun
                              ? steps
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
-  auto raggedness = [](int64_t count) {
-    return last_block_start(count) + kBlock == count ? 0 : 1 / double(ceil_div(count, kBlock));
+  const int grain = channel_grain(tiling, convolution);
+  const double depth_share = boxes_worth(channels, grain, kLeastBox, kOverhang) / channel_blocks;
+  auto slowness = [&](const Tensor& tensor, double weight) {
+    const int64_t row = round_up(tensor.dims[kC], kOctet);
+    return 1 + weight * ((row % kBlock == 0 ? 0 : kSplitLines) + (row % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
+                         (row % kSlice == 0 ? 0 : kSplitSectors));
   };
-  auto slowness = [&](const Tensor& tensor, double ragged) {
-    return 1 + ragged * raggedness(tensor.dims[kC]) + (tensor.dims[kC] % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
-           (round_up(tensor.dims[kC], kOctet) % (kBlock / 4) == 0 ? 0 : kSplitSectors);
-  };
-  const double patch_rate = tiling.plane_vector == 8   ? kOctetBytesPerCycle
-                            : tiling.plane_vector == 4 ? kQuadBytesPerCycle
-                                                       : kBytesPerCycle / slowness(convolution.input, kRaggedPatch);
-  const double filter_rate = kFilterBytesPerCycle / slowness(convolution.filter, kRaggedFilter);
+  const double patch_rate = tiling.plane_vector == 8 ? kOctetBytesPerCycle
+                            : tiling.plane_vector == 4
+                                ? kQuadBytesPerCycle
+                                : kBytesPerCycle / (depth_share * slowness(convolution.input, 1));
+  const double filter_rate = kFilterBytesPerCycle / (depth_share * slowness(convolution.filter, kUnalignedFilter));
+  // The last tile loads fewer filters, but the blocks that have the others finish no sooner.
+  const double most_filters = double(std::min<int64_t>(size.filters, convolution.group_filters));
+  const double filters =
+      most_filters - kLastFilterTile * (most_filters - double(convolution.group_filters) / double(tiling.filter_tiles));
   // What is left of a load that a pair shares, and what it costs that each block waits for the other.
   constexpr double kSharedPatches = 0.709, kSharedFilters = 1.1, kSharedHaloFilters = 0.874;
   constexpr double kPairStepCycles = 0.343, kPairTileCycles = 3.99, kPairMicroseconds = 0.129, kFloatCycles = 0.964;
@@ -147,18 +157,22 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                               : halo            ? kSharedHaloFilters
                                                 : kSharedFilters;
   const double load = patch_share * patches * tiling.patch_bytes / patch_rate +
-                      filter_share * steps * size.filters * kRowBytes / filter_rate;
-  const double filled = double(round_up(channels, kBlock / 2)) / (kBlock * channel_blocks);
+                      filter_share * steps * filters * kRowBytes / filter_rate;
+  const double filled = double(round_up(channels, grain)) / (kBlock * channel_blocks);
   constexpr double kTransformCycles = 3.94, kSmoothTransformCycles = 9, kGateCycles = 2;  // for each pixel of a patch
   const double transform = !convolution.input_parts                                          ? 0
                            : convolution.gates()                                             ? kGateCycles
                            : convolution.input_parts->input_activation.is_piecewise_linear() ? kTransformCycles
                                                                                              : kSmoothTransformCycles;
+  constexpr double kCarryCycles = 25;  // what carrying fp8 sums adds to a step over a halo
   const double products = steps * ((filled * size.filters / 32.0 + transform) * size.pixels + kStepCycles) +
-                          patches * (halo ? kPatchCycles : kRunStepCycles);
+                          patches * (halo ? kPatchCycles : kRunStepCycles) +
+                          (halo && convolution.carries ? steps * kCarryCycles : 0);
+  const double first_loads = 1 / std::sqrt(double(convolution.taps * tiling.filter_tiles));
+  const double run_latency = kRunLatency + kFirstLoadLatency * first_loads + (is_pair ? kPairLatency : 0);
   const double waits =
       halo ? patches * std::max(kHaloLatency / (tiling.patch_slots - 1), padding_cycles(tiling, convolution))
-           : steps * run_padding_cycles(tiling, convolution);
+           : steps * std::max(run_latency / (tiling.patch_slots - 1), run_padding_cycles(tiling, convolution));
   const double multiply = overlapped(std::max(products, waits), load, kLoadOverlap) + kTileCycles * convolution.phases +
                           (is_pair ? kPairStepCycles * steps + kPairTileCycles : 0);
 
@@ -182,7 +196,8 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
                         store * (kTailShare + kStoreShare * (tiles - 1)) + kAddedTailShare * added + more.start;
   const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
-  const double write_cost = destination.along_rows                                         ? kWriteCost
+  const bool splits_writes = convolution.group_filters % (kBlock / 2) != 0;
+  const double write_cost = destination.along_rows ? (splits_writes ? kSplitWriteCost : kWriteCost)
                             : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
                             : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
                                                                                            : kWriteCost;

@@ -11,12 +11,16 @@ struct PatchAxis {
   int first, length, step;
 };
 
-// Fills the padding along one axis, across all of the other.
+// Fills the padding along one axis, across all of the other. One warp issues slowly, so a lane copies a whole pixel,
+// which takes few instructions. Neighbouring lanes begin at different octets, and so in different banks.
 DEVICE void repeat_edges(uint32_t patch, const DataParameters& parameters, int axis, PatchAxis along,
                          PatchAxis across) {
+  constexpr int kOctets = kBlock / kOctet, kBatch = 4;
   const int size = parameters.schedule.tap_axes[axis].input, lane = int(threadIdx.x % 32);
   const int end = min(along.first + along.length, size + parameters.padding.after[axis]);
-  auto address = [&](int pixel) { return patch + pixel * kRowBytes + (pixel ^ lane) % 8 * kVectorBytes; };
+  auto address = [&](unsigned pixel, unsigned octet) {
+    return patch + pixel * kRowBytes + (pixel ^ octet) % 8 * kVectorBytes;
+  };
 #pragma unroll 1
   for (int position = along.first; position < end; ++position) {
     if (position >= 0) position = max(position, size);
@@ -24,8 +28,18 @@ DEVICE void repeat_edges(uint32_t patch, const DataParameters& parameters, int a
     const int to = (position - along.first) * along.step;
     const int from = (repeated_position(parameters.padding.mode, position, size) - along.first) * along.step;
 #pragma unroll 1
-    for (int line = lane / 8; line < across.length; line += 4)
-      store_shared_vector(address(to + line * across.step), load_shared_vector(address(from + line * across.step)));
+    for (int line = lane; line < across.length; line += 32) {
+      const int start = line * across.step, first_octet = (from + start) ^ lane;
+      const uint32_t source = address(from + start, first_octet), target = address(to + start, first_octet);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; octet += kBatch) {
+        uint4 vectors[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) vectors[i] = load_shared_vector(source ^ (octet + i) * kVectorBytes);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) store_shared_vector(target ^ (octet + i) * kVectorBytes, vectors[i]);
+      }
+    }
   }
   __syncwarp();
 }
@@ -33,7 +47,7 @@ DEVICE void repeat_edges(uint32_t patch, const DataParameters& parameters, int a
 DEVICE void produce_padded_patches(const DataParameters& parameters, uint32_t patches, Ring ring, uint32_t landing) {
   const Schedule& schedule = parameters.schedule;
   const TapAxis* tap_axes = schedule.tap_axes;
-  const int width = parameters.patch_pitch / kRowBytes, height = parameters.patch_bytes / parameters.patch_pitch;
+  const int width = parameters.patch_pitch / kRowBytes, height = parameters.patch_pixels / width;
   int landings = 0;
   for_each_tile(schedule, [&](int item, int phase) {
     const Work work = schedule.work(item, phase);
@@ -50,8 +64,8 @@ DEVICE void produce_padded_patches(const DataParameters& parameters, uint32_t pa
       ring.wait_empty();
       __syncwarp();
       if (elect_one()) {
-        barrier_expect_bytes(is_inside ? full : landing, parameters.patch_bytes);
-        tma_load(patch, parameters.input_map, is_inside ? full : landing,
+        barrier_expect_bytes(is_inside ? full : landing, parameters.patch_bytes(channel));
+        tma_load(patch, parameters.input_maps[parameters.channels.kind_at(channel)], is_inside ? full : landing,
                  {channel + work.group * parameters.group_channels, columns.first, rows.first, depth, start.n});
       }
       ring.next();

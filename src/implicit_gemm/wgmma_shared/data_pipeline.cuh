@@ -28,7 +28,7 @@
 namespace convprim::wgmma_shared {
 
 constexpr int kThreads = 384, kProducerRegisters = 40, kConsumerRegisters = 232;
-constexpr int kFilterWarp = 3;
+constexpr int kFilterWarp = 3, kLastWarp = kThreads / 32 - 1;  // the second has nothing to do before its turn
 
 // What a store need not say for itself. Store::consume is the loop of a consumer.
 struct StoreDefaults {
@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   const bool planes = Store::kMayReadPlanes && parameters.planes.vector > 0;
 
   if (warp == 0 && elect_one()) {
-    if (!planes) prefetch_map(parameters.input_map);
-    prefetch_map(parameters.filter_map);
+    if (!planes) prefetch_map(parameters.input_maps[0]);
+    prefetch_map(parameters.filter_maps[0][0]);
     if (parameters.stores_by_tma) prefetch_map(parameters.output_map);
   } else if (warp == 1 && elect_one()) {
     turns.init();
@@ -81,6 +81,10 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_data(const __grid_consta
   if (is_pair) meet_cluster();
   allow_next_kernel();
   if (warp == 2) prefetch(parameters.lookahead);
+  if (warp == kLastWarp && elect_one()) {
+    if (!planes) prefetch_last_map(parameters.input_maps, parameters.channels);
+    prefetch_last_maps(parameters.filter_maps, parameters.channels, parameters.filters);
+  }
   // The roles that a tile's first product waits for work out that tile before they wait for the previous kernel.
   const bool waits_later = warp >= 4 ? Store::kWaitsInStore : warp == kFilterWarp || (warp == 0 && !planes && !pads);
   if (!waits_later) wait_for_previous_kernel();

@@ -24,12 +24,8 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, epilogue);
   if (convolution.input_parts) parameters.input = parts::input_parts(*convolution.input_parts, *buffers.fusion);
   if (convolution.plain) parameters.plain = convolution.plain->on(buffers);
-  if (tiling.plane_vector == 0) parameters.input_map = input_map(tiling, convolution, input);
-  const int filters = loaded_filters(convolution, size.filters);
-  parameters.filter_bytes = filters * kRowBytes;
-  parameters.filter_map =
-      filter_map(convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace), filters,
-                 convolution.backward);
+  if (tiling.plane_vector == 0) make_input_maps(parameters, tiling, convolution, input);
+  make_filter_maps(parameters, convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace));
   parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
   // A stream comes in order, and the pass that follows a norm's sums goes in reverse.
   const bool has_order = tiling.input.streamed() || (convolution.fusion && convolution.fusion->norm);

@@ -93,8 +93,8 @@ void run(const Tiling& tiling, const FloatConvolution& floats, const Buffers& bu
   parameters.pairs_filters = true;
   parameters.destination.data = buffers.output(pass);
   parameters.destination.epilogue = buffers.epilogue.as<float>();
-  parameters.input_map = input_map(tiling, convolution, buffers.input(pass));
-  parameters.filter_map = paired_filter_map(floats.filter.tensor, filter, kDataTiles[tiling.size].filters);
+  make_input_maps(parameters, tiling, convolution, buffers.input(pass));
+  make_filter_maps(parameters, convolution, floats.filter.tensor, filter);
   parameters.lookahead = Lookahead(floats.filter.tensor, filter, convolution.output, buffers.epilogue);
   parameters.schedule.reversed = Front::reverses(context, buffers.input(pass), buffers.output(pass));
   launch_tf32_kernel(context, tiling.size, tiling.blocks, parameters);

@@ -1,6 +1,6 @@
 // data_pipeline.cuh for channels-last floats, which TMA rounds to TF32 as it loads them.
 //
-// The filter comes through paired_filter_map, so a thread has two neighbouring channels of each pixel. It reads the
+// The filter comes in pairs (kPairedRows), so a thread has two neighbouring channels of each pixel. It reads the
 // residual and stores its results straight from the registers, and the eight quads of a warp fill two sectors.
 #include "implicit_gemm/wgmma_shared/data_pipeline.cuh"
 

@@ -68,6 +68,11 @@ struct Tiling {
   bool has_halo() const { return shape != TileShape::kRun && plane_vector == 0; }
 };
 
+// Threads that load or rewrite a patch do so for whole blocks of channels.
+inline int channel_grain(const Tiling& tiling, const Convolution& convolution) {
+  return tiling.plane_vector > 0 || convolution.input_parts ? kBlock : kSlice;
+}
+
 constexpr Shared kSharings[] = {Shared::kNothing, Shared::kPatches, Shared::kFilters};
 
 Refusal refuse_strides(const Problem& problem);
@@ -90,18 +95,16 @@ bool is_short(const Convolution& convolution);
 // can for `wanted`.
 void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
                   const DeviceFacts& device, int wanted, int most, int grain);
-CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data);
-CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters,
+void make_input_maps(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                     const void* data);
+// Its boxes have so many channels of the sum, and so many filters of the output.
+CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int channels, int filters,
                        bool is_transposed);
-// The rows of a tile that are left out hold anything, and their sums are never stored. The mending would look at them.
-inline int loaded_filters(const Convolution& convolution, int tile_filters) {
-  return convolution.backward || convolution.plain ? tile_filters
-                                                   : int(std::min<int64_t>(tile_filters, convolution.group_filters));
-}
-// It loads each kPairedRows filters in the order 0 2 .. 14 1 3 .. 15, so that a thread's two rows, which lie 8 apart,
-// are neighbouring channels.
+// Where the parameters ask for pairs of filters, each kPairedRows of them load in the order 0 2 .. 14 1 3 .. 15, so
+// that a thread's two rows, which lie 8 apart, are neighbouring channels.
 constexpr int kPairedRows = 16;
-CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filters);
+// The parameters must have their plain sum already.
+void make_filter_maps(DataParameters& parameters, const Convolution& convolution, const Tensor& w, const void* data);
 // Its boxes have so many channels and pixels.
 CUtensorMap output_map(const Tiling& tiling, const Tensor& tensor, const void* data, int channels, int pixels);
 

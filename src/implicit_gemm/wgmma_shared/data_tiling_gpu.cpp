@@ -108,10 +108,20 @@ bool gains_from_trimming(const Tiling& tiling, const Convolution& convolution) {
          (convolution.sweeps[0].lower < 0 || -convolution.sweeps[1].lower >= rows);
 }
 
-// Makes a view one for loads, and returns the channels of their rows.
-int prepare_for_load(TensorView& view) {
+// Makes a view one for loads, and returns the channels that fill so many 16-bit words.
+int prepare_for_load(TensorView& view, int words) {
   view.rounds_to_tf32 = view.type == DataType::kFloat;
-  return kRowBytes / element_bytes(view.type);
+  return 2 * words / element_bytes(view.type);
+}
+
+CUtensorMap paired_filter_map(const Tensor& w, const void* data, int words, int filters) {
+  const int64_t stride = w.strides[kN];
+  TensorView view{w.type,
+                  kRank,
+                  {w.dims[kC], kPairedRows / 2, 2, ceil_div(w.dims[kN], kPairedRows), w.pixels()},
+                  {1, 2 * stride, stride, kPairedRows * stride, w.pixel_stride()}};
+  const int channels = prepare_for_load(view, words);
+  return tiled_map(view, data, {channels, kPairedRows / 2, 2, filters / kPairedRows, 1});
 }
 
 }  // namespace
@@ -155,8 +165,8 @@ Convolution describe(const Request& request) {
     convolution.padding.after[i] = int(axis.position(axis.output - 1, axis.taps - 1) + 1 - axis.input);
   }
   convolution.epilogue = request.epilogue;
-  // The kernel multiplies whole halves of a block of channels.
-  if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % (kBlock / 2) != 0))
+  // The kernel multiplies whole slices of channels.
+  if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % kSlice != 0))
     convolution.plain.emplace(request.problem);
   return convolution;
 }
@@ -269,15 +279,12 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.pools = convolution.pools;
   parameters.group_channels = int(convolution.group_channels);
   parameters.group_filters = int(convolution.group_filters);
-  const bool multiplies_all = tiling.plane_vector > 0 || convolution.input_parts;
-  parameters.last_block =
-      last_block_start(multiplies_all ? round_up(convolution.group_channels, kBlock) : convolution.group_channels);
-  parameters.filter_bytes = schedule.tile_filters * kRowBytes;
+  parameters.channels = {convolution.group_channels, channel_grain(tiling, convolution)};
   parameters.backward = convolution.backward;
   parameters.resident = tiling.resident;
   parameters.im2col_rank = convolution.im2col.rank;
   parameters.patch_pitch = tiling.patch_width * kRowBytes;
-  parameters.patch_bytes = tiling.patch_bytes;
+  parameters.patch_pixels = tiling.patch_bytes / kRowBytes;
   parameters.patch_slot_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   parameters.patch_slots = tiling.patch_slots;
   parameters.filter_slots = tiling.filter_slots;
@@ -292,32 +299,36 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   return parameters;
 }
 
-CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int tile_filters,
+CUtensorMap filter_map(const Convolution& convolution, const Tensor& w, const void* data, int channels, int filters,
                        bool is_transposed) {
-  const int64_t filters = w.dims[kN] / convolution.groups;
+  const int64_t rows = w.dims[kN] / convolution.groups;
   const TensorView view{w.type,
                         4,
-                        {w.dims[kC], w.pixels(), filters, convolution.groups},
-                        {1, w.pixel_stride(), w.strides[kN], filters * w.strides[kN]}};
-  return tiled_map(view, data, {kBlock, 1, is_transposed ? kBlock : tile_filters, 1});
+                        {w.dims[kC], w.pixels(), rows, convolution.groups},
+                        {1, w.pixel_stride(), w.strides[kN], rows * w.strides[kN]}};
+  return tiled_map(view, data, {is_transposed ? filters : channels, 1, is_transposed ? channels : filters, 1});
 }
 
-CUtensorMap paired_filter_map(const Tensor& w, const void* data, int tile_filters) {
-  const int64_t stride = w.strides[kN];
-  TensorView view{w.type,
-                  kRank,
-                  {w.dims[kC], kPairedRows / 2, 2, ceil_div(w.dims[kN], kPairedRows), w.pixels()},
-                  {1, 2 * stride, stride, kPairedRows * stride, w.pixel_stride()}};
-  const int channels = prepare_for_load(view);
-  return tiled_map(view, data, {channels, kPairedRows / 2, 2, tile_filters / kPairedRows, 1});
+void make_filter_maps(DataParameters& parameters, const Convolution& convolution, const Tensor& w, const void* data) {
+  const int tile = parameters.schedule.tile_filters;
+  // The mending would look at the sums of rows that are not loaded.
+  const int grain = parameters.plain ? tile : parameters.pairs_filters ? kPairedRows : kOctet;
+  parameters.filters = {convolution.group_filters, grain, parameters.backward ? kBlock : tile};
+  make_maps(parameters.filter_maps, parameters.channels, parameters.filters, [&](int channels, int filters) {
+    return parameters.pairs_filters ? paired_filter_map(w, data, channels, filters)
+                                    : filter_map(convolution, w, data, channels, filters, parameters.backward);
+  });
 }
 
-CUtensorMap input_map(const Tiling& tiling, const Convolution& convolution, const void* data) {
+void make_input_maps(DataParameters& parameters, const Tiling& tiling, const Convolution& convolution,
+                     const void* data) {
   const bool halo = tiling.shape != TileShape::kRun;
   TensorView view = channels_last_view(tiling.input.tensor, halo ? kRank : convolution.im2col.rank);
-  const int channels = prepare_for_load(view);
-  return halo ? tiled_map(view, data, {channels, tiling.patch_width, tiling.patch_height, 1, 1})
-              : im2col_map(view, data, convolution.im2col.traversal, channels, tiling.tiles.pixels);
+  parameters.channels.make_maps(parameters.input_maps, [&](int words) {
+    const int channels = prepare_for_load(view, words);
+    return halo ? tiled_map(view, data, {channels, tiling.patch_width, tiling.patch_height, 1, 1})
+                : im2col_map(view, data, convolution.im2col.traversal, channels, tiling.tiles.pixels);
+  });
 }
 
 CUtensorMap chunk_map(const Tiling& tiling, const Convolution& convolution, Tensor tensor, const void* data) {

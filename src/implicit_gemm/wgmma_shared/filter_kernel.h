@@ -2,6 +2,7 @@
 //
 // dw is cut into units: 64 channels of one tap. A block sums some filters by some units over its share of the pixels.
 #pragma once
+#include "implicit_gemm/wgmma_shared/boxes.h"
 #include "implicit_gemm/wgmma_shared/stream.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
 #include "plain/sum.h"
@@ -49,8 +50,6 @@ enum class Pairing { kNone, kSharesX, kSharesDy, kAdds };
 constexpr int inbox_bytes(const FilterTile& tile) { return ceil_div(tile.consumers, 2) * tile.units * 2 * kBoxBytes; }
 
 struct FilterParameters {
-  CUtensorMap x_map, dy_map;
-  Streams streams;             // x and dy, unless dy is read by planes
   Planes x_planes, dy_planes;  // x is read by planes only if dy is
   DataType input_type;
   Destination destination;
@@ -63,14 +62,17 @@ struct FilterParameters {
   int items, splits;  // of the pixels; split s sums the steps s, s + splits, ...
   int split_stride;   // elements between two outputs
   int group_channels, group_filters;
+  BoxCut channels, filters;  // of a group
   int stride[kSpatialRank], pad[kSpatialRank], dilation[kSpatialRank];
   int im2col_rank;
   TapBlock block;                   // this and the next three are for a square tile
   int group_bytes, consumer_bytes;  // from 8 pixels to the next, and from a consumer's taps to the next one's
-  int patch_bytes;
+  int patch_pixels;
   float* biases;  // null, or the sums of dy as [split][unit tile][summing warp][filter]
   int slot_bytes, slots;
-  int loaders;  // the warps that drive TMA
+  int loaders;      // the warps that drive TMA
+  Streams streams;  // x and dy, unless dy is read by planes
+  CUtensorMap x_maps[kBoxKinds], dy_maps[kBoxKinds];
 
   // Units are numbered with the taps fastest. One past the end has a channel past the end.
   HOST_DEVICE Unit unit(int index) const {

@@ -9,13 +9,17 @@
 namespace convprim::wgmma_shared {
 namespace {
 
-// The bytes that come from L2 into one multiprocessor in a cycle, when all are loading: by 16 or 8 bytes of a plane, or
-// else by TMA. A box whose rows end past the last channel or start off a sector loads more slowly.
-double load_rate(int vector, int64_t channels, double by_tma) {
-  constexpr double kOctetBytesPerCycle = 51.5, kQuadBytesPerCycle = 25, kRaggedRows = 0.845, kUnalignedRows = 0.29;
+// The bytes of a tile that come from L2 into one multiprocessor in a cycle, when all are loading: by 16 or 8 bytes of a
+// plane, or else by TMA. That leaves out what a narrow group lacks, and is slower where rows start off a sector.
+double load_rate(int vector, int64_t channels, int64_t groups, double by_tma) {
+  constexpr double kOctetBytesPerCycle = 51.5, kQuadBytesPerCycle = 25;
+  constexpr double kLeastBox = 0.4, kOverhang = 0.4, kSplitLines = 0.05, kUnalignedRows = 0.15, kSplitSectors = 0.25;
   if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
-  return by_tma / (1 + (channels % kBlock == 0 ? 0 : kRaggedRows / double(ceil_div(channels, kBlock))) +
-                   (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows));
+  const int64_t row = round_up(channels * groups, kOctet);
+  const double share = boxes_worth(channels, kOctet, kLeastBox, kOverhang) / double(ceil_div(channels, kBlock));
+  return by_tma / share /
+         (1 + (row % kBlock == 0 ? 0 : kSplitLines) + (row % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
+          (row % kSlice == 0 ? 0 : kSplitSectors));
 }
 
 // For one step.
@@ -24,13 +28,18 @@ double load_cycles(const FilterTiling& tiling, const Problem& problem) {
   constexpr double kSharedDy = 0.913, kSharedX = 0.899, kAddedLoads = 1.1;  // what a pair makes of the loads
   constexpr double kIssueCycles = 318, kBoxIssueCycles = 160;  // of a loader, for a step and for each of its boxes
   const FilterTile& tile = kFilterTiles[tiling.size];
-  double dy = tile.filters() * tile.pixels * 2 / load_rate(tiling.dy_vector, problem.filters(), kBytesPerCycle);
+  const int filters = tiling.dy_vector > 0
+                          ? tile.filters()
+                          : int(std::min<int64_t>(tile.filters(), round_up(problem.group_filters(), kBlock)));
+  double dy =
+      filters * tile.pixels * 2 / load_rate(tiling.dy_vector, problem.group_filters(), problem.groups, kBytesPerCycle);
   double x = (tile.square ? tiling.patch_bytes() : tile.units * kBoxBytes) /
-             load_rate(tiling.x_vector, problem.channels(), tile.square ? kBytesPerCycle : kTapBytesPerCycle);
+             load_rate(tiling.x_vector, problem.group_channels(), problem.groups,
+                       tile.square ? kBytesPerCycle : kTapBytesPerCycle);
   if (tile.square && tiling.dy_vector > 0) dy *= kStripPlanes;
   if (tiling.pairing == Pairing::kSharesDy) dy *= kSharedDy;
   if (tiling.pairing == Pairing::kSharesX) x *= kSharedX;
-  int boxes = tiling.dy_vector > 0 ? 0 : tile.filters() / kBlock;
+  int boxes = tiling.dy_vector > 0 ? 0 : filters / kBlock;
   if (tiling.x_vector == 0) boxes += tile.square ? 1 : tile.units;
   return std::max((tiling.pairing == Pairing::kAdds ? kAddedLoads : 1) * (dy + x),
                   (kIssueCycles + kBoxIssueCycles * boxes) / tiling.loaders);

@@ -1,4 +1,4 @@
-// implicit_gemm.hopper_filter: plans for the backward-filter pass on half and bfloat16.
+// Plans for the backward-filter pass on half and bfloat16.
 #include <algorithm>
 #include <memory>
 
@@ -120,6 +120,10 @@ FilterParameters make_parameters(const FilterTiling& tiling, Route route, const 
   parameters.split_stride = int(output.elements());
   parameters.group_channels = int(problem.group_channels());
   parameters.group_filters = int(problem.group_filters());
+  // A square tile that mends its own sums would look at those of channels that are not loaded.
+  const int grain = kFilterTiles[tiling.size].square && route != Route::kPartials ? kBlock : kOctet;
+  parameters.channels = {problem.group_channels(), grain};
+  parameters.filters = {problem.group_filters(), grain};
   for (int i = 0; i < kSpatialRank; ++i) {
     const Axis& axis = problem.axes[i];
     parameters.taps[i] = Divisor(tiling.taps[i]);
@@ -132,7 +136,7 @@ FilterParameters make_parameters(const FilterTiling& tiling, Route route, const 
   parameters.group_bytes = (tiling.steps.shape == TileShape::kRow ? kStripWidth : tiling.patch_width) * kRowBytes;
   parameters.consumer_bytes = kRowBytes * (gradient.block.is_line() ? kSquareSide * parameters.dilation[2]
                                                                     : tiling.patch_width * parameters.dilation[1]);
-  parameters.patch_bytes = tiling.patch_bytes();
+  parameters.patch_pixels = tiling.patch_width * tiling.patch_height;
   parameters.slot_bytes = tiling.slot_bytes;
   parameters.slots = tiling.slots;
   parameters.loaders = tiling.loaders;
@@ -157,16 +161,20 @@ void run(const FilterTiling& tiling, const Gradient& gradient, const Buffers& bu
     Problem written = problem;
     if (route == Route::kTransposed) written.w = written_tensor(problem, route);
     parameters.plain = PlainSum(written).on(buffers);
-    parameters.x_map =
-        tiled_map(channels_last_view(tiling.x.tensor), x, {kBlock, tiling.patch_width, tiling.patch_height, 1, 1});
-  } else if (tiling.x_vector == 0) {
-    parameters.x_map = im2col_map(channels_last_view(tiling.x.tensor, gradient.im2col.rank), x,
-                                  gradient.im2col.traversal, kBlock, kBlock);
+  }
+  if (tiling.x_vector == 0) {
+    const TensorView view = channels_last_view(tiling.x.tensor, square ? kRank : gradient.im2col.rank);
+    parameters.channels.make_maps(parameters.x_maps, [&](int channels) {
+      return square ? tiled_map(view, x, {channels, tiling.patch_width, tiling.patch_height, 1, 1})
+                    : im2col_map(view, x, gradient.im2col.traversal, channels, kBlock);
+    });
   }
   if (tiling.dy_vector == 0) {
-    parameters.dy_map = square ? tiled_map(channels_last_view(tiling.dy.tensor), dy,
-                                           {kBlock, tiling.steps.width, tiling.steps.height, 1, 1})
-                               : tiled_map(flat_view(tiling.dy.tensor), dy, {kBlock, kBlock, 1, 1, 1});
+    parameters.filters.make_maps(parameters.dy_maps, [&](int filters) {
+      return square ? tiled_map(channels_last_view(tiling.dy.tensor), dy,
+                                {filters, tiling.steps.width, tiling.steps.height, 1, 1})
+                    : tiled_map(flat_view(tiling.dy.tensor), dy, {filters, kBlock, 1, 1, 1});
+    });
   }
   parameters.streams = join_streams(stream_of(tiling.x, gradient.x_sweeps, buffers.x, buffers.workspace),
                                     stream_of(tiling.dy, gradient.dy_sweeps, buffers.y, buffers.workspace));
@@ -178,7 +186,11 @@ void run(const FilterTiling& tiling, const Gradient& gradient, const Buffers& bu
   if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
   const auto biases = bias_sums(parameters.biases, tiling.bias_parts(), gradient.dbias, buffers);
   if (route == Route::kPartials) {
-    add_partial_sums(context, {packed, result, tiling.results(tiling.splits), problem.w, buffers.w, buffers.epilogue},
+    // Behind products that take longer than the tensors' bytes, the partial results go to memory unnoticed.
+    const bool discards =
+        problem.bytes() / context.facts.bytes_per_us > problem.operations() / context.facts.tensor_rate;
+    add_partial_sums(context,
+                     {packed, result, tiling.results(tiling.splits), problem.w, buffers.w, buffers.epilogue, discards},
                      parameters.plain, biases);
   } else if (biases) {
     add_partial_sums(context, *biases);
@@ -239,8 +251,9 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
        [tiling, gradient](const Buffers& buffers, Context& context) { run(tiling, *gradient, buffers, context); }});
 }
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  if (const Refusal refusal = check_request(request)) return refusal;
+}  // namespace
+
+Refusal plan_gradient(const Request& request, std::vector<Plan>& plans) {
   if (request.problem.group_channels() % 2 != 0) return "needs an even number of channels";  // they are stored in pairs
   const auto gradient = std::make_shared<Gradient>(Gradient{request.problem, request.alignment});
   Problem& problem = gradient->problem;
@@ -265,8 +278,4 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   return plans.empty() ? "needs padding, dilation and stride within TMA's range" : nullptr;
 }
 
-const Registration kSolver({"implicit_gemm.hopper_filter", Algorithm::kImplicitGemm, Processor::kGpu, plan,
-                            kFilterPass | kNeeds, kBiasGradient});
-
-}  // namespace
 }  // namespace convprim::wgmma_shared

@@ -49,38 +49,51 @@ DEVICE void for_each_item(const FilterParameters& parameters, Body body) {
   }
 }
 
+// What TMA loads for each step of an item.
+template <class C, int kCount>
+DEVICE int step_bytes(const FilterParameters& parameters, const Item& item, const Unit (&units)[kCount]) {
+  const int filters = min(parameters.filters.end - item.first_filter, C::kFilters);
+  int channels = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) channels += max(parameters.channels.size_at(units[i].channel), 0);
+  return 2 * ((parameters.dy_planes.vector == 0 ? filters * C::kPixels : 0) +
+              (parameters.x_planes.vector == 0 ? channels * (C::kSquare ? parameters.patch_pixels : kBlock) : 0));
+}
+
 // Everything of a step that TMA loads.
 template <class C, Pairing kPairing, int kCount>
-DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slots, const Ring& ring, int step, int filter,
-                        int group_start, const Unit (&units)[kCount]) {
+DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slots, const Ring& ring, int step,
+                        const Item& item, const Unit (&units)[kCount]) {
   const uint32_t slot = slots + ring.slot * parameters.slot_bytes, full = ring.full(ring.slot);
   auto receivers = [&](Pairing shares) { return kPairing == shares ? ring.turn_in_pair() : Receivers::kOwn; };
   const bool loads_dy = parameters.dy_planes.vector == 0, loads_x = parameters.x_planes.vector == 0;
-  const int x_bytes = C::kSquare ? parameters.patch_bytes : C::kUnits * kBoxBytes;
-  barrier_expect_bytes(full, (loads_dy ? C::kFilters * C::kPixels * 2 : 0) + (loads_x ? x_bytes : 0));
   Pixel start = parameters.steps.pixel(step, 0);
   if (loads_dy) {
     const Pixel at = C::kSquare ? start : Pixel{0, {0, 0, step * C::kPixels}};
 #pragma unroll
     for (int i = 0; i < C::kFilters / kBlock; ++i)
-      tma_load(slot + i * kBoxBytes, parameters.dy_map, full, {filter + i * kBlock, at.at[2], at.at[1], at.at[0], at.n},
-               receivers(Pairing::kSharesDy));
+      if (const int filter = item.first_filter + i * kBlock; i == 0 || filter < parameters.filters.end)
+        tma_load(slot + i * kBoxBytes, parameters.dy_maps[parameters.filters.kind_at(filter)], full,
+                 {item.group * parameters.group_filters + filter, at.at[2], at.at[1], at.at[0], at.n},
+                 receivers(Pairing::kSharesDy));
   }
   if (!loads_x) return;
 #pragma unroll
   for (int i = 0; i < kSpatialRank; ++i) start.at[i] = start.at[i] * parameters.stride[i] - parameters.pad[i];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
+    if (i > 0 && units[i].channel >= parameters.channels.end) break;
+    const CUtensorMap& map = parameters.x_maps[parameters.channels.kind_at(units[i].channel)];
     const TapBlock block = C::kSquare ? parameters.block : TapBlock{1, 1};
     const int d = units[i].tap[0] * parameters.dilation[0], h = units[i].tap[1] * block.height * parameters.dilation[1];
-    const int w = units[i].tap[2] * block.width * parameters.dilation[2], channel = group_start + units[i].channel;
+    const int w = units[i].tap[2] * block.width * parameters.dilation[2];
+    const int channel = item.group * parameters.group_channels + units[i].channel;
     const uint32_t to = slot + C::kDyBytes + i * kBoxBytes;
     if constexpr (C::kSquare) {
-      tma_load(to, parameters.x_map, full, {channel, start.at[2] + w, start.at[1] + h, start.at[0] + d, start.n},
+      tma_load(to, map, full, {channel, start.at[2] + w, start.at[1] + h, start.at[0] + d, start.n},
                receivers(Pairing::kSharesX));
     } else {
-      load_im2col(to, parameters.x_map, parameters.im2col_rank, full, channel, start, d, h, w,
-                  receivers(Pairing::kSharesX));
+      load_im2col(to, map, parameters.im2col_rank, full, channel, start, d, h, w, receivers(Pairing::kSharesX));
     }
   }
 }
@@ -94,6 +107,7 @@ DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, R
     Unit units[C::kSquare ? 1 : C::kUnits];
 #pragma unroll
     for (int i = 0; i < int(std::size(units)); ++i) units[i] = parameters.unit(item.first_unit + i);
+    const int bytes = step_bytes<C>(parameters, item, units);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = item.split; step < int(parameters.steps.count); step += parameters.splits, ring.next()) {
@@ -107,9 +121,8 @@ DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, R
           if (parameters.streams.inputs[i].to != nullptr) wait_for_stream(parameters.streams.inputs[i], last, ready[i]);
       }
       if (!elect_one()) continue;
-      ring.wait_empty();
-      load_by_map<C, kPairing>(parameters, slots, ring, step, item.group * parameters.group_filters + item.first_filter,
-                               item.group * parameters.group_channels, units);
+      ring.acquire(bytes);
+      load_by_map<C, kPairing>(parameters, slots, ring, step, item, units);
     }
   });
   __syncwarp();
@@ -345,8 +358,8 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
   const bool by_planes = parameters.dy_planes.vector > 0;
 
   if (warp == 0 && elect_one()) {
-    if (parameters.x_planes.vector == 0) prefetch_map(parameters.x_map);
-    if (!by_planes) prefetch_map(parameters.dy_map);
+    if (parameters.x_planes.vector == 0) prefetch_map(parameters.x_maps[0]);
+    if (!by_planes) prefetch_map(parameters.dy_maps[0]);
   }
   __syncwarp();
   ring.init(4 * C::kConsumers + (parameters.biases != nullptr ? kSumWarps : 0), by_planes ? 33 : 1);
@@ -356,6 +369,10 @@ __global__ void __launch_bounds__(C::kThreads, 1) convolve_filter(const __grid_c
   __syncthreads();
   if (ring.is_shared) meet_cluster();
   allow_next_kernel();
+  if (warp == 4 && elect_one()) {
+    if (parameters.x_planes.vector == 0) prefetch_last_map(parameters.x_maps, parameters.channels);
+    if (!by_planes) prefetch_last_map(parameters.dy_maps, parameters.filters);
+  }
   // The loaders and the consumers work out their first item before they wait.
   if (warp < 4 - parameters.loaders) wait_for_previous_kernel();
 

@@ -2,6 +2,7 @@
 #pragma once
 #include <optional>
 
+#include "core/solver.h"
 #include "implicit_gemm/wgmma_shared/filter_kernel.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
 
@@ -42,6 +43,9 @@ struct FilterTiling {
   int patch_bytes() const { return patch_width * patch_height * kRowBytes; }
   int bias_parts() const { return int(splits * unit_tiles * kSumWarps); }
 };
+
+// For a request that check_request accepts.
+Refusal plan_gradient(const Request& request, std::vector<Plan>& plans);
 
 // In microseconds, for these splits and this route in the place of the tiling's own.
 double estimate(const FilterTiling& tiling, int splits, Route route, const Problem& problem, const DeviceFacts& device);

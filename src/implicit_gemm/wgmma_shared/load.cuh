@@ -2,9 +2,22 @@
 #pragma once
 #include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm90/tma.cuh"
+#include "implicit_gemm/wgmma_shared/boxes.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
 
 namespace convprim::wgmma_shared {
+
+// All but the first map, which a kernel prefetches as it starts, before it has read any parameter.
+DEVICE void prefetch_last_map(const CUtensorMap (&maps)[kBoxKinds], const BoxCut& cut) {
+  if (cut.kinds() > 1) prefetch_map(maps[1]);
+}
+DEVICE void prefetch_last_maps(const CUtensorMap (&maps)[kBoxKinds][kBoxKinds], const BoxCut& channels,
+                               const BoxCut& filters) {
+  prefetch_last_map(maps[0], filters);
+  if (channels.kinds() == 1) return;
+  prefetch_map(maps[1][0]);
+  prefetch_last_map(maps[1], filters);
+}
 
 // `start` is the first position of the traversal, and d, h and w are the tap's offsets.
 DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t barrier, int channel,
@@ -16,6 +29,13 @@ DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t 
   } else {
     tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.at[0], start.n}, receivers, w, h, d);
   }
+}
+
+// Calls body(rank) with a constant.
+template <class Body>
+DEVICE void with_im2col_rank(int rank, Body body) {
+  if (rank == 4) return body(std::integral_constant<int, 4>());
+  rank == 3 ? body(std::integral_constant<int, 3>()) : body(std::integral_constant<int, 5>());
 }
 
 // A warp fills `rows` swizzled rows, a multiple of 32: row i gets 64 columns of a tile from channel first_channel + i.

@@ -14,13 +14,6 @@ inline bool is_worth_offering(int tile_filters, int64_t filters) {
   return tile_filters <= 2 * kBlock || round_up(filters, tile_filters) <= round_up(filters, 2 * kBlock);
 }
 
-// TMA fills what lies outside a tensor three times as slowly as it loads. So where the last block of channels is half
-// full or less, it starts half a block early, and only its second half is multiplied. This is where the last one
-// starts.
-inline int last_block_start(int64_t channels) {
-  return int(channels <= kBlock ? 0 : round_up(channels, kBlock / 2) - kBlock);
-}
-
 struct Pixel {
   int n, at[kSpatialRank];  // D, H, W
 };

@@ -44,7 +44,9 @@ SmallParameters make_parameters(const Layer& layer, Division division) {
           ? division.columns()
           : std::min(round_up(ceil_div(parameters.columns, parameters.column_tiles.value), kSectorColumns),
                      parameters.columns);
-  parameters.last_block = last_block_start(convolution.group_channels);
+  parameters.image_channels = {convolution.group_channels, layer.is_gradient() ? kOctet : kSlice};
+  parameters.outputs = layer.pass == Pass::kForward ? BoxCut(parameters.column_step, 1, parameters.column_step)
+                                                    : BoxCut(convolution.group_filters, kOctet);
   parameters.row_tiles = Divisor(ceil_div(parameters.rows, kBlock));
   parameters.channel_blocks = Divisor(ceil_div(convolution.group_channels, kBlock));
   for (int i = 0; i < kSpatialRank; ++i) {
@@ -84,12 +86,12 @@ int count_slots(const Layer& layer, const SmallParameters& parameters, int colum
 
 // The constants are fitted together to timings on an H100.
 double estimate(const Layer& layer, const SmallParameters& parameters, int columns, const Request& request) {
-  constexpr double kStartMicroseconds = 1.22, kRoundMicroseconds = 1.49, kClusterMicroseconds = 0.00876,
-                   kRankMicroseconds = 0.0385, kLapMicroseconds = 0.0196, kGradientMicroseconds = 0.106;
-  constexpr double kBytesPerCycle = 87.8, kSharedBytesPerCycle = 99, kUnitCycles = 1.08, kSmoothCycles = 1;
-  constexpr double kMemoryCost = 1.2, kOverlap = 0.449, kSendCycles = 0.194;
-  constexpr double kRaggedRows = 0.476, kSplitLines = 0.222, kUnalignedRows = 0.107, kSplitSectors = 0.336,
-                   kShortRows = 3.9, kFilterWeight = 0.982;
+  constexpr double kStartMicroseconds = 1.29, kRoundMicroseconds = 2.34, kClusterMicroseconds = 0.00856,
+                   kRankMicroseconds = 0.0336, kLapMicroseconds = 0.018, kGradientMicroseconds = 0.0935;
+  constexpr double kBytesPerCycle = 82.5, kSharedBytesPerCycle = 81.9, kUnitCycles = 0.954, kSmoothCycles = 1;
+  constexpr double kMemoryCost = 0.901, kOverlap = 0.602, kSendCycles = 0.185;
+  constexpr double kLeastBox = 0.374, kOverhang = 0.413, kSplitLines = 0.213, kUnalignedRows = 0.105,
+                   kSplitSectors = 0.295, kShortRows = 0.427, kFilterWeight = 1.37;
   const DeviceFacts& device = request.device;
   const int cluster = parameters.cluster.value;
   const int64_t blocks = count_blocks(layer, parameters);
@@ -102,10 +104,10 @@ double estimate(const Layer& layer, const SmallParameters& parameters, int colum
   const Convolution& convolution = layer.convolution;
   auto slowness = [&](const Tensor& tensor, bool is_reduced, double weight) {
     const int64_t channels = tensor.dims[kC];
-    const bool is_ragged = is_reduced ? last_block_start(channels) + kBlock != channels : channels % kBlock != 0;
-    return 1 +
-           weight * ((is_ragged ? kRaggedRows / double(ceil_div(channels, kBlock)) : 0) +
-                     (channels % kBlock == 0 ? 0 : kSplitLines) + (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
+    const double share =
+        boxes_worth(channels, is_reduced ? kSlice : kOctet, kLeastBox, kOverhang) / double(ceil_div(channels, kBlock));
+    return share +
+           weight * ((channels % kBlock == 0 ? 0 : kSplitLines) + (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
                      (channels % (kBlock / 4) == 0 ? 0 : kSplitSectors) + (channels < kBlock / 2 ? kShortRows : 0));
   };
   const double row_slowness =
@@ -127,19 +129,25 @@ double estimate(const Layer& layer, const SmallParameters& parameters, int colum
 void run(const Layer& layer, Division division, const Buffers& buffers, Context& context) {
   const Convolution& convolution = layer.convolution;
   SmallParameters parameters = make_parameters(layer, division);
-  parameters.image_map = im2col_map(channels_last_view(convolution.input, convolution.im2col.rank),
-                                    buffers.input(layer.pass), convolution.im2col.traversal, kBlock, kBlock);
+  SmallMaps<kBoxKinds> maps{};
+  parameters.image_channels.make_maps(maps.image, [&](int channels) {
+    return im2col_map(channels_last_view(convolution.input, convolution.im2col.rank), buffers.input(layer.pass),
+                      convolution.im2col.traversal, channels, kBlock);
+  });
   if (layer.is_gradient()) {
-    parameters.matrix_map = tiled_map(flat_view(convolution.output), buffers.y, {kBlock, kBlock, 1, 1, 1});
+    parameters.outputs.make_maps(maps.matrix[0], [&](int filters) {
+      return tiled_map(flat_view(convolution.output), buffers.y, {filters, kBlock, 1, 1, 1});
+    });
   } else {
-    parameters.matrix_map =
-        filter_map(convolution, convolution.filter, buffers.w, parameters.column_step, convolution.backward);
+    make_maps(maps.matrix, parameters.image_channels, parameters.outputs, [&](int channels, int filters) {
+      return filter_map(convolution, convolution.filter, buffers.w, channels, filters, convolution.backward);
+    });
     parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, buffers.epilogue);
   }
   parameters.output = buffers.output(layer.pass);
   parameters.epilogue = buffers.epilogue.as<float>();
   launch_small_kernel(context, layer.pass, division.size, convolution.input.type, int(count_blocks(layer, parameters)),
-                      parameters);
+                      parameters, maps);
 }
 
 Refusal check_tensors(const Layer& layer, const Request& request) {

@@ -7,7 +7,7 @@
 #pragma once
 #include "core/problem.h"
 #include "gpu/lookahead.h"
-#include "gpu/sm90/tensor_map.h"
+#include "implicit_gemm/wgmma_shared/boxes.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
 #include "runtime/context.h"
 
@@ -26,13 +26,13 @@ struct SmallAxis {
 };
 
 struct SmallParameters {
-  CUtensorMap image_map, matrix_map;  // of the tensor that the taps slide over, and of w, or in backward-filter dy
+  BoxCut image_channels;
+  BoxCut outputs;  // of the matrix: the columns of backward-data, the rows of backward-filter, and whole in forward
   PixelTiles pixels;
   Divisor cluster, column_tiles, row_tiles;  // the digits of a block's index; backward-filter's tap is the rest
   Divisor channel_blocks;                    // the lowest digit of a step of the other passes
   SmallAxis axes[kSpatialRank];
   int im2col_rank;
-  int last_block;    // see last_block_start
   int column_step;   // from one tile to the next: the forward pass shares its filters out evenly, and loads no others
   int steps, slots;  // of a tile, and of a block's ring
   Divisor share;     // the pairs of rows that a block finishes
@@ -42,6 +42,7 @@ struct SmallParameters {
   Epilogue<float> epilogue;
   Lookahead lookahead;
 
+  bool has_short_boxes() const { return image_channels.short_size + outputs.short_size > 0; }
   int block_steps() const { return ceil_div(steps, cluster.value); }
   // Shared memory has the barriers and the terms, the slots, the sums that arrive, and the residual.
   HOST_DEVICE int inbox_at(int tile_columns) const {
@@ -55,8 +56,15 @@ struct SmallParameters {
   }
 };
 
+// Of the tensor that the taps slide over, and of w, or in backward-filter dy. Short boxes would cost every layer a
+// fiftieth of its time, so only the kernels with two kinds of box have them.
+template <int kKinds>
+struct SmallMaps {
+  CUtensorMap image[kKinds], matrix[kKinds][kKinds];
+};
+
 // `size` is an index into kSmallColumns.
 void launch_small_kernel(Context& context, Pass pass, int size, DataType type, int blocks,
-                         const SmallParameters& parameters);
+                         const SmallParameters& parameters, const SmallMaps<kBoxKinds>& maps);
 
 }  // namespace convprim::wgmma_shared

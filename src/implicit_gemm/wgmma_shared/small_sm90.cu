@@ -27,15 +27,17 @@ struct Tile {
 };
 
 // One step's loads, which one thread starts.
-template <Pass kPass, int kColumns>
+template <Pass kPass, int kColumns, int kKinds>
 struct Step {
   static constexpr bool kReducesPixels = kPass == Pass::kBackwardFilter;
   int depth, tap = 0, offsets[kSpatialRank];
   Pixel start;
+  int boxes = ceil_div(kColumns, kBlock);  // of the columns
+  int image_kind = 0, matrix_kind = 0;     // of the last box; the second has a bit for each axis
+  int bytes;
 
   DEVICE Step(const SmallParameters& parameters, const Tile& tile, int index)
-      : depth(kReducesPixels ? kBlock * index
-                             : min(kBlock * parameters.channel_blocks.peel(index), parameters.last_block)),
+      : depth(kBlock * (kReducesPixels ? index : parameters.channel_blocks.peel(index))),
         start(parameters.pixels.run_pixel(kReducesPixels ? depth : tile.first_row)) {
     if (kReducesPixels) index = tile.tap;
 #pragma unroll
@@ -46,11 +48,35 @@ struct Step {
       offsets[i] = axis.first_offset + own * axis.dilation;
       start.at[i] = start.at[i] * axis.stride + axis.lower;
     }
+    bytes = (kBlock + parameters.column_step) * kRowBytes;
+    if constexpr (kKinds > 1) shorten(parameters, tile);
+  }
+
+  DEVICE void shorten(const SmallParameters& parameters, const Tile& tile) {
+    const BoxCut &channels = parameters.image_channels, &outputs = parameters.outputs;
+    const int columns = kPass == Pass::kForward
+                            ? parameters.column_step
+                            : min((kReducesPixels ? channels : outputs).end - tile.first_column, kColumns);
+    boxes = kPass != Pass::kForward && kColumns > kBlock && columns > kBlock ? 2 : 1;
+    const int last_column = tile.first_column + (boxes - 1) * kBlock;
+    image_kind = channels.kind_at(kReducesPixels ? last_column : depth);
+    matrix_kind = kReducesPixels
+                      ? outputs.kind_at(tile.first_row)
+                      : kBoxKinds * image_kind + (kPass == Pass::kForward ? 0 : outputs.kind_at(last_column));
+    bytes = kReducesPixels ? (outputs.size_at(tile.first_row) + columns) * kRowBytes
+                           : (kBlock + columns) * 2 * channels.size_at(depth);
+  }
+
+  static DEVICE const CUtensorMap& matrix_map(const SmallMaps<kKinds>& maps, unsigned kind) {
+    return maps.matrix[kind / kKinds][kind % kKinds];
   }
 
   // By a whole warp.
   DEVICE void settle() {
     for (int* value : {&depth, &tap, &start.n}) *value = settled(*value);
+    if constexpr (kKinds > 1) {
+      for (int* value : {&image_kind, &matrix_kind}) *value = settled(*value);
+    }
 #pragma unroll
     for (int i = 0; i < kSpatialRank; ++i) {
       offsets[i] = settled(offsets[i]);
@@ -58,20 +84,22 @@ struct Step {
     }
   }
 
-  DEVICE void load(const SmallParameters& parameters, const Tile& tile, uint32_t slot, uint32_t full) const {
-    auto load_image = [&](uint32_t to, int channel) {
-      load_im2col(to, parameters.image_map, parameters.im2col_rank, full, channel, start, offsets[0], offsets[1],
+  DEVICE void load(const SmallParameters& parameters, const SmallMaps<kKinds>& maps, const Tile& tile, uint32_t slot,
+                   uint32_t full) const {
+    auto load_image = [&](uint32_t to, int channel, int kind) {
+      load_im2col(to, maps.image[kind], parameters.im2col_rank, full, channel, start, offsets[0], offsets[1],
                   offsets[2], Receivers::kOwn);
     };
-    if (kPass == Pass::kForward)
-      tma_load(slot + kBoxBytes, parameters.matrix_map, full, {depth, tap, tile.first_column, 0});
-    if (kReducesPixels) tma_load(slot, parameters.matrix_map, full, {tile.first_row, depth, 0, 0, 0});
-    if (!kReducesPixels) load_image(slot, depth);
+    const CUtensorMap& map = matrix_map(maps, matrix_kind);
+    if (kPass == Pass::kForward) tma_load(slot + kBoxBytes, map, full, {depth, tap, tile.first_column, 0});
+    if (kReducesPixels) tma_load(slot, map, full, {tile.first_row, depth, 0, 0, 0});
+    if (!kReducesPixels) load_image(slot, depth, image_kind);
 #pragma unroll
-    for (int column = 0; kPass != Pass::kForward && column < kColumns; column += kBlock) {
-      const uint32_t to = slot + kBoxBytes + column * kRowBytes;
-      if (kReducesPixels) load_image(to, tile.first_column + column);
-      if (!kReducesPixels) tma_load(to, parameters.matrix_map, full, {tile.first_column + column, tap, depth, 0});
+    for (int box = 0; kPass != Pass::kForward && box < kColumns / kBlock && box < boxes; ++box) {
+      const uint32_t to = slot + (1 + box) * kBoxBytes;
+      const int first = tile.first_column + box * kBlock, mask = box + 1 == boxes ? ~0 : ~1;
+      if (kReducesPixels) load_image(to, first, image_kind & mask);
+      if (!kReducesPixels) tma_load(to, matrix_map(maps, matrix_kind & mask), full, {first, tap, depth, 0});
     }
   }
 };
@@ -83,40 +111,46 @@ struct Head {
 };
 static_assert(sizeof(Head) <= kSmallHeadBytes);
 
-template <class T, Pass kPass, int kFirstSlice, int kCount>
-DEVICE void multiply_slot(float (&d)[kCount], uint32_t slot) {
+// So many slices from `first` on.
+template <class T, Pass kPass, int kSlices, int kCount>
+DEVICE void multiply_slices(float (&d)[kCount], uint32_t slot, int first = 0) {
   constexpr bool kMnMajorA = kPass == Pass::kBackwardFilter, kMnMajorB = kPass != Pass::kForward;
   const uint64_t a = shared_operand(slot),
                  b = shared_operand(slot + kBoxBytes, 8 * kRowBytes, kMnMajorB ? kBoxBytes : 0);
   wgmma_fence();
 #pragma unroll
-  for (int k = kFirstSlice; k < 4; ++k)
+  for (int k = first; k < first + kSlices; ++k)
     wgmma<T, kMnMajorA, kMnMajorB>(d, a + k * (kMnMajorA ? kRowBytes : 2), b + k * (kMnMajorB ? kRowBytes : 2), true);
   wgmma_commit();
 }
 
 // `head` is the address of shared memory. A step's products take less time than a few branches, so the usual case,
 // with a slot for each step and whole blocks of channels, has a loop without them.
-template <class T, Pass kPass, int kCount>
+template <class T, Pass kPass, int kKinds, int kCount>
 DEVICE void multiply(float (&d)[1][kCount], const SmallParameters& parameters, uint32_t head, int first_step,
                      int steps) {
   constexpr int kSlotBytes = (kBlock + 2 * kCount) * kRowBytes;
   const int slot_count = parameters.slots, blocks = parameters.channel_blocks.value;
-  const int half_block = kPass != Pass::kBackwardFilter && parameters.last_block % kBlock != 0 ? blocks - 1 : -1;
+  const int short_size = kKinds == 1 || kPass == Pass::kBackwardFilter ? 0 : parameters.image_channels.short_size;
   const uint32_t full = head + offsetof(Head, full), empty = head + offsetof(Head, empty),
                  slots = head + kSmallHeadBytes;
-  if (__builtin_expect(steps <= slot_count && half_block < 0, 1)) {
+  if (__builtin_expect(steps <= slot_count && short_size == 0, 1)) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       barrier_wait(full + step * sizeof(uint64_t), 0);
-      multiply_slot<T, kPass, 0>(d[0], slots + step * kSlotBytes);
+      multiply_slices<T, kPass, kBlock / kSlice>(d[0], slots + step * kSlotBytes);
     }
   } else {
 #pragma unroll 1
     for (int step = 0, slot = 0, phase = 0, block = parameters.channel_blocks.peel(first_step); step < steps; ++step) {
       barrier_wait(full + slot * sizeof(uint64_t), phase);
-      block == half_block ? multiply_slot<T, kPass, 2>(d[0], slots + slot * kSlotBytes)
-                          : multiply_slot<T, kPass, 0>(d[0], slots + slot * kSlotBytes);
+      if (short_size > 0 && block == blocks - 1) {
+#pragma unroll 1
+        for (int slice = 0; slice * kSlice < short_size; ++slice)
+          multiply_slices<T, kPass, 1>(d[0], slots + slot * kSlotBytes, slice);
+      } else {
+        multiply_slices<T, kPass, kBlock / kSlice>(d[0], slots + slot * kSlotBytes);
+      }
       if (++block == blocks) block = 0;
       if (step + slot_count < steps) {
         wgmma_wait<0>();
@@ -168,8 +202,9 @@ DEVICE void store_gradient(const SmallParameters& parameters, int offset, float 
   Pair::rounded(values).store(static_cast<Output*>(parameters.output) + offset);
 }
 
-template <class T, Pass kPass, int kColumns>
-__global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_constant__ SmallParameters parameters) {
+template <class T, Pass kPass, int kColumns, int kKinds>
+__global__ void __launch_bounds__(kSmallThreads, 2)
+    convolve_small(const __grid_constant__ SmallParameters parameters, const __grid_constant__ SmallMaps<kKinds> maps) {
   extern __shared__ __align__(kSwizzlePeriod) uint8_t shared[];
   using Pair = typename Units<T>::Pair;
   constexpr bool kIsGradient = kPass == Pass::kBackwardFilter;
@@ -187,19 +222,20 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   const int first_pair = rank * parameters.share.value;
   const int units = min(parameters.share.value, kRowPairs - first_pair) * kRowUnits;
 
-  const int step_bytes = (kBlock + parameters.column_step) * kRowBytes, own_slot = thread % 32 * 4 + warp - 4;
+  const int own_slot = thread % 32 * 4 + warp - 4;
   const bool loads = warp >= 4 && own_slot < min(steps, parameters.slots);
-  Step<kPass, kColumns> step(parameters, tile, first_step + own_slot);
+  Step<kPass, kColumns, kKinds> step(parameters, tile, first_step + own_slot);
   step.settle();
   const uint32_t own_full = settled(shared_address(head.full + own_slot)),
                  own_memory = settled(slots + own_slot * kSlotBytes);
   if (loads || thread == 0) {
     const uint32_t barrier = loads ? own_full : arrival;
     barrier_init(barrier, 1);
-    barrier_expect_bytes(barrier, loads ? step_bytes : blocks * units * int(sizeof(float4)));
+    barrier_expect_bytes(barrier, loads ? step.bytes : blocks * units * int(sizeof(float4)));
     if (loads) barrier_init(shared_address(head.empty + own_slot), 4);
     barrier_init_fence();
-    prefetch_map(loads ? parameters.image_map : parameters.matrix_map);
+    prefetch_map(loads ? maps.image[step.image_kind] : maps.matrix[0][0]);
+    if (loads && step.matrix_kind > 0) prefetch_map(step.matrix_map(maps, step.matrix_kind));
   }
   if (!kIsGradient && warp == 1) prefetch(parameters.lookahead);
 
@@ -230,7 +266,7 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   if (blocks > 1) meet_cluster();
   follow_previous_kernel();
 
-  if (loads) step.load(parameters, tile, own_memory, own_full);
+  if (loads) step.load(parameters, maps, tile, own_memory, own_full);
   __syncwarp();
   if (!kIsGradient && epilogue.residual != nullptr) {
 #pragma unroll 1
@@ -249,7 +285,7 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
 
   if (warp < 4) {
     float d[1][kColumns / 2] = {};
-    multiply<T, kPass>(d, parameters, base, first_step, steps);
+    multiply<T, kPass, kKinds>(d, parameters, base, first_step, steps);
     auto for_each_unit = [&](auto put) {
 #pragma unroll
       for (int j = 0; j < kColumns / 8; ++j)
@@ -263,10 +299,10 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   } else if (steps > parameters.slots && warp < 4 + kRefillWarps && elect_one()) {
 #pragma unroll 1
     for (int slot = warp - 4, phase = 0, later = parameters.slots + slot; later < steps; later += kRefillWarps) {
-      const Step<kPass, kColumns> next(parameters, tile, first_step + later);
+      const Step<kPass, kColumns, kKinds> next(parameters, tile, first_step + later);
       barrier_wait(shared_address(head.empty + slot), phase);
-      barrier_expect_bytes(shared_address(head.full + slot), step_bytes);
-      next.load(parameters, tile, slots + slot * kSlotBytes, shared_address(head.full + slot));
+      barrier_expect_bytes(shared_address(head.full + slot), next.bytes);
+      next.load(parameters, maps, tile, slots + slot * kSlotBytes, shared_address(head.full + slot));
       slot += kRefillWarps;
       if (slot < parameters.slots) continue;
       slot -= parameters.slots;
@@ -317,23 +353,30 @@ __global__ void __launch_bounds__(kSmallThreads, 2) convolve_small(const __grid_
   }
 }
 
-}  // namespace
-
-void launch_small_kernel(Context& context, Pass pass, int size, DataType type, int blocks,
-                         const SmallParameters& parameters) {
+template <int kKinds>
+void launch_with_maps(Context& context, Pass pass, int size, DataType type, int blocks,
+                      const SmallParameters& parameters, const SmallMaps<kKinds>& maps) {
   with_index<3>(int(pass), [&](auto pass_index) {
     with_index<int(std::size(kSmallColumns))>(size, [&](auto index) {
       constexpr auto kPass = Pass(decltype(pass_index)::value);
       constexpr int kColumns = kSmallColumns[index];
       if constexpr (kPass == Pass::kForward || kColumns >= kBlock) {
         const int bytes = parameters.shared_bytes(kColumns, parameters.epilogue.residual != nullptr);
-        launch(
-            context,
-            type == DataType::kHalf ? convolve_small<Half, kPass, kColumns> : convolve_small<Bfloat16, kPass, kColumns>,
-            overlapping(dim3(blocks), kSmallThreads, bytes, parameters.cluster.value), parameters);
+        launch(context,
+               type == DataType::kHalf ? convolve_small<Half, kPass, kColumns, kKinds>
+                                       : convolve_small<Bfloat16, kPass, kColumns, kKinds>,
+               overlapping(dim3(blocks), kSmallThreads, bytes, parameters.cluster.value), parameters, maps);
       }
     });
   });
+}
+
+}  // namespace
+
+void launch_small_kernel(Context& context, Pass pass, int size, DataType type, int blocks,
+                         const SmallParameters& parameters, const SmallMaps<kBoxKinds>& maps) {
+  if (parameters.has_short_boxes()) return launch_with_maps(context, pass, size, type, blocks, parameters, maps);
+  launch_with_maps(context, pass, size, type, blocks, parameters, SmallMaps<1>{{maps.image[0]}, {{maps.matrix[0][0]}}});
 }
 
 }  // namespace convprim::wgmma_shared

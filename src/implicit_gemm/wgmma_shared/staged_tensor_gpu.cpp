@@ -121,10 +121,10 @@ Refusal check_request(const Request& request) {
 double with_staging(const DeviceFacts& device, const StagedTensor& a, const StagedTensor& b, double kernel,
                     int stream_warps) {
   // Fitted to timings on an H100: the bytes of traffic that cost as much as one byte of a copy.
-  constexpr double kOctetCost = 2.01, kQuadCost = 1.96, kElementCost = 1.84, kSubsampledCost = 4.43,
-                   kChannelsLastCost = 7.21;
-  constexpr double kStreamCost = 0.251, kStreamWarpCost = 7.9, kStreamOverlap = 0.112;
-  constexpr double kCopyMicroseconds = 1.83, kStreamMicroseconds = 4.98;
+  constexpr double kOctetCost = 1.94, kQuadCost = 1.91, kElementCost = 1.92, kSubsampledCost = 6.45,
+                   kChannelsLastCost = 2.87;
+  constexpr double kStreamCost = 0.392, kStreamWarpCost = 7.08, kStreamOverlap = 0.136;
+  constexpr double kCopyMicroseconds = 2.27, kStreamMicroseconds = 3.83;
   double staged = 0, streamed = 0;
   for (const StagedTensor* operand : {&a, &b}) {
     if (!operand->staged) continue;
