@@ -1,4 +1,5 @@
 // The direct backend on the GPU, at the edges of its tiles, chunks and segments.
+#include "fused_parts.h"
 #include "harness/harness.h"
 #include "harness/oddities.h"
 
@@ -125,6 +126,25 @@ GPU_TEST("depthwise layers in pairs of channels", "[direct][sm80]") {
     CHECK(check(device, usual.with(line), "direct.small_window").count() > 0);
   }
   CHECK(check_oddities(device, usual.with("pass=filter n=2 c=6 k=6 groups=6"), "direct.small_window").count() > 0);
+}
+
+GPU_TEST("depthwise backward-data at a stride of 2, by cells", "[direct][sm80]") {
+  const Case usual = "pass=data type=bfloat16 layout=nhwc n=3 c=12 k=12 groups=12 size=37x10 stride=2";
+  for (const char* storage :
+       {"type=bfloat16", "type=half c=6 k=6 groups=6", "type=half x=nhwc,gap8", "c=2 k=2 groups=2"})
+    for (const char* line :
+         {"filter=3 pad=1", "filter=3 size=3x4 pad=2x1 after=1x0 alpha=0.5 beta=-2", "filter=4 pad=1x2",
+          "filter=5 pad=2x7 after=0x1 size=12x13", "filter=6 pad=2 beta=1", "filter=7 pad=3x0"}) {
+      INFO(usual.with(storage).with(line).text());
+      CHECK(check(device, usual.with(storage).with(line), "direct.small_window/cells").count() > 0);
+    }
+  CHECK(
+      check(device, usual.with("c=602 k=602 groups=602 size=5x6 filter=4 pad=1"), "direct.small_window/cells").count() >
+      0);
+  CHECK(check_oddities(device, usual.with("filter=5 pad=2"), "direct.small_window/cells").count() > 0);
+  for (const char* epilogue : {" activation=relu z=nhwc beta=-1", " activation=gelu"})
+    CHECK(check_fused(device, usual.with("filter=3 pad=1").text() + epilogue, "scale bias", "direct.small_window/cells")
+              .count() > 0);
 }
 
 GPU_TEST("depthwise 5x5 and 7x7 strips from a patch", "[direct][sm80]") {

@@ -43,6 +43,25 @@ struct Arguments {
 
 void launch_data(Context& context, const Problem& problem, Arguments arguments, const Buffers& buffers);
 
+// Backward-data at a stride of 2 has square filters from kSide up to this.
+constexpr int kWidestInCells = 7;
+constexpr int most_cell_lanes(int width) { return width <= 4 ? kPackChannels : 2; }
+// The filters take most of a thread's registers.
+constexpr int cells_residency(int width, int lanes) {
+  const int weights = width * width * lanes;
+  return weights <= 36 ? 5 : weights <= 50 ? 4 : weights <= 72 ? 3 : 2;
+}
+
+struct CellArguments {
+  Image in, out;
+  int width, lanes, top_pad, left_pad;
+  Divisor packs, columns, strips;  // the digits of a thread's index; the image is the rest
+  int strip_cells, threads;
+  Call call;
+};
+
+void launch_cells(Context& context, const Problem& problem, CellArguments arguments, const Buffers& buffers);
+
 constexpr int kPatchChannels = 32, kPatchLanes = kPatchChannels / 2;  // of a block, and of half a warp
 
 // A block's tile is `rows` rows of `strips` strips.

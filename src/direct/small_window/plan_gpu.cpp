@@ -1,7 +1,8 @@
-// direct.small_window: depthwise layers on the float units. 3x3 filters and the gradients of square ones run straight
-// from global memory, and filters that are 5 or 7 wide from a patch.
+// direct.small_window: depthwise layers on the float units. 3x3 filters, backward-data at a stride of 2 and the
+// gradients of square filters run straight from global memory, and filters that are 5 or 7 wide from a patch.
 #include <algorithm>
 
+#include "core/error.h"
 #include "direct/small_window/kernels.h"
 #include "gpu/cost.h"
 #include "gpu/split_k.h"
@@ -14,11 +15,21 @@ bool has_packs(const Tensor& tensor, int alignment, int channels) {
   return tensor.has_runs(kC, channels) && alignment >= channels * element_bytes(tensor.type);
 }
 
+// How many channels, up to `lanes`, all three tensors give in one load.
+int widest_pack(const Request& request, int lanes) {
+  const Problem& problem = request.problem;
+  const Alignment& alignment = request.alignment;
+  while (lanes > 1 && !(has_packs(problem.x, alignment.x, lanes) && has_packs(problem.y, alignment.y, lanes) &&
+                        alignment.w >= lanes * element_bytes(problem.type())))
+    lanes /= 2;
+  return lanes;
+}
+
 double estimate(const Problem& problem, const DeviceFacts& device, const Arguments& arguments) {
   // Cycles of a multiprocessor for a warp: to start, for each load, for each 16-bit element that it widens, and for
   // each product.
-  constexpr double kWarpCycles = 37, kLoadCycles = 1.42, kWidenCycles = 1.19, kProductCycles = 0.336;
-  constexpr double kMemoryShare = 1.19, kOverlap = 0.374, kStartMicroseconds = 1.68;
+  constexpr double kWarpCycles = 36.5, kLoadCycles = 1.56, kWidenCycles = 1.24, kProductCycles = 0.303;
+  constexpr double kMemoryShare = 1.14, kOverlap = 0.465, kStartMicroseconds = 1.43;
   const int lanes = arguments.lanes, loads = ((kStrip - 1) * arguments.stride + kSide) * kSide;
   const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
   const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * kTaps * lanes * kProductCycles;
@@ -35,14 +46,10 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
   const bool backward = problem.pass == Pass::kBackwardData;
-  if (rows.stride != columns.stride || rows.stride > (backward ? 1 : 2)) return "needs a stride of 1, or of 2 forward";
+  if (rows.stride != columns.stride || rows.stride > 2) return "needs the same stride, 1 or 2, along both axes";
 
   const Tensor &in = backward ? problem.y : problem.x, &out = problem.output();
-  const Alignment& alignment = request.alignment;
-  int lanes = kPackChannels;
-  while (lanes > 1 && !(has_packs(problem.x, alignment.x, lanes) && has_packs(problem.y, alignment.y, lanes) &&
-                        alignment.w >= lanes * element_bytes(problem.type())))
-    lanes /= 2;
+  const int lanes = widest_pack(request, kPackChannels);
   if (lanes == 1 && !(in.has_unit_stride(kW) && out.has_unit_stride(kW)))
     return "needs contiguous rows, or aligned pairs of channels";
   const int stride = int(rows.stride);
@@ -64,6 +71,51 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
     launch_data(context, problem, arguments, buffers);
   };
   plans.push_back({"", estimate(problem, request.device, arguments), 0, 0, run});
+  return nullptr;
+}
+
+double estimate(const Problem& problem, const DeviceFacts& device, const CellArguments& arguments) {
+  // Cycles of a multiprocessor for a warp: to start, and for each load of its filters; for each cell, and for each
+  // product of that. A warp also waits.
+  constexpr double kWarpCycles = 24.8, kWeightCycles = 5.37, kCellCycles = 21.3, kProductCycles = 0.567;
+  constexpr double kWarpLatency = 447, kCellLatency = 620;
+  constexpr double kMemoryShare = 1.04, kOverlap = 0.485, kStartMicroseconds = 1.79;
+  const int area = arguments.width * arguments.width, cells = arguments.strip_cells;
+  const double warp =
+      kWarpCycles + kWeightCycles * area + cells * (kCellCycles + kProductCycles * area * arguments.lanes);
+  const double blocks = waves_of(device, ceil_div(arguments.threads, kThreads));
+  const double waiting =
+      std::ceil(blocks / cells_residency(arguments.width, arguments.lanes)) * (kWarpLatency + cells * kCellLatency);
+  const double cycles = overlapped(blocks * kThreads / 32 * warp, waiting, kOverlap);
+  return kStartMicroseconds + roofline(device, cycles, kMemoryShare * problem.bytes(), kOverlap);
+}
+
+Refusal plan_cells(const Request& request, std::vector<Plan>& plans) {
+  constexpr int kMostPad = 1 << 10;
+  const Problem& problem = request.problem;
+  const Axis &rows = problem.axes[1], &columns = problem.axes[2];
+  if (rows.taps != columns.taps || rows.taps < kSide || rows.taps > kWidestInCells ||
+      std::min(rows.pad, columns.pad) < 0 || std::max(rows.pad, columns.pad) > kMostPad)
+    return "needs a square filter from 3x3 to 7x7 for backward-data at a stride of 2";
+  CellArguments arguments{Image(problem.y), Image(problem.x),
+                          int(rows.taps),   widest_pack(request, most_cell_lanes(int(rows.taps))),
+                          int(rows.pad),    int(columns.pad)};
+  if (element_bytes(problem.type()) != 2 || arguments.lanes == 1)
+    return "needs 16-bit data in aligned pairs of channels for backward-data at a stride of 2";
+  auto cells = [](const Axis& axis) { return ceil_div(axis.input + axis.pad % 2, 2); };
+  arguments.packs = Divisor(problem.groups / arguments.lanes);
+  arguments.columns = Divisor(cells(columns));
+  // Long strips load the filters less often, and short ones fill the card and keep its writes close together.
+  for (const int most_cells : {2, 4, 8, 16}) {
+    arguments.strips = Divisor(ceil_div(cells(rows), most_cells));
+    arguments.strip_cells = int(ceil_div(cells(rows), arguments.strips.value));
+    arguments.threads = int(problem.batch()) * arguments.strips.value * arguments.columns.value * arguments.packs.value;
+    plans.push_back({text("cells", most_cells), estimate(problem, request.device, arguments), 0, 0,
+                     [arguments, problem](const Buffers& buffers, Context& context) {
+                       launch_cells(context, problem, arguments, buffers);
+                     }});
+    if (arguments.strips.value == 1 || 2 * most_cells > problem.taps()) break;
+  }
   return nullptr;
 }
 
@@ -104,7 +156,7 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
   const int threads = std::max(32 * warps, kLeastThreads);
 
   // Instructions of a warp: for each strip, and for each of its rows of taps. Four warps issue at a time.
-  constexpr double kStripInstructions = 239, kIssueShare = 0.517, kStartMicroseconds = 1.5, kMemoryShare = 1.4;
+  constexpr double kStripInstructions = 249, kIssueShare = 0.523, kStartMicroseconds = 2.2, kMemoryShare = 1.4;
   const double row_instructions = 3 * (kStrip + double(columns.taps) - 1) + (2 * kStrip + 1) * double(columns.taps);
   const double met_rows = double(rows.taps) * (1 - std::min(0.5, double(rows.taps) / 4 / double(in.dims[kH])));
   const double strip = kStripInstructions + met_rows * row_instructions;
@@ -119,8 +171,8 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
 
 double estimate(const Request& request, const FilterArguments& arguments, Square square, int splits) {
   // Cycles of a multiprocessor for a warp's strip: for each load with its widening, and for each pair of products.
-  constexpr double kStripCycles = 20.4, kLoadCycles = 2.79, kProductCycles = 0.692, kRowCycles = 200;
-  constexpr double kStripLatency = 673, kMemoryShare = 1.07, kOverlap = 0.282, kStartMicroseconds = 1.84;
+  constexpr double kStripCycles = 18.1, kLoadCycles = 2.65, kProductCycles = 0.708, kRowCycles = 202;
+  constexpr double kStripLatency = 645, kMemoryShare = 1.03, kOverlap = 0.261, kStartMicroseconds = 2.05;
   const int loads = square.taps * ((kStrip - 1) * square.stride + square.taps) + kStrip;
   const double strip = kStripCycles + kLoadCycles * loads + kProductCycles * kStrip * square.taps * square.taps;
   const double turns = ceil_div(arguments.split_strips, arguments.strip_lanes);
@@ -184,6 +236,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (!depth.is_absent() || rows.dilation != 1 || columns.dilation != 1 || !problem.w.is_packed(Layout::kChannelsFirst))
     return "needs a packed filter of two axes, with no dilation";
   if (problem.pass == Pass::kBackwardFilter) return plan_filter(request, plans);
+  if (problem.pass == Pass::kBackwardData && rows.stride == 2 && columns.stride == 2) return plan_cells(request, plans);
   if (rows.taps == kSide && columns.taps == kSide) return plan_strips(request, plans);
   if (rows.taps > 1 && rows.taps <= kWidest && (columns.taps == 5 || columns.taps == kWidest))
     return plan_patch(request, plans);

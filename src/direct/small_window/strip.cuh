@@ -1,4 +1,4 @@
-// A thread's outputs as a fragment for the epilogue: kStrip evenly spaced pixels, of a few neighbouring channels.
+// A thread's outputs as a fragment for the epilogue: some evenly spaced pixels, of a few neighbouring channels.
 #pragma once
 #include "direct/small_window/kernels.h"
 #include "gpu/sm80/epilogue.cuh"
@@ -31,11 +31,13 @@ struct Terms {
   }
 };
 
-template <class T, int kLanes>
+template <class T, int kLanes, int kPixels = kStrip>
 struct Strip {
-  float (&sums)[kStrip][kLanes];
+  float (&sums)[kPixels][kLanes];
   const Terms<T, kLanes>& terms;
-  int offset, step, present;  // the first `present` pixels exist
+  int offset, step, end, begin = 0;  // the pixels from `begin` to `end` exist
+
+  DEVICE bool exists(int i) const { return i >= begin && i < end; }
 
   template <class Visit>
   DEVICE void visit_terms(const Epilogue<float>& epilogue, Visit visit) {
@@ -51,8 +53,8 @@ struct Strip {
   DEVICE void visit_residuals(const Epilogue<float>& epilogue, Visit visit) {
     const T* const first = static_cast<const T*>(epilogue.residual) + offset;
 #pragma unroll
-    for (int i = 0; i < kStrip; ++i) {
-      const auto residual = Pack<T, kLanes>::load_if(i < present, first + int64_t(i) * step);
+    for (int i = 0; i < kPixels; ++i) {
+      const auto residual = Pack<T, kLanes>::load_if(exists(i), first + int64_t(i) * step);
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) visit(sums[i][lane], residual[lane]);
     }
@@ -62,9 +64,9 @@ struct Strip {
   DEVICE void store(T* out) const {
     out += offset;
 #pragma unroll
-    for (int i = 0; i < kStrip; ++i, out += step) {
+    for (int i = 0; i < kPixels; ++i, out += step) {
       const auto pack = Pack<T, kLanes>::rounded(sums[i]);
-      if (i < present) pack.store(out);
+      if (exists(i)) pack.store(out);
     }
   }
 };
