@@ -48,8 +48,8 @@ if(CONVPRIM_WITH_CUDA)
   message(STATUS "convprim: compiling for compute capability ${names} (CONVPRIM_ARCHITECTURES chooses)")
 endif()
 
-# A file named *_sm90.cu needs sm_90a, and one named *_sm80.cu needs sm_80 or later. Where no card asked for can run a file, it
-# gets just PTX, which is the quickest to make.
+# A file named *_sm90.cu needs sm_90a, and one named *_sm80.cu needs sm_80 or later. Where no card asked for can run a file, its
+# kernels get no code, or with an older toolkit just PTX.
 #
 # Only sm_90 has kernels overlap, and needs the instructions for that. So all the other cards from sm_80 on share the PTX of
 # compute_80, which is made once. A build for some cards leaves that PTX out, or an sm_90 card would run it unsafely.
@@ -63,6 +63,7 @@ function(convprim_set_architectures)
   set(compression -Xfatbin=-compress-all)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
     list(APPEND compression --compress-mode=size)
+    set(no_code -fdevice-syntax-only)
   endif()
   foreach(source IN LISTS ARGN)
     set(flags)
@@ -84,7 +85,7 @@ function(convprim_set_architectures)
       endif()
     endif()
     if(NOT flags)
-      set(flags -gencode=arch=${fallback},code=${fallback})
+      set(flags -gencode=arch=${fallback},code=${fallback} ${no_code})
     endif()
     set_property(SOURCE ${source} APPEND PROPERTY COMPILE_OPTIONS ${flags} --expt-relaxed-constexpr ${compression})
   endforeach()

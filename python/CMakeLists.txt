@@ -30,7 +30,9 @@ file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: convprim\nVersion:
 file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\nconvprim = convprim.torch.compile:backend\n")
 if(CONVPRIM_TESTS)
   add_test(NAME python COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test)
-  set_tests_properties(python PROPERTIES ENVIRONMENT "PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR};OMP_WAIT_POLICY=passive")
+  set_tests_properties(python PROPERTIES
+    COST 1000  # it is the longest by far, so it starts first
+    ENVIRONMENT "PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR};OMP_WAIT_POLICY=passive")
   if(TARGET convprim_bench AND CMAKE_GENERATOR STREQUAL "Ninja")
     add_test(NAME refit_model
       COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider ${PROJECT_SOURCE_DIR}/bench/test)

@@ -29,7 +29,7 @@ void check_cuda(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // clears it, unless it has destroyed the CUDA context
   if (status == cudaErrorMemoryAllocation) fail(CONVPRIM_STATUS_ALLOC_FAILED, "out of memory while ", doing);
-  if (status == cudaErrorNoKernelImageForDevice) {
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorSymbolNotFound) {
     fail(CONVPRIM_STATUS_NO_DEVICE,
          "this convprim has no code for the GPU: build it again with -DCONVPRIM_ARCHITECTURES=native or all");
   }
