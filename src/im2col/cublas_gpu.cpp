@@ -165,12 +165,13 @@ class ChunkedProduct {
 };
 
 double microseconds(const Request& request, const Chunks& chunks) {
-  constexpr double kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
-  constexpr double kMultiplyMicroseconds = 2.45, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.407,
-                   kRateEfficiency = 0.579;
-  constexpr double kUnalignedSlowdown = 5.87;  // of tensor-core products whose operands are not in whole vectors
-  constexpr double kUnalignedMicroseconds = 3.87;
-  constexpr double kUnalignedTraffic = 1.77, kTileMicroseconds = 0.32;  // the second, for each 128 by 128 sums
+  constexpr int kTileRows = 128, kTileColumns = 32, kTileDepth = 16;  // the least that cuBLAS works on
+  constexpr double kMultiplyMicroseconds = 2.34, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.44,
+                   kRateEfficiency = 0.687;
+  constexpr double kUnalignedSlowdown = 6.21;  // of tensor-core products whose operands are not in whole vectors
+  constexpr double kUnalignedMicroseconds = 2.54, kUnalignedLatency = 4.76;
+  constexpr double kOddSlowdown = 1.5;  // on top of that, where the output is in single 16-bit elements
+  constexpr double kUnalignedTraffic = 1.56, kTileMicroseconds = 0.37;  // the second, for each 128 by 128 sums
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
   const double size = element_bytes(problem.type()), groups = double(problem.groups);
@@ -187,21 +188,24 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const bool double_tensors =
       problem.math != Math::kStrict && device.capability >= 80 && 2 * device.double_rate >= device.float_rate;
   double rate = size == 8 ? device.double_rate * (double_tensors ? 2.3 : 1) : device.float_rate;
-  constexpr double kTf32Slowdown = 1.83;
-  double traffic_share = 1, call_microseconds = kMultiplyMicroseconds;
+  constexpr double kTf32Slowdown = 1.95;
+  double traffic_share = 1, latency_share = 1, call_microseconds = kMultiplyMicroseconds;
   if (problem.math != Math::kStrict && (size == 2 || (size == 4 && problem.math == Math::kTf32)) &&
       device.tensor_rate > 0) {
     const int most = kVectorBytes / int(size);
-    auto unaligned = [&](const Matrix& matrix, bool in_place) {
-      return in_place && matrix.vector_length(matrix.inner(), most) < most;
+    auto vector_of = [&](const Matrix& matrix, bool in_place) {
+      return in_place ? int(matrix.vector_length(matrix.inner(), most)) : most;
     };
-    const bool slow = unaligned(chunks.matrices.data, chunks.in_place.data) ||
-                      unaligned(chunks.matrices.filter, chunks.in_place.filter) ||
-                      unaligned(chunks.matrices.output, chunks.in_place.output) || request.alignment.x < kVectorBytes ||
-                      request.alignment.w < kVectorBytes || request.alignment.y < kVectorBytes;
-    rate = device.tensor_rate / (size == 4 ? 2 * kTf32Slowdown : 1) / (slow ? kUnalignedSlowdown : 1);
+    const int output_vector = vector_of(chunks.matrices.output, chunks.in_place.output);
+    const int vector = std::min({vector_of(chunks.matrices.data, chunks.in_place.data),
+                                 vector_of(chunks.matrices.filter, chunks.in_place.filter), output_vector});
+    const Alignment& alignment = request.alignment;
+    const bool slow = vector < most || std::min({alignment.x, alignment.w, alignment.y}) < kVectorBytes;
+    const double odd = output_vector * size < 4 ? kOddSlowdown : 1;
+    rate = device.tensor_rate / (size == 4 ? 2 * kTf32Slowdown : 1) / (slow ? kUnalignedSlowdown * odd : 1);
     if (slow) {
-      traffic_share = kUnalignedTraffic;
+      traffic_share = kUnalignedTraffic * odd;
+      latency_share = kUnalignedLatency * odd;
       call_microseconds = kUnalignedMicroseconds;
     }
   }
@@ -223,9 +227,14 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const double tiles =
       groups * slices * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileRows) / (kTileRows * kTileRows);
   // A tile goes through its depth step by step, however few tiles there are. cuBLAS splits only a long one.
-  constexpr double kDepthBytesPerMicrosecond = 1350, kMostLatency = 8;
-  const double latency = std::min(depth * size / kDepthBytesPerMicrosecond, kMostLatency);
-  return kTileMicroseconds * tiles / device.multiprocessors +
+  // It has fewer kernels for a batch of products, and slow ones for a depth that is not in whole slices.
+  constexpr double kDepthBytesPerMicrosecond = 1100, kMostLatency = 8.17, kBatchLatency = 1.13,
+                   kFloatBatchLatency = 3.31;
+  constexpr double kRaggedTileMicroseconds = 0.249;
+  if (chunks.rows.range(0).pieces > 1) latency_share *= size == 4 ? kFloatBatchLatency : kBatchLatency;
+  const double latency = latency_share * std::min(depth * size / kDepthBytesPerMicrosecond, kMostLatency);
+  const double ragged = std::fmod(depth * size, 2 * kTileDepth) == 0 ? 0 : kRaggedTileMicroseconds;
+  return (kTileMicroseconds + ragged) * tiles / device.multiprocessors +
          launches * (calls * call_microseconds + copies * kCopyMicroseconds) +
          copied / kCopyEfficiency / device.bytes_per_us +
          std::hypot(operations / kRateEfficiency / rate, traffic_share * (data + filter + sums) / device.bytes_per_us,

@@ -19,25 +19,28 @@ constexpr double kStoreCycles = 0.00147, kScatterCycles = 0.161, kBlockCycles = 
 constexpr double kTermCycles = 0.109, kSmoothCycles = 0.134, kResidualCycles = 0.00765, kScatterEpilogue = 6.76;
 // A phase's taps and outputs lie apart, and each takes a sector of its own where channels are not the innermost.
 constexpr double kPhaseCopyCycles = 0.0579, kPhaseScatterCycles = 0.256;
-constexpr double kStrideCycles = 0.00218, kRaggedCycles = 0.005;  // see wasted_cycles
+constexpr double kStrideCycles = 0.00218, kRaggedCycles = 0.005, kApartCycles = 0.005;  // see wasted_cycles
 // A block that is alone also waits:
 constexpr double kStepLatency = 631, kPlainCopyLatency = 628, kBlockLatency = 65.8, kClusterLatency = 349;
 constexpr double kRankLatency = 70.8, kAloneShare = 0.433, kPlainLineLatency = 22.9, kStoreLatency = 0.25;
 constexpr double kSteadyShare = 0.977, kMixedShare = 1.06, kSteadyLatency = 501;
 constexpr double kHotLineCycles = 16;
 constexpr double kNarrowShare = 1.45;  // of backward-filter, where it copies the pixels of planes in small pieces
-constexpr double kMemoryShare = 1.21, kWaveShare = 1.63, kUnevenShare = 0.132, kStartMicroseconds = 1.38;
+constexpr double kMemoryShare = 1.21, kWaveShare = 1.63, kUnevenShare = 0.132, kUnevenPlanes = 0.3,
+                 kStartMicroseconds = 1.38;
 
 double cube(double value) { return value * value * value; }
 
 // For each byte of the data that is copied. Single elements at a stride waste their sectors, and runs of channels the
-// ends of their lines.
+// ends of their lines, the more so if the next pixel's run is not in the same line.
 double wasted_cycles(const Problem& problem, const Access& data) {
   const bool backward = problem.pass == Pass::kBackwardData;
   const int size = element_bytes(problem.type());
   if (!backward && data.bytes == size) return kStrideCycles * double(std::min<int64_t>(problem.axes[2].stride, 8) - 1);
   const int64_t run = (backward ? problem.group_filters() : problem.group_channels()) * size;
-  return problem.x.has_unit_stride(kC) ? kRaggedCycles * std::log2(kLineBytes / std::gcd(run, kLineBytes)) : 0;
+  const double cycles =
+      kRaggedCycles + (problem.groups > 1 ? kApartCycles * double(backward ? 1 : problem.axes[2].stride) : 0);
+  return problem.x.has_unit_stride(kC) ? cycles * std::log2(kLineBytes / std::gcd(run, kLineBytes)) : 0;
 }
 
 }  // namespace
@@ -106,7 +109,8 @@ double microseconds(const Request& request, const Shape& shape, const Division& 
       std::cbrt(cube(hot) + cube(queued * busy) +
                 cube(alone(shape.deepest) + kWaveShare * (waves - 1) * alone(shape.depth)) + cube(memory));
   // Phases differ in depth, and the deep ones may meet on a multiprocessor.
-  const double uneven = 1 + kUnevenShare * (double(shape.deepest) / double(std::max<int64_t>(shape.depth, 1)) - 1) *
+  const double uneven = 1 + (access.output.bytes > size ? kUnevenShare : kUnevenPlanes) *
+                                (double(shape.deepest) / double(std::max<int64_t>(shape.depth, 1)) - 1) *
                                 std::min(queued - 1, 1.0) / queued;
   return shape.launches * kStartMicroseconds + uneven * cycles / device.cycles_per_us;
 }

@@ -12,7 +12,8 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
   // Cycles of a multiprocessor for what one warp does.
   constexpr double kStepCycles = 6.12, kColumnCycles = 0.121, kMoveCycles = 2.25, kVectorStageCycles = 12.5,
                    kElementCycles = 2.19, kSectorCycles = 25;
-  constexpr double kScatteredStoreCycles = 4.16, kResidualCycles = 12, kSmoothCycles = 25;
+  constexpr double kScatteredStoreCycles = 4.16, kPartSectorCycles = 2.5, kVectorSectorCycles = 1, kResidualCycles = 12,
+                   kSmoothCycles = 25;
   // Cycles that a warp waits, however idle the multiprocessor is.
   constexpr double kStageLatency = 719, kStepLatency = 34.7, kPackLatency = 401, kSectionLatency = 580;
   constexpr double kRereadShare = 0.108, kMemoryOverlap = 0.521;
@@ -26,7 +27,12 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
   const double loads = arguments.loads_vectors
                            ? stages * kVectorStageCycles
                            : elements * (arguments.columns.in_stride > 1 ? kSectorCycles : kElementCycles);
+  // A lane has a pixel, so where channels are last each store of a warp writes parts of many sectors.
+  constexpr int kSectorBytes = 32, kFreeSectors = 8;
+  const int lane_bytes = std::min(arguments.columns.out_stride, kSectorBytes) * element_bytes(problem.type());
+  const double sectors = std::max(std::min(lane_bytes, kSectorBytes) - kFreeSectors, 0);
   const double stores =
+      sectors * (arguments.stores_vectors ? packs * kVectorSectorCycles : arguments.finished * kPartSectorCycles) +
       (arguments.columns.out_stride > 1 ? arguments.finished * kScatteredStoreCycles : 0) +
       packs * ((epilogue.has_residual ? kResidualCycles : 0) + (epilogue.is_smooth() ? kSmoothCycles : 0));
   const double busy = steps * (kStepCycles + arguments.width * kColumnCycles) +
