@@ -7,7 +7,7 @@ import pytest
 
 import convprim
 
-onnx = pytest.importorskip("onnx", "1.24")  # earlier vectors of average pooling count a window's overhang differently
+onnx = pytest.importorskip("onnx")
 
 
 def window_options(node, x, taps):
