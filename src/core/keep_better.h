@@ -19,4 +19,11 @@ void keep_better(std::optional<Candidate>& best, Candidate other, size_t limit) 
   best->least_workspace = least;
 }
 
+// The one of `plans` that keep_better keeps, if any.
+inline std::optional<Plan> best_of(std::vector<Plan> plans, size_t limit) {
+  std::optional<Plan> best;
+  for (Plan& plan : plans) keep_better(best, std::move(plan), limit);
+  return best;
+}
+
 }  // namespace convprim

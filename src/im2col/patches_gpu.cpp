@@ -112,8 +112,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   for (const char* name : {"implicit_gemm.hopper", "implicit_gemm.hopper_filter", "implicit_gemm.hopper_tf32",
                            "implicit_gemm.float_data", "implicit_gemm.float_filter", "implicit_gemm.ampere"})
     solver_named(name).plan(inner, offered);
-  std::optional<Plan> best;
-  for (Plan& plan : offered) keep_better(best, std::move(plan), inner.workspace_limit);
+  std::optional<Plan> best = best_of(std::move(offered), inner.workspace_limit);
   if (!best) return "has no kernel for the product";
 
   best->variant = "";

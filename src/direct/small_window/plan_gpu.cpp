@@ -11,6 +11,8 @@
 namespace convprim::small_window {
 namespace {
 
+constexpr int kMostPad = 1 << 10;
+
 bool has_packs(const Tensor& tensor, int alignment, int channels) {
   return tensor.has_runs(kC, channels) && alignment >= channels * element_bytes(tensor.type);
 }
@@ -91,7 +93,6 @@ double estimate(const Problem& problem, const DeviceFacts& device, const CellArg
 }
 
 Refusal plan_cells(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kMostPad = 1 << 10;
   const Problem& problem = request.problem;
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
   if (rows.taps != columns.taps || rows.taps < kSide || rows.taps > kWidestInCells ||
@@ -120,7 +121,7 @@ Refusal plan_cells(const Request& request, std::vector<Plan>& plans) {
 }
 
 Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kMostRows = 14, kMostHalfWarps = 16, kLeastThreads = 128, kMostPad = 1 << 10;
+  constexpr int kMostRows = 14, kMostHalfWarps = 16, kLeastThreads = 128;
   const Problem& problem = request.problem;
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
   if (element_bytes(problem.type()) != 2 || rows.stride * columns.stride > 1 ||
@@ -184,7 +185,7 @@ double estimate(const Request& request, const FilterArguments& arguments, Square
 }
 
 Refusal plan_filter(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kMostPairs = 32, kMostPad = 1 << 10;
+  constexpr int kMostPairs = 32;
   const Problem& problem = request.problem;
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
   const auto* const square = std::find_if(std::begin(kSquares), std::end(kSquares), [&](const Square& compiled) {

@@ -38,8 +38,7 @@ Refusal plan_wide(const Request& request, const Problem& wide, const StepCosts& 
   inner.prepares_filter = false;  // the wide filter is made on each run
   std::vector<Plan> offered;
   const Refusal refusal = solver_for(wide).plan(inner, offered);
-  std::optional<Plan> best;
-  for (Plan& plan : offered) keep_better(best, std::move(plan), inner.workspace_limit);
+  std::optional<Plan> best = best_of(std::move(offered), inner.workspace_limit);
   if (!best) return refusal != nullptr ? refusal : kOutrun;
   best->variant = variant;
   plans.push_back(std::move(*best));

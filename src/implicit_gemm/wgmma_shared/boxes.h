@@ -37,14 +37,6 @@ struct BoxCut {
   }
 };
 
-// For a cost model: the time in which TMA loads the boxes of `count` channels, in whole boxes. A short one takes
-// `least` at least, and `overhang` more if it ends past the last channel.
-inline double boxes_worth(int64_t count, int grain, double least, double overhang) {
-  const BoxCut cut(count, grain);
-  const double last = cut.short_size > 0 ? least + (1 - least) * cut.short_size / kBlock : 0;
-  return double(cut.end - cut.short_size) / kBlock + last + (cut.end > count ? overhang : 0);
-}
-
 // A filter's maps, by the kind of box along the sum and then along the outputs. make(channels, filters) gives one.
 template <class Make>
 void make_maps(CUtensorMap (&maps)[kBoxKinds][kBoxKinds], const BoxCut& channels, const BoxCut& filters, Make make) {

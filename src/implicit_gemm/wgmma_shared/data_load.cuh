@@ -1,7 +1,7 @@
 // The producers of data_pipeline.cuh. An element of their tensor maps has kWords 16-bit words.
 //
-// One thread issues an instruction about every five cycles, and a branch costs it five times that. What it does between
-// a slot's release and its load delays that load, so its inner loops have no choices left to make.
+// Whatever a producer does between a slot's release and its load delays that load, so its inner loops have no choices
+// left to make.
 #pragma once
 #include "implicit_gemm/wgmma_shared/data_tiles.cuh"
 #include "implicit_gemm/wgmma_shared/load.cuh"

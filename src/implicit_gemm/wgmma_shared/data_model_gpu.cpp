@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "gpu/cost.h"
+#include "implicit_gemm/wgmma_shared/box_model.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 
 namespace convprim::wgmma_shared {
@@ -128,11 +129,9 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                              ? steps
                              : channel_blocks * convolution.phases * double(convolution.filter.dims[kD]);
   const int grain = channel_grain(tiling, convolution);
-  const double depth_share = boxes_worth(channels, grain, kLeastBox, kOverhang) / channel_blocks;
+  const double depth_share = box_share(channels, grain, kLeastBox, kOverhang);
   auto slowness = [&](const Tensor& tensor, double weight) {
-    const int64_t row = round_up(tensor.dims[kC], kOctet);
-    return 1 + weight * ((row % kBlock == 0 ? 0 : kSplitLines) + (row % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
-                         (row % kSlice == 0 ? 0 : kSplitSectors));
+    return 1 + weight * misalignment(round_up(tensor.dims[kC], kOctet), kSplitLines, kUnalignedRows, kSplitSectors);
   };
   const double patch_rate = tiling.plane_vector == 8 ? kOctetBytesPerCycle
                             : tiling.plane_vector == 4

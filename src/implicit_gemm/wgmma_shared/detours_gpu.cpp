@@ -27,8 +27,7 @@ std::optional<Plan> into_workspace(const Request& request, const Problem& inner,
   product.alignment.output(inner.pass) = kVectorBytes;
   std::vector<Plan> plans;
   if (plan_product(product, plans) != nullptr) return {};
-  std::optional<Plan> best;
-  for (Plan& plan : plans) keep_better(best, std::move(plan), product.workspace_limit);
+  std::optional<Plan> best = best_of(std::move(plans), product.workspace_limit);
   if (!best) return {};
   plans = {std::move(*best)};
   compose(plans, 0, costs, std::move(steps));

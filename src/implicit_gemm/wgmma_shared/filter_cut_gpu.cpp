@@ -20,9 +20,8 @@ std::optional<Plan> plan_piece(const Request& request, int64_t first, int64_t co
   const int64_t dw_offset = first * problem.w.strides[kN] * element_bytes(problem.w.type);
   problem.y.dims[kC] = problem.w.dims[kN] = count;
   std::vector<Plan> plans;
-  std::optional<Plan> best;
   plan_gradient(request.inner(problem), plans);
-  for (Plan& plan : plans) keep_better(best, std::move(plan), request.workspace_limit);
+  std::optional<Plan> best = best_of(std::move(plans), request.workspace_limit);
   if (!best) return {};
   best->run = [dy_offset, dw_offset, run = std::move(best->run)](Buffers buffers, Context& context) {
     buffers.y = static_cast<char*>(buffers.y) + dy_offset;

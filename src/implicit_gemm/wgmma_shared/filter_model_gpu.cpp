@@ -4,6 +4,7 @@
 
 #include "gpu/cost.h"
 #include "gpu/partial_sums.h"
+#include "implicit_gemm/wgmma_shared/box_model.h"
 #include "implicit_gemm/wgmma_shared/filter_tiling.h"
 
 namespace convprim::wgmma_shared {
@@ -15,11 +16,8 @@ double load_rate(int vector, int64_t channels, int64_t groups, double by_tma) {
   constexpr double kOctetBytesPerCycle = 51.5, kQuadBytesPerCycle = 25;
   constexpr double kLeastBox = 0.4, kOverhang = 0.4, kSplitLines = 0.05, kUnalignedRows = 0.15, kSplitSectors = 0.25;
   if (vector > 0) return vector == 8 ? kOctetBytesPerCycle : kQuadBytesPerCycle;
-  const int64_t row = round_up(channels * groups, kOctet);
-  const double share = boxes_worth(channels, kOctet, kLeastBox, kOverhang) / double(ceil_div(channels, kBlock));
-  return by_tma / share /
-         (1 + (row % kBlock == 0 ? 0 : kSplitLines) + (row % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
-          (row % kSlice == 0 ? 0 : kSplitSectors));
+  return by_tma / box_share(channels, kOctet, kLeastBox, kOverhang) /
+         (1 + misalignment(round_up(channels * groups, kOctet), kSplitLines, kUnalignedRows, kSplitSectors));
 }
 
 // For one step.

@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/solver.h"
 #include "gpu/cost.h"
+#include "implicit_gemm/wgmma_shared/box_model.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 #include "implicit_gemm/wgmma_shared/small_kernel.h"
 
@@ -104,11 +105,9 @@ double estimate(const Layer& layer, const SmallParameters& parameters, int colum
   const Convolution& convolution = layer.convolution;
   auto slowness = [&](const Tensor& tensor, bool is_reduced, double weight) {
     const int64_t channels = tensor.dims[kC];
-    const double share =
-        boxes_worth(channels, is_reduced ? kSlice : kOctet, kLeastBox, kOverhang) / double(ceil_div(channels, kBlock));
-    return share +
-           weight * ((channels % kBlock == 0 ? 0 : kSplitLines) + (channels % (kBlock / 2) == 0 ? 0 : kUnalignedRows) +
-                     (channels % (kBlock / 4) == 0 ? 0 : kSplitSectors) + (channels < kBlock / 2 ? kShortRows : 0));
+    return box_share(channels, is_reduced ? kSlice : kOctet, kLeastBox, kOverhang) +
+           weight * (misalignment(channels, kSplitLines, kUnalignedRows, kSplitSectors) +
+                     (channels < kBlock / 2 ? kShortRows : 0));
   };
   const double row_slowness =
       slowness(layer.is_gradient() ? convolution.output : convolution.input, !layer.is_gradient(), 1);
