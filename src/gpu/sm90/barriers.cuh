@@ -33,13 +33,16 @@ DEVICE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.clu
 DEVICE void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
-// A pair is a cluster of two blocks. This is where the other block has what this one has at `address`.
-DEVICE uint32_t in_other_block(uint32_t address) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(~blockIdx.x % 2));
+// Where the cluster's block of that rank has what this one has at `address`.
+DEVICE uint32_t in_block(int rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
-DEVICE void barrier_arrive_in_other_block(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_other_block(barrier)) : "memory");
+// A pair is a cluster of two blocks.
+DEVICE uint32_t in_other_block(uint32_t address) { return in_block(int(~blockIdx.x % 2), address); }
+// The barrier's address comes from one of those two.
+DEVICE void barrier_arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 // For all the threads of a cluster. It orders no access to memory.
 DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
@@ -48,6 +51,16 @@ DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.clust
 // Where a load lands, and signals its barrier: in this block, or in both of a pair (multicast). The second block of
 // such a pair issues nothing.
 enum class Receivers { kOwn, kBoth, kNone };
+// Or in the blocks of a larger cluster whose ranks have their bits set. With no bit, it lands in this block.
+struct Multicast {
+  uint16_t ranks;
+};
+DEVICE bool is_own(Receivers receivers) { return receivers == Receivers::kOwn; }
+DEVICE bool is_own(Multicast receivers) { return receivers.ranks == 0; }
+DEVICE bool is_multicast(Receivers receivers) { return receivers == Receivers::kBoth; }
+DEVICE bool is_multicast(Multicast receivers) { return receivers.ranks != 0; }
+DEVICE uint16_t ranks_of(Receivers /*receivers*/) { return 3; }
+DEVICE uint16_t ranks_of(Multicast receivers) { return receivers.ranks; }
 
 // Arrives, and makes the phase wait for this many bytes of bulk copies too.
 DEVICE void barrier_expect_bytes(uint32_t barrier, int bytes) {
@@ -83,6 +96,7 @@ template <int kThreads = 128>
 DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
+DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 // Makes this thread's ordinary writes to shared memory visible to TMA and wgmma.
 DEVICE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

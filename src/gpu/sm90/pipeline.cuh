@@ -64,7 +64,7 @@ struct Ring {
   DEVICE void release(int i) const {
     __syncwarp();
     if (threadIdx.x % 32 == 31) barrier_arrive(empty(i));
-    if (is_shared && threadIdx.x % 32 == 31) barrier_arrive_in_other_block(empty(i));
+    if (is_shared && threadIdx.x % 32 == 31) barrier_arrive_in_cluster(in_other_block(empty(i)));
   }
   DEVICE void next() {
     if (++slot == slots) {

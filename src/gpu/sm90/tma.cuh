@@ -24,21 +24,21 @@ DEVICE void bulk_load(uint32_t to, const void* from, int bytes, uint32_t barrier
   if constexpr (kRank == (RANK))                                                                                    \
   asm volatile("cp.async.bulk.tensor." #RANK "d." FORM OPERANDS ";" ::"r"(shared), "l"(&map), "r"(barrier),         \
                "r"(at[0]), "r"(at[1]), "r"(at[2 % kRank]), "r"(at[3 % kRank]), "r"(at[4 % kRank]), "h"(offsets[0]), \
-               "h"(offsets[1]), "h"(offsets[2]), "h"(uint16_t(3))                                                   \
+               "h"(offsets[1]), "h"(offsets[2]), "h"(ranks_of(receivers))                                           \
                : "memory")
 #define CONVPRIM_TMA_LOAD_AS(RANK, MODE, CAST, LAST)                                     \
   CONVPRIM_TMA(RANK, "shared::cluster.global" MODE ".mbarrier::complete_tx::bytes" CAST, \
                " [%0], [%1, " CONVPRIM_COORDINATES_##RANK "], [%2]" LAST)
-#define CONVPRIM_TMA_LOAD(RANK, MODE, OFFSETS)                                     \
-  if (receivers == Receivers::kOwn) CONVPRIM_TMA_LOAD_AS(RANK, MODE, "", OFFSETS); \
-  if (receivers == Receivers::kBoth) CONVPRIM_TMA_LOAD_AS(RANK, MODE, ".multicast::cluster", OFFSETS ", %11")
+#define CONVPRIM_TMA_LOAD(RANK, MODE, OFFSETS)                          \
+  if (is_own(receivers)) CONVPRIM_TMA_LOAD_AS(RANK, MODE, "", OFFSETS); \
+  if (is_multicast(receivers)) CONVPRIM_TMA_LOAD_AS(RANK, MODE, ".multicast::cluster", OFFSETS ", %11")
 #define CONVPRIM_TMA_STORE(RANK, MODE) \
   CONVPRIM_TMA(RANK, "global.shared::cta" MODE ".bulk_group", " [%1, " CONVPRIM_COORDINATES_##RANK "], [%0]")
 
 // As in tma_load(slot, map, barrier, {c, w, h, n}).
-template <int kRank>
+template <int kRank, class To = Receivers>
 DEVICE void tma_load(uint32_t shared, const CUtensorMap& map, uint32_t barrier, const int (&at)[kRank],
-                     Receivers receivers = Receivers::kOwn) {
+                     To receivers = Receivers::kOwn) {
   const uint16_t offsets[3] = {};
   CONVPRIM_TMA_LOAD(2, "", "");
   CONVPRIM_TMA_LOAD(3, "", "");
@@ -71,9 +71,9 @@ DEVICE void tma_prefetch_im2col(const CUtensorMap& map, const int (&at)[5]) {
 }
 
 // `at` is the channel and the first position of the traversal. The tap's offsets, along W, H and D, move the reads.
-template <int kRank>
+template <int kRank, class To>
 DEVICE void tma_load_im2col(uint32_t shared, const CUtensorMap& map, uint32_t barrier, const int (&at)[kRank],
-                            Receivers receivers, int w, int h = 0, int d = 0) {
+                            To receivers, int w, int h = 0, int d = 0) {
   const uint16_t offsets[3] = {uint16_t(w), uint16_t(h), uint16_t(d)};
   CONVPRIM_TMA_LOAD(3, ".im2col", ", {%8}");
   CONVPRIM_TMA_LOAD(4, ".im2col", ", {%8, %9}");
@@ -83,6 +83,7 @@ DEVICE void tma_load_im2col(uint32_t shared, const CUtensorMap& map, uint32_t ba
 template <int kRank>
 DEVICE void tma_store(uint32_t shared, const CUtensorMap& map, const int (&at)[kRank]) {
   const uint32_t barrier = 0;
+  const Receivers receivers = Receivers::kOwn;
   const uint16_t offsets[3] = {};
   CONVPRIM_TMA_STORE(2, "");
   CONVPRIM_TMA_STORE(3, "");
@@ -94,6 +95,7 @@ DEVICE void tma_store(uint32_t shared, const CUtensorMap& map, const int (&at)[k
 template <int kRank>
 DEVICE void tma_store_im2col(uint32_t shared, const CUtensorMap& map, const int (&at)[kRank]) {
   const uint32_t barrier = 0;
+  const Receivers receivers = Receivers::kOwn;
   const uint16_t offsets[3] = {};
   CONVPRIM_TMA_STORE(5, ".im2col_no_offs");
 }

@@ -20,8 +20,9 @@ DEVICE void prefetch_last_maps(const CUtensorMap (&maps)[kBoxKinds][kBoxKinds], 
 }
 
 // `start` is the first position of the traversal, and d, h and w are the tap's offsets.
+template <class To>
 DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t barrier, int channel,
-                        const Pixel& start, int d, int h, int w, Receivers receivers) {
+                        const Pixel& start, int d, int h, int w, To receivers) {
   if (rank == 4) {
     tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.n}, receivers, w, h);
   } else if (rank == 3) {

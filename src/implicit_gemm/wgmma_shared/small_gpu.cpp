@@ -5,20 +5,11 @@
 #include "core/solver.h"
 #include "gpu/cost.h"
 #include "implicit_gemm/wgmma_shared/box_model.h"
-#include "implicit_gemm/wgmma_shared/data_tiling.h"
+#include "implicit_gemm/wgmma_shared/matrix_pass.h"
 #include "implicit_gemm/wgmma_shared/small_kernel.h"
 
 namespace convprim::wgmma_shared {
 namespace {
-
-// Backward-filter is described by the forward pass, whose filter it writes and whose output it reads.
-struct Layer {
-  Pass pass;
-  Convolution convolution;
-
-  bool is_gradient() const { return pass == Pass::kBackwardFilter; }
-  const Tensor& output() const { return is_gradient() ? convolution.filter : convolution.output; }
-};
 
 struct Division {
   int size, cluster, slots;
@@ -27,17 +18,17 @@ struct Division {
 };
 
 // All but what depends on the pointers.
-SmallParameters make_parameters(const Layer& layer, Division division) {
+SmallParameters make_parameters(const MatrixPass& layer, Division division) {
   const Convolution& convolution = layer.convolution;
-  const Tensor& output = layer.output();
   constexpr int kSectorColumns = 16;
   SmallParameters parameters{};
-  parameters.pixels = PixelTiles(TileShape::kRun, kBlock, convolution.output.dims[kN], convolution.sizes);
-  parameters.rows = int(output.dims[kN] * (layer.is_gradient() ? 1 : output.pixels()));
-  parameters.columns = int(output.dims[kC]);
-  parameters.row_stride = int(layer.is_gradient() ? output.strides[kN] : flat_view(output).strides[1]);
-  parameters.tap_stride = int(output.pixel_stride());
-  parameters.writes_floats = output.type == DataType::kFloat;
+  parameters.windows = layer.windows;
+  parameters.rows = layer.rows;
+  parameters.columns = layer.columns;
+  parameters.row_stride = layer.row_stride;
+  parameters.tap_stride = layer.tap_stride;
+  parameters.steps = layer.steps;
+  parameters.writes_floats = layer.result().type == DataType::kFloat;
   parameters.cluster = Divisor(division.cluster);
   parameters.column_tiles = Divisor(ceil_div(parameters.columns, division.columns()));
   parameters.column_step =
@@ -50,27 +41,17 @@ SmallParameters make_parameters(const Layer& layer, Division division) {
                                                     : BoxCut(convolution.group_filters, kOctet);
   parameters.row_tiles = Divisor(ceil_div(parameters.rows, kBlock));
   parameters.channel_blocks = Divisor(ceil_div(convolution.group_channels, kBlock));
-  for (int i = 0; i < kSpatialRank; ++i) {
-    const TapAxis& axis = convolution.tap_axes[i];
-    const Taps& taps = axis.taps[0];
-    parameters.axes[i] = {Divisor(taps.count), axis.stride,    axis.lower,   axis.dilation,
-                          taps.first_offset,   taps.first_tap, axis.tap_step};
-  }
-  parameters.im2col_rank = convolution.im2col.rank;
-  parameters.steps =
-      int(layer.is_gradient() ? parameters.pixels.count : convolution.taps * parameters.channel_blocks.value);
   parameters.slots = division.slots;
   parameters.share = Divisor(ceil_div(kRowPairs, division.cluster));
   return parameters;
 }
 
-int64_t count_blocks(const Layer& layer, const SmallParameters& parameters) {
-  return (layer.is_gradient() ? layer.convolution.taps : 1) * parameters.row_tiles.value *
-         parameters.column_tiles.value * parameters.cluster.value;
+int64_t count_blocks(const MatrixPass& layer, const SmallParameters& parameters) {
+  return layer.result_taps() * parameters.row_tiles.value * parameters.column_tiles.value * parameters.cluster.value;
 }
 
 // A slot for each step, or a ring. Where the blocks outnumber the multiprocessors, two should fit one. 0 if none do.
-int count_slots(const Layer& layer, const SmallParameters& parameters, int columns, const Request& request) {
+int count_slots(const MatrixPass& layer, const SmallParameters& parameters, int columns, const Request& request) {
   const DeviceFacts& device = request.device;
   const int steps = parameters.block_steps(), least = std::min(steps, kRefillWarps);
   auto fitting = [&](int room, bool has_residual) {
@@ -86,7 +67,7 @@ int count_slots(const Layer& layer, const SmallParameters& parameters, int colum
 }
 
 // The constants are fitted together to timings on an H100.
-double estimate(const Layer& layer, const SmallParameters& parameters, int columns, const Request& request) {
+double estimate(const MatrixPass& layer, const SmallParameters& parameters, int columns, const Request& request) {
   constexpr double kStartMicroseconds = 1.29, kRoundMicroseconds = 2.34, kClusterMicroseconds = 0.00856,
                    kRankMicroseconds = 0.0336, kLapMicroseconds = 0.018, kGradientMicroseconds = 0.0935;
   constexpr double kBytesPerCycle = 82.5, kSharedBytesPerCycle = 81.9, kUnitCycles = 0.954, kSmoothCycles = 1;
@@ -125,22 +106,18 @@ double estimate(const Layer& layer, const SmallParameters& parameters, int colum
          roofline(device, cycles, kMemoryCost * request.problem.bytes(), kOverlap);
 }
 
-void run(const Layer& layer, Division division, const Buffers& buffers, Context& context) {
+void run(const MatrixPass& layer, Division division, const Buffers& buffers, Context& context) {
   const Convolution& convolution = layer.convolution;
   SmallParameters parameters = make_parameters(layer, division);
   SmallMaps<kBoxKinds> maps{};
-  parameters.image_channels.make_maps(maps.image, [&](int channels) {
-    return im2col_map(channels_last_view(convolution.input, convolution.im2col.rank), buffers.input(layer.pass),
-                      convolution.im2col.traversal, channels, kBlock);
-  });
+  parameters.image_channels.make_maps(maps.image,
+                                      [&](int channels) { return layer.image_map(buffers, channels, kBlock); });
   if (layer.is_gradient()) {
-    parameters.outputs.make_maps(maps.matrix[0], [&](int filters) {
-      return tiled_map(flat_view(convolution.output), buffers.y, {filters, kBlock, 1, 1, 1});
-    });
+    parameters.outputs.make_maps(
+        maps.matrix[0], [&](int filters) { return layer.flat_map(convolution.output, buffers.y, filters, kBlock); });
   } else {
-    make_maps(maps.matrix, parameters.image_channels, parameters.outputs, [&](int channels, int filters) {
-      return filter_map(convolution, convolution.filter, buffers.w, channels, filters, convolution.backward);
-    });
+    make_maps(maps.matrix, parameters.image_channels, parameters.outputs,
+              [&](int channels, int filters) { return layer.w_map(buffers, channels, filters); });
     parameters.lookahead = Lookahead(convolution.filter, buffers.w, convolution.output, buffers.epilogue);
   }
   parameters.output = buffers.output(layer.pass);
@@ -149,41 +126,23 @@ void run(const Layer& layer, Division division, const Buffers& buffers, Context&
                       parameters, maps);
 }
 
-Refusal check_tensors(const Layer& layer, const Request& request) {
-  const Convolution& convolution = layer.convolution;
-  const Tensor &output = layer.output(), &w = convolution.filter;
-  // has_channel_vectors counts in 16-bit elements.
-  const int alignment = request.alignment.output(layer.pass) * 2 / element_bytes(output.type);
-  const bool suits_matrix =
-      layer.is_gradient() ? suits_tma(convolution.output, request.alignment.y) : suits_tma(w, request.alignment.w);
-  if (!suits_tma(convolution.input, convolution.input_alignment) || !suits_matrix || !w.is_flat_from(kD) ||
-      !has_flat_batch(convolution.output) || !has_channel_vectors(output, alignment, 2) || output.dims[kC] % 2 != 0)
-    return "needs aligned channels-last tensors, and an even number of channels in the result";
-  return convolution.im2col.rank == 0 ? "needs padding, dilation and stride within TMA's range" : nullptr;
-}
-
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   constexpr int kMostWaves = 4, kMostBlockSteps = 64;
   constexpr Refusal kTooLarge = "is for layers that give each multiprocessor a few short tiles";
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
-  if (problem.groups > 1 || (problem.pass == Pass::kBackwardData && !problem.is_unit_stride()))
-    return "needs one group, and in backward-data no stride";
-  if (const Refusal refusal = check_request(request)) return refusal;
+  if (const Refusal refusal = refuse_as_matrices(request)) return refusal;
   const int64_t most_blocks = int64_t(kMostWaves) * device.multiprocessors;
   if (problem.output().elements() > most_blocks * 2 * kBlock * kBlock) return kTooLarge;
-  Problem described = problem;
-  if (problem.pass == Pass::kBackwardFilter) described.pass = Pass::kForward;
-  const auto layer = std::make_shared<const Layer>(Layer{problem.pass, describe(request.inner(described))});
-  if (const Refusal refusal = check_tensors(*layer, request)) return refusal;
+  const auto layer = std::make_shared<const MatrixPass>(request);
+  if (const Refusal refusal = layer->check_tensors(request, 2)) return refusal;
 
   const size_t first = plans.size();
   for (int size = 0; size < int(std::size(kSmallColumns)); ++size)
     for (const int cluster : {1, 2, 3, 4, 6, kMostSmallCluster}) {
       Division division{size, cluster, 0};
       const int columns = division.columns();
-      if (columns < kBlock ? problem.pass != Pass::kForward : columns > kBlock && layer->output().dims[kC] <= kBlock)
-        break;
+      if (columns < kBlock ? problem.pass != Pass::kForward : columns > kBlock && layer->columns <= kBlock) break;
       SmallParameters parameters = make_parameters(*layer, division);
       if (cluster > std::min(parameters.steps, device.most_cluster) || count_blocks(*layer, parameters) > most_blocks)
         break;

@@ -1,14 +1,11 @@
 // The kernel for layers that are too small to fill the card, as its plan sees it.
-//
-//   pass             a tile's 64 rows   its columns           a step
-//   forward          pixels             filters               64 channels of one tap
-//   backward-data    pixels             channels              64 filters of one tap
-//   backward-filter  filters            channels of one tap   64 pixels
+// A tile has 64 of the rows that matrix_pass.h describes.
 #pragma once
 #include "core/problem.h"
 #include "gpu/lookahead.h"
 #include "implicit_gemm/wgmma_shared/boxes.h"
 #include "implicit_gemm/wgmma_shared/transfers.h"
+#include "implicit_gemm/wgmma_shared/windows.h"
 #include "runtime/context.h"
 
 namespace convprim::wgmma_shared {
@@ -19,20 +16,12 @@ constexpr int kRefillWarps = 3;        // a ring has as many slots at least, so 
 constexpr int kRowPairs = kBlock / 2;  // a thread's two rows of sums, 8 apart, stay together
 constexpr int kSmallHeadBytes = 2 * kBarrierBytes;
 
-// Tap j along it is first_tap + j * tap_step of the filter, and meets the input at first_offset + j * dilation.
-struct SmallAxis {
-  Divisor taps;
-  int stride, lower, dilation, first_offset, first_tap, tap_step;
-};
-
 struct SmallParameters {
   BoxCut image_channels;
   BoxCut outputs;  // of the matrix: the columns of backward-data, the rows of backward-filter, and whole in forward
-  PixelTiles pixels;
   Divisor cluster, column_tiles, row_tiles;  // the digits of a block's index; backward-filter's tap is the rest
   Divisor channel_blocks;                    // the lowest digit of a step of the other passes
-  SmallAxis axes[kSpatialRank];
-  int im2col_rank;
+  Windows windows;
   int column_step;   // from one tile to the next: the forward pass shares its filters out evenly, and loads no others
   int steps, slots;  // of a tile, and of a block's ring
   Divisor share;     // the pairs of rows that a block finishes

@@ -30,24 +30,18 @@ struct Tile {
 template <Pass kPass, int kColumns, int kKinds>
 struct Step {
   static constexpr bool kReducesPixels = kPass == Pass::kBackwardFilter;
-  int depth, tap = 0, offsets[kSpatialRank];
+  int depth;
   Pixel start;
+  Tap tap;
   int boxes = ceil_div(kColumns, kBlock);  // of the columns
   int image_kind = 0, matrix_kind = 0;     // of the last box; the second has a bit for each axis
   int bytes;
 
   DEVICE Step(const SmallParameters& parameters, const Tile& tile, int index)
       : depth(kBlock * (kReducesPixels ? index : parameters.channel_blocks.peel(index))),
-        start(parameters.pixels.run_pixel(kReducesPixels ? depth : tile.first_row)) {
+        start(parameters.windows.start(kReducesPixels ? depth : tile.first_row)) {
     if (kReducesPixels) index = tile.tap;
-#pragma unroll
-    for (int i = kSpatialRank - 1; i >= 0; --i) {
-      const SmallAxis& axis = parameters.axes[i];
-      const int own = axis.taps.peel(index);
-      tap += axis.first_tap + own * axis.tap_step;
-      offsets[i] = axis.first_offset + own * axis.dilation;
-      start.at[i] = start.at[i] * axis.stride + axis.lower;
-    }
+    tap = parameters.windows.peel_tap(index);
     bytes = (kBlock + parameters.column_step) * kRowBytes;
     if constexpr (kKinds > 1) shorten(parameters, tile);
   }
@@ -73,13 +67,13 @@ struct Step {
 
   // By a whole warp.
   DEVICE void settle() {
-    for (int* value : {&depth, &tap, &start.n}) *value = settled(*value);
+    for (int* value : {&depth, &tap.index, &start.n}) *value = settled(*value);
     if constexpr (kKinds > 1) {
       for (int* value : {&image_kind, &matrix_kind}) *value = settled(*value);
     }
 #pragma unroll
     for (int i = 0; i < kSpatialRank; ++i) {
-      offsets[i] = settled(offsets[i]);
+      tap.offsets[i] = settled(tap.offsets[i]);
       start.at[i] = settled(start.at[i]);
     }
   }
@@ -87,19 +81,19 @@ struct Step {
   DEVICE void load(const SmallParameters& parameters, const SmallMaps<kKinds>& maps, const Tile& tile, uint32_t slot,
                    uint32_t full) const {
     auto load_image = [&](uint32_t to, int channel, int kind) {
-      load_im2col(to, maps.image[kind], parameters.im2col_rank, full, channel, start, offsets[0], offsets[1],
-                  offsets[2], Receivers::kOwn);
+      load_im2col(to, maps.image[kind], parameters.windows.im2col_rank, full, channel, start, tap.offsets[0],
+                  tap.offsets[1], tap.offsets[2], Receivers::kOwn);
     };
     const CUtensorMap& map = matrix_map(maps, matrix_kind);
-    if (kPass == Pass::kForward) tma_load(slot + kBoxBytes, map, full, {depth, tap, tile.first_column, 0});
-    if (kReducesPixels) tma_load(slot, map, full, {tile.first_row, depth, 0, 0, 0});
+    if (kPass == Pass::kForward) tma_load(slot + kBoxBytes, map, full, {depth, tap.index, tile.first_column, 0});
+    if (kReducesPixels) tma_load(slot, map, full, {tile.first_row, depth});
     if (!kReducesPixels) load_image(slot, depth, image_kind);
 #pragma unroll
     for (int box = 0; kPass != Pass::kForward && box < kColumns / kBlock && box < boxes; ++box) {
       const uint32_t to = slot + (1 + box) * kBoxBytes;
       const int first = tile.first_column + box * kBlock, mask = box + 1 == boxes ? ~0 : ~1;
       if (kReducesPixels) load_image(to, first, image_kind & mask);
-      if (!kReducesPixels) tma_load(to, matrix_map(maps, matrix_kind & mask), full, {first, tap, depth, 0});
+      if (!kReducesPixels) tma_load(to, matrix_map(maps, matrix_kind & mask), full, {first, tap.index, depth, 0});
     }
   }
 };

@@ -1,0 +1,78 @@
+// The cooperative kernel, as its plan sees it. wgmma_shared/matrix_pass.h says what the rows, the columns and the
+// steps of each pass are.
+//
+// A 1x1 layer may also be channels first. Its planes are then cut into boxes of 128 bytes, which are the steps of
+// backward-filter, and which count as 64 rows each in the other passes.
+#pragma once
+#include "core/call.h"
+#include "gpu/lookahead.h"
+#include "implicit_gemm/wgmma_shared/boxes.h"
+#include "implicit_gemm/wgmma_shared/windows.h"
+
+namespace convprim::wgmma_cooperative {
+
+using wgmma_shared::BoxCut, wgmma_shared::Windows;
+using wgmma_shared::kBlock, wgmma_shared::kBoxBytes, wgmma_shared::kBoxKinds, wgmma_shared::kRowBytes;
+
+// Each is a kernel: the data passes on channels-last tensors, those on planes, and backward-filter on either.
+enum class Form { kPixels, kPlanes, kGradient };
+
+// How the tensor that the taps slide over is loaded: in im2col mode, as a matrix with a row for each pixel, or by
+// planes.
+enum class Feed : uint8_t { kWindows, kFlat, kPlanes };
+
+// What the store does to the sums. The second, for a data pass, has a scale, a bias, and a ReLU that may be clipped.
+enum class Finish : uint8_t { kNothing, kClamped, kAny };
+
+constexpr int kWidths[] = {64, 96, 128, 160, 192, 256};  // the columns of a tile
+
+// As many as the registers allow, with 64 rows each.
+HOST_DEVICE constexpr int most_consumers(int width) { return width <= 64 ? 4 : width <= 128 ? 3 : 2; }
+HOST_DEVICE constexpr int threads_of(int consumers) { return 128 * consumers + 64; }
+
+constexpr int kWarpRows = 16, kMostSlots = 16;
+constexpr int kHeadBytes = 3072;  // the barriers, and each column's scale and bias
+
+// A warp stores its rows in batches of up to 256 bytes of each, and TMA takes a batch in boxes of so many columns.
+HOST_DEVICE constexpr int box_columns(int width, bool of_floats) { return of_floats || width % 64 != 0 ? 32 : 64; }
+constexpr int kBatchBytes = kWarpRows * 256, kBoxPlanes = 32;
+// Of a warp's sums, as they go to another block.
+HOST_DEVICE constexpr int sums_bytes(int width) { return kWarpRows * width * int(sizeof(float)); }
+
+struct Parameters {
+  // The digits of a block's index, lowest first. Its cluster has blocks `across` the columns, `down` the rows and
+  // `deep` into the sum. Backward-filter's tap lies between the last two, and the rest numbers the partial results.
+  // The other passes do not split their sums.
+  Divisor across, down, deep, column_clusters, row_clusters;
+  int row_step, row_tiles;  // a block takes every (row_clusters * down)-th tile
+  int steps, splits;        // split s has the steps s, s + splits, ...
+  int whole_steps;          // the others have the short block of channels
+  DataType type;            // of the operands
+  Feed feed;
+  Finish finish;
+  bool is_backward, reversed;
+  bool resident;  // the columns' operand is loaded for the first tile alone, and has a slot for each step
+  bool writes_floats, has_two_batches;
+  bool staging_is_ring;  // a block then has one tile
+
+  // Offsets in shared memory. A step has a slot of `row_bytes` and one of `column_bytes`.
+  int slots, row_bytes, columns_at, column_bytes;
+  int staging_at, warp_bytes;  // a warp has those, for the sums that it receives and then for its batches
+
+  BoxCut channels;  // of the sum, but in backward-filter the rows of a tile
+  BoxCut tile_columns;
+  Divisor image_boxes;  // of planes
+  int rows, columns, pixels;
+  int row_stride, column_stride, tap_stride, image_stride;  // of the result
+  Epilogue<float> epilogue;
+  Windows windows;
+  Lookahead lookahead;
+  CUtensorMap row_maps[kBoxKinds], column_maps[kBoxKinds][kBoxKinds];
+  CUtensorMap output_map;  // (columns, taps, rows, partial results), or (pixels, columns, images) of planes
+};
+
+// `width` is an index into kWidths.
+void launch_kernel(Context& context, Form form, int width, int consumers, int blocks, int shared_bytes,
+                   const Parameters& parameters);
+
+}  // namespace convprim::wgmma_cooperative

@@ -1,0 +1,70 @@
+// implicit_gemm.hopper_cooperative: its tiles, its clusters and its stores.
+#include "fused_parts.h"
+
+namespace {
+
+const std::string kSolver = "implicit_gemm.hopper_cooperative";
+
+Coverage check_each(Device& device, std::initializer_list<const char*> prefixes,
+                    std::initializer_list<const char*> cases) {
+  Coverage coverage;
+  for (const char* prefix : prefixes)
+    for (const char* words : cases) {
+      const Coverage own = check(device, std::string("layout=nhwc ") + prefix + " " + words, kSolver);
+      CAPTURE(prefix, words);
+      CHECK(own.count() > 0);
+      coverage += own;
+    }
+  return coverage;
+}
+
+}  // namespace
+
+GPU_TEST("the cooperative kernel in every pass", "[hopper][cooperative]") {
+  check_each(device, {"pass=forward", "pass=data", "pass=filter", "pass=filter float_dw"},
+             {
+                 "type=half n=3 c=152 k=296 size=9x11 filter=3 pad=1",
+                 "type=bfloat16 n=2 c=72 k=24 size=9x7 filter=3x2 pad=2 after=0x1 dilation=1x2 alpha=0.5 beta=2",
+                 "type=bfloat16 n=5 c=496 k=88 size=3x6x7",
+                 "type=bfloat16 c=8 k=8 size=1x1",
+                 "type=half n=2 c=40 k=64 size=100 filter=11 pad=25 dilation=5 x=nhwc,gap8 y=nhwc,gap8",
+             });
+  check_each(
+      device, {"pass=forward", "pass=filter"},
+      {"type=half n=2 c=24 k=72 size=17x18 filter=3 stride=2", "type=bfloat16 n=3 c=176 k=192 size=15x13 stride=2"});
+}
+
+GPU_TEST("the cooperative kernel on planes", "[hopper][cooperative]") {
+  check_each(device,
+             {"layout=nchw pass=forward", "layout=nchw pass=data", "layout=nchw pass=filter",
+              "layout=nchw pass=filter float_dw"},
+             {"type=half n=3 c=152 k=291 size=12x14", "type=bfloat16 n=5 c=72 k=21 size=8 alpha=0.5 beta=2",
+              "type=bfloat16 n=9 c=320 k=96 size=128 x=nchw,gap8 y=nchw,gap8"});
+  check_each(device, {"layout=nchw pass=filter math=tf32"},
+             {"n=7 c=148 k=291 size=14x14", "n=2 c=12 k=9 size=4 alpha=0.5 beta=2"});
+  check_each(device, {"layout=nchw pass=forward type=half"},
+             {"n=3 c=64 k=250 size=56x60 bias activation=clipped parameter=6",
+              "n=2 c=24 k=77 size=8x9 bias z=nchw beta=1 activation=silu"});
+}
+
+GPU_TEST("the cooperative kernel over several waves", "[hopper][cooperative]") {
+  Coverage coverage =
+      check_each(device, {"type=bfloat16 n=3 size=75x77"}, {"pass=forward c=80 k=128", "pass=data c=64 k=200 beta=1"});
+  coverage += check_each(device, {"pass=filter"},
+                         {"type=half c=256 k=256 size=37x41", "type=half c=256 k=1152 size=5x7 filter=3x5"});
+  coverage += check_each(device, {"pass=forward"}, {"type=half c=1160 k=512 size=27x41"});
+  for (const char* variant : {"128x256_1x1x1", "128x64_1x2x1", "192x128_2x1x1", "64x64_2x2x1", "128x128_1x2x4"})
+    CHECK(coverage.count(kSolver + "/" + variant) > 0);
+}
+
+GPU_TEST("the cooperative kernel's epilogues", "[hopper][cooperative]") {
+  check_each(device, {"pass=forward type=half", "pass=forward type=bfloat16"},
+             {
+                 "c=256 k=96 size=14x14 filter=3 pad=1 bias activation=relu",
+                 "n=3 c=72 k=248 size=9x7 float_bias alpha=-2 activation=clipped parameter=6",
+                 "n=2 c=64 k=136 size=17x18 bias z=nhwc beta=1 activation=relu",
+                 "c=1000 k=8 size=5x5 float_bias activation=gelu",
+                 "c=16 k=168 size=3x6x7 filter=2x3x3 pad=1 activation=elu parameter=1",
+                 "n=2 c=48 k=128 size=70 bias activation=leaky parameter=0.25",
+             });
+}
