@@ -34,6 +34,17 @@ GPU_TEST("pairs of pixels give a narrow filter its gradient", "[merged][hopper]"
   CHECK(check_oddities(device, c, "implicit_gemm.merged/pairs").count() > 0);
 }
 
+GPU_TEST("merged pixels serve 1x1 layers whose channels do not fill vectors", "[merged][hopper]") {
+  const std::string kernel = "implicit_gemm.merged/pixels";
+  for (const char* type : {"type=bfloat16 layout=nhwc", "type=half layout=nhwc"})
+    for (const char* layer :
+         {"n=2 c=27 k=162 size=12x9", "n=4 c=162 k=38 size=35 alpha=0.5 beta=-2 w=odd", "c=20 k=8 size=2x5x7 float_dw",
+          "n=8 c=3 k=1 size=9x9", "n=2 c=58 k=116 size=10x7 bias z=nhwc beta=1 alpha=2 activation=relu",
+          "n=8 c=18 k=33 size=5x5 float_bias activation=gelu"})
+      CHECK(check(device, Case(type).with(layer), kernel).count() > 0);
+  CHECK(check_oddities(device, "type=half layout=nhwc n=2 c=18 k=45 size=6x8", kernel).count() > 0);
+}
+
 GPU_TEST("merged groups match the oracle on random cases", "[merged][hopper]") {
   expect_every_solver_ran(sweep(device, {150, {Family::kSmallGroups, Family::kDepthwise}, kSolver}), kSolver);
 }

@@ -21,10 +21,12 @@ __global__ void __launch_bounds__(kThreads)
   int64_t at[kRank];
   const bool exists = arguments.written.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at);
   const int64_t channel = at[kC] - arguments.diagonal.first_channel(int(at[kN]));
+  int copy = int(at[kN]);
+  const int filter = arguments.diagonal.filters.peel(copy);
   follow_previous_kernel();
   if (!exists) return;
   to[wide.offset(at[kN], at[kC], at[kD], at[kH], at[kW])] =
-      channel >= 0 && channel < narrow.dims[kC] ? from[narrow.offset(at[kN], channel, at[kD], at[kH], at[kW])] : 0;
+      channel >= 0 && channel < narrow.dims[kC] ? from[narrow.offset(filter, channel, at[kD], at[kH], at[kW])] : 0;
 }
 
 template <class T>
@@ -36,7 +38,21 @@ __global__ void __launch_bounds__(kThreads) narrow_kernel(const __grid_constant_
   const int64_t channel = at[kC] + arguments.diagonal.first_channel(int(at[kN]));
   const int64_t offset = narrow.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
   follow_previous_kernel();
-  if (exists) to[offset] = epilogue.finish<T>(from[wide.offset(at[kN], channel, at[kD], at[kH], at[kW])], offset, 0);
+  if (!exists) return;
+  float sum = 0;
+  for (int64_t copy = 0; copy * narrow.dims[kN] < wide.dims[kN]; ++copy)
+    sum += from[wide.offset(at[kN] + copy * narrow.dims[kN], channel + copy * narrow.dims[kC], at[kD], at[kH], at[kW])];
+  to[offset] = epilogue.finish<T>(sum, offset, 0);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    repeat_kernel(const Epilogue<float> epilogue, int channels, int count, float* terms) {
+  const int index = int(blockIdx.x * kThreads + threadIdx.x);
+  follow_previous_kernel();
+  if (index >= count) return;
+  terms[index] = epilogue.scale_of<T>(index % channels);
+  terms[count + index] = epilogue.bias_of<T>(index % channels);
 }
 
 Grid grid_for(const Tensor& written) { return overlapping(unsigned(ceil_div(written.elements(), kThreads)), kThreads); }
@@ -61,6 +77,14 @@ void narrow(Context& context, const Diagonal& diagonal, const void* wide, void* 
              static_cast<const float*>(wide), static_cast<T*>(narrow), epilogue);
     }
   });
+}
+
+Epilogue<double> repeat_terms(Context& context, const Epilogue<double>& epilogue, DataType type, int channels,
+                              int copies, float* terms) {
+  const int count = channels * copies;
+  launch(context, type == DataType::kHalf ? repeat_kernel<Half> : repeat_kernel<Bfloat16>,
+         overlapping(ceil_div(count, kThreads), kThreads), epilogue.as<float>(), channels, count, terms);
+  return {1, epilogue.beta, epilogue.residual, terms + count, 1, true, epilogue.activation, terms};
 }
 
 }  // namespace convprim::merged

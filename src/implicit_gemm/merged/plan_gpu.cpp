@@ -1,6 +1,8 @@
 // implicit_gemm.merged: neighbouring groups count as one, which a wgmma solver multiplies by a block-diagonal filter.
-// Those kernels are so fast that the products with zeros often hide behind the traffic.
+// Neighbouring pixels may do so too. Those kernels are so fast that the products with zeros often hide behind the
+// traffic.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "core/compose.h"
@@ -38,6 +40,8 @@ Refusal plan_wide(const Request& request, const Problem& wide, const StepCosts& 
   inner.prepares_filter = false;  // the wide filter is made on each run
   std::vector<Plan> offered;
   const Refusal refusal = solver_for(wide).plan(inner, offered);
+  if (wide.pass == Pass::kBackwardFilter && wide.is_pointwise() && inner.fusion == nullptr)
+    solver_named("implicit_gemm.hopper_cooperative").plan(inner, offered);
   std::optional<Plan> best = best_of(std::move(offered), inner.workspace_limit);
   if (!best) return refusal != nullptr ? refusal : kOutrun;
   best->variant = variant;
@@ -52,7 +56,8 @@ Refusal plan_pairs(const Request& request, std::vector<Plan>& plans) {
   if (problem.pass != Pass::kBackwardFilter || std::max(problem.channels(), problem.filters()) > kWidth / 2 ||
       (problem.channels() | problem.filters()) % kOctet != 0 || request.fusion != nullptr ||
       request.padding != PaddingMode::kZeros)
-    return "takes one group only in backward-filter, with multiples of 8 channels and filters up to 32";
+    return "takes one group only in ragged 1x1 layers, or in backward-filter with 8 to 32 channels and filters in "
+           "eights";
   if (!can_pair_pixels(problem)) return "needs packed channels-last rows of an even length, and a window without gaps";
   Problem wide = in_pixel_pairs(problem);
   wide.w.type = DataType::kFloat;
@@ -79,10 +84,71 @@ Refusal plan_pairs(const Request& request, std::vector<Plan>& plans) {
   return nullptr;
 }
 
-Refusal plan(const Request& request, std::vector<Plan>& plans) {
+// Runs `wide` on the diagonal that the request's filter fills, or takes the request's gradient from it. A repeated
+// filter has its output's terms repeated too.
+Refusal plan_diagonal(const Request& request, Problem wide, const char* variant, std::vector<Plan>& plans) {
   constexpr double kCopyMicroseconds = 1.71, kCopyShare = 7.68;  // the second, of the time that its bytes take
   const Problem& problem = request.problem;
-  if (problem.groups == 1) return plan_pairs(request, plans);
+  const bool reduces = problem.pass == Pass::kBackwardFilter;
+  const int channels = int(problem.output().dims[kC]), copies = reduces ? 1 : int(wide.filters() / problem.filters());
+  if (reduces) wide.w.type = DataType::kFloat;
+  wide.w = wide.w.packed(Layout::kChannelsLast);
+  StepCosts costs;
+  costs.workspace.add(wide.w.bytes());
+  const size_t terms_at = copies > 1 ? costs.workspace.add(2 * sizeof(float) * channels * copies) : 0;
+  costs.microseconds = kCopyMicroseconds * (copies > 1 && request.epilogue.has_terms ? 2 : 1) +
+                       kCopyShare * double((reduces ? problem.w : wide.w).bytes()) / request.device.bytes_per_us;
+  if (const Refusal refusal = plan_wide(request, wide, costs, variant, plans)) return refusal;
+
+  const Diagonal diagonal{problem.w, wide.w, Divisor(problem.group_filters()), Divisor(wide.merged_groups),
+                          Divisor(problem.filters())};
+  compose(plans, plans.size() - 1, costs,
+          [=](const Buffers& given, Buffers& step, const RunPlan& multiply, Context& context) {
+            step.w = given.workspace;
+            if (reduces) step.epilogue = {};
+            if (!reduces) widen(context, diagonal, given.w, step.w);
+            if (copies > 1 && given.epilogue.depends_on_channel()) {
+              step.epilogue = repeat_terms(context, given.epilogue, diagonal.wide.type, channels, copies,
+                                           reinterpret_cast<float*>(given.workspace + terms_at));
+            }
+            multiply(step, context);
+            if (reduces) narrow(context, diagonal, step.w, given.w, given.epilogue.as<float>());
+          });
+  return nullptr;
+}
+
+// TMA cannot load the pixels of a 1x1 layer whose channels do not fill vectors. But some neighbouring pixels do so
+// together, and are like groups that share a filter.
+Refusal plan_pixels(const Request& request, std::vector<Plan>& plans) {
+  constexpr int64_t kMostWideElements = 1 << 22;
+  constexpr double kSlowdown = 1.12, kMendingMicroseconds = 1.2;  // which the wide problem's model does not count
+  const Problem& problem = request.problem;
+  const int64_t count = kOctet / std::gcd<int64_t>(kOctet, std::gcd(problem.channels(), problem.filters()));
+  const int64_t pixels = problem.batch() * problem.x.pixels();
+  if (element_bytes(problem.type()) != 2 || !problem.x.is_packed(Layout::kChannelsLast) ||
+      !problem.y.is_packed(Layout::kChannelsLast) || pixels % count != 0 ||
+      problem.w.elements() * count * count > kMostWideElements)
+    return "merges the pixels of a 1x1 layer only in packed channels-last 16-bit tensors, and for a small filter";
+  if (request.fusion != nullptr || request.pooling != nullptr) return "fuses no further part where it merges pixels";
+  Problem wide = problem;
+  wide.merged_groups = count;
+  wide.axes[0] = wide.axes[1] = {};
+  wide.axes[2] = {pixels / count, pixels / count};
+  for (Tensor* tensor : {&wide.x, &wide.y})
+    *tensor = Tensor{tensor->type, {1, tensor->dims[kC] * count, 1, 1, pixels / count}}.packed(Layout::kChannelsLast);
+  wide.w.dims[kN] *= count;
+  wide.w.dims[kC] *= count;
+  if (const Refusal refusal = plan_diagonal(request, wide, "pixels", plans)) return refusal;
+  plans.back().microseconds = kSlowdown * plans.back().microseconds + kMendingMicroseconds;
+  return nullptr;
+}
+
+Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  const Problem& problem = request.problem;
+  if (problem.groups == 1) {
+    const bool is_ragged = (problem.channels() | problem.filters()) % kOctet != 0;
+    return is_ragged && problem.is_pointwise() ? plan_pixels(request, plans) : plan_pairs(request, plans);
+  }
   const int64_t count = groups_to_merge(problem);
   if (count < 2) return "needs groups that merge into multiples of 8 channels and filters, up to 64";
 
@@ -90,30 +156,12 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
                          (request.padding != PaddingMode::kZeros ? kPadding : 0U);
   if ((parts & ~solver_for(problem).fuses) != 0) return "fuses these parts only into the data passes of 16-bit data";
 
-  const bool reduces = problem.pass == Pass::kBackwardFilter;
   Problem wide = problem;
   wide.groups /= count;
   wide.w.dims[kC] *= count;
   wide.merged_groups = count;
-  if (reduces) wide.w.type = DataType::kFloat;
-  wide.w = wide.w.packed(Layout::kChannelsLast);
-  StepCosts copy;
-  copy.workspace.add(wide.w.bytes());
-  copy.microseconds =
-      kCopyMicroseconds + kCopyShare * double((reduces ? problem.w : wide.w).bytes()) / request.device.bytes_per_us;
   const char* const variant = request.pooling != nullptr ? "pooled" : request.fusion != nullptr ? "fused" : "";
-  if (const Refusal refusal = plan_wide(request, wide, copy, variant, plans)) return refusal;
-
-  const Diagonal diagonal{problem.w, wide.w, Divisor(problem.group_filters()), Divisor(count)};
-  compose(plans, plans.size() - 1, copy,
-          [diagonal, reduces](const Buffers& given, Buffers& step, const RunPlan& multiply, Context& context) {
-            step.w = given.workspace;
-            if (reduces) step.epilogue = {};
-            if (!reduces) widen(context, diagonal, given.w, step.w);
-            multiply(step, context);
-            if (reduces) narrow(context, diagonal, step.w, given.w, given.epilogue.as<float>());
-          });
-  return nullptr;
+  return plan_diagonal(request, wide, variant, plans);
 }
 
 const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan,
