@@ -13,7 +13,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kThreads = 256, kRun = 4;
+constexpr int kThreads = 256, kRun = 4, kLoadsInFlight = 4;
 constexpr int kMostSlices = 32;  // leaves eight threads to a slice, which read 128 bytes together
 constexpr int kLineBytes = 128;
 constexpr int kSide = 32;  // of a tile that is transposed
@@ -62,6 +62,23 @@ DEVICE void discard_line([[maybe_unused]] const void* line) {
 #endif
 }
 
+// Adds `count` runs, of which load(address) gives one. The wait is in the loop, since the assembler would move it to
+// the start of the kernel's first basic block, ahead of all the arithmetic that it can hide.
+template <class Real, class Load>
+DEVICE Run<Real> add_runs(const Real* from, int64_t step, int count, Load load) {
+  Run<Real> total{};
+#pragma unroll 1
+  for (; count > 0; count -= kLoadsInFlight) {
+    wait_for_previous_kernel();
+    Run<Real> runs[kLoadsInFlight] = {};
+#pragma unroll
+    for (int j = 0; j < kLoadsInFlight; ++j, from += step) load(runs[j], from, j < count);
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight * kRun; ++i) total.values[i % kRun] += runs[i / kRun].values[i % kRun];
+  }
+  return total;
+}
+
 // A warp takes each sum of the tile that is not finite. The tile starts at the output's `offset`.
 DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int rows, int columns, float* sums) {
   const SumAxis &inner = sum.axes[0], &outer = sum.axes[1];
@@ -75,9 +92,9 @@ DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int
   }
 }
 
-// With so few registers a multiprocessor is full of threads. What spills is for the mending, which is a call.
+// With so few registers a multiprocessor is nearly full of threads. What spills is for the mending, which is a call.
 template <class T, bool kMends, class Real = Accumulator<T>>
-__global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
+__global__ void __maxnreg__(sizeof(Real) == 4 ? 40 : 80)
     add_partial_sums_kernel(const __grid_constant__ Jobs<T> jobs, const __grid_constant__ PlainSum plain) {
   __shared__ Run<Real> sums[kThreads];
   int64_t offset = 0, channel = 0, left[2];
@@ -94,29 +111,28 @@ __global__ void __maxnreg__(sizeof(Real) == 4 ? 32 : 64)
     channel += first * axis.is_channel;
     if (i < 2) left[i] = axis.size - first;
   }
-  allow_next_kernel();
-  wait_for_previous_kernel();
   const SumAxis &inner = sum.axes[0], &outer = sum.axes[1];
   const int columns = int(min(left[0], int64_t(inner.tile))), rows = int(min(left[1], int64_t(outer.tile)));
-
   int slice = int(threadIdx.x), row = sum.lanes.peel(slice);
   const int column = sum.runs.peel(row) * kRun;
   const bool inside = row < rows && column < columns;
-  Run<Real> total{};
-  if (inside) {
-    from += row * outer.from_stride + column;
-#pragma unroll 4
-    for (int split = slice; split < sum.splits; split += sum.slices) {
-      const Real* source = from + split * sum.elements;
-      Run<Real> run;
-      if (sum.reads_vectors) {
-        run = *reinterpret_cast<const Run<Real>*>(source);
-      } else {
-        for (int i = 0; i < kRun; ++i) run.values[i] = column + i < columns ? source[i] : 0;
-      }
-      for (int i = 0; i < kRun; ++i) total.values[i] += run.values[i];
-    }
-  }
+  from += settled(row * outer.from_stride + column);
+  const int own_splits = settled(inside ? (sum.splits - slice + sum.slices - 1) >> (__ffs(sum.slices) - 1) : 0);
+  allow_next_kernel();  // this one is shorter than a launch
+
+  auto load_vector = [](Run<Real>& run, const Real* source, bool exists) {
+    if (exists) run = *reinterpret_cast<const Run<Real>*>(source);
+  };
+  auto load_elements = [&](Run<Real>& run, const Real* source, bool exists) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      if (exists && column + i < columns) run.values[i] = source[i];
+  };
+  const Real* const first = from + slice * sum.elements;
+  const int64_t step = sum.slices * sum.elements;
+  Run<Real> total = sum.reads_vectors ? add_runs(first, step, own_splits, load_vector)
+                                      : add_runs(first, step, own_splits, load_elements);
+  wait_for_previous_kernel();
   sums[threadIdx.x] = total;
   __syncwarp();
   if (sum.discards && inside) {  // the lanes of a line share out its splits
@@ -188,8 +204,9 @@ Sum sum_of(const DeviceFacts& device, const PartialSums& sums) {
   sum.elements = output.elements();
   sum.splits = splits;
   sum.slices = 1;
-  // Slice until the card is half full of threads, while each still has two splits to add.
-  const int64_t wanted_threads = int64_t(device.multiprocessors) * 1024;
+  // Slice until the card is a quarter full of threads, which leaves room for the next kernel to start, and while each
+  // still has two splits to add.
+  const int64_t wanted_threads = int64_t(device.multiprocessors) * 512;
   while (sum.slices < kMostSlices && 4 * sum.slices <= splits && sum.elements / kRun * sum.slices < wanted_threads)
     sum.slices *= 2;
 

@@ -21,12 +21,18 @@ inline int64_t splits_that_fill(const Request& request, int64_t tiles, int64_t s
   return std::max<int64_t>(1, std::min({slots / tiles, depth / least_depth, splits_that_fit(request, kMostBytes)}));
 }
 
+// Behind products that take longer than the tensors' bytes, partial results go to memory unnoticed.
+inline bool pays_to_discard(const Problem& problem, const DeviceFacts& device) {
+  return problem.bytes() / device.bytes_per_us > problem.operations() / device.tensor_rate;
+}
+
 struct SplitK {
   Tensor output;
   Tensor partial;  // the strides of one partial result: see add_partial_sums
   int64_t splits = 1;
   bool writes_partials =
-      splits > 1;  // a kernel that cannot write the output's layout or type does so with one split too
+      splits > 1;        // a kernel that cannot write the output's layout or type does so with one split too
+  bool discards = true;  // see PartialSums
 
   SplitK(const Tensor& whole, Layout layout, int64_t count)
       : output(whole), partial(whole.packed(layout)), splits(count) {}
@@ -47,7 +53,8 @@ struct SplitK {
   void run(Context& context, const SumTarget& target, void* partials, Multiply&& multiply) const {
     if (!writes_partials) return multiply(target);
     multiply(SumTarget{partials, {}, {}});
-    add_partial_sums(context, {partial, partials, int(splits), output, target.data, target.epilogue}, target.plain);
+    add_partial_sums(context, {partial, partials, int(splits), output, target.data, target.epilogue, discards},
+                     target.plain);
   }
 };
 

@@ -1,4 +1,5 @@
-// A thread owns one element of the filter that is written.
+// A thread owns one element of the filter that is written. These kernels are shorter than a launch, so they let the
+// next one start before they do.
 #include "gpu/overlap.cuh"
 #include "implicit_gemm/merged/diagonal.h"
 #include "transform/coordinates.h"
@@ -23,7 +24,8 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t channel = at[kC] - arguments.diagonal.first_channel(int(at[kN]));
   int copy = int(at[kN]);
   const int filter = arguments.diagonal.filters.peel(copy);
-  follow_previous_kernel();
+  allow_next_kernel();
+  wait_for_previous_kernel();
   if (!exists) return;
   to[wide.offset(at[kN], at[kC], at[kD], at[kH], at[kW])] =
       channel >= 0 && channel < narrow.dims[kC] ? from[narrow.offset(filter, channel, at[kD], at[kH], at[kW])] : 0;
@@ -37,7 +39,8 @@ __global__ void __launch_bounds__(kThreads) narrow_kernel(const __grid_constant_
   const bool exists = arguments.written.find(int64_t(blockIdx.x) * kThreads + threadIdx.x, at);
   const int64_t channel = at[kC] + arguments.diagonal.first_channel(int(at[kN]));
   const int64_t offset = narrow.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
-  follow_previous_kernel();
+  allow_next_kernel();
+  wait_for_previous_kernel();
   if (!exists) return;
   float sum = 0;
   for (int64_t copy = 0; copy * narrow.dims[kN] < wide.dims[kN]; ++copy)
@@ -49,7 +52,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     repeat_kernel(const Epilogue<float> epilogue, int channels, int count, float* terms) {
   const int index = int(blockIdx.x * kThreads + threadIdx.x);
-  follow_previous_kernel();
+  allow_next_kernel();
+  wait_for_previous_kernel();
   if (index >= count) return;
   terms[index] = epilogue.scale_of<T>(index % channels);
   terms[count + index] = epilogue.bias_of<T>(index % channels);

@@ -168,7 +168,6 @@ DEVICE void write_partial(const Sums& sums, const GradientArguments& gradient, c
 template <class Format, class T = typename Format::Element>
 __global__ void __launch_bounds__(kMaxThreads) gradient_kernel(const __grid_constant__ GradientArguments gradient,
                                                                const T* window, const T* plain, float* partials) {
-  follow_previous_kernel();
   char* shared = shared_memory();
   const int lane = int(threadIdx.x % kWarpLanes);
   int part = int(blockIdx.x), slab = gradient.slabs.peel(part);
@@ -191,6 +190,7 @@ __global__ void __launch_bounds__(kMaxThreads) gradient_kernel(const __grid_cons
     for (int unit = 0; index >= gradient.tile_rows && unit < gradient.units[1]; ++unit)
       reinterpret_cast<Unit*>(shared + gradient.starts[1])[unit * gradient.patches[1].plane_slots + index] = {};
   }
+  follow_previous_kernel();
 
   Sums sums = {};
 #pragma unroll 1

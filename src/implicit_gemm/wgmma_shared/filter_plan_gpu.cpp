@@ -6,7 +6,7 @@
 #include "core/fusion.h"
 #include "core/solver.h"
 #include "core/subsample.h"
-#include "gpu/partial_sums.h"
+#include "gpu/split_k.h"
 #include "implicit_gemm/wgmma_shared/filter_tiling.h"
 #include "runtime/front.h"
 #include "transform/transform.h"
@@ -186,9 +186,7 @@ void run(const FilterTiling& tiling, const Gradient& gradient, const Buffers& bu
   if (route == Route::kTransposed) convert(context, packed, result, problem.w, buffers.w);
   const auto biases = bias_sums(parameters.biases, tiling.bias_parts(), gradient.dbias, buffers);
   if (route == Route::kPartials) {
-    // Behind products that take longer than the tensors' bytes, the partial results go to memory unnoticed.
-    const bool discards =
-        problem.bytes() / context.facts.bytes_per_us > problem.operations() / context.facts.tensor_rate;
+    const bool discards = pays_to_discard(problem, context.facts);
     add_partial_sums(context,
                      {packed, result, tiling.results(tiling.splits), problem.w, buffers.w, buffers.epilogue, discards},
                      parameters.plain, biases);
