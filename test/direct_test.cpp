@@ -167,3 +167,12 @@ GPU_TEST("layers of one pixel, at every width of the lanes that share a sum", "[
   for (const std::string type : {"type=bfloat16 ", "type=half "})
     CHECK(check(device, type + "n=37 c=10 k=6 pass=filter float_dw beta=1", "direct.tiny").count() > 0);
 }
+
+GPU_TEST("a block for each channel gives a small depthwise filter its gradient", "[direct][plane_sums][sm80]") {
+  for (const std::string type : {"type=float ", "type=half ", "type=bfloat16 float_dw "})
+    for (const char* layer :
+         {"n=8 c=5 k=5 groups=5 size=14x14 filter=3 pad=1",
+          "n=3 c=4 k=4 groups=4 size=17x12 filter=3x2 stride=2x3 pad=2x0 after=1x3 flip alpha=0.5 beta=2",
+          "n=2 c=3 k=3 groups=3 size=700 filter=3 dilation=7 pad=20 w=odd", "c=2 k=2 groups=2 size=1x1 filter=1"})
+      CHECK(check(device, "pass=filter " + type + layer, "direct.plane_sums").count() > 0);
+}
