@@ -111,7 +111,9 @@ void run(const Product& pass, const Tiling& tiling, const Buffers& buffers, Cont
     parameters.reversed = Front::reverses(context, buffers.input(pass.pass), output);
     parameters.lookahead = Lookahead(pass.convolution.filter, buffers.w, pass.result(), buffers.epilogue);
   }
-  tiling.split(pass).run(context, {output, buffers.epilogue, {}}, buffers.workspace, [&](const SumTarget& target) {
+  SplitK split(pass.result(), Layout::kChannelsLast, tiling.results);
+  split.discards = pass.discards;
+  split.run(context, {output, buffers.epilogue, {}}, buffers.workspace, [&](const SumTarget& target) {
     parameters.epilogue = target.epilogue.as<float>();
     parameters.finish = finish_of(pass, parameters.epilogue);
     parameters.output_map = output_map(pass, tiling, target.data);

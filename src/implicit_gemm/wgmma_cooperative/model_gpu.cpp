@@ -8,7 +8,7 @@
 namespace convprim::wgmma_cooperative {
 namespace {
 
-using wgmma_shared::kSlice;
+using wgmma_shared::Convolution, wgmma_shared::kSlice, wgmma_shared::misalignment;
 
 // A maximum to which the others add a share, the more the nearer they are.
 double soft_maximum(double share, double a, double b, double c = 0) {
@@ -17,166 +17,149 @@ double soft_maximum(double share, double a, double b, double c = 0) {
   return largest + share * (std::sqrt(std::sqrt(fourth(a) + fourth(b) + fourth(c))) - largest);
 }
 
-// How much more slowly TMA moves boxes from lines of so many 16-bit words than whole, aligned ones.
-double slowness(int64_t words, int grain) {
-  constexpr double kLeastBox = 0.605, kOverhang = 0.659, kSplitLines = 0.209, kUnalignedRows = 0.212,
-                   kSplitSectors = 0.414;
-  return wgmma_shared::box_share(words, grain, kLeastBox, kOverhang) *
-         (1 + wgmma_shared::misalignment(words, kSplitLines, kUnalignedRows, kSplitSectors));
+// How much more slowly TMA loads boxes of so many channels than whole, aligned ones.
+double slowness(int64_t channels, int grain) {
+  constexpr double kLeastBox = 0.737, kOverhang = 0.887, kSplitLines = 0.109, kUnalignedRows = 0.143,
+                   kSplitSectors = 0.457;
+  return wgmma_shared::box_share(channels, grain, kLeastBox, kOverhang) *
+         (1 + misalignment(channels, kSplitLines, kUnalignedRows, kSplitSectors));
 }
 
-// What the boxes of planes cost, whose last is never short.
-double plane_slowness(const Product& pass) {
-  constexpr double kPlanes = 1.19, kSplitLines = 0.29, kUnalignedRows = 0.00394, kSplitSectors = 0.501,
-                   kOverhang = 0.056;
-  const Tensor& input = pass.convolution.input;
-  const int64_t words = input.pixels() * element_bytes(input.type) / 2;
-  return kPlanes + wgmma_shared::misalignment(words, kSplitLines, kUnalignedRows, kSplitSectors) +
-         (words % kBlock == 0 ? 0 : kOverhang / pass.image_boxes);
+// The same for boxes of planes.
+double plane_slowness(const Tensor& tensor) {
+  constexpr double kAligned = 1.03, kSplitLines = 0.272, kSplitSectors = 0.488;
+  return kAligned + misalignment(tensor.pixels() * element_bytes(tensor.type) / 2, kSplitLines, 0, kSplitSectors);
 }
 
-// The bytes of a step's two operands, or as many as would load in the same time.
-struct StepBytes {
-  double rows, columns;
-};
+// The share of a step's slices that hold channels.
+double depth_of(const Product& pass) {
+  const int64_t summed = pass.convolution.group_channels;
+  return pass.is_gradient() ? 1 : double(round_up(summed, kSlice)) / double(round_up(summed, kBlock));
+}
 
-StepBytes step_bytes(const Product& pass, const Tiling& tiling, double depth) {
-  constexpr double kOverhangCost = 0.228, kWindowCost = 1.06;
+// In which a block loads one step.
+double load_cycles(const Product& pass, const Tiling& tiling, double busy) {
+  constexpr double kOverhangCost = 0.488, kWindowCost = 1.08, kCardBytesPerCycle = 58, kIssuedBytesPerCycle = 94.1;
+  constexpr double kSharedRows = 0.758, kSharedColumns = 0.877, kSharedBoth = 0.716, kLoadOverlap = 4.44;
+  const Cluster cluster = tiling.cluster;
   auto lines = [](int count, int tile) {
     return count <= tile ? count : tile + kOverhangCost * (round_up(count, tile) - count);
   };
-  const double rows = lines(pass.rows, tiling.row_step), columns = lines(pass.columns, tiling.columns());
-  const double summed = slowness(pass.convolution.group_channels, kSlice);
-  const double image = pass.feed == Feed::kWindows ? kWindowCost : 1;
-  StepBytes bytes{std::min(tiling.row_step, pass.rows) * summed * image,
-                  columns * (pass.pass == Pass::kForward ? summed : depth * slowness(pass.columns, kOctet))};
-  if (pass.form() == Form::kPlanes) bytes.rows = tiling.row_step * depth * plane_slowness(pass);
-  if (pass.is_gradient()) {
-    bytes = pass.feed == Feed::kPlanes ? StepBytes{rows * plane_slowness(pass), columns * plane_slowness(pass)}
-                                       : StepBytes{rows * slowness(pass.rows, kOctet), bytes.columns * image};
+  const double depth = depth_of(pass), summed = slowness(pass.convolution.group_channels, kSlice);
+  const double image = pass.feed == Feed::kWindows  ? kWindowCost
+                       : pass.feed == Feed::kPlanes ? plane_slowness(pass.convolution.input)
+                                                    : 1;
+  double rows = std::min(tiling.row_step, pass.rows) * image * (pass.feed == Feed::kPlanes ? depth : summed);
+  double columns = lines(pass.columns, tiling.columns()) / (tiling.resident ? tiling.block_tiles() : 1);
+  if (!pass.is_gradient()) {
+    columns *= pass.pass == Pass::kForward ? summed : depth * slowness(pass.columns, kOctet);
+  } else {
+    rows = lines(pass.rows, tiling.row_step) * (pass.feed == Feed::kPlanes ? image : slowness(pass.rows, kOctet));
+    columns *= image * (pass.feed == Feed::kPlanes ? 1 : slowness(pass.columns, kOctet));
   }
-  return {bytes.rows * kRowBytes, bytes.columns * kRowBytes / (tiling.resident ? tiling.block_tiles() : 1)};
+  const double from_l2 =
+      (rows * (cluster.across > 1 ? kSharedRows : 1) + columns * (cluster.down > 1 ? kSharedColumns : 1)) *
+      (cluster.across * cluster.down > 2 ? kSharedBoth : 1);
+  const double issued = rows / cluster.across + columns / cluster.down;
+  return kRowBytes * soft_maximum(kLoadOverlap, from_l2 * busy / kCardBytesPerCycle, issued / kIssuedBytesPerCycle);
+}
+
+// What a step takes however little it holds: the producers' instructions, or the latency of a lap of the ring.
+double least_cycles(const Product& pass, const Tiling& tiling) {
+  constexpr double kLatencyCycles = 1630, kLoopCycles = 127, kBoxCycles = 62.6, kWindowCycles = 61.4;
+  const bool has_row_boxes = pass.is_gradient() != (pass.feed == Feed::kPlanes);
+  const bool has_column_boxes = !pass.has_k_major_columns() && !tiling.resident;
+  const double boxes =
+      std::max(has_row_boxes ? double(tiling.consumers) / tiling.cluster.across : 1,
+               has_column_boxes ? double(ceil_div(tiling.columns(), kBlock)) / tiling.cluster.down : 1);
+  const bool laps = int64_t(tiling.block_tiles()) * ceil_div(pass.steps, tiling.splits()) > tiling.slots;
+  return std::max(kLoopCycles + kBoxCycles * boxes + (pass.feed == Feed::kWindows ? kWindowCycles : 0),
+                  laps ? kLatencyCycles / (tiling.slots - 1) : 0);
 }
 
 double step_cycles(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
-  constexpr double kProductCycles = 1.48, kOperandCycles = 0.209, kLoneConsumer = 0.978, kIdleRows = 0.879,
-                   kCardPower = 0.942;
-  constexpr double kBytesPerCycle = 126, kCardBytesPerCycle = 46.6, kSharedRows = 0.618, kSharedColumns = 0.573;
-  constexpr double kLatencyCycles = 1840, kLeastCycles = 133, kBoxCycles = 95.1, kWindowCycles = 52.5,
-                   kSharingCycles = 20.7;
-  constexpr double kIssuedBytesPerCycle = 110, kWindowIssue = 1.6, kLoadOverlap = 2.69, kStepOverlap = 0.94,
-                   kShortStep = 0.0748;
-  const Cluster cluster = tiling.cluster;
-  const int width = tiling.columns(), tile_rows = tiling.consumers * kBlock;
-  const int64_t summed = pass.convolution.group_channels;
-  const double depth = pass.is_gradient() ? 1 : double(round_up(summed, kSlice)) / double(round_up(summed, kBlock));
+  constexpr double kProductCycles = 1.2, kOperandCycles = 16.2, kIdleRows = 0.964, kSharingCycles = 36.2,
+                   kStepOverlap = 1.16;
+  constexpr double kSplitBox = 1.11, kWindows = 1;
+  constexpr double kPowerCycles = 1.06;  // the clock falls as more tensor cores work
   const double rows = std::min(tiling.row_step, pass.rows), busy = double(tiling.blocks) / device.multiprocessors;
-  // The clock falls as more tensor cores work.
-  const double products = (depth + kShortStep * (1 - depth)) * (rows + kIdleRows * (tile_rows - rows)) / kBlock *
-                          ((kProductCycles + kCardPower * busy) * width + kOperandCycles * kBlock) *
-                          (tiling.consumers == 1 ? kLoneConsumer : 1);
-
-  const StepBytes bytes = step_bytes(pass, tiling, depth);
-  const double from_l2 =
-      bytes.rows * (cluster.across > 1 ? kSharedRows : 1) + bytes.columns * (cluster.down > 1 ? kSharedColumns : 1);
-  const double window = pass.feed == Feed::kWindows ? kWindowIssue : 1;
-  const double issued = bytes.rows / cluster.across * (pass.is_gradient() ? 1 : window) +
-                        bytes.columns / cluster.down * (pass.is_gradient() ? window : 1);
-  const double loads = soft_maximum(kLoadOverlap, (bytes.rows + bytes.columns) / kBytesPerCycle,
-                                    from_l2 * busy / kCardBytesPerCycle, issued / kIssuedBytesPerCycle);
-  const bool has_row_boxes = pass.form() == Form::kPlanes || (pass.is_gradient() && pass.feed != Feed::kPlanes);
-  const double boxes =
-      std::max(has_row_boxes ? double(tiling.consumers) / cluster.across : 1,
-               pass.has_k_major_columns() || tiling.resident ? 1 : double(ceil_div(width, kBlock)) / cluster.down);
-  const bool laps = int64_t(tiling.block_tiles()) * ceil_div(pass.steps, tiling.splits()) > tiling.slots;
-  const double latency = std::max(kLeastCycles + kBoxCycles * boxes + (pass.feed == Feed::kWindows ? kWindowCycles : 0),
-                                  laps ? kLatencyCycles / (tiling.slots - 1) : 0);
-  return soft_maximum(kStepOverlap, products, loads, latency) +
-         (cluster.across * cluster.down > 1 ? kSharingCycles : 0);
+  const double products = depth_of(pass) * (rows + kIdleRows * (tiling.consumers * kBlock - rows)) / kBlock *
+                          ((kProductCycles + kPowerCycles * busy) * tiling.columns() + kOperandCycles);
+  const bool splits_box = !pass.has_k_major_columns() && tiling.columns() % kBlock != 0;
+  return soft_maximum(kStepOverlap,
+                      products * (splits_box ? kSplitBox : 1) * (pass.feed == Feed::kWindows ? kWindows : 1),
+                      load_cycles(pass, tiling, busy), least_cycles(pass, tiling)) +
+         (tiling.cluster.across * tiling.cluster.down > 1 ? kSharingCycles : 0);
 }
 
 // Between a tile's last product and the next one's first.
-double epilogue_cycles(const Product& pass, const Tiling& tiling, const EpilogueKind& epilogue) {
-  constexpr double kTileCycles = 394, kColumnCycles = 2.46, kConsumerCycles = 0.0301, kPlaneCycles = 0.123;
-  constexpr double kPartialCycles = 6, kTermCycles = 1.93, kLoopCycles = 15.6, kSmoothCycles = 4.17,
-                   kResidualCycles = 21.3;
+double epilogue_cycles(const Tiling& tiling, const EpilogueKind& epilogue) {
+  constexpr double kTileCycles = 459, kColumnCycles = 2.1, kTermCycles = 2.2, kLoopCycles = 22.6, kSmoothCycles = 1.86,
+                   kResidualCycles = 15.2;
   const bool loops = epilogue.has_residual || epilogue.is_smooth() || epilogue.mode == ActivationMode::kLeakyRelu;
-  const double consumer =
-      kConsumerCycles + (epilogue.is_empty() ? 0 : kTermCycles) + (epilogue.is_smooth() ? kSmoothCycles : 0);
-  return kTileCycles + tiling.columns() * (kColumnCycles + consumer * tiling.consumers +
-                                           (loops                ? kLoopCycles
-                                            : tiling.results > 1 ? kPartialCycles
-                                                                 : 0) +
-                                           (pass.form() == Form::kPlanes ? kPlaneCycles : 0) +
+  const double consumer = (epilogue.is_empty() ? 0 : kTermCycles) + (epilogue.is_smooth() ? kSmoothCycles : 0);
+  return kTileCycles + tiling.columns() * (kColumnCycles + consumer * tiling.consumers + (loops ? kLoopCycles : 0) +
                                            (epilogue.has_residual ? kResidualCycles : 0));
 }
 
 // In which a block writes one tile to L2.
 double store_cycles(const Product& pass, const Tiling& tiling) {
-  constexpr double kStoreBytesPerCycle = 30.5, kNarrowBoxes = 1.06, kSplitLines = 0.0268, kUnalignedRows = 0.0256,
-                   kSplitSectors = 0.497;
+  constexpr double kStoreBytesPerCycle = 33.9, kNarrowBoxes = 1.04, kSplitLines = 0.0879, kSplitSectors = 0.568;
   const int size = tiling.results > 1 ? int(sizeof(float)) : element_bytes(pass.result().type);
   const bool by_planes = pass.form() == Form::kPlanes;
-  const int64_t words = by_planes ? pass.result().pixels() : pass.columns * size / 2;
-  return double(std::min(tiling.row_step, pass.rows)) * std::min(tiling.columns(), pass.columns) * size /
-         tiling.cluster.deep / kStoreBytesPerCycle *
+  const double sums = double(std::min(tiling.row_step, pass.rows)) * std::min(tiling.columns(), pass.columns);
+  const int64_t words = by_planes ? pass.result().pixels() : int64_t(pass.columns) * size / 2;
+  return sums * size / tiling.cluster.deep / kStoreBytesPerCycle *
          (by_planes || size > 2 || tiling.columns() % kBlock == 0 ? 1 : kNarrowBoxes) *
-         (1 + wgmma_shared::misalignment(words, kSplitLines, kUnalignedRows, kSplitSectors));
+         (1 + misalignment(words, kSplitLines, 0, kSplitSectors));
 }
 
-// In which the card's memory moves what the last stores do not.
+// In which the card's memory moves the tensors.
 double traffic_cycles(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kReadShare = 0.988, kWriteShare = 1.09, kLastWriteShare = 0.587, kRereadShare = 0.0467,
-                   kPlaneShare = 0.00352;
-  constexpr double kSplitLineShare = 0.021, kDeepRingShare = 0.00598;
-  // Tensors that fit into L2 several times over are found there.
-  constexpr double kCachedReadBytes = 0.0674, kCachedWriteBytes = 0.203;
-  const Problem& problem = request.problem;
-  auto missed = [&](double bytes) {
-    const double size = problem.bytes() / (bytes * request.device.l2_bytes);
-    return 1 - 1 / (1 + size * size * size);
+  constexpr double kReadShare = 1.03, kWriteShare = 1.07, kLastWriteShare = 0.616, kSplitLineShare = 0.117;
+  constexpr double kRereadShare = 0.202;  // of an operand that several clusters read, and so both halves of L2 hold
+  constexpr double kCachedReadBytes = 0.0749, kCachedWriteBytes = 0.195;  // as shares of L2
+  const Convolution& convolution = pass.convolution;
+  auto missed = [size = request.problem.bytes() / request.device.l2_bytes](double cached) {
+    return 1 - 1 / (1 + size * size * size / (cached * cached * cached));
+  };
+  auto read = [](const Tensor& tensor, double readers) {
+    return double(tensor.bytes()) * (kReadShare + kRereadShare * (1 - 1 / readers));
   };
   const double written = double(pass.result().bytes()), tiles = tiling.block_tiles();
-  const double read = double(pass.convolution.input.bytes() +
-                             (pass.is_gradient() ? pass.convolution.output : pass.convolution.filter).bytes());
-  const double reads = read * (kReadShare + (tiling.column_clusters > 1 ? kRereadShare : 0)) +
+  const double reads = read(pass.is_gradient() ? convolution.output : convolution.input,
+                            double(tiling.column_clusters * pass.result_taps())) +
+                       read(pass.is_gradient() ? convolution.input : convolution.filter, tiling.row_clusters) +
                        (request.epilogue.has_residual ? written : 0);
   const double writes = written * (kWriteShare * (tiles - 1) + kLastWriteShare) / tiles;
-  const double share = 1 + kDeepRingShare * tiling.slots * tiling.row_bytes() / request.device.shared_bytes +
-                       (pass.feed == Feed::kPlanes ? kPlaneShare + kSplitLineShare * (plane_slowness(pass) - 1) : 0);
+  const double share = 1 + (pass.feed == Feed::kPlanes ? kSplitLineShare * (plane_slowness(convolution.input) - 1) : 0);
   return memory_cycles(request.device, share * (missed(kCachedReadBytes) * reads + missed(kCachedWriteBytes) * writes));
 }
 
 }  // namespace
 
 double estimate(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kStartMicroseconds = 1.35, kClusterMicroseconds = 0.114, kAddMicroseconds = 0.0445,
-                   kSlotMicroseconds = 0.018;
-  constexpr double kSendBytesPerCycle = 9.75, kLastStore = 1.6, kFirstLoad = 0.00939, kBlockBytesPerCycle = 150;
-  constexpr double kStoreOverlap = 1, kMemoryOverlap = 1.16, kLastWave = 0.503, kEndsHidden = 0.00331;
-  constexpr double kSumMicroseconds = 0.976, kPartialShare = 0.509, kResultMicroseconds = 0.0137;
+  constexpr double kStartMicroseconds = 0.997, kClusterMicroseconds = 0.057, kSlotMicroseconds = 0.0351;
+  constexpr double kSendBytesPerCycle = 10.6, kLastStore = 1.8, kFirstLineCycles = 2.68;
+  constexpr double kStoreOverlap = 1.65, kMemoryOverlap = 1.09, kLastWave = 0.667;
+  constexpr double kSumMicroseconds = 0.97, kPartialShare = 0.771;
   const DeviceFacts& device = request.device;
   const Cluster cluster = tiling.cluster;
   // The blocks with a tile less give way to the others.
   const double waves = double(tiling.row_tiles) / (tiling.row_clusters * cluster.down);
   const double tiles = waves + kLastWave * (tiling.block_tiles() - waves);
   const double steps = ceil_div(pass.steps, tiling.splits()) * step_cycles(pass, tiling, device);
-  const double epilogue = epilogue_cycles(pass, tiling, tiling.results > 1 ? EpilogueKind() : request.epilogue);
-  const double store = store_cycles(pass, tiling), traffic = traffic_cycles(pass, tiling, request);
+  const double epilogue = epilogue_cycles(tiling, tiling.results > 1 ? EpilogueKind() : request.epilogue);
+  const double store = store_cycles(pass, tiling);
   const double cycles = steps + (tiles - 1) * soft_maximum(kStoreOverlap, steps + epilogue, store);
-  const double own_traffic = traffic * device.bytes_per_us / device.cycles_per_us / kBlockBytesPerCycle * tiles /
-                             (double(tiling.blocks) * waves);
-  const double body = soft_maximum(kMemoryOverlap, cycles, traffic, own_traffic);
-
   const double sent = tiling.consumers * 4.0 * sums_bytes(tiling.columns()) * (cluster.deep - 1) / cluster.deep;
-  const double ends = (1 - kEndsHidden * traffic / body) *
-                      (epilogue + kLastStore * store + kFirstLoad * (tiling.row_step + tiling.columns()) * kRowBytes);
-  const double sum = tiling.results == 1 ? 0
-                                         : kSumMicroseconds + kResultMicroseconds * tiling.results +
-                                               kPartialShare * double(tiling.split(pass).bytes()) / device.bytes_per_us;
+  const double ends = kFirstLineCycles * (tiling.row_step + tiling.columns()) + sent / kSendBytesPerCycle + epilogue +
+                      kLastStore * store;
+  const double body = soft_maximum(kMemoryOverlap, cycles, traffic_cycles(pass, tiling, request));
+  const double partials = double(tiling.partial_bytes(pass));
   return kStartMicroseconds + kSlotMicroseconds * tiling.slots + (cluster.size() > 1 ? kClusterMicroseconds : 0) +
-         (cluster.deep > 1 ? kAddMicroseconds : 0) + (body + ends + sent / kSendBytesPerCycle) / device.cycles_per_us +
-         sum;
+         (body + ends) / device.cycles_per_us +
+         (partials > 0 ? kSumMicroseconds + kPartialShare * partials / device.bytes_per_us : 0);
 }
 
 }  // namespace convprim::wgmma_cooperative

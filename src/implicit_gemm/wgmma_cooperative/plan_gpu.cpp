@@ -76,7 +76,7 @@ void offer(const std::shared_ptr<const Product>& pass, Tiling tiling, const Requ
   if (!pass->is_gradient() && (cluster.deep > 1 || cluster.size() > 2)) return;
   if (pass->is_gradient()) tiling.results = ceil_div(pass->steps, kMostChainSteps * cluster.deep);
   if (cluster.size() > request.device.most_cluster || !complete(tiling, *pass, request.device)) return;
-  const size_t least_bytes = tiling.split(*pass).bytes();
+  const size_t least_bytes = tiling.partial_bytes(*pass);
   double microseconds = estimate(*pass, tiling, request);
   if (Tiling split = tiling; pass->is_gradient()) {
     split.results = int(splits_that_fill(request, tiling.blocks / tiling.results,
@@ -92,15 +92,19 @@ void offer(const std::shared_ptr<const Product>& pass, Tiling tiling, const Requ
   if (microseconds > request.microseconds_to_beat) return;
   plans.push_back({text(tiling.consumers * kBlock, "x", tiling.columns(), "_", cluster.down, "x", cluster.across, "x",
                         cluster.deep),
-                   microseconds, tiling.split(*pass).bytes(), least_bytes,
+                   microseconds, tiling.partial_bytes(*pass), least_bytes,
                    [pass, tiling](const Buffers& buffers, Context& context) { run(*pass, tiling, buffers, context); }});
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
+  constexpr double kMostWindowMicroseconds = 25;
   constexpr double kMostPadding = 1.25;  // of the columns, over that of the narrowest tile
   if (const Refusal refusal = wgmma_shared::refuse_as_matrices(request)) return refusal;
   const auto pass = std::make_shared<const Product>(request);
   if (pass->refusal != nullptr) return pass->refusal;
+  // Longer ones gain more from a patch that serves all the taps.
+  if (request.problem.taps() > 1 && request.problem.operations() > kMostWindowMicroseconds * request.device.tensor_rate)
+    return "takes several taps only in short layers";
   for (int width = 0; width < int(std::size(kWidths)); ++width) {
     if (round_up(pass->columns, kWidths[width]) > kMostPadding * round_up(pass->columns, kWidths[0])) continue;
     for (int consumers = kWidths[width] > 2 * kBlock ? 2 : 1; consumers <= most_consumers(kWidths[width]); ++consumers)
@@ -114,7 +118,8 @@ const Registration kSolver({"implicit_gemm.hopper_cooperative", Algorithm::kImpl
 
 }  // namespace
 
-Product::Product(const Request& request) : MatrixPass(request) {
+Product::Product(const Request& request)
+    : MatrixPass(request), discards(pays_to_discard(request.problem, request.device)) {
   constexpr int64_t kMostBoxes = (1 << 30) / kBlock;
   const Problem& problem = request.problem;
   const Alignment& alignment = request.alignment;

@@ -9,6 +9,7 @@ namespace convprim::wgmma_cooperative {
 struct Product : wgmma_shared::MatrixPass {
   Feed feed = Feed::kWindows;
   int image_boxes = 1;  // of planes
+  bool discards;        // its partial results
   Refusal refusal;
 
   explicit Product(const Request& request);
@@ -36,7 +37,9 @@ struct Tiling {
   int columns() const { return kWidths[width]; }
   int splits() const { return results * cluster.deep; }
   int block_tiles() const { return ceil_div(row_tiles, row_clusters * cluster.down); }
-  SplitK split(const Product& pass) const { return {pass.result(), Layout::kChannelsLast, results}; }
+  size_t partial_bytes(const Product& pass) const {
+    return results > 1 ? partial_sums_bytes(pass.result(), results) : 0;
+  }
 
   // Shared memory, in bytes.
   int row_bytes() const { return consumers * kBoxBytes; }
