@@ -19,9 +19,9 @@ struct SplitWords {
   uint32_t head, correction;
 };
 
-// For an operand that the tensor cores cut to TF32.
-DEVICE SplitWords split_a(float a) {
-  const float head = a * kSplitGain;
+// For an operand that the tensor cores cut to TF32. A kernel may pass kSplitGain in a way that hides its value.
+DEVICE SplitWords split_a(float a, float gain = kSplitGain) {
+  const float head = a * gain;
   return {__float_as_uint(head), bfloat16_pair(head - cut_to_tf32(head), a)};
 }
 // The same, but rounded as by nudge_for_tf32(), which halves the low part.
@@ -31,6 +31,11 @@ DEVICE SplitWords split_a_rounded(float a) {
   return {__float_as_uint(head), bfloat16_pair(fmaf(a, kSplitGain, -cut_to_tf32(head)), a)};
 }
 
+// Ties go away from zero. The largest floats stay finite.
+DEVICE float round_to_tf32(float value) {
+  const float rounded = cut_to_tf32(__uint_as_float(__float_as_uint(value) + 0x1000));
+  return !isfinite(value) ? value + value : isfinite(rounded) ? rounded : cut_to_tf32(value);
+}
 DEVICE uint32_t correction_of_b(float b, float head) { return bfloat16_pair(b, (b - head) * kSplitGain); }
 DEVICE SplitWords split_b_rounded(float b) {
   const float head = nudge_for_tf32(b);

@@ -24,12 +24,6 @@ struct Brick {
   Divisor taps, counts[3];  // bricks along each BrickAxis
 };
 
-// Ties go away from zero. The largest floats stay finite.
-DEVICE float round_to_tf32(float value) {
-  const float rounded = cut_to_tf32(__uint_as_float(__float_as_uint(value) + 0x1000));
-  return !isfinite(value) ? value + value : isfinite(rounded) ? rounded : cut_to_tf32(value);
-}
-
 __global__ void __launch_bounds__(kThreads)
     pack_filter_kernel(const PackedFilter layout, const Brick brick, const float* filter, uint32_t* packed) {
   __shared__ float values[kBrickRows * kBrickPitch];
