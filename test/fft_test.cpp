@@ -2,7 +2,9 @@
 #include "harness/harness.h"
 
 DEVICE_TEST("FFT solvers match the oracle on random cases", "[fft]") {
-  expect_every_solver_ran(sweep(device, {device.is_gpu() ? 180 : 45, {}, "fft."}), "fft.");
+  Coverage coverage = sweep(device, {device.is_gpu() ? 180 : 45, {}, "fft."});
+  coverage += check(device, "c=16 k=16 size=6x8 filter=3 pad=1", "fft.");  // the families seldom suit Winograd
+  expect_every_solver_ran(coverage, "fft.");
 }
 
 DEVICE_TEST("FFT strides and dilations, with and without a common factor", "[fft]") {

@@ -54,7 +54,8 @@ bool is_refused(convprimStatus_t status, const std::string& words, convprimStatu
 
 DEVICE_TEST("a plan gives the oracle's result, with its filter as given or prepared", "[plan]") {
   for (const char* words :
-       {"pass=forward type=bfloat16 layout=nhwc w=nchw", "pass=forward type=half flip beta=2",
+       {"pass=data flip beta=1 k=100", "pass=forward k=70 bias activation=relu",
+        "pass=forward type=bfloat16 layout=nhwc w=nchw", "pass=forward type=half flip beta=2",
         "pass=forward math=tf32 w=odd c=3", "pass=forward type=double groups=2 stride=2", "pass=forward filter=7 pad=3",
         "pass=forward type=half groups=16 k=16 filter=5", "pass=data type=bfloat16 stride=2 flip alpha=2",
         "pass=data layout=nhwc beta=-1", "pass=forward type=half layout=nhwc z=nchw beta=1 bias activation=relu",

@@ -10,6 +10,7 @@ DEVICE_TEST("every solver matches the oracle on random cases", "[sweep]") {
   for (const char* layer : {"n=7 c=5 k=3", "c=3 k=8 size=8x8 filter=4 stride=4", "size=40 filter=4",
                             "c=8 k=8 groups=8 size=6x6 filter=5 pad=2"})
     coverage += check(device, Case("type=bfloat16").with(layer));
+  coverage += check(device, "c=16 k=16 size=6x8 filter=3 pad=1");
   expect_every_solver_ran(coverage);
 }
 
