@@ -141,3 +141,31 @@ GPU_TEST("Winograd leaves a quiet output beside a loud one to the direct kernels
     }
   }
 }
+
+// The sums m1 and m2 may cancel, by chance or as under a derivative, and leave the noise of their loud terms behind.
+GPU_TEST("Winograd keeps its bound where the products of loud stripes cancel", "[window][winograd][hopper]") {
+  const Case c = "pass=forward n=2 c=48 k=64 size=12x28 filter=3 pad=1";
+  auto sizes_of = [](Values values) {
+    for (double& value : values.data) value = std::abs(value);
+    return values;
+  };
+  for (const bool is_derivative : {false, true}) {
+    Convolution convolution(device, c);
+    convolution.randomize(Data::kReals);
+    change_all(convolution.x, [&](double x, const Dims& at) {
+      return at[3] % 3 != 0 ? x : is_derivative ? 1e6 : 1e5 * x;
+    });
+    change_all(convolution.w, [&](double w, const Dims& at) {
+      return at[3] != 0 ? 0 : is_derivative ? double(at[2] - 1) : w;
+    });
+    const Values exact = convolution.expected().exact;
+    const Values sizes = oracle::forward(c, sizes_of(convolution.x.written()), sizes_of(convolution.w.written()));
+    for (const Route& route : routes_of(convolution, kSolver)) {
+      ok(convolution.run(route));
+      Values got = convolution.output().read();
+      for (size_t i = 0; i < got.data.size(); ++i)
+        if (std::abs(got.data[i] - exact.data[i]) <= 0x1p-8 * sizes.data[i]) got.data[i] = exact.data[i];
+      CHECK(mismatch(got, exact, kDouble) == "");
+    }
+  }
+}

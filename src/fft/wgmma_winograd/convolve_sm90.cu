@@ -110,14 +110,15 @@ DEVICE void consume(const Arguments& arguments, const Gains& gains, Memory memor
     auto own_stash = [&] { return Stash(memory.start + g.stash_offset(), consumer_thread()); };
     const Window window = window_of(g, memory.start + g.patches_offset(), first_square, own_place());
     Totals<kFilters> totals;
+    Loudness loudness;
 #pragma unroll 1
     for (int left = g.filter.steps;; left -= g.part_steps) {
       const bool is_last = left <= g.part_steps;
       // Any earlier, a long sum would push the residual out of L2 again.
       if (is_last && arguments.epilogue.residual != nullptr) prefetch_residual<kFilters>(arguments, own_place());
       Sums<kFilters> sums;
-      sum_points<kFilters>(sums, g, gains, window, memory.start + kHeaderBytes, memory.filter_ring, memory.patch_ring,
-                           min(left, g.part_steps));
+      sum_points<kFilters>(sums, loudness, g, gains, window, memory.start + kHeaderBytes, memory.filter_ring,
+                           memory.patch_ring, min(left, g.part_steps));
       totals.take(sums, g.filter.samples);
       if (is_last) break;
       if (left < g.filter.steps) own_stash().add_to(totals);
@@ -125,6 +126,7 @@ DEVICE void consume(const Arguments& arguments, const Gains& gains, Memory memor
     }
     SampleOperands<kFilters> sample;
     if (sample.kLoadsAhead) sample.load(arguments, own_place(), 0);
+    add_loudness(arguments, own_place(), loudness, totals);
     if (g.part_steps < g.filter.steps) own_stash().add_to(totals);
     const bool has_marks = guard(arguments, own_place(), sample, totals);
     store<kFilters>(arguments, own_place(), own_stash(), totals.outputs, has_marks);

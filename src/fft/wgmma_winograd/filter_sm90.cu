@@ -40,6 +40,18 @@ DEVICE void write_stages(const Taps& taps, char* stages, int bytes, int member, 
   }
 }
 
+// What the taps of a filter's eight threads add to its mean |w|.
+DEVICE float share_of_mean(const Taps (&taps)[2], int channels) {
+  const float weight = 1 / float(kTaps * kTaps * channels);
+  float share = 0;
+#pragma unroll
+  for (int tap = 0; tap < kTaps * kTaps; ++tap)
+    share += weight * (fabsf(taps[0][tap / kTaps][tap % kTaps]) + fabsf(taps[1][tap / kTaps][tap % kTaps]));
+#pragma unroll
+  for (int distance = 1; distance < kStepChannels; distance *= 2) share += __shfl_xor_sync(~0U, share, distance);
+  return share;
+}
+
 __global__ void __launch_bounds__(kThreads)
     transform_filter_kernel(const __grid_constant__ PackedFilter layout, const float* w, char* packed) {
   const int pair = int(blockIdx.x), lane = int(threadIdx.x % kStepChannels);
@@ -60,6 +72,9 @@ __global__ void __launch_bounds__(kThreads)
   for (int tap = 0; tap < kTaps * kTaps; ++tap)
     words[(tap * layout.tile_filters + member) * kStepChannels + lane] =
         bfloat16_pair(fabsf(taps[0][tap / kTaps][tap % kTaps]), fabsf(taps[1][tap / kTaps][tap % kTaps]));
+  const float mean = share_of_mean(taps, layout.channels);
+  if (lane == 0)
+    reinterpret_cast<float*>(packed + layout.means_offset(tile))[pair * layout.tile_filters + member] = mean;
 }
 
 }  // namespace

@@ -1,11 +1,12 @@
 // Finds the outputs whose rounding noise may be large beside S, the sum of |x| |w| over their own terms.
 //
 // F(2, 3) reads nothing outside an output's window. But m1 and m2 multiply its inputs by taps that they do not meet,
-// and those products cancel only up to rounding. So an output stands if S is at least kLeastShare of its size,
-// |m1| + |m2|. That is an estimate and no proof, since the size may itself be small by cancellation.
+// and those products cancel only up to rounding. That noise grows with their sums, whose size is |m1| + |m2|. If
+// those sums cancel too, their terms' noise remains, and goes with the inputs' loudness times the filter's mean |w|.
+// An output stands if S reaches its level, which is a share of each of the two. That is an estimate and no proof.
 //
-// Both |y| and a sum of some of the terms are lower bounds on S. An output's margin starts as |y| less that share, and
-// is negative by chance for about one in 200. A warp adds samples of the terms to all its margins until none is
+// Both |y| and a sum of some of the terms are lower bounds on S. An output's margin starts as |y| less the level, and
+// is negative by chance for about one in a hundred. A warp adds samples of the terms to all its margins until none is
 // negative. One sample mostly does that. Dead channels and sparse data take more, and only those warps pay for them.
 // It goes on to the whole of S if need be, since even one marked output costs the latency of a direct kernel.
 #pragma once
@@ -15,8 +16,10 @@
 
 namespace convprim::fft::wgmma_winograd {
 
-// The noise is about 2^-18 of the size at worst, which leaves a factor of four to the promised 2^-8 S.
-constexpr float kLeastShare = 0x1p-8F;
+// The noise is about 2^-18 of sums that do not cancel, which leaves a factor of four to the promised 2^-8 S.
+constexpr float kSizeShare = 0x1p-8F;
+// Errors of either sign add up more slowly than the loudness does.
+constexpr float kLoudnessShare = 0x1p-10F;
 
 // What one thread owns of a tile.
 struct Place {
@@ -77,6 +80,38 @@ struct SampleOperands {
   }
 };
 
+DEVICE float sum_over_square(float value) {
+  value += __shfl_xor_sync(~0U, value, 1);
+  return value + __shfl_xor_sync(~0U, value, 2);
+}
+
+// Adds the loudness's share of the level to the sizes. A lane adds up the mean |w| of one filter in 32, and the others
+// take it from there.
+template <int kFilters>
+DEVICE void add_loudness(const Arguments& arguments, const Place& place, const Loudness& loudness,
+                         Totals<kFilters>& totals) {
+  constexpr int kLoads = ceil_div(kFilters, 32);
+  constexpr float kAsSize = kLoudnessShare / kSizeShare * kSplitGain;
+  const PackedFilter& filter = arguments.geometry.filter;
+  const auto* shares =
+      reinterpret_cast<const float*>(arguments.packed + filter.means_offset(place.filter_tile)) + place.lane;
+  float means[kLoads] = {};
+#pragma unroll 4
+  for (int pair = 0; pair < filter.step_pairs.value; ++pair)
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      if (32 * i + place.lane < kFilters) means[i] += shares[pair * kFilters + 32 * i];
+  const float upper = kAsSize * sum_over_square(loudness.top + loudness.middle);
+  const float lower = kAsSize * sum_over_square(loudness.middle + loudness.bottom);
+#pragma unroll
+  for (int i = 0; i < kFilters / 4; ++i) {
+    const int index = i / 2 * 4 + i % 2, first = filter_of(index);
+    const float mean = __shfl_sync(~0U, means[first / 32], first % 32 + int(place.lane % 4 * 2));
+    totals.sizes[index] += upper * mean;
+    totals.sizes[index + 2] += lower * mean;
+  }
+}
+
 // The least margin by `lesser`, in four chains.
 template <int kCount, class Lesser>
 DEVICE float least_of(const float (&margins)[2][kCount], Lesser lesser) {
@@ -95,7 +130,7 @@ DEVICE bool guard(const Arguments& arguments, const Place& place, SampleOperands
 #pragma unroll
   for (int i = 0; i < kFilters; ++i) {
     const float output = outputs[i % 2][i / 2] *= kSplitLoss;
-    const float margin = fmaf(totals.sizes[i / 2], -kLeastShare * kSplitLoss, fabsf(output));
+    const float margin = fmaf(totals.sizes[i / 2], -kSizeShare * kSplitLoss, fabsf(output));
     margins[i % 2][i / 2] = fmaf(output, 0, margin);  // NaN if the output is not finite
   }
 #pragma unroll 1

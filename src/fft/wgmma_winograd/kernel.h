@@ -40,7 +40,8 @@ struct Sample {
 };
 
 // The transformed filter: stages by [tile][step][row], and then the samples' |w| in bfloat16 by [tile][sample][filter].
-// A word of those has one channel of each step.
+// A word of those has one channel of each step. Last come floats by [tile][pair of steps][filter], which add up to each
+// filter's mean |w|.
 struct PackedFilter {
   int filters, channels;
   int tile_filters, tiles, steps, samples;
@@ -52,7 +53,10 @@ struct PackedFilter {
   HOST_DEVICE size_t sample_offset(int tile, int sample) const {
     return stages_offset(tiles) + size_t(tile * samples + sample) * tile_filters * kSampleChannels * sizeof(Bfloat16);
   }
-  size_t bytes() const { return sample_offset(tiles, 0); }
+  HOST_DEVICE size_t means_offset(int tile) const {
+    return sample_offset(tiles, 0) + size_t(tile * step_pairs.value) * tile_filters * sizeof(float);
+  }
+  size_t bytes() const { return means_offset(tiles); }
 
   // The middle one of an odd number of steps is paired with one past the last, so that no term counts twice.
   HOST_DEVICE int partner_of(int step) const { return 2 * step + 1 == steps ? steps : steps - 1 - step; }

@@ -16,6 +16,9 @@ namespace convprim::fft::wgmma_winograd {
 // Sum 4 j + 2 r + f of each point belongs to row r of the square, and to filter 8 j + 2 (lane % 4) + f of the tile.
 template <int kFilters>
 using Sums = float[kPoints][kFilters / 2];
+// The filter counts from the thread's first.
+DEVICE int filter_of(int index) { return index / 4 * 8 + index % 2; }
+DEVICE int row_of(int index) { return index / 2 % 2; }
 
 // kSplitGain, once for each row of the filter. An input row is in other registers of operand A for each of its two
 // uses. If the assembler knew the gains to be equal, it would keep the split values for the second, and spill.
@@ -45,10 +48,16 @@ DEVICE void read_row(const Geometry& g, const Window& window, int slot, int inde
   }
 }
 
-DEVICE void transform_row(Row& row) {
+// For the guard: sums of |d1| + |d2| over a thread's channels. Both rows of a square read the two middle input rows.
+struct Loudness {
+  float top = 0, middle = 0, bottom = 0;
+};
+
+DEVICE void transform_row(Row& row, float& loudness) {
 #pragma unroll
   for (auto& line : row) {
     const float first = line[1], second = line[2];
+    loudness += fabsf(first) + fabsf(second);
     line[0] -= second;
     line[1] = first + second;
     line[2] = second - first;
@@ -81,9 +90,10 @@ DEVICE void multiply_points(Sums<kFilters>& sums, const Row& upper, const Row& l
 
 // Sums the points over so many steps. One batch of operands is split while the tensor cores read the batch before.
 template <int kFilters>
-DEVICE void sum_points(Sums<kFilters>& sums, const Geometry& g, const Gains& gains, const Window& window,
-                       uint32_t stages, Ring& filter_ring, Ring& patch_ring, int steps) {
-  constexpr int kBatch = kFilters <= 80 ? 2 : 1;  // points, as many as there are registers for
+DEVICE void sum_points(Sums<kFilters>& sums, Loudness& loudness, const Geometry& g, const Gains& gains,
+                       const Window& window, uint32_t stages, Ring& filter_ring, Ring& patch_ring, int steps) {
+  constexpr int kBatch = kPoints / 2;             // so that two batches take turns in the registers
+  constexpr int kAhead = kFilters <= 80 ? 1 : 0;  // rows that are read before they are needed, if there are registers
 #pragma unroll
   for (int i = 0; i < kPoints * kFilters / 2; ++i) sums[i % kPoints][i / kPoints] = 0;
   pin_sums(sums);
@@ -93,14 +103,14 @@ DEVICE void sum_points(Sums<kFilters>& sums, const Geometry& g, const Gains& gai
     Row rows[kTaps + 1];
     patch_ring.wait_full();
     read_row(g, window, patch_ring.slot, 0, rows[0]);
-    read_row(g, window, patch_ring.slot, 1, rows[1]);
-    transform_row(rows[0]);
+    if (kAhead > 0) read_row(g, window, patch_ring.slot, 1, rows[1]);
+    transform_row(rows[0], loudness.top);
 #pragma unroll
     for (int row = 0; row < kTaps; ++row) {
       filter_ring.wait_full();
       const uint64_t stage = shared_operand(stages + filter_ring.slot * stage_bytes(kFilters));
-      transform_row(rows[row + 1]);
-      if (row + 1 < kTaps) read_row(g, window, patch_ring.slot, row + 2, rows[row + 2]);
+      if (const int next = row + 1 + kAhead; next <= kTaps) read_row(g, window, patch_ring.slot, next, rows[next]);
+      transform_row(rows[row + 1], row + 1 < kTaps ? loudness.middle : loudness.bottom);
 #pragma unroll
       for (int first = 0; first < kPoints; first += kBatch) {
         multiply_points<kFilters, kBatch>(sums, rows[row], rows[row + 1], gains.of_row[row], stage, first);

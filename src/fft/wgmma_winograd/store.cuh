@@ -30,8 +30,6 @@ struct Target {
     offsets[1] = offsets[0] + row_stride;
   }
 
-  DEVICE static int filter_of(int index) { return index / 4 * 8 + index % 2; }
-  DEVICE static int row_of(int index) { return index / 2 % 2; }
   DEVICE bool has(int index) const { return filter_of(index) < (row_of(index) == 0 ? filters[0] : filters[1]); }
   template <class T>
   DEVICE T* in(T* tensor, int index) const {
@@ -75,7 +73,7 @@ struct Fragment {
     }
 #pragma unroll
     for (int pair = 0; pair < kFilters / 4; ++pair) {
-      const int index = pair / 2 * 4 + pair % 2, filter = Target::filter_of(index);
+      const int index = pair / 2 * 4 + pair % 2, filter = filter_of(index);
       const int lane = filter % 32 + int(place.lane % 4 * 2);
       const float scale = __shfl_sync(~0U, scales[filter / 32], lane);
       const float bias = __shfl_sync(~0U, biases[filter / 32], lane);
@@ -130,7 +128,7 @@ DEVICE void mark_nans(const Marks& marks, const Square& square, const Target& ta
     const int index = i / 2, column = i % 2;
     const float output = reinterpret_cast<const float*>(&stash.outputs(index - index % 2))[i % 4];
     if (isnan(output) && target.has(index) && (column == 0 ? target.has_columns[0] : target.has_columns[1]))
-      marks.set({square.image, target.first_filter + Target::filter_of(index), 0, square.row + Target::row_of(index),
+      marks.set({square.image, target.first_filter + filter_of(index), 0, square.row + row_of(index),
                  square.column + column});
   }
 }
