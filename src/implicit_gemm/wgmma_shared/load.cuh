@@ -19,24 +19,24 @@ DEVICE void prefetch_last_maps(const CUtensorMap (&maps)[kBoxKinds][kBoxKinds], 
   prefetch_last_map(maps[1], filters);
 }
 
-// `start` is the first position of the traversal, and d, h and w are the tap's offsets.
-template <class To>
-DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t barrier, int channel,
-                        const Pixel& start, int d, int h, int w, To receivers) {
-  if (rank == 4) {
-    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.n}, receivers, w, h);
-  } else if (rank == 3) {
-    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.n}, receivers, w);
-  } else {
-    tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.at[0], start.n}, receivers, w, h, d);
-  }
-}
-
 // Calls body(rank) with a constant.
 template <class Body>
 DEVICE void with_im2col_rank(int rank, Body body) {
   if (rank == 4) return body(std::integral_constant<int, 4>());
   rank == 3 ? body(std::integral_constant<int, 3>()) : body(std::integral_constant<int, 5>());
+}
+
+// `start` is the first position of the traversal, and d, h and w are the tap's offsets.
+template <class To>
+DEVICE void load_im2col(uint32_t to, const CUtensorMap& map, int rank, uint32_t barrier, int channel,
+                        const Pixel& start, int d, int h, int w, To receivers) {
+  with_im2col_rank(rank, [&](auto known) {
+    if constexpr (known == 3) tma_load_im2col(to, map, barrier, {channel, start.at[2], start.n}, receivers, w);
+    if constexpr (known == 4)
+      tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.n}, receivers, w, h);
+    if constexpr (known == 5)
+      tma_load_im2col(to, map, barrier, {channel, start.at[2], start.at[1], start.at[0], start.n}, receivers, w, h, d);
+  });
 }
 
 // A warp fills `rows` swizzled rows, a multiple of 32: row i gets 64 columns of a tile from channel first_channel + i.
