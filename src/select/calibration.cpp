@@ -19,6 +19,7 @@ const std::initializer_list<Correction> kCorrections = {
     {"direct.tiled", {0.861, 0.863, 0.695}, 0},
     {"fft.cufft", {1.021, 1.04, 0.979}, 0},
     {"fft.fused", {1.164, 1.262, 1}, 0},
+    {"fft.hopper_winograd", {1.04, 1.04, 1}, 0},
     {"fft.shared", {0.96, 1, 0.951}, 0},
     {"im2col.cublas", {0.89, 0.915, 0.96}, 0.25},
     {"implicit_gemm.ampere", {1.03, 1.07, 1.03}, 0},
