@@ -20,8 +20,9 @@ Coverage check_each(Device& device, std::initializer_list<const char*> prefixes,
 
 }  // namespace
 
+// The forward cases have large batches, since the kernel takes no tiny ones.
 GPU_TEST("the cooperative kernel in every pass", "[hopper][cooperative]") {
-  check_each(device, {"pass=forward", "pass=data", "pass=filter", "pass=filter float_dw"},
+  check_each(device, {"pass=data", "pass=filter", "pass=filter float_dw"},
              {
                  "type=half n=3 c=152 k=296 size=9x11 filter=3 pad=1",
                  "type=bfloat16 n=2 c=72 k=24 size=9x7 filter=3x2 pad=2 after=0x1 dilation=1x2 alpha=0.5 beta=2",
@@ -29,22 +30,28 @@ GPU_TEST("the cooperative kernel in every pass", "[hopper][cooperative]") {
                  "type=bfloat16 c=8 k=8 size=1x1",
                  "type=half n=2 c=40 k=64 size=100 filter=11 pad=25 dilation=5 x=nhwc,gap8 y=nhwc,gap8",
              });
+  check_each(device, {"pass=forward"},
+             {
+                 "type=half n=4 c=152 k=296 size=9x11 filter=3 pad=1",
+                 "type=bfloat16 n=211 c=72 k=24 size=9x7 filter=3x2 pad=2 after=0x1 dilation=1x2 alpha=0.5 beta=2",
+                 "type=bfloat16 n=27 c=496 k=88 size=3x6x7",
+                 "type=half n=51 c=40 k=64 size=100 filter=11 pad=25 dilation=5 x=nhwc,gap8 y=nhwc,gap8",
+             });
   check_each(
       device, {"pass=forward", "pass=filter"},
-      {"type=half n=2 c=24 k=72 size=17x18 filter=3 stride=2", "type=bfloat16 n=3 c=176 k=192 size=15x13 stride=2"});
+      {"type=half n=141 c=24 k=72 size=17x18 filter=3 stride=2", "type=bfloat16 n=75 c=176 k=192 size=15x13 stride=2"});
 }
 
 GPU_TEST("the cooperative kernel on planes", "[hopper][cooperative]") {
-  check_each(device,
-             {"layout=nchw pass=forward", "layout=nchw pass=data", "layout=nchw pass=filter",
-              "layout=nchw pass=filter float_dw"},
+  check_each(device, {"layout=nchw pass=data", "layout=nchw pass=filter", "layout=nchw pass=filter float_dw"},
              {"type=half n=3 c=152 k=291 size=12x14", "type=bfloat16 n=5 c=72 k=21 size=8 alpha=0.5 beta=2",
               "type=bfloat16 n=9 c=320 k=96 size=128 x=nchw,gap8 y=nchw,gap8"});
   check_each(device, {"layout=nchw pass=filter math=tf32"},
              {"n=7 c=148 k=291 size=14x14", "n=2 c=12 k=9 size=4 alpha=0.5 beta=2"});
   check_each(device, {"layout=nchw pass=forward type=half"},
-             {"n=3 c=64 k=250 size=56x60 bias activation=clipped parameter=6",
-              "n=2 c=24 k=77 size=8x9 bias z=nchw beta=1 activation=silu"});
+             {"n=19 c=152 k=291 size=12x14", "n=35 c=320 k=96 size=128 x=nchw,gap8 y=nchw,gap8 alpha=0.5 beta=2",
+              "n=3 c=64 k=250 size=56x60 bias activation=clipped parameter=6",
+              "n=481 c=24 k=77 size=8x9 bias z=nchw beta=1 activation=silu"});
 }
 
 GPU_TEST("the cooperative kernel over several waves", "[hopper][cooperative]") {
@@ -53,6 +60,8 @@ GPU_TEST("the cooperative kernel over several waves", "[hopper][cooperative]") {
   coverage += check_each(device, {"pass=filter"},
                          {"type=half c=256 k=256 size=37x41", "type=half c=256 k=1152 size=5x7 filter=3x5"});
   coverage += check_each(device, {"pass=forward"}, {"type=half c=1160 k=512 size=27x41"});
+  coverage += check_each(device, {"pass=forward bias activation=relu", "pass=data beta=1"},
+                         {"type=bfloat16 n=2 c=488 k=472 size=9x11 filter=3 pad=1"});
   for (const char* variant : {"128x256_1x1x1", "128x64_1x2x1", "192x128_2x1x1", "64x64_2x2x1", "128x128_1x2x4"})
     CHECK(coverage.count(kSolver + "/" + variant) > 0);
 }
@@ -60,11 +69,11 @@ GPU_TEST("the cooperative kernel over several waves", "[hopper][cooperative]") {
 GPU_TEST("the cooperative kernel's epilogues", "[hopper][cooperative]") {
   check_each(device, {"pass=forward type=half", "pass=forward type=bfloat16"},
              {
-                 "c=256 k=96 size=14x14 filter=3 pad=1 bias activation=relu",
-                 "n=3 c=72 k=248 size=9x7 float_bias alpha=-2 activation=clipped parameter=6",
-                 "n=2 c=64 k=136 size=17x18 bias z=nhwc beta=1 activation=relu",
-                 "c=1000 k=8 size=5x5 float_bias activation=gelu",
-                 "c=16 k=168 size=3x6x7 filter=2x3x3 pad=1 activation=elu parameter=1",
-                 "n=2 c=48 k=128 size=70 bias activation=leaky parameter=0.25",
+                 "n=4 c=256 k=96 size=14x14 filter=3 pad=1 bias activation=relu",
+                 "n=123 c=72 k=248 size=9x7 float_bias alpha=-2 activation=clipped parameter=6",
+                 "n=53 c=64 k=136 size=17x18 bias z=nhwc beta=1 activation=relu",
+                 "n=141 c=1000 k=8 size=5x5 float_bias activation=gelu",
+                 "n=17 c=16 k=168 size=3x6x7 filter=2x3x3 pad=1 activation=elu parameter=1",
+                 "n=291 c=48 k=128 size=70 bias activation=leaky parameter=0.25",
              });
 }

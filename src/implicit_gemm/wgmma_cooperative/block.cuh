@@ -30,13 +30,13 @@ struct Place {
     result = int(blockIdx.x);
     across = parameters.across.peel(result);
     down = parameters.down.peel(result);
-    deep = is_gradient ? parameters.deep.peel(result) : 0;
+    deep = form != Form::kPlanes ? parameters.deep.peel(result) : 0;
     first_column = (parameters.column_clusters.peel(result) * parameters.across.value + across) * width;
     if (is_gradient) tap = parameters.windows.peel_tap(result);
     first_tile = parameters.row_clusters.peel(result) * parameters.down.value + down;
     if (!is_gradient) result = 0;
     first_step = result * parameters.deep.value + deep;
-    splits = is_gradient ? parameters.splits : 1;
+    splits = form != Form::kPlanes ? parameters.splits : 1;
   }
 
   DEVICE int rank(const Parameters& parameters) const { return rank_in_cluster(parameters, across, down, deep); }

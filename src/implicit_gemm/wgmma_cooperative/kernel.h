@@ -42,7 +42,7 @@ HOST_DEVICE constexpr int sums_bytes(int width) { return kWarpRows * width * int
 struct Parameters {
   // The digits of a block's index, lowest first. Its cluster has blocks `across` the columns, `down` the rows and
   // `deep` into the sum. Backward-filter's tap lies between the last two, and the rest numbers the partial results.
-  // The other passes do not split their sums.
+  // The other passes have none of those, and on planes no depth.
   Divisor across, down, deep, column_clusters, row_clusters;
   int row_step, row_tiles;  // a block takes every (row_clusters * down)-th tile
   int steps, splits;        // split s has the steps s, s + splits, ...

@@ -132,7 +132,8 @@ DEVICE void consume(const Parameters& parameters, const Place& place, Head& head
   const uint32_t shared = uniform(shared_address(&head)), arrival = shared + offsetof(Head, arrival);
   const Releases releases(parameters, place, ring);
   int own = warp;
-  const int owner = kIsGradient ? parameters.deep.peel(own) : 0, deep = kIsGradient ? parameters.deep.value : 1;
+  const int owner = kForm != Form::kPlanes ? parameters.deep.peel(own) : 0;
+  const int deep = kForm != Form::kPlanes ? parameters.deep.value : 1;
   const uint32_t memory = shared + parameters.staging_at + own * parameters.warp_bytes;
   Store<kWidth, kForm> store(parameters, place, head, warp, memory);
   if (threadIdx.x == 0 && deep > 1)

@@ -69,11 +69,23 @@ bool complete(Tiling& tiling, const Product& pass, const DeviceFacts& device) {
          fit_shared_memory(tiling, pass, device);
 }
 
+// Each cluster that is offered costs time to plan, so this leaves out those that never won.
+bool suits(const Product& pass, Cluster cluster, const Request& request) {
+  constexpr int kLeastDataSteps = 16;  // of a split
+  constexpr double kMostWindowMicroseconds = 14;
+  if (!pass.is_gradient() && cluster.across * cluster.down > 2) return false;
+  if (!pass.is_gradient() && cluster.deep > 1)
+    return pass.form() == Form::kPixels && pass.steps >= kLeastDataSteps * cluster.deep;
+  // A longer layer gains more from a patch that serves all its taps.
+  return request.problem.taps() == 1 ||
+         request.problem.operations() < kMostWindowMicroseconds * request.device.tensor_rate;
+}
+
 // Backward-filter may fill the card with partial results.
 void offer(const std::shared_ptr<const Product>& pass, Tiling tiling, const Request& request,
            std::vector<Plan>& plans) {
   const Cluster cluster = tiling.cluster;
-  if (!pass->is_gradient() && (cluster.deep > 1 || cluster.size() > 2)) return;
+  if (!suits(*pass, cluster, request)) return;
   if (pass->is_gradient()) tiling.results = ceil_div(pass->steps, kMostChainSteps * cluster.deep);
   if (cluster.size() > request.device.most_cluster || !complete(tiling, *pass, request.device)) return;
   const size_t least_bytes = tiling.partial_bytes(*pass);
@@ -96,15 +108,20 @@ void offer(const std::shared_ptr<const Product>& pass, Tiling tiling, const Requ
                    [pass, tiling](const Buffers& buffers, Context& context) { run(*pass, tiling, buffers, context); }});
 }
 
+// Repeated alone, such a layer is quicker here. Between a network's other kernels it is slower, which no race can see.
+bool is_tiny_forward(const Request& request) {
+  constexpr double kProductMicroseconds = 0.25, kMemoryMicroseconds = 2;
+  const Problem& problem = request.problem;
+  return problem.pass == Pass::kForward && problem.operations() < kProductMicroseconds * request.device.tensor_rate &&
+         problem.bytes() < kMemoryMicroseconds * request.device.bytes_per_us;
+}
+
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  constexpr double kMostWindowMicroseconds = 25;
   constexpr double kMostPadding = 1.25;  // of the columns, over that of the narrowest tile
   if (const Refusal refusal = wgmma_shared::refuse_as_matrices(request)) return refusal;
   const auto pass = std::make_shared<const Product>(request);
   if (pass->refusal != nullptr) return pass->refusal;
-  // Longer ones gain more from a patch that serves all the taps.
-  if (request.problem.taps() > 1 && request.problem.operations() > kMostWindowMicroseconds * request.device.tensor_rate)
-    return "takes several taps only in short layers";
+  if (is_tiny_forward(request)) return "leaves tiny forward passes to other kernels";
   for (int width = 0; width < int(std::size(kWidths)); ++width) {
     if (round_up(pass->columns, kWidths[width]) > kMostPadding * round_up(pass->columns, kWidths[0])) continue;
     for (int consumers = kWidths[width] > 2 * kBlock ? 2 : 1; consumers <= most_consumers(kWidths[width]); ++consumers)
