@@ -33,7 +33,9 @@ target_include_directories(convprim
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(convprim PRIVATE OpenMP::OpenMP_CXX $<TARGET_NAME_IF_EXISTS:nlohmann_json::nlohmann_json> ${CMAKE_DL_LIBS})
 target_link_options(convprim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/convprim.map)
-target_link_options(convprim PRIVATE $<$<AND:$<CONFIG:Release>,$<NOT:$<BOOL:${CONVPRIM_SANITIZE}>>>:LINKER:--strip-all>)  # the names of templates take 2 MB
+if(NOT CONVPRIM_SANITIZE)
+  target_link_options(convprim PRIVATE $<$<CONFIG:Release>:LINKER:--strip-all>)  # the names of templates take 2 MB
+endif()
 set_target_properties(convprim PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION 0  # programs that were built against an earlier version keep running
