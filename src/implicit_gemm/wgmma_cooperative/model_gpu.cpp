@@ -80,15 +80,14 @@ double least_cycles(const Product& pass, const Tiling& tiling) {
 double step_cycles(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
   constexpr double kProductCycles = 1.2, kOperandCycles = 16.2, kIdleRows = 0.964, kSharingCycles = 36.2,
                    kStepOverlap = 1.16;
-  constexpr double kSplitBox = 1.11, kWindows = 1;
+  constexpr double kSplitBox = 1.11;
   constexpr double kPowerCycles = 1.06;  // the clock falls as more tensor cores work
   const double rows = std::min(tiling.row_step, pass.rows), busy = double(tiling.blocks) / device.multiprocessors;
   const double products = depth_of(pass) * (rows + kIdleRows * (tiling.consumers * kBlock - rows)) / kBlock *
                           ((kProductCycles + kPowerCycles * busy) * tiling.columns() + kOperandCycles);
   const bool splits_box = !pass.has_k_major_columns() && tiling.columns() % kBlock != 0;
-  return soft_maximum(kStepOverlap,
-                      products * (splits_box ? kSplitBox : 1) * (pass.feed == Feed::kWindows ? kWindows : 1),
-                      load_cycles(pass, tiling, busy), least_cycles(pass, tiling)) +
+  return soft_maximum(kStepOverlap, products * (splits_box ? kSplitBox : 1), load_cycles(pass, tiling, busy),
+                      least_cycles(pass, tiling)) +
          (tiling.cluster.across * tiling.cluster.down > 1 ? kSharingCycles : 0);
 }
 
