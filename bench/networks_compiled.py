@@ -202,18 +202,31 @@ def errors(job: Job, folder: Path) -> dict[str, str]:
     return {name: f"{part[:, 0].norm() / part[:, 1].norm():.3g}" for name, part in parts.items() if len(part)}
 
 
+def measure_and_wait(job: Job, options: argparse.Namespace, folder: Path, parent: Any) -> None:
+    measure(job, options, folder)
+    parent.send(None)
+    parent.recv()
+
+
 def run_side_by_side(context: Any, jobs: list[Job], options: argparse.Namespace, folder: Path) -> Iterator[Job]:
-    """Gives each job when its process has ended."""
-    waiting, running = list(jobs), dict[Job, Any]()
-    while waiting or running:
-        while waiting and len(running) < MOST_PROCESSES:
-            job = waiting.pop(0)
-            running[job] = context.Process(target=measure, args=(job, options, folder))
-            running[job].start()
-        multiprocessing.connection.wait([process.sentinel for process in running.values()])
-        for job in [job for job, process in running.items() if process.exitcode is not None]:
-            del running[job]
-            yield job
+    """Gives the jobs of each round when all its processes have ended.
+
+    A process that ends holds up the GPU, so none does until all have been timed.
+    """
+    for first in range(0, len(jobs), MOST_PROCESSES):
+        running = {}
+        for job in jobs[first : first + MOST_PROCESSES]:
+            own_end, other_end = context.Pipe()
+            process = context.Process(target=measure_and_wait, args=(job, options, folder, other_end))
+            process.start()
+            running[job] = process, own_end, other_end
+        for process, own_end, _ in running.values():
+            multiprocessing.connection.wait([own_end, process.sentinel])
+        for _, own_end, _ in running.values():
+            own_end.send(None)
+        for process, _, _ in running.values():
+            process.join()
+        yield from running
 
 
 def print_speedups(rows: list[dict[str, Any]]) -> None:
