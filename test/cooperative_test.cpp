@@ -1,5 +1,6 @@
 // implicit_gemm.hopper_cooperative: its tiles, its clusters and its stores.
 #include "fused_parts.h"
+#include "harness/oddities.h"
 
 namespace {
 
@@ -52,6 +53,32 @@ GPU_TEST("the cooperative kernel on planes", "[hopper][cooperative]") {
              {"n=19 c=152 k=291 size=12x14", "n=35 c=320 k=96 size=128 x=nchw,gap8 y=nchw,gap8 alpha=0.5 beta=2",
               "n=3 c=64 k=250 size=56x60 bias activation=clipped parameter=6",
               "n=481 c=24 k=77 size=8x9 bias z=nchw beta=1 activation=silu"});
+}
+
+GPU_TEST("the cooperative kernel on ragged channels", "[hopper][cooperative]") {
+  check_each(device, {"pass=data", "pass=filter", "pass=filter float_dw"},
+             {"type=half n=8 c=151 k=90 size=7x7", "type=bfloat16 n=2 c=128 k=63 size=14x14 alpha=0.5 beta=2",
+              "type=bfloat16 n=4 c=9 k=264 size=2x3x5", "type=half n=2 c=124 k=260 size=9x9 w=nchw,gap1",
+              "type=bfloat16 n=8 c=1045 k=10 size=1"});
+  check_each(device, {"pass=forward"},
+             {"type=half n=26 c=58 k=262 size=15x22 bias activation=relu",
+              "type=bfloat16 n=16 c=1044 k=128 size=7x9 float_bias",
+              "type=bfloat16 n=8 c=64 k=185 size=37x39 bias z=nhwc beta=1 activation=silu",
+              "type=half n=104 c=11 k=9 size=45x47"});
+  for (const char* pass : {"pass=forward n=96", "pass=data n=2", "pass=filter n=2"})
+    CHECK(check_oddities(device, Case("type=half layout=nhwc c=126 k=133 size=8x8").with(pass), kSolver + "/128x64")
+              .count() > 0);
+}
+
+GPU_TEST("the cooperative kernel in strided backward-data", "[hopper][cooperative]") {
+  check_each(device, {"pass=data"},
+             {"type=half n=3 c=152 k=296 size=16x18 filter=3 pad=1 stride=2",
+              "type=bfloat16 n=5 c=72 k=24 size=17x13 filter=3 stride=2 alpha=0.5 beta=2",
+              "type=bfloat16 n=2 c=128 k=520 size=8x8 filter=4 pad=1 stride=2",
+              "type=half n=2 c=40 k=64 size=301 filter=7 pad=5 dilation=2 stride=3 x=nhwc,gap8 y=nhwc,gap8",
+              "type=half n=2 c=64 k=48 size=5x9x8 filter=2x3x5 pad=1 stride=2x1x2 beta=1",
+              "type=bfloat16 n=9 c=8 k=8 size=75x77 filter=2 stride=2",
+              "type=half n=70 c=16 k=16 size=1x3 filter=3 pad=1 stride=2"});
 }
 
 GPU_TEST("the cooperative kernel over several waves", "[hopper][cooperative]") {

@@ -21,24 +21,37 @@ DEVICE int rank_in_cluster(const Parameters& parameters, int across, int down, i
 }
 
 struct Place {
-  bool is_gradient;
+  bool is_gradient, is_scattered;
   int across, down, deep;  // in the cluster
-  int first_column, first_tile, result, first_step, splits;
-  wgmma_shared::Tap tap{};  // of backward-filter
+  int first_tile, result, first_step, splits, phase = 0;
+  int residue, row_shift, column_shift;
+  int first_column;         // in the result, and so negative in a first tile that is shifted
+  wgmma_shared::Tap tap{};  // of backward-filter. A data pass has its residue there.
 
-  DEVICE Place(const Parameters& parameters, int width, Form form) : is_gradient(form == Form::kGradient) {
+  DEVICE Place(const Parameters& parameters, int width, Form form)
+      : is_gradient(form == Form::kGradient), is_scattered(form == Form::kScattered) {
     result = int(blockIdx.x);
     across = parameters.across.peel(result);
     down = parameters.down.peel(result);
     deep = form != Form::kPlanes ? parameters.deep.peel(result) : 0;
     first_column = (parameters.column_clusters.peel(result) * parameters.across.value + across) * width;
-    if (is_gradient) tap = parameters.windows.peel_tap(result);
+    residue = is_gradient || is_scattered ? parameters.residues.peel(result) : 0;
+    row_shift = shift_of(residue, parameters.row_channels);
+    column_shift = shift_of(residue, parameters.columns);
+    first_column -= column_shift;
+    if (is_gradient) tap = parameters.phases[0].windows.peel_tap(result);
+    if (!is_gradient) tap.index = residue;
     first_tile = parameters.row_clusters.peel(result) * parameters.down.value + down;
+    if (is_scattered) phase = result;
     if (!is_gradient) result = 0;
     first_step = result * parameters.deep.value + deep;
     splits = form != Form::kPlanes ? parameters.splits : 1;
   }
 
+  DEVICE bool stores_by_tma(const Parameters& parameters) const {
+    return !(is_gradient || is_scattered) || parameters.stores_by_tma;
+  }
+  DEVICE const Phase& phase_in(const Parameters& parameters) const { return parameters.phases[phase]; }
   DEVICE int rank(const Parameters& parameters) const { return rank_in_cluster(parameters, across, down, deep); }
 
   // Calls body(first row, whether it is the first) for each of the block's tiles.

@@ -3,6 +3,11 @@
 //
 // A 1x1 layer may also be channels first. Its planes are then cut into boxes of 128 bytes, which are the steps of
 // backward-filter, and which count as 64 rows each in the other passes.
+//
+// TMA moves only rows that start on a vector, which those of a ragged 1x1 layer do not. But every m-th pixel lies alike
+// within its first vector, for an m of 2, 4 or 8. So a block takes the pixels of one residue modulo m, and loads from
+// the start of that vector, which shifts its channels. A data pass has a copy of the filter for each residue, shifted
+// likewise. Backward-filter makes a partial result of each.
 #pragma once
 #include "core/call.h"
 #include "gpu/lookahead.h"
@@ -14,8 +19,9 @@ namespace convprim::wgmma_cooperative {
 using wgmma_shared::BoxCut, wgmma_shared::Windows;
 using wgmma_shared::kBlock, wgmma_shared::kBoxBytes, wgmma_shared::kBoxKinds, wgmma_shared::kRowBytes;
 
-// Each is a kernel: the data passes on channels-last tensors, those on planes, and backward-filter on either.
-enum class Form { kPixels, kPlanes, kGradient };
+// Each is a kernel: the data passes on channels-last pixels in their order, on those of a residue or a phase, and on
+// planes, and backward-filter on any of these.
+enum class Form { kPixels, kScattered, kPlanes, kGradient };
 
 // How the tensor that the taps slide over is loaded: in im2col mode, as a matrix with a row for each pixel, or by
 // planes.
@@ -39,14 +45,25 @@ constexpr int kBatchBytes = kWarpRows * 256, kBoxPlanes = 32;
 // Of a warp's sums, as they go to another block.
 HOST_DEVICE constexpr int sums_bytes(int width) { return kWarpRows * width * int(sizeof(float)); }
 
+// Strided backward-data has several, of which a block takes one. Any other pass is a single phase.
+constexpr int kMostPhases = 4;
+struct Phase {
+  int steps;
+  int whole_steps;          // the others have the short block of channels
+  int first[kSpatialRank];  // of its elements of dx
+  Windows windows;
+};
+
+// Where a pixel's channels start within a vector.
+HOST_DEVICE constexpr int shift_of(int residue, int channels) { return residue * channels % kOctet; }
+
 struct Parameters {
   // The digits of a block's index, lowest first. Its cluster has blocks `across` the columns, `down` the rows and
-  // `deep` into the sum. Backward-filter's tap lies between the last two, and the rest numbers the partial results.
-  // The other passes have none of those, and on planes no depth.
-  Divisor across, down, deep, column_clusters, row_clusters;
+  // `deep` into the sum, though on planes it has no depth. Backward-filter's tap lies between the last two. The rest
+  // numbers its partial results, or the phases.
+  Divisor across, down, deep, column_clusters, residues, row_clusters;
   int row_step, row_tiles;  // a block takes every (row_clusters * down)-th tile
-  int steps, splits;        // split s has the steps s, s + splits, ...
-  int whole_steps;          // the others have the short block of channels
+  int splits;               // split s has the steps s, s + splits, ...
   DataType type;            // of the operands
   Feed feed;
   Finish finish;
@@ -54,6 +71,7 @@ struct Parameters {
   bool resident;  // the columns' operand is loaded for the first tile alone, and has a slot for each step
   bool writes_floats, has_two_batches;
   bool staging_is_ring;  // a block then has one tile
+  bool stores_by_tma, is_strided;
 
   // Offsets in shared memory. A step has a slot of `row_bytes` and one of `column_bytes`.
   int slots, row_bytes, columns_at, column_bytes;
@@ -61,15 +79,22 @@ struct Parameters {
 
   BoxCut channels;  // of the sum, but in backward-filter the rows of a tile
   BoxCut tile_columns;
-  Divisor image_boxes;  // of planes
-  int rows, columns, pixels;
-  int row_stride, column_stride, tap_stride, image_stride;  // of the result
+  Divisor image_boxes;                                      // of planes
+  int rows, columns, pixels;                                // of the result, with no room for shifts
+  int row_channels;                                         // of a pixel of the rows' operand
+  int row_stride, column_stride, tap_stride, image_stride;  // of the result. Its partial results count as images.
+  void* output;
   Epilogue<float> epilogue;
-  Windows windows;
   Lookahead lookahead;
+  Phase phases[kMostPhases];
+  wgmma_shared::SmallTensor dx;  // of a strided pass
+  int strides[kSpatialRank];     // likewise
   CUtensorMap row_maps[kBoxKinds], column_maps[kBoxKinds][kBoxKinds];
-  CUtensorMap output_map;  // (columns, taps, rows, partial results), or (pixels, columns, images) of planes
+  CUtensorMap output_map;  // (columns, taps or residues, rows, partial results), or (pixels, columns, images) of planes
 };
+
+// Fills `shifted`, which is channels last and has the residues for its taps.
+void shift_filter(Context& context, const Tensor& w, const void* from, const Tensor& shifted, void* to);
 
 // `width` is an index into kWidths.
 void launch_kernel(Context& context, Form form, int width, int consumers, int blocks, int shared_bytes,

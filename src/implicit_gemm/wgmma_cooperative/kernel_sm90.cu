@@ -41,11 +41,30 @@ class Releases {
   uint32_t first_;
 };
 
+// A step of a ragged layer may hold channels of the pixels before and after, which must not even meet a zero of the
+// filter. Each warp clears those in its own rows. `first` is the channel that starts the step.
+DEVICE void clear_strangers(uint32_t rows, int first, int channels, int group) {
+  first += lane() % 8 * kOctet;
+  if (first < 0 || first + kOctet > channels) {
+    auto half = [&](int i) { return unsigned(first + i) < unsigned(channels) ? 0xffffU : 0; };
+    auto kept = [&](int word) { return half(2 * word) | half(2 * word + 1) << 16; };
+#pragma unroll
+    for (int i = 0; i < kWarpRows; i += 4) {
+      const int row = int(threadIdx.x / 32 % 4) * kWarpRows + i + lane() / 8;
+      uint4& vector = *in_shared<uint4>(rows + row * kRowBytes + (lane() ^ row) % 8 * kVectorBytes);
+      vector = {vector.x & kept(0), vector.y & kept(1), vector.z & kept(2), vector.w & kept(3)};
+    }
+  }
+  async_proxy_fence();
+  sync_threads(kFirstConsumerBarrier + group);
+}
+
 template <class T, bool kMnMajorA, bool kMnMajorB, int kCount>
 DEVICE void multiply(float (&d)[1][kCount], const Parameters& parameters, const Place& place, uint32_t shared,
                      Ring& ring, const Releases& releases, int group) {
   const uint64_t rows = shared_operand(shared + kHeadBytes + group * kBoxBytes);
   const uint64_t columns = shared_operand(shared + parameters.columns_at, 8 * kRowBytes, kMnMajorB ? kBoxBytes : 0);
+  const int steps = place.phase_in(parameters).steps, whole_steps = place.phase_in(parameters).whole_steps;
   int step = place.first_step, previous = -1;
 #pragma unroll 1
   do {
@@ -61,7 +80,13 @@ DEVICE void multiply(float (&d)[1][kCount], const Parameters& parameters, const 
       wgmma_commit();
     };
     ring.wait_full();
-    if (place.is_gradient || __builtin_expect(step < parameters.whole_steps, 1)) {
+    if (place.is_scattered && parameters.residues.value > 1) {
+      const int first = step * kBlock - place.row_shift;
+      if (first < 0 || first + kBlock > parameters.row_channels)
+        clear_strangers(shared + kHeadBytes + group * kBoxBytes + ring.slot * parameters.row_bytes, first,
+                        parameters.row_channels, group);
+    }
+    if (place.is_gradient || __builtin_expect(step < whole_steps, 1)) {
       multiply_slices(0, kBlock / kSlice);
     } else {  // a group of products cannot span a branch
       multiply_slices(0, 1);
@@ -72,7 +97,7 @@ DEVICE void multiply(float (&d)[1][kCount], const Parameters& parameters, const 
     releases.release(previous);
     previous = ring.slot;
     ring.next();
-  } while ((step += place.splits) < parameters.steps);
+  } while ((step += place.splits) < steps);
   wgmma_wait<0>();
   pin_sums(d);
   releases.release(previous);
@@ -143,7 +168,7 @@ DEVICE void consume(const Parameters& parameters, const Place& place, Head& head
   const Epilogue<float>& epilogue = parameters.epilogue;
 #pragma unroll 1
   for (int i = int(threadIdx.x); i < kWidth; i += 32 * warps) {
-    const int column = min(place.first_column + i, parameters.columns - 1);
+    const int column = max(0, min(place.first_column + i, parameters.columns - 1));
     head.terms[i] = kIsGradient ? float2{epilogue.alpha, 0}
                                 : float2{epilogue.scale_of<Half>(column), parameters.type == DataType::kHalf
                                                                               ? epilogue.bias_of<Half>(column)
@@ -189,7 +214,7 @@ __global__ void __launch_bounds__(threads_of(most_consumers(kWidth)), 1)
   if (warp < warps) {
     if (!kIsGradient && warp == 0) prefetch(parameters.lookahead);
     if (warp == 1 && elect_one()) {
-      prefetch_map(parameters.output_map);
+      if (place.stores_by_tma(parameters)) prefetch_map(parameters.output_map);
       wgmma_shared::prefetch_last_map(parameters.row_maps, parameters.channels);
       wgmma_shared::prefetch_last_maps(parameters.column_maps, kIsGradient ? BoxCut() : parameters.channels,
                                        parameters.tile_columns);

@@ -11,14 +11,12 @@ using wgmma_shared::Convolution, wgmma_shared::kSlice;
 Parameters make_parameters(const Product& pass, const Tiling& tiling) {
   const Convolution& convolution = pass.convolution;
   const Tensor& result = pass.result();
-  Parameters parameters{Divisor(tiling.cluster.across), Divisor(tiling.cluster.down), Divisor(tiling.cluster.deep),
-                        Divisor(tiling.column_clusters), Divisor(tiling.row_clusters)};
+  Parameters parameters{Divisor(tiling.cluster.across),  Divisor(tiling.cluster.down), Divisor(tiling.cluster.deep),
+                        Divisor(tiling.column_clusters), Divisor(pass.residues),       Divisor(tiling.row_clusters)};
   parameters.row_step = tiling.row_step;
   parameters.row_tiles = tiling.row_tiles;
-  parameters.steps = pass.steps;
   parameters.splits = tiling.splits();
   parameters.channels = {convolution.group_channels, kSlice};
-  parameters.whole_steps = int(parameters.channels.end / kBlock * convolution.taps);
   auto cut = [&](int count, int tile) {
     return BoxCut(std::min(count, tile), kOctet, pass.has_k_major_columns() ? tile : kBlock);
   };
@@ -28,9 +26,11 @@ Parameters make_parameters(const Product& pass, const Tiling& tiling) {
   parameters.feed = pass.feed;
   parameters.is_backward = pass.pass == Pass::kBackwardData;
   parameters.resident = tiling.resident;
-  parameters.writes_floats = tiling.results > 1 || result.type == DataType::kFloat;
+  parameters.writes_floats = tiling.partials(pass) > 1 || result.type == DataType::kFloat;
   parameters.has_two_batches = tiling.batches == 2;
   parameters.staging_is_ring = tiling.block_tiles() == 1;
+  parameters.stores_by_tma = pass.stores_by_tma();
+  parameters.is_strided = convolution.strided;
   parameters.slots = tiling.slots;
   parameters.row_bytes = tiling.row_bytes();
   parameters.columns_at = kHeadBytes + tiling.slots * parameters.row_bytes;
@@ -38,14 +38,17 @@ Parameters make_parameters(const Product& pass, const Tiling& tiling) {
   parameters.staging_at = kHeadBytes + (parameters.staging_is_ring ? 0 : tiling.ring_bytes(pass));
   parameters.warp_bytes = tiling.warp_bytes();
   parameters.image_boxes = Divisor(pass.image_boxes);
-  parameters.rows = pass.rows;
-  parameters.columns = pass.columns;
+  parameters.rows = pass.is_gradient() ? int(result.dims[kN]) : pass.rows;
+  parameters.columns = int(result.dims[kC]);
+  parameters.row_channels = int((pass.is_gradient() ? convolution.output : convolution.input).dims[kC]);
   parameters.pixels = int(result.pixels());
   parameters.row_stride = pass.row_stride;
   parameters.column_stride = int(result.strides[kC]);
   parameters.tap_stride = pass.tap_stride;
-  parameters.image_stride = int(result.strides[kN]);
-  parameters.windows = pass.windows;
+  parameters.image_stride = int(pass.is_gradient() ? result.elements() : result.strides[kN]);
+  std::copy(pass.phases.begin(), pass.phases.end(), parameters.phases);
+  parameters.dx = wgmma_shared::SmallTensor(result);
+  for (int i = 0; i < kSpatialRank; ++i) parameters.strides[i] = convolution.tap_axes[i].output_stride;
   return parameters;
 }
 
@@ -57,12 +60,19 @@ CUtensorMap plane_map(const Tensor& tensor, const void* data, int planes) {
   return tiled_map(view, data, {kRowBytes / element_bytes(tensor.type), planes, 1, 1, 1});
 }
 
+// A tensor in which so many packed pixels count as one.
+Tensor in_runs(const Tensor& tensor, int pixels) {
+  if (pixels == 1) return tensor;
+  return Tensor{tensor.type, {1, tensor.dims[kC] * pixels, 1, 1, tensor.dims[kN] * tensor.pixels() / pixels}}.packed(
+      Layout::kChannelsLast);
+}
+
 void make_input_maps(Parameters& parameters, const Product& pass, const Buffers& buffers) {
   const Convolution& convolution = pass.convolution;
   const int pixels = pass.is_gradient() ? kBlock : parameters.row_step;
   auto map_of = [&](const Tensor& tensor, const void* data, int channels) {
     return pass.feed == Feed::kPlanes ? plane_map(tensor, data, channels)
-                                      : Product::flat_map(tensor, data, channels, pixels);
+                                      : Product::flat_map(in_runs(tensor, pass.residues), data, channels, pixels);
   };
   auto image_map = [&](int channels) {
     return pass.feed == Feed::kWindows ? pass.image_map(buffers, channels, pixels)
@@ -74,14 +84,15 @@ void make_input_maps(Parameters& parameters, const Product& pass, const Buffers&
     return parameters.tile_columns.make_maps(parameters.column_maps[0], image_map);
   }
   parameters.channels.make_maps(parameters.row_maps, image_map);
-  make_maps(parameters.column_maps, parameters.channels, parameters.tile_columns,
-            [&](int summed, int outputs) { return pass.w_map(buffers, summed, outputs); });
+  make_maps(parameters.column_maps, parameters.channels, parameters.tile_columns, [&](int summed, int outputs) {
+    return filter_map(convolution, pass.w, buffers.w, summed, outputs, convolution.backward);
+  });
 }
 
 // Of the result itself, or of the partial results, which are packed floats.
 CUtensorMap output_map(const Product& pass, const Tiling& tiling, const void* data) {
   if (pass.form() == Form::kPlanes) return plane_map(pass.result(), data, kBoxPlanes);
-  const int64_t taps = pass.result_taps(), row = taps * pass.columns;
+  const int64_t taps = pass.matrices(), row = taps * pass.columns;
   TensorView view{pass.result().type, 4, {pass.columns, taps, pass.rows, 1}, {1, pass.tap_stride, pass.row_stride}};
   if (tiling.results > 1)
     view = {
@@ -109,16 +120,17 @@ void run(const Product& pass, const Tiling& tiling, const Buffers& buffers, Cont
     Front::record(context, nullptr);
   } else {
     parameters.reversed = Front::reverses(context, buffers.input(pass.pass), output);
-    parameters.lookahead = Lookahead(pass.convolution.filter, buffers.w, pass.result(), buffers.epilogue);
+    parameters.lookahead = Lookahead(pass.w, buffers.w, pass.result(), buffers.epilogue);
   }
-  SplitK split(pass.result(), Layout::kChannelsLast, tiling.results);
+  SplitK split(pass.result(), Layout::kChannelsLast, tiling.partials(pass));
   split.discards = pass.discards;
   split.run(context, {output, buffers.epilogue, {}}, buffers.workspace, [&](const SumTarget& target) {
     parameters.epilogue = target.epilogue.as<float>();
     parameters.finish = finish_of(pass, parameters.epilogue);
-    parameters.output_map = output_map(pass, tiling, target.data);
-    launch_kernel(context, pass.form(), tiling.width, tiling.consumers, int(tiling.blocks), tiling.shared_bytes(pass),
-                  parameters);
+    parameters.output = target.data;
+    if (parameters.stores_by_tma) parameters.output_map = output_map(pass, tiling, target.data);
+    launch_kernel(context, pass.form(), tiling.width, tiling.consumers, int(tiling.blocks * pass.convolution.phases),
+                  tiling.shared_bytes(pass), parameters);
   });
 }
 

@@ -37,7 +37,7 @@ DEVICE void for_each_step(const Parameters& parameters, const Place& place, Ring
   do {
     body(step);
     ring.next();
-  } while ((step += place.splits) < parameters.steps);
+  } while ((step += place.splits) < place.phase_in(parameters).steps);
 }
 
 // Calls body(start, kind) for each box of a cut.
@@ -53,12 +53,13 @@ DEVICE void for_each_box(const BoxCut& cut, Body body) {
 // The three kinds of Feed. Each loads a box of some channels from a start, which a run of pixels has for all its taps.
 struct FlatFeed {
   using Start = int;
+  int first_channel;  // of the block's residue, within a run of pixels
 
   DEVICE Tap peel_tap(int& /*step*/) const { return {}; }
   DEVICE Start start(int pixel) const { return pixel; }
   DEVICE void load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int channel, Start start, const Tap& /*tap*/,
                    Multicast receivers) const {
-    tma_load(to, map, barrier, {channel, start}, receivers);
+    tma_load(to, map, barrier, {first_channel + channel, start}, receivers);
   }
 };
 
@@ -141,6 +142,7 @@ template <Form kForm, class AnyFeed>
 DEVICE void produce_columns(const Parameters& parameters, const Place& place, AnyFeed feed, uint32_t shared,
                             Ring ring) {
   Sharers sharers(parameters.down.value, place.down, place.rank(parameters), parameters.across.value);
+  const int first_column = place.first_column + place.column_shift;
   wait_for_previous_kernel();
   place.for_each_tile(parameters, [&](int /*first_row*/, bool is_first) {
     if (parameters.resident && !is_first) return;
@@ -152,16 +154,16 @@ DEVICE void produce_columns(const Parameters& parameters, const Place& place, An
       if constexpr (kForm == Form::kGradient) {
         const typename AnyFeed::Start start = feed.start(step * kBlock);
         ring.wait_empty();
-        load_pixels(feed, slot, parameters.column_maps[0], parameters.tile_columns, full, place.first_column, start,
+        load_pixels(feed, slot, parameters.column_maps[0], parameters.tile_columns, full, first_column, start,
                     place.tap, sharers.receivers());
       } else {
-        const int tap = feed.peel_tap(step).index, channel = step * kBlock;
+        const int tap = feed.peel_tap(step).index + place.residue, channel = step * kBlock;
         const CUtensorMap* const maps = parameters.column_maps[parameters.channels.kind_at(channel)];
         ring.wait_empty();
         if (!parameters.is_backward)
-          return tma_load(slot, maps[0], full, {channel, tap, place.first_column, 0}, sharers.receivers());
+          return tma_load(slot, maps[0], full, {channel, tap, first_column, 0}, sharers.receivers());
         for_each_box(parameters.tile_columns, [&](int column, int kind) {
-          tma_load(slot + column * kRowBytes, maps[kind], full, {place.first_column + column, tap, channel, 0},
+          tma_load(slot + column * kRowBytes, maps[kind], full, {first_column + column, tap, channel, 0},
                    sharers.receivers());
         });
       }
@@ -178,8 +180,10 @@ DEVICE void produce(const Parameters& parameters, const Place& place, bool loads
   };
   if (kForm == Form::kPlanes || (kForm == Form::kGradient && parameters.feed == Feed::kPlanes))
     return from(PlaneFeed{parameters});
-  if (parameters.feed == Feed::kFlat || (kForm == Form::kGradient && loads_rows)) return from(FlatFeed());
-  from(WindowFeed{parameters.windows});
+  if (parameters.feed == Feed::kFlat || (kForm == Form::kGradient && loads_rows))
+    return from(
+        FlatFeed{place.residue * (loads_rows ? parameters.row_channels : parameters.columns) / kOctet * kOctet});
+  from(WindowFeed{place.phase_in(parameters).windows});
 }
 
 }  // namespace convprim::wgmma_cooperative

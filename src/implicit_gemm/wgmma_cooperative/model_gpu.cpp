@@ -82,7 +82,8 @@ double step_cycles(const Product& pass, const Tiling& tiling, const DeviceFacts&
                    kStepOverlap = 1.16;
   constexpr double kSplitBox = 1.11;
   constexpr double kPowerCycles = 1.06;  // the clock falls as more tensor cores work
-  const double rows = std::min(tiling.row_step, pass.rows), busy = double(tiling.blocks) / device.multiprocessors;
+  const double rows = std::min(tiling.row_step, pass.rows),
+               busy = double(tiling.blocks * tiling.lanes) / device.multiprocessors;
   const double products = depth_of(pass) * (rows + kIdleRows * (tiling.consumers * kBlock - rows)) / kBlock *
                           ((kProductCycles + kPowerCycles * busy) * tiling.columns() + kOperandCycles);
   const bool splits_box = !pass.has_k_major_columns() && tiling.columns() % kBlock != 0;
@@ -104,13 +105,14 @@ double epilogue_cycles(const Tiling& tiling, const EpilogueKind& epilogue) {
 // In which a block writes one tile to L2.
 double store_cycles(const Product& pass, const Tiling& tiling) {
   constexpr double kStoreBytesPerCycle = 33.9, kNarrowBoxes = 1.04, kSplitLines = 0.0879, kSplitSectors = 0.568;
-  const int size = tiling.results > 1 ? int(sizeof(float)) : element_bytes(pass.result().type);
+  constexpr double kOwnStores = 1.3;
+  const int size = tiling.partials(pass) > 1 ? int(sizeof(float)) : element_bytes(pass.result().type);
   const bool by_planes = pass.form() == Form::kPlanes;
   const double sums = double(std::min(tiling.row_step, pass.rows)) * std::min(tiling.columns(), pass.columns);
   const int64_t words = by_planes ? pass.result().pixels() : int64_t(pass.columns) * size / 2;
   return sums * size / tiling.cluster.deep / kStoreBytesPerCycle *
          (by_planes || size > 2 || tiling.columns() % kBlock == 0 ? 1 : kNarrowBoxes) *
-         (1 + misalignment(words, kSplitLines, 0, kSplitSectors));
+         (pass.stores_by_tma() ? 1 : kOwnStores) * (1 + misalignment(words, kSplitLines, 0, kSplitSectors));
 }
 
 // In which the card's memory moves the tensors.
@@ -137,24 +139,36 @@ double traffic_cycles(const Product& pass, const Tiling& tiling, const Request& 
 
 }  // namespace
 
+double shifting_microseconds(const Product& pass, const DeviceFacts& device) {
+  constexpr double kShiftMicroseconds = 1.7, kShiftShare = 2;
+  return kShiftMicroseconds + kShiftShare * double(pass.w.bytes()) / device.bytes_per_us;
+}
+
 double estimate(const Product& pass, const Tiling& tiling, const Request& request) {
   constexpr double kStartMicroseconds = 0.997, kClusterMicroseconds = 0.057, kSlotMicroseconds = 0.0351;
   constexpr double kSendBytesPerCycle = 10.6, kLastStore = 1.8, kFirstLineCycles = 2.68;
-  constexpr double kStoreOverlap = 1.65, kMemoryOverlap = 1.09, kLastWave = 0.667;
+  constexpr double kStoreOverlap = 1.65, kMemoryOverlap = 1.09, kLastWave = 0.667, kRestartCycles = 2000;
   constexpr double kSumMicroseconds = 0.97, kPartialShare = 0.771;
   const DeviceFacts& device = request.device;
   const Cluster cluster = tiling.cluster;
   // The blocks with a tile less give way to the others.
   const double waves = double(tiling.row_tiles) / (tiling.row_clusters * cluster.down);
   const double tiles = waves + kLastWave * (tiling.block_tiles() - waves);
-  const double steps = ceil_div(pass.steps, tiling.splits()) * step_cycles(pass, tiling, device);
-  const double epilogue = epilogue_cycles(tiling, tiling.results > 1 ? EpilogueKind() : request.epilogue);
+  const double step = step_cycles(pass, tiling, device);
+  const double epilogue = epilogue_cycles(tiling, tiling.partials(pass) > 1 ? EpilogueKind() : request.epilogue);
   const double store = store_cycles(pass, tiling);
-  const double cycles = steps + (tiles - 1) * soft_maximum(kStoreOverlap, steps + epilogue, store);
   const double sent = tiling.consumers * 4.0 * sums_bytes(tiling.columns()) * (cluster.deep - 1) / cluster.deep;
   const double ends = kFirstLineCycles * (tiling.row_step + tiling.columns()) + sent / kSendBytesPerCycle + epilogue +
                       kLastStore * store;
-  const double body = soft_maximum(kMemoryOverlap, cycles, traffic_cycles(pass, tiling, request));
+  double lanes[kMostPhases] = {};
+  for (const Phase& phase : pass.phases) {
+    const double steps = ceil_div(phase.steps, tiling.splits()) * step;
+    double& lane = *std::min_element(lanes, lanes + tiling.lanes);
+    if (lane > 0) lane += ends + kRestartCycles;
+    lane += steps + (tiles - 1) * soft_maximum(kStoreOverlap, steps + epilogue, store);
+  }
+  const double body = soft_maximum(kMemoryOverlap, *std::max_element(lanes, lanes + tiling.lanes),
+                                   traffic_cycles(pass, tiling, request));
   const double partials = double(tiling.partial_bytes(pass));
   return kStartMicroseconds + kSlotMicroseconds * tiling.slots + (cluster.size() > 1 ? kClusterMicroseconds : 0) +
          (body + ends) / device.cycles_per_us +

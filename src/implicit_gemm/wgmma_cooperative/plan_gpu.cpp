@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "gpu/cost.h"
+#include "gpu/derived_filter.h"
 #include "implicit_gemm/wgmma_cooperative/tiling.h"
 
 namespace convprim::wgmma_cooperative {
@@ -15,26 +16,18 @@ constexpr int kMostChainSteps = 1024;
 constexpr Cluster kClusters[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {2, 2, 1}, {1, 1, 2}, {1, 1, 3},
                                  {1, 2, 3}, {2, 1, 3}, {1, 1, 4}, {1, 2, 4}, {2, 1, 4}};
 
-// Whether TMA can move boxes of a tensor's planes.
-bool has_plane_vectors(const Tensor& tensor, int alignment) {
-  const int64_t* strides = tensor.strides;
-  const int64_t bytes = (strides[kN] | strides[kC] | tensor.pixels()) * element_bytes(tensor.type) | alignment;
-  return tensor.pixel_stride() == 1 && tensor.is_flat_from(kD) && bytes % kVectorBytes == 0 &&
-         (strides[kC] > 0 || tensor.dims[kC] == 1) && (strides[kN] > 0 || tensor.dims[kN] == 1);
-}
-
 // Shares out the rows among the clusters that the card holds. False if the tile or the cluster would be half idle.
 bool cut_rows(Tiling& tiling, const Product& pass, const DeviceFacts& device) {
   const Cluster cluster = tiling.cluster;
   const int column_tiles = ceil_div(pass.columns, tiling.columns()), tile_rows = tiling.consumers * kBlock;
   if (column_tiles % cluster.across != 0) return false;
   tiling.column_clusters = column_tiles / cluster.across;
-  const int64_t row_of_clusters = tiling.column_clusters * pass.result_taps() * tiling.results;
-  const int room = int(usable_multiprocessors(device, cluster.size()) / cluster.size() / row_of_clusters);
+  const int64_t row_of_clusters = tiling.column_clusters * pass.matrices() * tiling.results;
+  const int room =
+      int(usable_multiprocessors(device, cluster.size()) / cluster.size() / row_of_clusters / tiling.lanes);
   const int least = ceil_div(pass.rows, tile_rows * cluster.down), waves = ceil_div(least, std::max(room, 1));
   if (room == 0 || (waves > 1 && tiling.splits() > 1)) return false;
-  // Other rows than channels-last pixels come in boxes of 64.
-  tiling.row_step = pass.form() != Form::kPixels
+  tiling.row_step = !pass.has_pixel_rows()
                         ? tile_rows
                         : std::max(round_up(ceil_div(pass.rows, waves * room * cluster.down), kWarpRows),
                                    tile_rows - kBlock + kWarpRows);
@@ -65,8 +58,8 @@ bool fit_shared_memory(Tiling& tiling, const Product& pass, const DeviceFacts& d
 }
 
 bool complete(Tiling& tiling, const Product& pass, const DeviceFacts& device) {
-  return (tiling.splits() == 1 || pass.steps >= kLeastSplitSteps * tiling.splits()) && cut_rows(tiling, pass, device) &&
-         fit_shared_memory(tiling, pass, device);
+  return (tiling.splits() == 1 || pass.phases.back().steps >= kLeastSplitSteps * tiling.splits()) &&
+         cut_rows(tiling, pass, device) && fit_shared_memory(tiling, pass, device);
 }
 
 // Each cluster that is offered costs time to plan, so this leaves out those that never won.
@@ -75,9 +68,9 @@ bool suits(const Product& pass, Cluster cluster, const Request& request) {
   constexpr double kMostWindowMicroseconds = 14;
   if (!pass.is_gradient() && cluster.across * cluster.down > 2) return false;
   if (!pass.is_gradient() && cluster.deep > 1)
-    return pass.form() == Form::kPixels && pass.steps >= kLeastDataSteps * cluster.deep;
+    return pass.has_pixel_rows() && pass.steps >= kLeastDataSteps * cluster.deep;
   // A longer layer gains more from a patch that serves all its taps.
-  return request.problem.taps() == 1 ||
+  return request.problem.taps() == 1 || pass.convolution.strided ||
          request.problem.operations() < kMostWindowMicroseconds * request.device.tensor_rate;
 }
 
@@ -91,9 +84,10 @@ void offer(const std::shared_ptr<const Product>& pass, Tiling tiling, const Requ
   const size_t least_bytes = tiling.partial_bytes(*pass);
   double microseconds = estimate(*pass, tiling, request);
   if (Tiling split = tiling; pass->is_gradient()) {
-    split.results = int(splits_that_fill(request, tiling.blocks / tiling.results,
-                                         usable_multiprocessors(request.device, cluster.size()), pass->steps,
-                                         int64_t(kLeastSplitSteps) * cluster.deep));
+    split.results = int(std::min(splits_that_fill(request, tiling.blocks / tiling.results,
+                                                  usable_multiprocessors(request.device, cluster.size()), pass->steps,
+                                                  int64_t(kLeastSplitSteps) * cluster.deep),
+                                 splits_that_fit(request) / pass->residues));
     if (split.results > tiling.results && complete(split, *pass, request.device)) {
       if (const double time = estimate(*pass, split, request); time < microseconds) {
         microseconds = time;
@@ -101,11 +95,25 @@ void offer(const std::shared_ptr<const Product>& pass, Tiling tiling, const Requ
       }
     }
   }
+  WorkspaceLayout workspace;
+  const DerivedFilter shifted =
+      pass->shifts_filter() ? DerivedFilter(request, pass->w.bytes(), workspace) : DerivedFilter();
+  if (pass->shifts_filter() && !shifted.is_prepared()) microseconds += shifting_microseconds(*pass, request.device);
   if (microseconds > request.microseconds_to_beat) return;
   plans.push_back({text(tiling.consumers * kBlock, "x", tiling.columns(), "_", cluster.down, "x", cluster.across, "x",
                         cluster.deep),
-                   microseconds, tiling.partial_bytes(*pass), least_bytes,
+                   microseconds, workspace.bytes() + tiling.partial_bytes(*pass), workspace.bytes() + least_bytes,
                    [pass, tiling](const Buffers& buffers, Context& context) { run(*pass, tiling, buffers, context); }});
+  if (!pass->shifts_filter()) return;
+  shifted.attach(
+      plans.back(),
+      [pass](const Buffers& buffers, char* to, Context& context) {
+        shift_filter(context, pass->convolution.filter, buffers.w, pass->w, to);
+      },
+      [pass, tiling](Buffers buffers, char* w, Context& context) {
+        buffers.w = w;
+        run(*pass, tiling, buffers, context);
+      });
 }
 
 // Repeated alone, such a layer is quicker here. Between a network's other kernels it is slower, which no race can see.
@@ -118,14 +126,17 @@ bool is_tiny_forward(const Request& request) {
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   constexpr double kMostPadding = 1.25;  // of the columns, over that of the narrowest tile
-  if (const Refusal refusal = wgmma_shared::refuse_as_matrices(request)) return refusal;
+  if (const Refusal refusal = wgmma_shared::refuse_as_matrices(request, kMostPhases)) return refusal;
   const auto pass = std::make_shared<const Product>(request);
   if (pass->refusal != nullptr) return pass->refusal;
   if (is_tiny_forward(request)) return "leaves tiny forward passes to other kernels";
+  int all_steps = 0;
+  for (const Phase& phase : pass->phases) all_steps += phase.steps;
   for (int width = 0; width < int(std::size(kWidths)); ++width) {
     if (round_up(pass->columns, kWidths[width]) > kMostPadding * round_up(pass->columns, kWidths[0])) continue;
     for (int consumers = kWidths[width] > 2 * kBlock ? 2 : 1; consumers <= most_consumers(kWidths[width]); ++consumers)
-      for (const Cluster cluster : kClusters) offer(pass, {width, consumers, cluster}, request, plans);
+      for (const Cluster cluster : kClusters)
+        offer(pass, {width, consumers, cluster, all_steps / pass->steps}, request, plans);
   }
   return nullptr;
 }
@@ -134,33 +145,5 @@ const Registration kSolver({"implicit_gemm.hopper_cooperative", Algorithm::kImpl
                             kHopper | kNoDouble | kNoFloatMath | kNoStrictMath | kShortOffsets});
 
 }  // namespace
-
-Product::Product(const Request& request)
-    : MatrixPass(request), discards(pays_to_discard(request.problem, request.device)) {
-  constexpr int64_t kMostBoxes = (1 << 30) / kBlock;
-  const Problem& problem = request.problem;
-  const Alignment& alignment = request.alignment;
-  const Tensor& w = problem.w;
-  const int size = element_bytes(problem.type());
-  if (problem.is_pointwise() && has_plane_vectors(problem.x, alignment.x) &&
-      has_plane_vectors(problem.y, alignment.y)) {
-    feed = Feed::kPlanes;
-    image_boxes = int(ceil_div(problem.x.pixels() * size, kRowBytes));
-    const int64_t boxes = problem.batch() * image_boxes;
-    if (is_gradient()) steps = int(boxes);
-    if (!is_gradient()) rows = int(boxes * kBlock);
-    const bool suits_w = w.has_runs(kC, kVectorBytes / element_bytes(w.type)) && alignment.w == kVectorBytes &&
-                         (w.strides[kN] > 0 || w.dims[kN] == 1);
-    refusal = !suits_w             ? "needs the filter's channels in aligned vectors"
-              : boxes > kMostBoxes ? "needs larger planes for so many images"
-                                   : nullptr;
-  } else {
-    if (problem.is_pointwise() && wgmma_shared::has_flat_batch(convolution.input)) feed = Feed::kFlat;
-    refusal = tap_stride < 0 ? "cannot take a flipped filter"
-                             : check_tensors(request, kVectorBytes / element_bytes(result().type));
-  }
-  if (size > 2 && (feed != Feed::kPlanes || !is_gradient()))
-    refusal = "takes floats only in backward-filter of a 1x1 layer with aligned planes";
-}
 
 }  // namespace convprim::wgmma_cooperative

@@ -1,5 +1,6 @@
 // The way of a tile's results through shared memory, from where TMA stores them in batches. The last batch drains
-// behind the next tile's products. A fence takes as long as the arithmetic of a box, so a batch has just one.
+// behind the next tile's products. A fence takes as long as the arithmetic of a box, so a batch has just one. Rows that
+// are ragged or strided leave by the warp's own stores.
 #pragma once
 #include "gpu/sm90/store_matrices.cuh"
 #include "gpu/sm90/tma.cuh"
@@ -16,10 +17,9 @@ using Words = gpu::Pack<uint32_t, kPieceSums / 2>;
 
 DEVICE int lane() { return int(threadIdx.x % 32); }
 
-// Where a thread's upper row starts in the output, and which of its two rows exist.
+// Where each of a thread's two rows starts in the output, or -1 if it does not exist.
 struct OwnRows {
-  int64_t offset;
-  int count;
+  int offsets[2];
 };
 
 // For a channels-last output. Each warp stores its 16 rows by itself, and so waits for no other.
@@ -31,14 +31,10 @@ class RowStaging {
 
   // Returns whether the warp has anything to store.
   DEVICE bool begin_tile(int first_row) {
-    row_ = first_row + warp_row_;
+    row_ = first_row + warp_row_ - (place_.is_gradient ? place_.row_shift : 0);
     return warp_row_ < parameters_.row_step && row_ < parameters_.rows;
   }
-  DEVICE OwnRows own_rows() const {
-    const int row = row_ + lane() / 4;
-    return {int64_t(row) * parameters_.row_stride + place_.tap.index * parameters_.tap_stride,
-            int(row < parameters_.rows) + int(row + 8 < parameters_.rows)};
-  }
+  DEVICE OwnRows own_rows() const { return {{offset_of(lane() / 4), offset_of(lane() / 4 + 8)}}; }
 
   // Waits until TMA has read the batch that was last in this place.
   DEVICE void begin_batch() const {
@@ -67,6 +63,10 @@ class RowStaging {
   }
 
   DEVICE void end_batch(int first_column, int columns, bool of_floats) {
+    if ((of_floats || place_.is_scattered) && !place_.stores_by_tma(parameters_)) {
+      __syncwarp();
+      return place_.is_gradient ? store_floats(first_column, columns) : store_vectors(first_column, columns);
+    }
     const int box_width = box_columns(kWidth, of_floats),
               box_bytes = of_floats ? 2 * kPieceBytes : kWarpRows * kLineBytes;
     async_proxy_fence();
@@ -84,6 +84,58 @@ class RowStaging {
  private:
   static constexpr int kLineBytes = 2 * box_columns(kWidth, false);
   static constexpr int kBoxPieces = box_columns(kWidth, false) / kPieceColumns;
+
+  // Of one of the warp's rows in the output, or -1.
+  DEVICE int offset_of(int row) const {
+    row += row_;
+    if (unsigned(row) >= unsigned(parameters_.rows)) return -1;
+    if (!place_.is_scattered || !parameters_.is_strided)
+      return row * parameters_.row_stride + place_.tap.index * parameters_.tap_stride;
+    wgmma_shared::Pixel pixel = parameters_.phases[0].windows.pixels.run_pixel(row);
+#pragma unroll
+    for (int i = 0; i < kSpatialRank; ++i)
+      pixel.at[i] = pixel.at[i] * parameters_.strides[i] + place_.phase_in(parameters_).first[i];
+    return parameters_.dx.contains(pixel) ? parameters_.dx.offset(pixel) : -1;
+  }
+
+  // The address of a byte of a row of the batch.
+  template <int kLine>
+  DEVICE uint32_t staged(int row, unsigned byte) const {
+    const int swizzle = kLine == kRowBytes ? row % 8 : row % 8 / 2;
+    return memory_ + next_ + (byte / kLine * kWarpRows + row) * kLine + (byte % kLine ^ swizzle * kVectorBytes);
+  }
+
+  // The shift has put the batch's vectors on those of the output. Only a row's first and last may be partial.
+  DEVICE void store_vectors(int first_column, int columns) const {
+    auto* const output = static_cast<uint16_t*>(parameters_.output) + first_column;
+    const int row = lane() % kWarpRows, offset = offset_of(row), column = row * kOctet;
+    const bool is_whole = first_column + column >= 0 && column + kOctet <= columns;
+#pragma unroll 4
+    for (int i = 0; i < kWarpRows; i += 2) {
+      const int other = i + lane() / kWarpRows, start = __shfl_sync(~0U, offset, other);
+      if (is_whole && start >= 0)
+        *reinterpret_cast<uint4*>(output + start + column) = *in_shared<uint4>(staged<kLineBytes>(other, 2 * column));
+    }
+    const int head_end = first_column < 0 ? kOctet : 0;
+    const int begin = lane() < kWarpRows ? max(-first_column, 0) : max(columns & -kOctet, head_end);
+    const int end = offset < 0 ? 0 : lane() < kWarpRows ? min(head_end, columns) : columns;
+#pragma unroll 1
+    for (int i = begin; i < end; ++i) output[offset + i] = *in_shared<uint16_t>(staged<kLineBytes>(row, 2 * i));
+  }
+
+  // Into the partial result of the block's residue and split.
+  DEVICE void store_floats(int first_column, int columns) const {
+    const int64_t result = place_.result * parameters_.residues.value + place_.residue;
+    float* const output = static_cast<float*>(parameters_.output) + result * parameters_.image_stride + first_column;
+#pragma unroll 1
+    for (int column = lane(); column < columns; column += 32) {
+      if (first_column + column < 0) continue;
+#pragma unroll 4
+      for (int row = 0; row < kWarpRows; ++row)
+        if (const int offset = offset_of(row); offset >= 0)
+          output[offset + column] = *in_shared<float>(staged<kRowBytes>(row, 4 * column));
+    }
+  }
 
   const Parameters& parameters_;
   const Place& place_;
@@ -105,8 +157,8 @@ class PlaneStaging {
   }
   DEVICE OwnRows own_rows() const {
     const int pixel = pixel_ + warp_ % 4 * kWarpRows + lane() / 4;
-    return {int64_t(image_) * parameters_.image_stride + pixel,
-            int(pixel < parameters_.pixels) + int(pixel + 8 < parameters_.pixels)};
+    const int offset = image_ * parameters_.image_stride + pixel;
+    return {{pixel < parameters_.pixels ? offset : -1, pixel + 8 < parameters_.pixels ? offset + 8 : -1}};
   }
 
   DEVICE void begin_batch() const {

@@ -30,12 +30,12 @@ struct Piece {
 
   template <class T, class Widen, class Visit>
   DEVICE void visit_elements(const T* residual, Widen widen, Visit visit) {
-    residual += rows.offset + int64_t(column) * parameters.column_stride;
+    residual += int64_t(column) * parameters.column_stride;
 #pragma unroll
     for (int i = 0; i < kPieceSums; ++i) {
-      const int half = i / 2 % 2, along = i / 4 * 8 + i % 2;
-      const bool exists = half < rows.count && column + along < parameters.columns;
-      visit(sums[i], widen(exists ? residual[8 * half * parameters.row_stride + along * parameters.column_stride] : 0));
+      const int row = rows.offsets[i / 2 % 2], along = i / 4 * 8 + i % 2;
+      const bool exists = row >= 0 && unsigned(column + along) < unsigned(parameters.columns);
+      visit(sums[i], widen(exists ? residual[row + along * parameters.column_stride] : 0));
     }
   }
   template <class Visit>

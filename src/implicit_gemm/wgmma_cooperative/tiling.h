@@ -6,17 +6,39 @@
 
 namespace convprim::wgmma_cooperative {
 
+// Of a ragged layer, its rows, columns and steps have room for the shifts, and its rows are those of one residue.
 struct Product : wgmma_shared::MatrixPass {
   Feed feed = Feed::kWindows;
-  int image_boxes = 1;  // of planes
-  bool discards;        // its partial results
-  Refusal refusal;
+  int image_boxes = 1;        // of planes
+  int residues = 1;           // of the pixels
+  std::vector<Phase> phases;  // the longest first, whose steps are the pass's
+  Tensor w;                   // as the kernel reads it in a data pass
+  bool discards;              // its partial results
+  Refusal refusal = nullptr;
 
   explicit Product(const Request& request);
 
-  Form form() const { return is_gradient() ? Form::kGradient : feed == Feed::kPlanes ? Form::kPlanes : Form::kPixels; }
+  Form form() const {
+    if (is_gradient()) return Form::kGradient;
+    return feed == Feed::kPlanes                 ? Form::kPlanes
+           : residues > 1 || convolution.strided ? Form::kScattered
+                                                 : Form::kPixels;
+  }
+  // Otherwise its rows come in boxes of 64.
+  bool has_pixel_rows() const { return !is_gradient() && feed != Feed::kPlanes; }
   // Whether the columns' operand has its steps along the lines of shared memory, and so comes in a single box.
   bool has_k_major_columns() const { return is_gradient() ? feed == Feed::kPlanes : pass == Pass::kForward; }
+  bool shifts_filter() const { return residues > 1 && !is_gradient(); }
+  bool stores_by_tma() const {
+    return !convolution.strided && (residues == 1 || (!is_gradient() && result().dims[kC] % kOctet == 0));
+  }
+  // The blocks that differ in nothing but their tap or residue.
+  int64_t matrices() const { return result_taps() * residues; }
+
+ private:
+  void take_planes(const Request& request);
+  void take_residues(const Request& request);
+  void list_phases();
 };
 
 struct Cluster {
@@ -28,17 +50,19 @@ struct Cluster {
 struct Tiling {
   int width, consumers;  // the first is an index into kWidths
   Cluster cluster;
-  int results = 1;  // more than one are partial, and a second kernel adds them
+  int lanes;        // so many phases run side by side. The blocks of the others follow on the first that ends.
+  int results = 1;  // of each residue. More than one in all are partial, and a second kernel adds them.
   int row_step, row_tiles, row_clusters, column_clusters;
-  int64_t blocks;
+  int64_t blocks;  // of each phase
   bool resident;
   int slots, batches;  // the second, of a warp's results
 
   int columns() const { return kWidths[width]; }
   int splits() const { return results * cluster.deep; }
   int block_tiles() const { return ceil_div(row_tiles, row_clusters * cluster.down); }
+  int partials(const Product& pass) const { return pass.is_gradient() ? results * pass.residues : 1; }
   size_t partial_bytes(const Product& pass) const {
-    return results > 1 ? partial_sums_bytes(pass.result(), results) : 0;
+    return partials(pass) > 1 ? partial_sums_bytes(pass.result(), partials(pass)) : 0;
   }
 
   // Shared memory, in bytes.
@@ -61,5 +85,7 @@ void run(const Product& pass, const Tiling& tiling, const Buffers& buffers, Cont
 
 // In microseconds, with the kernel that adds partial results.
 double estimate(const Product& pass, const Tiling& tiling, const Request& request);
+// Of the kernel that shifts the filter.
+double shifting_microseconds(const Product& pass, const DeviceFacts& device);
 
 }  // namespace convprim::wgmma_cooperative

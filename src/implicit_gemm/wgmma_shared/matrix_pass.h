@@ -18,8 +18,10 @@ struct MatrixPass {
   int rows, columns, steps;
   int row_stride, tap_stride;  // of the result
 
-  // For a request that refuse_as_matrices lets through.
+  // For a request that refuse_as_matrices lets through. Strided backward-data is described by its first phase.
   explicit MatrixPass(const Request& request);
+
+  Windows windows_of_phase(const int (&residues)[kSpatialRank]) const;
 
   bool is_gradient() const { return pass == Pass::kBackwardFilter; }
   const Tensor& result() const { return is_gradient() ? convolution.filter : convolution.output; }
@@ -36,6 +38,6 @@ struct MatrixPass {
   CUtensorMap w_map(const Buffers& buffers, int summed, int outputs) const;
 };
 
-Refusal refuse_as_matrices(const Request& request);
+Refusal refuse_as_matrices(const Request& request, int most_phases = 1);
 
 }  // namespace convprim::wgmma_shared

@@ -1,3 +1,4 @@
+#include "core/phases.h"
 #include "implicit_gemm/wgmma_shared/matrix_pass.h"
 
 namespace convprim::wgmma_shared {
@@ -12,20 +13,26 @@ Convolution describe_any_pass(const Request& request) {
 }  // namespace
 
 MatrixPass::MatrixPass(const Request& request) : pass(request.problem.pass), convolution(describe_any_pass(request)) {
-  windows.pixels = PixelTiles(TileShape::kRun, kBlock, convolution.output.dims[kN], convolution.sizes);
-  for (int i = 0; i < kSpatialRank; ++i) {
-    const TapAxis& axis = convolution.tap_axes[i];
-    const Taps& taps = axis.taps[0];
-    windows.axes[i] = {Divisor(taps.count), axis.stride,    axis.lower,   axis.dilation,
-                       taps.first_offset,   taps.first_tap, axis.tap_step};
-  }
-  windows.im2col_rank = convolution.im2col.rank;
+  windows = windows_of_phase({});
   const Tensor& output = result();
-  rows = int(output.dims[kN] * (is_gradient() ? 1 : output.pixels()));
+  const int64_t* sizes = convolution.sizes;
+  rows = int(output.dims[kN] * (is_gradient() ? 1 : sizes[0] * sizes[1] * sizes[2]));
   columns = int(output.dims[kC]);
   steps = int(is_gradient() ? windows.pixels.count : convolution.taps * ceil_div(convolution.group_channels, kBlock));
   row_stride = int(is_gradient() ? output.strides[kN] : flat_view(output).strides[1]);
   tap_stride = int(output.pixel_stride());
+}
+
+Windows MatrixPass::windows_of_phase(const int (&residues)[kSpatialRank]) const {
+  Windows own{PixelTiles(TileShape::kRun, kBlock, convolution.output.dims[kN], convolution.sizes)};
+  for (int i = 0; i < kSpatialRank; ++i) {
+    const TapAxis& axis = convolution.tap_axes[i];
+    const Taps& taps = axis.taps[residues[i]];
+    own.axes[i] = {Divisor(taps.count), axis.stride,    axis.lower,   axis.dilation,
+                   taps.first_offset,   taps.first_tap, axis.tap_step};
+  }
+  own.im2col_rank = convolution.im2col.rank;
+  return own;
 }
 
 Refusal MatrixPass::check_tensors(const Request& request, int vector) const {
@@ -58,10 +65,17 @@ CUtensorMap MatrixPass::w_map(const Buffers& buffers, int summed, int outputs) c
   return filter_map(convolution, convolution.filter, buffers.w, summed, outputs, convolution.backward);
 }
 
-Refusal refuse_as_matrices(const Request& request) {
+Refusal refuse_as_matrices(const Request& request, int most_phases) {
   const Problem& problem = request.problem;
-  if (problem.groups > 1 || (problem.pass == Pass::kBackwardData && !problem.is_unit_stride()))
-    return "needs one group, and in backward-data no stride";
+  if (problem.groups > 1) return "needs one group";
+  int64_t phases = 1;
+  for (const Axis& axis : problem.axes) {
+    if (problem.pass != Pass::kBackwardData) break;
+    phases *= std::min<int64_t>(axis.stride, most_phases + 1);
+    if (phases > most_phases) return "does not take backward-data at this stride";
+    for (int64_t residue = 0; residue < phase_count(axis); ++residue)
+      if (phase_of(axis, residue).axis.taps == 0) return "needs a tap for each phase of backward-data";
+  }
   return check_request(request);
 }
 
