@@ -61,12 +61,12 @@ GPU_TEST("the cooperative kernel on ragged channels", "[hopper][cooperative]") {
               "type=bfloat16 n=4 c=9 k=264 size=2x3x5", "type=half n=2 c=124 k=260 size=9x9 w=nchw,gap1",
               "type=bfloat16 n=8 c=1045 k=10 size=1"});
   check_each(device, {"pass=forward"},
-             {"type=half n=26 c=58 k=262 size=15x22 bias activation=relu",
+             {"type=half n=8 c=58 k=261 size=15x17 bias activation=relu",
               "type=bfloat16 n=16 c=1044 k=128 size=7x9 float_bias",
               "type=bfloat16 n=8 c=64 k=185 size=37x39 bias z=nhwc beta=1 activation=silu",
               "type=half n=104 c=11 k=9 size=45x47"});
-  for (const char* pass : {"pass=forward n=96", "pass=data n=2", "pass=filter n=2"})
-    CHECK(check_oddities(device, Case("type=half layout=nhwc c=126 k=133 size=8x8").with(pass), kSolver + "/128x64")
+  for (const char* pass : {"pass=forward", "pass=data", "pass=filter"})
+    CHECK(check_oddities(device, Case("type=half layout=nhwc n=2 c=126 k=133 size=8x8").with(pass), kSolver + "/64x64")
               .count() > 0);
 }
 

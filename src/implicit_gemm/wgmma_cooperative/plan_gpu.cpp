@@ -129,7 +129,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (const Refusal refusal = wgmma_shared::refuse_as_matrices(request, kMostPhases)) return refusal;
   const auto pass = std::make_shared<const Product>(request);
   if (pass->refusal != nullptr) return pass->refusal;
-  if (is_tiny_forward(request)) return "leaves tiny forward passes to other kernels";
+  if (pass->residues == 1 && is_tiny_forward(request)) return "leaves tiny forward passes to other kernels";
   int all_steps = 0;
   for (const Phase& phase : pass->phases) all_steps += phase.steps;
   for (int width = 0; width < int(std::size(kWidths)); ++width) {
