@@ -20,36 +20,36 @@ DEVICE int rank_in_cluster(const Parameters& parameters, int across, int down, i
   return across + parameters.across.value * (down + parameters.down.value * deep);
 }
 
+template <Form kForm>
 struct Place {
-  bool is_gradient, is_scattered;
+  static constexpr bool kIsGradient = kForm == Form::kGradient, kIsScattered = kForm == Form::kScattered;
   int across, down, deep;  // in the cluster
   int first_tile, result, first_step, splits, phase = 0;
   int residue, row_shift, column_shift;
   int first_column;         // in the result, and so negative in a first tile that is shifted
   wgmma_shared::Tap tap{};  // of backward-filter. A data pass has its residue there.
 
-  DEVICE Place(const Parameters& parameters, int width, Form form)
-      : is_gradient(form == Form::kGradient), is_scattered(form == Form::kScattered) {
+  DEVICE Place(const Parameters& parameters, int width) {
     result = int(blockIdx.x);
     across = parameters.across.peel(result);
     down = parameters.down.peel(result);
-    deep = form != Form::kPlanes ? parameters.deep.peel(result) : 0;
+    deep = kForm != Form::kPlanes ? parameters.deep.peel(result) : 0;
     first_column = (parameters.column_clusters.peel(result) * parameters.across.value + across) * width;
-    residue = is_gradient || is_scattered ? parameters.residues.peel(result) : 0;
+    residue = kIsGradient || kIsScattered ? parameters.residues.peel(result) : 0;
     row_shift = shift_of(residue, parameters.row_channels);
     column_shift = shift_of(residue, parameters.columns);
     first_column -= column_shift;
-    if (is_gradient) tap = parameters.phases[0].windows.peel_tap(result);
-    if (!is_gradient) tap.index = residue;
+    if (kIsGradient) tap = parameters.phases[0].windows.peel_tap(result);
+    if (!kIsGradient) tap.index = residue;
     first_tile = parameters.row_clusters.peel(result) * parameters.down.value + down;
-    if (is_scattered) phase = result;
-    if (!is_gradient) result = 0;
+    if (kIsScattered) phase = result;
+    if (!kIsGradient) result = 0;
     first_step = result * parameters.deep.value + deep;
-    splits = form != Form::kPlanes ? parameters.splits : 1;
+    splits = kForm != Form::kPlanes ? parameters.splits : 1;
   }
 
   DEVICE bool stores_by_tma(const Parameters& parameters) const {
-    return !(is_gradient || is_scattered) || parameters.stores_by_tma;
+    return !(kIsGradient || kIsScattered) || parameters.stores_by_tma;
   }
   DEVICE const Phase& phase_in(const Parameters& parameters) const { return parameters.phases[phase]; }
   DEVICE int rank(const Parameters& parameters) const { return rank_in_cluster(parameters, across, down, deep); }

@@ -24,7 +24,8 @@ using wgmma_shared::kSlice;
 // two that share no operand must hear of each other too, or one could get a lap ahead and arrive twice.
 class Releases {
  public:
-  DEVICE Releases(const Parameters& parameters, const Place& place, const Ring& ring) {
+  template <Form kForm>
+  DEVICE Releases(const Parameters& parameters, const Place<kForm>& place, const Ring& ring) {
     const int lane = int(threadIdx.x % 32);
     const int across = lane % 2, down = lane / 2;
     arrives_ = across < parameters.across.value && down < parameters.down.value;
@@ -59,12 +60,12 @@ DEVICE void clear_strangers(uint32_t rows, int first, int channels, int group) {
   sync_threads(kFirstConsumerBarrier + group);
 }
 
-template <class T, bool kMnMajorA, bool kMnMajorB, int kCount>
-DEVICE void multiply(float (&d)[1][kCount], const Parameters& parameters, const Place& place, uint32_t shared,
+template <class T, bool kMnMajorA, bool kMnMajorB, int kCount, Form kForm>
+DEVICE void multiply(float (&d)[1][kCount], const Parameters& parameters, const Place<kForm>& place, uint32_t shared,
                      Ring& ring, const Releases& releases, int group) {
   const uint64_t rows = shared_operand(shared + kHeadBytes + group * kBoxBytes);
   const uint64_t columns = shared_operand(shared + parameters.columns_at, 8 * kRowBytes, kMnMajorB ? kBoxBytes : 0);
-  const int steps = place.phase_in(parameters).steps, whole_steps = place.phase_in(parameters).whole_steps;
+  const Phase& phase = place.phase_in(parameters);
   int step = place.first_step, previous = -1;
 #pragma unroll 1
   do {
@@ -80,13 +81,13 @@ DEVICE void multiply(float (&d)[1][kCount], const Parameters& parameters, const 
       wgmma_commit();
     };
     ring.wait_full();
-    if (place.is_scattered && parameters.residues.value > 1) {
+    if (kForm == Form::kScattered && parameters.residues.value > 1) {
       const int first = step * kBlock - place.row_shift;
       if (first < 0 || first + kBlock > parameters.row_channels)
         clear_strangers(shared + kHeadBytes + group * kBoxBytes + ring.slot * parameters.row_bytes, first,
                         parameters.row_channels, group);
     }
-    if (place.is_gradient || __builtin_expect(step < whole_steps, 1)) {
+    if (kForm == Form::kGradient || __builtin_expect(step < phase.whole_steps, 1)) {
       multiply_slices(0, kBlock / kSlice);
     } else {  // a group of products cannot span a branch
       multiply_slices(0, 1);
@@ -97,7 +98,7 @@ DEVICE void multiply(float (&d)[1][kCount], const Parameters& parameters, const 
     releases.release(previous);
     previous = ring.slot;
     ring.next();
-  } while ((step += place.splits) < steps);
+  } while ((step += place.splits) < phase.steps);
   wgmma_wait<0>();
   pin_sums(d);
   releases.release(previous);
@@ -123,8 +124,8 @@ DEVICE void multiply_as(Sums& d, const Parameters& parameters, Arguments&&... ar
 }
 
 // Returns whether this warp has the totals. `inbox` is the memory of the warp that has them, in the block `owner`.
-template <int kCount>
-DEVICE bool add_across_cluster(float (&d)[kCount], const Parameters& parameters, const Place& place, int owner,
+template <int kCount, Form kForm>
+DEVICE bool add_across_cluster(float (&d)[kCount], const Parameters& parameters, const Place<kForm>& place, int owner,
                                uint32_t inbox, uint32_t arrival) {
   constexpr int kSumsBytes = sums_bytes(2 * kCount), kUnitBytes = 32 * sizeof(float4);
   inbox += threadIdx.x % 32 * sizeof(float4);
@@ -152,7 +153,8 @@ DEVICE bool add_across_cluster(float (&d)[kCount], const Parameters& parameters,
 }
 
 template <int kWidth, Form kForm>
-DEVICE void consume(const Parameters& parameters, const Place& place, Head& head, Ring ring, int warp, int warps) {
+DEVICE void consume(const Parameters& parameters, const Place<kForm>& place, Head& head, Ring ring, int warp,
+                    int warps) {
   constexpr bool kIsGradient = kForm == Form::kGradient;
   const uint32_t shared = uniform(shared_address(&head)), arrival = shared + offsetof(Head, arrival);
   const Releases releases(parameters, place, ring);
@@ -176,16 +178,17 @@ DEVICE void consume(const Parameters& parameters, const Place& place, Head& head
   }
   sync_threads(kAllConsumersBarrier, 32 * warps);
 
-  place.for_each_tile(parameters, [&](int first_row, bool /*is_first*/) {
-    float d[1][kWidth / 2];
-    multiply_as<kForm>(d, parameters, place, shared, ring, releases, warp / 4);
-    if (deep > 1) {
-      if (!add_across_cluster(d[0], parameters, place, owner, memory, arrival)) return;
-    } else if (parameters.staging_is_ring) {
-      sync_threads(kAllConsumersBarrier, 32 * warps);
-    }
-    store.store(d[0], first_row);
-  });
+  place.for_each_tile(
+      parameters, [&](int first_row, bool /*is_first*/) __attribute__((always_inline)) {
+        float d[1][kWidth / 2];
+        multiply_as<kForm>(d, parameters, place, shared, ring, releases, warp / 4);
+        if (deep > 1) {
+          if (!add_across_cluster(d[0], parameters, place, owner, memory, arrival)) return;
+        } else if (parameters.staging_is_ring) {
+          sync_threads(kAllConsumersBarrier, 32 * warps);
+        }
+        store.store(d[0], first_row);
+      });
   if (threadIdx.x % 32 == 0) wait_for_stores_to_read();
 }
 
@@ -205,7 +208,7 @@ __global__ void __launch_bounds__(threads_of(most_consumers(kWidth)), 1)
     barrier_init(shared_address(&head.arrival), 1);
   }
   __syncwarp();
-  const Place place(parameters, kWidth, kForm);
+  const Place<kForm> place(parameters, kWidth);
   ring.init(warps * sharers);
   barrier_init_fence();
   __syncthreads();

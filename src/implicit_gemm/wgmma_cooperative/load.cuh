@@ -30,8 +30,8 @@ class Sharers {
 };
 
 // Calls body(step), as it moves along the ring.
-template <class Body>
-DEVICE void for_each_step(const Parameters& parameters, const Place& place, Ring& ring, Body body) {
+template <Form kForm, class Body>
+DEVICE void for_each_step(const Parameters& parameters, const Place<kForm>& place, Ring& ring, Body body) {
   int step = place.first_step;
 #pragma unroll 1
   do {
@@ -104,7 +104,8 @@ DEVICE void load_pixels(const AnyFeed& feed, uint32_t slot, const CUtensorMap* m
 }
 
 template <Form kForm, class AnyFeed>
-DEVICE void produce_rows(const Parameters& parameters, const Place& place, AnyFeed feed, uint32_t shared, Ring ring) {
+DEVICE void produce_rows(const Parameters& parameters, const Place<kForm>& place, AnyFeed feed, uint32_t shared,
+                         Ring ring) {
   Sharers sharers(parameters.across.value, place.across, place.rank(parameters), 1);
   place.for_each_tile(parameters, [&](int first_row, bool is_first) {
     // A box of planes has one consumer's rows.
@@ -139,7 +140,7 @@ DEVICE void produce_rows(const Parameters& parameters, const Place& place, AnyFe
 }
 
 template <Form kForm, class AnyFeed>
-DEVICE void produce_columns(const Parameters& parameters, const Place& place, AnyFeed feed, uint32_t shared,
+DEVICE void produce_columns(const Parameters& parameters, const Place<kForm>& place, AnyFeed feed, uint32_t shared,
                             Ring ring) {
   Sharers sharers(parameters.down.value, place.down, place.rank(parameters), parameters.across.value);
   const int first_column = place.first_column + place.column_shift;
@@ -173,7 +174,8 @@ DEVICE void produce_columns(const Parameters& parameters, const Place& place, An
 
 // By one thread.
 template <Form kForm>
-DEVICE void produce(const Parameters& parameters, const Place& place, bool loads_rows, uint32_t shared, Ring ring) {
+DEVICE void produce(const Parameters& parameters, const Place<kForm>& place, bool loads_rows, uint32_t shared,
+                    Ring ring) {
   auto from = [&](auto feed) {
     if (loads_rows) return produce_rows<kForm>(parameters, place, feed, shared, ring);
     produce_columns<kForm>(parameters, place, feed, shared, ring);

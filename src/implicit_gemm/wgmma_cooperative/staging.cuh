@@ -23,15 +23,15 @@ struct OwnRows {
 };
 
 // For a channels-last output. Each warp stores its 16 rows by itself, and so waits for no other.
-template <int kWidth>
+template <int kWidth, Form kForm>
 class RowStaging {
  public:
-  DEVICE RowStaging(const Parameters& parameters, const Place& place, int warp, uint32_t memory)
+  DEVICE RowStaging(const Parameters& parameters, const Place<kForm>& place, int warp, uint32_t memory)
       : parameters_(parameters), place_(place), warp_row_(warp * kWarpRows), memory_(memory) {}
 
   // Returns whether the warp has anything to store.
   DEVICE bool begin_tile(int first_row) {
-    row_ = first_row + warp_row_ - (place_.is_gradient ? place_.row_shift : 0);
+    row_ = first_row + warp_row_ - (kForm == Form::kGradient ? place_.row_shift : 0);
     return warp_row_ < parameters_.row_step && row_ < parameters_.rows;
   }
   DEVICE OwnRows own_rows() const { return {{offset_of(lane() / 4), offset_of(lane() / 4 + 8)}}; }
@@ -63,9 +63,11 @@ class RowStaging {
   }
 
   DEVICE void end_batch(int first_column, int columns, bool of_floats) {
-    if ((of_floats || place_.is_scattered) && !place_.stores_by_tma(parameters_)) {
+    if ((of_floats || kForm == Form::kScattered) && !place_.stores_by_tma(parameters_)) {
       __syncwarp();
-      return place_.is_gradient ? store_floats(first_column, columns) : store_vectors(first_column, columns);
+      if constexpr (kForm == Form::kGradient) store_floats(first_column, columns);
+      if constexpr (kForm == Form::kScattered) store_vectors(first_column, columns);
+      return;
     }
     const int box_width = box_columns(kWidth, of_floats),
               box_bytes = of_floats ? 2 * kPieceBytes : kWarpRows * kLineBytes;
@@ -89,7 +91,7 @@ class RowStaging {
   DEVICE int offset_of(int row) const {
     row += row_;
     if (unsigned(row) >= unsigned(parameters_.rows)) return -1;
-    if (!place_.is_scattered || !parameters_.is_strided)
+    if (kForm != Form::kScattered || !parameters_.is_strided)
       return row * parameters_.row_stride + place_.tap.index * parameters_.tap_stride;
     wgmma_shared::Pixel pixel = parameters_.phases[0].windows.pixels.run_pixel(row);
 #pragma unroll
@@ -138,7 +140,7 @@ class RowStaging {
   }
 
   const Parameters& parameters_;
-  const Place& place_;
+  const Place<kForm>& place_;
   int warp_row_, row_ = 0;
   uint32_t memory_;
   int next_ = 0;
@@ -147,7 +149,7 @@ class RowStaging {
 // For a channels-first output. A line has a consumer's 64 pixels of one plane, so its four warps pool their memory.
 class PlaneStaging {
  public:
-  DEVICE PlaneStaging(const Parameters& parameters, const Place& /*place*/, int warp, uint32_t memory)
+  DEVICE PlaneStaging(const Parameters& parameters, const Place<Form::kPlanes>& /*place*/, int warp, uint32_t memory)
       : parameters_(parameters), warp_(warp), memory_(memory - warp % 4 * parameters.warp_bytes) {}
 
   DEVICE bool begin_tile(int first_row) {

@@ -75,7 +75,7 @@ class Store {
  public:
   using Sums = float[kWidth / 2];
 
-  DEVICE Store(const Parameters& parameters, const Place& place, const Head& head, int warp, uint32_t memory)
+  DEVICE Store(const Parameters& parameters, const Place<kForm>& place, const Head& head, int warp, uint32_t memory)
       : parameters_(parameters),
         staging_(parameters, place, warp, memory),
         terms_(head.terms + lane() % 4 * 2),
@@ -171,7 +171,7 @@ class Store {
   }
 
   const Parameters& parameters_;
-  std::conditional_t<kForm == Form::kPlanes, PlaneStaging, RowStaging<kWidth>> staging_;
+  std::conditional_t<kForm == Form::kPlanes, PlaneStaging, RowStaging<kWidth, kForm>> staging_;
   const float2* terms_;
   int first_column_, columns_;
 };
