@@ -21,9 +21,11 @@ inline int64_t splits_that_fill(const Request& request, int64_t tiles, int64_t s
   return std::max<int64_t>(1, std::min({slots / tiles, depth / least_depth, splits_that_fit(request, kMostBytes)}));
 }
 
-// Behind products that take longer than the tensors' bytes, partial results go to memory unnoticed.
+// Behind products that take longer than the tensors' bytes, partial results go to memory unnoticed. So they do where
+// the tensors are small beside L2.
 inline bool pays_to_discard(const Problem& problem, const DeviceFacts& device) {
-  return problem.bytes() / device.bytes_per_us > problem.operations() / device.tensor_rate;
+  return 2 * problem.bytes() > device.l2_bytes &&
+         problem.bytes() / device.bytes_per_us > problem.operations() / device.tensor_rate;
 }
 
 struct SplitK {
