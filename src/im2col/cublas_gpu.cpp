@@ -169,7 +169,7 @@ double microseconds(const Request& request, const Chunks& chunks) {
   constexpr double kMultiplyMicroseconds = 2.34, kCopyMicroseconds = 13.5, kCopyEfficiency = 0.44,
                    kRateEfficiency = 0.687;
   constexpr double kUnalignedSlowdown = 6.21;  // of tensor-core products whose operands are not in whole vectors
-  constexpr double kUnalignedMicroseconds = 2.54, kUnalignedLatency = 4.76;
+  constexpr double kUnalignedMicroseconds = 3.1, kUnalignedLatency = 4.76;
   constexpr double kOddSlowdown = 1.5;  // on top of that, where the output is in single 16-bit elements
   constexpr double kUnalignedTraffic = 1.56, kTileMicroseconds = 0.37;  // the second, for each 128 by 128 sums
   const Problem& problem = request.problem;

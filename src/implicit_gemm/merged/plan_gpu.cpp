@@ -121,7 +121,7 @@ Refusal plan_diagonal(const Request& request, Problem wide, const char* variant,
 // together, and are like groups that share a filter.
 Refusal plan_pixels(const Request& request, std::vector<Plan>& plans) {
   constexpr int64_t kMostWideElements = 1 << 22;
-  constexpr double kSlowdown = 1.12, kMendingMicroseconds = 1.2;  // which the wide problem's model does not count
+  constexpr double kSlowdown = 1.05, kMendingMicroseconds = 1.2;  // which the wide problem's model does not count
   const Problem& problem = request.problem;
   const int64_t count = kOctet / std::gcd<int64_t>(kOctet, std::gcd(problem.channels(), problem.filters()));
   const int64_t pixels = problem.batch() * problem.x.pixels();

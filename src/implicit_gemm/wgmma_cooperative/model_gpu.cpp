@@ -19,16 +19,16 @@ double soft_maximum(double share, double a, double b, double c = 0) {
 
 // How much more slowly TMA loads boxes of so many channels than whole, aligned ones.
 double slowness(int64_t channels, int grain) {
-  constexpr double kLeastBox = 0.737, kOverhang = 0.887, kSplitLines = 0.109, kUnalignedRows = 0.143,
-                   kSplitSectors = 0.457;
+  constexpr double kLeastBox = 0.673, kOverhang = 0.721, kSplitLines = 0.153, kUnalignedRows = 0.0875,
+                   kSplitSectors = 0.323;
   return wgmma_shared::box_share(channels, grain, kLeastBox, kOverhang) *
          (1 + misalignment(channels, kSplitLines, kUnalignedRows, kSplitSectors));
 }
 
 // The same for boxes of planes.
 double plane_slowness(const Tensor& tensor) {
-  constexpr double kAligned = 1.03, kSplitLines = 0.272, kSplitSectors = 0.488;
-  return kAligned + misalignment(tensor.pixels() * element_bytes(tensor.type) / 2, kSplitLines, 0, kSplitSectors);
+  constexpr double kSplitLines = 0.211, kSplitSectors = 0.319;
+  return 1 + misalignment(tensor.pixels() * element_bytes(tensor.type) / 2, kSplitLines, 0, kSplitSectors);
 }
 
 // The share of a step's slices that hold channels.
@@ -37,10 +37,29 @@ double depth_of(const Product& pass) {
   return pass.is_gradient() ? 1 : double(round_up(summed, kSlice)) / double(round_up(summed, kBlock));
 }
 
+// Neighbouring blocks that load the same lines cost L2 less than others. This gives an operand's cost for each line.
+double line_cost(const Product& pass, const Tiling& tiling, bool of_rows) {
+  constexpr double kNeighbours = 10.1, kDistinctCost = 0.791;
+  const Cluster cluster = tiling.cluster;
+  // The digits of a block's index, and whether the operand is the same along each.
+  const std::pair<int64_t, bool> digits[] = {{cluster.across, of_rows},      {cluster.down, !of_rows},
+                                             {cluster.deep, false},          {tiling.column_clusters, of_rows},
+                                             {pass.residues, false},         {pass.result_taps(), true},
+                                             {tiling.row_clusters, !of_rows}};
+  double distinct = 1, left = kNeighbours;
+  for (const auto& [count, is_same] : digits) {
+    const double taken = std::min(double(count), left);
+    if (is_same) distinct /= taken;
+    left /= taken;
+  }
+  return 1 + kDistinctCost * distinct;
+}
+
 // In which a block loads one step.
 double load_cycles(const Product& pass, const Tiling& tiling, double busy) {
-  constexpr double kOverhangCost = 0.488, kWindowCost = 1.08, kCardBytesPerCycle = 58, kIssuedBytesPerCycle = 94.1;
-  constexpr double kSharedRows = 0.758, kSharedColumns = 0.877, kSharedBoth = 0.716, kLoadOverlap = 4.44;
+  constexpr double kOverhangCost = 0.411, kWindowCost = 0.94, kCardBytesPerCycle = 70.4, kIssuedBytesPerCycle = 77.7;
+  constexpr double kSharedRows = 0.92, kSharedColumns = 0.885, kSharedBoth = 0.8, kLoadOverlap = 2.46;
+  constexpr double kShiftedRows = 1.17, kDeepLoads = 1.23;
   const Cluster cluster = tiling.cluster;
   auto lines = [](int count, int tile) {
     return count <= tile ? count : tile + kOverhangCost * (round_up(count, tile) - count);
@@ -57,16 +76,22 @@ double load_cycles(const Product& pass, const Tiling& tiling, double busy) {
     rows = lines(pass.rows, tiling.row_step) * (pass.feed == Feed::kPlanes ? image : slowness(pass.rows, kOctet));
     columns *= image * (pass.feed == Feed::kPlanes ? 1 : slowness(pass.columns, kOctet));
   }
-  const double from_l2 =
-      (rows * (cluster.across > 1 ? kSharedRows : 1) + columns * (cluster.down > 1 ? kSharedColumns : 1)) *
-      (cluster.across * cluster.down > 2 ? kSharedBoth : 1);
+  if (pass.residues > 1) {
+    rows *= kShiftedRows;
+    if (pass.is_gradient()) columns *= kShiftedRows;
+  }
+  const double from_l2 = (rows * line_cost(pass, tiling, true) * (cluster.across > 1 ? kSharedRows : 1) +
+                          columns * line_cost(pass, tiling, false) * (cluster.down > 1 ? kSharedColumns : 1)) *
+                         (cluster.across * cluster.down > 2                    ? kSharedBoth
+                          : cluster.size() == cluster.deep && cluster.deep > 1 ? kDeepLoads
+                                                                               : 1);
   const double issued = rows / cluster.across + columns / cluster.down;
   return kRowBytes * soft_maximum(kLoadOverlap, from_l2 * busy / kCardBytesPerCycle, issued / kIssuedBytesPerCycle);
 }
 
 // What a step takes however little it holds: the producers' instructions, or the latency of a lap of the ring.
 double least_cycles(const Product& pass, const Tiling& tiling) {
-  constexpr double kLatencyCycles = 1630, kLoopCycles = 127, kBoxCycles = 62.6, kWindowCycles = 61.4;
+  constexpr double kLatencyCycles = 1640, kLoopCycles = 146, kBoxCycles = 48.1, kWindowCycles = 85.2;
   const bool has_row_boxes = pass.is_gradient() != (pass.feed == Feed::kPlanes);
   const bool has_column_boxes = !pass.has_k_major_columns() && !tiling.resident;
   const double boxes =
@@ -77,102 +102,128 @@ double least_cycles(const Product& pass, const Tiling& tiling) {
                   laps ? kLatencyCycles / (tiling.slots - 1) : 0);
 }
 
+// How many phases the card holds at once.
+int lanes_of(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
+  return int(std::min<int64_t>(usable_multiprocessors(device, tiling.cluster.size()) / tiling.blocks,
+                               pass.convolution.phases));
+}
+
 double step_cycles(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
-  constexpr double kProductCycles = 1.2, kOperandCycles = 16.2, kIdleRows = 0.964, kSharingCycles = 36.2,
-                   kStepOverlap = 1.16;
-  constexpr double kSplitBox = 1.11;
-  constexpr double kPowerCycles = 1.06;  // the clock falls as more tensor cores work
+  constexpr double kProductCycles = 1.42, kOperandCycles = 14, kIdleRows = 1.09, kSharingCycles = 39.1,
+                   kStepOverlap = 1.01;
+  constexpr double kSplitBox = 1.09, kSharedFilterCycles = 20.1;
+  constexpr double kPowerCycles = 0.76;  // the clock falls as more tensor cores work
   const double rows = std::min(tiling.row_step, pass.rows),
-               busy = double(tiling.blocks * tiling.lanes) / device.multiprocessors;
+               busy = double(tiling.blocks * lanes_of(pass, tiling, device)) / device.multiprocessors;
   const double products = depth_of(pass) * (rows + kIdleRows * (tiling.consumers * kBlock - rows)) / kBlock *
                           ((kProductCycles + kPowerCycles * busy) * tiling.columns() + kOperandCycles);
   const bool splits_box = !pass.has_k_major_columns() && tiling.columns() % kBlock != 0;
   return soft_maximum(kStepOverlap, products * (splits_box ? kSplitBox : 1), load_cycles(pass, tiling, busy),
                       least_cycles(pass, tiling)) +
-         (tiling.cluster.across * tiling.cluster.down > 1 ? kSharingCycles : 0);
+         (tiling.cluster.across * tiling.cluster.down > 1 ? kSharingCycles : 0) +
+         (tiling.cluster.down > 1 && pass.pass == Pass::kForward ? kSharedFilterCycles : 0);
 }
 
 // Between a tile's last product and the next one's first.
-double epilogue_cycles(const Tiling& tiling, const EpilogueKind& epilogue) {
-  constexpr double kTileCycles = 459, kColumnCycles = 2.1, kTermCycles = 2.2, kLoopCycles = 22.6, kSmoothCycles = 1.86,
+double epilogue_cycles(const Product& pass, const Tiling& tiling, const EpilogueKind& epilogue) {
+  constexpr double kTileCycles = 470, kColumnCycles = 2.2, kTermCycles = 2.2, kLoopCycles = 22.6, kSmoothCycles = 1.86,
                    kResidualCycles = 15.2;
+  constexpr double kOwnStoreCycles = 0.715, kOwnTileCycles = 1670, kClearingCycles = 731;
   const bool loops = epilogue.has_residual || epilogue.is_smooth() || epilogue.mode == ActivationMode::kLeakyRelu;
-  const double consumer = (epilogue.is_empty() ? 0 : kTermCycles) + (epilogue.is_smooth() ? kSmoothCycles : 0);
-  return kTileCycles + tiling.columns() * (kColumnCycles + consumer * tiling.consumers + (loops ? kLoopCycles : 0) +
-                                           (epilogue.has_residual ? kResidualCycles : 0));
+  const double consumer = (epilogue.is_empty() ? 0 : kTermCycles) + (epilogue.is_smooth() ? kSmoothCycles : 0) +
+                          (pass.stores_by_tma() ? 0 : kOwnStoreCycles);
+  return kTileCycles + (pass.stores_by_tma() ? 0 : kOwnTileCycles) + (pass.shifts_filter() ? kClearingCycles : 0) +
+         tiling.columns() * (kColumnCycles + consumer * tiling.consumers + (loops ? kLoopCycles : 0) +
+                             (epilogue.has_residual ? kResidualCycles : 0));
 }
 
 // In which a block writes one tile to L2.
 double store_cycles(const Product& pass, const Tiling& tiling) {
-  constexpr double kStoreBytesPerCycle = 33.9, kNarrowBoxes = 1.04, kSplitLines = 0.0879, kSplitSectors = 0.568;
-  constexpr double kOwnStores = 1.3;
+  constexpr double kStoreBytesPerCycle = 19.2, kNarrowBoxes = 1.06, kSplitLines = 0.0306, kSplitSectors = 0.397;
   const int size = tiling.partials(pass) > 1 ? int(sizeof(float)) : element_bytes(pass.result().type);
   const bool by_planes = pass.form() == Form::kPlanes;
   const double sums = double(std::min(tiling.row_step, pass.rows)) * std::min(tiling.columns(), pass.columns);
   const int64_t words = by_planes ? pass.result().pixels() : int64_t(pass.columns) * size / 2;
   return sums * size / tiling.cluster.deep / kStoreBytesPerCycle *
          (by_planes || size > 2 || tiling.columns() % kBlock == 0 ? 1 : kNarrowBoxes) *
-         (pass.stores_by_tma() ? 1 : kOwnStores) * (1 + misalignment(words, kSplitLines, 0, kSplitSectors));
+         (1 + misalignment(words, kSplitLines, 0, kSplitSectors));
 }
 
 // In which the card's memory moves the tensors.
 double traffic_cycles(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kReadShare = 1.03, kWriteShare = 1.07, kLastWriteShare = 0.616, kSplitLineShare = 0.117;
-  constexpr double kRereadShare = 0.202;  // of an operand that several clusters read, and so both halves of L2 hold
-  constexpr double kCachedReadBytes = 0.0749, kCachedWriteBytes = 0.195;  // as shares of L2
+  constexpr double kLastWriteShare = 0.729, kSplitLineShare = 0.241;
+  constexpr double kRereadShare = 0.204;  // of an operand that several clusters read, and so both halves of L2 hold
+  constexpr double kSplitSectorShare = 0.0604;                            // of rows whose tiles meet within a sector
+  constexpr double kCachedReadBytes = 0.0883, kCachedWriteBytes = 0.178;  // as shares of L2
+  constexpr double kRaggedReadBytes = 44.6, kRaggedWriteBytes = 401;  // for each row, whose ends other blocks move too
   const Convolution& convolution = pass.convolution;
   auto missed = [size = request.problem.bytes() / request.device.l2_bytes](double cached) {
     return 1 - 1 / (1 + size * size * size / (cached * cached * cached));
   };
-  auto read = [](const Tensor& tensor, double readers) {
-    return double(tensor.bytes()) * (kReadShare + kRereadShare * (1 - 1 / readers));
+  auto bytes = [&](const Tensor& tensor, double ends) {
+    const bool is_ragged = pass.residues > 1 && tensor.dims[kC] % kSlice != 0;
+    return double(tensor.bytes()) + (is_ragged ? ends * double(tensor.dims[kN] * tensor.pixels()) : 0);
   };
-  const double written = double(pass.result().bytes()), tiles = tiling.block_tiles();
+  auto read = [&](const Tensor& tensor, double readers) {
+    return bytes(tensor, kRaggedReadBytes) * (1 + kRereadShare * (1 - 1 / readers));
+  };
+  const double written = bytes(pass.result(), kRaggedWriteBytes), tiles = tiling.block_tiles();
   const double reads = read(pass.is_gradient() ? convolution.output : convolution.input,
                             double(tiling.column_clusters * pass.result_taps())) +
                        read(pass.is_gradient() ? convolution.input : convolution.filter, tiling.row_clusters) +
                        (request.epilogue.has_residual ? written : 0);
-  const double writes = written * (kWriteShare * (tiles - 1) + kLastWriteShare) / tiles;
+  const int row_parts = pass.has_pixel_rows() ? tiling.column_clusters * tiling.cluster.across : 1;
+  const double writes = written * (tiles - 1 + kLastWriteShare) / tiles *
+                        (1 + misalignment(pass.columns, 0, 0, kSplitSectorShare) * (1 - 1.0 / row_parts));
   const double share = 1 + (pass.feed == Feed::kPlanes ? kSplitLineShare * (plane_slowness(convolution.input) - 1) : 0);
   return memory_cycles(request.device, share * (missed(kCachedReadBytes) * reads + missed(kCachedWriteBytes) * writes));
+}
+
+// Of the kernel that adds the partial results, if there are any.
+double adding_microseconds(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
+  constexpr double kSumMicroseconds = 0.27, kHalvingMicroseconds = 0.226, kResultShare = 1.32, kPartialShare = 0.742;
+  const double partials = tiling.partials(pass), bytes = double(partial_sums_bytes(pass.result(), 1));
+  if (partials == 1) return 0;
+  return kSumMicroseconds + kHalvingMicroseconds * std::log2(partials) +
+         (kPartialShare * partials + kResultShare) * bytes / device.bytes_per_us;
 }
 
 }  // namespace
 
 double shifting_microseconds(const Product& pass, const DeviceFacts& device) {
-  constexpr double kShiftMicroseconds = 1.7, kShiftShare = 2;
+  constexpr double kShiftMicroseconds = 0.869, kShiftShare = 2.46;
   return kShiftMicroseconds + kShiftShare * double(pass.w.bytes()) / device.bytes_per_us;
 }
 
 double estimate(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kStartMicroseconds = 0.997, kClusterMicroseconds = 0.057, kSlotMicroseconds = 0.0351;
-  constexpr double kSendBytesPerCycle = 10.6, kLastStore = 1.8, kFirstLineCycles = 2.68;
-  constexpr double kStoreOverlap = 1.65, kMemoryOverlap = 1.09, kLastWave = 0.667, kRestartCycles = 2000;
-  constexpr double kSumMicroseconds = 0.97, kPartialShare = 0.771;
+  constexpr double kStartMicroseconds = 0.858, kClusterMicroseconds = 0.0627, kSlotMicroseconds = 0.0352;
+  constexpr double kSendBytesPerCycle = 11.1, kLastStore = 0.863, kFirstLineCycles = 4.08;
+  constexpr double kStoreOverlap = 1.94, kMemoryOverlap = 0.979, kRestartShare = 1.11, kLastWave = 0.633;
+  constexpr double kOneBatch = 0.157;  // the share of its store for which a warp with one batch waits
   const DeviceFacts& device = request.device;
   const Cluster cluster = tiling.cluster;
   // The blocks with a tile less give way to the others.
   const double waves = double(tiling.row_tiles) / (tiling.row_clusters * cluster.down);
   const double tiles = waves + kLastWave * (tiling.block_tiles() - waves);
   const double step = step_cycles(pass, tiling, device);
-  const double epilogue = epilogue_cycles(tiling, tiling.partials(pass) > 1 ? EpilogueKind() : request.epilogue);
+  const double epilogue = epilogue_cycles(pass, tiling, tiling.partials(pass) > 1 ? EpilogueKind() : request.epilogue);
   const double store = store_cycles(pass, tiling);
   const double sent = tiling.consumers * 4.0 * sums_bytes(tiling.columns()) * (cluster.deep - 1) / cluster.deep;
   const double ends = kFirstLineCycles * (tiling.row_step + tiling.columns()) + sent / kSendBytesPerCycle + epilogue +
                       kLastStore * store;
-  double lanes[kMostPhases] = {};
+  const double between = epilogue + (tiling.batches == 1 ? kOneBatch * store : 0);
+  double lanes[kMostPhases] = {};  // each phase follows on the one that ends first
+  double* const end = lanes + lanes_of(pass, tiling, device);
   for (const Phase& phase : pass.phases) {
     const double steps = ceil_div(phase.steps, tiling.splits()) * step;
-    double& lane = *std::min_element(lanes, lanes + tiling.lanes);
-    if (lane > 0) lane += ends + kRestartCycles;
-    lane += steps + (tiles - 1) * soft_maximum(kStoreOverlap, steps + epilogue, store);
+    double& lane = *std::min_element(lanes, end);
+    lane += (lane > 0 ? kRestartShare * ends : 0) + steps +
+            (tiles - 1) * soft_maximum(kStoreOverlap, steps + between, store);
   }
-  const double body = soft_maximum(kMemoryOverlap, *std::max_element(lanes, lanes + tiling.lanes),
-                                   traffic_cycles(pass, tiling, request));
-  const double partials = double(tiling.partial_bytes(pass));
+  const double body =
+      soft_maximum(kMemoryOverlap, *std::max_element(lanes, end), traffic_cycles(pass, tiling, request));
   return kStartMicroseconds + kSlotMicroseconds * tiling.slots + (cluster.size() > 1 ? kClusterMicroseconds : 0) +
-         (body + ends) / device.cycles_per_us +
-         (partials > 0 ? kSumMicroseconds + kPartialShare * partials / device.bytes_per_us : 0);
+         (body + ends) / device.cycles_per_us + adding_microseconds(pass, tiling, device);
 }
 
 }  // namespace convprim::wgmma_cooperative

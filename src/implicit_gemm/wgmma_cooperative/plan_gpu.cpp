@@ -145,5 +145,4 @@ const Registration kSolver({"implicit_gemm.hopper_cooperative", Algorithm::kImpl
                             kHopper | kNoDouble | kNoFloatMath | kNoStrictMath | kShortOffsets});
 
 }  // namespace
-
 }  // namespace convprim::wgmma_cooperative

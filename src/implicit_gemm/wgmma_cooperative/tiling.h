@@ -50,7 +50,7 @@ struct Cluster {
 struct Tiling {
   int width, consumers;  // the first is an index into kWidths
   Cluster cluster;
-  int lanes;        // so many phases run side by side. The blocks of the others follow on the first that ends.
+  int lanes;        // the card must have room for so many phases at once
   int results = 1;  // of each residue. More than one in all are partial, and a second kernel adds them.
   int row_step, row_tiles, row_clusters, column_clusters;
   int64_t blocks;  // of each phase
