@@ -61,7 +61,8 @@ DEVICE_TEST("a plan gives the oracle's result, with its filter as given or prepa
         "pass=data layout=nhwc beta=-1", "pass=forward type=half layout=nhwc z=nchw beta=1 bias activation=relu",
         "pass=forward bias pool_filter=2 pool_stride=2", "pass=forward n=0",
         "pass=data math=tf32 layout=nhwc flip n=16 c=64 k=64 size=40x40", "pass=forward flip n=16 c=64 k=64 size=40x40",
-        "pass=data flip c=4 k=4 groups=4 size=40x40 filter=9"}) {
+        "pass=data flip c=4 k=4 groups=4 size=40x40 filter=9",
+        "pass=forward type=half layout=nhwc n=8 c=117 k=261 filter=1 pad=0"}) {
     Convolution convolution(device, Case("n=2 c=16 k=24 size=12x10 filter=3 pad=1").with(words));
     for (int algorithm = CONVPRIM_ALGO_AUTO; algorithm <= CONVPRIM_ALGO_FFT; ++algorithm)
       for (const auto form : {CONVPRIM_FILTER_AS_GIVEN, CONVPRIM_FILTER_PREPARED}) {
