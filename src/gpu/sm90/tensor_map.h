@@ -16,6 +16,7 @@ struct TensorView {
   int64_t dims[5] = {}, strides[5] = {};  // in elements; strides[0] is not read
   int swizzle_bytes = 128;                // 0, 32, 64 or 128: at least the bytes of a box's row, unless 0
   bool rounds_to_tf32 = false;            // floats, as they are loaded
+  bool fetches_two_lines = false;         // L2 reads 256 bytes of memory at a time, and not 128
 };
 
 // A copy moves a box of up to 256 elements along each axis. With `steps` it takes every step-th of them.

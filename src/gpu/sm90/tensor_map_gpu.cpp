@@ -45,9 +45,11 @@ template <class Encode, class... Arguments>
 CUtensorMap encoded(Encode* encode, const TensorView& view, const void* base, Arguments... box) {
   const Encoding encoding(view);
   CUtensorMap aligned[1];
-  const CUresult result = encode(aligned, encoding.type, view.rank, const_cast<void*>(base), encoding.dims,
-                                 encoding.strides, box..., CU_TENSOR_MAP_INTERLEAVE_NONE, encoding.swizzle,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(aligned, encoding.type, view.rank, const_cast<void*>(base), encoding.dims, encoding.strides, box...,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, encoding.swizzle,
+             view.fetches_two_lines ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     fail(CONVPRIM_STATUS_INTERNAL_ERROR, "the driver refused a tensor map: error ", int(result));
   return aligned[0];

@@ -60,11 +60,15 @@ CUtensorMap plane_map(const Tensor& tensor, const void* data, int planes) {
   return tiled_map(view, data, {kRowBytes / element_bytes(tensor.type), planes, 1, 1, 1});
 }
 
-// A tensor in which so many packed pixels count as one.
-Tensor in_runs(const Tensor& tensor, int pixels) {
-  if (pixels == 1) return tensor;
-  return Tensor{tensor.type, {1, tensor.dims[kC] * pixels, 1, 1, tensor.dims[kN] * tensor.pixels() / pixels}}.packed(
-      Layout::kChannelsLast);
+// (channels, pixels), where one pixel of each residue together count as one.
+CUtensorMap flat_map(const Product& pass, const Tensor& tensor, const void* data, int channels, int pixels) {
+  TensorView view = wgmma_shared::flat_view(tensor);
+  view.rank = 2;
+  view.dims[0] *= pass.residues;
+  view.dims[1] /= pass.residues;
+  view.strides[1] *= pass.residues;
+  view.fetches_two_lines = !pass.is_gradient() && tensor.dims[kC] >= 2 * kBlock;  // the next step needs the second
+  return tiled_map(view, data, {channels, pixels, 1, 1, 1});
 }
 
 void make_input_maps(Parameters& parameters, const Product& pass, const Buffers& buffers) {
@@ -72,7 +76,7 @@ void make_input_maps(Parameters& parameters, const Product& pass, const Buffers&
   const int pixels = pass.is_gradient() ? kBlock : parameters.row_step;
   auto map_of = [&](const Tensor& tensor, const void* data, int channels) {
     return pass.feed == Feed::kPlanes ? plane_map(tensor, data, channels)
-                                      : Product::flat_map(in_runs(tensor, pass.residues), data, channels, pixels);
+                                      : flat_map(pass, tensor, data, channels, pixels);
   };
   auto image_map = [&](int channels) {
     return pass.feed == Feed::kWindows ? pass.image_map(buffers, channels, pixels)
