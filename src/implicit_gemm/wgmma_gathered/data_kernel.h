@@ -11,16 +11,27 @@
 namespace convprim::wgmma_gathered {
 
 constexpr TileShape kDataShapes[] = {
-    {false, 3, 1, 128, 32, 1.04}, {false, 2, 2, 128, 32, 1.06}, {false, 2, 1, 128, 32, 1.19},
-    {false, 2, 1, 256, 32, 1.0},  {false, 3, 1, 160, 32, 1.02}, {false, 3, 1, 192, 32, 1.0},
-    {false, 3, 2, 64, 32, 1.25},  {false, 3, 1, 128, 16, 1.15}, {false, 2, 2, 128, 16, 1.15},
-    {false, 2, 1, 256, 16, 1.1},  {true, 3, 1, 128, 16, 1.05},  {true, 2, 1, 128, 16, 1.19},
-    {true, 2, 1, 256, 16, 1.05},  {true, 3, 2, 64, 16, 1.25},   {true, 2, 1, 160, 16, 1.12},
+    {false, 3, 1, 128, 32, 1.13}, {false, 2, 2, 128, 32, 1.12}, {false, 2, 1, 128, 32, 1.22},
+    {false, 2, 1, 256, 32, 1.02}, {false, 3, 1, 160, 32, 1.02}, {false, 3, 1, 192, 32, 1.03},
+    {false, 3, 2, 64, 32, 1.41},  {false, 2, 1, 160, 32, 1.11}, {false, 3, 1, 128, 16, 1.29},
+    {false, 2, 2, 128, 16, 1.27}, {false, 2, 1, 256, 16, 1.2},  {true, 3, 1, 128, 16, 1.28},
+    {true, 2, 1, 128, 16, 1.42},  {true, 2, 1, 256, 16, 1.24},  {true, 3, 2, 64, 16, 1.64},
+    {true, 2, 1, 160, 16, 1.33},
 };
 
 constexpr int kSegment = kRowFloats;  // positions
 constexpr int kMostDataTaps = 30;     // of all axes added up: a mask shares a word with two flags
-constexpr int kDataHeaderBytes = 1024;
+
+// The barriers and the commands, and a table with four words for each of the tile's rows.
+constexpr int data_header_bytes(int rows) { return 1024 + 16 * rows; }
+
+// What a chunk of channels is, and how it lies in shared memory. TMA cannot start at each plane whose size is no
+// multiple of four, but it can at every fourth. The last two forms read such planes where they lie.
+enum class ChunkForm {
+  kPlanes,  // neighbouring channels; a segment is one swizzled row of 32 positions for each
+  kCombs,   // the same of every fourth channel, whose planes all start equally far behind a multiple of 16 bytes
+  kImages,  // neighbouring channels; a segment is their whole planes in one small image, back to back
+};
 
 // The filter as the bytes of the stages: [group][column tile][chunk][tap][column] of one swizzled row each.
 struct PackedFilter {
@@ -28,6 +39,10 @@ struct PackedFilter {
   int64_t group_stride, column_stride, channel_stride, tap_stride;
   int tile_columns, column_tiles, chunks;
   int depth, row_floats;  // a row holds a chunk's channels, and then their corrections if there is room
+  ChunkForm form;
+  // With pairs, a column of the filter becomes two, which take its taps along W in turn. Each row of so many taps then
+  // follows `leading_zeros`, and is filled up to an even length. 0 without pairs.
+  int paired_taps, leading_zeros;
 
   size_t bytes() const {
     return size_t(groups) * column_tiles * chunks * taps * tile_columns * row_floats * sizeof(float);
@@ -54,7 +69,10 @@ struct DataGeometry {
   int slack;
   // Where the kernel pools, a pixel of the map is a pair of outputs, the second so many input rows below the first.
   int pair_step;
-  Divisor image_segments;
+  ChunkForm form;
+  int plane;                        // floats
+  Divisor segment, image_segments;  // the positions of a segment, and the segments of an image
+  int segment_bytes, loaded_bytes;  // that a segment takes, and that TMA brings of it
   Taps taps[kSpatialRank][kMostPhases];
   int tap_strides[kSpatialRank];  // in the packed filter
 
@@ -64,7 +82,7 @@ struct DataGeometry {
   Divisor run;  // tiles that a block takes in a row: all phases together cost the same, while single ones do not
   int chunks, filter_taps, columns;
 
-  int patch_axes, patch_segments, patch_slots, filter_slots;
+  int patch_axes, patch_segments, patch_slots, filter_slots, filter_offset;
 
   // Of each phase: how many outputs it has along an axis, and how far the first lies from the output's start.
   int output_sizes[kSpatialRank][kMostPhases], output_offsets[kSpatialRank][kMostPhases];

@@ -9,7 +9,7 @@
 #include "gpu/cost.h"
 #include "gpu/derived_filter.h"
 #include "gpu/split_k.h"
-#include "implicit_gemm/wgmma_gathered/data_kernel.h"
+#include "implicit_gemm/wgmma_gathered/forward.h"
 #include "implicit_gemm/wgmma_gathered/solvers.h"
 
 namespace convprim::wgmma_gathered {
@@ -17,117 +17,18 @@ namespace {
 
 constexpr int kLeastSlots = 3, kWantedSlots = 5;  // of the filter ring
 constexpr int kStagesAhead = 4;                   // that the rings get before the store buffers get more than one round
-constexpr double kStartMicroseconds = 3.75;
 
-// Either pass as forward convolutions of one input, one for each phase.
-struct Forward {
-  Tensor input, output;
-  int input_alignment, output_alignment;
-  Axis axes[kSpatialRank];  // with the most outputs and taps of any phase
-  DataGeometry geometry{};  // its taps and phases
-  PhaseLayout apart{};      // with no elements if the phases are written in place
-  double mean_taps = 1;
-  int phases = 1;
-  bool pools = false;  // the output is then the pooled tensor
-
-  bool interleaves() const { return apart.elements > 0; }
-};
-
-// By phase, then channel, then pixel through all images, so that a tile's rows are always neighbours.
-void lay_phases_apart(Forward& forward) {
-  PhaseLayout& apart = forward.apart;
-  int64_t stride = 1;
-  for (int a = kSpatialRank - 1; a >= 0; --a) {
-    apart.strides[kD + a] = int(stride);
-    stride *= forward.axes[a].output;
-  }
-  apart.strides[kN] = int(stride);
-  stride = round_up(stride * forward.output.dims[kN], kLineFloats);
-  apart.strides[kC] = int(stride);
-  stride *= forward.output.dims[kC];
-  for (int a = kSpatialRank - 1; a >= 0; --a) {
-    std::fill_n(apart.residue_offsets[a], kMostPhases, PhaseLayout::kZeros);
-    for (int phase = 0; phase < forward.geometry.phases[a].value; ++phase)
-      apart.residue_offsets[a][forward.geometry.residues[a][phase]] = int(phase * stride);
-    stride *= forward.geometry.phases[a].value;
-  }
-  apart.elements = stride;
-}
-
-// Phases that are to be interleaved afterwards need no tiles if they have no taps.
-Forward as_forward(const Request& request) {
-  const Problem problem = request.pooling != nullptr ? request.pooling->covered(request.problem) : request.problem;
-  const bool backward = problem.pass == Pass::kBackwardData;
-  const bool interleaves =
-      backward && !problem.is_unit_stride() && problem.x.nearest_layout() == Layout::kChannelsFirst;
-  const Alignment alignment = request.alignment;
-  Forward forward{backward ? problem.y : problem.x,
-                  problem.output(),
-                  backward ? alignment.y : alignment.x,
-                  backward ? alignment.x : alignment.y,
-                  {}};
-  forward.pools = request.pooling != nullptr;
-  DataGeometry& geometry = forward.geometry;
-  int tap_stride = 1;
-  for (int a = kSpatialRank - 1; a >= 0; --a) {
-    const Axis& axis = problem.axes[a];
-    const int period = backward ? int(phase_count(axis)) : 1;
-    int phases = 0, taps = 0;
-    for (int residue = 0; residue < period; ++residue) {
-      const Phase phase = backward ? phase_of(axis, residue) : Phase{axis, 0, 1};
-      if (residue == 0) forward.axes[a] = phase.axis;
-      if (interleaves && phase.axis.taps == 0 && (phases > 0 || residue + 1 < period)) continue;
-      forward.axes[a].taps = std::max(forward.axes[a].taps, phase.axis.taps);
-      geometry.taps[a][phases] = {int(phase.axis.taps), int(phase.axis.pad), int(phase.first_tap), int(phase.tap_step)};
-      geometry.output_sizes[a][phases] = int(interleaves ? forward.axes[a].output : phase.axis.output);
-      geometry.residues[a][phases++] = residue;
-      taps += int(phase.axis.taps);
-    }
-    geometry.periods[a] = period;
-    forward.apart.periods[a] = Divisor(period);
-    geometry.phases[a] = Divisor(phases);
-    geometry.tap_strides[a] = tap_stride;
-    tap_stride *= int(axis.taps);
-    forward.phases *= phases;
-    forward.mean_taps *= double(taps) / phases;
-  }
-  if (interleaves) lay_phases_apart(forward);
-  return forward;
-}
-
-// Says where the kernel writes: to the phases apart, to partial results, or to the output.
-void set_destination(DataGeometry& geometry, const Forward& forward) {
-  const bool is_direct = geometry.splits.value == 1;
-  const Tensor written = is_direct ? forward.output : forward.output.packed(forward.output.nearest_layout());
-  for (int dim = 0; dim < kRank; ++dim)
-    geometry.output_strides[dim] = forward.interleaves() ? forward.apart.strides[dim] : int(written.strides[dim]);
-  geometry.split_stride = int(written.elements());
-  geometry.store.column_stride = geometry.output_strides[kC];
-  for (int a = 0; a < kSpatialRank; ++a) {
-    int& stride = geometry.output_strides[kD + a];
-    for (int phase = 0; phase < geometry.phases[a].value; ++phase)
-      geometry.output_offsets[a][phase] = forward.interleaves()
-                                              ? forward.apart.residue_offsets[a][forward.geometry.residues[a][phase]]
-                                              : phase * stride;
-    if (!forward.interleaves() && forward.axes[a].output > 1) stride *= geometry.phases[a].value;
-  }
-  const int alignment = is_direct ? forward.output_alignment : kVectorBytes;
-  if (forward.interleaves()) {
-    geometry.store.order = StoreOrder::kRowVectors;
-  } else if (written.nearest_layout() == Layout::kChannelsLast) {
-    geometry.store.order = alignment == kVectorBytes && has_vectors(written, kC, geometry.columns)
-                               ? StoreOrder::kColumnVectors
-                               : StoreOrder::kColumns;
-  } else {
-    const bool vectors = written.pixels() % kVectorFloats == 0 && lies_in_planes(written, alignment);
-    geometry.store.order = vectors ? StoreOrder::kRowVectors : StoreOrder::kRows;
-  }
-}
+// Measured on an H100. A request is TMA's for a line of a patch, or any part of one.
+constexpr double kStartMicroseconds = 2.38, kTileCycles = 1450, kSumCycles = 0.173, kStageCycles = 71.9;
+constexpr double kRequestCycles = 2.46, kFilterLineCycles = 0.26, kConflictCycles = 0.147;
+constexpr double kRequestOverlap = 0.433, kMemoryOverlap = 0.187, kStallShare = 0.1;
+constexpr double kInterleaveShare = 1.2, kPackShare = 0.907;
 
 // Numbers the input's positions, where it lies or in a copy. Homes never fall from one image to the next.
-DataPlan place_input(Forward forward, int64_t groups, bool copies) {
+DataPlan place_input(Forward forward, int64_t groups, ChunkForm form, bool copies) {
   if (copies) subsample(forward.input, forward.axes);
-  DataPlan plan{0, forward.geometry, {forward.input, groups}, {}, 0, 0};
+  DataPlan plan{
+      0, forward.geometry, {form == ChunkForm::kPlanes ? forward.input : in_fours(forward.input), groups}, {}, 0, 0};
   DataGeometry& geometry = plan.geometry;
   if (Axis& rows = forward.axes[1]; forward.pools) {
     geometry.pair_step = int(rows.stride);
@@ -135,6 +36,9 @@ DataPlan place_input(Forward forward, int64_t groups, bool copies) {
     rows.output /= 2;
   }
   PixelMap& map = geometry.map = PixelMap(forward.axes, forward.input.dims[kN]);
+  geometry.form = form;
+  geometry.plane = map.image_pitch;
+  if (form == ChunkForm::kCombs) map.image_pitch += kVectorFloats - 1;
   if (forward.input.dims[kN] > 1) map.image_pitch = int(std::max<int64_t>(map.image_pitch, map.image_span()));
   if (copies) {
     plan.input.image_pitch = map.image_pitch;
@@ -147,20 +51,40 @@ DataPlan place_input(Forward forward, int64_t groups, bool copies) {
   return plan;
 }
 
+// Sizes the segments for a tile's shape. Says whether all homes lie within whole images, if that is what they are.
+bool size_segments(DataPlan& plan) {
+  const int depth = kDataShapes[plan.shape].depth;
+  DataGeometry& geometry = plan.geometry;
+  geometry.segment = Divisor(kSegment);
+  geometry.segment_bytes = geometry.loaded_bytes = depth * kRowBytes;
+  if (geometry.form != ChunkForm::kImages) return true;
+  // Padding reads a row of the zeros from where any plane would start.
+  const int positions = round_up((depth - 1) * geometry.plane + std::max(geometry.plane, kRowFloats), kRowFloats);
+  geometry.segment = Divisor(geometry.map.image_pitch = positions);
+  geometry.image_segments = Divisor(1);
+  geometry.slack = 0;
+  geometry.segment_bytes = positions * int(sizeof(float));
+  geometry.loaded_bytes = depth * geometry.plane * int(sizeof(float));
+  return geometry.map.image_span() < positions && plan.input.tensor.dims[kN] * positions < 1 << 28;
+}
+
 // Chooses the patch that moves the fewest bytes, and shares out the memory. Returns segments per stage, if any fits.
 std::optional<double> fit_patch(DataPlan& plan, const Forward& forward, const DeviceFacts& device) {
   const TileShape& shape = kDataShapes[plan.shape];
   DataGeometry& geometry = plan.geometry;
-  const int segment_bytes = shape.depth * kRowBytes,
+  if (!size_segments(plan)) return {};
+  const bool whole = geometry.form == ChunkForm::kImages;
+  const int segment_bytes = geometry.segment_bytes,
             stage_bytes = shape.columns * shape.depth * shape.products() * int(sizeof(float));
-  const int header = kDataHeaderBytes + segment_bytes;  // one segment holds zeros
-  const int room = device.shared_bytes - header - shape.round_bytes();
+  const int header = data_header_bytes(shape.rows()) + segment_bytes;  // one segment holds zeros
+  const int room = device.shared_bytes - header - shape.round_bytes() - (whole ? kSwizzleBytes : 0);
+  const int64_t images = ceil_div(shape.rows() - 1, geometry.map.pixels / forward.input.dims[kN]) + 1;
   int64_t span = geometry.map.span(geometry.tile_pixels(shape.rows()), forward.input.dims[kN] > 1) +
                  2 * int64_t(geometry.slack) + geometry.pair_distance();
   int64_t taps = 1;
   std::optional<double> best;
   for (int axes = 0; axes < kSpatialRank; ++axes) {
-    const int64_t segments = ceil_div(span, kSegment) + 1, bytes = segments * segment_bytes;
+    const int64_t segments = whole ? images : ceil_div(span, kSegment) + 1, bytes = segments * segment_bytes;
     const double traffic = double(segments) / double(taps);
     if (2 * bytes + int64_t(best ? kLeastSlots + 1 : kLeastSlots) * stage_bytes <= room && (!best || traffic < *best)) {
       best = traffic;
@@ -179,31 +103,35 @@ std::optional<double> fit_patch(DataPlan& plan, const Forward& forward, const De
     span += (forward.axes[a].taps - 1) * geometry.map.axes[a].tap_pitch();
     taps *= forward.axes[a].taps;
   }
-  plan.shared_bytes = shape.place_store(
-      geometry.store,
-      header + geometry.patch_slots * geometry.patch_segments * segment_bytes + geometry.filter_slots * stage_bytes,
-      device.shared_bytes);
+  geometry.filter_offset =
+      round_up(header + geometry.patch_slots * geometry.patch_segments * segment_bytes, kSwizzleBytes);
+  plan.shared_bytes = shape.place_store(geometry.store, geometry.filter_offset + geometry.filter_slots * stage_bytes,
+                                        device.shared_bytes);
   return best;
 }
 
-PackedFilter packed_filter(const Problem& problem, const TileShape& shape) {
+PackedFilter packed_filter(const Problem& problem, const Forward& forward, const TileShape& shape, ChunkForm form) {
   const Tensor& w = problem.w;
-  const bool backward = problem.pass == Pass::kBackwardData;
-  const int columns = int(backward ? problem.group_channels() : problem.group_filters());
+  const bool backward = problem.pass == Pass::kBackwardData, pairs = forward.phasing == Phasing::kPaired;
+  const Axis& width = problem.axes[2];
+  const int columns = int(backward ? problem.group_channels() : problem.group_filters()) * (pairs ? 2 : 1);
   const int channels = int(backward ? problem.group_filters() : problem.group_channels());
   return {int(problem.groups),
           columns,
           channels,
-          int(problem.taps()),
+          int(pairs ? problem.taps() / width.taps * forward.axes[2].taps : problem.taps()),
           problem.group_filters() * w.strides[kN],
           w.strides[backward ? kC : kN],
           w.strides[backward ? kN : kC],
           w.pixel_stride(),
           shape.columns,
           ceil_div(columns, shape.columns),
-          ceil_div(channels, shape.depth),
+          form == ChunkForm::kCombs ? 4 * ceil_div(channels, 4 * shape.depth) : ceil_div(channels, shape.depth),
           shape.depth,
-          shape.depth * shape.products()};
+          shape.depth * shape.products(),
+          form,
+          pairs ? int(width.taps) : 0,
+          pairs ? int(width.pad % 2) : 0};
 }
 
 struct Candidate {
@@ -214,21 +142,54 @@ struct Candidate {
   double microseconds = std::numeric_limits<double>::infinity();
 };
 
+double stage_cycles(const DataPlan& plan, double segments) {
+  const TileShape& shape = kDataShapes[plan.shape];
+  const DataGeometry& geometry = plan.geometry;
+  const bool whole = geometry.form == ChunkForm::kImages;
+  const double requests = whole ? double(shape.depth) / 4 * lines_of(int64_t(4) * geometry.plane, kVectorFloats)
+                                : shape.depth * lines_of(kSegment, plan.input.granule());
+  // The quarters of a whole image's chunk share banks unless they are an odd multiple of eight words.
+  const int ways = std::min(geometry.map.axes[2].stride + int(whole && shape.depth / 4 * geometry.plane % 16 != 8), 4);
+  return overlapped(
+      shape.product_cycles(kConflictCycles * (ways - 1)) + kStageCycles,
+      segments * requests * kRequestCycles + kFilterLineCycles * shape.columns * plan.filter.row_floats / kLineFloats,
+      kRequestOverlap);
+}
+
+double store_cycles(const DataPlan& plan, const Forward& forward, const EpilogueKind& epilogue) {
+  // More for each sum that goes alone into a plane or into a pixel, and for each row of dx that spreading it writes.
+  constexpr double kSinglePixelCycles = 0.0905, kSingleChannelCycles = 2.5, kSpreadCycles = 0.0685, kLateCycles = 4;
+  constexpr double kSmoothCycles = 2.2;        // of one warpgroup, which waits for each value in turn
+  constexpr double kSplitSectorCycles = 0.17;  // where the rows of dx, which are written apart, share sectors
+  const TileShape& shape = kDataShapes[plan.shape];
+  const Tensor& output = forward.output;
+  const int rows = forward.spreads_rows ? 2 : 1;
+  const double split_sectors = output.dims[kW] % 8 != 0 ? kSplitSectorCycles : 0;
+  double more = 0;
+  if (forward.phasing == Phasing::kSpread) {
+    more = rows * (kSpreadCycles + 2 * split_sectors + (epilogue.is_empty() ? 0 : kLateCycles));
+  } else if (forward.phasing == Phasing::kPaired) {
+    more = split_sectors;
+  } else if (output.nearest_layout() == Layout::kChannelsFirst) {
+    more = output.pixels() % kVectorFloats != 0 && !forward.interleaves() ? kSinglePixelCycles : 0;
+  } else if (!forward.pools && !has_vectors(output, kC, plan.filter.columns)) {
+    more = kSingleChannelCycles * std::min(1.0, double(plan.filter.columns) / shape.columns);
+  }
+  if (epilogue.is_smooth()) more += kSmoothCycles / shape.consumers;
+  return kTileCycles + shape.rows() * shape.columns * (kSumCycles + more);
+}
+
 // Chooses the split of the reduction and the order of the tiles.
 Candidate schedule(DataPlan plan, double segments, const Forward& forward, const Request& request) {
   const DeviceFacts& device = request.device;
-  constexpr double kInterleaveShare = 1, kMemoryOverlap = 0.247, kPackShare = 1.11;
-  constexpr double kSingleChannelCycles = 2.34;  // more for each sum that a channels-last output cannot take in fours
   const TileShape& shape = kDataShapes[plan.shape];
-  const PackedFilter& filter = plan.filter = packed_filter(request.problem, shape);
+  const PackedFilter& filter = plan.filter = packed_filter(request.problem, forward, shape, plan.geometry.form);
   DataGeometry& geometry = plan.geometry;
   WorkspaceLayout layout;
   const DerivedFilter packed(request, filter.bytes(), layout);
   plan.input.offset = layout.add(plan.input.copy_bytes());
 
-  const double requests = segments * shape.depth * lines_of(kSegment, plan.input.granule()) +
-                          double(shape.columns * filter.row_floats) / kLineFloats;
-  const double stage_cycles = shape.stage_cycles(requests, std::min(geometry.map.axes[2].stride, 4));
+  const double stage = stage_cycles(plan, segments), store = store_cycles(plan, forward, request.epilogue);
   const size_t apart_bytes = size_t(forward.apart.elements) * sizeof(float);
   const double finish =
       forward.interleaves()
@@ -238,10 +199,13 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
       kLaunchMicroseconds + kPackShare * double(request.problem.w.bytes() + filter.bytes()) / device.bytes_per_us;
   const double around =
       finish + kStartMicroseconds + plan.input.copy_microseconds(device) + (packed.is_prepared() ? 0 : pack);
-  const auto traffic =
-      double(plan.input.tensor.bytes() + (forward.interleaves() ? apart_bytes : forward.output.bytes()));
-  const bool stores_singly = !forward.pools && forward.output.nearest_layout() == Layout::kChannelsLast &&
-                             !has_vectors(forward.output, kC, filter.columns);
+  const auto read = double(plan.input.tensor.bytes()),
+             written = double(forward.interleaves() ? apart_bytes : forward.output.bytes());
+  // Loads stall while a tile stores what it cannot defer, and memory is idle while the last tiles pass through the
+  // buffers.
+  const double deferred = double(geometry.store.rounds * kRoundColumns) / (shape.blocks * shape.columns);
+  const double traffic = read + written + kStallShare * (1 - deferred) * std::min(read, written) +
+                         store / device.cycles_per_us * device.bytes_per_us;
   const int row_tiles = ceil_div(geometry.map.pixels, geometry.tile_pixels(shape.rows()));
   const int64_t sets = int64_t(row_tiles) * filter.column_tiles * filter.groups;  // of all phases
 
@@ -253,23 +217,19 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
   Candidate best{plan, forward.apart, packed, layout.bytes(), 0, workspace_of(least_splits)};
   int best_splits = 1, best_run = 1;
   const int64_t filling_splits = ceil_div(3 * device.multiprocessors, sets * forward.phases);
-  const int64_t most_splits = std::min<int64_t>({forward.interleaves() || forward.pools ? 1 : filter.chunks,
-                                                 std::max<int64_t>(filling_splits, least_splits),
-                                                 std::numeric_limits<int>::max() / forward.output.elements()});
+  const int64_t most_splits = std::min<int64_t>(
+      {forward.phasing != Phasing::kInPlace || forward.pools ? 1 : filter.chunks,
+       std::max<int64_t>(filling_splits, least_splits), std::numeric_limits<int>::max() / forward.output.elements()});
   for (int splits = least_splits; splits <= most_splits; splits += 1 + splits / 8) {
     const size_t workspace = workspace_of(splits);
     if (splits > least_splits && workspace > request.workspace_limit) break;
-    const double per_tap = ceil_div(filter.chunks, splits) * stage_cycles;
-    const double store =
-        shape.store_cycles() +
-        (stores_singly ? kSingleChannelCycles * shape.rows() * std::min(shape.columns, filter.columns) : 0);
+    const double per_tap = ceil_div(filter.chunks, splits) * stage;
     const double mean = forward.mean_taps * per_tap + store;
     const double longest = double(taps) * per_tap + store;
     const double together = waves_of(device, sets * splits) * forward.phases * mean;
     const double apart =
         double(ceil_div(sets * splits * forward.phases, device.multiprocessors - 1) - 1) * mean + longest;
-    const double microseconds = around +
-                                roofline(device, std::min(together, apart) / kSustainedClock, traffic, kMemoryOverlap) +
+    const double microseconds = around + roofline(device, std::min(together, apart), traffic, kMemoryOverlap) +
                                 (splits > 1 ? partial_sums_microseconds(device, forward.output, splits) : 0);
     if (microseconds >= best.microseconds) continue;
     best.microseconds = microseconds;
@@ -297,17 +257,17 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
 }
 
 // For one tile of one chunk of channels.
-double least_microseconds(const TileShape& shape, const Forward& forward, const DeviceFacts& device) {
-  const double cycles = forward.mean_taps * shape.stage_cycles(0, 1) + shape.store_cycles();
-  return kStartMicroseconds + cycles / (kSustainedClock * device.cycles_per_us);
+double least_microseconds(const TileShape& shape, double taps, const DeviceFacts& device) {
+  const double store = kTileCycles + shape.rows() * shape.columns * kSumCycles;
+  return kStartMicroseconds + (taps * (shape.product_cycles(0) + kStageCycles) + store) / device.cycles_per_us;
 }
 
 void run(const Candidate& candidate, const Problem& problem, const Tensor& output, const Buffers& buffers,
          const char* packed, Context& context) {
   const Pass pass = problem.pass;
-  const PlainSum plain =
-      problem.merged_groups > 1 || problem.math == Math::kDefault ? PlainSum(problem).on(buffers) : PlainSum{};
   const DataPlan& plan = candidate.plan;
+  const bool mends = problem.merged_groups > 1 || problem.math == Math::kDefault || plan.geometry.store.has_pairs();
+  const PlainSum plain = mends ? PlainSum(problem).on(buffers) : PlainSum{};
   const float* planes =
       prepare_planes(context, plan.input, pass == Pass::kForward ? buffers.x : buffers.y, buffers.workspace);
   auto* const to = static_cast<float*>(buffers.output(pass));
@@ -328,25 +288,34 @@ Refusal plan_data_pass(const Request& request, std::vector<Plan>& plans) {
   if (const Refusal refusal = refuse_other_pooling(request)) return refusal;
   for (const Axis& axis : problem.axes)
     if (problem.pass == Pass::kBackwardData && phase_count(axis) > kMostPhases) return "needs strides of at most 4";
-  const Forward forward = as_forward(request);
+  const std::vector<Forward> forwards = forwards_of(request);
+  const Forward& forward = forwards.front();
   if (forward.mean_taps == 0) return "needs a tap that meets the input";
   if (forward.apart.elements > std::numeric_limits<int>::max()) return "needs 32-bit offsets";
-  if (forward.axes[0].taps + forward.axes[1].taps + forward.axes[2].taps > kMostDataTaps)
+  if (forward.axes[0].taps + forward.axes[1].taps + forwards.back().axes[2].taps > kMostDataTaps)
     return "needs filter sides that add up to at most 30";
 
-  const DataPlan inputs[] = {place_input(forward, problem.groups, true), place_input(forward, problem.groups, false)};
-  const int input_count = lies_in_planes(forward.input, forward.input_alignment) ? 2 : 1;
+  std::vector<std::pair<const Forward*, DataPlan>> ways;
+  for (const Forward& one : forwards) {
+    const auto add = [&](ChunkForm form, bool copies) {
+      ways.emplace_back(&one, place_input(one, problem.groups, form, copies));
+    };
+    add(ChunkForm::kPlanes, true);
+    if (lies_in_planes(one.input, one.input_alignment)) add(ChunkForm::kPlanes, false);
+    if (!lies_in_fours(one.input, problem.groups, one.input_alignment)) continue;
+    add(ChunkForm::kCombs, false);
+    if (4 * one.input.pixels() <= kMostBoxSide && !one.pools) add(ChunkForm::kImages, false);
+  }
+  const double taps = std::min(forward.mean_taps, forwards.back().mean_taps);
   const size_t offered = plans.size();
   for (int shape = 0; shape < int(std::size(kDataShapes)); ++shape) {
     if (kDataShapes[shape].is_split != (problem.math == Math::kDefault)) continue;
-    if (least_microseconds(kDataShapes[shape], forward, request.device) > request.microseconds_to_beat) continue;
+    if (least_microseconds(kDataShapes[shape], taps, request.device) > request.microseconds_to_beat) continue;
     std::optional<Candidate> best;
-    for (int i = 0; i < input_count; ++i) {
-      DataPlan plan = inputs[i];
+    for (auto [one, plan] : ways) {
       plan.shape = shape;
-      const std::optional<double> segments = fit_patch(plan, forward, request.device);
-      if (!segments) continue;
-      keep_better(best, schedule(plan, *segments, forward, request), request.workspace_limit);
+      const std::optional<double> segments = fit_patch(plan, *one, request.device);
+      if (segments) keep_better(best, schedule(plan, *segments, *one, request), request.workspace_limit);
     }
     if (!best) continue;
     plans.push_back({(forward.pools ? "pooled_" : "") + name_of(kDataShapes[shape]), best->microseconds,

@@ -2,10 +2,13 @@
 //
 // A block walks over tiles. One warp has TMA fetch patches, and another streams the packed filter, with a
 // command for each stage that says where its tap lies in the patch. A consumer warp owns 16 pixels of each block, and
-// gathers them word by word, from a segment of zeros where the tap meets padding.
+// gathers them word by word, from a segment of zeros where the tap meets padding. The other two producer warps work a
+// tile ahead, and fill a table with each row's window and its place in the output.
 //
-// Shared memory holds the barriers and commands, the zeros, the ring of patches, the ring of filter stages and the
-// store buffers. A segment is one swizzled row of 32 positions for each channel of the chunk.
+// Shared memory holds the barriers and commands, the table, the zeros, the ring of patches, the ring of filter stages
+// and the store buffers.
+#include <climits>
+
 #include "gpu/sm90/tma.cuh"
 #include "implicit_gemm/wgmma_gathered/data_kernel.h"
 #include "implicit_gemm/wgmma_gathered/store.cuh"
@@ -15,7 +18,7 @@
 namespace convprim::wgmma_gathered {
 namespace {
 
-constexpr int kCommandOffset = 512;
+constexpr int kCommandOffset = 512, kTableThreads = 64;
 constexpr uint32_t kOpensPatch = 1U << 30, kClosesPatch = 1U << 31;
 
 struct alignas(8) Command {
@@ -23,27 +26,48 @@ struct alignas(8) Command {
   uint32_t bits;    // the tap's mask and the two flags
 };
 
+// What the consumers need to know of a tile. They read `targets` last, so the tiles take its two halves in turn.
+template <class C>
+struct TileTable {
+  static constexpr int kNoTarget = INT_MIN;
+  int stages, first_column, columns;
+  alignas(16) uint2 windows[C::kRows];  // a row's home, 4 to a position, and its mask of padding
+  int targets[2][C::kRows];
+};
+
 template <class C>
 struct Memory {
-  static constexpr int kChannels = C::kDepth, kFilterRowBytes = kChannels * (C::kSplit ? 8 : 4);
-  static constexpr int kSegmentBytes = kChannels * kRowBytes, kStageBytes = C::kColumns * kFilterRowBytes;
-  static constexpr int kZerosOffset = kDataHeaderBytes;
+  static constexpr int kFilterRowBytes = C::kDepth * (C::kSplit ? 8 : 4), kStageBytes = C::kColumns * kFilterRowBytes;
+  static constexpr int kZerosOffset = data_header_bytes(C::kRows);
   Command* commands;
+  TileTable<C>& table;
   uint32_t zeros, filters;
-  Ring filter_ring, patch_ring;
+  Ring filter_ring, patch_ring, table_ring;
 
   DEVICE Memory(uint8_t* shared, const DataGeometry& g)
       : commands(reinterpret_cast<Command*>(shared + kCommandOffset)),
+        table(*reinterpret_cast<TileTable<C>*>(shared + kZerosOffset - sizeof(TileTable<C>))),
         zeros(shared_address(shared) + kZerosOffset),
-        filters(zeros + (1 + g.patch_slots * g.patch_segments) * kSegmentBytes),
+        filters(shared_address(shared) + g.filter_offset),
         filter_ring{shared_address(shared), g.filter_slots},
-        patch_ring{shared_address(shared) + 16 * kMostSlots, g.patch_slots} {}
+        patch_ring{shared_address(shared) + 16 * kMostSlots, g.patch_slots},
+        table_ring{shared_address(shared) + 32 * kMostSlots, 1} {}
 };
+
+template <class Function>
+DEVICE void for_each_index(const DataGeometry& g, Function function) {
+  for (int turn = 0, index; (index = g.tile_index(int(blockIdx.x), int(gridDim.x), turn)) < g.tiles; ++turn)
+    function(index);
+}
 
 template <class C, class Function>
 DEVICE void for_each_tile(const DataGeometry& g, Function function) {
-  for (int turn = 0, index; (index = g.tile_index(int(blockIdx.x), int(gridDim.x), turn)) < g.tiles; ++turn)
-    function(g.tile(index, C::kRows));
+  for_each_index(g, [&](int index) { function(g.tile(index, C::kRows)); });
+}
+
+// Where a comb's first plane starts in its four.
+DEVICE int comb_start(const DataGeometry& g, int chunk) {
+  return g.form == ChunkForm::kCombs ? chunk % 4 * g.plane : 0;
 }
 
 // Calls function(chunk, offset, bits, tap of the filter) for each stage of a tile.
@@ -63,14 +87,18 @@ DEVICE void for_each_stage(const DataGeometry& g, const DataTile& tile, Function
           const bool opens = g.patch_axes == 0 || (s == columns.begin && (g.patch_axes == 1 || r == rows.begin));
           const bool closes = g.patch_axes == 0 || (s == columns.end - 1 && (g.patch_axes == 1 || r == rows.end - 1));
           function(
-              chunk, depth.offset(tile.taps[0], t) + height.offset(tile.taps[1], r) + width.offset(tile.taps[2], s),
+              chunk,
+              comb_start(g, chunk) % kVectorFloats + depth.offset(tile.taps[0], t) + height.offset(tile.taps[1], r) +
+                  width.offset(tile.taps[2], s),
               depth.bit(t) | height.bit(r) | width.bit(s) | (opens ? kOpensPatch : 0) | (closes ? kClosesPatch : 0),
               filter_tap(0, t) + filter_tap(1, r) + filter_tap(2, s));
         }
 }
 
-// Of the patch whose first tap has this offset. Only padding lies below position 0.
-DEVICE int first_segment(const DataTile& tile, int offset) { return max(tile.low + offset, 0) / kSegment; }
+// The segment that a home reads at this offset. Only padding lies below position 0, or outside a whole image.
+DEVICE int segment_of(const DataGeometry& g, int home, int offset) {
+  return g.segment.quotient(g.form == ChunkForm::kImages ? home : max(home + offset, 0));
+}
 
 template <class C>
 DEVICE void load_patches(const DataGeometry& g, const CUtensorMap& input, Memory<C> memory) {
@@ -83,14 +111,17 @@ DEVICE void load_patches(const DataGeometry& g, const CUtensorMap& input, Memory
         reach += (tile.live[a].end - tile.live[a].begin - 1) * g.map.axes[a].tap_pitch();
     for_each_stage(g, tile, [&](int chunk, int offset, uint32_t bits, int) {
       if ((bits & kOpensPatch) == 0) return;
-      int image = first_segment(tile, offset);
-      const int count = min(max(tile.high + offset + reach, 0) / kSegment + 1 - image, g.patch_segments);
+      int image = segment_of(g, tile.low, offset);
+      const int count = min(segment_of(g, tile.high, offset + reach) + 1 - image, g.patch_segments);
       int segment = g.image_segments.peel(image);
-      uint32_t to = memory.zeros + (1 + ring.slot * g.patch_segments) * Memory<C>::kSegmentBytes;
-      const uint32_t barrier = ring.acquire(count * Memory<C>::kSegmentBytes);
+      const int start = comb_start(g, chunk) & -kVectorFloats;
+      const int channel = g.form == ChunkForm::kImages ? chunk * C::kDepth / 4
+                                                       : (g.form == ChunkForm::kCombs ? chunk / 4 : chunk) * C::kDepth;
+      uint32_t to = memory.zeros + (1 + ring.slot * g.patch_segments) * g.segment_bytes;
+      const uint32_t barrier = ring.acquire(count * g.loaded_bytes);
 #pragma unroll 1
-      for (int i = 0; i < count; ++i, to += Memory<C>::kSegmentBytes) {
-        tma_load(to, input, barrier, {segment * kSegment, chunk * Memory<C>::kChannels, tile.group, image});
+      for (int i = 0; i < count; ++i, to += g.segment_bytes) {
+        tma_load(to, input, barrier, {start + segment * kSegment, channel, tile.group, image});
         if (++segment == g.image_segments.value) {
           segment = 0;
           ++image;
@@ -110,7 +141,7 @@ DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C>
     int shift = 0;  // from a position of the input to its place in the ring
     for_each_stage(g, tile, [&](int chunk, int offset, uint32_t bits, int tap) {
       if ((bits & kOpensPatch) != 0) {
-        shift = (1 + patches.slot * g.patch_segments - first_segment(tile, offset)) * kSegment;
+        shift = (1 + patches.slot * g.patch_segments - segment_of(g, tile.low, offset)) * g.segment.value;
         patches.next();
       }
       ring.wait_empty();
@@ -123,24 +154,47 @@ DEVICE void load_filters(const DataGeometry& g, const uint8_t* packed, Memory<C>
   });
 }
 
-// A lane takes channels 2 t and 2 t + 1 of each step, t being its place in its quad. The swizzle then sends the quad to
-// alternate units of 16 bytes, and eight neighbouring pixels fill the banks in between.
+// How a lane finds its channels in a segment, t being its place in its quad.
+//
+// Of swizzled rows it takes channels 2 t and 2 t + 1 of each step. The swizzle then sends the quad to alternate units
+// of 16 bytes, and eight neighbouring pixels fill the banks in between. Of a whole image it takes the t-th quarter of
+// the channels: eight odd planes are an odd multiple of eight banks.
+struct LaneChannels {
+  uint32_t added, toggled;            // to a place in the ring, and then in its position within a row
+  uint32_t spacing;                   // by which the rest of the place is multiplied
+  uint32_t next_added, next_toggled;  // from a step's first channel to its second
+  uint32_t step_bytes;
+
+  DEVICE LaneChannels(const DataGeometry& g, int depth) {
+    const bool whole = g.form == ChunkForm::kImages;
+    const uint32_t t = threadIdx.x % 4, plane_bytes = g.plane * 4, quarter = t * depth / 4 * plane_bytes;
+    added = whole ? quarter % kRowBytes : 0;
+    toggled = settled(whole ? quarter - added : t * 2 * (kRowBytes + 16));
+    spacing = uniform(whole ? 1 : depth);
+    next_added = uniform(whole ? plane_bytes : 0);
+    next_toggled = uniform(whole ? 0 : kRowBytes + 16);
+    step_bytes = uniform(whole ? 2 * plane_bytes : kStep * kRowBytes);
+  }
+};
+
 template <class C>
 struct DataStage {
   static constexpr int kCorrectionBytes = kRowBytes / 2;
-  static constexpr uint32_t kNextChannel = kRowBytes + 16;
   uint64_t operand;
   uint32_t zeros, places[C::kThreadRows];
+  const LaneChannels& lane;
   bool closes_patch;
   Ring& patch_ring;
-  Store<C>& store;
+  Store<C, true>& store;
   int drained_runs;
 
   DEVICE void gather(int step, uint32_t (&fragments)[C::kBlocks][4]) const {
 #pragma unroll
-    for (int i = 0; i < C::kBlocks * 4; ++i)
+    for (int i = 0; i < C::kBlocks * 4; ++i) {
+      const uint32_t place = places[i / 4 * 2 + i % 2], start = zeros + step * lane.step_bytes;
       fragments[i / 4][i % 4] =
-          load_shared(zeros + (places[i / 4 * 2 + i % 2] ^ i / 2 % 2 * kNextChannel) + step * kStep * kRowBytes);
+          load_shared(i / 2 % 2 == 0 ? start + place : start + lane.next_added + (place ^ lane.next_toggled));
+    }
   }
   DEVICE void close() const {
     if (closes_patch) {
@@ -151,12 +205,12 @@ struct DataStage {
   }
 };
 
-DEVICE RowTarget target_of(const DataGeometry& g, const DataTile& tile, int row, int first_channel) {
+DEVICE RowTarget target_of(const DataGeometry& g, const DataTile& tile, int row, int first_column) {
   const int index = tile.first_pixel + (row >> int(g.pools()));
   Pixel pixel = g.map.pixel(index);
   pixel.at[2] >>= int(g.pools());
   RowTarget target{
-      tile.split * g.split_stride + pixel.image * g.output_strides[kN] + first_channel * g.output_strides[kC],
+      tile.split * g.split_stride + pixel.image * g.output_strides[kN] + first_column * g.store.column_stride,
       index < g.map.pixels};
 #pragma unroll
   for (int a = 0; a < kSpatialRank; ++a) {
@@ -166,28 +220,52 @@ DEVICE RowTarget target_of(const DataGeometry& g, const DataTile& tile, int row,
   return target;
 }
 
-// Which of the tile's pixels a thread's row is. Where the kernel pools, the second half of the rows lies below the
-// first.
-DEVICE int pixel_of_row(const DataGeometry& g, int first_row, int row) {
-  const int own = first_row + row / 2 * 64;
-  return g.pools() ? own / 16 * 8 + own % 8 : own + row % 2 * 8;
+// Which of the tile's pixels a row is. Where the kernel pools, the second half of a warp's rows lies below the first.
+DEVICE int pixel_of_row(const DataGeometry& g, int row) { return g.pools() ? row / 16 * 8 + row % 8 : row; }
+
+template <class C>
+DEVICE void fill_tables(const DataGeometry& g, Memory<C> memory) {
+  Ring ring = memory.table_ring;
+  TileTable<C>& table = memory.table;
+  for_each_tile<C>(g, [&](const DataTile& tile) {
+    const int own_column = tile.column_tile * C::kColumns, first_column = tile.group * g.columns + own_column;
+    ring.wait_empty();
+#pragma unroll 1
+    for (int row = int(threadIdx.x % kTableThreads); row < C::kRows; row += kTableThreads) {
+      const int lower = row / 8 % 2 * g.pair_step;
+      const Pixel pixel = g.map.pixel(min(tile.first_pixel + pixel_of_row(g, row), g.map.pixels - 1));
+      const Taps taps[] = {tile.taps[0], tile.taps[1].moved(lower), tile.taps[2]};
+      table.windows[row] = {uint32_t(g.map.home(pixel) + lower * g.map.axes[1].pitch) * 4,
+                            g.map.padding(pixel, taps) & ~(kOpensPatch | kClosesPatch)};
+      const RowTarget target = target_of(g, tile, row, first_column);
+      table.targets[ring.phase][row] = target.exists ? target.offset : table.kNoTarget;
+    }
+    if (threadIdx.x % kTableThreads == 0) {
+      table.stages = tile.stages();
+      table.first_column = first_column;
+      table.columns = min(g.columns - own_column, C::kColumns);
+    }
+    barrier_arrive(ring.full(0));
+    ring.next();
+  });
 }
 
-// Merged groups multiply each other's channels by zeros. An input spoils its whole row. Split floats may overflow
-// anywhere.
+// Merged groups multiply each other's channels by zeros, and pairs each other's inputs. An input spoils its whole row.
+// Split floats may overflow anywhere.
 template <class C>
-DEVICE void mend_tile(typename C::Sums& sums, const DataGeometry& g, const PlainSum& plain, const DataTile& tile,
-                      int first_row) {
+DEVICE void mend_tile(typename C::Sums& sums, const DataGeometry& g, const PlainSum& plain, int index, int first_row) {
   mend_sums<float>(
       plain, sums, [](int i) { return C::kSplit || i % C::kCount == 0 || i % C::kCount == 2; },
       [&](int i, int64_t(&at)[kRank]) {
-        const int half = i / 2 % 2, index = tile.first_pixel + pixel_of_row(g, first_row, i / C::kCount * 2 + half);
+        const DataTile tile = g.tile(index, C::kRows);
+        const int half = i / 2 % 2, pairs = int(g.store.has_pairs());
         const int column = tile.column_tile * C::kColumns + i % C::kCount / 4 * 8 + int(threadIdx.x % 4) * 2 + i % 2;
-        const Pixel pixel = g.map.pixel(index);
+        const Pixel pixel = g.map.pixel(tile.first_pixel + pixel_of_row(g, first_row + i / C::kCount * 64 + half * 8));
         at[kN] = pixel.image;
-        at[kC] = tile.group * g.columns + column;
+        at[kC] = (tile.group * g.columns + column) >> pairs;
 #pragma unroll
         for (int a = 0; a < kSpatialRank; ++a) at[kD + a] = pixel.at[a] * g.periods[a] + g.residues[a][tile.phases[a]];
+        at[kW] += column & pairs;
         if (g.pools()) at[kH] = 2 * at[kH] + half;
         return column < g.columns && plain.contains(at);
       });
@@ -197,22 +275,25 @@ template <class C>
 DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>& epilogue, const PlainSum& plain,
                     Memory<C> memory, int warp) {
   const int group_row = warp / 4 * 64 * C::kBlocks, first_row = group_row + warp % 4 * 16 + int(threadIdx.x % 32 / 4);
-  Store<C> store(g.store, output, memory.filter_ring.barriers, warp);
-  const uint32_t lane_channel = settled(threadIdx.x % 4 * 2 * DataStage<C>::kNextChannel);
-  for_each_tile<C>(g, [&](const DataTile& tile) {
+  Store<C, true> store(g.store, output, memory.filter_ring.barriers, warp);
+  const LaneChannels lane(g, C::kDepth);
+  const TileTable<C>& table = memory.table;
+  for_each_index(g, [&](int index) {
+    memory.table_ring.wait_full();
     uint32_t homes[C::kThreadRows], padding[C::kThreadRows];
 #pragma unroll
     for (int row = 0; row < C::kThreadRows; ++row) {
-      const int index = pixel_of_row(g, first_row, row), lower = row % 2 * g.pair_step;
-      const Pixel pixel = g.map.pixel(min(tile.first_pixel + index, g.map.pixels - 1));
-      const Taps taps[] = {tile.taps[0], tile.taps[1].moved(lower), tile.taps[2]};
-      homes[row] = settled(uint32_t(g.map.home(pixel) + lower * g.map.axes[1].pitch) * 4);
-      padding[row] = settled(g.map.padding(pixel, taps) & ~(kOpensPatch | kClosesPatch));
+      const uint2 window = table.windows[first_row + row / 2 * 64 + row % 2 * 8];
+      homes[row] = window.x + lane.added;
+      padding[row] = window.y;
     }
-    const int first_column = tile.column_tile * C::kColumns, first_channel = tile.group * g.columns + first_column;
-    const auto target = make_target(min(g.columns - first_column, C::kColumns), first_channel, [&](int m, int row) {
-      return target_of(g, tile, group_row + 64 * m + row, first_channel);
+    const int stages = int(uniform(table.stages)), turn = memory.table_ring.phase;
+    const auto target = make_target(int(uniform(table.columns)), int(uniform(table.first_column)), [&](int m, int row) {
+      const int offset = table.targets[turn][group_row + 64 * m + row];
+      return RowTarget{offset, offset != table.kNoTarget};
     });
+    memory.table_ring.release(0);
+    memory.table_ring.next();
 
     typename C::Sums sums;
     auto open = [&](int slot) {
@@ -220,6 +301,7 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
       DataStage<C> stage{shared_operand<Memory<C>::kFilterRowBytes>(memory.filters + slot * Memory<C>::kStageBytes),
                          memory.zeros,
                          {},
+                         lane,
                          (command.bits & kClosesPatch) != 0,
                          memory.patch_ring,
                          store,
@@ -228,19 +310,19 @@ DEVICE void consume(const DataGeometry& g, float* output, const Epilogue<float>&
       for (int row = 0; row < C::kThreadRows; ++row) {
         // Padding is read from the banks that the pixel would have used, so it adds no conflict.
         const uint32_t place = homes[row] + command.offset;
-        const uint32_t segment = (padding[row] & command.bits) != 0 ? 0 : place / kRowBytes;
-        stage.places[row] = segment * Memory<C>::kSegmentBytes + (place % kRowBytes ^ lane_channel);
+        const uint32_t rest = (padding[row] & command.bits) != 0 ? 0 : place / kRowBytes * kRowBytes;
+        stage.places[row] = rest * lane.spacing + (place % kRowBytes ^ lane.toggled);
       }
       if ((command.bits & kOpensPatch) != 0) memory.patch_ring.wait_full();
       return stage;
     };
     // Any earlier, a long reduction would push the residual out of L2 again.
     constexpr int kResidualLead = 8;
-    reduce<C>(sums, memory.filter_ring, tile.stages(), open, epilogue.residual != nullptr ? kResidualLead : 0,
+    reduce<C>(sums, memory.filter_ring, stages, open, epilogue.residual != nullptr ? kResidualLead : 0,
               [&] { prefetch_residual<C>(static_cast<const float*>(epilogue.residual), g.store, target); });
-    if (plain) mend_tile<C>(sums, g, plain, tile, first_row);
-    finish<C>(sums, epilogue, g.store, target);
-    g.pools() ? store.put_maxima(sums, target) : store.put(sums, epilogue.activation, target, true);
+    if (plain) mend_tile<C>(sums, g, plain, index, first_row);
+    if (!store.finishes_late(epilogue)) finish<C>(sums, epilogue, g.store, target);
+    g.pools() ? store.put_maxima(sums, target) : store.put(sums, epilogue, target, true);
   });
   store.drain();
 }
@@ -256,19 +338,22 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   if (warp == 0) prefetch_map(input);
   memory.filter_ring.init(C::kConsumerWarps);
   memory.patch_ring.init(C::kConsumerWarps);
+  memory.table_ring.init(C::kConsumerWarps, kTableThreads);
   barrier_init_fence();
-  if (threadIdx.x < Memory<C>::kSegmentBytes / sizeof(uint4))
-    reinterpret_cast<uint4*>(shared + Memory<C>::kZerosOffset)[threadIdx.x] = {};
+  for (int i = int(threadIdx.x * sizeof(uint4)); i < g.segment_bytes; i += C::kThreads * sizeof(uint4))
+    store_shared_vector(memory.zeros + i, {});
   __syncthreads();
   allow_next_kernel();
-  wait_for_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<C::kProducerRegisters>();
+    if (warp >= 2) return fill_tables<C>(g, memory);
+    wait_for_previous_kernel();
     if (warp == 0 && elect_one()) load_patches<C>(g, input, memory);
     if (warp == 1 && elect_one()) load_filters<C>(g, packed, memory);
   } else {
     grow_registers<C::kConsumerRegisters>();
+    wait_for_previous_kernel();
     consume<C>(g, output, epilogue, plain, memory, warp - 4);
   }
 }
@@ -278,8 +363,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 void multiply_data(Context& context, const DataPlan& plan, const float* planes, const void* packed, float* output,
                    const Epilogue<float>& epilogue, const PlainSum& plain) {
   const TileShape& shape = kDataShapes[plan.shape];
+  const bool whole = plan.geometry.form == ChunkForm::kImages;
   const CUtensorMap input =
-      tiled_map(view_of(plan.input, kRowBytes, !shape.is_split), planes, {kSegment, shape.depth, 1, 1});
+      tiled_map(view_of(plan.input, whole ? 0 : kRowBytes, !shape.is_split), planes,
+                {whole ? 4 * plan.geometry.plane : kSegment, shape.depth / (whole ? 4 : 1), 1, 1});
   with_config<kDataShapes>(plan.shape, [&](auto config) {
     using C = decltype(config);
     launch(context, float_data_kernel<C>, overlapping(unsigned(plan.blocks), C::kThreads, plan.shared_bytes),

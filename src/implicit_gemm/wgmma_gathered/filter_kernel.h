@@ -1,8 +1,9 @@
 // The backward-filter pass as one product over pixels: rows are taps and channels of x, and columns are filters.
 //
-// A stage is 32 pixels. A warp's rows are a unit: one tap of a block of channels. Units are numbered by the taps that
-// share a patch, then by block, then by the other taps, and a tile is a run of units. A patch is the run of positions
-// that a stage reads for one block and for all taps of none, one or two of the innermost axes.
+// A stage is 32 pixels. A unit is one tap of a block of channels: a warp's rows, or else a single channel, with which
+// the rows lie as in a channels-first dw. Units are numbered by the taps that share a patch, then by block, then by the
+// other taps, and a tile is a run of units. A patch is the run of positions that a stage reads for one block and for
+// all taps of none, one or two of the innermost axes.
 #pragma once
 #include "implicit_gemm/wgmma_gathered/pixel_map.h"
 #include "implicit_gemm/wgmma_gathered/tile.h"
@@ -11,14 +12,15 @@
 namespace convprim::wgmma_gathered {
 
 constexpr TileShape kFilterShapes[] = {
-    {false, 3, 1, 128, 32, 1.15}, {false, 2, 2, 128, 32, 1.15}, {false, 2, 1, 256, 32, 1.07},
-    {false, 3, 1, 160, 32, 1.1},  {false, 3, 1, 64, 32, 1.55},  {false, 3, 2, 64, 32, 1.4},
-    {true, 3, 1, 128, 32, 1.12},  {true, 3, 1, 64, 32, 1.45},   {true, 2, 1, 160, 32, 1.2},
+    {false, 3, 1, 128, 32, 1.22}, {false, 2, 2, 128, 32, 1.18}, {false, 2, 1, 256, 32, 1.04},
+    {false, 3, 1, 160, 32, 1.11}, {false, 3, 1, 64, 32, 1.55},  {false, 3, 2, 64, 32, 1.45},
+    {true, 3, 1, 128, 32, 1.4},   {true, 3, 1, 64, 32, 1.7},    {true, 2, 1, 160, 32, 1.52},
 };
 
 constexpr int kStagePixels = kRowFloats;
 constexpr int kMostFilterTaps = 22;  // of all axes added up: a mask shares a word with a place in the patch
-constexpr int kMostBoxSide = 256;
+// Narrower tiles are too quick for the arithmetic that a tap for each row takes.
+constexpr int kLeastColumnsForSingleChannels = 128;
 constexpr int kFilterHeaderBytes = 2048;
 
 struct FilterUnit {
@@ -39,10 +41,12 @@ struct FilterGeometry {
   int image_pixels, stages;
 
   Divisor patch_taps, channel_blocks, tap_digits[kSpatialRank];
-  int channels, columns;  // of a group
-  // In positions: 4 more than a multiple of 8, which spreads 8 channels over the banks, or one swizzled row.
+  int channels, columns;     // of a group
+  int unit_channels, units;  // the units of a tile
+  // In positions: 4 more than a multiple of 8, which spreads 8 channels over the banks, or one swizzled row. Single
+  // channels take 8 less than a multiple of 32, which spreads the rows of two small windows.
   int patch_width;
-  int patches, boxes;  // of a stage; with one tap, a box holds many patches
+  int patches, boxes;  // of a stage; with one tap or single channels, a box holds many patches
   int slots, slot_bytes;
 
   Divisor row_tiles, column_tiles, splits;  // the digits of a tile's index, below the group
@@ -53,7 +57,7 @@ struct FilterGeometry {
 
   HOST_DEVICE bool is_swizzled() const { return patch_width == kRowFloats; }
 
-  HOST_DEVICE FilterTile tile(int index, int units, int tile_columns) const {
+  HOST_DEVICE FilterTile tile(int index, int tile_columns) const {
     FilterTile tile{};
     tile.first_unit = row_tiles.peel(index) * units;
     tile.first_column = column_tiles.peel(index) * tile_columns;
@@ -66,7 +70,7 @@ struct FilterGeometry {
     return tile;
   }
 
-  HOST_DEVICE FilterUnit unit(int index, int unit_channels) const {
+  HOST_DEVICE FilterUnit unit(int index) const {
     FilterUnit unit{};
     const int inner_tap = patch_taps.peel(index);
     unit.patch = index;

@@ -17,10 +17,18 @@ constexpr int kLeastSlots = 3, kMostWaves = 4;
 constexpr double kScatterRate = 50000;          // lone floats that reach memory in a microsecond
 constexpr size_t kMostPartialBytes = 60 << 20;  // unless one result is larger
 
+// Measured on an H100. A request is TMA's for a line, or any part of one.
+constexpr double kStartMicroseconds = 1.72, kTileCycles = 1880, kSumCycles = 0.199, kStageCycles = 31.3;
+constexpr double kRequestCycles = 2.66, kRequestOverlap = 0.204, kMemoryOverlap = 0.314;
+constexpr double kRaggedStages = 0.5;  // more for each image, whose last boxes reach past its end
+constexpr double kConflictCycles = 0.147, kSingleChannelConflictCycles = 0.06;
+constexpr double kTransposePasses = 3;  // over dw, that adding partial results of another layout takes more
+
 struct Candidate {
   FilterPlan plan{};
   bool is_pointwise = false;
   bool is_swapped = false;  // dy gives the rows and x the columns, which a pointwise layer allows
+  bool follows_dw = false;  // a unit is one channel, so that the rows lie as in a channels-first dw
   bool writes_partials = false;
   size_t partials_offset = 0, workspace = 0, least_workspace = 0;
   double microseconds = std::numeric_limits<double>::infinity();
@@ -74,12 +82,15 @@ std::optional<double> fit_patches(Candidate& candidate, const Request& request) 
   if (!joined) span = std::min(span, map.image_span());
   // A box starts on 16 bytes. The stage's lowest home and the tap's offset may each lie 3 positions beyond that.
   span += 2 * (kVectorFloats - 1);
-  const int units = 4 * shape.consumers, unit_channels = 16 * shape.blocks,
-            header = kFilterHeaderBytes + shape.round_bytes();
+  const int unit_channels = geometry.unit_channels = candidate.follows_dw ? 1 : 16 * shape.blocks;
+  const int units = geometry.units = shape.rows() / unit_channels, header = kFilterHeaderBytes + shape.round_bytes();
   geometry.channel_blocks = Divisor(ceil_div(geometry.channels, unit_channels));
   std::optional<double> best;
   for (int a = kSpatialRank - 1, taps = 1; a >= 0 && span < kMostBoxSide - kVectorFloats; --a) {
-    const int width = candidate.is_pointwise ? kRowFloats : round_up(int(span) + 1 + 4, 8) - 4;
+    const int width = candidate.is_pointwise ? kRowFloats
+                      : candidate.follows_dw ? round_up(int(span) + 1 + 8, kRowFloats) - 8
+                                             : round_up(int(span) + 1 + 4, 8) - 4;
+    const bool suits = !candidate.follows_dw || (taps == request.problem.taps() && width <= kMostBoxSide);
     const int patches = (units - 1 + taps - std::gcd(units, taps)) / taps + 1;
     const int slot_bytes = shape.products() * shape.columns * kRowBytes +
                            round_up(patches * unit_channels * width * int(sizeof(float)), kSwizzleBytes);
@@ -87,12 +98,14 @@ std::optional<double> fit_patches(Candidate& candidate, const Request& request) 
     const double requests =
         patches * unit_channels * lines_of(width, candidate.is_pointwise ? plan.gathered.granule() : kVectorFloats) +
         std::min(shape.columns, geometry.columns) * lines_of(kStagePixels, plan.streamed.granule());
-    if (slots >= kLeastSlots && (!best || requests < *best)) {
+    if (suits && slots >= kLeastSlots && (!best || requests < *best)) {
       best = requests;
       geometry.patch_taps = Divisor(taps);
       geometry.patch_width = width;
       geometry.patches = patches;
-      geometry.boxes = request.problem.taps() == 1 ? ceil_div(shape.rows(), kMostBoxSide) : patches;
+      geometry.boxes = request.problem.taps() == 1 ? ceil_div(shape.rows(), kMostBoxSide)
+                       : candidate.follows_dw      ? 1
+                                                   : patches;
       geometry.slot_bytes = slot_bytes;
       geometry.slots = slots;
     }
@@ -105,9 +118,9 @@ std::optional<double> fit_patches(Candidate& candidate, const Request& request) 
 }
 
 // Partial results keep a tile's rows contiguous.
-Tensor partial_layout(const Tensor& w, bool is_swapped) {
-  Tensor partial = w.packed(Layout::kChannelsLast);
-  if (is_swapped) {
+Tensor partial_layout(const Tensor& w, const Candidate& candidate) {
+  Tensor partial = w.packed(candidate.follows_dw ? Layout::kChannelsFirst : Layout::kChannelsLast);
+  if (candidate.is_swapped) {
     partial.strides[kN] = 1;
     partial.strides[kC] = w.dims[kN];
   }
@@ -117,21 +130,27 @@ Tensor partial_layout(const Tensor& w, bool is_swapped) {
 // Chooses the split of the reduction.
 void schedule(Candidate& candidate, double requests, const Request& request) {
   const DeviceFacts& device = request.device;
-  constexpr double kStartMicroseconds = 2.51, kMemoryOverlap = 0.231, kFinishShare = 1;
   const Problem& problem = request.problem;
   FilterPlan& plan = candidate.plan;
   const TileShape& shape = kFilterShapes[plan.shape];
   FilterGeometry& geometry = plan.geometry;
-  geometry.row_tiles = Divisor(ceil_div(geometry.channel_blocks.value * problem.taps(), 4 * shape.consumers));
+  geometry.row_tiles = Divisor(ceil_div(geometry.channel_blocks.value * problem.taps(), geometry.units));
   geometry.column_tiles = Divisor(ceil_div(geometry.columns, shape.columns));
   const int64_t tiles = problem.groups * geometry.row_tiles.value * geometry.column_tiles.value;
 
-  const double stage_cycles = shape.stage_cycles(requests, std::min(geometry.map.axes[2].stride, 4));
+  const int stride = std::min(geometry.map.axes[2].stride, 4);
+  const double conflicts =
+      candidate.follows_dw ? kSingleChannelConflictCycles * stride : kConflictCycles * (stride - 1);
+  if (!plan.gathered.joins_images) requests *= 1 + kRaggedStages / geometry.image_stages.value;
+  const double stage_cycles =
+      overlapped(shape.product_cycles(conflicts) + kStageCycles, requests * kRequestCycles, kRequestOverlap);
+  const double store_cycles = kTileCycles + shape.rows() * shape.columns * kSumCycles;
   const double prepare =
       kStartMicroseconds + plan.gathered.copy_microseconds(device) + plan.streamed.copy_microseconds(device);
   const auto traffic = double(plan.gathered.tensor.bytes() + plan.streamed.tensor.bytes());
   const int row_dim = candidate.is_swapped ? kN : kC, column_dim = candidate.is_swapped ? kC : kN;
-  const bool scatters = problem.w.strides[row_dim] != 1 && problem.w.strides[column_dim] != 1;
+  const bool scatters = !candidate.follows_dw && problem.w.strides[row_dim] != 1 && problem.w.strides[column_dim] != 1;
+  const double transposing = scatters ? kTransposePasses * double(problem.w.bytes()) / device.bytes_per_us : 0;
 
   int best_splits = 1;
   const int64_t multiprocessors = device.multiprocessors;
@@ -146,12 +165,11 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
     const int splits =
         int(std::max(std::min({waves * multiprocessors / tiles, most, int64_t(geometry.stages)}), least));
     const double cycles = double(ceil_div(tiles * splits, multiprocessors)) *
-                          (ceil_div(geometry.stages, splits) * stage_cycles + shape.store_cycles());
-    const double finish = waves > 0  ? partial_sums_microseconds(device, problem.w, splits)
+                          (ceil_div(geometry.stages, splits) * stage_cycles + store_cycles);
+    const double finish = waves > 0  ? partial_sums_microseconds(device, problem.w, splits) + transposing
                           : scatters ? double(problem.w.elements()) / kScatterRate
                                      : 0;
-    const double microseconds =
-        prepare + roofline(device, cycles / kSustainedClock, traffic, kMemoryOverlap) + kFinishShare * finish;
+    const double microseconds = prepare + roofline(device, cycles, traffic, kMemoryOverlap) + finish;
     if (microseconds >= candidate.microseconds) continue;
     candidate.microseconds = microseconds;
     candidate.writes_partials = waves > 0;
@@ -162,7 +180,7 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
   geometry.splits = Divisor(best_splits);
   geometry.tiles = int(tiles * best_splits);
   plan.blocks = std::min(geometry.tiles, device.multiprocessors);
-  const Tensor written = candidate.writes_partials ? partial_layout(problem.w, candidate.is_swapped) : problem.w;
+  const Tensor written = candidate.writes_partials ? partial_layout(problem.w, candidate) : problem.w;
   geometry.group_stride = int(problem.groups > 1 ? problem.group_filters() * written.strides[kN] : 0);
   geometry.channel_stride = int(written.strides[row_dim]);
   geometry.store.column_stride = int(written.strides[column_dim]);
@@ -171,8 +189,11 @@ void schedule(Candidate& candidate, double requests, const Request& request) {
     geometry.store.order = aligned && has_vectors(written, column_dim, geometry.columns) ? StoreOrder::kColumnVectors
                                                                                          : StoreOrder::kColumns;
   } else {
-    geometry.store.order =
-        aligned && has_vectors(written, row_dim, geometry.channels) ? StoreOrder::kRowVectors : StoreOrder::kRows;
+    const bool vectors = candidate.follows_dw
+                             ? written.pixel_stride() == 1 && written.strides[kC] == problem.taps() &&
+                                   (written.strides[kN] | geometry.channels * problem.taps()) % kVectorFloats == 0
+                             : has_vectors(written, row_dim, geometry.channels);
+    geometry.store.order = aligned && vectors ? StoreOrder::kRowVectors : StoreOrder::kRows;
   }
   geometry.tap_stride = int(written.pixel_stride());
   geometry.split_stride = int(written.elements());
@@ -185,7 +206,7 @@ void run(const Candidate& candidate, const Problem& problem, const Buffers& buff
   const bool swapped = candidate.is_swapped;
   const float* gathered = prepare_planes(context, plan.gathered, swapped ? buffers.y : buffers.x, buffers.workspace);
   const float* streamed = prepare_planes(context, plan.streamed, swapped ? buffers.x : buffers.y, buffers.workspace);
-  const SplitK split(w, partial_layout(w, swapped), plan.geometry.splits.value, candidate.writes_partials);
+  const SplitK split(w, partial_layout(w, candidate), plan.geometry.splits.value, candidate.writes_partials);
   split.run(context, {buffers.w, buffers.epilogue, plain}, buffers.workspace + candidate.partials_offset,
             [&](const SumTarget& target) {
               multiply_filter(context, plan, gathered, streamed, static_cast<float*>(target.data),
@@ -199,12 +220,17 @@ Refusal plan_filter_pass(const Request& request, std::vector<Plan>& plans) {
   if (problem.axes[0].taps + problem.axes[1].taps + problem.axes[2].taps > kMostFilterTaps)
     return "needs filter sides that add up to at most 22";
 
-  const Candidate operands[] = {place_operands(request, true), place_operands(request, false)};
+  std::vector<Candidate> operands{place_operands(request, true), place_operands(request, false)};
+  if (problem.taps() > 1 && problem.w.nearest_layout() == Layout::kChannelsFirst) {
+    operands.insert(operands.end(), {operands[0], operands[1]});
+    operands[2].follows_dw = operands[3].follows_dw = true;
+  }
   const size_t offered = plans.size();
   for (int shape = 0; shape < int(std::size(kFilterShapes)); ++shape) {
     if (kFilterShapes[shape].is_split != (problem.math == Math::kDefault)) continue;
     std::optional<Candidate> best;
     for (Candidate candidate : operands) {
+      if (candidate.follows_dw && kFilterShapes[shape].columns < kLeastColumnsForSingleChannels) continue;
       candidate.plan.shape = shape;
       const std::optional<double> requests = fit_patches(candidate, request);
       if (!requests) continue;

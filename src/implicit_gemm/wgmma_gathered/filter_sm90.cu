@@ -2,7 +2,8 @@
 //
 // A block walks over tiles. The four producer warps take its stages in turn: one has TMA fetch 32 pixels of
 // dy, which is operand B as it lies, and the patches of x, and lists where each pixel's window lies in them. For float
-// accuracy it then adds the corrections of dy. A consumer warp owns one unit, and gathers it word by word.
+// accuracy it then adds the corrections of dy. A consumer warp owns 16 rows of each block, and gathers them word by
+// word.
 //
 // Shared memory holds the barriers, the lists, the ring and the store buffers. A slot is dy, its corrections, and the
 // patches.
@@ -22,7 +23,7 @@ constexpr uint32_t kPaddingBits = (1U << kMostFilterTaps) - 1;  // of an entry o
 template <class C>
 struct Memory {
   static constexpr int kOperandBytes = C::kColumns * kRowBytes, kPatchOffset = (C::kSplit ? 2 : 1) * kOperandBytes;
-  static constexpr int kUnitChannels = 16 * C::kBlocks, kRingOffset = kFilterHeaderBytes;
+  static constexpr int kRingOffset = kFilterHeaderBytes;
   uint8_t* shared;
   Ring ring;
 
@@ -64,15 +65,14 @@ DEVICE void produce(const FilterGeometry& g, const CUtensorMap& gathered, const 
   const int warps = min(kProducerWarps, g.slots), lane = int(threadIdx.x % 32);
   if (warp >= warps) return;
   const int box_patches = g.patches / g.boxes;
-  const int box_bytes = box_patches * Memory<C>::kUnitChannels * g.patch_width * int(sizeof(float));
+  const int box_bytes = box_patches * g.unit_channels * g.patch_width * int(sizeof(float));
   Ring ring = memory.ring;
   ring.slot = warp;
   int stage = warp;
   for (int index = int(blockIdx.x); index < g.tiles; index += int(gridDim.x)) {
-    const FilterTile tile = g.tile(index, C::kConsumerWarps, C::kColumns);
+    const FilterTile tile = g.tile(index, C::kColumns);
     // Lane i fetches box i. A patch past the filter's end comes round to its first taps, and is not used.
-    const FilterUnit unit = g.unit((g.patch_taps.quotient(tile.first_unit) + lane * box_patches) * g.patch_taps.value,
-                                   Memory<C>::kUnitChannels);
+    const FilterUnit unit = g.unit((g.patch_taps.quotient(tile.first_unit) + lane * box_patches) * g.patch_taps.value);
     const int offset = g.offset(unit) & -kVectorFloats;
     for (stage += tile.first_stage; stage < tile.end_stage; stage += warps) {
       int image = stage;
@@ -115,17 +115,24 @@ DEVICE void produce(const FilterGeometry& g, const CUtensorMap& gathered, const 
 template <class C>
 struct FilterStage {
   static constexpr int kCorrectionBytes = Memory<C>::kOperandBytes;
+  // A thread's rows that have their own place and tap. The others are the same tap of every eighth channel.
+  static constexpr int kOwnRows = C::kColumns < kLeastColumnsForSingleChannels ? 1 : C::kThreadRows;
   uint64_t operand;
   uint32_t entries[2 * C::kSteps];
-  uint32_t place, row_bytes, tap_bits, swizzle;
+  uint32_t start, swizzle, row_bytes;
+  const uint32_t (&places)[kOwnRows], (&tap_bits)[kOwnRows];
 
   DEVICE void gather(int step, uint32_t (&fragments)[C::kBlocks][4]) const {
 #pragma unroll
     for (int i = 0; i < C::kBlocks * 4; ++i) {
       const uint32_t entry = entries[2 * step + i / 2 % 2];
-      const uint32_t word =
-          load_shared(place + ((entry ^ swizzle) >> kMostFilterTaps) + (i / 4 * 2 + i % 2) * row_bytes);
-      fragments[i / 4][i % 4] = (entry & tap_bits) != 0 ? 0 : word;
+      const int row = i / 4 * 2 + i % 2, own = row % kOwnRows;
+      const uint32_t address = start + places[own] + ((entry ^ swizzle) >> kMostFilterTaps) + (row - own) * row_bytes;
+      // Padding skips the load, which leaves the integer unit no selection to make behind it.
+      asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; mov.b32 %0, 0; @p ld.shared.b32 %0, [%1]; }"
+                   : "=&r"(fragments[i / 4][i % 4])
+                   : "r"(address), "r"(entry & tap_bits[own])
+                   : "memory");
     }
   }
   DEVICE void close() const {}
@@ -153,15 +160,24 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
   const uint32_t swizzle = settled(g.is_swizzled() ? quad * kVectorBytes << kMostFilterTaps : 0);
   const uint32_t lists = settled(ring.barriers + kListOffset + threadIdx.x % 4 * 32);
   for (int index = int(blockIdx.x); index < g.tiles; index += int(gridDim.x)) {
-    const FilterTile tile = g.tile(index, C::kConsumerWarps, C::kColumns);
-    const FilterUnit unit = g.unit(tile.first_unit + warp, Memory<C>::kUnitChannels);
-    const int origin = g.offset(g.unit(unit.patch * g.patch_taps.value, Memory<C>::kUnitChannels)) & -kVectorFloats;
-    const int row = (unit.patch - g.patch_taps.quotient(tile.first_unit)) * Memory<C>::kUnitChannels + quad;
-    const uint32_t place = settled(Memory<C>::kPatchOffset + (row * g.patch_width + g.offset(unit) - origin) * 4);
-    uint32_t tap_bits = 0;
+    const FilterTile tile = g.tile(index, C::kColumns);
+    // The unit of a row of the warpgroup's block m, and which of that unit's channels the row is.
+    const auto unit_of = [&](int m, int row, int& within) {
+      const int tile_row = ((warp / 4 * 4 + row / 16) * C::kBlocks + m) * 16 + row % 16;
+      within = tile_row & (g.unit_channels - 1);
+      return g.unit(tile.first_unit + (g.unit_channels == 1 ? tile_row : tile_row / (16 * C::kBlocks)));
+    };
+    uint32_t places[FilterStage<C>::kOwnRows], tap_bits[FilterStage<C>::kOwnRows];
 #pragma unroll
-    for (int a = 0; a < kSpatialRank; ++a) tap_bits |= g.map.axes[a].bit(unit.taps[a]);
-    tap_bits = settled(tap_bits);
+    for (int i = 0; i < FilterStage<C>::kOwnRows; ++i) {
+      int row;
+      const FilterUnit unit = unit_of(i / 2, warp % 4 * 16 + i % 2 * 8 + quad, row);
+      const int origin = g.offset(g.unit(unit.patch * g.patch_taps.value)) & -kVectorFloats;
+      row += (unit.patch - g.patch_taps.quotient(tile.first_unit)) * g.unit_channels;
+      places[i] = settled(Memory<C>::kPatchOffset + (row * g.patch_width + g.offset(unit) - origin) * 4);
+      tap_bits[i] =
+          settled(g.map.axes[0].bit(unit.taps[0]) | g.map.axes[1].bit(unit.taps[1]) | g.map.axes[2].bit(unit.taps[2]));
+    }
 
     typename C::Sums sums;
     auto open = [&](int slot) {
@@ -169,13 +185,14 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
       const uint4 a = list[0], b = list[1];
       const uint32_t start = ring.barriers + Memory<C>::kRingOffset + slot * slot_bytes;
       return FilterStage<C>{
-          shared_operand(start), {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, start + place, row_bytes, tap_bits, swizzle};
+          shared_operand(start), {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, start, swizzle, row_bytes, places, tap_bits};
     };
     reduce<C>(sums, ring, int(uniform(tile.end_stage - tile.first_stage)), open, 0, [] {});
 
     const auto locate = [&](int m, int row) {
-      const FilterUnit owner = g.unit(tile.first_unit + warp / 4 * 4 + row / 16, Memory<C>::kUnitChannels);
-      const int channel = owner.first_channel + 16 * m + row % 16;
+      int channel;
+      const FilterUnit owner = unit_of(m, row, channel);
+      channel += owner.first_channel;
       const int tap = (owner.taps[0] * g.taps[1].count + owner.taps[1]) * g.taps[2].count + owner.taps[2];
       return RowTarget{tile.split * g.split_stride + tile.group * g.group_stride +
                            tile.first_column * g.store.column_stride + channel * g.channel_stride + tap * g.tap_stride,
@@ -188,7 +205,7 @@ DEVICE void consume(const FilterGeometry& g, float* output, const Epilogue<float
     const auto target = make_target(min(g.columns - tile.first_column, C::kColumns), 0, locate);
     if (plain) mend_tile<C>(sums, g, plain, target);
     finish<C>(sums, scales, g.store, target);
-    Store<C>(g.store, output, ring.barriers, warp).put(sums, scales.activation, target, false);
+    Store<C>(g.store, output, ring.barriers, warp).put(sums, scales, target, false);
   }
 }
 
@@ -227,7 +244,7 @@ void multiply_filter(Context& context, const FilterPlan& plan, const float* gath
   const FilterGeometry& g = plan.geometry;
   with_config<kFilterShapes>(plan.shape, [&](auto config) {
     using C = decltype(config);
-    const int box_channels = g.patches / g.boxes * Memory<C>::kUnitChannels;
+    const int box_channels = g.patches / g.boxes * g.unit_channels;
     launch(context, float_filter_kernel<C>, overlapping(unsigned(plan.blocks), C::kThreads, plan.shared_bytes), g,
            tiled_map(view_of(plan.gathered, g.is_swizzled() ? kRowBytes : 0, !C::kSplit), gathered,
                      {g.patch_width, box_channels, 1, 1}),

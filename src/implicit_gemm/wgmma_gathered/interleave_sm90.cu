@@ -1,6 +1,5 @@
 // A thread owns one pixel of every eighth channel. Lanes run through the planes of eight channels, which in packed data
 // are a whole number of sectors.
-#include "gpu/sm80/epilogue.cuh"
 #include "gpu/sm90/barriers.cuh"
 #include "implicit_gemm/wgmma_gathered/interleave.h"
 #include "runtime/launch.h"
@@ -14,29 +13,6 @@ struct Interleaving {
   PhaseLayout from;
   Divisor sizes[kSpatialRank], channel_blocks;
   int strides[kRank], images, channels;
-};
-
-// A thread's fragment, of which the first `present` exist.
-struct Channels {
-  float (&sums)[kEach];
-  int offset, offset_step, channel;
-  int present;
-
-  template <class Visit>
-  DEVICE void visit_terms(const Epilogue<float>& epilogue, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int own = channel + i * kNeighbours;
-      if (i < present) visit(sums[i], epilogue.scale_of<float>(own), epilogue.bias_of<float>(own));
-    }
-  }
-  template <class Visit>
-  DEVICE void visit_residuals(const Epilogue<float>& epilogue, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      if (i < present) visit(sums[i], static_cast<const float*>(epilogue.residual)[offset + i * offset_step]);
-  }
-  DEVICE bool takes_over(const Activation<float>& activation) { return activate_in_a_loop(activation, sums); }
 };
 
 __global__ void __launch_bounds__(kThreads) interleave_kernel(const __grid_constant__ Interleaving g, const float* from,
@@ -66,7 +42,9 @@ __global__ void __launch_bounds__(kThreads) interleave_kernel(const __grid_const
   if (epilogue.only_scales()) {
     for (float& value : values) value *= epilogue.alpha;
   } else {
-    apply_epilogue(epilogue, Channels{values, target, step, channel, present});
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      if (i < present) values[i] = epilogue.finish<float>(values[i], target + i * step, channel + i * kNeighbours);
   }
 #pragma unroll
   for (int i = 0; i < kEach; ++i)

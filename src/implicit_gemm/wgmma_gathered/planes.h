@@ -30,7 +30,7 @@ struct Planes {
   double copy_microseconds(const DeviceFacts& device) const {
     if (!is_copied()) return 0;
     const int64_t step = tensor.nearest_layout() == Layout::kChannelsFirst ? tensor.pixel_stride() : 1;
-    const double read = double(tensor.bytes()) * double(std::clamp<int64_t>(step * step, 1, 8));
+    const double read = double(tensor.bytes()) * double(std::clamp<int64_t>(2 * step - 1, 1, 8));
     constexpr double kCopyShare = 1.18, kTransposeShare = 1.5;
     return kLaunchMicroseconds + (tensor.nearest_layout() == Layout::kChannelsFirst ? kCopyShare : kTransposeShare) *
                                      (read + double(copy_bytes())) / device.bytes_per_us;
@@ -46,6 +46,21 @@ inline bool lies_in_planes(const Tensor& tensor, int alignment) {
   for (const int dim : {kN, kC})
     if (tensor.dims[dim] > 1 && (tensor.strides[dim] == 0 || tensor.strides[dim] % kVectorFloats != 0)) return false;
   return alignment == kVectorBytes && tensor.is_flat_from(kD) && (tensor.pixels() == 1 || tensor.pixel_stride() == 1);
+}
+
+// Whether a tensor that does not lie in planes would, if four channels of a group counted as one.
+inline bool lies_in_fours(const Tensor& tensor, int64_t groups, int alignment) {
+  return alignment == kVectorBytes && tensor.pixels() % kVectorFloats != 0 && tensor.dims[kC] / groups % 4 == 0 &&
+         tensor.strides[kC] == tensor.pixels() && tensor.is_flat_from(kD) &&
+         (tensor.pixels() == 1 || tensor.pixel_stride() == 1) &&
+         (tensor.dims[kN] == 1 || (tensor.strides[kN] > 0 && tensor.strides[kN] % kVectorFloats == 0));
+}
+
+inline Tensor in_fours(Tensor tensor) {
+  tensor.dims[kW] = tensor.strides[kC] *= 4;
+  tensor.dims[kC] /= 4;
+  tensor.dims[kD] = tensor.dims[kH] = tensor.strides[kW] = 1;
+  return tensor;
 }
 
 // Makes the copy if there is one, and returns what TMA is to read.

@@ -9,70 +9,115 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block packs a brick of 32 channels by some columns and taps. It reads them in the order of their addresses.
-constexpr int kBrickRows = 72;  // columns times taps: 8 columns of a 3x3 filter
-constexpr int kBrickPitch = kRowFloats + 1;
+// A block packs a brick of 32 channels by some columns and taps. Its threads lie along the brick's sides in the order
+// of their addresses, and each reads several values along the outer one of the channels and the columns.
+constexpr int kBrickTaps = 16, kBrickRows = 128;  // at most; a row is one column and one tap
+constexpr int kBrickPitch = kRowFloats + 1, kBrickLoads = 8;
 enum BrickAxis { kChannel, kColumn, kTap };
 
 struct Brick {
   struct Side {
-    Divisor size;
-    int axis, extent, stride, shared_stride;
+    Divisor threads;
+    int axis;
   };
-  Side sides[3];  // by stride
+  Side sides[3];
+  bool by_channel;  // or else by column, is how a thread's values follow each other
   int columns;
   Divisor taps, counts[3];  // bricks along each BrickAxis
+  Divisor padded_taps;      // of a row of paired taps, with its zeros
+  Divisor tile_columns;
 };
 
-__global__ void __launch_bounds__(kThreads)
+// A vector of the packed filter is what the four lanes of a quad gather together: see LaneChannels.
+struct PackedVector {
+  int channel, channel_step;  // in the brick
+  int chunk, word;
+
+  DEVICE PackedVector(const PackedFilter& layout, int brick, int index) {
+    const int vectors = layout.depth / kVectorFloats, shift = __ffs(layout.depth) - 1;
+    const bool combs = layout.form == ChunkForm::kCombs;
+    const int place = combs ? brick * kStep + index % 2 * kVectorFloats : brick * kRowFloats + index * kVectorFloats;
+    word = place & (layout.depth - 1);
+    chunk = combs ? (place >> shift) * 4 + index / 2 : place >> shift;
+    if (layout.form == ChunkForm::kImages) {
+      channel = (index & -vectors) * kVectorFloats + (index & (vectors - 1));
+      channel_step = vectors;
+    } else {
+      channel = combs ? index % 2 * 4 + index / 2 : index / 2 * kStep + index % 2;
+      channel_step = combs ? 8 : 2;
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kRowFloats / kBrickLoads * kBrickRows)
     pack_filter_kernel(const PackedFilter layout, const Brick brick, const float* filter, uint32_t* packed) {
   __shared__ float values[kBrickRows * kBrickPitch];
   allow_next_kernel();
   int group = int(blockIdx.x);
   const int first_tap = brick.counts[kTap].peel(group) * brick.taps.value;
-  const int first_channel = brick.counts[kChannel].peel(group) * kRowFloats;
-  const int first_column = brick.counts[kColumn].peel(group) * brick.columns, rows = brick.columns * brick.taps.value;
-  filter += group * layout.group_stride;
-  wait_for_previous_kernel();
-  float loaded[kBrickRows * kRowFloats / kThreads];
-  int places[std::size(loaded)];
+  const int channel_brick = brick.counts[kChannel].peel(group);
+  const int first_column = brick.counts[kColumn].peel(group) * brick.columns;
+  const int pairs = int(layout.paired_taps > 0), taps = layout.taps << pairs;
+
+  int index = int(threadIdx.x), channel = 0, column = 0, tap = 0;
 #pragma unroll
-  for (int i = 0; i < int(std::size(loaded)); ++i) {
-    int index = int(threadIdx.x) + i * kThreads, offset = 0;
-    bool exists = index < rows * kRowFloats;
-    places[i] = exists ? 0 : -kBrickRows * kBrickPitch;
-#pragma unroll
-    for (const Brick::Side& side : brick.sides) {
-      const int digit = side.size.peel(index);
-      const int at = digit + (side.axis == kChannel ? first_channel : side.axis == kColumn ? first_column : first_tap);
-      offset += at * side.stride;
-      places[i] += digit * side.shared_stride;
-      exists &= at < side.extent;
-    }
-    loaded[i] = exists ? filter[offset] : 0;
+  for (const Brick::Side& side : brick.sides) {
+    const int digit = side.threads.peel(index);
+    channel += side.axis == kChannel ? digit : 0;
+    column += side.axis == kColumn ? digit : 0;
+    tap += side.axis == kTap ? digit : 0;
   }
+  const bool by_channel = brick.by_channel;
+  const int step = (by_channel ? kRowFloats : brick.columns) / kBrickLoads;
+  float* const own = values + (column * brick.taps.value + tap) * kBrickPitch + channel;
+  const int own_step = by_channel ? step : step * brick.taps.value * kBrickPitch;
+  channel += channel_brick * kRowFloats;
+  column += first_column;
+  tap += first_tap;
+  bool exists = tap < taps && channel < layout.channels && column < layout.columns >> pairs;
+  if (pairs) {
+    const int along = brick.padded_taps.peel(tap) - layout.leading_zeros;
+    exists &= along >= 0 && along < layout.paired_taps;
+    tap = tap * layout.paired_taps + along;
+  }
+  const int left = !exists ? 0 : by_channel ? layout.channels - channel : (layout.columns >> pairs) - column;
+  const int stride = step * int(by_channel ? layout.channel_stride : layout.column_stride);
+  filter += group * layout.group_stride + channel * layout.channel_stride + column * layout.column_stride +
+            tap * layout.tap_stride;
+  const PackedVector vector(layout, channel_brick, int(threadIdx.x % 8));
+  wait_for_previous_kernel();
+  float loaded[kBrickLoads];
 #pragma unroll
-  for (int i = 0; i < int(std::size(loaded)); ++i)
-    if (places[i] >= 0) values[places[i]] = loaded[i];
+  for (int i = 0; i < kBrickLoads; ++i) loaded[i] = i * step < left ? filter[i * stride] : 0;
+#pragma unroll
+  for (int i = 0; i < kBrickLoads; ++i) own[i * own_step] = loaded[i];
   __syncthreads();
 
-  // Word j of a step holds channel 2 (j % 4) + j / 4, as the gather takes them.
-  const int lane = int(threadIdx.x % 32), channel = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
-  const int chunk = (first_channel + lane) / layout.depth, word = lane % layout.depth;
-  const int column_tile = first_column / layout.tile_columns;
-  if (chunk >= layout.chunks) return;
-  packed += (size_t((group * layout.column_tiles + column_tile) * layout.chunks + chunk) * layout.taps + first_tap) *
-            layout.tile_columns * layout.row_floats;
-  for (int row = int(threadIdx.x / 32); row < rows; row += kThreads / 32) {
-    int column = row;
-    const int tap = brick.taps.peel(column);
-    if (first_tap + tap >= layout.taps) continue;
-    column += first_column - column_tile * layout.tile_columns;
-    const float value = values[row * kBrickPitch + channel], head = round_to_tf32(value);
-    int place = (tap * layout.tile_columns + column) * layout.row_floats + word;
+  if (vector.chunk >= layout.chunks) return;
+#pragma unroll
+  for (int turn = 0; turn < kBrickLoads / kVectorFloats; ++turn) {
+    const int row = int(threadIdx.x + turn * blockDim.x) / 8;
+    int column_tile = row;
+    tap = first_tap + brick.taps.peel(column_tile);
+    column_tile = ((first_column + column_tile) << pairs) + (tap & pairs);
+    column = brick.tile_columns.peel(column_tile);
+    if (tap >= taps || column_tile >= layout.column_tiles) continue;
+    uint32_t heads[kVectorFloats], corrections[kVectorFloats];
+#pragma unroll
+    for (int i = 0; i < kVectorFloats; ++i) {
+      const float value = values[row * kBrickPitch + vector.channel + i * vector.channel_step];
+      heads[i] = __float_as_uint(round_to_tf32(value));
+      if (layout.row_floats > layout.depth) corrections[i] = correction_of_b(value, __uint_as_float(heads[i]));
+    }
+    const int stage =
+        ((group * layout.column_tiles + column_tile) * layout.chunks + vector.chunk) * layout.taps + (tap >> pairs);
+    uint32_t* const to = packed + size_t(stage) * (layout.tile_columns * layout.row_floats);
+    int place = column * layout.row_floats + vector.word;
     place ^= place / kRowFloats * kVectorFloats & (layout.row_floats - 1);  // the swizzle
-    packed[place] = __float_as_uint(head);
-    if (layout.row_floats > layout.depth) packed[place ^ layout.depth] = correction_of_b(value, head);
+    *reinterpret_cast<uint4*>(to + place) = {heads[0], heads[1], heads[2], heads[3]};
+    if (layout.row_floats > layout.depth)
+      *reinterpret_cast<uint4*>(to + (place ^ layout.depth)) = {corrections[0], corrections[1], corrections[2],
+                                                                corrections[3]};
   }
 }
 
@@ -122,21 +167,28 @@ __global__ void __launch_bounds__(kThreads) copy_planes_kernel(const Copy copy, 
 }  // namespace
 
 void pack_filter(Context& context, const PackedFilter& layout, const void* filter, void* packed) {
-  const int taps = ceil_div(layout.taps, ceil_div(layout.taps, kBrickRows / 2));
-  int columns = 32;  // divides every tile
+  const int pairs = int(layout.paired_taps > 0), all_taps = layout.taps << pairs;
+  const int taps = ceil_div(all_taps, ceil_div(all_taps, kBrickTaps));
+  int columns = 32;
   while (columns * taps > kBrickRows) columns /= 2;
-  Brick brick{{{Divisor(kRowFloats), kChannel, layout.channels, int(layout.channel_stride), 1},
-               {Divisor(columns), kColumn, layout.columns, int(layout.column_stride), taps * kBrickPitch},
-               {Divisor(taps), kTap, layout.taps, int(layout.tap_stride), kBrickPitch}},
+  const int64_t strides[] = {layout.channel_stride, layout.column_stride, layout.tap_stride};
+  const bool by_channel = strides[kChannel] > strides[kColumn];
+  Brick brick{{{Divisor(by_channel ? kRowFloats / kBrickLoads : kRowFloats), kChannel},
+               {Divisor(by_channel ? columns : columns / kBrickLoads), kColumn},
+               {Divisor(taps), kTap}},
+              by_channel,
               columns,
               Divisor(taps),
-              {Divisor(ceil_div(layout.channels, kRowFloats)),
-               Divisor(layout.column_tiles * layout.tile_columns / columns), Divisor(ceil_div(layout.taps, taps))}};
+              {Divisor(ceil_div(layout.chunks * layout.depth, kRowFloats)),
+               Divisor(ceil_div(layout.column_tiles * layout.tile_columns >> pairs, columns)),
+               Divisor(ceil_div(all_taps, taps))},
+              Divisor(std::max(round_up(layout.leading_zeros + layout.paired_taps, 2), 1)),
+              Divisor(layout.tile_columns)};
   std::sort(brick.sides, brick.sides + 3,
-            [](const auto& a, const auto& b) { return std::abs(a.stride) < std::abs(b.stride); });
+            [&](const auto& a, const auto& b) { return std::abs(strides[a.axis]) < std::abs(strides[b.axis]); });
   const unsigned blocks = layout.groups * brick.counts[0].value * brick.counts[1].value * brick.counts[2].value;
-  launch(context, pack_filter_kernel, overlapping(blocks, kThreads), layout, brick, static_cast<const float*>(filter),
-         static_cast<uint32_t*>(packed));
+  launch(context, pack_filter_kernel, overlapping(blocks, columns * taps * kRowFloats / kBrickLoads), layout, brick,
+         static_cast<const float*>(filter), static_cast<uint32_t*>(packed));
 }
 
 const float* prepare_planes(Context& context, const Planes& planes, const void* data, char* workspace) {

@@ -13,34 +13,32 @@ constexpr int kStep = 8;        // the reduction length of one TF32 instruction
 constexpr int kRowFloats = 32;  // a swizzled row of shared memory, and a line of the cache
 constexpr int kRowBytes = 128;
 constexpr int kSwizzleBytes = 8 * kRowBytes;  // what is swizzled starts on a multiple of it
-constexpr int kMostSlots = 8;                 // of a ring
+constexpr int kMostBoxSide = 256;
+constexpr int kMostSlots = 8;  // of a ring
 
 // A warpgroup's store buffer has room for whole rounds of 64 rows. The pitch spreads a warp's sums over the banks.
 constexpr int kRoundColumns = 16, kPitchBytes = (64 + 4) * sizeof(float), kRoundBytes = kRoundColumns * kPitchBytes;
 
 // Which way neighbouring elements of the output lie in a tile, and whether they come in aligned fours.
-enum class StoreOrder { kRows, kRowVectors, kColumns, kColumnVectors };
+// The last two serve backward-data at a stride of 2, where two rows give four neighbours in dx. In kPairs an even
+// column and the next are the two phases of one channel. In kSpread the second phase meets no taps, and is zeros.
+enum class StoreOrder { kRows, kRowVectors, kColumns, kColumnVectors, kPairs, kSpread };
 
 struct StoreLayout {
   StoreOrder order;
-  int column_stride;         // in the output
+  int column_stride;         // in the output; of pairs, half a channel's
+  int zeros_offset;          // from a spread row of dx to the next, if that one meets no taps either
   int offset;                // of the buffers in shared memory
   int rounds, first_rounds;  // that a buffer holds, and that are left over when a tile is cut into such batches
 
   HOST_DEVICE bool rows_are_neighbours() const {
-    return order == StoreOrder::kRows || order == StoreOrder::kRowVectors;
+    return order != StoreOrder::kColumns && order != StoreOrder::kColumnVectors;
   }
+  HOST_DEVICE bool has_pairs() const { return order == StoreOrder::kPairs; }
 };
-
-// Measured on an H100.
-constexpr double kSustainedClock = 0.928;  // of the peak, while the tensor cores are busy
-constexpr double kRequestCycles = 2.78;    // for TMA to fetch a line, or any part of one
 
 // What tensor cores truncate grows with a sum's length, even with Carries. This many terms keep it near 1e-6.
 constexpr int64_t kLongestFloatSum = 20480;
-
-constexpr double kConflictCycles = 0.253, kTileCycles = 2030, kSumCycles = 0.193, kStageCycles = 135;
-constexpr double kOverlap = 0.0102;  // the share of the shorter of two things side by side that still counts
 
 struct TileShape {
   bool is_split;  // float accuracy from two products, instead of TF32
@@ -48,7 +46,7 @@ struct TileShape {
   int blocks;     // of 64 rows, to a warpgroup
   int columns;
   int depth;        // of a stage, along the reduction
-  double slowness;  // of the main loop, over the tensor cores' own time
+  double slowness;  // of the main loop, over the tensor cores' own time at the peak clock
 
   constexpr int rows() const { return 64 * blocks * consumers; }
   constexpr int products() const { return is_split ? 2 : 1; }
@@ -65,12 +63,10 @@ struct TileShape {
     return offset + store.rounds * round_bytes();
   }
 
-  // Each further way of a bank conflict costs shared memory some cycles for every row and step.
-  double stage_cycles(double requests, int conflicts) const {
-    const double step = rows() * columns * products() / 128.0 * slowness + rows() * kConflictCycles * (conflicts - 1);
-    return overlapped(step * depth / kStep + kStageCycles, requests * kRequestCycles, kOverlap);
+  // Of a stage's products, if bank conflicts cost so many cycles for every row and step.
+  double product_cycles(double conflict_cycles) const {
+    return rows() * (columns * products() / 128.0 * slowness + conflict_cycles) * depth / kStep;
   }
-  double store_cycles() const { return kTileCycles + rows() * columns * kSumCycles; }
 };
 
 // The lines that a run of floats touches, on average, if such runs start at multiples of `granule` floats.
