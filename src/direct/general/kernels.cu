@@ -132,6 +132,29 @@ DEVICE void add_taps(const DataArguments& arguments, const PhaseAxis (&axes)[kSp
       }
 }
 
+// A warp sums one marked output at a time, where scattered marks would cost its 512 outputs each. Neighbouring words of
+// marks go to different warps.
+template <class T>
+DEVICE void sum_few(const DataArguments& arguments, T* out, const Epilogue<Accumulator<T>>& epilogue) {
+  const Marks& marks = arguments.marks;
+  const int64_t words = ceil_div(marks.numbering.elements(), 32), lane_words = ceil_div(words, kWarp);
+  const int lane = int(threadIdx.x % kWarp);
+  for (int64_t turn = (blockIdx.x * kDataThreads + threadIdx.x) / kWarp; turn < lane_words;
+       turn += gridDim.x * kDataThreads / kWarp) {
+    uint32_t own = lane * lane_words + turn < words ? marks.words[1 + lane * lane_words + turn] : 0;
+    while (const uint32_t lanes = __ballot_sync(~0U, own != 0)) {
+      const int owner = __ffs(int(lanes)) - 1;
+      int64_t number = (owner * lane_words + turn) * 32 + __shfl_sync(~0U, __ffs(int(own)) - 1, owner), at[kRank];
+      if (lane == owner) own &= own - 1;
+      for (int dim = kW; dim >= kN; --dim) at[dim] = peel(number, marks.numbering.dims[dim]);
+      double sum = arguments.plain.add<T>(arguments.plain.terms_of(at), INFINITY, lane, kWarp).value;
+      for (int distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+      const int64_t offset = arguments.out.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
+      if (lane == 0) out[offset] = epilogue.template finish<T>(Accumulator<T>(sum), offset, at[kC]);
+    }
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kDataThreads, kDataResident)
     general_data_kernel(const __grid_constant__ DataArguments arguments, const T* in, const T* w, T* out,
@@ -139,6 +162,7 @@ __global__ void __launch_bounds__(kDataThreads, kDataResident)
   constexpr int kWarps = kDataThreads / kWarp;
   follow_previous_kernel();
   if (arguments.marks.words != nullptr && !arguments.marks.any()) return;
+  if (arguments.marks.words != nullptr && arguments.marks.are_few()) return sum_few(arguments, out, epilogue);
   for (int64_t item = blockIdx.x * kWarps + threadIdx.x / kWarp; item < arguments.items; item += gridDim.x * kWarps) {
     int64_t rest = item;
     const int64_t first = peel(rest, arguments.channel_tiles) * kSide, group = peel(rest, arguments.problem.groups);

@@ -20,7 +20,8 @@ struct DataArguments {
   int64_t w_in_stride, w_out_stride;
   int64_t phases[kSpatialRank];
   int64_t channel_tiles, items;
-  Marks marks;  // if it has words, only these outputs are computed
+  Marks marks;     // if it has words, only these outputs are computed
+  PlainSum plain;  // for those
 
   explicit DataArguments(const Problem& from) : problem(from), in(from.x), out(from.y) {
     in_channels = problem.group_channels();

@@ -97,6 +97,7 @@ void compute_marked(Context& context, const Problem& problem, const Buffers& buf
   }
   direct::DataArguments arguments(problem);
   arguments.marks = marks;
+  arguments.plain = PlainSum(problem).on(buffers);
   direct::launch_data(context, arguments, buffers);
 }
 
