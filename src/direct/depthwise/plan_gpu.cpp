@@ -55,8 +55,9 @@ Design design(const Shape& shape, const DeviceFacts& device, int most_splits) {
 // The model ranks one kernel's tilings. These shares, fitted to timings on an H100, put the kernels on one scale.
 double share_of(const Shape& shape) {
   constexpr double kShortStrips = 1.21, kLongStrips = 0.939, kShortSums = 0.965, kLongSums = 1.11, kNarrowScalar = 1.07,
-                   kDiagonal = 0.933, kBanded = 1.06;
-  if (shape.core != Core::kScalar) return shape.core == Core::kDiagonal ? kDiagonal : kBanded;
+                   kDiagonal = 0.933, kBandedData = 0.9, kBandedSums = 1.06;
+  if (shape.core == Core::kDiagonal) return kDiagonal;
+  if (shape.core == Core::kBanded) return shape.is_backward_filter() ? kBandedSums : kBandedData;
   if (shape.bytes == 2) return kNarrowScalar;
   if (shape.is_backward_filter()) return shape.strip == kLongestStrip ? kLongSums : kShortSums;
   return shape.strip == kLongestStrip ? kLongStrips : kShortStrips;
