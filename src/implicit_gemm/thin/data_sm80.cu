@@ -96,41 +96,44 @@ DEVICE void fill_row_table(const GatherArguments& gather, const int (&tile)[kAxe
   }
 }
 
-// Adds one chunk's products. The filter is fetched a step ahead, since it may have to come from L2.
-template <class Format>
+// Adds one chunk's products. The filter is fetched a step ahead, since it may have to come from L2. Each count
+// of tiles has its own loop, which has no branches.
+template <class Format, int kTiles = 1>
 DEVICE void multiply_chunk(PieceSums& sums, const uint32_t (&rows)[kWarpRows / 16], const uint2* fragments,
                            const int* unit_bytes, int steps, int tiles) {
-  uint2 next[kMaxStripTiles] = {};
+  if constexpr (kTiles < kMaxStripTiles) {
+    if (tiles > kTiles) return multiply_chunk<Format, kTiles + 1>(sums, rows, fragments, unit_bytes, steps, tiles);
+  }
+  uint2 next[kTiles];
   int next_bytes = 0;
   const auto fetch = [&] {
     next_bytes = __ldg(unit_bytes);
 #pragma unroll
-    for (int j = 0; j < kMaxStripTiles; ++j)
-      if (j == 0 || j < tiles) next[j] = __ldg(fragments + j * kWarpLanes);
+    for (int j = 0; j < kTiles; ++j) next[j] = __ldg(fragments + j * kWarpLanes);
     unit_bytes += kStepUnits;
-    fragments += tiles * kWarpLanes;
+    fragments += kTiles * kWarpLanes;
   };
   fetch();
-#pragma unroll 1
+  // Two steps at a time need no moves of what was fetched, but wide strips of split floats lack the registers.
+  constexpr int kUnroll = kTiles == 1 || !Format::kIsSplit ? 2 : 1;
+#pragma unroll kUnroll
   for (int step = 0; step < steps; ++step) {
     typename Format::template Fragment<4> a[kWarpRows / 16];
-    typename Format::template Fragment<2> b[kMaxStripTiles];
+    typename Format::template Fragment<2> b[kTiles];
 #pragma unroll
     for (int i = 0; i < kWarpRows / 16; ++i) load_matrices(a[i].words, rows[i] + next_bytes);
 #pragma unroll
-    for (int j = 0; j < kMaxStripTiles; ++j) {
+    for (int j = 0; j < kTiles; ++j) {
       b[j].words[0] = next[j].x;
       b[j].words[1] = next[j].y;
+      b[j].prepare(false);
     }
     fetch();
 #pragma unroll
-    for (auto& fragment : a) fragment.prepare(true);
+    for (int i = 0; i < kWarpRows / 16; ++i) {
+      a[i].prepare(true);
 #pragma unroll
-    for (int j = 0; j < kMaxStripTiles; ++j) {
-      if (j > 0 && j >= tiles) break;
-      b[j].prepare(false);
-#pragma unroll
-      for (int i = 0; i < kWarpRows / 16; ++i) Format::multiply(sums[i][j], a[i], b[j]);
+      for (int j = 0; j < kTiles; ++j) Format::multiply(sums[i][j], a[i], b[j]);
     }
   }
 }
