@@ -22,14 +22,25 @@ class Banks {
   // The next digit of the lanes has `count` values, each `elements` strides on. Returns the stride, padded.
   int64_t add_digit(int count, int elements, int64_t stride, int padding_step) {
     if (count == 1 || is_settled_) return stride;
-    int64_t best = stride;
+    // The stride, padded by at most `most`, at which the next value's banks follow those of this one, or else 0.
+    const auto running_on = [&](int64_t most) {
+      for (int64_t padded = stride; padded < stride + kBankRow && padded <= stride + most; padded += padding_step)
+        if ((padded * elements - end_) % kBankRow == 0) return padded;
+      return int64_t(0);
+    };
     if (lanes_ >= lanes_wanted_) {
-      // Only the accesses that straddle two values of this digit matter, and they do best if the banks run on.
-      for (int64_t padded = stride; padded < stride + kBankRow && padded <= stride + stride / 4; padded += padding_step)
-        if ((padded * elements - end_) % kBankRow == 0) best = padded;
+      // Only the accesses that straddle two values of this digit matter.
       is_settled_ = true;
-      return best;
+      return std::max(stride, running_on(stride / 4));
     }
+    // Where single elements do not fill a warp evenly, its lanes begin at any of them.
+    const bool straddles = access_bytes_ < kVectorBytes && lanes_wanted_ % lanes_ != 0 &&
+                           (end_ - int64_t(lanes_) * access_bytes_) % kBankRow == 0;
+    if (const int64_t padded = straddles ? running_on(stride / 2) : 0; padded > 0) {
+      stride = padded;
+      padding_step = 0;
+    }
+    int64_t best = stride;
     const int copies = std::min(count, ceil_div(lanes_wanted_, lanes_));
     uint32_t most = spread(copies, stride * elements);
     for (int64_t padded = stride + padding_step;
