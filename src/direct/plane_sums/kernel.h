@@ -4,7 +4,8 @@
 
 namespace convprim::direct::plane_sums {
 
-constexpr int kSpan = 3;  // the most taps along H and along W
+constexpr int kSpan = 3;   // the most taps along H and along W
+constexpr int kBatch = 4;  // pixels whose loads a thread has in flight together
 constexpr int kMostThreads = 512;
 
 // Along H or W. Strides are in elements.

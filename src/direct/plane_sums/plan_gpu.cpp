@@ -28,13 +28,15 @@ Arguments arguments_of(const Problem& problem) {
 
 // The constants are fitted together to timings on an H100.
 double estimate(const Problem& problem, int threads, const DeviceFacts& device) {
-  constexpr double kStartMicroseconds = 1.22, kRoundMicroseconds = 0.444, kResidentThreads = 4880;
-  constexpr double kPixelCycles = 61.9, kStrideCycles = 2.08, kSumCycles = 30.2, kMemoryShare = 1.43, kOverlap = 0.171;
-  const double resident = waves_of(device, problem.channels()) * threads;
+  constexpr double kStartMicroseconds = 0.338, kBlockMicroseconds = 1.16, kRoundMicroseconds = 0.133;
+  constexpr double kPixelCycles = 47.2, kStrideCycles = 5.85, kSumCycles = 37.1, kMemoryShare = 1.32, kOverlap = 0.122;
+  constexpr int kResidentThreads = 768;  // as the registers allow
+  const double blocks = waves_of(device, problem.channels());
   const auto rounds = double(ceil_div(problem.batch() * problem.y.pixels(), threads));
-  const double cycles =
-      resident / 32 * (rounds * (kPixelCycles + kStrideCycles * double(problem.axes[2].stride - 1)) + kSumCycles);
-  const double latency = std::max(1.0, resident / kResidentThreads) * rounds * kRoundMicroseconds;
+  const double cycles = blocks * threads / 32 *
+                        (rounds * (kPixelCycles + kStrideCycles * double(problem.axes[2].stride - 1)) + kSumCycles);
+  const double latency =
+      std::ceil(blocks / floor_div(kResidentThreads, threads)) * (kBlockMicroseconds + rounds * kRoundMicroseconds);
   return kStartMicroseconds + std::hypot(latency, roofline(device, cycles, kMemoryShare * problem.bytes(), kOverlap));
 }
 
