@@ -187,8 +187,10 @@ TileShape::TileShape(const Lowering& lowering, const Tiling& tiling, const Devic
   if (by_frequency)
     plane_pitch +=
         planes >= kBankPoints ? 1 - plane_pitch % 2 : (kBankPoints / planes - plane_pitch) & (kBankPoints - 1);
-  shared_bytes = int(round_up(planes * plane_pitch + twiddles, 2) * kPointBytes + 2 * planes * sizeof(Place) +
-                     Ledger::bytes(*this));
+  places_start = round_up(twiddles, 2) * kPointBytes;
+  planes_start = places_start + 2 * planes * int(sizeof(Place));
+  ledger_start = planes_start + planes * plane_pitch * kPointBytes;
+  shared_bytes = ledger_start + int(Ledger::bytes(*this));
   constexpr int kMostResident = 4;
   resident_blocks = std::min(room_for_blocks(device, shared_bytes), kMostResident);
   if (resident_blocks == 0) planes = 0;

@@ -46,6 +46,7 @@ struct TileShape {
   } order[kMostStages] = {};  // the outermost first
   int planes = 0;             // 0 if they do not fit
   int row_pitch = 0, plane_pitch = 0;
+  int places_start = 0, planes_start = 0, ledger_start = 0;  // bytes into shared memory
   int shared_bytes = 0, resident_blocks = 0;
   int team_bits = 0;      // 2^team_bits threads measure a plane
   int queue_entries = 8;  // and more, where shared memory is to spare

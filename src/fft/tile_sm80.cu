@@ -1,8 +1,8 @@
 // The kernel that runs a tile program: forward transforms, inverse ones, or both with the product in between.
 //
-// A block takes batches of a few neighbouring planes. Shared memory holds them, the twiddle factors, where each plane
-// lies in the tensors, and a Ledger. Lengths and strides are run-time data, and only the butterflies are compiled for
-// each radix.
+// A block takes batches of a few neighbouring planes. Shared memory holds the twiddle factors, where each plane lies in
+// the tensors, the planes, and a Ledger. Lengths and strides are run-time data, and only the butterflies are compiled
+// for each radix.
 #include "fft/kernels.h"
 #include "fft/tile_trust.cuh"
 #include "gpu/overlap.cuh"
@@ -126,10 +126,11 @@ DEVICE uint32_t run_batch(const TileProgram& program, int first, Place* in_place
 __global__ void __launch_bounds__(kMostTileThreads) tile_kernel(const __grid_constant__ TileProgram program) {
   extern __shared__ float4 shared[];
   const TileShape& shape = program.shape;
-  auto* places = reinterpret_cast<Place*>(shared);
-  auto* planes = reinterpret_cast<Point*>(places + 2 * shape.planes);
-  Point* twiddles = planes + shape.planes * shape.plane_pitch;
-  const Ledger ledger(shape, twiddles + shape.twiddles);
+  // Every butterfly needs the twiddle factors, and no register is left for their address.
+  auto* twiddles = reinterpret_cast<Point*>(shared);
+  auto* places = reinterpret_cast<Place*>(reinterpret_cast<char*>(shared) + shape.places_start);
+  auto* planes = reinterpret_cast<Point*>(reinterpret_cast<char*>(shared) + shape.planes_start);
+  const Ledger ledger(shape, reinterpret_cast<char*>(shared) + shape.ledger_start);
   if (threadIdx.x == 0) *ledger.queued = 0;
   if (shape.cross >= 0) fill_twiddles(program.outer_gap, program.outer_radix, 1, twiddles);
 #pragma unroll 1
