@@ -19,15 +19,15 @@ double soft_maximum(double share, double a, double b, double c = 0) {
 
 // How much more slowly TMA loads boxes of so many channels than whole, aligned ones.
 double slowness(int64_t channels, int grain) {
-  constexpr double kLeastBox = 0.673, kOverhang = 0.721, kSplitLines = 0.153, kUnalignedRows = 0.0875,
-                   kSplitSectors = 0.323;
+  constexpr double kLeastBox = 0.665, kOverhang = 0.742, kSplitLines = 0.156, kUnalignedRows = 0.0902,
+                   kSplitSectors = 0.326;
   return wgmma_shared::box_share(channels, grain, kLeastBox, kOverhang) *
          (1 + misalignment(channels, kSplitLines, kUnalignedRows, kSplitSectors));
 }
 
 // The same for boxes of planes.
 double plane_slowness(const Tensor& tensor) {
-  constexpr double kSplitLines = 0.211, kSplitSectors = 0.319;
+  constexpr double kSplitLines = 0.22, kSplitSectors = 0.32;
   return 1 + misalignment(tensor.pixels() * element_bytes(tensor.type) / 2, kSplitLines, 0, kSplitSectors);
 }
 
@@ -39,7 +39,7 @@ double depth_of(const Product& pass) {
 
 // Neighbouring blocks that load the same lines cost L2 less than others. This gives an operand's cost for each line.
 double line_cost(const Product& pass, const Tiling& tiling, bool of_rows) {
-  constexpr double kNeighbours = 10.1, kDistinctCost = 0.791;
+  constexpr double kNeighbours = 9.97, kDistinctCost = 0.828;
   const Cluster cluster = tiling.cluster;
   // The digits of a block's index, and whether the operand is the same along each.
   const std::pair<int64_t, bool> digits[] = {{cluster.across, of_rows},      {cluster.down, !of_rows},
@@ -57,9 +57,9 @@ double line_cost(const Product& pass, const Tiling& tiling, bool of_rows) {
 
 // In which a block loads one step.
 double load_cycles(const Product& pass, const Tiling& tiling, double busy) {
-  constexpr double kOverhangCost = 0.411, kWindowCost = 0.94, kCardBytesPerCycle = 70.4, kIssuedBytesPerCycle = 77.7;
-  constexpr double kSharedRows = 0.92, kSharedColumns = 0.885, kSharedBoth = 0.8, kLoadOverlap = 2.46;
-  constexpr double kShiftedRows = 1.17, kDeepLoads = 1.23;
+  constexpr double kOverhangCost = 0.41, kWindowCost = 0.952, kCardBytesPerCycle = 71.5, kIssuedBytesPerCycle = 78;
+  constexpr double kSharedRows = 0.919, kSharedColumns = 0.876, kSharedBoth = 0.791, kLoadOverlap = 2.45;
+  constexpr double kShiftedRows = 1.16, kDeepLoads = 1.22;
   const Cluster cluster = tiling.cluster;
   auto lines = [](int count, int tile) {
     return count <= tile ? count : tile + kOverhangCost * (round_up(count, tile) - count);
@@ -91,7 +91,7 @@ double load_cycles(const Product& pass, const Tiling& tiling, double busy) {
 
 // What a step takes however little it holds: the producers' instructions, or the latency of a lap of the ring.
 double least_cycles(const Product& pass, const Tiling& tiling) {
-  constexpr double kLatencyCycles = 1640, kLoopCycles = 146, kBoxCycles = 48.1, kWindowCycles = 85.2;
+  constexpr double kLatencyCycles = 1640, kLoopCycles = 146, kBoxCycles = 48.5, kWindowCycles = 84.8;
   const bool has_row_boxes = pass.is_gradient() != (pass.feed == Feed::kPlanes);
   const bool has_column_boxes = !pass.has_k_major_columns() && !tiling.resident;
   const double boxes =
@@ -109,10 +109,10 @@ int lanes_of(const Product& pass, const Tiling& tiling, const DeviceFacts& devic
 }
 
 double step_cycles(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
-  constexpr double kProductCycles = 1.42, kOperandCycles = 14, kIdleRows = 1.09, kSharingCycles = 39.1,
+  constexpr double kProductCycles = 1.39, kOperandCycles = 24, kIdleRows = 1.09, kSharingCycles = 39.5,
                    kStepOverlap = 1.01;
-  constexpr double kSplitBox = 1.09, kSharedFilterCycles = 20.1;
-  constexpr double kPowerCycles = 0.76;  // the clock falls as more tensor cores work
+  constexpr double kSplitBox = 1.09, kSharedFilterCycles = 20.2;
+  constexpr double kPowerCycles = 0.773;  // the clock falls as more tensor cores work
   const double rows = std::min(tiling.row_step, pass.rows),
                busy = double(tiling.blocks * lanes_of(pass, tiling, device)) / device.multiprocessors;
   const double products = depth_of(pass) * (rows + kIdleRows * (tiling.consumers * kBlock - rows)) / kBlock *
@@ -126,9 +126,9 @@ double step_cycles(const Product& pass, const Tiling& tiling, const DeviceFacts&
 
 // Between a tile's last product and the next one's first.
 double epilogue_cycles(const Product& pass, const Tiling& tiling, const EpilogueKind& epilogue) {
-  constexpr double kTileCycles = 470, kColumnCycles = 2.2, kTermCycles = 2.2, kLoopCycles = 22.6, kSmoothCycles = 1.86,
+  constexpr double kTileCycles = 457, kColumnCycles = 2.25, kTermCycles = 2.2, kLoopCycles = 22.6, kSmoothCycles = 1.86,
                    kResidualCycles = 15.2;
-  constexpr double kOwnStoreCycles = 0.715, kOwnTileCycles = 1670, kClearingCycles = 731;
+  constexpr double kOwnStoreCycles = 0.65, kOwnTileCycles = 1680, kClearingCycles = 741;
   const bool loops = epilogue.has_residual || epilogue.is_smooth() || epilogue.mode == ActivationMode::kLeakyRelu;
   const double consumer = (epilogue.is_empty() ? 0 : kTermCycles) + (epilogue.is_smooth() ? kSmoothCycles : 0) +
                           (pass.stores_by_tma() ? 0 : kOwnStoreCycles);
@@ -139,7 +139,7 @@ double epilogue_cycles(const Product& pass, const Tiling& tiling, const Epilogue
 
 // In which a block writes one tile to L2.
 double store_cycles(const Product& pass, const Tiling& tiling) {
-  constexpr double kStoreBytesPerCycle = 19.2, kNarrowBoxes = 1.06, kSplitLines = 0.0306, kSplitSectors = 0.397;
+  constexpr double kStoreBytesPerCycle = 19.1, kNarrowBoxes = 1.06, kSplitLines = 0.0331, kSplitSectors = 0.358;
   const int size = tiling.partials(pass) > 1 ? int(sizeof(float)) : element_bytes(pass.result().type);
   const bool by_planes = pass.form() == Form::kPlanes;
   const double sums = double(std::min(tiling.row_step, pass.rows)) * std::min(tiling.columns(), pass.columns);
@@ -151,11 +151,11 @@ double store_cycles(const Product& pass, const Tiling& tiling) {
 
 // In which the card's memory moves the tensors.
 double traffic_cycles(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kLastWriteShare = 0.729, kSplitLineShare = 0.241;
-  constexpr double kRereadShare = 0.204;  // of an operand that several clusters read, and so both halves of L2 hold
-  constexpr double kSplitSectorShare = 0.0604;                            // of rows whose tiles meet within a sector
-  constexpr double kCachedReadBytes = 0.0883, kCachedWriteBytes = 0.178;  // as shares of L2
-  constexpr double kRaggedReadBytes = 44.6, kRaggedWriteBytes = 401;  // for each row, whose ends other blocks move too
+  constexpr double kLastWriteShare = 0.73, kSplitLineShare = 0.238;
+  constexpr double kRereadShare = 0.211;  // of an operand that several clusters read, and so both halves of L2 hold
+  constexpr double kSplitSectorShare = 0.0475;                            // of rows whose tiles meet within a sector
+  constexpr double kCachedReadBytes = 0.0879, kCachedWriteBytes = 0.178;  // as shares of L2
+  constexpr double kRaggedReadBytes = 41.3, kRaggedWriteBytes = 410;  // for each row, whose ends other blocks move too
   const Convolution& convolution = pass.convolution;
   auto missed = [size = request.problem.bytes() / request.device.l2_bytes](double cached) {
     return 1 - 1 / (1 + size * size * size / (cached * cached * cached));
@@ -181,7 +181,7 @@ double traffic_cycles(const Product& pass, const Tiling& tiling, const Request& 
 
 // Of the kernel that adds the partial results, if there are any.
 double adding_microseconds(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
-  constexpr double kSumMicroseconds = 0.27, kHalvingMicroseconds = 0.226, kResultShare = 1.32, kPartialShare = 0.742;
+  constexpr double kSumMicroseconds = 0.264, kHalvingMicroseconds = 0.23, kResultShare = 1.37, kPartialShare = 0.721;
   const double partials = tiling.partials(pass), bytes = double(partial_sums_bytes(pass.result(), 1));
   if (partials == 1) return 0;
   return kSumMicroseconds + kHalvingMicroseconds * std::log2(partials) +
@@ -191,15 +191,15 @@ double adding_microseconds(const Product& pass, const Tiling& tiling, const Devi
 }  // namespace
 
 double shifting_microseconds(const Product& pass, const DeviceFacts& device) {
-  constexpr double kShiftMicroseconds = 0.869, kShiftShare = 2.46;
+  constexpr double kShiftMicroseconds = 0.866, kShiftShare = 2.49;
   return kShiftMicroseconds + kShiftShare * double(pass.w.bytes()) / device.bytes_per_us;
 }
 
 double estimate(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kStartMicroseconds = 0.858, kClusterMicroseconds = 0.0627, kSlotMicroseconds = 0.0352;
-  constexpr double kSendBytesPerCycle = 11.1, kLastStore = 0.863, kFirstLineCycles = 4.08;
-  constexpr double kStoreOverlap = 1.94, kMemoryOverlap = 0.979, kRestartShare = 1.11, kLastWave = 0.633;
-  constexpr double kOneBatch = 0.157;  // the share of its store for which a warp with one batch waits
+  constexpr double kStartMicroseconds = 0.87, kClusterMicroseconds = 0.064, kSlotMicroseconds = 0.0352;
+  constexpr double kSendBytesPerCycle = 11, kLastStore = 0.877, kFirstLineCycles = 3.91;
+  constexpr double kStoreOverlap = 2.32, kMemoryOverlap = 0.97, kRestartShare = 1.13, kLastWave = 0.636;
+  constexpr double kOneBatch = 0.155;  // the share of its store for which a warp with one batch waits
   const DeviceFacts& device = request.device;
   const Cluster cluster = tiling.cluster;
   // The blocks with a tile less give way to the others.
