@@ -52,6 +52,36 @@ GPU_TEST("16-bit Hopper kernels at other strides", "[hopper][strided]") {
                         });
 }
 
+GPU_TEST("Hopper's backward-data stores the zeros between the results of one tap", "[hopper][spread]") {
+  for (const char* text : {"n=5 c=136 k=72 size=28x28 stride=2", "n=3 c=24 k=72 size=6x7x14 stride=3x1x2 alpha=2",
+                           "n=2 c=48 k=48 groups=2 size=4x6x10 stride=2", "n=70 c=16 k=16 size=2x2 stride=2",
+                           "n=3 c=72 k=16 size=602 stride=2", "n=2 c=16 k=16 size=8x10 stride=2 beta=1"})
+    check(device, std::string("type=half layout=nchw pass=data ") + text, "implicit_gemm.hopper/spread");
+}
+
+GPU_TEST("Hopper's backward-data stores the phases of one or two rows together", "[hopper][phases]") {
+  for (const char* text :
+       {"n=5 c=136 k=72 size=28x28 filter=3 pad=1 stride=2 alpha=2", "n=3 c=72 k=16 size=13x10 filter=3 pad=1 stride=2",
+        "n=2 c=72 k=24 size=12x20 filter=1x3 pad=0x1 stride=2",
+        "n=2 c=72 k=24 size=12x20 filter=3 pad=2 dilation=2x1 stride=2",
+        "n=2 c=72 k=16 size=6x6x12 filter=2 stride=3x2x2"})
+    for (const char* kernel : {"run_128x64", "run_64x"})
+      check(device, std::string("type=half layout=nchw pass=data ") + text,
+            std::string("implicit_gemm.hopper/") + kernel);
+}
+
+// The kernel before copies the first groups of tickets. These streams end within a group, and one within a claim.
+GPU_TEST("Hopper's streams of channels-first inputs", "[hopper][streams]") {
+  for (const std::string text :
+       {"n=7 c=72 k=136 size=26x28 filter=3 pad=1", "n=45 c=16 k=72 size=40x40 filter=3 pad=1 stride=2"}) {
+    check(device, "type=half layout=nchw pass=forward " + text, "implicit_gemm.hopper/run_128x64_streamed");
+    check(device, "type=half layout=nchw pass=data " + text, "implicit_gemm.hopper/run_128x64_streamed");
+    check(device, "type=half layout=nchw pass=filter " + text, "implicit_gemm.hopper_filter/run_128x128_streamed");
+    check(device, "type=half layout=nchw x=nhwc pass=filter " + text,
+          "implicit_gemm.hopper_filter/run_128x128_streamed");
+  }
+}
+
 GPU_TEST("16-bit Hopper kernels with one tap", "[hopper][pointwise]") {
   check_layouts(device, {
                             "n=3 c=264 k=136 size=8x11",

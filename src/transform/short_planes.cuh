@@ -12,7 +12,8 @@ namespace convprim::gpu {
 
 struct ShortPlanes {
   static constexpr int kThreads = 256, kPacksInFlight = 4;
-  static constexpr int kLineBundles = 8;  // neighbouring lanes take one pixel of so many: 128 bytes of channels
+  static constexpr int kWantedBlocks = 256;  // a small tensor takes smaller blocks, so that they fill the card
+  static constexpr int kLineBundles = 8;     // neighbouring lanes take one pixel of so many: 128 bytes of channels
 
   Divisor pixels, image_bundles;
   int bundles = 0, block_bundles = kLineBundles;
@@ -27,7 +28,8 @@ struct ShortPlanes {
     pixels = Divisor(first.pixels());
     image_bundles = Divisor(first.dims[kC] / lanes);
     bundles = int(first.dims[kN]) * image_bundles.value;
-    block_bundles = kLineBundles * std::max(1, kThreads * kPacksInFlight / kLineBundles / pixels.value);
+    const int block_packs = std::clamp(bundles * pixels.value / kWantedBlocks, +kThreads, kThreads * kPacksInFlight);
+    block_bundles = kLineBundles * std::max(1, block_packs / kLineBundles / pixels.value);
   }
 
   int blocks() const { return ceil_div(bundles, block_bundles); }

@@ -75,8 +75,8 @@ struct Rounded {
     return values;
   }
   DEVICE void store(uint32_t address) const {
-    store_fragment(address, true, words[0]);
-    store_fragment(address + kSecondHalf, true, words[1]);
+    store_matrices<true>(address, words[0]);
+    store_matrices<true>(address + kSecondHalf, words[1]);
   }
 };
 

@@ -136,7 +136,7 @@ struct ByteFragment {
 #pragma unroll
     for (int word = 0; word < kWords; word += 4) {
       const uint32_t words[4] = {pack(word), pack(word + 1), pack(word + 2), pack(word + 3)};
-      store_fragment(address(word), true, words);
+      store_matrices<true>(address(word), words);
     }
   }
 };

@@ -24,31 +24,43 @@ DEVICE void store_maxima(const float (&d)[kBlocks][kCount], const DataParameters
 }
 
 template <int kPixels, int kBlocks>
-DEVICE void consume_pairs(const DataParameters& parameters, int* columns, uint8_t* staging, Pipeline pipeline) {
-  const Schedule& schedule = parameters.schedule;
-  for_each_tile(schedule, [&](int item, int phase) CONVPRIM_INLINE {
-    if (phase % 2 != 0) return;
-    const Work work = schedule.work(item, phase);
-    const Reduction first = parameters.reduction_of(work),
-                    second = parameters.reduction_of(schedule.work(item, phase + 1));
-    if (!pipeline.owns(parameters.has_halo ? first.blocks + second.blocks : 0, first.steps() + second.steps())) return;
-    fill_column_table(columns, parameters, work, pipeline.group);
+DEVICE void consume_pairs(const DataParameters& parameters, uint8_t* shared, Pipeline pipeline) {
+  const int count = parameters.joint_phases;
+  for_each_tile(parameters.schedule, [&](int item, int first) CONVPRIM_INLINE {
+    if ((first & (count - 1)) != 0) return;
+    int blocks = 0, steps = 0;
+#pragma unroll 1
+    for (int phase = first; phase < first + count; ++phase) {
+      const Reduction reduction = reduction_of(parameters, item, phase);
+      blocks += reduction.blocks;
+      steps += reduction.steps();
+    }
+    if (!pipeline.owns(parameters.has_halo ? blocks : 0, steps)) return;
+    const Work work = parameters.schedule.work(item, first + count - 2);
+    fill_column_table(head_of(shared).columns[pipeline.group], parameters, work, pipeline.group);
 
-    uint32_t even[kBlocks][kPixels / 4], odd[kBlocks][kPixels / 4];
-    auto sum = [&](auto& words, const Reduction& reduction, Turn turn) {
+    uint32_t phases[4][kBlocks][kPixels / 4] = {};
+    int done = 0;
+#pragma unroll 1
+    for (int phase = first; phase < first + count; ++phase) {
+      const Reduction reduction = reduction_of(parameters, item, phase);
+      const Turn turn{done == 0, done + reduction.blocks == blocks};
+      done += reduction.blocks;
+#pragma unroll
+      for (int i = 0; i < 3; ++i)
+#pragma unroll
+        for (int j = 0; j < kBlocks * kPixels / 4; ++j)
+          phases[i][j % kBlocks][j / kBlocks] = phases[i + 1][j % kBlocks][j / kBlocks];
       float d[kBlocks][kPixels / 2];
       if (start_sums(d, reduction)) {
         parameters.destination.type == DataType::kHalf
             ? multiply<Half, true>(d, parameters, reduction, pipeline, turn)
             : multiply<Bfloat16, true>(d, parameters, reduction, pipeline, turn);
       }
-      round_sums(words, d, parameters.destination.type, parameters.destination.epilogue.alpha);
-    };
-    sum(even, first, {true, second.blocks == 0});
-    sum(odd, second, {first.blocks == 0, true});
-    const int group_start = work.group * parameters.group_filters;
-    store_pairs(even, odd, parameters.destination, staging, columns, group_start + work.first_filter,
-                group_start + parameters.group_filters);
+      round_sums(phases[3], d, parameters.destination.type, parameters.destination.epilogue.alpha);
+    }
+    store_pairs(phases, staging_of(parameters, shared, work, pipeline.group),
+                count > 2 ? parameters.output.strides[kH] : 0);
   });
 }
 
@@ -60,9 +72,7 @@ struct AnyStore : StoreDefaults {
     const int group = pipeline.group;
     int* const columns = head_of(shared).columns[group];
     if constexpr (can_pair(kPixels, kBlocks * kBlock)) {
-      if (parameters.stores_pairs)
-        return consume_pairs<kPixels, kBlocks>(parameters, columns, staging_memory(parameters, shared, group),
-                                               pipeline);
+      if (parameters.joint_phases > 0) return consume_pairs<kPixels, kBlocks>(parameters, shared, pipeline);
     }
     for_own_tiles(parameters, pipeline, [&](int item, int phase, const Reduction& reduction) CONVPRIM_INLINE {
       const Work work = parameters.schedule.work(item, phase);
@@ -80,7 +90,7 @@ struct AnyStore : StoreDefaults {
       if (parameters.pools) return store_maxima(d, parameters, work.pixel_tile, staging, columns, group);
       uint32_t words[kBlocks][kPixels / 4];
       round_sums(words, d, parameters.destination.type);
-      staging.store(words);
+      staging.store(words, parameters.gaps);
     });
   }
 };

@@ -106,7 +106,7 @@ class Releases {
   uint32_t first_, pending_ = kNone;
 };
 
-// A consumer may sum two phases in one turn at the tensor cores.
+// A consumer may sum several phases in one turn at the tensor cores.
 struct Turn {
   bool begins = true, ends = true;
 };
@@ -249,7 +249,7 @@ DEVICE AnyStaging staging_of(const DataParameters& parameters, uint8_t* shared, 
   const int group_start = work.group * parameters.group_filters;
   return {parameters.destination,
           staging_memory(parameters, shared, group),
-          parameters.staging_bytes,
+          parameters.staging_bytes & -kBoxBytes,  // whole chunks
           head_of(shared).columns[group],
           group_start + work.first_filter,
           group_start + parameters.group_filters,

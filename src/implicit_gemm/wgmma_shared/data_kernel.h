@@ -31,8 +31,9 @@ constexpr int kMostPatchSlots = 4, kMostStepSlots = 30, kMostChunkSlots = 8;
 constexpr int kMostStreamedSlots = 12;  // of the ring of steps, unless it holds a resident filter
 constexpr int kDataHeadBytes = kBarrierBytes + 2 * kTableBytes;
 
-// Whether a consumer has the registers to hold one phase of a tile, rounded, while it sums the next.
+// Whether a consumer has the registers to hold three phases of a tile, rounded, while it sums the fourth.
 HOST_DEVICE constexpr bool can_pair(int pixels, int filters) { return pixels * filters <= 128 * 64; }
+constexpr int pair_staging_bytes(int pixels) { return 4 * kStoredRows * 2 * pixels * 4; }
 
 // Tap j of some taps along an axis reads the input at the output's position + first_offset + j * TapAxis::dilation, and
 // the filter at first_tap + j * TapAxis::tap_step.
@@ -177,7 +178,7 @@ struct DataParameters {
   bool backward;             // the filter's rows then run along the reduction
   bool stores_by_tma;        // else through the destination
   bool stores_im2col;        // TMA walks a run of pixels through the rows of the output, which do not follow each other
-  bool stores_pairs;         // see pair_store.cuh
+  uint8_t joint_phases;      // 2 or 4 that pair_store.cuh stores together, or 0
   bool pairs_filters;        // see kPairedRows
   bool resident;             // the block's whole filter tile is loaded once, and stays
   bool has_halo;             // one patch serves all the taps of a block of channels
@@ -195,6 +196,7 @@ struct DataParameters {
   quantized::OwnFilters own_filters;
   Lookahead lookahead;
   PlainSum plain;  // empty unless a tile reads the channels of other groups
+  Gaps gaps;
   Streams streams;
   CUtensorMap input_maps[kBoxKinds], filter_maps[kBoxKinds][kBoxKinds];
   CUtensorMap output_map, preactivation_map, operand_maps[kMostOperands];

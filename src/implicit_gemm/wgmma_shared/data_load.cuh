@@ -112,7 +112,7 @@ DEVICE void load_patches(const DataParameters& parameters, const Work& work, uin
 template <int kWords, bool kMayStream>
 DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, Ring ring, bool needs_padding) {
   const Schedule& schedule = parameters.schedule;
-  int ready = 0;
+  int ready = parameters.streams.early_groups;
   if (!kMayStream && !elect_one()) return;
   for_each_tile(schedule, [&](int item, int phase) {
     const Work work = schedule.work(item, phase);
@@ -120,8 +120,8 @@ DEVICE void produce_patches(const DataParameters& parameters, uint32_t patches, 
       __syncwarp();
       if (parameters.streams.boxes > 0) {
         wait_for_previous_kernel();
-        wait_for_stream(parameters.streams.inputs[0], schedule.tiles.pixel(work.pixel_tile, schedule.tiles.pixels - 1),
-                        ready);
+        const Pixel last = schedule.tiles.pixel(work.pixel_tile, schedule.tiles.pixels - 1);
+        wait_for_streams(parameters.streams, last_ticket(parameters.streams.inputs[0], last), ready);
       }
       if (!elect_one()) return;  // always the same lane, which alone moves along the ring
     }

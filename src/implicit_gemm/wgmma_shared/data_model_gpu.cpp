@@ -85,11 +85,13 @@ double run_padding_cycles(const Tiling& tiling, const Convolution& convolution) 
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByTma = 112, kPairs = 1690, kChannelVectors = 657, kChannels = 2660, kFloatPairs = 731;
-  constexpr double kPixelOctets = 936, kPixelQuads = 1530, kPixels = 2800, kStrided = 1120, kStripShare = 1.29;
+  constexpr double kByTma = 112, kPairs = 1540, kChannelVectors = 657, kChannels = 2660, kFloatPairs = 731;
+  constexpr double kPixelOctets = 651, kPixelQuads = 1030, kPixels = 2010, kStrided = 1240, kStripShare = 1.28;
+  constexpr double kSpread = 1000;  // for each element of dx
   if (convolution.is_float) return kFloatPairs;
   if (convolution.is_8_bit && can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
+  if (convolution.gaps.planes > 0) return kSpread * convolution.gaps.spread();
   const double cycles = can_store_pairs(tiling, convolution) ? kPairs
                         : convolution.strided                ? kStrided
                         : destination.vector == 8            ? kPixelOctets
@@ -98,13 +100,23 @@ double store_cycles(const Tiling& tiling, const Convolution& convolution, const 
   return tiling.shape == TileShape::kStrip ? kStripShare * cycles : cycles;
 }
 
+// The cost in memory of a byte of planes. Where those share sectors, so do the ends of what a tile has of each.
+double plane_write_cost(const Tiling& tiling, const Convolution& convolution, const Tensor& written) {
+  constexpr double kPlaneWriteCost = 0.961, kStripWriteCost = 3.83, kStridedWriteCost = 5.96, kRaggedPixels = 63;
+  if (convolution.strided) return can_store_pairs(tiling, convolution) ? kPlaneWriteCost : kStridedWriteCost;
+  if (tiling.shape == TileShape::kStrip) return kStripWriteCost;
+  if (written.pixels() * convolution.gaps.spread() % kSectorPixels == 0) return kPlaneWriteCost;
+  return kPlaneWriteCost +
+         kRaggedPixels / double(std::clamp<int64_t>(written.pixels(), kBlock / 2, tiling.tiles.pixels));
+}
+
 }  // namespace
 
 // The constants are fitted together to timings on an H100, so none alone is a measurement of the card.
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.09;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 49.1, kOctetBytesPerCycle = 35.5, kQuadBytesPerCycle = 21.1,
+  constexpr double kBytesPerCycle = 49.1, kOctetBytesPerCycle = 38.4, kQuadBytesPerCycle = 20.1,
                    kFilterBytesPerCycle = 54.1;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
   constexpr double kLeastBox = 0.25, kOverhang = 0.45, kUnalignedRows = 0.1, kSplitSectors = 0.3, kSplitLines = 0.03;
@@ -116,8 +128,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   // The same holds beside a large resident filter. A load takes longer if it is the first of its bytes, or for a pair.
   constexpr double kRunLatency = 900, kFirstLoadLatency = 700, kPairLatency = 400;
   // The costs in memory of a byte that is written with the rest of its sector, or apart from it.
-  constexpr double kReadCost = 0.944, kWriteCost = 0.996, kSplitWriteCost = 1.2, kStripWriteCost = 4.34,
-                   kStridedWriteCost = 5.89, kOperandCost = 0.999;
+  constexpr double kReadCost = 0.944, kWriteCost = 0.996, kSplitWriteCost = 1.2, kOperandCost = 0.999;
   constexpr double kOverlap = 0.292, kLoadOverlap = 0.243, kStartMicroseconds = 2.7, kTrimmedShare = 0.304;
   const TileSize size = kDataTiles[tiling.size];
   const int64_t channels = convolution.group_channels;
@@ -155,8 +166,12 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                               : !shares_filters ? 1
                               : halo            ? kSharedHaloFilters
                                                 : kSharedFilters;
-  const double load = patch_share * patches * tiling.patch_bytes / patch_rate +
-                      filter_share * steps * filters * kRowBytes / filter_rate;
+  // Behind a copy into channels last, a step of a run depends more on its patch. A stream slows all loads.
+  constexpr double kCopiedPatches = 1.46, kCopiedStepCycles = 39.2, kPlaneStepCycles = 596, kStreamedLoads = 1.05;
+  const bool is_copied = tiling.input.is_transposed() && !tiling.input.streamed();
+  const double load = (tiling.input.streamed() ? kStreamedLoads : 1) *
+                      ((is_copied ? kCopiedPatches : 1) * patch_share * patches * tiling.patch_bytes / patch_rate +
+                       filter_share * steps * filters * kRowBytes / filter_rate);
   const double filled = double(round_up(channels, grain)) / (kBlock * channel_blocks);
   constexpr double kTransformCycles = 3.94, kSmoothTransformCycles = 9, kGateCycles = 2;  // for each pixel of a patch
   const double transform = !convolution.input_parts                                          ? 0
@@ -164,8 +179,11 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                            : convolution.input_parts->input_activation.is_piecewise_linear() ? kTransformCycles
                                                                                              : kSmoothTransformCycles;
   constexpr double kCarryCycles = 25;  // what carrying fp8 sums adds to a step over a halo
+  const double run_step_cycles = is_copied                 ? kCopiedStepCycles
+                                 : tiling.plane_vector > 0 ? kPlaneStepCycles
+                                                           : kRunStepCycles;
   const double products = steps * ((filled * size.filters / 32.0 + transform) * size.pixels + kStepCycles) +
-                          patches * (halo ? kPatchCycles : kRunStepCycles) +
+                          patches * (halo ? kPatchCycles : run_step_cycles) +
                           (halo && convolution.carries ? steps * kCarryCycles : 0);
   const double first_loads = 1 / std::sqrt(double(convolution.taps * tiling.filter_tiles));
   const double run_latency = kRunLatency + kFirstLoadLatency * first_loads + (is_pair ? kPairLatency : 0);
@@ -192,27 +210,32 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
       (in_chunks ? 0 : store_cycles(tiling, convolution, destination) * columns / kBlock * size.filters / kBlock);
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
+  const bool into_planes = !destination.along_rows && !convolution.is_float && !convolution.is_8_bit;
   const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
                         store * (kTailShare + kStoreShare * (tiles - 1)) + kAddedTailShare * added + more.start;
   const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
   const bool splits_writes = convolution.group_filters % (kBlock / 2) != 0;
   const double write_cost = destination.along_rows ? (splits_writes ? kSplitWriteCost : kWriteCost)
-                            : convolution.strided && !can_store_pairs(tiling, convolution) ? kStridedWriteCost
-                            : tiling.shape == TileShape::kStrip                            ? kStripWriteCost
-                                                                                           : kWriteCost;
+                                                   : plane_write_cost(tiling, convolution, written);
   const double traffic = kReadCost * double(convolution.input.bytes() + convolution.filter.bytes()) +
-                         write_cost * double(written.bytes()) + kOperandCost * operand_bytes(convolution);
+                         write_cost * convolution.gaps.spread() * double(written.bytes()) +
+                         kOperandCost * operand_bytes(convolution);
   // select adds the time of a residual's bytes, which hides behind a long reduction.
   const double residual = in_chunks && convolution.epilogue.has_residual ? double(convolution.output.bytes()) : 0;
   const bool combines = convolution.fusion && convolution.fusion->norm;
   const double combine =
       combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
-  return kStartMicroseconds + combine + (halo ? kHaloMicroseconds : 0) + (is_pair ? kPairMicroseconds : 0) +
+  // Writes into planes hide well behind the products, but for those of the last wave.
+  constexpr double kPlaneOverlap = 0.192, kLastWrites = 0.78;
+  const double last_writes =
+      into_planes ? kLastWrites * write_cost * double(written.bytes()) / waves / device.bytes_per_us : 0;
+  return kStartMicroseconds + last_writes + combine + (halo ? kHaloMicroseconds : 0) +
+         (is_pair ? kPairMicroseconds : 0) +
          with_staging(device, tiling.input, tiling.filter,
                       roofline(device, (convolution.is_float ? kFloatCycles : 1) * cycles / kCycleScale,
-                               traffic + kOperandCost * residual, kOverlap) -
+                               traffic + kOperandCost * residual, into_planes ? kPlaneOverlap : kOverlap) -
                           residual / device.bytes_per_us,
-                      kDataStreamWarps);
+                      double(written.bytes()) * convolution.gaps.spread(), waves);
 }
 
 }  // namespace convprim::wgmma_shared

@@ -26,14 +26,15 @@ void run(const Tiling& tiling, const Convolution& convolution, const Buffers& bu
   if (convolution.plain) parameters.plain = convolution.plain->on(buffers);
   if (tiling.plane_vector == 0) make_input_maps(parameters, tiling, convolution, input);
   make_filter_maps(parameters, convolution, tiling.filter.tensor, tiling.filter.address(buffers.w, buffers.workspace));
-  parameters.streams = join_streams(stream_of(tiling.input, convolution.sweeps, given, buffers.workspace));
   // A stream comes in order, and the pass that follows a norm's sums goes in reverse.
   const bool has_order = tiling.input.streamed() || (convolution.fusion && convolution.fusion->norm);
   parameters.schedule.reversed = !has_order && Front::reverses(context, given, output);
-  stage(context, tiling.filter, buffers.w, tiling.input, given, buffers.workspace);
+  parameters.streams =
+      stage(context, {tiling.input, given, convolution.sweeps}, {tiling.filter, buffers.w}, buffers.workspace);
   if (stores_chunks(tiling, convolution, parameters.destination.epilogue.activation))
     return launch_in_chunks(context, tiling, convolution, buffers, parameters);
-  parameters.stores_pairs = can_store_pairs(tiling, convolution) && epilogue.only_scales();
+  if (can_store_pairs(tiling, convolution) && epilogue.only_scales())
+    parameters.joint_phases = joint_phases(convolution);
   if (epilogue.residual != nullptr) {
     const int tile_bytes = ceil_div(size.pixels, kBlock) * size.filters * kRowBytes;
     grow_staging(parameters, tiling, convolution, context.facts, tile_bytes, tile_bytes, kBoxBytes);
@@ -85,10 +86,10 @@ void offer(const std::shared_ptr<const Convolution>& convolution, TileShape shap
 
 }  // namespace
 
-Refusal plan_product(const Request& request, std::vector<Plan>& plans) {
+Refusal plan_product(const Request& request, std::vector<Plan>& plans, const Gaps& gaps) {
   if (const Refusal refusal = refuse_strides(request.problem)) return refusal;
   const size_t first = plans.size();
-  const auto convolution = std::make_shared<const Convolution>(describe(request));
+  const auto convolution = std::make_shared<const Convolution>(describe(request, gaps));
   if (const Refusal refusal = convolution->fusion ? check_fusion(*convolution) : nullptr) return refusal;
   if (const Refusal refusal = check_input_parts(*convolution)) return refusal;
   const Sweep* sweeps = convolution->sweeps;

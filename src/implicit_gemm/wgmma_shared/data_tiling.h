@@ -32,6 +32,7 @@ struct Convolution {
   EpilogueKind epilogue;
   bool is_8_bit = false, is_float = false, carries = false;
   bool has_ragged_phases = false;  // the phases differ in size
+  Gaps gaps;
 
   bool repeats_padding() const { return padding.mode != PaddingMode::kZeros; }
   // Whether the input has a squeeze-and-excite gate: a scale of its own type for each image and channel, and no more.
@@ -65,6 +66,7 @@ struct Tiling {
   StagedTensor input, filter;
   size_t partials_at;  // in the workspace
 
+  int quad_bytes() const { return plane_vector == 4 ? patch_bytes : 0; }  // what a step loads by 8 bytes
   bool has_halo() const { return shape != TileShape::kRun && plane_vector == 0; }
 };
 
@@ -76,7 +78,7 @@ inline int channel_grain(const Tiling& tiling, const Convolution& convolution) {
 constexpr Shared kSharings[] = {Shared::kNothing, Shared::kPatches, Shared::kFilters};
 
 Refusal refuse_strides(const Problem& problem);
-Convolution describe(const Request& request);
+Convolution describe(const Request& request, const Gaps& gaps = {});
 // Those whose patches TMA loads.
 std::vector<TileShape> shapes_of(const Convolution& convolution, bool wants_bands = false);
 // The shapes, sizes and sharings of the kernels for 8-bit and float data, as tilings for make_tiling to complete.
@@ -132,19 +134,29 @@ inline bool can_store_pairs(const Tiling& tiling, const Convolution& convolution
   const int64_t bits = convolution.output_alignment / 2 | dx.dims[kW] | dx.strides[kN] | dx.strides[kC] |
                        dx.strides[kD] | dx.strides[kH];
   return tap_axis.output_stride == 2 && tap_axis.phases.value == 2 && dx.strides[kW] == 1 && bits % 2 == 0 &&
-         !convolution.fusion && !convolution.plain && tiling.plane_vector == 0 &&
-         can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
+         dx.nearest_layout() == Layout::kChannelsFirst && !convolution.fusion && !convolution.plain &&
+         tiling.plane_vector == 0 && can_pair(kDataTiles[tiling.size].pixels, kDataTiles[tiling.size].filters);
+}
+
+// How many phases such a store takes at once: those of two rows, where rows share sectors.
+inline int joint_phases(const Convolution& convolution) {
+  const Tensor& dx = convolution.output;
+  const TapAxis& rows = convolution.tap_axes[1];
+  return rows.output_stride == 2 && rows.phases.value == 2 && dx.dims[kH] % 2 == 0 &&
+                 dx.strides[kH] % kSectorPixels != 0
+             ? 4
+             : 2;
 }
 
 // Of the output, or of its maxima, whose columns are not in the order of their pixels.
 inline Destination destination_of(const Convolution& convolution, TileShape shape, bool of_maxima) {
   const Tensor& output = of_maxima ? convolution.pooled : convolution.output;
   Destination destination{nullptr, output.type, int(output.strides[kC]),
-                          output.nearest_layout() == Layout::kChannelsLast};
+                          output.nearest_layout() == Layout::kChannelsLast && convolution.gaps.planes == 0};
   if (destination.along_rows) {
     const bool whole = convolution.group_filters % kOctet == 0;
     if (whole && has_channel_vectors(output, convolution.output_alignment, kOctet)) destination.vector = kOctet;
-  } else if (!convolution.strided && !of_maxima) {
+  } else if (!convolution.strided && !of_maxima && convolution.gaps.planes == 0) {
     destination.vector = std::max(1, pixel_vector(output, convolution.output_alignment, shape));
   }
   return destination;

@@ -45,18 +45,26 @@ void describe_axis(Convolution& convolution, int i, const Axis& axis, int64_t ta
   if (i < 2) convolution.useful_taps *= std::max(0.3, 1 - ends / double(first.output * axis.taps));
 }
 
+// Of one consumer.
+int least_staging_bytes(const Tiling& tiling, const Convolution& convolution) {
+  const TileSize size = kDataTiles[tiling.size];
+  if (convolution.is_float) return kBoxBytes;
+  if (convolution.stores_bytes()) return size.pixels * size.filters;
+  const int chunks = kLeastChunkSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
+  if (convolution.is_8_bit || convolution.pools || destination_of(convolution, tiling.shape, false).along_rows)
+    return chunks;
+  return can_store_pairs(tiling, convolution) ? pair_staging_bytes(size.pixels)
+                                              : std::max(chunks, row_staging_bytes(size.pixels));
+}
+
 // Shares shared memory between the two rings. False if they do not fit.
 bool fit_rings(Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   const TileSize size = kDataTiles[tiling.size];
-  const int least_staging =
-      convolution.is_float ? kBoxBytes
-      : convolution.stores_bytes()
-          ? size.pixels * size.filters
-          : kLeastChunkSlots * convolution.slot_bytes(!convolution.fusion || convolution.fusion->residual);
+  const int least_staging = least_staging_bytes(tiling, convolution);
   const int patch_bytes = round_up(tiling.patch_bytes, kSwizzlePeriod);
   const int filter_bytes = size.filters * kRowBytes;
   const bool halo = tiling.has_halo();
-  const int room = usable_shared_bytes(device, tiling.plane_vector) - kDataHeadBytes - 2 * least_staging -
+  const int room = usable_shared_bytes(device, tiling.quad_bytes()) - kDataHeadBytes - 2 * least_staging -
                    (tiling.input.streamed() ? kDataStreamWarps * kBoxBytes : 0) -
                    (convolution.input_parts ? input_terms_bytes(int(convolution.group_channels)) : 0) -
                    (convolution.repeats_padding() && !halo ? size.pixels * int(sizeof(EdgePixel)) : 0);
@@ -132,7 +140,7 @@ Refusal refuse_strides(const Problem& problem) {
   return nullptr;
 }
 
-Convolution describe(const Request& request) {
+Convolution describe(const Request& request, const Gaps& gaps) {
   Problem problem = request.problem;
   const Alignment& alignment = request.alignment;
   const bool backward = problem.pass == Pass::kBackwardData;
@@ -165,6 +173,7 @@ Convolution describe(const Request& request) {
     convolution.padding.after[i] = int(axis.position(axis.output - 1, axis.taps - 1) + 1 - axis.input);
   }
   convolution.epilogue = request.epilogue;
+  convolution.gaps = gaps;
   // The kernel multiplies whole slices of channels.
   if (problem.merged_groups > 1 || (problem.groups > 1 && convolution.group_channels % kSlice != 0))
     convolution.plain.emplace(request.problem);
@@ -216,7 +225,7 @@ void grow_staging(DataParameters& parameters, const Tiling& tiling, const Convol
                   const DeviceFacts& device, int wanted, int most, int grain) {
   const bool halo = tiling.has_halo();
   auto affordable = [&] {
-    const int spare = usable_shared_bytes(device, tiling.plane_vector) - parameters.shared_bytes();
+    const int spare = usable_shared_bytes(device, tiling.quad_bytes()) - parameters.shared_bytes();
     return (parameters.staging_bytes + spare / 2) / grain * grain;
   };
   while (is_short(convolution) && affordable() < wanted && parameters.patch_slots > (halo ? 2 : kLeastSlots)) {
@@ -291,6 +300,7 @@ DataParameters make_parameters(const Tiling& tiling, const Convolution& convolut
   parameters.staging_bytes = tiling.staging_bytes;
   parameters.has_halo = tiling.has_halo();
   parameters.padding = convolution.padding;
+  parameters.gaps = convolution.gaps;
   parameters.gates = convolution.gates();
   parameters.image_pixels = Divisor(convolution.output.pixels());
   parameters.knows_reductions = !schedule.trims && schedule.phases <= kMaxPhases;

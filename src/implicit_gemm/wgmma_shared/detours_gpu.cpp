@@ -1,11 +1,11 @@
-// implicit_gemm.hopper: the plain plans, and two that multiply into the workspace because the output is slow to store.
+// implicit_gemm.hopper: the plain plans, and two detours for outputs that are slow to store.
 #include <algorithm>
 #include <optional>
 
 #include "core/compose.h"
 #include "core/keep_better.h"
+#include "core/subsample.h"
 #include "implicit_gemm/wgmma_shared/data_plan.h"
-#include "implicit_gemm/wgmma_shared/spread.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
 #include "transform/short_planes.h"
 #include "transform/transform.h"
@@ -18,40 +18,31 @@ const Plan& fastest(const std::vector<Plan>& plans, size_t first = 0) {
                            [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; });
 }
 
-// The best plan for `inner`, whose output lies at the head of the workspace, with steps around it that take so long.
-template <class Steps>
-std::optional<Plan> into_workspace(const Request& request, const Problem& inner, double microseconds, Steps steps) {
-  StepCosts costs{{}, microseconds};
-  costs.workspace.add(inner.output().bytes());
-  Request product = costs.inner(request, inner);
-  product.alignment.output(inner.pass) = kVectorBytes;
-  std::vector<Plan> plans;
-  if (plan_product(product, plans) != nullptr) return {};
-  std::optional<Plan> best = best_of(std::move(plans), product.workspace_limit);
-  if (!best) return {};
-  plans = {std::move(*best)};
-  compose(plans, 0, costs, std::move(steps));
-  return std::move(plans[0]);
+bool can_spread(const Problem& problem, int alignment) {
+  auto is_tiled = [](const Axis& a) { return a.taps == 1 && a.pad == 0 && a.output * a.stride == a.input; };
+  return problem.pass == Pass::kBackwardData && std::all_of(problem.axes, problem.axes + kSpatialRank, is_tiled) &&
+         problem.axes[1].stride <= 2 && problem.axes[2].stride == 2 && problem.x.is_packed(Layout::kChannelsFirst) &&
+         alignment >= 2 * element_bytes(problem.x.type);
 }
 
-// Backward-data of one tap at a stride: a dense product, and then the zeros between its results.
+// Backward-data of one tap at a stride. Its phases one by one would write every sector of dx several times, so the one
+// that has the tap also stores the others' zeros.
 std::optional<Plan> plan_spread(const Request& request, const Plan& phased) {
-  constexpr double kSpreadShare = 1.15;  // of the time that its bytes take
-  const Problem &problem = request.problem, inner = without_stride(problem);
-  const double bytes = double(inner.x.bytes() + problem.x.bytes());
-  auto steps = [problem, by_phases = phased.run](const Buffers& given, Buffers& step, const RunPlan& multiply,
-                                                 Context& context) {
-    // The workspace would round the sums before the rest of the epilogue.
-    if (!given.epilogue.only_scales()) return by_phases(given, context);
-    step.x = given.workspace;
-    multiply(step, context);
-    spread(context, problem, step.x, given.x);
-  };
-  auto plan = into_workspace(request, inner, kLaunchMicroseconds + kSpreadShare * bytes / request.device.bytes_per_us,
-                             std::move(steps));
+  const Problem& problem = request.problem;
+  const Gaps gaps{int(problem.axes[0].stride), int(problem.x.strides[kD]),
+                  problem.axes[1].stride > 1 ? int(problem.x.strides[kH]) : 0};
+  Problem inner = problem;
+  subsample(inner.x, inner.axes);
+  std::vector<Plan> plans;
+  if (plan_product(request.inner(inner), plans, gaps) != nullptr) return {};
+  std::optional<Plan> plan = best_of(std::move(plans), request.workspace_limit);
   if (!plan) return {};
   plan->variant = "spread";
   plan->workspace = plan->least_workspace = std::max(plan->workspace, phased.workspace);
+  // Any more of an epilogue would change the zeros too.
+  plan->run = [with_gaps = std::move(plan->run), by_phases = phased.run](const Buffers& buffers, Context& context) {
+    (buffers.epilogue.only_scales() ? with_gaps : by_phases)(buffers, context);
+  };
   return plan;
 }
 
@@ -78,9 +69,17 @@ std::optional<Plan> plan_transposed(const Request& request) {
     convert(context, transposed, given.workspace, output, given.output(pass));
   };
   const double turn = kLaunchMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us;
-  auto plan = into_workspace(request, inner, request.epilogue.has_residual ? 2 * turn : turn, steps);
-  if (plan) plan->variant = "turned";
-  return plan;
+  StepCosts costs{{}, request.epilogue.has_residual ? 2 * turn : turn};
+  costs.workspace.add(transposed.bytes());
+  std::vector<Plan> plans;
+  const Request product = costs.inner(request, inner);
+  if (plan_product(product, plans) != nullptr) return {};
+  std::optional<Plan> best = best_of(std::move(plans), product.workspace_limit);
+  if (!best) return {};
+  plans = {std::move(*best)};
+  compose(plans, 0, costs, std::move(steps));
+  plans[0].variant = "turned";
+  return std::move(plans[0]);
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {

@@ -47,7 +47,7 @@ bool make_tiling(FilterTiling& tiling, const Gradient& gradient, const DeviceFac
     tiling.patch_height = int(height);
     tiling.slot_bytes = tile.dy_bytes() + round_up(tiling.patch_bytes(), kSwizzlePeriod);
   }
-  tiling.slots = std::min(kMaxSlots, (usable_shared_bytes(device, std::min(tiling.x_vector, tiling.dy_vector)) -
+  tiling.slots = std::min(kMaxSlots, (usable_shared_bytes(device, tiling.quad_bytes()) -
                                       filter_fixed_bytes(tile, tiling.x.streamed() || tiling.dy.streamed())) /
                                          tiling.slot_bytes);
   const bool needs_helpers = tiling.dy_vector > 0 || tiling.x.streamed() || tiling.dy.streamed();
@@ -176,10 +176,9 @@ void run(const FilterTiling& tiling, const Gradient& gradient, const Buffers& bu
                     : tiled_map(flat_view(tiling.dy.tensor), dy, {filters, kBlock, 1, 1, 1});
     });
   }
-  parameters.streams = join_streams(stream_of(tiling.x, gradient.x_sweeps, buffers.x, buffers.workspace),
-                                    stream_of(tiling.dy, gradient.dy_sweeps, buffers.y, buffers.workspace));
   if (gradient.dbias) parameters.biases = reinterpret_cast<float*>(buffers.workspace + tiling.biases);
-  stage(context, tiling.dy, buffers.y, tiling.x, buffers.x, buffers.workspace);
+  parameters.streams = stage(context, {tiling.x, buffers.x, gradient.x_sweeps},
+                             {tiling.dy, buffers.y, gradient.dy_sweeps}, buffers.workspace);
   launch_filter_kernel(context, tiling.size, std::min(parameters.items, tiling.blocks(context.facts)), parameters);
   Front::record(context, nullptr);
   const Tensor packed = problem.w.packed(Layout::kChannelsLast);
@@ -214,7 +213,7 @@ void offer(const std::shared_ptr<const Gradient>& gradient, int size, Feed feed,
   tiling.dy = StagedTensor(problem.y, by_planes || dy_suits, workspace);
   if (feed == Feed::kStreamed) {
     tiling.x.stream(alignment.x, workspace);
-    tiling.dy.stream(alignment.y, workspace);
+    tiling.dy.stream(alignment.y, workspace, tiling.x.boxes);
     if (!tiling.x.streamed() && !tiling.dy.streamed()) return;
   }
   if (!make_tiling(tiling, *gradient, request.device)) return;

@@ -102,7 +102,7 @@ DEVICE void load_by_map(const FilterParameters& parameters, uint32_t slots, cons
 // many slots as there are of them, so none can get a lap ahead.
 template <class C, Pairing kPairing>
 DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, Ring ring, int loader) {
-  int ready[2] = {}, wait = loader;
+  int ready = parameters.streams.early_groups, wait = loader;
   for_each_item<C>(parameters, [&](const Item& item) {
     Unit units[C::kSquare ? 1 : C::kUnits];
 #pragma unroll
@@ -116,9 +116,8 @@ DEVICE void produce_by_map(const FilterParameters& parameters, uint32_t slots, R
       __syncwarp();
       if (parameters.streams.boxes > 0) {
         const Pixel last = parameters.steps.pixel(step, C::kPixels - 1);
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          if (parameters.streams.inputs[i].to != nullptr) wait_for_stream(parameters.streams.inputs[i], last, ready[i]);
+        const auto& [x, dy] = parameters.streams.inputs;
+        wait_for_streams(parameters.streams, max(last_ticket(x, last), last_ticket(dy, last)), ready);
       }
       if (!elect_one()) continue;
       ring.acquire(bytes);

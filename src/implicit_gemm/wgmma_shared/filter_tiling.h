@@ -40,6 +40,11 @@ struct FilterTiling {
 
   int results(int of_splits) const { return pairing == Pairing::kAdds ? of_splits / 2 : of_splits; }
   int blocks(const DeviceFacts& device) const { return device.multiprocessors & (pairing == Pairing::kNone ? ~0 : ~1); }
+  // What a step loads by 8 bytes.
+  int quad_bytes() const {
+    return (dy_vector == 4 ? kFilterTiles[size].dy_bytes() : 0) +
+           (x_vector == 4 ? kFilterTiles[size].units * kBoxBytes : 0);
+  }
   int patch_bytes() const { return patch_width * patch_height * kRowBytes; }
   int bias_parts() const { return int(splits * unit_tiles * kSumWarps); }
 };

@@ -20,7 +20,6 @@ struct Copy {
   Divisor channel_blocks;
   int blocks = 0, pixels = 0, pixel_stride = 0;
   bool vectors = false;     // a thread's pixels are neighbours, else they lie 32 apart
-  int* counters = nullptr;  // if not null, the one block clears `pixels` of these instead
   gpu::ShortPlanes planes;  // used if it has bundles
 };
 
@@ -91,10 +90,6 @@ DEVICE void copy_channels(const Copy& copy, int tile, int first_channel) {
 }
 
 DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
-  if (copy.counters != nullptr) {
-    for (int i = int(threadIdx.x); i < copy.pixels; i += kThreads) copy.counters[i] = 0;
-    return;
-  }
   if (copy.planes.bundles > 0) return copy.planes.copy<uint16_t, true>(tile, copy.from, copy.to, lines);
   const int first_channel = copy.channel_blocks.peel(tile) * kBlock;
   if (copy.source.strides[kC] == 1) return copy_channels(copy, tile, first_channel);
@@ -117,6 +112,8 @@ DEVICE void copy_block(Lines& lines, const Copy& copy, int tile) {
 
 struct Copies {
   Copy parts[2];
+  int* counters;  // of the streams, which one more block sets
+  int counter_count, first_ticket;
 };
 
 __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const __grid_constant__ Copies copies) {
@@ -126,25 +123,23 @@ __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const __grid_c
   const int later = int(blockIdx.x) - copies.parts[0].blocks;
   if (later < 0) {
     copy_block(lines, copies.parts[0], int(blockIdx.x));
-  } else {
+  } else if (later < copies.parts[1].blocks) {
     copy_block(lines, copies.parts[1], later);
+  } else {
+    for (int i = int(threadIdx.x); i < copies.counter_count; i += kThreads)
+      copies.counters[i] = i == 0 ? copies.first_ticket : 0;
   }
 }
 
-Copy describe(const StagedTensor& operand, const void* data, char* workspace) {
+// Of a stream, it has the pixels of the first boxes.
+Copy describe(const StagedInput& input, int first_boxes, char* workspace) {
+  const StagedTensor& operand = input.tensor;
   if (!operand.staged) return {};
-  if (operand.streamed()) {
-    Copy clearing;
-    clearing.counters = reinterpret_cast<int*>(workspace + operand.counters);
-    clearing.blocks = 1;
-    clearing.pixels = kCounterHead + operand.groups + kCounterTail;
-    return clearing;
-  }
   const Tensor& given = operand.given;
   const PixelTiles tiles(TileShape::kRun, kBlockPixels, given.dims[kN], given.dims + kD);
   const int64_t channel_blocks = ceil_div(given.dims[kC], kBlock);
-  const int alignment = reinterpret_cast<uintptr_t>(data) % 8 == 0 ? 8 : 2;
-  Copy copy{static_cast<const uint16_t*>(data),
+  const int alignment = reinterpret_cast<uintptr_t>(input.data) % 8 == 0 ? 8 : 2;
+  Copy copy{static_cast<const uint16_t*>(input.data),
             reinterpret_cast<uint16_t*>(workspace + operand.offset),
             SmallTensor(given),
             tiles,
@@ -153,6 +148,14 @@ Copy describe(const StagedTensor& operand, const void* data, char* workspace) {
             int(given.dims[kN] * given.pixels()),
             int(round_up(given.dims[kC], kOctet)),
             pixel_vector(given, alignment, TileShape::kRun) > 0};
+  if (operand.streamed()) {
+    const int64_t boxes = ceil_div(first_boxes, channel_blocks), image_boxes = ceil_div(given.pixels(), kBlock);
+    const int64_t pixels = boxes / image_boxes * given.pixels() + boxes % image_boxes * kBlock;
+    copy.blocks = int(ceil_div(pixels, kBlockPixels) * channel_blocks);
+    return copy;
+  }
+  // Planes of whole lines need no gathering from shared memory.
+  if (copy.vectors && given.pixels() % kBlock == 0) return copy;
   copy.planes = {given, copy.from, operand.tensor, copy.to};
   if (copy.planes.bundles > 0) copy.blocks = copy.planes.blocks();
   return copy;
@@ -160,13 +163,17 @@ Copy describe(const StagedTensor& operand, const void* data, char* workspace) {
 
 }  // namespace
 
-void stage(Context& context, const StagedTensor& a, const void* a_data, const StagedTensor& b, const void* b_data,
-           char* workspace) {
-  if (!a.staged && !b.staged) return;
-  const Copies copies{{describe(a, a_data, workspace), describe(b, b_data, workspace)}};
-  const auto& [first, second] = copies.parts;
-  const int shared_bytes = std::max({int(sizeof(Lines)), first.planes.shared_bytes(), second.planes.shared_bytes()});
-  launch(context, copy_to_channels_last, overlapping(first.blocks + second.blocks, kThreads, shared_bytes), copies);
+void launch_copies(Context& context, const StagedInput& first, const StagedInput& second, const Streams& streams,
+                   char* workspace) {
+  const int early = streams.early_groups * kGroupTickets, firsts = streams.firsts_before(early);
+  const Copies copies{{describe(second, early - firsts, workspace), describe(first, firsts, workspace)},
+                      streams.ticket,
+                      kCounterHead + ceil_div(streams.boxes, kGroupTickets) + kCounterTail,
+                      early};
+  const auto& [a, b] = copies.parts;
+  const int shared_bytes = std::max({int(sizeof(Lines)), a.planes.shared_bytes(), b.planes.shared_bytes()});
+  launch(context, copy_to_channels_last,
+         overlapping(a.blocks + b.blocks + int(streams.boxes > 0), kThreads, shared_bytes), copies);
 }
 
 }  // namespace convprim::wgmma_shared

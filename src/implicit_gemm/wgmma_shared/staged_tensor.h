@@ -12,13 +12,15 @@ struct StagedTensor {
   Tensor given, tensor;  // the caller's, and what the kernel reads
   bool staged = false;
   size_t offset = 0, counters = 0;  // of the copy and of its stream's counters, in the workspace
-  int groups = 0;                   // of the stream; 0 if there is none
+  int boxes = 0;                    // of the stream; 0 if there is none
 
   StagedTensor() = default;
   StagedTensor(const Tensor& given, bool usable, WorkspaceLayout& workspace);
-  // Makes the copy a stream, if there is a copy and the input allows it.
-  bool stream(int alignment, WorkspaceLayout& workspace);
-  bool streamed() const { return groups > 0; }
+  // Makes the copy a stream, if there is a copy and the input allows it. Its counters also serve the `earlier_boxes`
+  // of another input.
+  bool stream(int alignment, WorkspaceLayout& workspace, int earlier_boxes = 0);
+  bool is_transposed() const { return staged && !given.has_unit_stride(kC); }
+  bool streamed() const { return boxes > 0; }
   const void* address(const void* data, const char* workspace) const { return staged ? workspace + offset : data; }
 };
 
@@ -46,24 +48,32 @@ struct Im2col {
   explicit Im2col(const Sweep (&sweeps)[kSpatialRank]);
 };
 
-// The sweeps tell how the outputs read the operand. Either of the two may be one that is not streamed.
-Stream stream_of(const StagedTensor& operand, const Sweep (&sweeps)[kSpatialRank], const void* data, char* workspace);
-Streams join_streams(const Stream& first, const Stream& second = {});
+// An input of one call.
+struct StagedInput {
+  const StagedTensor& tensor;
+  const void* data;
+  const Sweep* sweeps = nullptr;  // how the outputs read it, if it may be streamed
+};
 
 // What all these kernels need of any request, and of its shape.
 constexpr unsigned kNeeds = kHopper | kSixteenBitData | kNoStrictMath | kShortOffsets;
 Refusal check_request(const Request& request);
 
-// Copies of 8 bytes wait in L1, which is what shared memory leaves of the multiprocessor's 256 KB.
-inline int usable_shared_bytes(const DeviceFacts& device, int plane_vector) {
-  return plane_vector == 4 ? (163 << 10) : device.shared_bytes;
+// Copies of 8 bytes wait in L1, which is what shared memory leaves of the multiprocessor's 256 KB. It must hold about
+// two steps of them.
+constexpr int kMostQuadBytes = 32 << 10;  // of a step, beside the larger share
+inline int usable_shared_bytes(const DeviceFacts& device, int quad_bytes) {
+  return quad_bytes == 0 ? device.shared_bytes : (quad_bytes <= kMostQuadBytes ? 195 : 163) << 10;
 }
 
-// Copies those of the two that are staged, or clears their streams' counters, in one launch.
-void stage(Context& context, const StagedTensor& a, const void* a_data, const StagedTensor& b, const void* b_data,
-           char* workspace);
-// The microseconds of a kernel that takes `kernel` on usable operands, once these are staged or streamed by its warps.
+// Copies those of the two that are staged, or the start of those that are streamed, in one launch.
+Streams stage(Context& context, const StagedInput& first, const StagedInput& second, char* workspace);
+// That launch, for streams that stage() has described.
+void launch_copies(Context& context, const StagedInput& first, const StagedInput& second, const Streams& streams,
+                   char* workspace);
+// The microseconds of a kernel that takes `kernel` on usable operands, once these are staged or streamed.
+// It reads them in so many waves, and writes so many bytes.
 double with_staging(const DeviceFacts& device, const StagedTensor& a, const StagedTensor& b, double kernel,
-                    int stream_warps);
+                    double written_bytes, double waves);
 
 }  // namespace convprim::wgmma_shared

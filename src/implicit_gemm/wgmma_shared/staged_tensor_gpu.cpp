@@ -2,30 +2,19 @@
 
 #include "core/solver.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
+#include "runtime/context.h"
 
 namespace convprim::wgmma_shared {
+namespace {
 
-StagedTensor::StagedTensor(const Tensor& given, bool usable, WorkspaceLayout& workspace)
-    : given(given), tensor(given), staged(!usable) {
-  if (!staged) return;
-  tensor.dims[kC] = round_up(given.dims[kC], kOctet);
-  tensor = tensor.packed(Layout::kChannelsLast);
-  offset = workspace.add(tensor.bytes());
-  tensor.dims[kC] = given.dims[kC];
+// Of a stream, as many boxes as the first wave of tiles may read.
+int early_groups(const DeviceFacts& device, int boxes) {
+  constexpr int kBlockBoxes = 4;
+  return std::min(kBlockBoxes * device.multiprocessors, boxes / 2) / kGroupTickets;
 }
 
-bool StagedTensor::stream(int alignment, WorkspaceLayout& workspace) {
-  const int64_t* strides = given.strides;
-  const int64_t bits = alignment / 2 | strides[kN] | strides[kC] | given.dims[kC] | given.pixels();
-  if (!staged || given.pixel_stride() != 1 || !given.is_flat_from(kD) || bits % kOctet != 0 ||
-      given.pixels() < kBlock || strides[kC] == 0 || (strides[kN] == 0 && given.dims[kN] > 1))
-    return false;
-  groups = int(ceil_div(given.dims[kN] * ceil_div(given.pixels(), kBlock), kGroupBoxes));
-  counters = workspace.add((kCounterHead + groups + kCounterTail) * sizeof(int));
-  return true;
-}
-
-Stream stream_of(const StagedTensor& operand, const Sweep (&sweeps)[kSpatialRank], const void* data, char* workspace) {
+Stream stream_of(const StagedInput& input, int tickets, char* workspace) {
+  const auto& [operand, data, sweeps] = input;
   Stream stream{};
   if (!operand.streamed()) return stream;
   const Tensor& given = operand.given;
@@ -36,13 +25,12 @@ Stream stream_of(const StagedTensor& operand, const Sweep (&sweeps)[kSpatialRank
                         {1, plane, 8 * plane, 2 * plane, given.strides[kN]}};
   stream.map = tiled_map(view, data, {kBlock, 2, 8, 4, 1});
   stream.to = reinterpret_cast<uint16_t*>(workspace + operand.offset);
-  stream.counters = reinterpret_cast<int*>(workspace + operand.counters) + kCounterHead;
+  stream.box_tickets = ceil_div(uint64_t(tickets) << 32, operand.boxes);
   stream.channel_blocks = Divisor(ceil_div(given.dims[kC], kBlock));
   stream.image_boxes = Divisor(ceil_div(given.pixels(), kBlock));
-  stream.batch = int(given.dims[kN]);
+  stream.boxes = operand.boxes;
   stream.pixels = int(given.pixels());
   stream.channels = int(given.dims[kC]);
-  stream.groups = operand.groups;
   while (sweeps[stream.axis].input == 1 && sweeps[stream.axis].output == 1) ++stream.axis;
   const Sweep& sweep = sweeps[stream.axis];
   stream.stride = int(sweep.stride);
@@ -52,13 +40,41 @@ Stream stream_of(const StagedTensor& operand, const Sweep (&sweeps)[kSpatialRank
   return stream;
 }
 
-Streams join_streams(const Stream& first, const Stream& second) {
-  const int boxes = first.boxes() + second.boxes();
-  if (boxes == 0) return {};
-  return {{first, second},
-          (first.to != nullptr ? first : second).counters - kCounterHead,
-          boxes,
-          ceil_div(uint64_t(first.boxes()) << 32, boxes)};
+}  // namespace
+
+StagedTensor::StagedTensor(const Tensor& given, bool usable, WorkspaceLayout& workspace)
+    : given(given), tensor(given), staged(!usable) {
+  if (!staged) return;
+  tensor.dims[kC] = round_up(given.dims[kC], kOctet);
+  tensor = tensor.packed(Layout::kChannelsLast);
+  offset = workspace.add(tensor.bytes());
+  tensor.dims[kC] = given.dims[kC];
+}
+
+bool StagedTensor::stream(int alignment, WorkspaceLayout& workspace, int earlier_boxes) {
+  const int64_t* strides = given.strides;
+  const int64_t bits = alignment / 2 | strides[kN] | strides[kC] | given.dims[kC] | given.pixels();
+  if (!staged || given.pixel_stride() != 1 || !given.is_flat_from(kD) || bits % kOctet != 0 ||
+      given.pixels() < kBlock || strides[kC] == 0 || (strides[kN] == 0 && given.dims[kN] > 1))
+    return false;
+  boxes = int(given.dims[kN] * ceil_div(given.pixels(), kBlock) * ceil_div(given.dims[kC], kBlock));
+  const int groups = ceil_div(earlier_boxes + boxes, kGroupTickets);
+  counters = workspace.add((kCounterHead + groups + kCounterTail) * sizeof(int));
+  return true;
+}
+
+Streams stage(Context& context, const StagedInput& first, const StagedInput& second, char* workspace) {
+  Streams streams{};
+  if (const int boxes = first.tensor.boxes + second.tensor.boxes; boxes > 0) {
+    const size_t counters = (second.tensor.streamed() ? second : first).tensor.counters;
+    streams = {{stream_of(first, boxes, workspace), stream_of(second, boxes, workspace)},
+               reinterpret_cast<int*>(workspace + counters),
+               boxes,
+               early_groups(context.facts, boxes),
+               ceil_div(uint64_t(first.tensor.boxes) << 32, boxes)};
+  }
+  if (first.tensor.staged || second.tensor.staged) launch_copies(context, first, second, streams, workspace);
+  return streams;
 }
 
 bool suits_tma(const Tensor& tensor, int alignment) {
@@ -119,12 +135,14 @@ Refusal check_request(const Request& request) {
 }
 
 double with_staging(const DeviceFacts& device, const StagedTensor& a, const StagedTensor& b, double kernel,
-                    int stream_warps) {
+                    double written_bytes, double waves) {
   // Fitted to timings on an H100: the bytes of traffic that cost as much as one byte of a copy.
-  constexpr double kOctetCost = 1.94, kQuadCost = 1.91, kElementCost = 1.92, kSubsampledCost = 6.45,
+  constexpr double kOctetCost = 1.93, kQuadCost = 1.98, kElementCost = 1.75, kSubsampledCost = 4.99,
                    kChannelsLastCost = 2.87;
-  constexpr double kStreamCost = 0.392, kStreamWarpCost = 7.08, kStreamOverlap = 0.136;
-  constexpr double kCopyMicroseconds = 2.27, kStreamMicroseconds = 3.83;
+  constexpr double kEarlyCost = 1.32, kStreamCost = 0.281, kWaitCost = 2.4, kLastWaveShare = 0.55;
+  // A stream's own pace is that of memory, which it shares with the kernel's output.
+  constexpr double kStreamTraffic = 2.01, kWrittenTraffic = 1.01, kStreamOverlap = 0.129;
+  constexpr double kCopyMicroseconds = 2.27, kStreamMicroseconds = 1.07;
   double staged = 0, streamed = 0;
   for (const StagedTensor* operand : {&a, &b}) {
     if (!operand->staged) continue;
@@ -140,9 +158,14 @@ double with_staging(const DeviceFacts& device, const StagedTensor& a, const Stag
     (operand->streamed() ? streamed : staged) += microseconds * (operand->streamed() ? 1 : cost) / std::sqrt(filled);
   }
   if (staged + streamed == 0) return kernel;
-  if (streamed > 0)
-    kernel = kStreamMicroseconds +
-             overlapped(kernel + kStreamCost * streamed, kStreamWarpCost * streamed / stream_warps, kStreamOverlap);
+  if (const int boxes = a.boxes + b.boxes; boxes > 0) {
+    const double early = streamed * early_groups(device, boxes) * kGroupTickets / boxes, later = streamed - early;
+    const double memory = kStreamTraffic * later + kWrittenTraffic * written_bytes / device.bytes_per_us;
+    // The first wave waits for its share of the stream, and the last one follows the stream's end.
+    const double wait = kWaitCost * std::max(streamed / waves - early, 0.0), last = kLastWaveShare * kernel / waves;
+    kernel = kStreamMicroseconds + kEarlyCost * early +
+             overlapped(wait + kernel + kStreamCost * later, memory + last, kStreamOverlap);
+  }
   return kCopyMicroseconds + staged + kernel;
 }
 

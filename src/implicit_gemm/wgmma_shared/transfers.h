@@ -22,6 +22,22 @@ struct Destination {
   Epilogue<float> epilogue;
 };
 
+// Backward-data of one tap at a stride of 2 along W leaves most of dx zero. Each result is then stored as a word, with
+// the zero after it. Words of zeros go below it, in the next row and in the planes up to the next result's.
+struct Gaps {
+  int planes = 0, plane_stride = 0;  // the stride along D, or 0 if there are no gaps to fill; the elements of a plane
+  int row_stride = 0;                // 0 at a stride of 1 along H
+
+  // The elements that are stored for each result.
+  int spread() const { return planes == 0 ? 1 : planes * (row_stride > 0 ? 4 : 2); }
+};
+
+constexpr int kSectorPixels = 16;  // of a plane, in the 32 bytes that L2 moves at a time
+
+// A warp stores the rows of a tile so many at a time, unless it transposes them.
+constexpr int kStoredRows = 8;
+constexpr int row_staging_bytes(int columns) { return 4 * kStoredRows * 2 * round_up(columns, kBlock); }
+
 constexpr int kMaxColumns = 256;
 constexpr int kNoOffset = INT32_MIN;  // of a column that is not stored; a flipped filter has negative ones
 
