@@ -211,8 +211,10 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
   const bool into_planes = !destination.along_rows && !convolution.is_float && !convolution.is_8_bit;
+  constexpr double kOnlyStoreShare = 0.45;  // what shows of a store into planes that is its block's only one
+  const double tail_share = into_planes && tiles == 1 ? kOnlyStoreShare : kTailShare;
   const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
-                        store * (kTailShare + kStoreShare * (tiles - 1)) + kAddedTailShare * added + more.start;
+                        store * (tail_share + kStoreShare * (tiles - 1)) + kAddedTailShare * added + more.start;
   const Tensor& written = convolution.pools ? convolution.pooled : convolution.output;
   const bool splits_writes = convolution.group_filters % (kBlock / 2) != 0;
   const double write_cost = destination.along_rows ? (splits_writes ? kSplitWriteCost : kWriteCost)
