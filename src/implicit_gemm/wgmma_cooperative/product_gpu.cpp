@@ -76,7 +76,6 @@ void Product::take_residues(const Request& request) {
   }
   rows /= count;
   convolution.group_channels = with_shifts(convolution.group_channels);
-  steps = int(ceil_div(convolution.group_channels, kBlock));
   tap_stride = int(result().dims[kC]);
   row_stride = count * tap_stride;
   w = Tensor{w.type, {with_shifts(problem.filters()), with_shifts(problem.channels()), 1, 1, count}}.packed(

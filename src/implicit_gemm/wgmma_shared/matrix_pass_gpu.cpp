@@ -10,6 +10,17 @@ Convolution describe_any_pass(const Request& request) {
   return describe(request.inner(problem));
 }
 
+Refusal refuse_phases(const Problem& problem, int most_phases) {
+  int64_t phases = 1;
+  for (const Axis& axis : problem.axes) {
+    phases *= std::min<int64_t>(axis.stride, most_phases + 1);
+    if (phases > most_phases) return "does not take backward-data at this stride";
+    for (int64_t residue = 0; residue < phase_count(axis); ++residue)
+      if (phase_of(axis, residue).axis.taps == 0) return "needs a tap for each phase of backward-data";
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 MatrixPass::MatrixPass(const Request& request) : pass(request.problem.pass), convolution(describe_any_pass(request)) {
@@ -68,13 +79,8 @@ CUtensorMap MatrixPass::w_map(const Buffers& buffers, int summed, int outputs) c
 Refusal refuse_as_matrices(const Request& request, int most_phases) {
   const Problem& problem = request.problem;
   if (problem.groups > 1) return "needs one group";
-  int64_t phases = 1;
-  for (const Axis& axis : problem.axes) {
-    if (problem.pass != Pass::kBackwardData) break;
-    phases *= std::min<int64_t>(axis.stride, most_phases + 1);
-    if (phases > most_phases) return "does not take backward-data at this stride";
-    for (int64_t residue = 0; residue < phase_count(axis); ++residue)
-      if (phase_of(axis, residue).axis.taps == 0) return "needs a tap for each phase of backward-data";
+  if (problem.pass == Pass::kBackwardData) {
+    if (const Refusal refusal = refuse_phases(problem, most_phases)) return refusal;
   }
   return check_request(request);
 }
