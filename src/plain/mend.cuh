@@ -37,12 +37,15 @@ DEVICE float mended(const PlainSum& plain, int64_t offset, float sum) {
   return isfinite(sum) ? sum : sum_again_at<Types...>(plain, offset, sum);
 }
 
-// The same sum, made by a whole warp.
+DEVICE double sum_of_lanes(double sum) {
+  for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+  return sum;
+}
+
+// The plain sum, made by a whole warp.
 template <class... Types>
 __device__ __attribute__((noinline)) float sum_again_in_warp(const PlainSum& plain, int64_t offset, float spoiled) {
-  double sum = sum_again<Types...>(plain, plain.terms_at(offset), spoiled, int(threadIdx.x % 32), 32);
-  for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
-  return float(sum);
+  return float(sum_of_lanes(sum_again<Types...>(plain, plain.terms_at(offset), spoiled, int(threadIdx.x % 32), 32)));
 }
 
 struct Coordinates {

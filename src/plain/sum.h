@@ -103,8 +103,9 @@ class PlainSum {
   }
 
   // Adds the terms, or every `lanes`th along the innermost index. Stops once their sizes add up to more than `enough`.
-  template <class T, class Real = Accumulator<T>>
-  HOST_DEVICE PlainResult add(const Terms& terms, Real enough = INFINITY, int lane = 0, int lanes = 1) const {
+  template <class T>
+  HOST_DEVICE PlainResult add(const Terms& terms, Accumulator<T> enough = INFINITY, int lane = 0, int lanes = 1) const {
+    using Real = Accumulator<T>;
     constexpr int kRunTerms = 32;  // that are summed in Real
     if (terms.is_empty()) return {};
     double sum = 0;

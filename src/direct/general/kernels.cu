@@ -8,6 +8,7 @@
 #include "direct/general/kernels.h"
 #include "gpu/carry.cuh"
 #include "gpu/overlap.cuh"
+#include "plain/mend.cuh"
 
 namespace convprim::direct {
 namespace {
@@ -147,8 +148,8 @@ DEVICE void sum_few(const DataArguments& arguments, T* out, const Epilogue<Accum
       int64_t number = (owner * lane_words + turn) * 32 + __shfl_sync(~0U, __ffs(int(own)) - 1, owner), at[kRank];
       if (lane == owner) own &= own - 1;
       for (int dim = kW; dim >= kN; --dim) at[dim] = peel(number, marks.numbering.dims[dim]);
-      double sum = arguments.plain.add<T>(arguments.plain.terms_of(at), Accumulator<T>(INFINITY), lane, kWarp).value;
-      for (int distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+      const double sum =
+          sum_of_lanes(arguments.plain.add<T>(arguments.plain.terms_of(at), INFINITY, lane, kWarp).value);
       const int64_t offset = arguments.out.offset(at[kN], at[kC], at[kD], at[kH], at[kW]);
       if (lane == 0) out[offset] = epilogue.template finish<T>(Accumulator<T>(sum), offset, at[kC]);
     }

@@ -2,6 +2,9 @@
 #pragma once
 #include "gpu/sm90/barriers.cuh"
 
+// For the lambda that holds a tile's work: the compiler would call one so long, and spill registers around the call.
+#define CONVPRIM_INLINE __attribute__((always_inline))
+
 namespace convprim {
 
 // These stay in the order in which they are written.

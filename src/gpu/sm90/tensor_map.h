@@ -19,7 +19,9 @@ struct TensorView {
   bool fetches_two_lines = false;         // L2 reads 256 bytes of memory at a time, and not 128
 };
 
-// A copy moves a box of up to 256 elements along each axis. With `steps` it takes every step-th of them.
+constexpr int kMostBoxSide = 256;
+
+// A copy moves a box of up to kMostBoxSide elements along each axis. With `steps` it takes every step-th of them.
 CUtensorMap tiled_map(const TensorView& view, const void* base, const int (&box)[5],
                       const int (&steps)[5] = {1, 1, 1, 1, 1});
 

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "gpu/cost.h"
+#include "gpu/planes.h"
 #include "gpu/residency.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/flat/kernels.h"
@@ -13,11 +14,8 @@ namespace {
 constexpr int kRoundPixels = kWarps * kStepPixels;  // which keep all of a block's warps busy
 
 bool has_chunks(const Request& request, int chunk_bytes) {
-  const auto has = [&](const Tensor& tensor, int alignment) {
-    return alignment >= chunk_bytes && tensor.is_flat_from(kD) && tensor.pixel_stride() == 1 &&
-           (tensor.pixels() | tensor.strides[kN] | tensor.strides[kC]) * element_bytes(tensor.type) % chunk_bytes == 0;
-  };
-  return has(request.problem.x, request.alignment.x) && has(request.problem.y, request.alignment.y);
+  return has_plane_vectors(request.problem.x, request.alignment.x, chunk_bytes) &&
+         has_plane_vectors(request.problem.y, request.alignment.y, chunk_bytes);
 }
 
 // All but the tiles.

@@ -178,17 +178,16 @@ DEVICE void consume(const Parameters& parameters, const Place<kForm>& place, Hea
   }
   sync_threads(kAllConsumersBarrier, 32 * warps);
 
-  place.for_each_tile(
-      parameters, [&](int first_row, bool /*is_first*/) __attribute__((always_inline)) {
-        float d[1][kWidth / 2];
-        multiply_as<kForm>(d, parameters, place, shared, ring, releases, warp / 4);
-        if (deep > 1) {
-          if (!add_across_cluster(d[0], parameters, place, owner, memory, arrival)) return;
-        } else if (parameters.staging_is_ring) {
-          sync_threads(kAllConsumersBarrier, 32 * warps);
-        }
-        store.store(d[0], first_row);
-      });
+  place.for_each_tile(parameters, [&](int first_row, bool /*is_first*/) CONVPRIM_INLINE {
+    float d[1][kWidth / 2];
+    multiply_as<kForm>(d, parameters, place, shared, ring, releases, warp / 4);
+    if (deep > 1) {
+      if (!add_across_cluster(d[0], parameters, place, owner, memory, arrival)) return;
+    } else if (parameters.staging_is_ring) {
+      sync_threads(kAllConsumersBarrier, 32 * warps);
+    }
+    store.store(d[0], first_row);
+  });
   if (threadIdx.x % 32 == 0) wait_for_stores_to_read();
 }
 

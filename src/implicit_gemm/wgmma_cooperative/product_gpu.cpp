@@ -1,18 +1,11 @@
 // A request as the cooperative kernel sees it, whatever the tiling.
 #include <numeric>
 
+#include "gpu/planes.h"
 #include "implicit_gemm/wgmma_cooperative/tiling.h"
 
 namespace convprim::wgmma_cooperative {
 namespace {
-
-// Whether TMA can move boxes of a tensor's planes.
-bool has_plane_vectors(const Tensor& tensor, int alignment) {
-  const int64_t* strides = tensor.strides;
-  const int64_t bytes = (strides[kN] | strides[kC] | tensor.pixels()) * element_bytes(tensor.type) | alignment;
-  return tensor.pixel_stride() == 1 && tensor.is_flat_from(kD) && bytes % kVectorBytes == 0 &&
-         (strides[kC] > 0 || tensor.dims[kC] == 1) && (strides[kN] > 0 || tensor.dims[kN] == 1);
-}
 
 // So many channels and their largest shift, in whole vectors.
 int with_shifts(int64_t channels) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/call.h"
+#include "gpu/planes.h"
 #include "gpu/sm90/tensor_map.h"
 
 namespace convprim::wgmma_gathered {
@@ -40,12 +41,6 @@ struct Planes {
 // Whether runs of `length` elements along an axis fall into aligned fours, given an aligned pointer.
 inline bool has_vectors(const Tensor& tensor, int dim, int64_t length) {
   return tensor.has_runs(dim, kVectorFloats, length);
-}
-
-inline bool lies_in_planes(const Tensor& tensor, int alignment) {
-  for (const int dim : {kN, kC})
-    if (tensor.dims[dim] > 1 && (tensor.strides[dim] == 0 || tensor.strides[dim] % kVectorFloats != 0)) return false;
-  return alignment == kVectorBytes && tensor.is_flat_from(kD) && (tensor.pixels() == 1 || tensor.pixel_stride() == 1);
 }
 
 // Whether a tensor that does not lie in planes would, if four channels of a group counted as one.

@@ -13,8 +13,7 @@ constexpr int kStep = 8;        // the reduction length of one TF32 instruction
 constexpr int kRowFloats = 32;  // a swizzled row of shared memory, and a line of the cache
 constexpr int kRowBytes = 128;
 constexpr int kSwizzleBytes = 8 * kRowBytes;  // what is swizzled starts on a multiple of it
-constexpr int kMostBoxSide = 256;
-constexpr int kMostSlots = 8;  // of a ring
+constexpr int kMostSlots = 8;                 // of a ring
 
 // A warpgroup's store buffer has room for whole rounds of 64 rows. The pitch spreads a warp's sums over the banks.
 constexpr int kRoundColumns = 16, kPitchBytes = (64 + 4) * sizeof(float), kRoundBytes = kRoundColumns * kPitchBytes;

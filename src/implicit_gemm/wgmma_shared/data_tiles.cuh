@@ -28,9 +28,6 @@ DEVICE uint8_t* staging_memory(const DataParameters& parameters, uint8_t* shared
   return shared + kDataHeadBytes + group * parameters.staging_bytes;
 }
 
-// For the lambda that holds a tile's work: the compiler would call one so long, and spill registers around the call.
-#define CONVPRIM_INLINE __attribute__((always_inline))
-
 // Calls body(item, phase) for this block's tiles, in the order that all its warps follow.
 template <class Body>
 DEVICE void for_each_tile(const Schedule& schedule, Body body) {

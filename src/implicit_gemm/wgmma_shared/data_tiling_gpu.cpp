@@ -257,7 +257,7 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
   if (tiling.shape != TileShape::kRun) {
     const int64_t width = band > 0 ? band : tiling.tiles.width + sweeps[2].reach - 1,
                   height = tiling.tiles.height + sweeps[1].reach - 1;
-    if (width > kMaxBox || height > kMaxBox) return false;
+    if (width > kMostBoxSide || height > kMostBoxSide) return false;
     tiling.patch_width = int(width);
     tiling.patch_height = int(height);
     tiling.patch_bytes = int(width * height) * kRowBytes;

@@ -42,7 +42,7 @@ bool make_tiling(FilterTiling& tiling, const Gradient& gradient, const DeviceFac
   if (tile.square) {
     const int64_t width = tiling.steps.width + (block.width - 1) * problem.axes[2].dilation;
     const int64_t height = tiling.steps.height + (block.height - 1) * problem.axes[1].dilation;
-    if (width > kMaxBox || height > kMaxBox) return false;
+    if (width > kMostBoxSide || height > kMostBoxSide) return false;
     tiling.patch_width = int(width);
     tiling.patch_height = int(height);
     tiling.slot_bytes = tile.dy_bytes() + round_up(tiling.patch_bytes(), kSwizzlePeriod);

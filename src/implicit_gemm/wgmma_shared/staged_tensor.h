@@ -6,8 +6,6 @@
 
 namespace convprim::wgmma_shared {
 
-constexpr int kMaxBox = 256;  // TMA's limit along an axis
-
 struct StagedTensor {
   Tensor given, tensor;  // the caller's, and what the kernel reads
   bool staged = false;
