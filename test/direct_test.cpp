@@ -105,15 +105,24 @@ GPU_TEST("depthwise kernels that pool", "[direct][pooled][sm80]") {
     }
 }
 
-GPU_TEST("depthwise 3x3 strips from global memory", "[direct][sm80]") {
+GPU_TEST("depthwise 3x3 and 5x5 strips from global memory", "[direct][sm80]") {
   const Case usual = "n=3 c=20 k=20 groups=20 size=15x37 filter=3 pad=1";
   for (const char* layout : {"layout=nchw", "layout=nhwc"})
     for (const char* line :
          {"alpha=0.5 beta=-2", "type=bfloat16 stride=2", "type=half pad=0x4 after=3x0", "stride=2 size=29x8 pad=0",
-          "type=bfloat16 bias beta=1 activation=relu", "type=half stride=2 float_bias activation=gelu", "size=1x1"}) {
-      INFO(usual.with(layout).with(line).text());
-      CHECK(check(device, usual.with(layout).with(line), "direct.small_window").count() > 0);
-    }
+          "type=bfloat16 bias beta=1 activation=relu", "type=half stride=2 float_bias activation=gelu", "size=1x1"})
+      for (const char* filter : {"filter=3", "filter=5 after=3"})
+        CHECK(check(device, usual.with(layout).with(line).with(filter), "direct.small_window").count() > 0);
+}
+
+GPU_TEST("depthwise backward-filter by columns", "[direct][sm80]") {
+  const Case usual = "pass=filter type=bfloat16 n=3 c=5 k=5 groups=5 size=15x19 pad=2";
+  for (const char* window : {"filter=3", "filter=3 stride=2", "filter=5", "filter=5 stride=2"}) {
+    for (const char* line : {"alpha=0.5 beta=-2", "type=half float_dw pad=0x6 after=4x0", "size=1x1", "layout=odd",
+                             "layout=nhwc n=1", "type=half n=40 size=33x130 beta=1", "n=2 size=3x254 pad=1 after=1"})
+      CHECK(check(device, usual.with(window).with(line), "direct.small_window/columns").count() > 0);
+    CHECK(check_oddities(device, usual.with(window), "direct.small_window/columns").count() > 0);
+  }
 }
 
 GPU_TEST("depthwise layers in pairs of channels", "[direct][sm80]") {

@@ -1,5 +1,5 @@
-// Depthwise 3x3 layers straight from global memory: forward at strides 1 and 2, and backward-data at stride 1. They
-// have so few products that tiles in shared memory cost more than they save.
+// Depthwise 3x3 and 5x5 layers straight from global memory: forward at strides 1 and 2, and backward-data at stride 1.
+// The first, and small ones of the second, have so few products that tiles in shared memory cost more than they save.
 //
 // A thread owns a strip of outputs below each other, in one channel or, where channels lie last, in a pack of them. All
 // its loads are independent, and neighbouring threads share theirs through the first cache.
@@ -11,11 +11,12 @@ namespace {
 
 constexpr int kResident = 4;
 
-template <class T, int kLanes, int kStride>
+template <class T, int kSpan, int kLanes, int kStride>
 __global__ void __launch_bounds__(kThreads, kResident)
     small_window_kernel(const __grid_constant__ Arguments arguments, const T* in, const T* filter, T* out,
                         const __grid_constant__ Epilogue<float> epilogue) {
   using Lanes = Pack<T, kLanes>;
+  constexpr int kTaps = kSpan * kSpan;
   int image = int((arguments.call.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * kThreads + threadIdx.x),
       channel = 0;
   const bool exists = image < arguments.threads;
@@ -45,16 +46,16 @@ __global__ void __launch_bounds__(kThreads, kResident)
   in += image * arguments.in.n + channel * arguments.in.c + int64_t(top) * arguments.in.h +
         int64_t(left) * arguments.in.w;
 #pragma unroll
-  for (int i = 0; i < (kStrip - 1) * kStride + kSide; ++i, in += arguments.in.h)
+  for (int i = 0; i < (kStrip - 1) * kStride + kSpan; ++i, in += arguments.in.h)
 #pragma unroll
-    for (int s = 0; s < kSide; ++s) {
+    for (int s = 0; s < kSpan; ++s) {
       const bool inside =
           unsigned(top + i) < unsigned(arguments.in.height) && unsigned(left + s) < unsigned(arguments.in.width);
       const Lanes value = Lanes::load_if(inside, in + int64_t(s) * arguments.in.w);
 #pragma unroll
       for (int item = 0; item < kStrip * kLanes; ++item) {
         const int row = item / kLanes, lane = item % kLanes, r = i - row * kStride;
-        if (r >= 0 && r < kSide) sums[row][lane] += value[lane] * weights[lane][r * kSide + s];
+        if (r >= 0 && r < kSpan) sums[row][lane] += value[lane] * weights[lane][r * kSpan + s];
       }
     }
 
@@ -65,11 +66,19 @@ __global__ void __launch_bounds__(kThreads, kResident)
   strip.store(out);
 }
 
+template <class T, int kSpan, int kLanes>
+auto kernel_with(int stride) {
+  return stride == 1 ? small_window_kernel<T, kSpan, kLanes, 1> : small_window_kernel<T, kSpan, kLanes, 2>;
+}
+
 template <class T>
-auto kernel_for(int lanes, int stride) {
-  if (lanes == 1) return stride == 1 ? small_window_kernel<T, 1, 1> : small_window_kernel<T, 1, 2>;
-  if (lanes == 2) return stride == 1 ? small_window_kernel<T, 2, 1> : small_window_kernel<T, 2, 2>;
-  return stride == 1 ? small_window_kernel<T, kPackChannels, 1> : small_window_kernel<T, kPackChannels, 2>;
+auto kernel_for(const Arguments& arguments) {
+  const int lanes = arguments.lanes, stride = arguments.stride;
+  if (arguments.side == kWideSide)
+    return lanes == 1 ? kernel_with<T, kWideSide, 1>(stride) : kernel_with<T, kWideSide, 2>(stride);
+  return lanes == 1   ? kernel_with<T, kSide, 1>(stride)
+         : lanes == 2 ? kernel_with<T, kSide, 2>(stride)
+                      : kernel_with<T, kSide, kPackChannels>(stride);
 }
 
 }  // namespace
@@ -80,10 +89,9 @@ void launch_data(Context& context, const Problem& problem, Arguments arguments, 
   with_type(problem.type(), [&](auto element) {
     using T = decltype(element);
     if constexpr (!std::is_same_v<T, double>) {
-      launch(context, kernel_for<T>(arguments.lanes, arguments.stride),
-             overlapping(dim3(ceil_div(arguments.threads, kThreads)), kThreads), arguments, static_cast<const T*>(in),
-             static_cast<const T*>(buffers.w), static_cast<T*>(buffers.output(problem.pass)),
-             buffers.epilogue.as<float>());
+      launch(context, kernel_for<T>(arguments), overlapping(dim3(ceil_div(arguments.threads, kThreads)), kThreads),
+             arguments, static_cast<const T*>(in), static_cast<const T*>(buffers.w),
+             static_cast<T*>(buffers.output(problem.pass)), buffers.epilogue.as<float>());
     }
   });
 }

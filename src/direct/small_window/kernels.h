@@ -2,11 +2,12 @@
 #pragma once
 #include "core/call.h"
 #include "gpu/lookahead.h"
+#include "gpu/partial_sums.h"
 
 namespace convprim::small_window {
 
 constexpr int kThreads = 128;
-constexpr int kSide = 3, kTaps = kSide * kSide, kStrip = 7, kPackChannels = 4;
+constexpr int kSide = 3, kWideSide = 5, kStrip = 7, kPackChannels = 4;
 
 struct Image {
   int height, width;
@@ -36,7 +37,8 @@ struct Arguments {
   Image in, out;
   Divisor packs, columns, strips;
   int threads, top_pad, left_pad;
-  int lanes, stride;  // a thread has 1 channel, 2 or kPackChannels
+  int side, stride;  // of the filter
+  int lanes;         // a thread has 1 channel or 2, or with kSide taps perhaps kPackChannels
   bool is_backward;
   Call call;
 };
@@ -108,5 +110,22 @@ struct FilterArguments {
 // The partial results are [split][tap][channel].
 void launch_filter(Context& context, DataType type, int square, const FilterArguments& arguments,
                    const Buffers& buffers, float* partials);
+
+constexpr int kColumnSquares = 4;  // the first of kSquares
+constexpr int columns_residency(int taps) { return taps == 3 ? 4 : 2; }
+
+struct ColumnArguments {
+  Image x, dy;
+  int top_pad, left_pad;
+  Divisor channels;       // the lowest digit of a block's index; its split is the rest
+  Divisor columns, down;  // of dy, and the strips of a column
+  int strips, split_strips;
+  int threads, strip_lanes;  // a power of two, and those that share a column
+  bool writes_partials;
+  int tap_sharers;  // a power of two
+};
+
+void launch_columns(Context& context, DataType type, int square, const ColumnArguments& arguments,
+                    const Buffers& buffers, const SumTarget& target);
 
 }  // namespace convprim::small_window

@@ -1,21 +1,14 @@
-// direct.small_window: depthwise layers on the float units. 3x3 filters, backward-data at a stride of 2 and the
-// gradients of square filters run straight from global memory, and filters that are 5 or 7 wide from a patch.
+// direct.small_window: depthwise layers on the float units. 3x3 and 5x5 filters, backward-data at a stride of 2 and the
+// gradients of square filters run straight from global memory, and filters that are 5 or 7 wide also from a patch.
 #include <algorithm>
 
 #include "core/error.h"
-#include "direct/small_window/kernels.h"
+#include "direct/small_window/plan.h"
 #include "gpu/cost.h"
-#include "gpu/split_k.h"
 #include "runtime/front.h"
 
 namespace convprim::small_window {
 namespace {
-
-constexpr int kMostPad = 1 << 10;
-
-bool has_packs(const Tensor& tensor, int alignment, int channels) {
-  return tensor.has_runs(kC, channels) && alignment >= channels * element_bytes(tensor.type);
-}
 
 // How many channels, up to `lanes`, all three tensors give in one load.
 int widest_pack(const Request& request, int lanes) {
@@ -32,9 +25,9 @@ double estimate(const Problem& problem, const DeviceFacts& device, const Argumen
   // each product.
   constexpr double kWarpCycles = 36.5, kLoadCycles = 1.56, kWidenCycles = 1.24, kProductCycles = 0.303;
   constexpr double kMemoryShare = 1.14, kOverlap = 0.465, kStartMicroseconds = 1.43;
-  const int lanes = arguments.lanes, loads = ((kStrip - 1) * arguments.stride + kSide) * kSide;
+  const int lanes = arguments.lanes, side = arguments.side, loads = ((kStrip - 1) * arguments.stride + side) * side;
   const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
-  const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * kTaps * lanes * kProductCycles;
+  const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * side * side * lanes * kProductCycles;
   const double blocks = waves_of(device, ceil_div(arguments.threads, kThreads));
   return kStartMicroseconds + roofline(device, blocks * kThreads / 32 * warp, kMemoryShare * problem.bytes(), kOverlap);
 }
@@ -51,7 +44,7 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
   if (rows.stride != columns.stride || rows.stride > 2) return "needs the same stride, 1 or 2, along both axes";
 
   const Tensor &in = backward ? problem.y : problem.x, &out = problem.output();
-  const int lanes = widest_pack(request, kPackChannels);
+  const int lanes = widest_pack(request, rows.taps == kSide ? kPackChannels : 2);
   if (lanes == 1 && !(in.has_unit_stride(kW) && out.has_unit_stride(kW)))
     return "needs contiguous rows, or aligned pairs of channels";
   const int stride = int(rows.stride);
@@ -65,8 +58,9 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
                             int(threads),
                             pad_of(problem, rows),
                             pad_of(problem, columns),
-                            lanes,
+                            int(rows.taps),
                             stride,
+                            lanes,
                             backward};
 
   auto run = [arguments, problem](const Buffers& buffers, Context& context) {
@@ -170,64 +164,6 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
   return nullptr;
 }
 
-double estimate(const Request& request, const FilterArguments& arguments, Square square, int splits) {
-  // Cycles of a multiprocessor for a warp's strip: for each load with its widening, and for each pair of products.
-  constexpr double kStripCycles = 18.1, kLoadCycles = 2.65, kProductCycles = 0.708, kRowCycles = 202;
-  constexpr double kStripLatency = 645, kMemoryShare = 1.03, kOverlap = 0.261, kStartMicroseconds = 2.05;
-  const int loads = square.taps * ((kStrip - 1) * square.stride + square.taps) + kStrip;
-  const double strip = kStripCycles + kLoadCycles * loads + kProductCycles * kStrip * square.taps * square.taps;
-  const double turns = ceil_div(arguments.split_strips, arguments.strip_lanes);
-  const double blocks = waves_of(request.device, int64_t(splits) * arguments.channel_tiles.value);
-  const double waiting =
-      std::ceil(blocks / filter_residency(square.taps)) * (turns * kStripLatency + square.taps * kRowCycles);
-  const double cycles = overlapped(blocks * turns * kFilterThreads / 32 * strip, waiting, kOverlap);
-  return kStartMicroseconds + roofline(request.device, cycles, kMemoryShare * request.problem.bytes(), kOverlap);
-}
-
-Refusal plan_filter(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kMostPairs = 32;
-  const Problem& problem = request.problem;
-  const Axis &rows = problem.axes[1], &columns = problem.axes[2];
-  const auto* const square = std::find_if(std::begin(kSquares), std::end(kSquares), [&](const Square& compiled) {
-    return rows.taps == compiled.taps && columns.taps == compiled.taps && rows.stride == compiled.stride &&
-           columns.stride == compiled.stride && std::max(rows.pad, columns.pad) <= kMostPad;
-  });
-  if (square == std::end(kSquares)) return "needs a 3x3 or 5x5 filter with a stride of 1 or 2, or a 7x7 one";
-  if (element_bytes(problem.type()) != 2 || !has_packs(problem.x, request.alignment.x, 2) ||
-      !has_packs(problem.y, request.alignment.y, 2))
-    return "needs 16-bit data in aligned pairs of channels for backward-filter";
-  FilterArguments arguments{Image(problem.x), Image(problem.y), int(problem.groups), int(rows.pad), int(columns.pad)};
-  arguments.channel_tiles = Divisor(ceil_div(problem.groups / 2, kMostPairs));
-  arguments.pairs = Divisor(ceil_div(problem.groups / 2, arguments.channel_tiles.value));
-  arguments.strip_lanes = kFilterThreads / arguments.pairs.value;
-  arguments.across = Divisor(ceil_div(columns.output, kStrip));
-  arguments.down = Divisor(rows.output);
-  arguments.strips = int(problem.batch() * rows.output) * arguments.across.value;
-  const int64_t most_splits = splits_that_fill(request, arguments.channel_tiles.value,
-                                               int64_t(filter_residency(square->taps)) * request.device.multiprocessors,
-                                               arguments.strips, arguments.strip_lanes);
-  arguments.split_strips = int(round_up(ceil_div(arguments.strips, most_splits), arguments.strip_lanes));
-  const int splits = ceil_div(arguments.strips, arguments.split_strips);
-
-  Tensor partial = problem.w;
-  partial.strides[kN] = 1;
-  partial.strides[kW] = problem.groups;
-  partial.strides[kH] = problem.groups * columns.taps;
-  const SplitK split(problem.w, partial, splits, true);
-  Plan plan{"filter", estimate(request, arguments, *square, splits), 0, partial_sums_bytes(problem.w, 1)};
-  split.charge(plan, request.device);
-  // The pixels that a row's last strip lacks are zeros, which may meet an infinity.
-  plan.run = [=, index = int(square - kSquares), type = problem.type(), plain = PlainSum(problem)](
-                 const Buffers& buffers, Context& context) {
-    split.run(context, {buffers.w, buffers.epilogue, plain.on(buffers)}, buffers.workspace,
-              [&](const SumTarget& target) {
-                launch_filter(context, type, index, arguments, buffers, static_cast<float*>(target.data));
-              });
-  };
-  plans.push_back(std::move(plan));
-  return nullptr;
-}
-
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   constexpr int kWidest = 7;
   const Problem& problem = request.problem;
@@ -239,9 +175,11 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (problem.pass == Pass::kBackwardFilter) return plan_filter(request, plans);
   if (problem.pass == Pass::kBackwardData && rows.stride == 2 && columns.stride == 2) return plan_cells(request, plans);
   if (rows.taps == kSide && columns.taps == kSide) return plan_strips(request, plans);
-  if (rows.taps > 1 && rows.taps <= kWidest && (columns.taps == 5 || columns.taps == kWidest))
-    return plan_patch(request, plans);
-  return "needs a filter that is 3x3, or 5 or 7 wide and from 2 to 7 high";
+  if (rows.taps == 1 || rows.taps > kWidest || (columns.taps != kWideSide && columns.taps != kWidest))
+    return "needs a filter that is 3x3, or 5 or 7 wide and from 2 to 7 high";
+  const Refusal refusal = plan_patch(request, plans);
+  return rows.taps == kWideSide && columns.taps == kWideSide && plan_strips(request, plans) == nullptr ? nullptr
+                                                                                                       : refusal;
 }
 
 const Registration kRegistration({"direct.small_window", Algorithm::kDirect, Processor::kGpu, plan,

@@ -255,8 +255,9 @@ bool make_tiling(Tiling& tiling, const Convolution& convolution, const DeviceFac
   tiling.blocks = int(std::min<int64_t>(tiling.items, device.multiprocessors / cluster * cluster));
   tiling.patch_bytes = size.pixels * kRowBytes;
   if (tiling.shape != TileShape::kRun) {
+    // A band's last columns are not stored, but read on into one more row. Stale NaNs there would start the mending.
     const int64_t width = band > 0 ? band : tiling.tiles.width + sweeps[2].reach - 1,
-                  height = tiling.tiles.height + sweeps[1].reach - 1;
+                  height = tiling.tiles.height + sweeps[1].reach - 1 + int(band > 0 && convolution.plain);
     if (width > kMostBoxSide || height > kMostBoxSide) return false;
     tiling.patch_width = int(width);
     tiling.patch_height = int(height);
