@@ -118,8 +118,9 @@ GPU_TEST("depthwise 3x3 and 5x5 strips from global memory", "[direct][sm80]") {
 GPU_TEST("depthwise backward-filter by columns", "[direct][sm80]") {
   const Case usual = "pass=filter type=bfloat16 n=3 c=5 k=5 groups=5 size=15x19 pad=2";
   for (const char* window : {"filter=3", "filter=3 stride=2", "filter=5", "filter=5 stride=2"}) {
-    for (const char* line : {"alpha=0.5 beta=-2", "type=half float_dw pad=0x6 after=4x0", "size=1x1", "layout=odd",
-                             "layout=nhwc n=1", "type=half n=40 size=33x130 beta=1", "n=2 size=3x254 pad=1 after=1"})
+    for (const char* line : {"alpha=0.5 beta=-2", "type=half float_dw pad=0x6 after=4x0", "size=1x1", "x=odd y=odd",
+                             "type=float n=9 beta=1", "layout=nhwc n=1", "type=half n=40 size=33x130 beta=1",
+                             "n=2 size=5x254 pad=1 after=1"})
       CHECK(check(device, usual.with(window).with(line), "direct.small_window/columns").count() > 0);
     CHECK(check_oddities(device, usual.with(window), "direct.small_window/columns").count() > 0);
   }
@@ -150,6 +151,9 @@ GPU_TEST("depthwise backward-data at a stride of 2, by cells", "[direct][sm80]")
   CHECK(
       check(device, usual.with("c=602 k=602 groups=602 size=5x6 filter=4 pad=1"), "direct.small_window/cells").count() >
       0);
+  for (const char* type : {"type=float", "type=bfloat16", "type=half"})
+    for (const char* line : {"filter=3 pad=1", "filter=4 pad=1x2 beta=1", "filter=5 pad=2x7 after=0x1 size=12x73"})
+      CHECK(check(device, usual.with("layout=nchw").with(type).with(line), "direct.small_window/cells").count() > 0);
   CHECK(check_oddities(device, usual.with("filter=5 pad=2"), "direct.small_window/cells").count() > 0);
   for (const char* epilogue : {" activation=relu z=nhwc beta=-1", " activation=gelu"})
     CHECK(check_fused(device, usual.with("filter=3 pad=1").text() + epilogue, "scale bias", "direct.small_window/cells")

@@ -1,8 +1,8 @@
 // Pooling by the windows that networks use: 2x2 and 3x3 at stride 2, and 3x3 at stride 1, in any layout.
 //
-// A thread owns a strip: a few windows below each other, in one channel, or in two or four 16-bit ones. All its loads
-// are independent, a row is reduced once for all the windows that hold it, and neighbouring threads share the rest
-// through the first cache. Going backward it owns the inputs between those windows' corners, and also looks at the
+// A thread owns a strip: a few windows below each other, in one float channel, or in two or four 16-bit ones. All its
+// loads are independent, a row is reduced once for all the windows that hold it, and neighbouring threads share the
+// rest through the first cache. Going backward it owns the inputs between those windows' corners, and also looks at the
 // windows that reach in from above and from the left.
 //
 // A max window reads the nearest edge in place of padding, which changes neither the maximum nor its first place. A
@@ -58,6 +58,7 @@ struct Arguments {
   int threads;
   bool channels_last;
   float alpha, beta;
+  int last_pair = 0;  // of channels that lie apart. Of an odd number, it overlaps the one before, or is one twice.
 };
 
 // A thread's channels are neighbours in memory, unless kApart.
@@ -120,6 +121,7 @@ struct Strip {
     p = arguments.rows.first_cell + arguments.strips.peel(index) * S::kRun;
     d = arguments.depth.peel(index);
     if (!arguments.channels_last) c = arguments.channels.peel(index) * S::kLanes;
+    if (S::kApart) c = min(c, arguments.last_pair);
     n = index;
   }
   template <class T>
@@ -255,7 +257,7 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
       return backward ? ceil_div(axis.input + axis.pad, stride) - axis.pad / stride : axis.output;
     };
     const int64_t* dims = y.tensor.dims;
-    const int64_t channels = dims[kC] / S::kLanes, strips = ceil_div(cells(rows), S::kRun);
+    const int64_t channels = ceil_div(dims[kC], S::kLanes), strips = ceil_div(cells(rows), S::kRun);
     const int64_t threads = dims[kN] * channels * dims[kD] * strips * cells(columns);
     if (threads > INT32_MAX - kThreads) return false;
     const Arguments arguments{line(1),
@@ -270,7 +272,8 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
                               int(threads),
                               large.tensor.nearest_layout() == Layout::kChannelsLast,
                               float(output.alpha),
-                              float(output.beta)};
+                              float(output.beta),
+                              int(std::max<int64_t>(dims[kC] - 2, 0))};
     launch_kernel(shape, arguments);
     return true;
   };
@@ -290,7 +293,8 @@ bool dispatch(const Pooling& pooling, const Input& x, const Input& y, const Inpu
     if (has_channel_fours(x) && has_channel_fours(y) && has_channel_fours(large) &&
         is_aligned(indices, 4 * sizeof(int32_t)))
       return with_mode(Lanes<T, 4, false>{});
-    return x.tensor.dims[kC] % 2 == 0 ? with_mode(Lanes<T, 2, true>{}) : with_mode(Lanes<T, 1, false>{});
+    // Where pairs overlap, two threads write a channel, so neither may read it.
+    return (x.tensor.dims[kC] % 2 == 0 || output.beta == 0) && with_mode(Lanes<T, 2, true>{});
   };
   return x.tensor.type == DataType::kHalf ? with_lanes(Half{}) : with_lanes(Bfloat16{});
 }

@@ -63,6 +63,12 @@ double share_of(const Shape& shape) {
   return shape.strip == kLongestStrip ? kLongStrips : kShortStrips;
 }
 
+// The model counts too little for the sums of a strided layer.
+double stride_share(const Shape& shape) {
+  constexpr double kStridedSums = 1.15;
+  return shape.is_backward_filter() && !shape.problem.is_unit_stride() ? kStridedSums : 1;
+}
+
 // Rows of an odd length are loaded two bytes at a time, and the banded core has too few warps to hide that.
 double waits(const Shape& shape, const DeviceFacts& device) {
   constexpr double kSingleShare = 0.639;
@@ -89,7 +95,7 @@ Refusal offer(const Request& request, Core core, int strip, const char* variant,
   }
 
   Plan plan{text(shape.pools ? "pooled_" : "", variant),
-            share_of(shape) * best.choice.microseconds + waits(shape, request.device),
+            share_of(shape) * stride_share(shape) * best.choice.microseconds + waits(shape, request.device),
             std::max(least, workspace_of(shape, best.choice, problem.w)), least};
   plan.run = [problem, program = best.program, plain = PlainSum(problem)](const Buffers& buffers, Context& context) {
     run(problem, *program, plain.on(buffers), buffers, context);

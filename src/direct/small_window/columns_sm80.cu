@@ -1,4 +1,4 @@
-// The gradient of a 16-bit depthwise filter, a channel to a block and an element to a load. It asks nothing of the
+// The gradient of a depthwise filter, a channel to a block and an element to a load. It asks nothing of the
 // strides, and a small layer needs no second kernel.
 //
 // A thread stays in one column of dy, of which it takes a strip of kStrip rows at a time. So the taps that lie left or
@@ -6,6 +6,7 @@
 // the sums meet in shared memory, where a few threads add up each tap.
 #include "direct/small_window/kernels.h"
 #include "gpu/overlap.cuh"
+#include "gpu/sm80/mma.cuh"
 #include "plain/mend.cuh"
 #include "transform/pack.cuh"
 
@@ -82,26 +83,22 @@ __global__ void __launch_bounds__(kFilterThreads, columns_residency(kSpan))
   }
 }
 
-template <class T>
-void launch_square(Context& context, int square, const ColumnArguments& arguments, const Buffers& buffers,
-                   const SumTarget& target) {
-  const int blocks = ceil_div(arguments.strips, arguments.split_strips) * arguments.channels.value;
-  with_index<kColumnSquares>(square, [&](auto index) {
-    constexpr Square kSquare = kSquares[index];
-    launch(
-        context, columns_kernel<T, kSquare.taps, kSquare.stride>,
-        overlapping(dim3(blocks), arguments.threads, kSquare.taps * kSquare.taps * arguments.threads * sizeof(float)),
-        arguments, static_cast<const T*>(buffers.x), static_cast<const T*>(buffers.y), target.data,
-        target.epilogue.as<float>(), target.plain);
-  });
-}
-
 }  // namespace
 
 void launch_columns(Context& context, DataType type, int square, const ColumnArguments& arguments,
                     const Buffers& buffers, const SumTarget& target) {
-  (type == DataType::kHalf ? launch_square<Half> : launch_square<Bfloat16>)(context, square, arguments, buffers,
-                                                                            target);
+  const int blocks = ceil_div(arguments.strips, arguments.split_strips) * arguments.channels.value;
+  with_operand(type, [&](auto element) {
+    using T = decltype(element);
+    with_index<kColumnSquares>(square, [&](auto index) {
+      constexpr Square kSquare = kSquares[index];
+      launch(
+          context, columns_kernel<T, kSquare.taps, kSquare.stride>,
+          overlapping(dim3(blocks), arguments.threads, kSquare.taps * kSquare.taps * arguments.threads * sizeof(float)),
+          arguments, static_cast<const T*>(buffers.x), static_cast<const T*>(buffers.y), target.data,
+          target.epilogue.as<float>(), target.plain);
+    });
+  });
 }
 
 }  // namespace convprim::small_window

@@ -75,7 +75,8 @@ template <class T>
 auto kernel_for(const Arguments& arguments) {
   const int lanes = arguments.lanes, stride = arguments.stride;
   if (arguments.side == kWideSide)
-    return lanes == 1 ? kernel_with<T, kWideSide, 1>(stride) : kernel_with<T, kWideSide, 2>(stride);
+    return lanes == 1 ? kernel_with<T, kWideSide, 1>(stride)
+                      : kernel_with<T, kWideSide, most_strip_lanes(kWideSide, sizeof(T))>(stride);
   return lanes == 1   ? kernel_with<T, kSide, 1>(stride)
          : lanes == 2 ? kernel_with<T, kSide, 2>(stride)
                       : kernel_with<T, kSide, kPackChannels>(stride);

@@ -59,34 +59,41 @@ void offer_pairs(const Request& request, int index, std::vector<Plan>& plans) {
   plans.push_back(std::move(plan));
 }
 
-// The lines of the cache that a warp's load touches, whose lanes lie `step` columns apart.
-double lines_of(const Image& image, int columns, int step) {
-  constexpr double kLineElements = 64;
+// The lines of the cache that a warp's load touches, whose lanes lie so many bytes apart if a row is contiguous.
+double lines_of(const Image& image, int columns, int column_bytes) {
+  constexpr int kLineBytes = 128;
   const double run = std::min(columns, 32);
-  return std::min(32.0, 32 / run * (1 + (run - 1) * step * image.w / kLineElements));
+  return std::min(32.0, 32 / run * (1 + (run - 1) * column_bytes * image.w / kLineBytes));
 }
 
 double estimate(const Request& request, const ColumnArguments& arguments, Square square, int splits) {
   // Cycles of a multiprocessor for a warp's strip: for each load, for each line that it touches, and for each product.
   // Then for each tap of a warp in the end.
-  constexpr double kColumnLoad = 1.0, kColumnLine = 0.8, kColumnProduct = 0.3, kColumnTap = 3;
+  constexpr double kColumnLoad = 1.82, kColumnLine = 0.457, kColumnProduct = 0.25, kColumnTap = 3.45;
+  constexpr double kLoneLine = 1.0;  // for a line that gives one element
   // Cycles of a block that is alone: for a strip, and for each load of that.
-  constexpr double kColumnLatency = 700, kLoadLatency = 10;
-  constexpr double kColumnShare = 1.05, kColumnOverlap = 0.4, kColumnStart = 1.5;
+  constexpr double kColumnLatency = 733, kLoadLatency = 6.02;
+  constexpr double kColumnShare = 1.0, kColumnOverlap = 0.45, kColumnStart = 1.37;
+  constexpr double kSplitStart =
+      0.456;  // in its place where a second kernel follows, whose launch this one hides in part
   const int taps = square.taps * square.taps, loads = square.taps * ((kStrip - 1) * square.stride + square.taps);
-  const double lines = loads * lines_of(arguments.x, arguments.columns.value, square.stride) +
-                       kStrip * lines_of(arguments.dy, arguments.columns.value, 1);
-  const double strip = std::hypot(kColumnLoad * (loads + kStrip) + kColumnProduct * kStrip * taps, kColumnLine * lines);
+  const int bytes = element_bytes(request.problem.type());
+  const double lines = loads * lines_of(arguments.x, arguments.columns.value, square.stride * bytes) +
+                       kStrip * lines_of(arguments.dy, arguments.columns.value, bytes);
+  const double strip = std::hypot(kColumnLoad * (loads + kStrip) + kColumnProduct * kStrip * taps,
+                                  (arguments.x.w > 1 ? kLoneLine : kColumnLine) * lines);
   const double turns = ceil_div(arguments.split_strips, arguments.strip_lanes);
   const double blocks = waves_of(request.device, int64_t(splits) * arguments.channels.value);
   const double warps = ceil_div(std::min(arguments.strip_lanes, arguments.split_strips) * arguments.columns.value, 32);
   const int resident = columns_residency(square.taps) * kFilterThreads / arguments.threads;
   const double waiting = std::ceil(blocks / resident) * turns * (kColumnLatency + kLoadLatency * loads);
   const double cycles = std::hypot(blocks * warps * (turns * strip + kColumnTap * taps), waiting);
-  return kColumnStart + roofline(request.device, cycles, kColumnShare * request.problem.bytes(), kColumnOverlap);
+  return (arguments.writes_partials ? kSplitStart : kColumnStart) +
+         roofline(request.device, cycles, kColumnShare * request.problem.bytes(), kColumnOverlap);
 }
 
-// Few turns to a block fill the card evenly, and many spare it the partial results.
+// Few turns to a block fill the card evenly, and many spare it the partial results. More would be too long a sum for
+// floats.
 void offer_columns(const Request& request, int square, std::vector<Plan>& plans) {
   constexpr int kLeastThreads = 64;
   const Problem& problem = request.problem;
@@ -100,7 +107,7 @@ void offer_columns(const Request& request, int square, std::vector<Plan>& plans)
   arguments.strip_lanes = arguments.threads / arguments.columns.value;
   arguments.tap_sharers = arguments.threads / power_of_two_from(problem.taps(), kLeastThreads);
   const int all_turns = ceil_div(arguments.strips, arguments.strip_lanes);
-  for (const int most_turns : {2, 4, 8, 16, 64}) {
+  for (const int most_turns : {2, 4, 8, 16}) {
     arguments.split_strips = ceil_div(all_turns, ceil_div(all_turns, most_turns)) * arguments.strip_lanes;
     const SplitK split(problem.w, problem.w, ceil_div(arguments.strips, arguments.split_strips),
                        problem.w.type != problem.type());
@@ -128,13 +135,15 @@ Refusal plan_filter(const Request& request, std::vector<Plan>& plans) {
            columns.stride == compiled.stride && std::max(rows.pad, columns.pad) <= kMostPad;
   });
   if (found == std::end(kSquares)) return "needs a 3x3 or 5x5 filter with a stride of 1 or 2, or a 7x7 one";
-  if (element_bytes(problem.type()) != 2) return "needs 16-bit data for backward-filter";
   const int square = int(found - kSquares);
-  const bool has_pairs = has_packs(problem.x, request.alignment.x, 2) && has_packs(problem.y, request.alignment.y, 2);
+  const bool has_pairs = element_bytes(problem.type()) == 2 && has_packs(problem.x, request.alignment.x, 2) &&
+                         has_packs(problem.y, request.alignment.y, 2);
   const bool has_columns = square < kColumnSquares && columns.output <= kFilterThreads;
   if (has_pairs) offer_pairs(request, square, plans);
   if (has_columns) offer_columns(request, square, plans);
-  return has_pairs || has_columns ? nullptr : "needs aligned pairs of channels for a 7x7 gradient or for long rows";
+  return has_pairs || has_columns
+             ? nullptr
+             : "needs 16-bit data in aligned pairs of channels for a 7x7 gradient or for long rows";
 }
 
 }  // namespace convprim::small_window

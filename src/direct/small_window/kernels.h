@@ -33,25 +33,29 @@ struct Call {
   Call(Context& context, const Problem& problem, const Buffers& buffers);
 };
 
+constexpr int most_strip_lanes(int side, int element_bytes) {
+  return side == kSide ? kPackChannels : 4 / element_bytes;
+}
+
 struct Arguments {
   Image in, out;
   Divisor packs, columns, strips;
   int threads, top_pad, left_pad;
   int side, stride;  // of the filter
-  int lanes;         // a thread has 1 channel or 2, or with kSide taps perhaps kPackChannels
+  int lanes;         // the channels of a thread, up to most_strip_lanes
   bool is_backward;
   Call call;
 };
 
 void launch_data(Context& context, const Problem& problem, Arguments arguments, const Buffers& buffers);
 
-// Backward-data at a stride of 2 has square filters from kSide up to this.
+// Backward-data at a stride of 2 has square filters from kSide up to this, or without packs up to kWideSide.
 constexpr int kWidestInCells = 7;
 constexpr int most_cell_lanes(int width) { return width <= 4 ? kPackChannels : 2; }
 // The filters take most of a thread's registers.
 constexpr int cells_residency(int width, int lanes) {
   const int weights = width * width * lanes;
-  return weights <= 36 ? 5 : weights <= 50 ? 4 : weights <= 72 ? 3 : 2;
+  return lanes == 1 ? 8 : weights <= 36 ? 5 : weights <= 50 ? 4 : weights <= 72 ? 3 : 2;
 }
 
 struct CellArguments {

@@ -23,11 +23,14 @@ int widest_pack(const Request& request, int lanes) {
 double estimate(const Problem& problem, const DeviceFacts& device, const Arguments& arguments) {
   // Cycles of a multiprocessor for a warp: to start, for each load, for each 16-bit element that it widens, and for
   // each product.
-  constexpr double kWarpCycles = 36.5, kLoadCycles = 1.56, kWidenCycles = 1.24, kProductCycles = 0.303;
-  constexpr double kMemoryShare = 1.14, kOverlap = 0.465, kStartMicroseconds = 1.43;
+  constexpr double kWarpCycles = 12.7, kLoadCycles = 2.51, kWidenCycles = 1.23, kProductCycles = 0.25;
+  constexpr double kMemoryShare = 1.05, kOverlap = 0.587, kStartMicroseconds = 1.43;
   const int lanes = arguments.lanes, side = arguments.side, loads = ((kStrip - 1) * arguments.stride + side) * side;
   const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
-  const double warp = kWarpCycles + loads * (kLoadCycles + widening) + kStrip * side * side * lanes * kProductCycles;
+  constexpr double kPieceCycles = 0.239;  // for each further row of a plane that a load touches
+  const double pieces = lanes == 1 ? 32.0 / std::min(arguments.columns.value, 32) - 1 : 0;
+  const double warp = kWarpCycles + loads * (kLoadCycles + kPieceCycles * pieces + widening) +
+                      kStrip * side * side * lanes * kProductCycles;
   const double blocks = waves_of(device, ceil_div(arguments.threads, kThreads));
   return kStartMicroseconds + roofline(device, blocks * kThreads / 32 * warp, kMemoryShare * problem.bytes(), kOverlap);
 }
@@ -44,7 +47,7 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
   if (rows.stride != columns.stride || rows.stride > 2) return "needs the same stride, 1 or 2, along both axes";
 
   const Tensor &in = backward ? problem.y : problem.x, &out = problem.output();
-  const int lanes = widest_pack(request, rows.taps == kSide ? kPackChannels : 2);
+  const int lanes = widest_pack(request, most_strip_lanes(int(rows.taps), element_bytes(problem.type())));
   if (lanes == 1 && !(in.has_unit_stride(kW) && out.has_unit_stride(kW)))
     return "needs contiguous rows, or aligned pairs of channels";
   const int stride = int(rows.stride);
@@ -76,14 +79,22 @@ double estimate(const Problem& problem, const DeviceFacts& device, const CellArg
   constexpr double kWarpCycles = 24.8, kWeightCycles = 5.37, kCellCycles = 21.3, kProductCycles = 0.567;
   constexpr double kWarpLatency = 447, kCellLatency = 620;
   constexpr double kMemoryShare = 1.04, kOverlap = 0.485, kStartMicroseconds = 1.79;
+  // The same in planes. In narrow ones a warp has several strips, whose rows lie the further apart the longer those
+  // are.
+  constexpr double kPlaneWeightCycles = 2.18, kPlaneCellCycles = 14.8, kPlaneShare = 0.976, kPlaneStart = 1.25;
+  constexpr double kScatterCycles = 37.1, kScatterShare = 1.58;
   const int area = arguments.width * arguments.width, cells = arguments.strip_cells;
-  const double warp =
-      kWarpCycles + kWeightCycles * area + cells * (kCellCycles + kProductCycles * area * arguments.lanes);
+  const bool has_planes = arguments.lanes == 1;
+  const double scatter = double(cells) / arguments.columns.value;
+  const double cell = (has_planes ? kPlaneCellCycles + kScatterCycles * scatter : kCellCycles) +
+                      kProductCycles * area * arguments.lanes;
+  const double warp = kWarpCycles + (has_planes ? kPlaneWeightCycles : kWeightCycles) * area + cells * cell;
   const double blocks = waves_of(device, ceil_div(arguments.threads, kThreads));
   const double waiting =
       std::ceil(blocks / cells_residency(arguments.width, arguments.lanes)) * (kWarpLatency + cells * kCellLatency);
   const double cycles = overlapped(blocks * kThreads / 32 * warp, waiting, kOverlap);
-  return kStartMicroseconds + roofline(device, cycles, kMemoryShare * problem.bytes(), kOverlap);
+  const double share = has_planes ? kPlaneShare + kScatterShare * scatter : kMemoryShare;
+  return (has_planes ? kPlaneStart : kStartMicroseconds) + roofline(device, cycles, share * problem.bytes(), kOverlap);
 }
 
 Refusal plan_cells(const Request& request, std::vector<Plan>& plans) {
@@ -95,8 +106,11 @@ Refusal plan_cells(const Request& request, std::vector<Plan>& plans) {
   CellArguments arguments{Image(problem.y), Image(problem.x),
                           int(rows.taps),   widest_pack(request, most_cell_lanes(int(rows.taps))),
                           int(rows.pad),    int(columns.pad)};
-  if (element_bytes(problem.type()) != 2 || arguments.lanes == 1)
-    return "needs 16-bit data in aligned pairs of channels for backward-data at a stride of 2";
+  if (element_bytes(problem.type()) != 2) arguments.lanes = 1;
+  if (arguments.lanes == 1 &&
+      (rows.taps > kWideSide || !problem.x.has_unit_stride(kW) || !problem.y.has_unit_stride(kW)))
+    return "needs 16-bit data in aligned pairs of channels, or contiguous rows and at most 5x5 taps, for backward-data "
+           "at a stride of 2";
   auto cells = [](const Axis& axis) { return ceil_div(axis.input + axis.pad % 2, 2); };
   arguments.packs = Divisor(problem.groups / arguments.lanes);
   arguments.columns = Divisor(cells(columns));
@@ -110,6 +124,7 @@ Refusal plan_cells(const Request& request, std::vector<Plan>& plans) {
                        launch_cells(context, problem, arguments, buffers);
                      }});
     if (arguments.strips.value == 1 || 2 * most_cells > problem.taps()) break;
+    if (arguments.lanes == 1 && 6 * most_cells > arguments.columns.value) break;  // the next would scatter its stores
   }
   return nullptr;
 }
@@ -151,7 +166,7 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
   const int threads = std::max(32 * warps, kLeastThreads);
 
   // Instructions of a warp: for each strip, and for each of its rows of taps. Four warps issue at a time.
-  constexpr double kStripInstructions = 249, kIssueShare = 0.523, kStartMicroseconds = 2.2, kMemoryShare = 1.4;
+  constexpr double kStripInstructions = 223, kIssueShare = 0.446, kStartMicroseconds = 1.65, kMemoryShare = 1.4;
   const double row_instructions = 3 * (kStrip + double(columns.taps) - 1) + (2 * kStrip + 1) * double(columns.taps);
   const double met_rows = double(rows.taps) * (1 - std::min(0.5, double(rows.taps) / 4 / double(in.dims[kH])));
   const double strip = kStripInstructions + met_rows * row_instructions;

@@ -37,23 +37,22 @@ struct Filter {
 #pragma unroll
     for (int octet = 0; octet < 2 * kSlices; ++octet) {
       const int in = (kSlices > 1 ? 0 : slice) + octet * kOctet + int(threadIdx.x % 4) * 2;
-      const bool meets = (in ^ out) < group;
+      const uint32_t mask = kSlices > 1 || (in ^ out) < group ? ~0U : 0;
       if (arguments.is_backward) {
 #pragma unroll
         for (int tap = 0; tap < kTaps; ++tap) {
           auto read = [&](int filter) {
-            return meets ? *reinterpret_cast<const uint2*>(place(filter, out) + (kTaps - 1 - tap) * group * 2)
-                         : uint2{};
+            return *reinterpret_cast<const uint2*>(place(filter, out) + (kTaps - 1 - tap) * group * 2);
           };
           const uint2 low = read(in), high = read(in + 1);
-          words[tap][octet][0] = __byte_perm(low.x, high.x, column % 2 == 0 ? 0x5410 : 0x7632);
-          words[tap][octet][1] = __byte_perm(low.y, high.y, column % 2 == 0 ? 0x5410 : 0x7632);
+          words[tap][octet][0] = __byte_perm(low.x, high.x, column % 2 == 0 ? 0x5410 : 0x7632) & mask;
+          words[tap][octet][1] = __byte_perm(low.y, high.y, column % 2 == 0 ? 0x5410 : 0x7632) & mask;
         }
       } else {
 #pragma unroll
         for (int i = 0; i < 2 * kTaps; ++i) {
           const uint8_t* const word = place(out + i % 2 * 2 + column % 2, in) + i / 2 * group * 2;
-          words[i / 2][octet][i % 2] = meets ? *reinterpret_cast<const uint32_t*>(word) : 0;
+          words[i / 2][octet][i % 2] = *reinterpret_cast<const uint32_t*>(word) & mask;
         }
       }
     }

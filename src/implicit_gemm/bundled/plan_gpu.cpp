@@ -49,11 +49,13 @@ Arguments arguments_of(const Problem& problem) {
 double estimate(const Request& request, const parts::Parts& parts, const Arguments& arguments, int resident) {
   // Cycles of a multiprocessor for a team: for a product, for a pixel that it copies, for an instruction of its store,
   // and once for each slice of the filter or of its gradient.
-  constexpr double kProductCycles = 1.6, kCopyCycles = 1.5, kStoreCycles = 0.5, kFilterCycles = 100, kSumsCycles = 200;
-  // Cycles of a block that is alone: for a tile, and for a product.
-  constexpr double kTileLatency = 900, kProductLatency = 4;
-  constexpr double kDataShare = 1.12, kFilterShare = 1.05, kOverlap = 0.25, kFirstOverlap = 0.7;
-  constexpr double kDataStart = 1.5, kFilterStart = 0.5;
+  constexpr double kProductCycles = 0.753, kCopyCycles = 2.51, kStoreCycles = 2.56, kFilterCycles = 12,
+                   kSumsCycles = 331;
+  constexpr double kBlockCycles = 12.7;  // for a block, by the channels of a group
+  // Cycles of a block that is alone: for a tile of a data pass and of backward-filter, and for a product.
+  constexpr double kTileLatency = 1970, kSumLatency = 501, kProductLatency = 1.71;
+  constexpr double kDataShare = 1.09, kFilterShare = 1.03, kOverlap = 0.317, kFirstOverlap = 0.492;
+  constexpr double kDataStart = 1.37, kFilterStart = 0.661;
   const parts::TileWalk& walk = arguments.walk;
   const bool reduces = request.problem.pass == Pass::kBackwardFilter;
   const int rows = tile_of(arguments.stride).rows;
@@ -62,8 +64,9 @@ double estimate(const Request& request, const parts::Parts& parts, const Argumen
                       (reduces ? 0 : kStoreCycles * 8 * rows * parts.store_instructions());
   const double blocks = waves_of(request.device, walk.blocks()), rounds = double(walk.tiles) / walk.splits.value;
   const double once = (reduces ? kSumsCycles : kFilterCycles) * arguments.slices();
-  const double busy = blocks * arguments.teams * (std::ceil(rounds) * tile + once);
-  const double alone = std::ceil(blocks / resident) * std::ceil(rounds) * (kTileLatency + kProductLatency * products);
+  const double busy = blocks * (arguments.teams * (std::ceil(rounds) * tile + once) + kBlockCycles * arguments.group);
+  const double alone = std::ceil(blocks / resident) * std::ceil(rounds) *
+                       ((reduces ? kSumLatency : kTileLatency) + kProductLatency * products);
   const double bytes = (reduces ? kFilterShare : kDataShare) * (request.problem.bytes() + parts.bytes());
   const double overlap = kOverlap + kFirstOverlap / rounds;  // nothing hides the loads of a block's first tile
   return (reduces ? kFilterStart : kDataStart) + roofline(request.device, std::hypot(busy, alone), bytes, overlap);
@@ -117,7 +120,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
     return arguments.shared_bytes(reduces) <= shared_share(request.device, resident);
   };
   const size_t offered = plans.size();
-  for (arguments.teams = 1; arguments.teams <= kMostTeams; arguments.teams *= 2) {
+  for (arguments.teams = kMostTeams / 2; arguments.teams <= kMostTeams; arguments.teams *= 2) {
     // Each block of backward-filter writes a partial result, so a multiprocessor has only one.
     int resident = reduces ? 1 : data_teams(arguments.slices(), parts.differentiates()) / arguments.teams;
     while (resident > 0 && !fits(resident, parts::kLeastStages)) --resident;

@@ -161,7 +161,12 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   wide.w.dims[kC] *= count;
   wide.merged_groups = count;
   const char* const variant = request.pooling != nullptr ? "pooled" : request.fusion != nullptr ? "fused" : "";
-  return plan_diagonal(request, wide, variant, plans);
+  if (const Refusal refusal = plan_diagonal(request, wide, variant, plans)) return refusal;
+  // Against the wide problem's model, data passes start later and then run faster, by timings on an H100.
+  constexpr double kGroupsMicroseconds = 2.5, kGroupsShare = 0.96;
+  if (problem.pass != Pass::kBackwardFilter)
+    plans.back().microseconds = kGroupsMicroseconds + kGroupsShare * plans.back().microseconds;
+  return nullptr;
 }
 
 const Registration kRegistration({"implicit_gemm.merged", Algorithm::kImplicitGemm, Processor::kGpu, plan,
