@@ -21,6 +21,7 @@ GPU_TEST("small channels-last groups at their edges", "[bundled][sm80]") {
        }) {
     CHECK(check(device, layer(text), kSolver).count() >= 3);
     CHECK(check(device, layer(text).with("stride=2"), kSolver).count() >= 2);
+    CHECK(check(device, layer(text).with("dilation=3 pad=3 after=4x3"), kSolver).count() >= 3);
   }
 }
 
@@ -31,7 +32,7 @@ GPU_TEST("small channels-last groups take on the parts of the output", "[fusion]
       {"pass=forward activation=gelu", "scale bias float_terms preactivation"},
       {"pass=data activation=leaky parameter=0.25 z=nhwc beta=1", "gradient late"},
       {"pass=data activation=relu z=nhwc beta=1", "norm_gradient=batch saved float_terms"},
-      {"pass=data activation=silu", "norm_gradient=batch"}};
+      {"pass=data activation=silu dilation=2 pad=2", "norm_gradient=batch"}};
   for (const char* text :
        {"type=half n=3 c=48 k=48 groups=6 size=13x17", "type=bfloat16 n=7 c=64 k=64 groups=2 size=7x9",
         "type=half n=9 c=1024 k=1024 groups=64 size=18x18"})
@@ -40,8 +41,9 @@ GPU_TEST("small channels-last groups take on the parts of the output", "[fusion]
 }
 
 GPU_TEST("odd data stays in its windows in small channels-last groups", "[bundled][window][sm80]") {
-  for (const char* text : {"type=bfloat16 n=2 c=32 k=32 groups=8 size=14x14 beta=1",
-                           "type=half c=16 k=16 groups=2 size=9x10 stride=2 pad=0",
-                           "type=half c=48 k=48 groups=3 size=6x18 bias activation=relu"})
+  for (const char* text :
+       {"type=bfloat16 n=2 c=32 k=32 groups=8 size=14x14 beta=1", "type=half c=16 k=16 groups=4 size=9x19 dilation=2",
+        "type=half c=16 k=16 groups=2 size=9x10 stride=2 pad=0",
+        "type=half c=48 k=48 groups=3 size=6x18 bias activation=relu"})
     CHECK(check_oddities(device, layer(text), kSolver).count() > 0);
 }

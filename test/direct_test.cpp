@@ -105,7 +105,7 @@ GPU_TEST("depthwise kernels that pool", "[direct][pooled][sm80]") {
     }
 }
 
-GPU_TEST("depthwise 3x3 and 5x5 strips from global memory", "[direct][sm80]") {
+GPU_TEST("depthwise strips from global memory", "[direct][sm80]") {
   const Case usual = "n=3 c=20 k=20 groups=20 size=15x37 filter=3 pad=1";
   for (const char* layout : {"layout=nchw", "layout=nhwc"})
     for (const char* line :
@@ -113,14 +113,17 @@ GPU_TEST("depthwise 3x3 and 5x5 strips from global memory", "[direct][sm80]") {
           "type=bfloat16 bias beta=1 activation=relu", "type=half stride=2 float_bias activation=gelu", "size=1x1"})
       for (const char* filter : {"filter=3", "filter=5 after=3"})
         CHECK(check(device, usual.with(layout).with(line).with(filter), "direct.small_window").count() > 0);
+  for (const char* line : {"type=float beta=1", "type=half pad=0x8 after=6x0", "type=bfloat16 bias activation=relu"})
+    CHECK(check(device, usual.with("pass=forward filter=7 pad=3").with(line), "direct.small_window").count() > 0);
+  CHECK(check(device, usual.with("pass=data filter=7 pad=2x3"), "direct.small_window").count() > 0);
 }
 
 GPU_TEST("depthwise backward-filter by columns", "[direct][sm80]") {
   const Case usual = "pass=filter type=bfloat16 n=3 c=5 k=5 groups=5 size=15x19 pad=2";
-  for (const char* window : {"filter=3", "filter=3 stride=2", "filter=5", "filter=5 stride=2"}) {
-    for (const char* line : {"alpha=0.5 beta=-2", "type=half float_dw pad=0x6 after=4x0", "size=1x1", "x=odd y=odd",
-                             "type=float n=9 beta=1", "layout=nhwc n=1", "type=half n=40 size=33x130 beta=1",
-                             "n=2 size=5x254 pad=1 after=1"})
+  for (const char* window : {"filter=3", "filter=3 stride=2", "filter=5", "filter=5 stride=2", "filter=7"}) {
+    for (const char* line : {"alpha=0.5 beta=-2", "type=half float_dw pad=0x6 after=4x0", "size=1x1 pad=3",
+                             "x=odd y=odd", "type=float n=9 beta=1", "layout=nhwc n=1",
+                             "type=half n=40 size=33x130 beta=1", "n=2 size=5x254 pad=1 after=1"})
       CHECK(check(device, usual.with(window).with(line), "direct.small_window/columns").count() > 0);
     CHECK(check_oddities(device, usual.with(window), "direct.small_window/columns").count() > 0);
   }

@@ -135,7 +135,7 @@ void launch_cells(Context& context, const Problem& problem, CellArguments argume
   arguments.call = Call(context, problem, buffers);
   with_operand(problem.type(), [&](auto element) {
     using T = decltype(element);
-    with_index<(sizeof(T) == 2 ? kWidestInCells : kWideSide) + 1, kSide>(arguments.width, [&](auto width) {
+    with_index<(sizeof(T) == 2 ? kWidestSide : kWideSide) + 1, kSide>(arguments.width, [&](auto width) {
       launch(context, kernel_for<T, width>(arguments.lanes),
              overlapping(dim3(ceil_div(arguments.threads, kThreads)), kThreads), arguments,
              static_cast<const T*>(buffers.y), static_cast<const T*>(buffers.w), static_cast<T*>(buffers.x),

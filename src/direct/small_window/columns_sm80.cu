@@ -4,6 +4,8 @@
 // A thread stays in one column of dy, of which it takes a strip of kStrip rows at a time. So the taps that lie left or
 // right of x are the same for all its strips: they read a column inside, and their sums are dropped in the end. Then
 // the sums meet in shared memory, where a few threads add up each tap.
+#include <array>
+
 #include "direct/small_window/kernels.h"
 #include "gpu/overlap.cuh"
 #include "gpu/sm80/mma.cuh"
@@ -90,7 +92,7 @@ void launch_columns(Context& context, DataType type, int square, const ColumnArg
   const int blocks = ceil_div(arguments.strips, arguments.split_strips) * arguments.channels.value;
   with_operand(type, [&](auto element) {
     using T = decltype(element);
-    with_index<kColumnSquares>(square, [&](auto index) {
+    with_index<std::size(kSquares)>(square, [&](auto index) {
       constexpr Square kSquare = kSquares[index];
       launch(
           context, columns_kernel<T, kSquare.taps, kSquare.stride>,

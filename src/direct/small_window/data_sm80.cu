@@ -1,5 +1,6 @@
-// Depthwise 3x3 and 5x5 layers straight from global memory: forward at strides 1 and 2, and backward-data at stride 1.
-// The first, and small ones of the second, have so few products that tiles in shared memory cost more than they save.
+// Depthwise layers straight from global memory: forward at strides 1 and 2, and backward-data at stride 1. With 3x3
+// filters, and in small layers with 5x5 or 7x7 ones, there are so few products that tiles in shared memory cost more
+// than they save.
 //
 // A thread owns a strip of outputs below each other, in one channel or, where channels lie last, in a pack of them. All
 // its loads are independent, and neighbouring threads share theirs through the first cache.
@@ -9,10 +10,8 @@
 namespace convprim::small_window {
 namespace {
 
-constexpr int kResident = 4;
-
 template <class T, int kSpan, int kLanes, int kStride>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kThreads, kSpan < kWidestSide ? 4 : 3)
     small_window_kernel(const __grid_constant__ Arguments arguments, const T* in, const T* filter, T* out,
                         const __grid_constant__ Epilogue<float> epilogue) {
   using Lanes = Pack<T, kLanes>;
@@ -74,6 +73,7 @@ auto kernel_with(int stride) {
 template <class T>
 auto kernel_for(const Arguments& arguments) {
   const int lanes = arguments.lanes, stride = arguments.stride;
+  if (arguments.side == kWidestSide) return small_window_kernel<T, kWidestSide, 1, 1>;
   if (arguments.side == kWideSide)
     return lanes == 1 ? kernel_with<T, kWideSide, 1>(stride)
                       : kernel_with<T, kWideSide, most_strip_lanes(kWideSide, sizeof(T))>(stride);

@@ -138,12 +138,12 @@ Refusal plan_filter(const Request& request, std::vector<Plan>& plans) {
   const int square = int(found - kSquares);
   const bool has_pairs = element_bytes(problem.type()) == 2 && has_packs(problem.x, request.alignment.x, 2) &&
                          has_packs(problem.y, request.alignment.y, 2);
-  const bool has_columns = square < kColumnSquares && columns.output <= kFilterThreads;
+  const bool has_columns = columns.output <= kFilterThreads;
   if (has_pairs) offer_pairs(request, square, plans);
   if (has_columns) offer_columns(request, square, plans);
   return has_pairs || has_columns
              ? nullptr
-             : "needs 16-bit data in aligned pairs of channels for a 7x7 gradient or for long rows";
+             : "needs 16-bit data in aligned pairs of channels for the gradient of rows longer than 256";
 }
 
 }  // namespace convprim::small_window

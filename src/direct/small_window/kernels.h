@@ -7,7 +7,7 @@
 namespace convprim::small_window {
 
 constexpr int kThreads = 128;
-constexpr int kSide = 3, kWideSide = 5, kStrip = 7, kPackChannels = 4;
+constexpr int kSide = 3, kWideSide = 5, kWidestSide = 7, kStrip = 7, kPackChannels = 4;
 
 struct Image {
   int height, width;
@@ -34,7 +34,7 @@ struct Call {
 };
 
 constexpr int most_strip_lanes(int side, int element_bytes) {
-  return side == kSide ? kPackChannels : 4 / element_bytes;
+  return side == kSide ? kPackChannels : side == kWideSide ? 4 / element_bytes : 1;
 }
 
 struct Arguments {
@@ -49,8 +49,7 @@ struct Arguments {
 
 void launch_data(Context& context, const Problem& problem, Arguments arguments, const Buffers& buffers);
 
-// Backward-data at a stride of 2 has square filters from kSide up to this, or without packs up to kWideSide.
-constexpr int kWidestInCells = 7;
+// Backward-data at a stride of 2 has square filters from kSide to kWidestSide, or without packs to kWideSide.
 constexpr int most_cell_lanes(int width) { return width <= 4 ? kPackChannels : 2; }
 // The filters take most of a thread's registers.
 constexpr int cells_residency(int width, int lanes) {
@@ -115,7 +114,6 @@ struct FilterArguments {
 void launch_filter(Context& context, DataType type, int square, const FilterArguments& arguments,
                    const Buffers& buffers, float* partials);
 
-constexpr int kColumnSquares = 4;  // the first of kSquares
 constexpr int columns_residency(int taps) { return taps == 3 ? 4 : 2; }
 
 struct ColumnArguments {

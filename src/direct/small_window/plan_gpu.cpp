@@ -1,5 +1,5 @@
-// direct.small_window: depthwise layers on the float units. 3x3 and 5x5 filters, backward-data at a stride of 2 and the
-// gradients of square filters run straight from global memory, and filters that are 5 or 7 wide also from a patch.
+// direct.small_window: depthwise layers on the float units. Square filters run straight from global memory, and those
+// that are 5 or 7 wide also from a patch.
 #include <algorithm>
 
 #include "core/error.h"
@@ -44,7 +44,8 @@ Refusal plan_strips(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
   const bool backward = problem.pass == Pass::kBackwardData;
-  if (rows.stride != columns.stride || rows.stride > 2) return "needs the same stride, 1 or 2, along both axes";
+  if (rows.stride != columns.stride || rows.stride > (rows.taps == kWidestSide ? 1 : 2))
+    return "needs the same stride along both axes: 1, or 2 with a filter up to 5x5";
 
   const Tensor &in = backward ? problem.y : problem.x, &out = problem.output();
   const int lanes = widest_pack(request, most_strip_lanes(int(rows.taps), element_bytes(problem.type())));
@@ -100,7 +101,7 @@ double estimate(const Problem& problem, const DeviceFacts& device, const CellArg
 Refusal plan_cells(const Request& request, std::vector<Plan>& plans) {
   const Problem& problem = request.problem;
   const Axis &rows = problem.axes[1], &columns = problem.axes[2];
-  if (rows.taps != columns.taps || rows.taps < kSide || rows.taps > kWidestInCells ||
+  if (rows.taps != columns.taps || rows.taps < kSide || rows.taps > kWidestSide ||
       std::min(rows.pad, columns.pad) < 0 || std::max(rows.pad, columns.pad) > kMostPad)
     return "needs a square filter from 3x3 to 7x7 for backward-data at a stride of 2";
   CellArguments arguments{Image(problem.y), Image(problem.x),
@@ -180,7 +181,6 @@ Refusal plan_patch(const Request& request, std::vector<Plan>& plans) {
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
-  constexpr int kWidest = 7;
   const Problem& problem = request.problem;
   const auto& [depth, rows, columns] = problem.axes;
   if (problem.channels() != problem.groups || problem.filters() != problem.groups)
@@ -190,11 +190,10 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   if (problem.pass == Pass::kBackwardFilter) return plan_filter(request, plans);
   if (problem.pass == Pass::kBackwardData && rows.stride == 2 && columns.stride == 2) return plan_cells(request, plans);
   if (rows.taps == kSide && columns.taps == kSide) return plan_strips(request, plans);
-  if (rows.taps == 1 || rows.taps > kWidest || (columns.taps != kWideSide && columns.taps != kWidest))
+  if (rows.taps == 1 || rows.taps > kWidestSide || (columns.taps != kWideSide && columns.taps != kWidestSide))
     return "needs a filter that is 3x3, or 5 or 7 wide and from 2 to 7 high";
   const Refusal refusal = plan_patch(request, plans);
-  return rows.taps == kWideSide && columns.taps == kWideSide && plan_strips(request, plans) == nullptr ? nullptr
-                                                                                                       : refusal;
+  return rows.taps == columns.taps && plan_strips(request, plans) == nullptr ? nullptr : refusal;
 }
 
 const Registration kRegistration({"direct.small_window", Algorithm::kDirect, Processor::kGpu, plan,

@@ -80,6 +80,7 @@ __global__ void __launch_bounds__(kMostThreads, data_teams(kSlices, kGradient) /
   using Store = parts::Store<T, kRows, kLanes, kGradient>;
   extern __shared__ __align__(16) uint8_t shared[];
   const Tensor& output = arguments.tiled;
+  const Divisor& dilation = arguments.dilation;
   parts::Walker walker(arguments.walk);
   const Loader<kStride, false> loader{arguments, shared_address(shared) + Arguments::ring_start(),
                                       walker.channel_tile * kChannels, int(uniform(threadIdx.x / kTeamThreads))};
@@ -100,12 +101,13 @@ __global__ void __launch_bounds__(kMostThreads, data_teams(kSlices, kGradient) /
 #pragma unroll 1
   for (; walker.has_tile(); walker.advance()) {
     const Corner corner = loader.corner(walker.tile());
-    const int x = corner.left + int(threadIdx.x % 32 / 4);
+    const int x = corner.left + int(threadIdx.x % 32 / 4) * dilation.value;
+    const int rows = dilation.quotient(int(output.dims[kH]) - corner.top + dilation.value - 1);
     const bool is_idle = corner.image >= int(output.dims[kN]) || channel >= channels;  // as the whole warp is
     const parts::Place place{
         int(corner.image * uint32_t(output.strides[kN]) + corner.top * uint32_t(output.strides[kH]) +
             x * uint32_t(output.strides[kW]) + channel),
-        int(output.strides[kH]), !is_idle && x < int(output.dims[kW]) ? int(output.dims[kH]) - corner.top : 0};
+        int(dilation.value * uint32_t(output.strides[kH])), !is_idle && x < int(output.dims[kW]) ? rows : 0};
     typename Store::Operands operands;
     store.load(operands, place);
     const int stage = walker.receive(loader);

@@ -42,6 +42,7 @@ struct Arguments {
   parts::TileWalk walk;  // each of its tiles is one for every team
   Divisor across, down;  // the tiles of an image
   Tensor patched, tiled;
+  Divisor dilation;  // a tile takes pixels so far apart, and as many neighbouring tiles interleave
   int stride, top_pad, left_pad;
   int group, teams;
   Divisor run_vectors;  // of four filters in a data pass, and of one filter's gradient in backward-filter

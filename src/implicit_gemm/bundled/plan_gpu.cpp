@@ -11,15 +11,18 @@ namespace convprim::bundled {
 namespace {
 
 Refusal examine(const Request& request, const parts::Parts& parts) {
+  constexpr int kMostDilation = 64;
   const Problem& problem = request.problem;
   const auto& [depth, rows, columns] = problem.axes;
   const int64_t group = problem.group_channels();
   if (group != problem.group_filters() || group < 4 || kChannels % group != 0 || problem.channels() % kSlice != 0)
     return "needs 4, 8, 16 or 32 channels and as many filters in a group, and a multiple of 16 in all";
-  const bool takes_stride = problem.pass != Pass::kBackwardData && !parts.differentiates();
-  if (!depth.is_absent() || rows.taps != kSide || columns.taps != kSide || rows.dilation * columns.dilation != 1 ||
-      rows.stride != columns.stride || rows.stride > (takes_stride ? 2 : 1))
-    return "needs a 3x3 filter without dilation, and a stride of 1, or of 2 in forward and backward-filter";
+  if (!depth.is_absent() || rows.taps != kSide || columns.taps != kSide || rows.dilation != columns.dilation ||
+      rows.dilation > kMostDilation)
+    return "needs a 3x3 filter with the same dilation, up to 64, along both axes";
+  const bool takes_stride = problem.pass != Pass::kBackwardData && !parts.differentiates() && rows.dilation == 1;
+  if (rows.stride != columns.stride || rows.stride > (takes_stride ? 2 : 1))
+    return "needs a stride of 1, or of 2 in forward and backward-filter without dilation";
   if (!parts::has_octets(problem.x, request.alignment.x) || !parts::has_octets(problem.y, request.alignment.y))
     return "needs aligned channels-last data";
   if (problem.pass != Pass::kBackwardFilter &&
@@ -35,9 +38,16 @@ Arguments arguments_of(const Problem& problem) {
   arguments.patched = problem.input();
   arguments.tiled = arguments.is_backward ? problem.x : problem.y;
   arguments.stride = int(problem.axes[2].stride);
-  arguments.across = Divisor(ceil_div(arguments.tiled.dims[kW], kColumns));
-  arguments.down = Divisor(ceil_div(arguments.tiled.dims[kH], tile_of(arguments.stride).rows));
-  auto pad_of = [&](const Axis& axis) { return int(arguments.is_backward ? kSide - 1 - axis.pad : axis.pad); };
+  const int64_t dilation = problem.axes[2].dilation;
+  arguments.dilation = Divisor(dilation);
+  // Only the tiles that start inside the image count.
+  auto tiles_of = [&](int64_t size, int pixels) {
+    const int64_t span = pixels * dilation;
+    return Divisor(size / span * dilation + std::min(size % span, dilation));
+  };
+  arguments.across = tiles_of(arguments.tiled.dims[kW], kColumns);
+  arguments.down = tiles_of(arguments.tiled.dims[kH], tile_of(arguments.stride).rows);
+  auto pad_of = [&](const Axis& axis) { return int(arguments.is_backward ? axis.reach() - 1 - axis.pad : axis.pad); };
   arguments.top_pad = pad_of(problem.axes[1]);
   arguments.left_pad = pad_of(problem.axes[2]);
   arguments.group = int(problem.group_channels());

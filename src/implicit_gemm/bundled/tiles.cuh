@@ -12,8 +12,12 @@ struct Corner {
   int image, top, left;
 
   DEVICE Corner(const Arguments& arguments, int rows, int round, int team) : image(round * arguments.teams + team) {
-    left = arguments.across.peel(image) * kColumns;
-    top = arguments.down.peel(image) * rows;
+    auto start = [&](int tile, int pixels) {
+      const int phase = arguments.dilation.peel(tile);
+      return tile * pixels * arguments.dilation.value + phase;
+    };
+    left = start(arguments.across.peel(image), kColumns);
+    top = start(arguments.down.peel(image), rows);
   }
 };
 
@@ -49,7 +53,7 @@ struct Loader {
     const int channel = first_channel + int(octet) * kOctet;
     if (channel >= int(tensor.dims[kC])) return;
     auto copy_pixel = [&](unsigned row, unsigned column) {
-      const unsigned y = top + row, x = left + column;
+      const unsigned y = top + row * arguments.dilation.value, x = left + column * arguments.dilation.value;
       const uint32_t offset = image * uint32_t(tensor.strides[kN]) + channel + x * uint32_t(tensor.strides[kW]) +
                               y * uint32_t(tensor.strides[kH]);
       copy_async<kVectorBytes>(to + square.byte(row, column) + octet * kVectorBytes, data + offset,
