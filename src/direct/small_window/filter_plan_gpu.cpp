@@ -69,11 +69,11 @@ double lines_of(const Image& image, int columns, int column_bytes) {
 double estimate(const Request& request, const ColumnArguments& arguments, Square square, int splits) {
   // Cycles of a multiprocessor for a warp's strip: for each load, for each line that it touches, and for each product.
   // Then for each tap of a warp in the end.
-  constexpr double kColumnLoad = 1.82, kColumnLine = 0.457, kColumnProduct = 0.25, kColumnTap = 3.45;
+  constexpr double kColumnLoad = 1.63, kColumnLine = 0.502, kColumnProduct = 0.25, kColumnTap = 4.72;
   constexpr double kLoneLine = 1.0;  // for a line that gives one element
   // Cycles of a block that is alone: for a strip, and for each load of that.
-  constexpr double kColumnLatency = 733, kLoadLatency = 6.02;
-  constexpr double kColumnShare = 1.0, kColumnOverlap = 0.45, kColumnStart = 1.37;
+  constexpr double kColumnLatency = 676, kLoadLatency = 9.07;
+  constexpr double kColumnShare = 1.0, kColumnOverlap = 0.448, kColumnStart = 1.36;
   constexpr double kSplitStart =
       0.456;  // in its place where a second kernel follows, whose launch this one hides in part
   const int taps = square.taps * square.taps, loads = square.taps * ((kStrip - 1) * square.stride + square.taps);

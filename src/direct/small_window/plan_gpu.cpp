@@ -23,11 +23,11 @@ int widest_pack(const Request& request, int lanes) {
 double estimate(const Problem& problem, const DeviceFacts& device, const Arguments& arguments) {
   // Cycles of a multiprocessor for a warp: to start, for each load, for each 16-bit element that it widens, and for
   // each product.
-  constexpr double kWarpCycles = 12.7, kLoadCycles = 2.51, kWidenCycles = 1.23, kProductCycles = 0.25;
-  constexpr double kMemoryShare = 1.05, kOverlap = 0.587, kStartMicroseconds = 1.43;
+  constexpr double kWarpCycles = 4.99, kLoadCycles = 3.21, kWidenCycles = 1.66, kProductCycles = 0.25;
+  constexpr double kMemoryShare = 1.22, kOverlap = 0.34, kStartMicroseconds = 1.36;
   const int lanes = arguments.lanes, side = arguments.side, loads = ((kStrip - 1) * arguments.stride + side) * side;
   const double widening = element_bytes(problem.type()) == 2 ? lanes * kWidenCycles : 0;
-  constexpr double kPieceCycles = 0.239;  // for each further row of a plane that a load touches
+  constexpr double kPieceCycles = 0.366;  // for each further row of a plane that a load touches
   const double pieces = lanes == 1 ? 32.0 / std::min(arguments.columns.value, 32) - 1 : 0;
   const double warp = kWarpCycles + loads * (kLoadCycles + kPieceCycles * pieces + widening) +
                       kStrip * side * side * lanes * kProductCycles;
