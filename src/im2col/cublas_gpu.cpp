@@ -189,7 +189,8 @@ double microseconds(const Request& request, const Chunks& chunks) {
       problem.math != Math::kStrict && device.capability >= 80 && 2 * device.double_rate >= device.float_rate;
   double rate = size == 8 ? device.double_rate * (double_tensors ? 2.3 : 1) : device.float_rate;
   constexpr double kTf32Slowdown = 1.95;
-  double traffic_share = 1, latency_share = 1, call_microseconds = kMultiplyMicroseconds;
+  constexpr int kSectorElements = 16, kLineElements = 64;  // of 16 bits
+  double traffic_share = 1, latency_share = 1, tma_slowness = 1, call_microseconds = kMultiplyMicroseconds;
   if (problem.math != Math::kStrict && (size == 2 || (size == 4 && problem.math == Math::kTf32)) &&
       device.tensor_rate > 0) {
     const int most = kVectorBytes / int(size);
@@ -207,6 +208,10 @@ double microseconds(const Request& request, const Chunks& chunks) {
       traffic_share = kUnalignedTraffic * odd;
       latency_share = kUnalignedLatency * odd;
       call_microseconds = kUnalignedMicroseconds;
+    } else if (size == 2 && device.capability >= 90 && problem.x.has_unit_stride(kC)) {
+      constexpr double kSplitLines = 1.06, kSplitSectors = 1.17;  // TMA is slower on rows that start within either
+      const int64_t pitches = problem.channels() | problem.filters();
+      tma_slowness = pitches % kSectorElements != 0 ? kSplitSectors : pitches % kLineElements != 0 ? kSplitLines : 1;
     }
   }
   const double operations = 2 * groups * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileColumns) *
@@ -237,8 +242,8 @@ double microseconds(const Request& request, const Chunks& chunks) {
   return (kTileMicroseconds + ragged) * tiles / device.multiprocessors +
          launches * (calls * call_microseconds + copies * kCopyMicroseconds) +
          copied / kCopyEfficiency / device.bytes_per_us +
-         std::hypot(operations / kRateEfficiency / rate, traffic_share * (data + filter + sums) / device.bytes_per_us,
-                    latency);
+         tma_slowness * std::hypot(operations / kRateEfficiency / rate,
+                                   traffic_share * (data + filter + sums) / device.bytes_per_us, latency);
 }
 
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
