@@ -1,5 +1,6 @@
 // implicit_gemm.hopper_cooperative: its tiles, its clusters and its stores.
 #include "fused_parts.h"
+#include "harness/huge.h"
 #include "harness/oddities.h"
 
 namespace {
@@ -91,6 +92,22 @@ GPU_TEST("the cooperative kernel over several waves", "[hopper][cooperative]") {
                          {"type=bfloat16 n=2 c=488 k=472 size=9x11 filter=3 pad=1"});
   for (const char* variant : {"128x256_1x1x1", "128x64_1x2x1", "192x128_2x1x1", "64x64_2x2x1", "128x128_1x2x4"})
     CHECK(coverage.count(kSolver + "/" + variant) > 0);
+}
+
+// The last tile ends with a whole box, with a short one, or within its first.
+GPU_TEST("the cooperative kernel with a short last tile", "[hopper][cooperative]") {
+  check_each(device, {"pass=data", "pass=filter"},
+             {"type=half n=2 c=320 k=200 size=9x11", "type=bfloat16 n=2 c=264 k=448 size=9x11 beta=1"});
+}
+
+// Rounds start at about 90 MB. The last one has tiles for only some of its blocks.
+GPU_TEST("the cooperative kernel in several rounds", "[hopper][cooperative]") {
+  for (const char* words : {"type=bfloat16 layout=nhwc pass=forward n=7 c=24 k=128 size=251x249",
+                            "type=half layout=nchw pass=data n=7 c=128 k=24 size=252x250"})
+    for (const char* variant : {"/128x128_1x1x1", "/128x128_2x1x1", "/192x64_1x2x1"}) {
+      CAPTURE(words, variant);
+      CHECK(check_huge(device, words, kSolver + variant).count() > 0);
+    }
 }
 
 GPU_TEST("the cooperative kernel's epilogues", "[hopper][cooperative]") {

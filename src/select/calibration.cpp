@@ -28,7 +28,7 @@ const std::initializer_list<Correction> kCorrections = {
     {"implicit_gemm.float_filter", {1, 1, 1.014}, 0},
     {"implicit_gemm.general", {0.976, 1.038, 1.085}, 0},
     {"implicit_gemm.hopper", {0.968, 0.962, 1}, 0.25},
-    {"implicit_gemm.hopper_cooperative", {0.98, 0.98, 0.98}, 0},
+    {"implicit_gemm.hopper_cooperative", {1, 1, 1}, 0.1},
     {"implicit_gemm.hopper_filter", {1, 1, 0.96}, 0.25},
     {"implicit_gemm.merged", {0.93, 0.93, 0.98}, 0},
     {"implicit_gemm.mma_8bit", {1.95, 1.95, 1}, 0},

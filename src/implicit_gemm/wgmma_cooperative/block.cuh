@@ -6,7 +6,11 @@
 namespace convprim::wgmma_cooperative {
 
 // Named barriers.
-constexpr int kAllConsumersBarrier = 1, kFirstConsumerBarrier = 2;
+constexpr int kSetUpBarrier = 0, kAllConsumersBarrier = 1, kFirstConsumerBarrier = 2;
+
+// The two halves of meet_cluster.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The start of shared memory. The slots of the rows follow it.
 struct Head {
@@ -24,7 +28,7 @@ template <Form kForm>
 struct Place {
   static constexpr bool kIsGradient = kForm == Form::kGradient, kIsScattered = kForm == Form::kScattered;
   int across, down, deep;  // in the cluster
-  int first_tile, result, first_step, splits, phase = 0;
+  int first_tile, end_tile, result, first_step, splits, phase = 0;
   int residue, row_shift, column_shift;
   int first_column;         // in the result, and so negative in a first tile that is shifted
   wgmma_shared::Tap tap{};  // of backward-filter. A data pass has its residue there.
@@ -39,10 +43,15 @@ struct Place {
     row_shift = shift_of(residue, parameters.row_channels);
     column_shift = shift_of(residue, parameters.columns);
     first_column -= column_shift;
-    if (kIsGradient) tap = parameters.phases[0].windows.peel_tap(result);
+    if (kIsGradient && parameters.feed == Feed::kWindows) tap = parameters.phases[0].windows.peel_tap(result);
     if (!kIsGradient) tap.index = residue;
     first_tile = parameters.row_clusters.peel(result) * parameters.down.value + down;
     if (kIsScattered) phase = result;
+    end_tile = parameters.row_tiles;
+    if (!kIsGradient && !kIsScattered) {
+      first_tile += result * parameters.round_tiles;
+      end_tile = min(end_tile, (result + 1) * parameters.round_tiles);
+    }
     if (!kIsGradient) result = 0;
     first_step = result * parameters.deep.value + deep;
     splits = kForm != Form::kPlanes ? parameters.splits : 1;
@@ -61,7 +70,7 @@ struct Place {
 #pragma unroll 1
     do {
       body((parameters.reversed ? parameters.row_tiles - 1 - tile : tile) * parameters.row_step, tile == first_tile);
-    } while ((tile += parameters.row_clusters.value * parameters.down.value) < parameters.row_tiles);
+    } while ((tile += parameters.row_clusters.value * parameters.down.value) < end_tile);
   }
 };
 

@@ -57,12 +57,40 @@ struct Phase {
 // Where a pixel's channels start within a vector.
 HOST_DEVICE constexpr int shift_of(int residue, int channels) { return residue * channels % kOctet; }
 
+// The boxes of each tile along an axis of channels. A short last tile loads nothing past its end, and so has a third
+// kind of box.
+struct TileCut : BoxCut {
+  static constexpr int kKinds = kBoxKinds + 1;
+  int last_start = INT32_MAX, last_end = 0;  // of such a tile. The second counts from the first.
+  int last_size = 0;                         // of its short box
+
+  TileCut() = default;
+  explicit TileCut(const BoxCut& only_tile) : BoxCut(only_tile) {}
+  TileCut(int count, int tile, int whole) : BoxCut(std::min(count, tile), kOctet, whole) {
+    if (count < tile || count % tile == 0) return;
+    last_start = count / tile * tile;
+    last_end = round_up(count % tile, kOctet);
+    last_size = last_end % first_size;
+  }
+
+  // Of the tile that starts at the channel `first`.
+  HOST_DEVICE int end_of(int first) const { return first < last_start ? end : last_end; }
+  HOST_DEVICE int short_kind_of(int first) const { return first < last_start ? 1 : kBoxKinds; }
+
+  template <class Make>
+  void make_maps(CUtensorMap (&maps)[kKinds], Make make) const {
+    for (int kind = 0; kind < kinds(); ++kind) maps[kind] = make(size_of(kind));
+    if (last_size > 0) maps[kBoxKinds] = make(last_size);
+  }
+};
+
 struct Parameters {
   // The digits of a block's index, lowest first. Its cluster has blocks `across` the columns, `down` the rows and
   // `deep` into the sum, though on planes it has no depth. Backward-filter's tap lies between the last two. The rest
-  // numbers its partial results, or the phases.
+  // numbers its partial results, the phases, or the rounds.
   Divisor across, down, deep, column_clusters, residues, row_clusters;
   int row_step, row_tiles;  // a block takes every (row_clusters * down)-th tile
+  int round_tiles;          // of its round, which has so many
   int splits;               // split s has the steps s, s + splits, ...
   DataType type;            // of the operands
   Feed feed;
@@ -77,8 +105,8 @@ struct Parameters {
   int slots, row_bytes, columns_at, column_bytes;
   int staging_at, warp_bytes;  // a warp has those, for the sums that it receives and then for its batches
 
-  BoxCut channels;  // of the sum, but in backward-filter the rows of a tile
-  BoxCut tile_columns;
+  TileCut channels;  // backward-filter's rows. A data pass has those of its sum, as one tile.
+  TileCut tile_columns;
   Divisor image_boxes;                                      // of planes
   int rows, columns, pixels;                                // of the result, with no room for shifts
   int row_channels;                                         // of a pixel of the rows' operand
@@ -89,7 +117,7 @@ struct Parameters {
   Phase phases[kMostPhases];
   wgmma_shared::SmallTensor dx;  // of a strided pass
   int strides[kSpatialRank];     // likewise
-  CUtensorMap row_maps[kBoxKinds], column_maps[kBoxKinds][kBoxKinds];
+  CUtensorMap row_maps[TileCut::kKinds], column_maps[kBoxKinds][TileCut::kKinds];
   CUtensorMap output_map;  // (columns, taps or residues, rows, partial results), or (pixels, columns, images) of planes
 };
 

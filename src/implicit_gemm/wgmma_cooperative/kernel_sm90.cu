@@ -191,41 +191,55 @@ DEVICE void consume(const Parameters& parameters, const Place<kForm>& place, Hea
   if (threadIdx.x % 32 == 0) wait_for_stores_to_read();
 }
 
+// A large block starts only when one of the previous kernel has ended, so the way to its first load is all lost time.
+// The consumers therefore set up the barriers while the producers find their place.
 template <int kWidth, Form kForm>
 __global__ void __launch_bounds__(threads_of(most_consumers(kWidth)), 1)
     convolve_together(const __grid_constant__ Parameters parameters) {
   extern __shared__ __align__(1024) uint8_t shared[];
-  constexpr bool kIsGradient = kForm == Form::kGradient;
   Head& head = *reinterpret_cast<Head*>(shared);
   const int warp = warp_index(), warps = int(blockDim.x / 32) - 2;  // of the consumers
   const int sharers = parameters.across.value * parameters.down.value;
-  Ring ring{shared_address(head.ring), parameters.slots};
-  if (warp == warps && elect_one()) {
-    prefetch_map(parameters.row_maps[0]);
-    prefetch_map(parameters.column_maps[0][0]);
-  } else if (warp == 0 && elect_one()) {
-    barrier_init(shared_address(&head.arrival), 1);
+  const bool in_cluster = sharers * parameters.deep.value > 1;
+
+  if (warp >= warps) {
+    const bool loads_rows = warp == warps;
+    const uint32_t start = uniform(shared_address(shared));  // or each step would work it out anew
+    const Ring ring{start + uint32_t(offsetof(Head, ring)), parameters.slots, sharers > 1};
+    if (in_cluster) arrive_in_cluster();
+    if (elect_one()) prefetch_map(loads_rows ? parameters.row_maps[0] : parameters.column_maps[0][0]);
+    const Place<kForm> place(parameters, kWidth);
+    sync_threads(kSetUpBarrier, int(blockDim.x));
+    if (in_cluster) wait_for_cluster();
+    if (elect_one()) produce<kForm>(parameters, place, loads_rows, start, ring);
+    return;
+  }
+  const Ring ring{shared_address(head.ring), parameters.slots};
+  if (warp == warps - 1 && elect_one()) barrier_init(shared_address(&head.arrival), 1);
+#pragma unroll 1
+  for (int slot = warp; slot < ring.slots; slot += warps) {
+    if (!elect_one()) continue;
+    barrier_init(ring.full(slot), 1);
+    barrier_init(ring.empty(slot), warps * sharers);
+  }
+  barrier_init_fence();
+  __syncwarp();
+  if (in_cluster) arrive_in_cluster();
+  sync_threads(kSetUpBarrier, int(blockDim.x));
+  const Place<kForm> place(parameters, kWidth);
+  if (kForm != Form::kGradient && warp == 0) prefetch(parameters.lookahead);
+  if (warp == 1 && elect_one()) {
+    if (place.stores_by_tma(parameters)) prefetch_map(parameters.output_map);
+    prefetch_short_maps(parameters.row_maps, parameters.channels);
+    prefetch_short_maps(parameters.column_maps[0], parameters.tile_columns);
+    if (kForm != Form::kGradient && parameters.channels.kinds() > 1) {
+      prefetch_map(parameters.column_maps[1][0]);
+      prefetch_short_maps(parameters.column_maps[1], parameters.tile_columns);
+    }
   }
   __syncwarp();
-  const Place<kForm> place(parameters, kWidth);
-  ring.init(warps * sharers);
-  barrier_init_fence();
-  __syncthreads();
-  if (sharers * parameters.deep.value > 1) meet_cluster();
-
-  if (warp < warps) {
-    if (!kIsGradient && warp == 0) prefetch(parameters.lookahead);
-    if (warp == 1 && elect_one()) {
-      if (place.stores_by_tma(parameters)) prefetch_map(parameters.output_map);
-      wgmma_shared::prefetch_last_map(parameters.row_maps, parameters.channels);
-      wgmma_shared::prefetch_last_maps(parameters.column_maps, kIsGradient ? BoxCut() : parameters.channels,
-                                       parameters.tile_columns);
-    }
-    __syncwarp();
-    return consume<kWidth, kForm>(parameters, place, head, ring, warp, warps);
-  }
-  ring.is_shared = sharers > 1;
-  if (elect_one()) produce<kForm>(parameters, place, warp == warps, shared_address(shared), ring);
+  if (in_cluster) wait_for_cluster();
+  consume<kWidth, kForm>(parameters, place, head, ring, warp, warps);
 }
 
 }  // namespace

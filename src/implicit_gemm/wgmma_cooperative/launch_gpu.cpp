@@ -15,12 +15,11 @@ Parameters make_parameters(const Product& pass, const Tiling& tiling) {
                         Divisor(tiling.column_clusters), Divisor(pass.residues),       Divisor(tiling.row_clusters)};
   parameters.row_step = tiling.row_step;
   parameters.row_tiles = tiling.row_tiles;
+  parameters.round_tiles = tiling.round_tiles();
   parameters.splits = tiling.splits();
-  parameters.channels = {convolution.group_channels, kSlice};
-  auto cut = [&](int count, int tile) {
-    return BoxCut(std::min(count, tile), kOctet, pass.has_k_major_columns() ? tile : kBlock);
-  };
-  if (pass.is_gradient()) parameters.channels = cut(pass.rows, tiling.row_step);
+  auto cut = [&](int count, int tile) { return TileCut(count, tile, pass.has_k_major_columns() ? tile : kBlock); };
+  parameters.channels =
+      pass.is_gradient() ? cut(pass.rows, tiling.row_step) : TileCut(BoxCut(convolution.group_channels, kSlice));
   parameters.tile_columns = cut(pass.columns, tiling.columns());
   parameters.type = convolution.input.type;
   parameters.feed = pass.feed;
@@ -88,9 +87,11 @@ void make_input_maps(Parameters& parameters, const Product& pass, const Buffers&
     return parameters.tile_columns.make_maps(parameters.column_maps[0], image_map);
   }
   parameters.channels.make_maps(parameters.row_maps, image_map);
-  make_maps(parameters.column_maps, parameters.channels, parameters.tile_columns, [&](int summed, int outputs) {
-    return filter_map(convolution, pass.w, buffers.w, summed, outputs, convolution.backward);
-  });
+  for (int kind = 0; kind < parameters.channels.kinds(); ++kind)
+    parameters.tile_columns.make_maps(parameters.column_maps[kind], [&](int outputs) {
+      return filter_map(convolution, pass.w, buffers.w, parameters.channels.size_of(kind), outputs,
+                        convolution.backward);
+    });
 }
 
 // Of the result itself, or of the partial results, which are packed floats.
@@ -133,7 +134,7 @@ void run(const Product& pass, const Tiling& tiling, const Buffers& buffers, Cont
     parameters.finish = finish_of(pass, parameters.epilogue);
     parameters.output = target.data;
     if (parameters.stores_by_tma) parameters.output_map = output_map(pass, tiling, target.data);
-    launch_kernel(context, pass.form(), tiling.width, tiling.consumers, int(tiling.blocks * pass.convolution.phases),
+    launch_kernel(context, pass.form(), tiling.width, tiling.consumers, int(tiling.all_blocks(pass)),
                   tiling.shared_bytes(pass), parameters);
   });
 }

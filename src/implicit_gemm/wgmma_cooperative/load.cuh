@@ -40,14 +40,20 @@ DEVICE void for_each_step(const Parameters& parameters, const Place<kForm>& plac
   } while ((step += place.splits) < place.phase_in(parameters).steps);
 }
 
-// Calls body(start, kind) for each box of a cut.
+// Calls body(start, kind) for each box of the tile from the channel `first` on.
 template <class Body>
-DEVICE void for_each_box(const BoxCut& cut, Body body) {
+DEVICE void for_each_box(const TileCut& cut, int first, Body body) {
+  const int end = cut.end_of(first), short_kind = cut.short_kind_of(first);
   int start = 0;
 #pragma unroll 1
   do {
-    body(start, cut.kind_at(start));
-  } while ((start += cut.first_size) < cut.end);
+    body(start, end - start < cut.first_size ? short_kind : 0);
+  } while ((start += cut.first_size) < end);
+}
+
+DEVICE void prefetch_short_maps(const CUtensorMap* maps, const TileCut& cut) {
+  if (cut.kinds() > 1) prefetch_map(maps[1]);
+  if (cut.last_size > 0) prefetch_map(maps[kBoxKinds]);
 }
 
 // The three kinds of Feed. Each loads a box of some channels from a start, which a run of pixels has for all its taps.
@@ -96,9 +102,9 @@ struct PlaneFeed {
 
 // Backward-filter's operand from the channel `first` on.
 template <class AnyFeed>
-DEVICE void load_pixels(const AnyFeed& feed, uint32_t slot, const CUtensorMap* maps, const BoxCut& cut, uint32_t full,
+DEVICE void load_pixels(const AnyFeed& feed, uint32_t slot, const CUtensorMap* maps, const TileCut& cut, uint32_t full,
                         int first, const typename AnyFeed::Start& start, const Tap& tap, Multicast receivers) {
-  for_each_box(cut, [&](int channel, int kind) {
+  for_each_box(cut, first, [&](int channel, int kind) {
     feed.load(slot + channel * kRowBytes, maps[kind], full, first + channel, start, tap, receivers);
   });
 }
@@ -107,14 +113,15 @@ template <Form kForm, class AnyFeed>
 DEVICE void produce_rows(const Parameters& parameters, const Place<kForm>& place, AnyFeed feed, uint32_t shared,
                          Ring ring) {
   Sharers sharers(parameters.across.value, place.across, place.rank(parameters), 1);
+  const int columns = parameters.tile_columns.end_of(place.first_column + place.column_shift);
   place.for_each_tile(parameters, [&](int first_row, bool is_first) {
     // A box of planes has one consumer's rows.
     constexpr int kBoxes = kForm == Form::kPlanes ? most_consumers(0) : 1;
     typename AnyFeed::Start starts[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) starts[box] = feed.start(first_row + box * kBlock);
-    const int lines = (kForm == Form::kGradient ? parameters.channels.end : parameters.row_step) +
-                      (is_first || !parameters.resident ? parameters.tile_columns.end : 0);
+    const int lines = (kForm == Form::kGradient ? parameters.channels.end_of(first_row) : parameters.row_step) +
+                      (is_first || !parameters.resident ? columns : 0);
     wait_for_previous_kernel();
     for_each_step(parameters, place, ring, [&](int step) {
       const uint32_t slot = shared + kHeadBytes + ring.slot * parameters.row_bytes;
@@ -144,6 +151,8 @@ DEVICE void produce_columns(const Parameters& parameters, const Place<kForm>& pl
                             Ring ring) {
   Sharers sharers(parameters.down.value, place.down, place.rank(parameters), parameters.across.value);
   const int first_column = place.first_column + place.column_shift;
+  const TileCut& cut = parameters.tile_columns;
+  const int only_kind = cut.end_of(first_column) < cut.first_size ? kBoxKinds : 0;  // of a tile that is one box
   wait_for_previous_kernel();
   place.for_each_tile(parameters, [&](int /*first_row*/, bool is_first) {
     if (parameters.resident && !is_first) return;
@@ -155,15 +164,15 @@ DEVICE void produce_columns(const Parameters& parameters, const Place<kForm>& pl
       if constexpr (kForm == Form::kGradient) {
         const typename AnyFeed::Start start = feed.start(step * kBlock);
         ring.wait_empty();
-        load_pixels(feed, slot, parameters.column_maps[0], parameters.tile_columns, full, first_column, start,
-                    place.tap, sharers.receivers());
+        load_pixels(feed, slot, parameters.column_maps[0], cut, full, first_column, start, place.tap,
+                    sharers.receivers());
       } else {
         const int tap = feed.peel_tap(step).index + place.residue, channel = step * kBlock;
         const CUtensorMap* const maps = parameters.column_maps[parameters.channels.kind_at(channel)];
         ring.wait_empty();
         if (!parameters.is_backward)
-          return tma_load(slot, maps[0], full, {channel, tap, first_column, 0}, sharers.receivers());
-        for_each_box(parameters.tile_columns, [&](int column, int kind) {
+          return tma_load(slot, maps[only_kind], full, {channel, tap, first_column, 0}, sharers.receivers());
+        for_each_box(cut, first_column, [&](int column, int kind) {
           tma_load(slot + column * kRowBytes, maps[kind], full, {first_column + column, tap, channel, 0},
                    sharers.receivers());
         });

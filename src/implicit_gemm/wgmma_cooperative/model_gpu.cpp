@@ -11,24 +11,10 @@ namespace {
 using wgmma_shared::Convolution, wgmma_shared::kSlice, wgmma_shared::misalignment;
 
 // A maximum to which the others add a share, the more the nearer they are.
-double soft_maximum(double share, double a, double b, double c = 0) {
+double soft_maximum(double a, double b, double c = 0, double share = 1) {
   auto fourth = [](double x) { return x * x * x * x; };
   const double largest = std::max({a, b, c});
   return largest + share * (std::sqrt(std::sqrt(fourth(a) + fourth(b) + fourth(c))) - largest);
-}
-
-// How much more slowly TMA loads boxes of so many channels than whole, aligned ones.
-double slowness(int64_t channels, int grain) {
-  constexpr double kLeastBox = 0.665, kOverhang = 0.742, kSplitLines = 0.156, kUnalignedRows = 0.0902,
-                   kSplitSectors = 0.326;
-  return wgmma_shared::box_share(channels, grain, kLeastBox, kOverhang) *
-         (1 + misalignment(channels, kSplitLines, kUnalignedRows, kSplitSectors));
-}
-
-// The same for boxes of planes.
-double plane_slowness(const Tensor& tensor) {
-  constexpr double kSplitLines = 0.22, kSplitSectors = 0.32;
-  return 1 + misalignment(tensor.pixels() * element_bytes(tensor.type) / 2, kSplitLines, 0, kSplitSectors);
 }
 
 // The share of a step's slices that hold channels.
@@ -37,9 +23,84 @@ double depth_of(const Product& pass) {
   return pass.is_gradient() ? 1 : double(round_up(summed, kSlice)) / double(round_up(summed, kBlock));
 }
 
-// Neighbouring blocks that load the same lines cost L2 less than others. This gives an operand's cost for each line.
+// The share of the tensors that L2 does not keep from one call to the next. It is half at `cached` times L2's size.
+double missed_share(const Request& request, double cached) {
+  const double size = request.problem.bytes() / (cached * request.device.l2_bytes);
+  return 1 - 1 / (1 + size * size * size * size);
+}
+double missed_reads(const Request& request) {
+  constexpr double kCachedReads = 0.16;
+  return missed_share(request, kCachedReads);
+}
+
+// How much more slowly TMA loads a step whose lines lie `pitch` elements apart than aligned ones.
+double slowness(int64_t pitch) {
+  constexpr double kSplitLines = 0.601, kSplitSectors = 2.47;
+  return 1 + misalignment(pitch, kSplitLines, 0, kSplitSectors);
+}
+
+// The same for x, y or a gradient of theirs, which has so many channels.
+double data_slowness(const Product& pass, int64_t channels) {
+  constexpr double kShiftedLines = 3.32, kPlaneLines = 1.36, kPlaneSectors = 2.73;
+  const Tensor& input = pass.convolution.input;
+  if (pass.feed == Feed::kPlanes)
+    return 1 + misalignment(input.pixels() * element_bytes(input.type) / 2, kPlaneLines, 0, kPlaneSectors);
+  return pass.residues > 1 ? kShiftedLines : slowness(channels);
+}
+
+// In which a block's TMA goes through its share of a step's lines.
+double tma_cycles(const Product& pass, const Tiling& tiling) {
+  constexpr double kTmaBytesPerCycle = 120, kOverhang = 0.46, kWindowLines = 1.3;
+  const int64_t summed = pass.convolution.group_channels;
+  const double boxes = summed % kSlice == 0 ? 1 : 1 + kOverhang / double(ceil_div(summed, kBlock));
+  double rows = std::min(tiling.row_step, pass.rows), columns = std::min(tiling.columns(), pass.columns);
+  if (pass.is_gradient()) {
+    rows *= data_slowness(pass, pass.rows);
+    columns *= data_slowness(pass, pass.columns);
+  } else {
+    rows *= (pass.feed == Feed::kPlanes ? depth_of(pass) : boxes) * data_slowness(pass, summed);
+    columns *= pass.pass == Pass::kForward ? boxes * slowness(summed) : depth_of(pass) * slowness(pass.columns);
+  }
+  if (pass.feed == Feed::kWindows) (pass.is_gradient() ? columns : rows) *= kWindowLines;
+  if (tiling.resident) columns /= tiling.block_tiles();
+  return kRowBytes * (rows / tiling.cluster.across + columns / tiling.cluster.down) / kTmaBytesPerCycle;
+}
+
+// In which the slower producer issues a step.
+double producer_cycles(const Product& pass, const Tiling& tiling) {
+  constexpr double kLoopCycles = 148, kBoxCycles = 43.7, kWindowCycles = 91.3;
+  const bool has_row_boxes = pass.is_gradient() != (pass.feed == Feed::kPlanes);
+  const bool has_column_boxes = !pass.has_k_major_columns() && !tiling.resident;
+  const double boxes =
+      std::max(has_row_boxes ? double(tiling.consumers) / tiling.cluster.across : 1,
+               has_column_boxes ? double(ceil_div(tiling.columns(), kBlock)) / tiling.cluster.down : 1);
+  return kLoopCycles + kBoxCycles * boxes + (pass.feed == Feed::kWindows ? kWindowCycles : 0);
+}
+
+// A step's part of the latency of a load, where a slot is used again.
+double latency_cycles(const Product& pass, const Tiling& tiling, const Request& request) {
+  constexpr double kHitCycles = 277, kMissCycles = 715, kSharingCycles = 96.8, kHeldSlots = 2.19;
+  if (tiling.block_steps(pass) <= tiling.slots) return 0;
+  const int shared_operands = tiling.cluster.across + tiling.cluster.down - 2;
+  return (kHitCycles + kMissCycles * missed_reads(request) + kSharingCycles * shared_operands) /
+         std::max(tiling.slots - kHeldSlots, 0.5);
+}
+
+// Of a step, for a block that has L2 to itself. `busy` is the share of the multiprocessors that have a block.
+double step_cycles(const Product& pass, const Tiling& tiling, const Request& request, double busy) {
+  constexpr double kProductCycles = 1.75, kOperandCycles = 8.76, kStepOverlap = 1.21, kSharedFilterCycles = 15;
+  constexpr double kPowerCycles = 0.256;  // the clock falls as more tensor cores work
+  const double products =
+      depth_of(pass) * tiling.consumers * ((kProductCycles + kPowerCycles * busy) * tiling.columns() + kOperandCycles);
+  return soft_maximum(products, std::max(producer_cycles(pass, tiling), tma_cycles(pass, tiling)),
+                      latency_cycles(pass, tiling, request), kStepOverlap) +
+         (tiling.cluster.down > 1 && pass.pass == Pass::kForward ? kSharedFilterCycles : 0);
+}
+
+// Up to six multiprocessors share a port to L2, through which a line that several ask for at once passes once. This
+// gives an operand's cost there for each line. Blocks of nearby indices are the likeliest to meet at a port.
 double line_cost(const Product& pass, const Tiling& tiling, bool of_rows) {
-  constexpr double kNeighbours = 9.97, kDistinctCost = 0.828;
+  constexpr double kNeighbours = 13, kMostSaving = 0.386;
   const Cluster cluster = tiling.cluster;
   // The digits of a block's index, and whether the operand is the same along each.
   const std::pair<int64_t, bool> digits[] = {{cluster.across, of_rows},      {cluster.down, !of_rows},
@@ -52,54 +113,32 @@ double line_cost(const Product& pass, const Tiling& tiling, bool of_rows) {
     if (is_same) distinct /= taken;
     left /= taken;
   }
-  return 1 + kDistinctCost * distinct;
+  return 1 - kMostSaving * (1 - distinct);
 }
 
-// In which a block loads one step.
-double load_cycles(const Product& pass, const Tiling& tiling, double busy) {
-  constexpr double kOverhangCost = 0.41, kWindowCost = 0.952, kCardBytesPerCycle = 71.5, kIssuedBytesPerCycle = 78;
-  constexpr double kSharedRows = 0.919, kSharedColumns = 0.876, kSharedBoth = 0.791, kLoadOverlap = 2.45;
-  constexpr double kShiftedRows = 1.16, kDeepLoads = 1.22;
+// In which a block's step passes that port. Multicast saves little there, since a cluster's blocks may lie at several.
+double port_cycles(const Product& pass, const Tiling& tiling) {
+  constexpr double kPortBytesPerCycle = 270, kSharedBoth = 0.879, kDeepLoads = 1.19, kSplitBox = 1.13;
+  constexpr double kWindowCost = 1.26, kWindowSharing = 0.874, kPlaneCost = 1.19, kShiftedCost = 2.51;
   const Cluster cluster = tiling.cluster;
-  auto lines = [](int count, int tile) {
-    return count <= tile ? count : tile + kOverhangCost * (round_up(count, tile) - count);
-  };
-  const double depth = depth_of(pass), summed = slowness(pass.convolution.group_channels, kSlice);
-  const double image = pass.feed == Feed::kWindows  ? kWindowCost
-                       : pass.feed == Feed::kPlanes ? plane_slowness(pass.convolution.input)
-                                                    : 1;
-  double rows = std::min(tiling.row_step, pass.rows) * image * (pass.feed == Feed::kPlanes ? depth : summed);
+  auto lines = [](int count, int tile) { return double(count) / ceil_div(count, tile); };
+  double rows = pass.is_gradient() ? lines(pass.rows, tiling.row_step) : std::min(tiling.row_step, pass.rows);
   double columns = lines(pass.columns, tiling.columns()) / (tiling.resident ? tiling.block_tiles() : 1);
-  if (!pass.is_gradient()) {
-    columns *= pass.pass == Pass::kForward ? summed : depth * slowness(pass.columns, kOctet);
-  } else {
-    rows = lines(pass.rows, tiling.row_step) * (pass.feed == Feed::kPlanes ? image : slowness(pass.rows, kOctet));
-    columns *= image * (pass.feed == Feed::kPlanes ? 1 : slowness(pass.columns, kOctet));
-  }
-  if (pass.residues > 1) {
-    rows *= kShiftedRows;
-    if (pass.is_gradient()) columns *= kShiftedRows;
-  }
-  const double from_l2 = (rows * line_cost(pass, tiling, true) * (cluster.across > 1 ? kSharedRows : 1) +
-                          columns * line_cost(pass, tiling, false) * (cluster.down > 1 ? kSharedColumns : 1)) *
-                         (cluster.across * cluster.down > 2                    ? kSharedBoth
-                          : cluster.size() == cluster.deep && cluster.deep > 1 ? kDeepLoads
-                                                                               : 1);
-  const double issued = rows / cluster.across + columns / cluster.down;
-  return kRowBytes * soft_maximum(kLoadOverlap, from_l2 * busy / kCardBytesPerCycle, issued / kIssuedBytesPerCycle);
-}
-
-// What a step takes however little it holds: the producers' instructions, or the latency of a lap of the ring.
-double least_cycles(const Product& pass, const Tiling& tiling) {
-  constexpr double kLatencyCycles = 1640, kLoopCycles = 146, kBoxCycles = 48.5, kWindowCycles = 84.8;
-  const bool has_row_boxes = pass.is_gradient() != (pass.feed == Feed::kPlanes);
-  const bool has_column_boxes = !pass.has_k_major_columns() && !tiling.resident;
-  const double boxes =
-      std::max(has_row_boxes ? double(tiling.consumers) / tiling.cluster.across : 1,
-               has_column_boxes ? double(ceil_div(tiling.columns(), kBlock)) / tiling.cluster.down : 1);
-  const bool laps = int64_t(tiling.block_tiles()) * ceil_div(pass.steps, tiling.splits()) > tiling.slots;
-  return std::max(kLoopCycles + kBoxCycles * boxes + (pass.feed == Feed::kWindows ? kWindowCycles : 0),
-                  laps ? kLatencyCycles / (tiling.slots - 1) : 0);
+  if (!pass.has_k_major_columns() && tiling.columns() % kBlock != 0 && pass.columns > tiling.columns())
+    columns *= kSplitBox;
+  (pass.is_gradient() ? columns : rows) *= pass.feed == Feed::kPlanes ? kPlaneCost
+                                           : pass.residues > 1        ? kShiftedCost
+                                                                      : 1;
+  const bool has_window_rows = pass.feed == Feed::kWindows && !pass.is_gradient();
+  if (has_window_rows && cluster.across > 1) rows *= kWindowSharing;
+  const int sharers = cluster.across * cluster.down;
+  const bool shares_nothing = sharers == 1 && cluster.deep > 1 && !has_window_rows;
+  const double share = (sharers > 2      ? kSharedBoth
+                        : shares_nothing ? kDeepLoads
+                                         : 1) *
+                       (pass.feed == Feed::kWindows ? kWindowCost : 1);
+  return share * depth_of(pass) * kRowBytes *
+         (rows * line_cost(pass, tiling, true) + columns * line_cost(pass, tiling, false)) / kPortBytesPerCycle;
 }
 
 // How many phases the card holds at once.
@@ -108,27 +147,11 @@ int lanes_of(const Product& pass, const Tiling& tiling, const DeviceFacts& devic
                                pass.convolution.phases));
 }
 
-double step_cycles(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
-  constexpr double kProductCycles = 1.39, kOperandCycles = 24, kIdleRows = 1.09, kSharingCycles = 39.5,
-                   kStepOverlap = 1.01;
-  constexpr double kSplitBox = 1.09, kSharedFilterCycles = 20.2;
-  constexpr double kPowerCycles = 0.773;  // the clock falls as more tensor cores work
-  const double rows = std::min(tiling.row_step, pass.rows),
-               busy = double(tiling.blocks * lanes_of(pass, tiling, device)) / device.multiprocessors;
-  const double products = depth_of(pass) * (rows + kIdleRows * (tiling.consumers * kBlock - rows)) / kBlock *
-                          ((kProductCycles + kPowerCycles * busy) * tiling.columns() + kOperandCycles);
-  const bool splits_box = !pass.has_k_major_columns() && tiling.columns() % kBlock != 0;
-  return soft_maximum(kStepOverlap, products * (splits_box ? kSplitBox : 1), load_cycles(pass, tiling, busy),
-                      least_cycles(pass, tiling)) +
-         (tiling.cluster.across * tiling.cluster.down > 1 ? kSharingCycles : 0) +
-         (tiling.cluster.down > 1 && pass.pass == Pass::kForward ? kSharedFilterCycles : 0);
-}
-
 // Between a tile's last product and the next one's first.
 double epilogue_cycles(const Product& pass, const Tiling& tiling, const EpilogueKind& epilogue) {
-  constexpr double kTileCycles = 457, kColumnCycles = 2.25, kTermCycles = 2.2, kLoopCycles = 22.6, kSmoothCycles = 1.86,
+  constexpr double kTileCycles = 533, kColumnCycles = 2.22, kTermCycles = 2.2, kLoopCycles = 22.6, kSmoothCycles = 1.86,
                    kResidualCycles = 15.2;
-  constexpr double kOwnStoreCycles = 0.65, kOwnTileCycles = 1680, kClearingCycles = 741;
+  constexpr double kOwnStoreCycles = 0.65, kOwnTileCycles = 1100, kClearingCycles = 528;
   const bool loops = epilogue.has_residual || epilogue.is_smooth() || epilogue.mode == ActivationMode::kLeakyRelu;
   const double consumer = (epilogue.is_empty() ? 0 : kTermCycles) + (epilogue.is_smooth() ? kSmoothCycles : 0) +
                           (pass.stores_by_tma() ? 0 : kOwnStoreCycles);
@@ -137,51 +160,46 @@ double epilogue_cycles(const Product& pass, const Tiling& tiling, const Epilogue
                              (epilogue.has_residual ? kResidualCycles : 0));
 }
 
-// In which a block writes one tile to L2.
-double store_cycles(const Product& pass, const Tiling& tiling) {
-  constexpr double kStoreBytesPerCycle = 19.1, kNarrowBoxes = 1.06, kSplitLines = 0.0331, kSplitSectors = 0.358;
+// Of a block's part of a tile, with more for rows that split sectors.
+double stored_bytes(const Product& pass, const Tiling& tiling) {
+  constexpr double kSplitSectors = 0.645, kPlaneLines = 0.0216;
   const int size = tiling.partials(pass) > 1 ? int(sizeof(float)) : element_bytes(pass.result().type);
   const bool by_planes = pass.form() == Form::kPlanes;
   const double sums = double(std::min(tiling.row_step, pass.rows)) * std::min(tiling.columns(), pass.columns);
   const int64_t words = by_planes ? pass.result().pixels() : int64_t(pass.columns) * size / 2;
-  return sums * size / tiling.cluster.deep / kStoreBytesPerCycle *
-         (by_planes || size > 2 || tiling.columns() % kBlock == 0 ? 1 : kNarrowBoxes) *
-         (1 + misalignment(words, kSplitLines, 0, kSplitSectors));
+  return sums * size / tiling.cluster.deep * (1 + misalignment(words, by_planes ? kPlaneLines : 0, 0, kSplitSectors));
 }
 
 // In which the card's memory moves the tensors.
 double traffic_cycles(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kLastWriteShare = 0.73, kSplitLineShare = 0.238;
-  constexpr double kRereadShare = 0.211;  // of an operand that several clusters read, and so both halves of L2 hold
-  constexpr double kSplitSectorShare = 0.0475;                            // of rows whose tiles meet within a sector
-  constexpr double kCachedReadBytes = 0.0879, kCachedWriteBytes = 0.178;  // as shares of L2
-  constexpr double kRaggedReadBytes = 41.3, kRaggedWriteBytes = 410;  // for each row, whose ends other blocks move too
+  constexpr double kLastWriteShare = 0.493, kSplitLineShare = 0.04;
+  constexpr double kRereadShare = 0.152;  // of an operand that several clusters read, and so both halves of L2 hold
+  constexpr double kSplitSectorShare = 0.216;  // of rows whose tiles meet within a sector
+  constexpr double kReadCost = 0.937, kWriteCost = 1.04, kCachedWrites = 0.554;
+  constexpr double kRaggedReadBytes = 14.4, kRaggedWriteBytes = 325;  // for each row, whose ends other blocks move too
   const Convolution& convolution = pass.convolution;
-  auto missed = [size = request.problem.bytes() / request.device.l2_bytes](double cached) {
-    return 1 - 1 / (1 + size * size * size / (cached * cached * cached));
-  };
-  auto bytes = [&](const Tensor& tensor, double ends) {
-    const bool is_ragged = pass.residues > 1 && tensor.dims[kC] % kSlice != 0;
-    return double(tensor.bytes()) + (is_ragged ? ends * double(tensor.dims[kN] * tensor.pixels()) : 0);
+  auto ragged_rows = [&](const Tensor& tensor) {
+    return pass.residues > 1 && tensor.dims[kC] % kSlice != 0 ? double(tensor.dims[kN] * tensor.pixels()) : 0;
   };
   auto read = [&](const Tensor& tensor, double readers) {
-    return bytes(tensor, kRaggedReadBytes) * (1 + kRereadShare * (1 - 1 / readers));
+    return (double(tensor.bytes()) + kRaggedReadBytes * ragged_rows(tensor)) * (1 + kRereadShare * (1 - 1 / readers));
   };
-  const double written = bytes(pass.result(), kRaggedWriteBytes), tiles = tiling.block_tiles();
+  const double written = double(pass.result().bytes()), tiles = tiling.block_tiles();
   const double reads = read(pass.is_gradient() ? convolution.output : convolution.input,
                             double(tiling.column_clusters * pass.result_taps())) +
                        read(pass.is_gradient() ? convolution.input : convolution.filter, tiling.row_clusters) +
-                       (request.epilogue.has_residual ? written : 0);
+                       (request.epilogue.has_residual ? written : 0) + kRaggedWriteBytes * ragged_rows(pass.result());
   const int row_parts = pass.has_pixel_rows() ? tiling.column_clusters * tiling.cluster.across : 1;
   const double writes = written * (tiles - 1 + kLastWriteShare) / tiles *
                         (1 + misalignment(pass.columns, 0, 0, kSplitSectorShare) * (1 - 1.0 / row_parts));
-  const double share = 1 + (pass.feed == Feed::kPlanes ? kSplitLineShare * (plane_slowness(convolution.input) - 1) : 0);
-  return memory_cycles(request.device, share * (missed(kCachedReadBytes) * reads + missed(kCachedWriteBytes) * writes));
+  const double share = 1 + (pass.feed == Feed::kPlanes ? kSplitLineShare * (data_slowness(pass, 0) - 1) : 0);
+  return memory_cycles(request.device, share * (kReadCost * missed_reads(request) * reads +
+                                                kWriteCost * missed_share(request, kCachedWrites) * writes));
 }
 
 // Of the kernel that adds the partial results, if there are any.
 double adding_microseconds(const Product& pass, const Tiling& tiling, const DeviceFacts& device) {
-  constexpr double kSumMicroseconds = 0.264, kHalvingMicroseconds = 0.23, kResultShare = 1.37, kPartialShare = 0.721;
+  constexpr double kSumMicroseconds = 0.549, kHalvingMicroseconds = 0.102, kResultShare = 0.943, kPartialShare = 0.651;
   const double partials = tiling.partials(pass), bytes = double(partial_sums_bytes(pass.result(), 1));
   if (partials == 1) return 0;
   return kSumMicroseconds + kHalvingMicroseconds * std::log2(partials) +
@@ -191,39 +209,50 @@ double adding_microseconds(const Product& pass, const Tiling& tiling, const Devi
 }  // namespace
 
 double shifting_microseconds(const Product& pass, const DeviceFacts& device) {
-  constexpr double kShiftMicroseconds = 0.866, kShiftShare = 2.49;
+  constexpr double kShiftMicroseconds = 1, kShiftShare = 1.38;
   return kShiftMicroseconds + kShiftShare * double(pass.w.bytes()) / device.bytes_per_us;
 }
 
+// The slowest block, the busiest port and the card's memory each set a limit.
 double estimate(const Product& pass, const Tiling& tiling, const Request& request) {
-  constexpr double kStartMicroseconds = 0.87, kClusterMicroseconds = 0.064, kSlotMicroseconds = 0.0352;
-  constexpr double kSendBytesPerCycle = 11, kLastStore = 0.877, kFirstLineCycles = 3.91;
-  constexpr double kStoreOverlap = 2.32, kMemoryOverlap = 0.97, kRestartShare = 1.13, kLastWave = 0.636;
-  constexpr double kOneBatch = 0.155;  // the share of its store for which a warp with one batch waits
+  constexpr double kStartMicroseconds = 0.899, kClusterMicroseconds = 0.0542, kSlotMicroseconds = 0.0334;
+  constexpr double kSetUpMicroseconds = 0.0515;  // of a block that starts only when the one before it has ended
+  constexpr double kFirstLineCycles = 2.35, kFirstMissCycles = 2710, kWindowMissCycles = 1090, kSumCycles = 0.0266,
+                   kSendBytesPerCycle = 12.5;
+  constexpr double kStoreBytesPerCycle = 77.4, kPortStoreBytesPerCycle = 183, kLastStore = 1.16, kStoreOverlap = 0.781;
+  constexpr double kRestartShare = 1.06, kCrowding = 0.676;
+  constexpr double kOneBatch = 0.125;  // the share of its store for which a warp with one batch waits
+  constexpr int kPortBlocks = 6;
   const DeviceFacts& device = request.device;
   const Cluster cluster = tiling.cluster;
-  // The blocks with a tile less give way to the others.
+  const int lane_count = lanes_of(pass, tiling, device), tiles = tiling.block_tiles();
+  const double busy = double(tiling.blocks * lane_count) / device.multiprocessors;
+  const double crowd = kPortBlocks * std::pow(busy, kCrowding);
   const double waves = double(tiling.row_tiles) / (tiling.row_clusters * cluster.down);
-  const double tiles = waves + kLastWave * (tiling.block_tiles() - waves);
-  const double step = step_cycles(pass, tiling, device);
+  const double step = step_cycles(pass, tiling, request, busy), port_step = crowd * port_cycles(pass, tiling);
   const double epilogue = epilogue_cycles(pass, tiling, tiling.partials(pass) > 1 ? EpilogueKind() : request.epilogue);
-  const double store = store_cycles(pass, tiling);
-  const double sent = tiling.consumers * 4.0 * sums_bytes(tiling.columns()) * (cluster.deep - 1) / cluster.deep;
-  const double ends = kFirstLineCycles * (tiling.row_step + tiling.columns()) + sent / kSendBytesPerCycle + epilogue +
-                      kLastStore * store;
+  const double stored = stored_bytes(pass, tiling), port_store = crowd * stored / kPortStoreBytesPerCycle;
+  const double store = stored / kStoreBytesPerCycle + port_store, sums = tiling.consumers * kBlock * tiling.columns();
+  const double sent = sums * sizeof(float) * (cluster.deep - 1) / cluster.deep;
+  const double ends = kFirstLineCycles * (tiling.row_step + tiling.columns()) + kSumCycles * sums +
+                      sent / kSendBytesPerCycle + epilogue + kLastStore * store;
   const double between = epilogue + (tiling.batches == 1 ? kOneBatch * store : 0);
   double lanes[kMostPhases] = {};  // each phase follows on the one that ends first
-  double* const end = lanes + lanes_of(pass, tiling, device);
+  double* const end = lanes + lane_count;
   for (const Phase& phase : pass.phases) {
-    const double steps = ceil_div(phase.steps, tiling.splits()) * step;
+    const int steps = ceil_div(phase.steps, tiling.splits());
     double& lane = *std::min_element(lanes, end);
-    lane += (lane > 0 ? kRestartShare * ends : 0) + steps +
-            (tiles - 1) * soft_maximum(kStoreOverlap, steps + between, store);
+    lane += (lane > 0 ? kRestartShare * ends : 0) +
+            soft_maximum(steps * step + (tiles - 1) * std::max(steps * step + between, store),
+                         waves * steps * port_step + (waves - 1) * kStoreOverlap * port_store);
   }
-  const double body =
-      soft_maximum(kMemoryOverlap, *std::max_element(lanes, end), traffic_cycles(pass, tiling, request));
+  const double body = soft_maximum(*std::max_element(lanes, end), traffic_cycles(pass, tiling, request));
+  const double first_misses =
+      (pass.feed == Feed::kWindows ? kWindowMissCycles : kFirstMissCycles) * missed_reads(request);
+  const bool waits_for_room = tiling.partials(pass) == 1 && tiling.shared_bytes(pass) > half_shared_bytes(device);
   return kStartMicroseconds + kSlotMicroseconds * tiling.slots + (cluster.size() > 1 ? kClusterMicroseconds : 0) +
-         (body + ends) / device.cycles_per_us + adding_microseconds(pass, tiling, device);
+         (waits_for_room ? kSetUpMicroseconds : 0) + (first_misses + body + ends) / device.cycles_per_us +
+         adding_microseconds(pass, tiling, device);
 }
 
 }  // namespace convprim::wgmma_cooperative

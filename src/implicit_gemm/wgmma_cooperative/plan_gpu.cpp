@@ -39,9 +39,28 @@ bool cut_rows(Tiling& tiling, const Product& pass, const DeviceFacts& device) {
   return true;
 }
 
+// A block with one tile may be quicker with a shorter ring than fits.
+//
+// A short sum leaves room for a block of the next kernel, unless it would then wait for its loads. In backward-filter
+// many blocks load the same lines, and should do so together: L2 then answers neighbours at once, and memory is read
+// once. So the ring just covers the latency of memory, and a block that gets ahead waits there for the others.
+int most_slots(const Tiling& tiling, const Product& pass, const DeviceFacts& device) {
+  constexpr int kCoveringSlots = 7, kCoveringBytes = 180 << 10;
+  constexpr double kCachedShare = 0.125;  // of L2, for tensors that are likely to be found there
+  const int steps = tiling.block_steps(pass), slot_bytes = tiling.row_bytes() + tiling.column_bytes(pass);
+  if (tiling.block_tiles() > 1) return std::min(steps, kMostSlots);
+  const int half = (half_shared_bytes(device) - kHeadBytes) / slot_bytes;
+  const bool has_quick_loads =
+      pass.residues == 1 &&
+      double(pass.convolution.input.bytes() + pass.convolution.output.bytes()) < kCachedShare * device.l2_bytes;
+  if (half >= kWantedSlots + (has_quick_loads ? 0 : 2) && steps <= half * (half - 1)) return std::min(steps, half);
+  if (!pass.is_gradient()) return std::min(steps, kMostSlots);
+  const int waits = int(tiling.cluster.across * tiling.cluster.down > 2);  // for the slowest of four blocks
+  return std::min(steps, std::clamp(kCoveringBytes / slot_bytes, kWantedSlots, kCoveringSlots) + waits);
+}
+
 bool fit_shared_memory(Tiling& tiling, const Product& pass, const DeviceFacts& device) {
-  const int tiles = tiling.block_tiles();
-  const int most = int(std::min<int64_t>(int64_t(tiles) * ceil_div(pass.steps, tiling.splits()), kMostSlots));
+  const int tiles = tiling.block_tiles(), most = most_slots(tiling, pass, device);
   const int limit = device.shared_bytes;
   auto fits = [&](bool resident, int batches, int least) {
     tiling.resident = resident;
@@ -60,6 +79,20 @@ bool fit_shared_memory(Tiling& tiling, const Product& pass, const DeviceFacts& d
 bool complete(Tiling& tiling, const Product& pass, const DeviceFacts& device) {
   return (tiling.splits() == 1 || pass.phases.back().steps >= kLeastSplitSteps * tiling.splits()) &&
          cut_rows(tiling, pass, device) && fit_shared_memory(tiling, pass, device);
+}
+
+// Where memory is the limit and much of its work is writing, some multiprocessors get little more than half the share
+// of others. With several rounds of blocks, the card gives the quicker ones more tiles.
+int rounds_of(const Tiling& tiling, const Product& pass, const Request& request) {
+  constexpr double kBlockBytes = 320 << 10;  // enough to hide a block's start behind the work of the others
+  constexpr double kLeastWrittenShare = 0.3, kMostProductShare = 0.33;
+  const DeviceFacts& device = request.device;
+  const double bytes = request.problem.bytes();
+  if (pass.is_gradient() || pass.form() == Form::kScattered ||
+      double(pass.result().bytes()) < kLeastWrittenShare * bytes ||
+      request.problem.operations() / device.tensor_rate > kMostProductShare * bytes / device.bytes_per_us)
+    return 1;
+  return std::max(1, std::min(int(bytes / (kBlockBytes * double(tiling.blocks))), tiling.block_tiles()));
 }
 
 // Each cluster that is offered costs time to plan, so this leaves out those that never won.
@@ -81,6 +114,7 @@ void offer(const std::shared_ptr<const Product>& pass, Tiling tiling, const Requ
   if (!suits(*pass, cluster, request)) return;
   if (pass->is_gradient()) tiling.results = ceil_div(pass->steps, kMostChainSteps * cluster.deep);
   if (cluster.size() > request.device.most_cluster || !complete(tiling, *pass, request.device)) return;
+  tiling.rounds = rounds_of(tiling, *pass, request);
   const size_t least_bytes = tiling.partial_bytes(*pass);
   double microseconds = estimate(*pass, tiling, request);
   if (Tiling split = tiling; pass->is_gradient()) {

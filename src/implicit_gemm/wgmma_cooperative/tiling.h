@@ -53,17 +53,27 @@ struct Tiling {
   int lanes;        // the card must have room for so many phases at once
   int results = 1;  // of each residue. More than one in all are partial, and a second kernel adds them.
   int row_step, row_tiles, row_clusters, column_clusters;
-  int64_t blocks;  // of each phase
+  int64_t blocks;  // of each phase and round
+  int rounds = 1;  // each has its own blocks for a run of the tiles
   bool resident;
   int slots, batches;  // the second, of a warp's results
 
   int columns() const { return kWidths[width]; }
   int splits() const { return results * cluster.deep; }
+  // In all the rounds together.
   int block_tiles() const { return ceil_div(row_tiles, row_clusters * cluster.down); }
+  int round_tiles() const { return ceil_div(block_tiles(), rounds) * row_clusters * cluster.down; }
+  // The last round may have tiles for only some of its blocks.
+  int64_t all_blocks(const Product& pass) const {
+    const int last_clusters = std::min(row_tiles % round_tiles() / cluster.down, row_clusters);
+    return (row_tiles / round_tiles() * row_clusters + last_clusters) * (blocks / row_clusters) *
+           pass.convolution.phases;
+  }
   int partials(const Product& pass) const { return pass.is_gradient() ? results * pass.residues : 1; }
   size_t partial_bytes(const Product& pass) const {
     return partials(pass) > 1 ? partial_sums_bytes(pass.result(), partials(pass)) : 0;
   }
+  int block_steps(const Product& pass) const { return block_tiles() * ceil_div(pass.steps, splits()); }
 
   // Shared memory, in bytes.
   int row_bytes() const { return consumers * kBoxBytes; }
@@ -80,6 +90,12 @@ struct Tiling {
            (block_tiles() == 1 ? std::max(ring_bytes(pass), staging_bytes()) : ring_bytes(pass) + staging_bytes());
   }
 };
+
+// The most shared memory of a block beside which one of the next kernel can set itself up.
+inline int half_shared_bytes(const DeviceFacts& device) {
+  constexpr int kReservedBytes = 1024;  // by the driver, for each block
+  return (device.shared_bytes - kReservedBytes) / 2;
+}
 
 void run(const Product& pass, const Tiling& tiling, const Buffers& buffers, Context& context);
 
