@@ -3,6 +3,7 @@
 // aligned copies, and else through shared memory. Broadcasts and short planes have kernels of their own.
 #include <utility>
 
+#include "gpu/spread.h"
 #include "transform/elementwise.cuh"
 #include "transform/gpu.h"
 #include "transform/short_planes.cuh"
@@ -77,12 +78,12 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A block owns a tile of up to 2^kTileBits elements. A thread reads along one row and writes along one column.
-constexpr int kTileBits = 12, kSteps = (1 << kTileBits) / kThreads;
+constexpr int kTileBits = 12, kSteps = (1 << kTileBits) / kThreads, kSharedElements = (1 << kTileBits) + kThreads;
 
 template <class From, class To, class Real>
 __global__ void __launch_bounds__(kThreads) transpose_tiles_kernel(const __grid_constant__ Transposition arguments,
                                                                    To* to, const From* from, Real alpha, Real beta) {
-  __shared__ Accumulator<From> shared[(1 << kTileBits) + kThreads];
+  __shared__ Accumulator<From> shared[kSharedElements];
   follow_previous_kernel();
   const Walk::Place tile = arguments.tiles.locate(blockIdx.x);
   const int width = arguments.width(tile), height = arguments.height(tile), thread = int(threadIdx.x);
@@ -135,8 +136,8 @@ bool transpose_short_planes(Context& context, const Input& from, const Output& t
   launch(context,
          to.tensor.type == DataType::kFloat ? short_planes_kernel<uint32_t, kToChannelsLast>
                                             : short_planes_kernel<uint16_t, kToChannelsLast>,
-         overlapping(arguments.blocks(), ShortPlanes::kThreads, arguments.shared_bytes()), arguments, to.data,
-         from.data);
+         spread(context.facts, overlapping(arguments.blocks(), ShortPlanes::kThreads, arguments.shared_bytes())),
+         arguments, to.data, from.data);
   return true;
 }
 
@@ -158,8 +159,9 @@ bool transpose_squares(Context& context, const Walk& walk, int row_axis, const I
   const int least_row_bits = std::max(bits_to_cover(walk.size(row_axis) / kSide, kSideSquareBits), kWarpRowBits);
   const int column_bits = std::max(bits_to_cover(walk.size(0) / kSide, kThreadBits - least_row_bits), kWarpColumnBits);
   const Transposition arguments(walk, row_axis, kSideBits + column_bits, kSideBits + kThreadBits - column_bits);
-  launch(context, transpose_squares_kernel<T, kSideBits>, overlapping(unsigned(arguments.tiles.elements), kThreads),
-         arguments, static_cast<T*>(to.data), static_cast<const T*>(from.data));
+  launch(context, transpose_squares_kernel<T, kSideBits>,
+         spread(context.facts, overlapping(unsigned(arguments.tiles.elements), kThreads)), arguments,
+         static_cast<T*>(to.data), static_cast<const T*>(from.data));
   return true;
 }
 
@@ -171,7 +173,9 @@ void transpose_tiles(Context& context, const Walk& walk, int row_axis, const Inp
   const int column_bits = bits_to_cover(walk.size(0), std::min(kThreadBits, kTileBits - least_row_bits));
   const int row_bits = bits_to_cover(walk.size(row_axis), std::min(kThreadBits, kTileBits - column_bits));
   const Transposition arguments(walk, row_axis, column_bits, row_bits);
-  launch(context, transpose_tiles_kernel<From, To, Real>, overlapping(unsigned(arguments.tiles.elements), kThreads),
+  launch(context, transpose_tiles_kernel<From, To, Real>,
+         spread(context.facts, overlapping(unsigned(arguments.tiles.elements), kThreads),
+                kSharedElements * sizeof(Accumulator<From>)),
          arguments, static_cast<To*>(to.data), static_cast<const From*>(from.data), Real(to.alpha), Real(to.beta));
 }
 

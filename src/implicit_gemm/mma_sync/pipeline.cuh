@@ -6,6 +6,7 @@
 // additions. A Team is the hooks through which a block works with others.
 #pragma once
 #include "gpu/overlap.cuh"
+#include "gpu/spread.h"
 #include "implicit_gemm/mma_sync/formats.cuh"
 #include "implicit_gemm/mma_sync/kernels.h"
 #include "implicit_gemm/mma_sync/load.cuh"
@@ -249,7 +250,8 @@ void launch_tile(Context& context, const Launch& how, const Buffers& buffers, co
           make_arguments(how.problem, how.division, tensors, target.epilogue, i * kPhasesPerLaunch, blocks);
       arguments.plain = target.plain;
       arguments.tables_at = kSizes.tables_at(sizeof(typename C::T), how.division.loop);
-      launch(context, mma_kernel<C, Team>, {blocks, C::kThreads, bytes, how.division.cluster, true}, arguments);
+      const Grid grid = overlapping(blocks, C::kThreads, bytes, how.division.cluster);
+      launch(context, mma_kernel<C, Team>, Team::kIsCluster ? grid : spread(context.facts, grid), arguments);
     }
   }
 }

@@ -1,6 +1,7 @@
 // A thread owns one pixel of every eighth channel. Lanes run through the planes of eight channels, which in packed data
 // are a whole number of sectors.
 #include "gpu/sm90/barriers.cuh"
+#include "gpu/spread.h"
 #include "implicit_gemm/wgmma_gathered/interleave.h"
 #include "runtime/launch.h"
 
@@ -64,8 +65,8 @@ void interleave_phases(Context& context, const PhaseLayout& layout, const float*
   for (int dim = 0; dim < kRank; ++dim) g.strides[dim] = int(output.strides[dim]);
   for (int a = 0; a < kSpatialRank; ++a) g.sizes[a] = Divisor(output.dims[kD + a]);
   const int64_t threads = output.dims[kN] * g.channel_blocks.value * kNeighbours * output.pixels();
-  launch(context, interleave_kernel, overlapping(unsigned(ceil_div(threads, kThreads)), kThreads), g, phases, to,
-         epilogue);
+  launch(context, interleave_kernel,
+         spread(context.facts, overlapping(unsigned(ceil_div(threads, kThreads)), kThreads)), g, phases, to, epilogue);
 }
 
 }  // namespace convprim::wgmma_gathered

@@ -1,5 +1,6 @@
 // What runs ahead of a product: the packing of the filter, and the copy of a tensor that does not lie in planes.
 #include "gpu/sm90/tensor_map.h"
+#include "gpu/spread.h"
 #include "implicit_gemm/wgmma_gathered/data_kernel.h"
 #include "implicit_gemm/wgmma_gathered/products.cuh"
 #include "runtime/launch.h"
@@ -187,8 +188,9 @@ void pack_filter(Context& context, const PackedFilter& layout, const void* filte
   std::sort(brick.sides, brick.sides + 3,
             [&](const auto& a, const auto& b) { return std::abs(strides[a.axis]) < std::abs(strides[b.axis]); });
   const unsigned blocks = layout.groups * brick.counts[0].value * brick.counts[1].value * brick.counts[2].value;
-  launch(context, pack_filter_kernel, overlapping(blocks, columns * taps * kRowFloats / kBrickLoads), layout, brick,
-         static_cast<const float*>(filter), static_cast<uint32_t*>(packed));
+  const Grid grid = overlapping(blocks, columns * taps * kRowFloats / kBrickLoads);
+  launch(context, pack_filter_kernel, spread(context.facts, grid, kBrickRows * kBrickPitch * sizeof(float)), layout,
+         brick, static_cast<const float*>(filter), static_cast<uint32_t*>(packed));
 }
 
 const float* prepare_planes(Context& context, const Planes& planes, const void* data, char* workspace) {
@@ -207,7 +209,8 @@ const float* prepare_planes(Context& context, const Planes& planes, const void* 
   }
   auto* const to = reinterpret_cast<float*>(workspace + planes.offset);
   const unsigned blocks = copy.channel_blocks.value * ceil_div(copy.pixels, kThreads);
-  launch(context, copy_planes_kernel, overlapping(blocks, kThreads), copy, static_cast<const float*>(data), to);
+  launch(context, copy_planes_kernel, spread(context.facts, overlapping(blocks, kThreads)), copy,
+         static_cast<const float*>(data), to);
   return to;
 }
 

@@ -16,6 +16,7 @@
 #include "gpu/sm80/async_copy.cuh"
 #include "gpu/sm90/barriers.cuh"
 #include "gpu/sm90/wgmma.cuh"
+#include "gpu/spread.h"
 #include "implicit_gemm/wgmma_rolling/store.cuh"
 
 namespace convprim::wgmma_rolling {
@@ -158,7 +159,8 @@ void pack_filter(Context& context, DataType type, const Arguments& arguments, co
 }
 
 void launch_rolling(Context& context, DataType type, const Arguments& arguments) {
-  const Grid grid = overlapping(arguments.slices.value * arguments.shares, arguments.threads, arguments.shared_bytes());
+  const int blocks = arguments.slices.value * arguments.shares;
+  const Grid grid = spread(context.facts, overlapping(blocks, arguments.threads, arguments.shared_bytes()));
   const auto variant = std::find(std::begin(kColumnCounts), std::end(kColumnCounts), arguments.width) - kColumnCounts;
   with_operand(type, [&](auto zero) {
     with_index<std::size(kColumnCounts)>(int(variant), [&](auto index) {

@@ -4,6 +4,7 @@
 // each thread ends up with those channels of 4 pixels. They meet in shared memory, and leave as whole lines.
 // Short planes go their own way, as does a source whose channels lie last already.
 #include "gpu/sm90/barriers.cuh"
+#include "gpu/spread.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
 #include "transform/short_planes.cuh"
 
@@ -172,8 +173,11 @@ void launch_copies(Context& context, const StagedInput& first, const StagedInput
                       early};
   const auto& [a, b] = copies.parts;
   const int shared_bytes = std::max({int(sizeof(Lines)), a.planes.shared_bytes(), b.planes.shared_bytes()});
-  launch(context, copy_to_channels_last,
-         overlapping(a.blocks + b.blocks + int(streams.boxes > 0), kThreads, shared_bytes), copies);
+  const Grid grid = overlapping(a.blocks + b.blocks + int(streams.boxes > 0), kThreads, shared_bytes);
+  // Beside a quick copy, the product gains more from the room to start early and prefetch a large filter.
+  const bool leaves_room = b.planes.bundles > 0 && b.planes.pixels.value <= kBlock && !second.tensor.staged &&
+                           second.tensor.given.bytes() > first.tensor.given.bytes();
+  launch(context, copy_to_channels_last, leaves_room ? grid : spread(context.facts, grid), copies);
 }
 
 }  // namespace convprim::wgmma_shared
