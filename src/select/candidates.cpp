@@ -22,6 +22,26 @@ bool is_asked(const Solver& solver, const Query& query, const DeviceFacts& devic
          (query.kernel.empty() || query.kernel.substr(0, query.kernel.find('/')) == solver.name);
 }
 
+// Winograd rounds more than the other kernels, and odd data slows it. So it must be this much faster than they are.
+double required_gain(const Candidate& candidate) {
+  constexpr double kWinogradGain = 1.1;
+  return candidate.solver->name == std::string_view("fft.hopper_winograd") ? kWinogradGain : 1;
+}
+
+// A plan that falls short of its required gain gets an estimate just above that of the best other one.
+void demote_small_gains(std::vector<Candidate>& candidates) {
+  double best = INFINITY;
+  for (const Candidate& candidate : candidates) {
+    if (candidate.status == CONVPRIM_STATUS_SUCCESS && required_gain(candidate) == 1)
+      best = std::min(best, candidate.plan.microseconds);
+  }
+  for (Candidate& candidate : candidates) {
+    double& microseconds = candidate.plan.microseconds;
+    if (microseconds <= best && required_gain(candidate) * microseconds > best)
+      microseconds = std::nextafter(best, INFINITY);
+  }
+}
+
 // A plan that gains less than kWorthwhileGain by a library or a large workspace gets the estimate of the one that does
 // without, and loses the tie.
 class NearTies {
@@ -31,8 +51,9 @@ class NearTies {
 
   void add(const Candidate& running) {
     if (running.plan.loads_library) return;
-    own_ = std::min(own_, running.plan.microseconds);
-    if (!running.outgrows_tensors) frugal_ = std::min(frugal_, running.plan.microseconds);
+    const double microseconds = required_gain(running) * running.plan.microseconds;
+    own_ = std::min(own_, microseconds);
+    if (!running.outgrows_tensors) frugal_ = std::min(frugal_, microseconds);
   }
 
   void level(Candidate& candidate) const {
@@ -92,6 +113,7 @@ std::vector<Candidate> gather(const Query& query, const DeviceFacts& device, Wan
     }
   }
   for (Candidate& candidate : candidates) ties.level(candidate);
+  demote_small_gains(candidates);
   return candidates;
 }
 

@@ -8,14 +8,12 @@ namespace {
 
 // Fitted on an H100. A step takes the splitting of its inputs, and the share of its products that does not hide behind
 // that. The share grows as the card fills up.
-constexpr double kStepCycles = 1030, kProductShare = 0.523, kFullCardShare = 0.192;
-constexpr double kLineCycles = 1.28, kBoxCycles = 9.06;  // for each 128 bytes of a patch, and for each of its boxes
-constexpr double kShortRingSlowness = 1.035;             // where the ring of stages cannot reach into the next step
+constexpr double kStepCycles = 1070, kProductShare = 0.506, kFullCardShare = 0.163;
+constexpr double kLineCycles = 1.3, kBoxCycles = 7.64;  // for each 128 bytes of a patch, and for each of its boxes
+constexpr double kShortRingSlowness = 1.02;             // where the ring of stages cannot reach into the next step
 // For each filter of a tile: to stash a part, to guard and store, and more to store singly or in parts of sectors.
-constexpr double kPartCycles = 47, kStoreCycles = 69.2, kSingleCycles = 86.5, kRaggedRowCycles = 40.2;
-constexpr double kStartMicroseconds = 7.67, kTransformShare = 1.08, kMemoryOverlap = 0.203;
-
-constexpr double kMargin = 1.1;  // it must win by this much, since it rounds more, and odd data slows it
+constexpr double kPartCycles = 35.5, kStoreCycles = 77.4, kSingleCycles = 86.5, kRaggedRowCycles = 98.6;
+constexpr double kStartMicroseconds = 9.45, kTransformShare = 1.03, kMemoryOverlap = 0.217;
 
 constexpr int kLineBytes = 128, kSectorFloats = 8;
 
@@ -42,13 +40,13 @@ double estimate(const Request& request, const Geometry& geometry, double boxes) 
   const size_t transformed = DerivedFilter::can_prepare(request) ? 0 : request.problem.w.bytes() + filter.bytes();
   const size_t traffic =
       geometry.input.bytes() + filter.bytes() + geometry.output.bytes() * (request.epilogue.has_residual ? 2 : 1);
-  return kMargin * (kStartMicroseconds + kTransformShare * double(transformed) / device.bytes_per_us +
-                    roofline(device, waves_of(device, geometry.tiles) * tile, double(traffic), kMemoryOverlap));
+  return kStartMicroseconds + kTransformShare * double(transformed) / device.bytes_per_us +
+         roofline(device, waves_of(device, geometry.tiles) * tile, double(traffic), kMemoryOverlap);
 }
 
 double least_microseconds(const Request& request) {
   const auto steps = double(ceil_div(request.problem.input().dims[kC], kStepChannels));
-  return kMargin * (kStartMicroseconds + steps * kStepCycles / request.device.cycles_per_us);
+  return kStartMicroseconds + steps * kStepCycles / request.device.cycles_per_us;
 }
 
 }  // namespace convprim::fft::wgmma_winograd
