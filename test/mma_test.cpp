@@ -53,6 +53,14 @@ GPU_TEST("the mma.sync kernel's store of rounded tiles, and its staged operands"
       CHECK(check(device, Case(form).with(layer), "implicit_gemm.ampere").count() > 0);
 }
 
+GPU_TEST("staged copies fill up ragged channels, or leave the filter as it lies", "[implicit_gemm][ampere][sm80]") {
+  for (const char* layer :
+       {"pass=filter n=5 c=37 k=72 size=7x7", "pass=filter n=2 c=9 k=21 size=9x5 filter=3 pad=1 alpha=2 beta=1",
+        "pass=filter n=3 c=16 k=13 size=6x7 stride=2 w=nhwc", "pass=data n=3 c=72 k=264 size=7x7"})
+    for (const char* form : {"type=bfloat16", "math=tf32"})
+      CHECK(check(device, Case(form).with(layer), "implicit_gemm.ampere/128x64_staged").count() > 0);
+}
+
 GPU_TEST("the cluster kernel at its edges", "[implicit_gemm][cluster][hopper]") {
   check_edges(device, "implicit_gemm.cluster");
 }

@@ -8,6 +8,7 @@
 #include "gpu/split_k.h"
 #include "implicit_gemm/mma_sync/kernels.h"
 #include "implicit_gemm/mma_sync/model.h"
+#include "transform/short_planes.h"
 #include "transform/transform.h"
 
 namespace convprim::mma_sync {
@@ -38,7 +39,7 @@ Plan plan_alone(const Request& request, const Shape& shape, int index) {
   const int bytes = element_bytes(problem.type());
   const Loop loop = loop_of(problem, shape, tile);
   const int resident = std::min(tile.resident, request.device.shared_bytes / tile.shared_bytes(bytes, loop));
-  const KernelFacts facts{tile.step_bytes, resident, products_of(problem), !tile.is_for_turing()};
+  const KernelFacts facts{tile, resident, products_of(problem)};
   auto split_of = [&](const Division& division) {
     return SplitK(problem.output(), problem.output().nearest_layout(), division.splits);
   };
@@ -92,7 +93,9 @@ Tensor with_filters_last(Tensor w) {
 // element by element, unless the filter has one tap and the planes are whole vectors. Copies in the workspace may then
 // cost less than they save.
 void plan_staged(const Request& request, bool stages_data, std::vector<Plan>& plans) {
-  constexpr double kCopyShare = 1.1, kFilterShare = 4;  // of the time that its bytes take
+  // The shares are of the time that its bytes take. A copy moves vectors, or tiles of single elements.
+  constexpr double kCopyShare = 1.89, kSkippingShare = 2.16, kGradientShare = 3.09;
+  constexpr double kCopyMicroseconds = 1.42, kTileMicroseconds = 2.73;
   struct Copy {
     Tensor from, to;
     void* Buffers::*data;
@@ -104,37 +107,52 @@ void plan_staged(const Request& request, bool stages_data, std::vector<Plan>& pl
   StepCosts costs;
   std::vector<Copy> copies;
   std::optional<Copy> gradient;
+  // The copy may have more filters or channels than the tensor.
   auto place = [&](Tensor& tensor, const Tensor& to, void* Buffers::*data, int& aligned) {
-    // Skipped pixels of a row are read all the same, and a filter is too small to move at the speed of memory.
-    const double share = data == &Buffers::w
-                             ? kFilterShare
-                             : kCopyShare * (1 + double(std::clamp<int64_t>(tensor.strides[kW], 1, kOctet)));
-    costs.add_pass(request.device, size_t(share * double(to.bytes())));
+    // Skipped pixels of a row are read all the same.
+    const int64_t skipped = std::clamp<int64_t>(tensor.pixel_stride(), 1, kOctet) - 1;
+    const bool is_quick = data == &Buffers::w || (skipped == 0 && transposes_vectors(tensor));
+    const double share =
+        &tensor == &problem.output() ? kGradientShare : kCopyShare + (is_quick ? 0 : kSkippingShare * double(skipped));
+    costs.microseconds +=
+        (is_quick ? kCopyMicroseconds : kTileMicroseconds) + share * double(to.bytes()) / request.device.bytes_per_us;
     aligned = kVectorBytes;
-    return Copy{std::exchange(tensor, to), to, data, costs.workspace.add(to.bytes())};
+    Copy copy{std::exchange(tensor, to), to, data, costs.workspace.add(to.bytes())};
+    std::copy_n(copy.from.dims, kRank, copy.to.dims);
+    return copy;
   };
+  // In backward-filter channels are filled up to whole vectors. Whatever lies there reaches only sums that are dropped.
+  const bool fills = problem.pass == Pass::kBackwardFilter && problem.groups == 1 && products_of(problem) == 1;
   auto stage = [&](Tensor& tensor, void* Buffers::*data, int& aligned) {
-    if (stages_data && &tensor != &problem.output() && !tensor.has_unit_stride(kC))
-      copies.push_back(place(tensor, tensor.packed(Layout::kChannelsLast), data, aligned));
+    if (!stages_data || &tensor == &problem.output() || tensor.has_unit_stride(kC)) return;
+    Tensor to = tensor;
+    if (fills && to.dims[kC] > kOctet) to.dims[kC] = round_up(to.dims[kC], kVectorBytes / element_bytes(to.type));
+    copies.push_back(place(tensor, to.packed(Layout::kChannelsLast), data, aligned));
   };
   stage(problem.x, &Buffers::x, alignment.x);
   stage(problem.y, &Buffers::y, alignment.y);
   Tensor& w = problem.w;
-  if (problem.pass == Pass::kForward) {
-    stage(w, &Buffers::w, alignment.w);
-  } else if (problem.pass == Pass::kBackwardData && !w.has_unit_stride(kN)) {
-    copies.push_back(place(w, with_filters_last(w), &Buffers::w, alignment.w));
-  } else if (problem.pass == Pass::kBackwardFilter && !copies.empty() && w.nearest_layout() != Layout::kChannelsLast &&
-             problem.taps() > 1) {
-    // Its rows would else lie apart in the kernel's store.
-    Tensor sums = w.packed(Layout::kChannelsLast);
-    sums.type = DataType::kFloat;
-    gradient = place(w, sums, &Buffers::w, alignment.w);
+  if (problem.pass != Pass::kBackwardFilter) {
+    // A filter whose vectors lie across the depth slows the loop by less than its copy takes, unless pixels are many.
+    constexpr int64_t kFewPixels = 8192;
+    const bool forward = problem.pass == Pass::kForward;
+    const bool serves = !copies.empty() && w.has_runs(forward ? kN : kC, kVectorBytes / element_bytes(w.type)) &&
+                        problem.batch() * problem.y.pixels() < kFewPixels;
+    if (!serves && forward) stage(w, &Buffers::w, alignment.w);
+    if (!serves && !forward && !w.has_unit_stride(kN))
+      copies.push_back(place(w, with_filters_last(w), &Buffers::w, alignment.w));
+  } else if (!copies.empty()) {
+    Tensor sums{DataType::kFloat, {problem.filters(), problem.channels() / problem.groups}};
+    std::copy_n(w.dims + kD, kSpatialRank, sums.dims + kD);
+    // The rows of a channels-first dw would lie apart in the kernel's store.
+    if (sums.elements() > w.elements() || (w.nearest_layout() != Layout::kChannelsLast && problem.taps() > 1))
+      gradient = place(w, sums.packed(Layout::kChannelsLast), &Buffers::w, alignment.w);
   }
   Request inner = costs.inner(request, problem);
   inner.alignment = alignment;
   const size_t first = plans.size();
-  if (copies.empty() || inner.microseconds_to_beat <= 0 || plan_in_place(inner, plans) != nullptr) return;
+  if (copies.empty() || inner.microseconds_to_beat <= 0 || !problem.fits_32_bits()) return;
+  if (plan_in_place(inner, plans) != nullptr) return;
   for (size_t i = first; i < plans.size(); ++i) plans[i].variant += "_staged";
   compose(plans, first, costs, [=](const Buffers& given, Buffers& step, const RunPlan& run, Context& context) {
     for (const Copy& copy : copies)
@@ -176,8 +194,7 @@ void offer_clusters(Request& request, const Shape& shape, int index, std::vector
     const int64_t blocks = shape.tiles(division) * cluster;
     if (cluster > 1 && (blocks > kMostBlocks || shape.depth < int64_t(cluster) * kLeastDepth)) continue;
     if (blocks < kLeastBlocks && cluster < kMostCluster && shape.depth > kShallow) continue;
-    const double time =
-        microseconds(request, shape, division, {tile.step_bytes, tile.resident, products_of(request.problem)});
+    const double time = microseconds(request, shape, division, {tile, tile.resident, products_of(request.problem)});
     if (time > request.microseconds_to_beat) continue;
     if (std::isfinite(request.microseconds_to_beat)) request.microseconds_to_beat = time;
     Plan& plan = plans.emplace_back(Plan{text(tile.rows, "x", tile.columns, "x", cluster, "s", tile.stages), time});

@@ -19,10 +19,13 @@ constexpr int kLeastSlots = 3, kWantedSlots = 5;  // of the filter ring
 constexpr int kStagesAhead = 4;                   // that the rings get before the store buffers get more than one round
 
 // Measured on an H100. A request is TMA's for a line of a patch, or any part of one.
-constexpr double kStartMicroseconds = 2.38, kTileCycles = 1450, kSumCycles = 0.173, kStageCycles = 71.9;
-constexpr double kRequestCycles = 2.46, kFilterLineCycles = 0.26, kConflictCycles = 0.147;
-constexpr double kRequestOverlap = 0.433, kMemoryOverlap = 0.187, kStallShare = 0.1;
-constexpr double kInterleaveShare = 1.2, kPackShare = 0.907;
+constexpr double kStartMicroseconds = 1.42, kTileCycles = 1400, kSumCycles = 0.15, kStageCycles = 65.3;
+constexpr double kRequestCycles = 2.55, kFilterLineCycles = 0.15, kConflictCycles = 0.0574;
+constexpr double kRequestOverlap = 0.339, kMemoryOverlap = 0.24, kStallShare = 0.1;
+constexpr double kShallowRequests = 1.34;  // where a TF32 stage has half the depth, and so hides less of their latency
+constexpr double kSplitMicroseconds = 1.28, kInterleaveMicroseconds = 0.349;
+// Of the time that the bytes take.
+constexpr double kTrafficShare = 0.924, kInterleaveShare = 1.28, kPackShare = 1.03, kPartialShare = 1.12;
 
 // Numbers the input's positions, where it lies or in a copy. Homes never fall from one image to the next.
 DataPlan place_input(Forward forward, int64_t groups, ChunkForm form, bool copies) {
@@ -150,17 +153,18 @@ double stage_cycles(const DataPlan& plan, double segments) {
                                 : shape.depth * lines_of(kSegment, plan.input.granule());
   // The quarters of a whole image's chunk share banks unless they are an odd multiple of eight words.
   const int ways = std::min(geometry.map.axes[2].stride + int(whole && shape.depth / 4 * geometry.plane % 16 != 8), 4);
+  const double request_cycles = kRequestCycles * (shape.depth * shape.products() < kRowFloats ? kShallowRequests : 1);
   return overlapped(
       shape.product_cycles(kConflictCycles * (ways - 1)) + kStageCycles,
-      segments * requests * kRequestCycles + kFilterLineCycles * shape.columns * plan.filter.row_floats / kLineFloats,
+      segments * requests * request_cycles + kFilterLineCycles * shape.columns * plan.filter.row_floats / kLineFloats,
       kRequestOverlap);
 }
 
 double store_cycles(const DataPlan& plan, const Forward& forward, const EpilogueKind& epilogue) {
   // More for each sum that goes alone into a plane or into a pixel, and for each row of dx that spreading it writes.
-  constexpr double kSinglePixelCycles = 0.0905, kSingleChannelCycles = 2.5, kSpreadCycles = 0.0685, kLateCycles = 4;
+  constexpr double kSinglePixelCycles = 0.0887, kSingleChannelCycles = 2.5, kSpreadCycles = 0.0674, kLateCycles = 4;
   constexpr double kSmoothCycles = 2.2;        // of one warpgroup, which waits for each value in turn
-  constexpr double kSplitSectorCycles = 0.17;  // where the rows of dx, which are written apart, share sectors
+  constexpr double kSplitSectorCycles = 0.08;  // where the rows of dx, which are written apart, share sectors
   const TileShape& shape = kDataShapes[plan.shape];
   const Tensor& output = forward.output;
   const int rows = forward.spreads_rows ? 2 : 1;
@@ -191,20 +195,20 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
 
   const double stage = stage_cycles(plan, segments), store = store_cycles(plan, forward, request.epilogue);
   const size_t apart_bytes = size_t(forward.apart.elements) * sizeof(float);
-  const double finish =
-      forward.interleaves()
-          ? kLaunchMicroseconds + kInterleaveShare * double(apart_bytes + forward.output.bytes()) / device.bytes_per_us
-          : 0;
+  const double finish = forward.interleaves()
+                            ? kInterleaveMicroseconds +
+                                  kInterleaveShare * double(apart_bytes + forward.output.bytes()) / device.bytes_per_us
+                            : 0;
   const double pack =
       kLaunchMicroseconds + kPackShare * double(request.problem.w.bytes() + filter.bytes()) / device.bytes_per_us;
-  const double around =
-      finish + kStartMicroseconds + plan.input.copy_microseconds(device) + (packed.is_prepared() ? 0 : pack);
+  const double around = finish + kStartMicroseconds + (shape.is_split ? kSplitMicroseconds : 0) +
+                        plan.input.copy_microseconds(device) + (packed.is_prepared() ? 0 : pack);
   const auto read = double(plan.input.tensor.bytes()),
              written = double(forward.interleaves() ? apart_bytes : forward.output.bytes());
   // Loads stall while a tile stores what it cannot defer, and memory is idle while the last tiles pass through the
   // buffers.
   const double deferred = double(geometry.store.rounds * kRoundColumns) / (shape.blocks * shape.columns);
-  const double traffic = read + written + kStallShare * (1 - deferred) * std::min(read, written) +
+  const double traffic = kTrafficShare * (read + written) + kStallShare * (1 - deferred) * std::min(read, written) +
                          store / device.cycles_per_us * device.bytes_per_us;
   const int row_tiles = ceil_div(geometry.map.pixels, geometry.tile_pixels(shape.rows()));
   const int64_t sets = int64_t(row_tiles) * filter.column_tiles * filter.groups;  // of all phases
@@ -229,8 +233,9 @@ Candidate schedule(DataPlan plan, double segments, const Forward& forward, const
     const double together = waves_of(device, sets * splits) * forward.phases * mean;
     const double apart =
         double(ceil_div(sets * splits * forward.phases, device.multiprocessors - 1) - 1) * mean + longest;
-    const double microseconds = around + roofline(device, std::min(together, apart), traffic, kMemoryOverlap) +
-                                (splits > 1 ? partial_sums_microseconds(device, forward.output, splits) : 0);
+    const double microseconds =
+        around + roofline(device, std::min(together, apart), traffic, kMemoryOverlap) +
+        (splits > 1 ? kPartialShare * partial_sums_microseconds(device, forward.output, splits) : 0);
     if (microseconds >= best.microseconds) continue;
     best.microseconds = microseconds;
     best.workspace = workspace;

@@ -15,7 +15,10 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
   constexpr double kScatteredStoreCycles = 4.16, kPartSectorCycles = 2.5, kVectorSectorCycles = 1, kResidualCycles = 12,
                    kSmoothCycles = 25;
   // Cycles that a warp waits, however idle the multiprocessor is.
-  constexpr double kStageLatency = 719, kStepLatency = 34.7, kPackLatency = 401, kSectionLatency = 580;
+  constexpr double kStageLatency = 640, kStepLatency = 34.7, kPackLatency = 401, kSectionLatency = 580;
+  // A stage also waits for the block's other warps, for rows that start within a sector, and, if no other block reads
+  // the same rows, for memory.
+  constexpr double kWarpLatency = 16, kRaggedLatency = 155, kMemoryLatency = 507;
   constexpr double kRereadShare = 0.108, kMemoryOverlap = 0.521;
 
   const Problem& problem = request.problem;
@@ -37,7 +40,11 @@ double microseconds(const Request& request, const Arguments& arguments, int resi
       packs * ((epilogue.has_residual ? kResidualCycles : 0) + (epilogue.is_smooth() ? kSmoothCycles : 0));
   const double busy = steps * (kStepCycles + arguments.width * kColumnCycles) +
                       kMoveCycles * arguments.staging_floats() / kStagingPitch + loads + stores;
-  const double waiting = stages * kStageLatency + steps * kStepLatency + packs * kPackLatency;
+  const bool is_ragged = !arguments.loads_vectors && arguments.columns.input % kOctet != 0;
+  const double stage_latency = kStageLatency + (is_ragged ? kRaggedLatency : 0) +
+                               kWarpLatency * arguments.threads / kWarpPixels +
+                               (arguments.rows.jumps == 1 ? kMemoryLatency : 0);
+  const double waiting = stages * stage_latency + steps * kStepLatency + packs * kPackLatency;
 
   const double sections = 1 + double(arguments.block_rows - 1) / arguments.rows.positions;
   const double rows = arguments.block_rows + arguments.rows.jumps - 1;

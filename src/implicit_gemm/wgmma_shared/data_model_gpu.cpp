@@ -85,9 +85,9 @@ double run_padding_cycles(const Tiling& tiling, const Convolution& convolution) 
 
 // The cycles in which a consumer stores 64 by 64 sums.
 double store_cycles(const Tiling& tiling, const Convolution& convolution, const Destination& destination) {
-  constexpr double kByTma = 112, kPairs = 1540, kChannelVectors = 657, kChannels = 2660, kFloatPairs = 731;
-  constexpr double kPixelOctets = 651, kPixelQuads = 1030, kPixels = 2010, kStrided = 1240, kStripShare = 1.28;
-  constexpr double kSpread = 1000;  // for each element of dx
+  constexpr double kByTma = 112, kPairs = 1600, kChannelVectors = 657, kChannels = 2660, kFloatPairs = 402;
+  constexpr double kPixelOctets = 835, kPixelQuads = 1310, kPixels = 2280, kStrided = 3240, kStripShare = 1.19;
+  constexpr double kSpread = 796;  // for each element of dx
   if (convolution.is_float) return kFloatPairs;
   if (convolution.is_8_bit && can_store_by_tma(convolution, tiling.shape)) return kByTma;
   if (destination.along_rows) return destination.vector > 1 ? kChannelVectors : kChannels;
@@ -102,7 +102,7 @@ double store_cycles(const Tiling& tiling, const Convolution& convolution, const 
 
 // The cost in memory of a byte of planes. Where those share sectors, so do the ends of what a tile has of each.
 double plane_write_cost(const Tiling& tiling, const Convolution& convolution, const Tensor& written) {
-  constexpr double kPlaneWriteCost = 0.961, kStripWriteCost = 3.83, kStridedWriteCost = 5.96, kRaggedPixels = 63;
+  constexpr double kPlaneWriteCost = 1.13, kStripWriteCost = 4.78, kStridedWriteCost = 4.07, kRaggedPixels = 54.5;
   if (convolution.strided) return can_store_pairs(tiling, convolution) ? kPlaneWriteCost : kStridedWriteCost;
   if (tiling.shape == TileShape::kStrip) return kStripWriteCost;
   if (written.pixels() * convolution.gaps.spread() % kSectorPixels == 0) return kPlaneWriteCost;
@@ -116,7 +116,7 @@ double plane_write_cost(const Tiling& tiling, const Convolution& convolution, co
 double estimate(const Tiling& tiling, const Convolution& convolution, const DeviceFacts& device) {
   constexpr double kCycleScale = 1.09;  // of the model's cycles to the card's
   // From L2 into one multiprocessor, when all are loading: by TMA, and by 16 or 8 bytes of a plane.
-  constexpr double kBytesPerCycle = 49.1, kOctetBytesPerCycle = 38.4, kQuadBytesPerCycle = 20.1,
+  constexpr double kBytesPerCycle = 49.1, kOctetBytesPerCycle = 38.4, kQuadBytesPerCycle = 24.5,
                    kFilterBytesPerCycle = 54.1;
   // A box whose rows end past the last channel or start off a sector loads more slowly.
   constexpr double kLeastBox = 0.25, kOverhang = 0.45, kUnalignedRows = 0.1, kSplitSectors = 0.3, kSplitLines = 0.03;
@@ -155,7 +155,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
       most_filters - kLastFilterTile * (most_filters - double(convolution.group_filters) / double(tiling.filter_tiles));
   // What is left of a load that a pair shares, and what it costs that each block waits for the other.
   constexpr double kSharedPatches = 0.709, kSharedFilters = 1.1, kSharedHaloFilters = 0.874;
-  constexpr double kPairStepCycles = 0.343, kPairTileCycles = 3.99, kPairMicroseconds = 0.129, kFloatCycles = 0.964;
+  constexpr double kPairStepCycles = 0.343, kPairTileCycles = 3.99, kPairMicroseconds = 0.129, kFloatCycles = 0.942;
   const bool halo = tiling.shape != TileShape::kRun, is_pair = tiling.shared != Shared::kNothing;
   const bool shares_filters = tiling.shared == Shared::kFilters;
   // Where the filter is far the larger operand, its loads set the pace, unless its copy has just left it in L2.
@@ -166,12 +166,16 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
                               : !shares_filters ? 1
                               : halo            ? kSharedHaloFilters
                                                 : kSharedFilters;
-  // Behind a copy into channels last, a step of a run depends more on its patch. A stream slows all loads.
-  constexpr double kCopiedPatches = 1.46, kCopiedStepCycles = 39.2, kPlaneStepCycles = 596, kStreamedLoads = 1.05;
+  // On floats, and behind a copy into channels last, a step of a run depends more on its patch. A stream slows all
+  // loads.
+  constexpr double kCopiedPatches = 1.45, kCopiedStepCycles = 25, kPlaneStepCycles = 718, kStreamedLoads = 1.21;
+  constexpr double kFloatFilters = 0.882;
   const bool is_copied = tiling.input.is_transposed() && !tiling.input.streamed();
-  const double load = (tiling.input.streamed() ? kStreamedLoads : 1) *
-                      ((is_copied ? kCopiedPatches : 1) * patch_share * patches * tiling.patch_bytes / patch_rate +
-                       filter_share * steps * filters * kRowBytes / filter_rate);
+  const double load =
+      (tiling.input.streamed() ? kStreamedLoads : 1) *
+      ((is_copied || convolution.is_float ? kCopiedPatches : 1) * patch_share * patches * tiling.patch_bytes /
+           patch_rate +
+       (convolution.is_float ? kFloatFilters : 1) * filter_share * steps * filters * kRowBytes / filter_rate);
   const double filled = double(round_up(channels, grain)) / (kBlock * channel_blocks);
   constexpr double kTransformCycles = 3.94, kSmoothTransformCycles = 9, kGateCycles = 2;  // for each pixel of a patch
   const double transform = !convolution.input_parts                                          ? 0
@@ -181,6 +185,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   constexpr double kCarryCycles = 25;  // what carrying fp8 sums adds to a step over a halo
   const double run_step_cycles = is_copied                 ? kCopiedStepCycles
                                  : tiling.plane_vector > 0 ? kPlaneStepCycles
+                                 : convolution.is_float    ? 0
                                                            : kRunStepCycles;
   const double products = steps * ((filled * size.filters / 32.0 + transform) * size.pixels + kStepCycles) +
                           patches * (halo ? kPatchCycles : run_step_cycles) +
@@ -211,7 +216,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   // Each consumer multiplies and stores in turn, and only one multiplies at a time.
   const double stores = store * convolution.phases, tiles = waves * convolution.phases;
   const bool into_planes = !destination.along_rows && !convolution.is_float && !convolution.is_8_bit;
-  constexpr double kOnlyStoreShare = 0.45;  // what shows of a store into planes that is its block's only one
+  constexpr double kOnlyStoreShare = 0.742;  // what shows of a store into planes that is its block's only one
   const double tail_share = into_planes && tiles == 1 ? kOnlyStoreShare : kTailShare;
   const double cycles = waves * std::max({multiply, (multiply + stores) / 2, kLeastStepCycles * steps}) +
                         store * (tail_share + kStoreShare * (tiles - 1)) + kAddedTailShare * added + more.start;
@@ -228,7 +233,7 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   const double combine =
       combines ? Partials::microseconds(device, part_count(tiling, convolution), convolution.output.dims[kC]) : 0;
   // Writes into planes hide well behind the products, but for those of the last wave.
-  constexpr double kPlaneOverlap = 0.192, kLastWrites = 0.78;
+  constexpr double kPlaneOverlap = 0.126, kLastWrites = 0.595;
   const double last_writes =
       into_planes ? kLastWrites * write_cost * double(written.bytes()) / waves / device.bytes_per_us : 0;
   return kStartMicroseconds + last_writes + combine + (halo ? kHaloMicroseconds : 0) +

@@ -6,6 +6,7 @@
 #include "gpu/derived_filter.h"
 #include "implicit_gemm/wgmma_shared/data_tiling.h"
 #include "runtime/front.h"
+#include "transform/short_planes.h"
 #include "transform/transform.h"
 
 namespace convprim::wgmma_shared {
@@ -24,10 +25,14 @@ bool floats_suit_tma(const Tensor& tensor, int alignment) {
 }
 
 double copy_microseconds(const Tensor& given, const DeviceFacts& device) {
-  // Fitted on an H100: the bytes of traffic that cost as much as one byte of a copy, which may skip pixels.
-  constexpr double kCopyCost = 2.09, kSkippingCost = 4.67, kCopyMicroseconds = 2.2;
+  // Fitted on an H100: the bytes of traffic that cost as much as one byte of a copy. It moves vectors, or
+  // tiles of single elements, which may skip pixels.
+  constexpr double kCopyCost = 2.05, kSkippingCost = 4.81, kCopyMicroseconds = 1.07, kTileCost = 2.5,
+                   kTileMicroseconds = 1.72;
   const bool skips = given.pixel_stride() > 1 && !given.has_unit_stride(kC) && !given.has_unit_stride(kN);
-  return kCopyMicroseconds + (skips ? kSkippingCost : kCopyCost) * double(given.bytes()) / device.bytes_per_us;
+  const bool moves_vectors = !skips && transposes_vectors(given);
+  const double cost = moves_vectors ? kCopyCost : skips ? kSkippingCost : kTileCost;
+  return (moves_vectors ? kCopyMicroseconds : kTileMicroseconds) + cost * double(given.bytes()) / device.bytes_per_us;
 }
 
 // An operand as the kernel needs it: the caller's own, or a channels-last copy in the workspace.
@@ -81,6 +86,7 @@ struct FloatConvolution {
     convolution.input = in_words(input);
     convolution.filter = in_words(filter.tensor);
     convolution.group_channels *= 2;
+    convolution.plain.reset();
   }
 };
 
@@ -128,7 +134,12 @@ Refusal plan_tiles(const Request& request, std::vector<Plan>& plans) {
 Refusal plan(const Request& request, std::vector<Plan>& plans) {
   Problem problem = request.problem;
   if (problem.math != Math::kTf32) return "needs TF32 to be allowed";
-  if (problem.groups > 1) return "needs one group";
+  // A tile then reads nothing of another group.
+  const bool has_whole_groups = problem.pass == Pass::kForward && problem.is_pointwise() &&
+                                problem.group_channels() % (kSlice / 2) == 0 &&
+                                problem.group_filters() % kPairedRows == 0;
+  if (problem.groups > 1 && !has_whole_groups)
+    return "takes groups only in a forward 1x1 layer, with channels in multiples of 8 and filters of 16";
   if (const Refusal refusal = check_request(request)) return refusal;
   if (const Refusal refusal = refuse_strides(problem)) return refusal;
   const Pass pass = problem.pass;

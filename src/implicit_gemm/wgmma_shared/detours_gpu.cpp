@@ -48,7 +48,7 @@ std::optional<Plan> plan_spread(const Request& request, const Plan& phased) {
 
 // Short planes that the kernel would store in small pieces: a channels-last product, and then a transposition.
 std::optional<Plan> plan_transposed(const Request& request) {
-  constexpr double kTurnShare = 0.9;  // of the time that its bytes take
+  constexpr double kTurnMicroseconds = 3.44, kTurnShare = 0.851;  // the second, of the time that its bytes take
   const Problem& problem = request.problem;
   const bool backward = problem.pass == Pass::kBackwardData;
   const Tensor &output = problem.output(), transposed = output.packed(Layout::kChannelsLast);
@@ -68,7 +68,7 @@ std::optional<Plan> plan_transposed(const Request& request) {
     multiply(step, context);
     convert(context, transposed, given.workspace, output, given.output(pass));
   };
-  const double turn = kLaunchMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us;
+  const double turn = kTurnMicroseconds + kTurnShare * 2 * double(output.bytes()) / request.device.bytes_per_us;
   StepCosts costs{{}, request.epilogue.has_residual ? 2 * turn : turn};
   costs.workspace.add(transposed.bytes());
   std::vector<Plan> plans;

@@ -3,6 +3,7 @@
 #include "core/solver.h"
 #include "implicit_gemm/wgmma_shared/staged_tensor.h"
 #include "runtime/context.h"
+#include "transform/short_planes.h"
 
 namespace convprim::wgmma_shared {
 namespace {
@@ -137,23 +138,26 @@ Refusal check_request(const Request& request) {
 double with_staging(const DeviceFacts& device, const StagedTensor& a, const StagedTensor& b, double kernel,
                     double written_bytes, double waves) {
   // Fitted to timings on an H100: the bytes of traffic that cost as much as one byte of a copy.
-  constexpr double kOctetCost = 1.93, kQuadCost = 1.98, kElementCost = 1.75, kSubsampledCost = 4.99,
-                   kChannelsLastCost = 2.87;
-  constexpr double kEarlyCost = 1.32, kStreamCost = 0.281, kWaitCost = 2.4, kLastWaveShare = 0.55;
+  constexpr double kOctetCost = 2, kQuadCost = 2.05, kElementCost = 2.12, kSubsampledCost = 4.93,
+                   kChannelsLastCost = 2.87, kShortCost = 1.86;
+  constexpr double kEarlyCost = 1.16, kStreamCost = 0.436, kWaitCost = 2.7;
   // A stream's own pace is that of memory, which it shares with the kernel's output.
-  constexpr double kStreamTraffic = 2.01, kWrittenTraffic = 1.01, kStreamOverlap = 0.129;
-  constexpr double kCopyMicroseconds = 2.27, kStreamMicroseconds = 1.07;
-  double staged = 0, streamed = 0;
+  constexpr double kStreamTraffic = 2.43, kWrittenTraffic = 0.722, kStreamOverlap = 0.09;
+  constexpr double kCopyMicroseconds = 1.26, kStreamMicroseconds = 1.96;
+  constexpr double kElementMicroseconds = 0.467;  // more, for a copy that loads single elements
+  double staged = 0, streamed = 0, latency = 0;
   for (const StagedTensor* operand : {&a, &b}) {
     if (!operand->staged) continue;
     const Tensor& given = operand->given;
     const double microseconds = double(given.bytes()) / device.bytes_per_us;
     const int vector = pixel_vector(given, kVectorBytes, TileShape::kRun);
-    const double cost = given.has_unit_stride(kC)  ? kChannelsLastCost
-                        : given.pixel_stride() > 1 ? kSubsampledCost
-                        : vector == 0              ? kElementCost
-                        : vector == 4              ? kQuadCost
-                                                   : kOctetCost;
+    const double cost = given.has_unit_stride(kC)                    ? kChannelsLastCost
+                        : given.pixel_stride() > 1                   ? kSubsampledCost
+                        : has_short_planes(given) && vector < kOctet ? kShortCost
+                        : vector == 0                                ? kElementCost
+                        : vector == 4                                ? kQuadCost
+                                                                     : kOctetCost;
+    if (!has_short_planes(given) && vector == 0) latency = kElementMicroseconds;
     const double filled = double(given.dims[kC]) / double(round_up(given.dims[kC], kBlock));
     (operand->streamed() ? streamed : staged) += microseconds * (operand->streamed() ? 1 : cost) / std::sqrt(filled);
   }
@@ -161,12 +165,12 @@ double with_staging(const DeviceFacts& device, const StagedTensor& a, const Stag
   if (const int boxes = a.boxes + b.boxes; boxes > 0) {
     const double early = streamed * early_groups(device, boxes) * kGroupTickets / boxes, later = streamed - early;
     const double memory = kStreamTraffic * later + kWrittenTraffic * written_bytes / device.bytes_per_us;
-    // The first wave waits for its share of the stream, and the last one follows the stream's end.
-    const double wait = kWaitCost * std::max(streamed / waves - early, 0.0), last = kLastWaveShare * kernel / waves;
+    // The first wave waits for its share of the stream.
+    const double wait = kWaitCost * std::max(streamed / waves - early, 0.0);
     kernel = kStreamMicroseconds + kEarlyCost * early +
-             overlapped(wait + kernel + kStreamCost * later, memory + last, kStreamOverlap);
+             overlapped(wait + kernel + kStreamCost * later, memory, kStreamOverlap);
   }
-  return kCopyMicroseconds + staged + kernel;
+  return kCopyMicroseconds + latency + staged + kernel;
 }
 
 }  // namespace convprim::wgmma_shared

@@ -70,7 +70,7 @@ double microseconds(const Request& request, const DataArguments& arguments) {
   // Planes that start anywhere in a sector are written in parts of sectors.
   const double partial = run == 0 || arguments.store_bytes == kVectorBytes ? 0
                          : geometry.wide_channel % 2 == 0                  ? kUnalignedShare
-                                                                           : kOddShare;
+                                                                           : kOddShare * 2 / operand_bytes(problem);
   // Slices write their parts of the output at different times.
   constexpr double kSlicedShare = 1.15;
   return (arguments.slices.value > 1 ? kSlicedShare : 1) *
