@@ -16,7 +16,7 @@ GPU_TEST("small channels-last groups at their edges", "[bundled][sm80]") {
            "type=bfloat16 n=2 c=16 k=16 groups=2 size=9x30 pad=0x4 after=3x0 alpha=0.5 beta=-1",
            "type=half n=5 c=80 k=80 groups=5 size=1x1 x=nhwc,gap8 y=nhwc,gap8",
            "type=bfloat16 n=3 c=96 k=96 groups=3 size=16x7 float_dw beta=0.5",
-           "type=half n=1 c=32 k=32 size=20x19 pad=0",
+           "type=half n=1 c=32 k=32 groups=2 size=20x19 pad=0",
            "type=half n=51 c=2048 k=2048 groups=512 size=9x3",  // more tiles than the ring has stages
        }) {
     CHECK(check(device, layer(text), kSolver).count() >= 3);

@@ -6,11 +6,12 @@ namespace convprim {
 
 // Copies kBytes (4, 8 or 16), to which both addresses are aligned. If not `valid`, it reads nothing and writes zeros.
 // Only copies of 16 bytes can go round L1, as suits data that this multiprocessor does not read again.
+// L2 fetches the whole line, since memory is slower in parts of one, and a neighbouring block wants the rest.
 template <int kBytes, bool kKeepInL1 = (kBytes < 16)>
 DEVICE void copy_async(uint32_t to, const void* from, bool valid = true) {
 #define CONVPRIM_COPY(LEVEL)                                                   \
   asm volatile("{ .reg .pred zeros; setp.eq.u32 zeros, %3, 0; cp.async." LEVEL \
-               ".shared.global [%0], [%1], %2, zeros; }" ::"r"(to),            \
+               ".shared.global.L2::128B [%0], [%1], %2, zeros; }" ::"r"(to),   \
                "l"(from), "n"(kBytes), "r"(int(valid))                         \
                : "memory")
   if constexpr (kKeepInL1) {

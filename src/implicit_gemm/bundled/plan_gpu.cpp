@@ -15,6 +15,7 @@ Refusal examine(const Request& request, const parts::Parts& parts) {
   const Problem& problem = request.problem;
   const auto& [depth, rows, columns] = problem.axes;
   const int64_t group = problem.group_channels();
+  if (problem.groups == 1) return "needs several groups";
   if (group != problem.group_filters() || group < 4 || kChannels % group != 0 || problem.channels() % kSlice != 0)
     return "needs 4, 8, 16 or 32 channels and as many filters in a group, and a multiple of 16 in all";
   if (!depth.is_absent() || rows.taps != kSide || columns.taps != kSide || rows.dilation != columns.dilation ||
@@ -64,7 +65,7 @@ double estimate(const Request& request, const parts::Parts& parts, const Argumen
   constexpr double kBlockCycles = 12.7;  // for a block, by the channels of a group
   // Cycles of a block that is alone: for a tile of a data pass and of backward-filter, and for a product.
   constexpr double kTileLatency = 1970, kSumLatency = 501, kProductLatency = 1.71;
-  constexpr double kDataShare = 1.09, kFilterShare = 1.03, kOverlap = 0.317, kFirstOverlap = 0.492;
+  constexpr double kDataShare = 1.06, kFilterShare = 1.0, kOverlap = 0.317, kFirstOverlap = 0.492;
   constexpr double kDataStart = 1.37, kFilterStart = 0.661;
   const parts::TileWalk& walk = arguments.walk;
   const bool reduces = request.problem.pass == Pass::kBackwardFilter;
