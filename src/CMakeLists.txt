@@ -17,7 +17,7 @@ else()
   message(STATUS "convprim: building without tuning files, which need nlohmann/json (3.9 or later)")
   list(FILTER sources EXCLUDE REGEX "/tuning_file\\.cpp$")
 endif()
-set_source_files_properties(api/tuning_file.cpp PROPERTIES COMPILE_OPTIONS -O1)  # half the time to compile
+set_source_files_properties(api/tuning_file.cpp PROPERTIES COMPILE_OPTIONS -Os)  # it is large, and seldom runs
 
 # Whether an element falls in a vector or in the tail of a row depends on the threads, and must not change its rounding.
 set_source_files_properties(cpu/view.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

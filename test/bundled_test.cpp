@@ -30,9 +30,8 @@ GPU_TEST("small channels-last groups take on the parts of the output", "[fusion]
       {"pass=forward", "statistics=batch"},
       {"pass=forward stride=2 activation=relu z=nhwc beta=1", "bias statistics=batch"},
       {"pass=forward activation=gelu", "scale bias float_terms preactivation"},
-      {"pass=data activation=leaky parameter=0.25 z=nhwc beta=1", "gradient late"},
-      {"pass=data activation=relu z=nhwc beta=1", "norm_gradient=batch saved float_terms"},
-      {"pass=data activation=silu dilation=2 pad=2", "norm_gradient=batch"}};
+      {"pass=forward activation=leaky parameter=0.25 z=nhwc beta=1", "late"},
+      {"pass=data dilation=2 pad=2", "statistics=batch"}};
   for (const char* text :
        {"type=half n=3 c=48 k=48 groups=6 size=13x17", "type=bfloat16 n=7 c=64 k=64 groups=2 size=7x9",
         "type=half n=9 c=1024 k=1024 groups=64 size=18x18"})

@@ -42,7 +42,9 @@ size_t heap_after(convprimHandle_t handle, int first, int count) {
 void expect_bounded_memory(convprimHandle_t handle, int shapes) {
   constexpr int kFull = 2 * 2048;
   const size_t full = heap_after(handle, 0, kFull);
-  CHECK(heap_after(handle, kFull, shapes) <= full + (1 << 20));
+  heap_after(handle, kFull, shapes);
+  // Plans differ in size, so the same ones are compared.
+  CHECK(heap_after(handle, 0, kFull) <= full + (1 << 20));
 }
 
 }  // namespace

@@ -88,6 +88,7 @@ DEVICE void mend_tile(const Sum& sum, const PlainSum& plain, int64_t offset, int
     if (column >= columns || isfinite(sums[index])) continue;
     const float value = sum_again_in_warp<float, Half, Bfloat16>(
         plain, offset + row * outer.to_stride + column * inner.to_stride, sums[index]);
+    __syncwarp();
     if (threadIdx.x % 32 == 0) sums[index] = value;
   }
 }

@@ -170,7 +170,8 @@ double microseconds(const Request& request, const Chunks& chunks) {
                    kRateEfficiency = 0.687;
   constexpr double kUnalignedSlowdown = 6.21;  // of tensor-core products whose operands are not in whole vectors
   constexpr double kUnalignedMicroseconds = 3.1, kUnalignedLatency = 4.76;
-  constexpr double kOddSlowdown = 1.5;  // on top of that, where the output is in single 16-bit elements
+  constexpr double kOddSlowdown = 1.5;       // on top of that, where the output is in single 16-bit elements
+  constexpr double kUnalignedFloats = 1.25;  // in place of both, under TF32
   constexpr double kUnalignedTraffic = 1.56, kTileMicroseconds = 0.37;  // the second, for each 128 by 128 sums
   const Problem& problem = request.problem;
   const DeviceFacts& device = request.device;
@@ -183,6 +184,10 @@ double microseconds(const Request& request, const Chunks& chunks) {
     const auto length = double(std::max<int64_t>(cut.range(0).length, 1));
     return double(cut.size) / length * std::ceil(length / tile) * tile;
   };
+
+  const double slices = std::ceil(depth / double(std::max<int64_t>(chunks.depth.range(0).length, 1)));
+  const double tiles =
+      groups * slices * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileRows) / (kTileRows * kTileRows);
 
   // Cards with a full rate for double also have tensor cores for it, which are twice as fast.
   const bool double_tensors =
@@ -203,9 +208,12 @@ double microseconds(const Request& request, const Chunks& chunks) {
     const Alignment& alignment = request.alignment;
     const bool slow = vector < most || std::min({alignment.x, alignment.w, alignment.y}) < kVectorBytes;
     const double odd = output_vector * size < 4 ? kOddSlowdown : 1;
-    rate = device.tensor_rate / (size == 4 ? 2 * kTf32Slowdown : 1) / (slow ? kUnalignedSlowdown * odd : 1);
+    // Single floats cost far less, but their kernels split no sum, and so need two tiles for each multiprocessor.
+    const double idleness = std::ceil(tiles / (2 * device.multiprocessors)) * 2 * device.multiprocessors / tiles;
+    const double unaligned = size == 4 ? kUnalignedFloats * idleness : kUnalignedSlowdown * odd;
+    rate = device.tensor_rate / (size == 4 ? 2 * kTf32Slowdown : 1) / (slow ? unaligned : 1);
     if (slow) {
-      traffic_share = kUnalignedTraffic * odd;
+      traffic_share = size == 4 && problem.pass == Pass::kBackwardFilter ? 1 : kUnalignedTraffic * odd;
       latency_share = kUnalignedLatency * odd;
       call_microseconds = kUnalignedMicroseconds;
     } else if (size == 2 && device.capability >= 90 && problem.x.has_unit_stride(kC)) {
@@ -219,7 +227,6 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const double data = groups * rows * depth * size, filter = groups * columns * depth * size;
   const bool writes_output =
       request.epilogue.is_empty() && chunks.in_place.output && chunks.depth.range(0).length == chunks.depth.size;
-  const double slices = std::ceil(depth / double(std::max<int64_t>(chunks.depth.range(0).length, 1)));
   const double sums = groups * rows * columns * (writes_output ? size : std::max(size, 4.0) * slices);
   const double copied = (chunks.in_place.data ? 0 : data * count(chunks.columns)) +
                         (chunks.in_place.filter ? 0 : 2 * filter) +
@@ -229,8 +236,6 @@ double microseconds(const Request& request, const Chunks& chunks) {
   const int copies = int(!chunks.in_place.data) + int(!chunks.in_place.filter) + int(!writes_output);
   const double launches =
       count(chunks.groups) * (copies == 0 ? 1 : count(chunks.rows)) * count(chunks.columns) * count(chunks.depth);
-  const double tiles =
-      groups * slices * padded(chunks.rows, kTileRows) * padded(chunks.columns, kTileRows) / (kTileRows * kTileRows);
   // A tile goes through its depth step by step, however few tiles there are. cuBLAS splits only a long one.
   // It has fewer kernels for a batch of products, and slow ones for a depth that is not in whole slices.
   constexpr double kDepthBytesPerMicrosecond = 1100, kMostLatency = 8.17, kBatchLatency = 1.13,

@@ -1,4 +1,4 @@
-// Forward and backward-data for small groups of channels-last data, with every part of a fused call's output.
+// Forward and backward-data for small groups of channels-last data, with a fused call's epilogue and statistics.
 //
 // A warp multiplies its team's tile, as mma's rows, by the filters of its slice. Those are shuffled so that a thread
 // has four neighbouring channels of one column of the tile, which it stores from its registers:
@@ -73,11 +73,11 @@ struct Filter {
   }
 };
 
-template <class T, int kStride, int kSlices, bool kGradient>
-__global__ void __launch_bounds__(kMostThreads, data_teams(kSlices, kGradient) / kMostTeams)
+template <class T, int kStride, int kSlices>
+__global__ void __launch_bounds__(kMostThreads, data_teams(kSlices) / kMostTeams)
     bundled_data_kernel(const __grid_constant__ Arguments arguments) {
   constexpr int kRows = tile_of(kStride).rows;
-  using Store = parts::Store<T, kRows, kLanes, kGradient>;
+  using Store = parts::Store<T, kRows, kLanes, false>;
   extern __shared__ __align__(16) uint8_t shared[];
   const Tensor& output = arguments.tiled;
   const Divisor& dilation = arguments.dilation;
@@ -130,11 +130,7 @@ __global__ void __launch_bounds__(kMostThreads, data_teams(kSlices, kGradient) /
 
 void launch_data(Context& context, const Arguments& arguments) {
   with_form(arguments, [&](auto element, auto stride, auto slices) {
-    using T = decltype(element);
-    launch(context,
-           arguments.store.differentiates ? bundled_data_kernel<T, 1, slices, true>
-                                          : bundled_data_kernel<T, stride, slices, false>,
-           grid_of(arguments, false), arguments);
+    launch(context, bundled_data_kernel<decltype(element), stride, slices>, grid_of(arguments, false), arguments);
   });
 }
 

@@ -34,9 +34,7 @@ HOST_DEVICE constexpr Square patch_of(int stride) {
 }
 
 // The teams of a data pass that a multiprocessor's registers hold.
-HOST_DEVICE constexpr int data_teams(int slices, bool differentiates) {
-  return slices > 1 || differentiates ? kMostTeams : 2 * kMostTeams;
-}
+HOST_DEVICE constexpr int data_teams(int slices) { return 2 * kMostTeams / slices; }
 
 struct Arguments {
   parts::TileWalk walk;  // each of its tiles is one for every team

@@ -21,7 +21,7 @@ Refusal examine(const Request& request, const parts::Parts& parts) {
   if (!depth.is_absent() || rows.taps != kSide || columns.taps != kSide || rows.dilation != columns.dilation ||
       rows.dilation > kMostDilation)
     return "needs a 3x3 filter with the same dilation, up to 64, along both axes";
-  const bool takes_stride = problem.pass != Pass::kBackwardData && !parts.differentiates() && rows.dilation == 1;
+  const bool takes_stride = problem.pass != Pass::kBackwardData && rows.dilation == 1;
   if (rows.stride != columns.stride || rows.stride > (takes_stride ? 2 : 1))
     return "needs a stride of 1, or of 2 in forward and backward-filter without dilation";
   if (!parts::has_octets(problem.x, request.alignment.x) || !parts::has_octets(problem.y, request.alignment.y))
@@ -29,7 +29,8 @@ Refusal examine(const Request& request, const parts::Parts& parts) {
   if (problem.pass != Pass::kBackwardFilter &&
       (!problem.w.is_packed(Layout::kChannelsLast) || request.alignment.w < kVectorBytes))
     return "needs an aligned and packed channels-last filter";
-  return parts.sets() > 1 ? "fuses no norm of single images" : parts.refusal();
+  return parts.sets() > 1 || parts.differentiates() ? "fuses no gradient, and no norm of single images"
+                                                    : parts.refusal();
 }
 
 // All but the teams and the walk.
@@ -133,7 +134,7 @@ Refusal plan(const Request& request, std::vector<Plan>& plans) {
   const size_t offered = plans.size();
   for (arguments.teams = kMostTeams / 2; arguments.teams <= kMostTeams; arguments.teams *= 2) {
     // Each block of backward-filter writes a partial result, so a multiprocessor has only one.
-    int resident = reduces ? 1 : data_teams(arguments.slices(), parts.differentiates()) / arguments.teams;
+    int resident = reduces ? 1 : data_teams(arguments.slices()) / arguments.teams;
     while (resident > 0 && !fits(resident, parts::kLeastStages)) --resident;
     if (resident == 0) continue;
     int stages = std::clamp(int(ceil_div(arguments.walk.tiles, arguments.walk.splits.value)) + 1, parts::kLeastStages,

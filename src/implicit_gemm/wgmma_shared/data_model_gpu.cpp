@@ -236,11 +236,16 @@ double estimate(const Tiling& tiling, const Convolution& convolution, const Devi
   constexpr double kPlaneOverlap = 0.126, kLastWrites = 0.595;
   const double last_writes =
       into_planes ? kLastWrites * write_cost * double(written.bytes()) / waves / device.bytes_per_us : 0;
+  // Backward-data into channels that fill no vectors takes longer than its terms say.
+  constexpr double kRaggedGradient = 1.3;
+  const bool is_ragged_gradient =
+      convolution.backward && !halo && destination.along_rows && convolution.output.dims[kC] % kOctet != 0;
+  const double cycle_share = convolution.is_float ? kFloatCycles : is_ragged_gradient ? kRaggedGradient : 1;
   return kStartMicroseconds + last_writes + combine + (halo ? kHaloMicroseconds : 0) +
          (is_pair ? kPairMicroseconds : 0) +
          with_staging(device, tiling.input, tiling.filter,
-                      roofline(device, (convolution.is_float ? kFloatCycles : 1) * cycles / kCycleScale,
-                               traffic + kOperandCost * residual, into_planes ? kPlaneOverlap : kOverlap) -
+                      roofline(device, cycle_share * cycles / kCycleScale, traffic + kOperandCost * residual,
+                               into_planes ? kPlaneOverlap : kOverlap) -
                           residual / device.bytes_per_us,
                       double(written.bytes()) * convolution.gaps.spread(), waves);
 }
