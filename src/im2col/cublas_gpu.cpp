@@ -209,7 +209,7 @@ double microseconds(const Request& request, const Chunks& chunks) {
     const bool slow = vector < most || std::min({alignment.x, alignment.w, alignment.y}) < kVectorBytes;
     const double odd = output_vector * size < 4 ? kOddSlowdown : 1;
     // Single floats cost far less, but their kernels split no sum, and so need two tiles for each multiprocessor.
-    const double idleness = std::ceil(tiles / (2 * device.multiprocessors)) * 2 * device.multiprocessors / tiles;
+    const double waves = std::max(tiles, 1.0) / (2 * device.multiprocessors), idleness = std::ceil(waves) / waves;
     const double unaligned = size == 4 ? kUnalignedFloats * idleness : kUnalignedSlowdown * odd;
     rate = device.tensor_rate / (size == 4 ? 2 * kTf32Slowdown : 1) / (slow ? unaligned : 1);
     if (slow) {
