@@ -74,8 +74,7 @@ double estimate(const Request& request, const ColumnArguments& arguments, Square
   // Cycles of a block that is alone: for a strip, and for each load of that.
   constexpr double kColumnLatency = 676, kLoadLatency = 9.07;
   constexpr double kColumnShare = 1.0, kColumnOverlap = 0.448, kColumnStart = 1.36;
-  constexpr double kSplitStart =
-      0.456;  // in its place where a second kernel follows, whose launch this one hides in part
+  constexpr double kSplitStart = 0.456;  // in its place, where this kernel hides part of a second one's launch
   const int taps = square.taps * square.taps, loads = square.taps * ((kStrip - 1) * square.stride + square.taps);
   const int bytes = element_bytes(request.problem.type());
   const double lines = loads * lines_of(arguments.x, arguments.columns.value, square.stride * bytes) +

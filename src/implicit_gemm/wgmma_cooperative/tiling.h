@@ -1,5 +1,6 @@
 // One way in which the cooperative kernel can cut up a pass.
 #pragma once
+#include "gpu/residency.h"
 #include "gpu/split_k.h"
 #include "implicit_gemm/wgmma_cooperative/kernel.h"
 #include "implicit_gemm/wgmma_shared/matrix_pass.h"
@@ -92,10 +93,7 @@ struct Tiling {
 };
 
 // The most shared memory of a block beside which one of the next kernel can set itself up.
-inline int half_shared_bytes(const DeviceFacts& device) {
-  constexpr int kReservedBytes = 1024;  // by the driver, for each block
-  return (device.shared_bytes - kReservedBytes) / 2;
-}
+inline int half_shared_bytes(const DeviceFacts& device) { return shared_share(device, 2); }
 
 void run(const Product& pass, const Tiling& tiling, const Buffers& buffers, Context& context);
 
